@@ -1,0 +1,50 @@
+"""What the trainer asks of an engine. Every method is collective: all ranks call it, in the same order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from sitefold.tensors import Weights
+
+Forward = Callable[..., Any]
+"""Calls the model as the engine needs it called: wrapped, under autocast, with inputs in the right type."""
+
+Loss = Callable[[Forward], Tensor]
+"""One part of a batch. It returns this rank's summed loss divided by the samples of the site's whole batch."""
+
+
+class WeightAccess(Protocol):
+    """Full weights in and out of a model, however it is wrapped or sharded."""
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Set the given keys, fp32 masters included, and leave the others. Every rank passes the same tensors."""
+
+    def read(self, keys: Sequence[str]) -> Weights:
+        """Copies of the fp32 masters, the same on every rank. Every rank first takes rank 0's buffers."""
+
+    def reset_optimizer(self) -> None:
+        """Make the next step equal a new optimizer's first."""
+
+
+class Engine(WeightAccess, Protocol):
+    precision: str  # what really runs
+
+    def step(self, parts: Sequence[Loss], lr: float) -> None:
+        """One optimizer step on the gradient of the sum of all parts on all ranks: `train.accumulation` a rank."""
+
+    def evaluating(self) -> AbstractContextManager[Forward]:
+        """A forward for use under `no_grad`. Every rank must call it equally often."""
+
+    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None) -> None:
+        """Call after `load`. Until the next call, add `pull * (w - w as it is now) + offset` to each clipped gradient."""
+
+    def state(self) -> Weights:
+        """This rank's optimizer state, loss scale and buffers. With the weights, it is all that a step depends on."""
+
+    def load_state(self, state: Mapping[str, Tensor], buffers: bool) -> None:
+        """Call after `load`, with this rank's `state()` from an engine of the same settings and rank count."""
+
+    def optimizer_elements(self) -> dict[str, int]:
+        """How many fp32 `master`, `momentum` and `variance` elements this rank holds."""

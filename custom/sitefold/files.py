@@ -1,0 +1,54 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sitefold.errors import InputError, RunError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to write. It takes the place of `path` only once it is whole and on disk."""
+    # One fixed name, so that what a killed writer left behind is reused and never piles up.
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise write_error(path, error) from error
+    finally:
+        if scratch.exists():
+            scratch.unlink()
+
+
+def write_error(path: Path, error: OSError) -> RunError:
+    return RunError(f"Cannot write {path}: {error.strerror or error}. What was saved before is kept.")
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
+
+
+def read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    """Read one of our own versioned JSON files."""
+    try:
+        content = json.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+    check_format(path, content.get("format") if isinstance(content, dict) else None, newest_format)
+    return content
+
+
+def check_format(path: Path, found: object, newest: int) -> None:
+    if not isinstance(found, int):
+        raise InputError(f"{path} has no format version: Sitefold did not write it.")
+    if found > newest:
+        raise InputError(f"{path} has format {found}, and this Sitefold reads up to {newest}. Upgrade Sitefold.")

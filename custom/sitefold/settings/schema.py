@@ -1,0 +1,181 @@
+"""Every key of `job.toml` and `local/sitefold.toml`. docs/settings.md says what each one means."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+BUILT_IN_MODELS = ("lenet", "mnist_cnn", "digits_cnn", "boolops", "resnet9")
+BUILT_IN_DATA = ("cifar10", "mnist", "digits", "boolops")
+BUILT_IN_LOSSES = ("cross_entropy", "nll", "mse", "l1", "own")
+BUILT_IN_STRATEGIES = ("fedavg", "fedprox", "fedopt", "scaffold", "median")
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Betas = Annotated[list[Decay], Field(min_length=2, max_length=2)]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def _one_of(*names: str, other: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in names and not re.fullmatch(r"[\w.]+:[\w./:-]+", value):
+            raise ValueError(f"should be {', '.join([*names, ''])}{'or ' if names else ''}{other}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _check_ranks(value: Any) -> Any:
+    if value != "auto" and (type(value) is not int or value < 1):
+        raise ValueError('should be "auto" or a whole number from 1')
+    return value
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+
+class Model(Section):
+    name: Annotated[str, _one_of(*BUILT_IN_MODELS, other="torchvision:NAME, timm:NAME, my_file:build")] = "lenet"
+    loss: Annotated[str, _one_of(*BUILT_IN_LOSSES, other="my_file:loss")] | None = None  # None: the model's usual one
+    metrics: Annotated[str, _one_of(other="my_file:metrics")] | None = None
+    outputs: Count | None = None  # None: as the data says
+    pretrained: bool = False
+    checkpoint: str | None = None
+    freeze: list[str] = []
+
+    @model_validator(mode="after")
+    def _one_start(self) -> Self:
+        if self.pretrained and self.checkpoint:
+            raise ValueError("pretrained and checkpoint both give the first weights: keep one")
+        if self.pretrained and not self.name.startswith(("torchvision:", "timm:")):
+            raise ValueError("pretrained needs a torchvision: or timm: model; for another, give a checkpoint")
+        return self
+
+
+class Data(Section):
+    name: Annotated[str, _one_of(*BUILT_IN_DATA, "folder", other="my_file:load")] = "cifar10"
+    path: str | None = None
+    split: Literal["iid", "dirichlet", "none"] | None = None  # None until `Job.site_settings` decides
+    alpha: Positive = 0.5
+    limit: Count | None = None
+    validation: Fraction | None = None  # score on this part of the training data, and leave the test data alone
+    augment: bool = True
+    padding: Literal["zeros", "reflect"] = "zeros"
+    normalize: Literal["symmetric", "unit", "imagenet", "mnist"] | None = None  # None: the data set's usual one
+    image_size: Count | None = None  # None: 224 for folders, else the data set's own
+    classes: Annotated[list[str], Field(min_length=1)] | None = None
+    labels: str | None = None  # a CSV file, relative to `path`
+    holdout: Fraction = 0.2
+    skip_unreadable: bool = False
+    max_pixels: Count = 100_000_000
+    workers: Annotated[int, Field(ge=0)] | None = None  # for each rank; None: by the rank's threads
+
+
+class Train(Section):
+    engine: Literal["ddp", "deepspeed"] = "ddp"
+    script: str | None = None
+    ranks: Annotated[Literal["auto"] | int, BeforeValidator(_check_ranks)] = "auto"  # on each node
+    nodes: Count = 1
+    rendezvous: Annotated[str, Field(pattern=r"^.+:\d+$")] | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    backend: Literal["auto", "gloo", "nccl"] = "auto"
+    threads: Count | None = None
+    precision: Precision = "fp32"
+    compile: bool = False
+    batch_size: Count = 64
+    rank_batch_size: Count | None = None
+    accumulation: Count = 1  # a batch is taken in this many parts
+    epochs: Count = 2
+    steps: Count | None = None
+    max_steps: Count | None = None
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    lr: NonNegative = 0.01
+    momentum: Decay = 0.9
+    betas: Betas = [0.9, 0.999]
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    clip: Positive | None = None
+    schedule: Literal["constant", "cosine"] = "constant"
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    keep_optimizer: bool = False
+    log_every: Count = 100
+    checkpoint_every: Count | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for pair in EXCLUSIVE_TRAIN_KEYS:
+            if self.model_fields_set.issuperset(pair):
+                raise ValueError(f"{pair[0]} and {pair[1]} are two ways to say one thing: keep one")
+        if self.nodes > 1 and not self.rendezvous:
+            raise ValueError('nodes above 1 needs rendezvous = "HOST:PORT", an address of the first node')
+        return self
+
+    def site_batch_size(self, ranks: int) -> int:
+        """Samples in one optimizer step, over all of the site's ranks."""
+        return self.rank_batch_size * ranks if self.rank_batch_size else self.batch_size
+
+
+EXCLUSIVE_TRAIN_KEYS = (("epochs", "steps"), ("batch_size", "rank_batch_size"))
+
+
+class DeepSpeed(Section):
+    zero_stage: Annotated[int, Field(ge=0, le=3)] = 1
+    offload_optimizer: bool = False
+    config: str | None = None  # an absolute path once loaded
+
+
+class Federation(Section):
+    sites: Count = 2
+    rounds: Count = 5
+    strategy: Annotated[str, _one_of(*BUILT_IN_STRATEGIES, other="my_file:MyStrategy")] = "fedavg"
+    mu: NonNegative = 0.01
+    server_optimizer: Literal["momentum", "nesterov", "adam", "yogi"] = "momentum"
+    server_lr: Positive | None = None  # None: the usual one for the server optimizer
+    server_momentum: Decay = 0.9
+    server_betas: Betas = [0.9, 0.99]
+    server_eps: Positive = 1e-3
+    max_update_norm: Positive | None = None
+    compression: Literal["none", "int8", "topk"] = "none"
+    topk_fraction: Fraction = 0.03
+    sites_per_round: Count | None = None
+    patience: Count | None = None
+    min_sites: Count | None = None
+    round_timeout: Positive | None = None
+    site_timeout: Annotated[float, Field(ge=5)] = 60.0
+    compare_alone: bool = False
+
+
+class Wandb(Section):
+    project: str | None = None
+
+
+class Share(Section):
+    """What a deployed site sends only if it chooses to."""
+
+    class_counts: bool = False
+    setup: bool = False
+    own_model: bool = False
+
+
+class SiteSection(Section):
+    data: Data = Data()
+    train: Train = Train()
+    deepspeed: DeepSpeed = DeepSpeed()
+
+
+class PrivateFile(SiteSection):
+    format: Literal[1] = 1
+    share: Share = Share()
+
+
+class Settings(SiteSection):
+    format: Literal[1] = 1
+    seed: Annotated[int, Field(ge=0)] = 0
+    model: Model = Model()
+    federation: Federation = Federation()
+    wandb: Wandb = Wandb()
+    sites: dict[str, SiteSection] = {}
