@@ -38,7 +38,7 @@ class Engine(WeightAccess, Protocol):
         """A forward for use under `no_grad`. Every rank must call it equally often."""
 
     def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None) -> None:
-        """Call after `load`. Until the next call, add `pull * (w - w as it is now) + offset` to each clipped gradient."""
+        """Call after `load`. Until the next call, add `pull * (w - w now) + offset` to each clipped gradient."""
 
     def state(self) -> Weights:
         """This rank's optimizer state, loss scale and buffers. With the weights, it is all that a step depends on."""

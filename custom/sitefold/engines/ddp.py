@@ -1,0 +1,170 @@
+"""The DDP engine: DistributedDataParallel over several ranks, and the bare model on one."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from sitefold.engines.base import Forward, Loss
+from sitefold.engines.optimizers import Correction, FusedOptimizer
+from sitefold.engines.precision import autocasting, runnable_precision
+from sitefold.engines.weights import PlainWeights, saved, take_first_ranks
+from sitefold.ranks import Ranks
+from sitefold.settings.schema import BUILT_IN_MODELS, Settings
+from sitefold.tensors import Weights, to_weight
+
+
+class DdpEngine(PlainWeights):
+    def __init__(self, model: nn.Module, settings: Settings, ranks: Ranks) -> None:
+        super().__init__(model.to(ranks.device), ranks)
+        self._train = train = settings.train
+        precision = runnable_precision(train.precision, ranks.device)
+        self.precision: str = precision
+        # Only models known to take it: a `view` in the user's own may need the usual layout.
+        if settings.model.name in BUILT_IN_MODELS or settings.model.name.startswith(("torchvision:", "timm:")):
+            _make_convolutions_channels_last(model)
+        self._trainable = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
+        self._optimizer = FusedOptimizer(list(self._trainable.values()), train)
+        self._scaler = self._new_scaler()
+        self._correction: Correction | None = None
+
+        # A CUDA graph's replay overwrites its last gradients, which accumulation still needs.
+        self._cuda_graphs = train.compile and ranks.device.type == "cuda" and train.accumulation == 1
+        compiled = (
+            torch.compile(model, mode="reduce-overhead" if self._cuda_graphs else None) if train.compile else model
+        )
+        self._forward = autocasting(compiled, precision, ranks.device)
+        self._eager_forward = autocasting(model, precision, ranks.device)
+        self._ddp = _distribute(model, self._forward) if ranks.count > 1 else None
+
+    def step(self, parts: Sequence[Loss], lr: float) -> None:
+        if self._cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        for index, part in enumerate(parts):
+            self._backward(part, last=index == len(parts) - 1)
+        optimizer: Any = self._optimizer
+        parameters = self._optimizer.parameters
+        gradients = [_gradient(parameter) for parameter in parameters]
+        if self._scaler and (self._train.clip or self._correction):
+            self._scaler.unscale_(optimizer)
+        if self._train.clip:
+            nn.utils.clip_grad_norm_(parameters, self._train.clip, foreach=True)
+        if self._correction:
+            for index, parameter in enumerate(parameters):
+                self._correction.add(index, parameter, gradients[index])
+        if self._scaler:
+            self._scaler.step(optimizer, gradients, lr)
+            self._scaler.update()
+        else:
+            optimizer.step(gradients, lr)
+        for parameter in parameters:
+            parameter.grad = None
+
+    def _backward(self, part: Loss, last: bool) -> None:
+        with self._ddp.no_sync() if self._ddp and not last else nullcontext():
+            loss = self._ddp(part) * self.ranks.count if self._ddp else part(self._forward)  # DDP averages
+            (self._scaler.scale(loss) if self._scaler else loss).backward()
+
+    def evaluating(self) -> AbstractContextManager[Forward]:
+        return nullcontext(self._eager_forward)
+
+    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None) -> None:
+        trainable = self._trainable.items()
+        anchors = [parameter.detach().clone() for _, parameter in trainable] if pull else []
+        offsets = [torch.empty_like(parameter).copy_(offset[key]) for key, parameter in trainable] if offset else []
+        self._correction = Correction(pull, anchors, offsets) if anchors or offsets else None
+
+    def reset_optimizer(self) -> None:
+        self._optimizer.reset()
+        self._scaler = self._new_scaler()
+
+    def state(self) -> Weights:
+        state = self._buffer_state()
+        if self.ranks.first:  # the other ranks hold the same
+            state |= {key: to_weight(tensor) for key, tensor in self._optimizer_tensors().items()}
+        if self._scaler:
+            scaler = self._scaler.state_dict()
+            state["loss_scale"] = torch.tensor([scaler["scale"], scaler["_growth_tracker"]])
+        return state
+
+    def load_state(self, state: Mapping[str, Tensor], buffers: bool) -> None:
+        tensors = self._optimizer_tensors()
+        if self.ranks.first:
+            for key, tensor in tensors.items():
+                tensor.copy_(saved(state, key, tensor.shape))
+        take_first_ranks(tensors.values(), self.ranks)
+        if self._scaler:
+            scale, good_steps = saved(state, "loss_scale", [2]).tolist()
+            restored = {"scale": scale, "_growth_tracker": int(good_steps)}
+            self._scaler.load_state_dict(self._scaler.state_dict() | restored)
+        if buffers:
+            self._load_buffer_state(state)
+
+    def optimizer_elements(self) -> dict[str, int]:
+        count = sum(parameter.numel() for parameter in self._optimizer.parameters)
+        return {"master": count} | {role: count * (role in self._optimizer.state) for role in ("momentum", "variance")}
+
+    def _optimizer_tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{role}.{key}": tensor
+            for role, tensors in self._optimizer.state.items()
+            for key, tensor in zip(self._trainable, tensors, strict=True)
+        }
+
+    def _new_scaler(self) -> torch.amp.GradScaler | None:
+        return torch.amp.GradScaler(self.ranks.device.type) if self.precision == "fp16" else None
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    """Zeros for a parameter that the batch did not use, as under ZeRO."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def _make_convolutions_channels_last(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Conv2d:
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+
+
+class _ReachEveryParameter(torch.autograd.Function):
+    """Joins a loss to all parameters and adds no gradient, so that DDP never waits for an unused one."""
+
+    @staticmethod
+    def forward(context: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        context.no_gradients = (None,) * len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients[0], *context.no_gradients
+
+
+class _Objective(nn.Module):
+    """What DDP wraps: one part's loss, however often that calls the model.
+
+    It shows DDP no buffers, so they stay each rank's own until `read`, as under DeepSpeed.
+    """
+
+    def __init__(self, model: nn.Module, forward: Forward) -> None:
+        super().__init__()
+        self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.registered = nn.ParameterList(self.trainable)
+        self._call_model = (forward,)  # in a tuple, lest a module be registered with its buffers
+
+    def forward(self, part: Loss) -> Tensor:
+        return _ReachEveryParameter.apply(part(*self._call_model), *self.trainable)
+
+
+def _distribute(model: nn.Module, forward: Forward) -> DistributedDataParallel:
+    objective = _Objective(model, forward)
+    ddp = DistributedDataParallel(objective, init_sync=False, gradient_as_bucket_view=True)  # `load` syncs
+    # DDP lays its buckets out anew after its first backward pass, which changes the order in which three or more
+    # ranks' gradients are added. With that pass spent here, a relaunched trainer gives a long-lived one's bits.
+    ddp(lambda _: sum(parameter.sum() for parameter in objective.trainable)).backward()
+    model.zero_grad()
+    return ddp

@@ -1,0 +1,84 @@
+"""Makes the engine that the settings name, or reaches into the one that a user's script made."""
+
+import importlib
+import sys
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from sitefold.engines.base import Engine, WeightAccess
+from sitefold.engines.ddp import DdpEngine
+from sitefold.engines.weights import PlainWeights
+from sitefold.errors import InputError
+from sitefold.ranks import Ranks
+from sitefold.settings.schema import Settings
+
+
+def preload(engine_name: str) -> None:
+    """Do the engine's slow imports now, while there is nothing else to do."""
+    if engine_name == "deepspeed":
+        try:
+            importlib.import_module("sitefold.engines.deepspeed_engine")
+        except ModuleNotFoundError as error:
+            if error.name != "deepspeed":
+                raise
+            raise InputError(
+                'DeepSpeed is not installed. Run `pip install deepspeed` (Linux only), or set train.engine = "ddp".'
+            ) from None
+
+
+def create_engine(model: nn.Module, settings: Settings, ranks: Ranks) -> Engine:
+    """`model` is fp32 and on the CPU. Several ranks, and DeepSpeed always, need the default process group."""
+    deepspeed = settings.train.engine == "deepspeed"
+    _check_model(model, spread=deepspeed or ranks.count > 1)
+    if not deepspeed:
+        return DdpEngine(model, settings, ranks)
+    preload("deepspeed")
+    from sitefold.engines.deepspeed_engine import DeepSpeedEngine
+
+    return DeepSpeedEngine(model, settings, ranks)
+
+
+def attach(model: nn.Module, optimizer: torch.optim.Optimizer | None, ranks: Ranks) -> tuple[nn.Module, WeightAccess]:
+    """The plain module inside a user's DDP, compiled or DeepSpeed model, and a way to its full weights."""
+    plain, deepspeed_engine = model, None
+    while True:
+        if _is_instance(plain, "deepspeed", "DeepSpeedEngine"):
+            deepspeed_engine, plain = plain, plain.get_submodule("module")
+        elif _is_instance(plain, "torch._dynamo", "OptimizedModule"):
+            plain = plain.get_submodule("_orig_mod")
+        elif isinstance(plain, DistributedDataParallel | nn.DataParallel):
+            plain = plain.module
+        else:
+            break
+    _refuse_max_norm(plain, spread=deepspeed_engine is not None or ranks.count > 1)
+    if deepspeed_engine is None:
+        return plain, PlainWeights(plain, ranks, optimizer)
+    from sitefold.engines.deepspeed_weights import DeepSpeedWeights
+
+    return plain, DeepSpeedWeights(plain, ranks, deepspeed_engine)
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Without the slow import: no instance can exist before it."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _check_model(model: nn.Module, spread: bool) -> None:
+    _refuse_max_norm(model, spread)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has no parameter to train. Take a pattern out of model.freeze.")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
+            raise InputError(f"The model's {name} has sparse gradients, which no engine here takes. Drop sparse=True.")
+
+
+def _refuse_max_norm(model: nn.Module, spread: bool) -> None:
+    for name, module in model.named_modules():
+        if spread and isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise InputError(
+                f"The model's {name} sets max_norm, which edits weights during the forward pass: ranks would drift "
+                "apart, and DeepSpeed's master weights would never see it. Drop max_norm and scale the looked-up "
+                'rows instead (`rows.renorm(2, 0, max_norm)`), or use train.engine = "ddp" with train.ranks = 1.'
+            )

@@ -1,0 +1,46 @@
+"""Which precision a device can run, and how a model is called in it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sitefold.settings.schema import Precision
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def runnable_precision(wanted: Precision, device: torch.device) -> Precision:
+    """`wanted`, except for fp16 on a CPU: that is bf16 where the CPU has instructions for it, or else fp32."""
+    if wanted != "fp16" or device.type != "cpu":
+        return wanted
+    return "bf16" if cpu_has_bf16() else "fp32"
+
+
+def cpu_has_bf16() -> bool:
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # older torch cannot tell
+    return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+
+
+def autocasting(model: Callable[..., Any], precision: Precision, device: torch.device) -> Callable[..., Any]:
+    """`model` under autocast. Its outputs are fp32, so that a loss is summed in full precision."""
+    if precision == "fp32":
+        return model
+
+    def forward(*inputs: Any) -> Any:
+        with torch.autocast(device.type, DTYPES[precision]):
+            return cast_floats(model(*inputs), torch.float32)
+
+    return forward
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    """A tensor, or plain tuples, lists and dicts of them. Anything else stays as it is."""
+    if isinstance(value, Tensor):
+        return value.to(dtype) if value.is_floating_point() else value
+    if type(value) in (tuple, list):
+        return type(value)(cast_floats(item, dtype) for item in value)
+    if type(value) is dict:
+        return {key: cast_floats(item, dtype) for key, item in value.items()}
+    return value

@@ -1,0 +1,101 @@
+"""Weights in and out of a model that every rank holds in full."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sitefold.engines.optimizers import reset_torch_optimizer
+from sitefold.errors import InputError
+from sitefold.ranks import Ranks
+from sitefold.tensors import Weights, to_weight
+
+BUFFER_PREFIX = "buffer."
+
+
+class PlainWeights:
+    """A `WeightAccess`. Subclasses that shard parameters replace the methods that touch one."""
+
+    def __init__(self, model: nn.Module, ranks: Ranks, optimizer: torch.optim.Optimizer | None = None) -> None:
+        self.model = model
+        self.ranks = ranks
+        self._torch_optimizer = optimizer
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for key, target in self._find(weights).items():
+            value, shape = weights[key], self._shape(target)
+            if value.shape != shape:  # copy_ would broadcast it
+                raise InputError(
+                    f"The weights give {key} the shape {list(value.shape)}, and the model has {list(shape)}. "
+                    "Build the same model at every site and on the server."
+                )
+            if isinstance(target, nn.Parameter):
+                self._write_parameter(target, value)
+            else:
+                target.copy_(value)
+
+    @torch.no_grad()
+    def read(self, keys: Sequence[str]) -> Weights:
+        take_first_ranks(self._buffers().values(), self.ranks)
+        return {
+            key: to_weight(self._read_parameter(tensor) if isinstance(tensor, nn.Parameter) else tensor)
+            for key, tensor in self._find(keys).items()
+        }
+
+    def reset_optimizer(self) -> None:
+        if self._torch_optimizer is not None:
+            reset_torch_optimizer(self._torch_optimizer)
+
+    def _shape(self, tensor: Tensor) -> torch.Size:
+        return tensor.shape
+
+    def _write_parameter(self, parameter: nn.Parameter, value: Tensor) -> None:
+        parameter.copy_(value)
+
+    def _read_parameter(self, parameter: nn.Parameter) -> Tensor:
+        return parameter
+
+    def _find(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        tensors = self.model.state_dict(keep_vars=True)  # not cached: a module may replace its buffers
+        try:
+            return {key: tensors[key] for key in keys}
+        except KeyError as error:
+            raise InputError(
+                f"The model has no tensor {error}. Build the same model at every site and on the server."
+            ) from None
+
+    def _buffers(self) -> dict[str, Tensor]:
+        tensors = self.model.state_dict(keep_vars=True)
+        return {key: buffer for key, buffer in self.model.named_buffers() if key in tensors}
+
+    def _buffer_state(self) -> Weights:
+        return {BUFFER_PREFIX + key: to_weight(buffer) for key, buffer in self._buffers().items()}
+
+    @torch.no_grad()
+    def _load_buffer_state(self, state: Mapping[str, Tensor]) -> None:
+        for key, buffer in self._buffers().items():
+            buffer.copy_(saved(state, BUFFER_PREFIX + key, buffer.shape))
+
+
+def saved(state: Mapping[str, Tensor], key: str, shape: Sequence[int]) -> Tensor:
+    """One tensor of an engine's saved state."""
+    if key not in state or (value := state[key]).shape != tuple(shape):
+        raise InputError(
+            f"The saved training state has no {key} of shape {list(shape)}. Resume with the model, engine, "
+            "ZeRO stage, optimizer, precision and number of ranks that saved it, or start a new run."
+        )
+    return value
+
+
+@torch.no_grad()
+def take_first_ranks(tensors: Iterable[Tensor], ranks: Ranks) -> None:
+    """Overwrite each tensor with rank 0's."""
+    if ranks.count == 1:
+        return
+    for tensor in tensors:
+        dense = tensor.to(ranks.device).contiguous()
+        dist.broadcast(dense.view(-1).view(torch.uint8), src=0)  # as bytes: no backend takes every dtype
+        if dense is not tensor:
+            tensor.copy_(dense)
