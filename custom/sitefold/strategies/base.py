@@ -1,0 +1,53 @@
+"""The interface of a strategy: plain tensor maths, with no transport types."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sitefold.tensors import Update, Weights
+
+
+class Strategy(ABC):
+    """Turns a round's updates into the next weights. Name a subclass as `strategy = "my_file:MyStrategy"`."""
+
+    def __init__(self, parameters: Sequence[str]) -> None:
+        """`parameters` are the trainable keys. The other keys of the weights are buffers."""
+        self.parameters = list(parameters)
+
+    @abstractmethod
+    def add(self, update: Update) -> None:
+        """Take one validated update. Sites come in a fixed order, and an update is readable until `finish` returns."""
+
+    @abstractmethod
+    def finish(self, weights: Weights) -> Weights:
+        """Return the next weights, leave `weights` as they are, and get ready for the next round."""
+
+    def broadcast(self) -> Weights:
+        """Tensors that go to the sites with the weights."""
+        return {}
+
+    def state_dict(self) -> Weights:
+        """All that outlives a round. It is saved with each checkpoint, so that a resumed run is exact."""
+        return {}
+
+    def load_state_dict(self, state: Weights) -> None:
+        if state:
+            raise NotImplementedError(f"{type(self).__name__} defines state_dict(), so it needs load_state_dict() too")
+
+
+def advance(weight: Tensor, step: Tensor) -> Tensor:
+    """`weight + step` in the type of `weight`: rounded, and held in range, for integers and booleans."""
+    if weight.is_floating_point():
+        return (weight + step).to(weight.dtype)
+    moved = weight.long() + step.round().long()
+    if weight.dtype == torch.bool:
+        return moved > 0
+    limits = torch.iinfo(weight.dtype)
+    return moved.clamp(limits.min, limits.max).to(weight.dtype)
+
+
+def step_type(weight: Tensor) -> torch.dtype:
+    """The type to combine deltas in. fp32 would miscount integers above 2**24."""
+    return torch.float32 if weight.is_floating_point() else torch.float64

@@ -1,0 +1,35 @@
+"""Federated averaging (McMahan et al., 2017). FedProx differs only at the sites."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sitefold.strategies.base import Strategy, advance, step_type
+from sitefold.tensors import Update, Weights
+
+
+class FedAvg(Strategy):
+    """Works one key at a time, so the server holds only the old weights, the new ones and a few tensors."""
+
+    def __init__(self, parameters: Sequence[str]) -> None:
+        super().__init__(parameters)
+        self.updates: list[Update] = []
+
+    def add(self, update: Update) -> None:
+        self.updates.append(update)
+
+    def finish(self, weights: Weights) -> Weights:
+        if not self.updates:
+            raise ValueError("a round needs at least one update")
+        advanced = {key: advance(weight, self.step(key, weight)) for key, weight in weights.items()}
+        self.updates = []
+        return advanced
+
+    def step(self, key: str, weight: Tensor) -> Tensor:
+        """How far one tensor moves: the mean of the sites' deltas, weighted by their samples."""
+        total = sum(update.samples for update in self.updates)
+        mean = torch.zeros_like(weight, dtype=step_type(weight))
+        for update in self.updates:
+            mean.add_(update.delta[key], alpha=update.samples / total)
+        return mean

@@ -1,0 +1,25 @@
+"""Tensors that are computed when asked for, so that a whole update is never in memory."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from torch import Tensor
+
+
+class LazyTensors(Mapping[str, Tensor]):
+    def __init__(self, keys: Iterable[str], read: Callable[[str], Tensor]) -> None:
+        self._keys = dict.fromkeys(keys)
+        self._read = read
+
+    def __getitem__(self, key: str) -> Tensor:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._read(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
