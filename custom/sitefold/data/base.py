@@ -1,12 +1,14 @@
 """What the trainer asks of data."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from sitefold.data.catalog import Survey as Survey
+from sitefold.data.splits import Indices
 from sitefold.tensors import Batch
 
 
@@ -35,9 +37,20 @@ class SiteData:
     skipped: int = 0  # unreadable files
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What a site tells the server about its labels, so that one model fits all sites."""
+class Pool(Samples, Protocol):
+    """All that a source holds, before it is cut into training and test shares."""
 
-    classes: list[str] | None  # None where the labels have no names
-    outputs: int  # the classes, the largest label plus one, or the width of a regression target
+    def relabelled(self, mapping: Tensor) -> "Pool":
+        """The same samples, with class `i` become `mapping[i]`."""
+
+
+@dataclass(frozen=True)
+class Holdings:
+    """A site's data as read. `train` and `test` index `pool`, whose labels index `survey.classes`."""
+
+    pool: Pool
+    train: Indices
+    test: Indices
+    survey: Survey
+    notes: list[str] = field(default_factory=list)
+    skipped: int = 0

@@ -1,0 +1,122 @@
+"""The built-in data sets."""
+
+import gzip
+import math
+import pickle
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from sitefold.data import catalog
+from sitefold.data.base import Holdings
+from sitefold.data.folder import read_folder
+from sitefold.data.names import name_key, some_of
+from sitefold.data.recipe import Recipe
+from sitefold.data.resident import ResidentSamples
+from sitefold.data.splits import choose
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data
+
+Arrays = tuple[tuple[NDArray, ...], NDArray, NDArray[np.bool_]]  # inputs, labels, which samples are for testing
+
+_TRUTH_TABLE_COPIES = 100
+
+
+def read_built_in(data: Data, seed: int) -> Holdings:
+    survey = catalog.Survey.of(catalog.BUILT_IN_CLASSES[data.name])
+    if data.name in ("digits", "boolops"):
+        inputs, labels, is_test = _digits() if data.name == "digits" else _boolops()
+    else:
+        folder = catalog.find_built_in(data)
+        if folder is None:
+            from sitefold.data.download import download
+
+            folder = download(data)
+        if data.name == "cifar10" and (folder / "train").is_dir():
+            return _cifar_from_folders(folder, data, seed)
+        inputs, labels, is_test = _mnist(folder) if data.name == "mnist" else _cifar_from_batches(folder)
+    labels = labels.astype(np.int64)
+    recipe = None if data.name == "boolops" else Recipe.of(data)
+    pool = ResidentSamples.of(tuple(map(torch.from_numpy, inputs)), torch.from_numpy(labels), recipe)
+    return Holdings(pool, *choose(labels, is_test, data, seed), survey)
+
+
+def _digits() -> Arrays:
+    """Alpaydin and Kaynak's handwritten digits. Every fifth image of each digit is for testing."""
+    with gzip.open(Path(__file__).with_name("digits") / "digits.csv.gz", "rt") as file:
+        table = np.loadtxt(file, np.int64, delimiter=",")
+    pixels, labels = np.rint(table[:, :64] * (255 / 16)).astype(np.uint8), table[:, 64]
+    is_test = np.zeros(len(labels), np.bool_)
+    for digit in range(10):
+        is_test[np.flatnonzero(labels == digit)[4::5]] = True
+    return (pixels.reshape(-1, 8, 8, 1),), labels, is_test
+
+
+def _boolops() -> Arrays:
+    """AND, OR and XOR of two bits: copies of the truth table to train on, and one more to test."""
+    table = [(op, a, b, (a & b, a | b, a ^ b)[op]) for op in range(3) for a in (0, 1) for b in (0, 1)]
+    rows = np.array(table * (_TRUTH_TABLE_COPIES + 1), np.int64)
+    is_test = np.arange(len(rows)) >= len(rows) - len(table)
+    return (rows[:, 0].copy(), rows[:, 1:3].astype(np.float32)), rows[:, 3], is_test
+
+
+def _mnist(folder: Path) -> Arrays:
+    train, train_labels, test, test_labels = (_read_idx(folder / name) for name in catalog.MNIST_FILES)
+    if (train.shape, test.shape) != ((len(train_labels), 28, 28), (len(test_labels), 28, 28)):
+        raise _damaged(folder, "its images and labels do not match")
+    labels = np.concatenate([train_labels, test_labels])
+    return (np.concatenate([train, test])[..., None],), labels, np.arange(len(labels)) >= len(train)
+
+
+def _read_idx(path: Path) -> NDArray[np.uint8]:
+    try:
+        content = np.fromfile(path, np.uint8)
+        start = 4 + 4 * int(content[3])
+        shape = content[4:start].view(">u4").tolist()
+        if content[:3].tolist() != [0, 0, 8] or len(content) != start + math.prod(shape):
+            raise ValueError("it is cut short, or not an IDX file")
+    except (OSError, ValueError, IndexError) as error:
+        raise _damaged(path, error) from None
+    return content[start:].reshape(shape)
+
+
+def _cifar_from_folders(folder: Path, data: Data, seed: int) -> Holdings:
+    holdings = read_folder(folder, data, seed)
+    classes, found = catalog.BUILT_IN_CLASSES["cifar10"], holdings.survey.classes or []
+    if foreign := [name for name in found if name_key(name) not in classes]:
+        raise InputError(
+            f'{folder} is not CIFAR-10: it has the classes {some_of(foreign)}. For other images, set data.name = "folder".'
+        )
+    mapping = torch.tensor([classes.index(name_key(name)) for name in found])
+    return replace(holdings, pool=holdings.pool.relabelled(mapping), survey=catalog.Survey.of(classes))
+
+
+def _cifar_from_batches(folder: Path) -> Arrays:
+    pixels, labels = [], []
+    for name in catalog.CIFAR_FILES:
+        try:
+            with (folder / name).open("rb") as file:
+                batch = _ArrayUnpickler(file, encoding="latin1").load()
+            planes = torch.from_numpy(batch["data"].reshape(len(batch["labels"]), 3, 32, 32).copy())
+        except (OSError, EOFError, pickle.UnpicklingError, KeyError, ValueError) as error:
+            raise _damaged(folder / name, error) from None
+        pixels.append(planes.contiguous(memory_format=torch.channels_last).permute(0, 2, 3, 1).numpy())
+        labels += batch["labels"]
+    return (np.concatenate(pixels),), np.array(labels), np.arange(len(labels)) >= len(labels) - len(pixels[-1])
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """CIFAR-10's files are pickles. This builds their arrays, and runs nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] != "numpy" or name not in ("_reconstruct", "ndarray", "dtype"):
+            raise pickle.UnpicklingError(f"it holds {module}.{name}")
+        return super().find_class(module.replace("numpy.core", "numpy._core"), name)
+
+
+def _damaged(path: Path, reason: object) -> InputError:
+    return InputError(f"Cannot read {path}: {reason}. Put a whole copy there, or delete it to download it again.")

@@ -1,0 +1,113 @@
+"""What can be known about data without reading it. The command line and the server use this, so no torch here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from sitefold.data.names import class_list, name_key, spellings, tidy
+from sitefold.data.places import data_root, offline
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a site tells the server about its labels, so that one model fits all sites."""
+
+    classes: list[str] | None  # None where the labels have no names
+    outputs: int  # the classes, the largest label plus one, or the width of a regression target
+
+    @classmethod
+    def of(cls, classes: list[str]) -> "Survey":
+        return cls(list(classes), len(classes))
+
+
+BUILT_IN_CLASSES = {
+    "cifar10": ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
+    "mnist": list("0123456789"),
+    "digits": list("0123456789"),
+    "boolops": ["false", "true"],
+}
+CIFAR_FOLDER = "cifar-10-batches-py"
+CIFAR_FILES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
+MNIST_FOLDER = "MNIST/raw"
+MNIST_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+
+
+def known_survey(data: Data) -> Survey | None:
+    """The survey where the settings alone decide it."""
+    if data.classes is None:
+        return Survey.of(BUILT_IN_CLASSES[data.name]) if data.name in BUILT_IN_CLASSES else None
+    keys = [name_key(name) for name in data.classes]
+    if "" in keys:
+        raise InputError("data.classes holds an empty name: remove it.")
+    if len(set(keys)) < len(keys):
+        twice = next(ways for key, ways in spellings(data.classes).items() if keys.count(key) > 1)
+        raise InputError(f"data.classes names one class twice ({' and '.join(map(repr, twice))}): keep one.")
+    return Survey.of([tidy(name) for name in data.classes])
+
+
+def agree(surveys: list[Survey]) -> Survey:
+    """The federation's one class list: in the sites' own order where they all have the same, else sorted."""
+    lists = [survey.classes for survey in surveys if survey.classes is not None]
+    if not lists:
+        return Survey(None, max(survey.outputs for survey in surveys))
+    if len(lists) < len(surveys):
+        raise InputError("Some sites name their classes and others only number them. List them in data.classes.")
+    union = class_list(name for names in lists for name in names)
+    orders = {tuple(map(name_key, names)) for names in lists}
+    if len(orders) > 1:
+        return Survey.of(union)
+    spelling = {name_key(name): name for name in union}
+    return Survey.of([spelling[key] for key in dict.fromkeys(orders.pop())])
+
+
+def preflight(data: Data) -> None:
+    """Raise what can be told at once: bad class names, a missing path, a set that may not be downloaded."""
+    known_survey(data)
+    if data.name in ("digits", "boolops"):
+        return
+    if data.name == "folder" and data.path is None:
+        raise InputError('data.name = "folder" needs data.path: the folder that holds the images.')
+    if data.path is not None and not Path(data.path).exists():
+        raise InputError(
+            f"data.path: {data.path} does not exist. Correct it, or try jobs/digits_ddp, which needs none."
+        )
+    if data.name == "folder":
+        folder = Path(data.path or "")
+        if not folder.is_dir():
+            raise InputError(
+                f"data.path: {folder} is a file. Give the folder that holds the images; unpack an archive."
+            )
+        if data.labels and not (folder / data.labels).is_file():
+            raise InputError(f"data.labels: there is no file {folder / data.labels}. It is relative to data.path.")
+    elif data.name in BUILT_IN_CLASSES and offline() and find_built_in(data) is None:
+        raise absent_error(data, "SITEFOLD_OFFLINE forbids a download", "unset SITEFOLD_OFFLINE")
+
+
+def built_in_root(data: Data) -> Path:
+    return Path(data.path) if data.path else data_root()
+
+
+def find_built_in(data: Data) -> Path | None:
+    """The folder of MNIST's files, of CIFAR-10's batch files, or of its train/ and test/."""
+    root = built_in_root(data)
+    if data.name == "mnist":
+        return _holding(MNIST_FILES, root / MNIST_FOLDER, root / "raw", root)
+    # A train/ right under SITEFOLD_DATA could be anything; under data.path the user has said what it is.
+    class_folders = _holding(["train", "test"], root / "cifar10", *([root] if data.path else []))
+    return class_folders or _holding(CIFAR_FILES, root / CIFAR_FOLDER, root)
+
+
+def absent_error(data: Data, reason: str, network_cure: str) -> InputError:
+    root = built_in_root(data)
+    title, layouts = "MNIST", f"{MNIST_FOLDER}/*-ubyte"
+    if data.name == "cifar10":
+        title, layouts = "CIFAR-10", f"cifar10/{{train,test}}/CLASS/ or {CIFAR_FOLDER}/"
+    return InputError(
+        f"{title} is not in {root}, and {reason}. Point SITEFOLD_DATA or data.path at a folder that holds {layouts}; "
+        f"or {network_cure}; or run jobs/digits_ddp, which needs no download."
+    )
+
+
+def _holding(names: list[str], *folders: Path) -> Path | None:
+    return next((folder for folder in folders if all((folder / name).exists() for name in names)), None)

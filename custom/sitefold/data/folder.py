@@ -1,0 +1,133 @@
+"""A folder of images, from its listing to samples."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sitefold.data.base import Holdings, Pool
+from sitefold.data.cache import decode_once
+from sitefold.data.catalog import Survey
+from sitefold.data.listing import PARTS, Groups, Listing, list_class_folders
+from sitefold.data.names import counted, name_key, some_of
+from sitefold.data.recipe import Recipe
+from sitefold.data.resident import ResidentSamples
+from sitefold.data.splits import choose
+from sitefold.data.walking import Tree, walk
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data
+
+RESIDENT_BYTES = 2 * 2**30
+_TABLE_ENDINGS = (".csv", ".tsv")
+
+
+def read_folder(root: Path, data: Data, seed: int) -> Holdings:
+    listing = list_folder(root, data.labels)
+    train, test = choose(listing.labels, listing.is_test, data, seed)
+    # Without a limit every file is read, so that one cache serves every seed and hold-out.
+    chosen = np.union1d(train, test) if data.limit else np.arange(len(listing.files))
+    files = [listing.files[index] for index in chosen] if data.limit else listing.files
+    selection = repr((data.labels, data.limit and (data.limit, seed, data.holdout, data.validation)))
+    recipe = Recipe.of(data)
+    fits = recipe.small and len(files) * recipe.size**2 * recipe.channels <= RESIDENT_BYTES
+    decoded = decode_once(root, files, recipe if fits else None, data.max_pixels, selection)
+
+    notes = list(listing.notes)
+    if not listing.is_test.any() and data.validation is None:
+        notes.append(f"There are no test images, so a seeded {data.holdout:.0%} is held out (data.holdout).")
+    if decoded.unreadable:
+        reasons = [f"{files[index]}: {reason}" for index, reason in decoded.unreadable.items()]
+        if not data.skip_unreadable:
+            raise InputError(
+                f"Cannot read {counted(len(reasons), 'file')} in {root}:\n  " + some_of(reasons, 20, "\n  ") + "\n"
+                "Repair or remove them, or set data.skip_unreadable = true to go on without them."
+            )
+        notes.append(f"Skipped {counted(len(reasons), 'unreadable file')}: {some_of(reasons, 5, '; ')}.")
+        chosen = np.delete(chosen, list(decoded.unreadable))
+        files = [listing.files[index] for index in chosen]
+
+    labels = torch.from_numpy(listing.labels[chosen])
+    pool: Pool
+    if decoded.pixels is not None:
+        pool = ResidentSamples.of((decoded.pixels,), labels, recipe)
+    else:
+        from sitefold.data.streamed import StreamedImages  # a warm start from the cache needs no Pillow
+
+        pool = StreamedImages(root, files, labels, torch.arange(len(files)), recipe, data.max_pixels, data.workers)
+    train, test = (np.flatnonzero(np.isin(chosen, part)) for part in (train, test))
+    if not len(train):
+        raise InputError(f"None of the training images in {root} can be read. {notes[-1]}")
+    return Holdings(pool, train, test, Survey.of(listing.classes), notes, len(decoded.unreadable))
+
+
+def list_folder(root: Path, labels: str | None) -> Listing:
+    """By the CSV file `labels`; with "" by class folders; with None by whichever of the two the folder offers."""
+    tree = walk(root)
+    tables = [labels] if labels else []
+    if labels is None:
+        tables = [file for file in tree.others if "/" not in file and file.lower().endswith(_TABLE_ENDINGS)]
+    listing = _list_with_tables(root, tree, tables, bool(labels)) if tables else list_class_folders(tree)
+    others = [file for file in tree.others if file not in tables]
+    if others:
+        note = f"Not images, and ignored: {counted(len(others), 'file')} ({some_of(others, 3)})."
+        listing = replace(listing, notes=[*listing.notes, note])
+    if listing.is_test.all():
+        raise InputError(
+            f"{root} holds no labelled training images. {''.join(f'{note} ' for note in listing.notes)}"
+            "Put them in a folder for each class, alone or under train/, or list them in a CSV file (data.labels)."
+        )
+    return listing
+
+
+def _list_with_tables(root: Path, tree: Tree, tables: list[str], named: bool) -> Listing:
+    from sitefold.data.label_table import FileIndex, NotALabelTable, read_label_table
+
+    index = FileIndex(tree)
+    if named:
+        return _listing_of(read_label_table(root / tables[0], index), tree, tables)
+    by_folders = list_class_folders(tree)
+    has_classes = len(by_folders.classes) > 1
+    parts = {table: PARTS.get(name_key(Path(table).stem)) if len(tables) > 1 else None for table in tables}
+    found: dict[str, Groups] = {}
+    passed_over = []
+    for table in tables:
+        try:
+            found[table] = read_label_table(root / table, index, parts[table])
+        except InputError as error:
+            if not has_classes and not isinstance(error, NotALabelTable):
+                raise
+            passed_over.append(f"Not used for labels: {error}")
+    if not found:
+        return replace(by_folders, notes=by_folders.notes + passed_over)
+    if len(found) > 1 and not all(parts[table] for table in found):
+        raise InputError(f"{root} holds several tables of labels ({some_of(list(found))}). Name one in data.labels.")
+    groups: Groups = {}
+    for table_groups in found.values():
+        for group, files in table_groups.items():
+            groups.setdefault(group, []).extend(files)
+    by_table = _listing_of(groups, tree, list(found))
+    if not has_classes:
+        return by_table
+    if not _group_alike(by_folders, by_table):
+        table = next(iter(found))
+        raise InputError(
+            f"In {root}, {table} and the folders ({some_of(by_folders.classes, 3)}) give different classes. "
+            f'Set data.labels = "{table}" to use the table, or data.labels = "" to use the folders.'
+        )
+    return replace(by_folders, notes=[*by_folders.notes, f"The class folders are used, not {some_of(list(found))}."])
+
+
+def _listing_of(groups: Groups, tree: Tree, tables: list[str]) -> Listing:
+    listed = {file for files in groups.values() for file in files}
+    notes = [f"Labels come from {' and '.join(tables)}."]
+    if unlisted := [file for images in tree.images.values() for file in images if file not in listed]:
+        notes.append(f"Not used, as no row names them: {counted(len(unlisted), 'image')} ({some_of(unlisted, 3)}).")
+    return Listing.of(groups, notes)
+
+
+def _group_alike(first: Listing, second: Listing) -> bool:
+    """Whether they put the same files together, whatever they call the classes."""
+    label_of = dict(zip(first.files, first.labels.tolist(), strict=True))
+    pairs = {(label_of.get(file), label) for file, label in zip(second.files, second.labels.tolist(), strict=True)}
+    return len(pairs) == len({one for one, _ in pairs}) == len({other for _, other in pairs})

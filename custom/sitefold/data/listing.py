@@ -1,0 +1,88 @@
+"""A site's image files with their labels, and how class folders give them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sitefold.data.names import class_list, counted, name_key, some_of, spellings
+from sitefold.data.splits import Indices
+from sitefold.data.walking import Tree
+
+PARTS = {  # what people call the parts of a data set
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+}
+Groups = dict[tuple[str, str], list[str]]  # a part and a class as it is spelt, to its files
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[str]
+    labels: Indices
+    is_test: NDArray[np.bool_]
+    classes: list[str]
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, groups: Groups, notes: list[str]) -> "Listing":
+        if any(part == "test" for part, _ in groups):
+            if unused := sum(len(files) for (part, _), files in groups.items() if part == "val"):
+                notes = [*notes, f"Scores come from the test images; not used: {counted(unused, 'validation image')}."]
+            groups = {(part, name): files for (part, name), files in groups.items() if part != "val"}
+        ways = spellings(name for _, name in groups)
+        merged = [" = ".join(map(repr, names)) for names in ways.values() if len(names) > 1]
+        if merged:
+            notes = [*notes, f"Names taken as one class: {some_of(merged)}."]
+        label_of = {key: label for label, key in enumerate(ways)}
+        order = sorted(groups, key=lambda group: (group[0] != "train", name_key(group[1]), group[1]))
+        sizes = [len(groups[group]) for group in order]
+        return cls(
+            files=[file for group in order for file in groups[group]],
+            labels=np.repeat(np.array([label_of[name_key(name)] for _, name in order], np.int64), sizes),
+            is_test=np.repeat(np.array([part != "train" for part, _ in order], np.bool_), sizes),
+            classes=class_list(name for _, name in groups),
+            notes=notes,
+        )
+
+
+def list_class_folders(tree: Tree) -> Listing:
+    """Class folders alone, or under train/ and its siblings. Folders within a class belong to it."""
+    depth = _depth_of_parts(tree)
+    groups: Groups = {}
+    homeless: list[str] = []
+    for folder, images in tree.images.items():
+        part, below = "train", folder
+        if depth is not None:
+            part, below = PARTS.get(name_key(folder[depth]), "") if len(folder) > depth else "", folder[depth + 1 :]
+        if part and below:
+            groups.setdefault((part, below[0]), []).extend(images)
+        else:
+            homeless += images
+    notes = []
+    if homeless:
+        notes.append(
+            f"Not used, as they lie in no class folder: {counted(len(homeless), 'image')} ({some_of(homeless, 3)})."
+        )
+    filled = {group: files for group, files in groups.items() if files}
+    if empty := sorted({name for _, name in groups} - {name for _, name in filled}):
+        notes.append(f"Folders with no images are not classes: {some_of(empty)}.")
+    return Listing.of(filled, notes)
+
+
+def _depth_of_parts(tree: Tree) -> int | None:
+    """Where train/ lies: at the top, or in the one folder that unpacking an archive made. None: there is none."""
+    filled = [folder for folder, images in tree.images.items() if folder and images]
+    tops = {folder[0] for folder in filled}
+    for depth in (0, 1) if len(tops) == 1 else (0,):
+        parts = [(PARTS.get(name_key(folder[depth])), len(folder) - depth) for folder in filled if len(folder) > depth]
+        train_depths = [levels for part, levels in parts if part == "train"]
+        # Beside car/ and bus/, a train/ that holds the pictures itself is a class.
+        if train_depths and (min(train_depths) > 1 or all(part for part, _ in parts) or _has_classes(parts)):
+            return depth
+    return None
+
+
+def _has_classes(parts: list[tuple[str | None, int]]) -> bool:
+    return sum(part == "train" and levels > 1 for part, levels in parts) > 1

@@ -1,0 +1,54 @@
+"""Reading batches in worker processes, and moving them to the device."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from sitefold.errors import SitefoldError
+
+Task = TypeVar("Task")
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the CPU without waiting for a GPU's queued work."""
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def read_ahead(read: Callable[[Task], Any], tasks: Iterable[Task], workers: int, device: torch.device) -> Iterator[Any]:
+    """`map(read, tasks)` over worker processes, which end when the iterator is finished or dropped."""
+    if workers == 0:
+        yield from map(read, tasks)
+        return
+    loader = DataLoader(
+        _Reader(read),
+        batch_size=None,
+        sampler=tasks,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # or starting it would draw from the global one, and change dropout
+    )
+    for result in loader:
+        if isinstance(result, SitefoldError):
+            raise result
+        yield result
+
+
+class _Reader(Dataset):
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read = read
+
+    def __getitem__(self, task: Any) -> Any:
+        try:
+            return self._read(task)
+        except SitefoldError as error:
+            return error  # raised here, DataLoader would bury the message in a traceback
+
+
+def _unchanged(result: Any) -> Any:
+    return result

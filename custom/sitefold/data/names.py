@@ -1,0 +1,37 @@
+"""When two spellings are one name, and how names are shown in messages."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+
+def name_key(name: str) -> str:
+    """Equal for names that differ only in case, outer spaces or Unicode form."""
+    if name.isascii():
+        return name.strip().lower()
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def tidy(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def spellings(names: Iterable[str]) -> dict[str, list[str]]:
+    """Each class's key, in sorted order, with the ways it is written."""
+    found: dict[str, list[str]] = {}
+    for name in sorted(set(names)):
+        found.setdefault(name_key(name), []).append(name)
+    return dict(sorted(found.items()))
+
+
+def class_list(names: Iterable[str]) -> list[str]:
+    """One name for each class, sorted. The order of `names` makes no difference."""
+    return [min(map(tidy, ways)) for ways in spellings(names).values()]
+
+
+def some_of(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
+    rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join([*items[:most], *rest])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,108 @@
+"""How uint8 pictures become a model's input, a batch at a time on any device."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sitefold.data.chance import sample_bits
+from sitefold.data.loading import send
+from sitefold.data.splits import Indices
+from sitefold.settings.schema import Data
+
+LARGEST_SMALL_SIZE = 64
+_MEAN_AND_DEVIATION = {
+    "unit": ([0.0], [1.0]),
+    "symmetric": ([0.5], [0.5]),
+    "mnist": ([0.1307], [0.3081]),
+    "imagenet": ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+}
+_BUILT_IN = {  # size, channels, shift, flip, normalisation
+    "cifar10": (32, 3, 4, True, "symmetric"),
+    "mnist": (28, 1, 2, False, "mnist"),
+    "digits": (8, 1, 1, False, "symmetric"),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """It follows from the settings alone, so every site and `sitefold predict` treat a picture alike."""
+
+    size: int  # of the uint8 pictures
+    channels: int
+    shift: int  # the padding of the random crop of small pictures
+    flip: bool
+    normalize: str
+    input_size: int
+    augment: bool
+    reflect: bool
+
+    @classmethod
+    def of(cls, data: Data) -> "Recipe":
+        side = data.image_size or 224
+        size, channels, shift, flip, usual = _BUILT_IN.get(data.name, (side, 3, side // 8, True, "imagenet"))
+        normalize, reflect = data.normalize or usual, data.padding == "reflect"
+        return cls(size, channels, shift, flip, normalize, data.image_size or size, data.augment, reflect)
+
+    @property
+    def small(self) -> bool:
+        """Small pictures are kept whole and shifted; large ones are cropped as they are decoded."""
+        return self.size <= LARGEST_SMALL_SIZE
+
+    def inputs(self, pixels: Tensor, rows: Indices, seed: int | None) -> Tensor:
+        """fp32 NCHW in channels_last, from uint8 NHWC."""
+        if seed is not None and self.augment and self.small:
+            pixels = self._shift_and_flip(pixels, rows, seed)
+        if self.normalize == "imagenet":
+            pixels = pixels.expand(-1, -1, -1, 3)
+        scale, offset = _line_factors(self.normalize, self.size, pixels.shape[3], pixels.device)
+        floats = pixels.to(torch.float32, memory_format=torch.contiguous_format).mul_(scale).add_(offset)
+        inputs = floats.permute(0, 3, 1, 2)
+        if self.input_size != self.size:
+            inputs = functional.interpolate(inputs, self.input_size, mode="bilinear", antialias=True)
+        return inputs.contiguous(memory_format=torch.channels_last)
+
+    def _shift_and_flip(self, pixels: Tensor, rows: Indices, seed: int) -> Tensor:
+        count, size, _, channels = pixels.shape
+        padded = self._pad(pixels)
+        _, picture_step, line_step, pixel_step, _ = padded.stride()
+        bits = (sample_bits(seed, rows) >> 1).astype(np.int64)
+        places = 2 * self.shift + 1
+        pictures = np.arange(count) + count * (bits & self.flip)
+        starts = pictures * picture_step + (bits >> 1) % places * line_step + (bits >> 32) % places * pixel_step
+        # Every possible crop is a window on the flat buffer, so one indexing call copies whole lines for the batch.
+        reach = (size - 1) * line_step + size * pixel_step
+        windows = padded.as_strided((padded.numel() - reach + 1, size, size * channels), (1, line_step, 1))
+        return windows.index_select(0, send(torch.from_numpy(starts), pixels.device)).view_as(pixels)
+
+    def _pad(self, pixels: Tensor) -> Tensor:
+        """The padded batch and, where pictures may flip, its mirror image after it."""
+        count, size, _, channels = pixels.shape
+        pad, end = self.shift, self.shift + size
+        padded = pixels.new_zeros(1 + self.flip, count, end + pad, end + pad, channels)
+        padded[0, :, pad:end, pad:end] = pixels
+        if self.flip or self.reflect:
+            mirrored = pixels.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)  # torch vectorises this form
+        if self.flip:
+            padded[1, :, pad:end, pad:end] = mirrored
+        if self.reflect:
+            for pictures, opposite in zip(padded, (mirrored, pixels), strict=False):
+                pictures[:, pad:end, :pad] = opposite[:, :, size - pad - 1 : size - 1]
+                pictures[:, pad:end, end:] = opposite[:, :, 1 : pad + 1]
+            padded[:, :, :pad] = padded[:, :, pad + 1 : 2 * pad + 1].flip(2)
+            padded[:, :, end:] = padded[:, :, size - 1 : end - 1].flip(2)
+        return padded
+
+
+@lru_cache
+def _line_factors(normalize: str, size: int, channels: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Scale and offset, repeated along a line: broadcasting over three channels alone would not vectorise."""
+    mean, deviation = (torch.tensor(values, dtype=torch.float64) for values in _MEAN_AND_DEVIATION[normalize])
+    scale, offset = (
+        factor.float().expand(size, channels).contiguous().to(device)
+        for factor in (1 / (255 * deviation), -mean / deviation)
+    )
+    return scale, offset

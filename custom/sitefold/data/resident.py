@@ -1,0 +1,53 @@
+"""Samples that lie whole in tensors, on the training device."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from sitefold.data.base import Request
+from sitefold.data.loading import send
+from sitefold.data.recipe import Recipe
+from sitefold.tensors import Batch
+
+
+@dataclass(frozen=True, eq=False)
+class ResidentSamples:
+    inputs: tuple[Tensor, ...]  # with a recipe: one uint8 NHWC tensor
+    labels: Tensor
+    rows: Tensor  # those of the tensors that belong to this subset
+    recipe: Recipe | None = None
+    _uploaded: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, inputs: tuple[Tensor, ...], labels: Tensor, recipe: Recipe | None = None) -> "ResidentSamples":
+        return cls(inputs, labels, torch.arange(len(labels)), recipe)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def class_labels(self) -> Tensor:
+        return self.labels[self.rows]
+
+    def subset(self, indices: Tensor) -> "ResidentSamples":
+        return replace(self, rows=self.rows[indices])
+
+    def relabelled(self, mapping: Tensor) -> "ResidentSamples":
+        return replace(self, labels=mapping[self.labels])
+
+    def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
+        # The CPU reads the mapped cache in place, so that all ranks share one copy. A GPU gets this subset alone.
+        in_place = device.type == "cpu"
+        tensors = [*self.inputs, self.labels]
+        if not in_place:
+            if device not in self._uploaded:
+                self._uploaded[device] = [tensor[self.rows].to(device) for tensor in tensors]
+            tensors = self._uploaded[device]
+        for request in requests:
+            rows = self.rows.index_select(0, request.indices)
+            places = rows if in_place else send(request.indices, device)
+            *inputs, labels = (tensor.index_select(0, places) for tensor in tensors)
+            if self.recipe:
+                inputs = [self.recipe.inputs(inputs[0], rows.numpy(), request.seed)]
+            yield Batch(tuple(inputs), labels)

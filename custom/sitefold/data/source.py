@@ -1,0 +1,127 @@
+"""The way in: a site's data, read and checked, then cut to this site's share."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sitefold.data import catalog
+from sitefold.data.base import Holdings, Pool, SiteData
+from sitefold.data.built_in import read_built_in
+from sitefold.data.catalog import Survey
+from sitefold.data.folder import read_folder
+from sitefold.data.names import counted, name_key, some_of
+from sitefold.data.recipe import Recipe
+from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
+from sitefold.data.user_loader import read_user_data
+from sitefold.data.wrapped import wrap_dataset
+from sitefold.errors import InputError
+from sitefold.seeds import derive_seed
+from sitefold.settings.schema import BUILT_IN_DATA, Data
+
+__all__ = ["Source", "open_source", "prepare_files", "wrap_dataset"]
+
+
+class Source:
+    def __init__(self, holdings: Holdings, data: Data, seed: int) -> None:
+        self._holdings = holdings
+        self._data = data
+        self._seed = seed
+        self._survey = catalog.known_survey(data) or holdings.survey
+        self._pool_for(self._survey)  # a class outside data.classes is told now, not after the federation has met
+
+    def survey(self) -> Survey:
+        return self._survey
+
+    def notes(self) -> list[str]:
+        """What a user should know about this data, though it can be trained on."""
+        notes = list(self._holdings.notes)
+        classes, labels = self._survey.classes, self._pool_for(self._survey).class_labels()
+        if not len(self._holdings.test):
+            notes.append("There is too little data to hold any out, so this site gives no score.")
+        if classes is None or labels is None:
+            return notes
+        for part, rows in (("training", self._holdings.train), ("test", self._holdings.test)):
+            counts = np.bincount(labels.numpy()[rows], minlength=len(classes))
+            if len(rows) and (absent := [classes[label] for label in np.flatnonzero(counts == 0)]):
+                notes.append(f"Classes with no {part} samples: {some_of(absent)}.")
+        if len(classes) == 1:
+            notes.append(f"There is only one class, {classes[0]!r}. If that is not meant, check data.path.")
+        return notes
+
+    def site_data(self, agreed: Survey, site_index: int, site_count: int) -> SiteData:
+        """The share of site `site_index`, counted from 0, with labels that index the agreed classes."""
+        pool = self._pool_for(agreed)
+        train, test = self._holdings.train, self._holdings.test
+        if self._data.split in ("iid", "dirichlet") and site_count > 1:
+            train_shares, test_shares = self._shares(pool, site_count)
+            train, test = train[train_shares[site_index]], test[test_shares[site_index]]
+        return SiteData(
+            pool.subset(torch.from_numpy(train)), pool.subset(torch.from_numpy(test)), self._holdings.skipped
+        )
+
+    def _pool_for(self, agreed: Survey) -> Pool:
+        own, pool = self._holdings.survey, self._holdings.pool
+        if own.classes is None or agreed.classes is None:
+            if own.outputs > agreed.outputs:
+                raise InputError(
+                    f"This site's labels need {own.outputs} outputs, and the model has {agreed.outputs}. "
+                    "Correct the labels, data.classes or model.outputs."
+                )
+            return pool
+        label_of = {name_key(name): label for label, name in enumerate(agreed.classes)}
+        if foreign := [repr(name) for name in own.classes if name_key(name) not in label_of]:
+            raise InputError(
+                f"This site has classes that are not in the run's list: {some_of(foreign)}. The list is "
+                f"{some_of(agreed.classes, 12)}. Rename or remove them, or list them in data.classes for a new run."
+            )
+        return pool.relabelled(torch.tensor([label_of[name_key(name)] for name in own.classes]))
+
+    def _shares(self, pool: Pool, sites: int) -> tuple[list[Indices], list[Indices]]:
+        train, test = self._holdings.train, self._holdings.test
+        if len(train) < sites:
+            raise InputError(
+                f"{counted(len(train), 'training sample')} cannot be shared among {sites} sites. "
+                "Use more data (see data.limit) or fewer sites."
+            )
+        seed = derive_seed(self._seed, "shares")
+        if self._data.split == "iid":
+            return iid_shares(len(train), sites, seed), iid_shares(len(test), sites, seed + 1)
+        labels = pool.class_labels()
+        if labels is None:
+            raise InputError('data.split = "dirichlet" skews classes, and these labels are not classes. Use "iid".')
+        return dirichlet_shares(labels.numpy()[train], labels.numpy()[test], sites, self._data.alpha, seed)
+
+
+def open_source(data: Data, seed: int) -> Source:
+    """List, read and check this site's data. Any number of processes may do so at once."""
+    catalog.preflight(data)
+    if data.name in BUILT_IN_DATA:
+        holdings = read_built_in(data, seed)
+    elif data.name == "folder":
+        holdings = read_folder(Path(data.path or ""), data, seed)
+    else:
+        holdings = read_user_data(data, seed)
+    return Source(holdings, data, seed)
+
+
+def prepare_files(data: Data, files: list[Path]) -> Tensor:
+    """One batch of these images, treated as the run treated its test images."""
+    from sitefold.data.pictures import Unreadable, read_picture
+
+    if data.name not in ("cifar10", "mnist", "digits", "folder"):
+        raise InputError(
+            f'This run\'s data is "{data.name}", so Sitefold does not know how a file becomes an input. '
+            "Load model.safetensors into the model in a script of your own."
+        )
+    if not files:
+        raise InputError("Give at least one image file.")
+    recipe = Recipe.of(data)
+    pictures = []
+    for file in files:
+        try:
+            pictures.append(read_picture(str(file), recipe, data.max_pixels))
+        except Unreadable as reason:
+            raise InputError(f"Cannot read {file} as an image: {reason}.") from None
+    return recipe.inputs(torch.stack(pictures), np.arange(len(files)), None)

@@ -1,0 +1,76 @@
+"""Images that are decoded from disk for each batch, so that the set may be far larger than memory."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sitefold.data.base import Request
+from sitefold.data.chance import sample_bits
+from sitefold.data.loading import read_ahead, send
+from sitefold.data.pictures import Unreadable, read_picture
+from sitefold.data.recipe import Recipe
+from sitefold.errors import InputError
+from sitefold.tensors import Batch
+
+MOST_DEFAULT_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class _Order:
+    """A batch for a worker. It carries its paths: a forked worker that read the whole list would come to copy it."""
+
+    paths: list[str]
+    rows: list[int]
+    seed: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class StreamedImages:
+    root: Path
+    files: list[str]
+    labels: Tensor
+    rows: Tensor  # those of the files that belong to this subset
+    recipe: Recipe
+    max_pixels: int
+    workers: int | None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def class_labels(self) -> Tensor:
+        return self.labels[self.rows]
+
+    def subset(self, indices: Tensor) -> "StreamedImages":
+        return replace(self, rows=self.rows[indices])
+
+    def relabelled(self, mapping: Tensor) -> "StreamedImages":
+        return replace(self, labels=mapping[self.labels])
+
+    def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
+        workers = min(torch.get_num_threads(), MOST_DEFAULT_WORKERS) if self.workers is None else self.workers
+        read = partial(_read_order, self.recipe, self.max_pixels)
+        for pixels, rows, seed in read_ahead(read, map(self._order, requests), workers, device):
+            inputs = self.recipe.inputs(send(pixels, device), rows.numpy(), seed)
+            yield Batch((inputs,), send(self.labels[rows], device))
+
+    def _order(self, request: Request) -> _Order:
+        rows = self.rows[request.indices].tolist()
+        return _Order([f"{self.root}/{self.files[row]}" for row in rows], rows, request.seed)
+
+
+def _read_order(recipe: Recipe, max_pixels: int, order: _Order) -> tuple[Tensor, Tensor, int | None]:
+    rows = torch.tensor(order.rows)
+    seeds = [None] * len(rows)
+    if order.seed is not None and recipe.augment and not recipe.small:
+        seeds = sample_bits(order.seed, rows.numpy()).tolist()
+    pixels = torch.empty(len(rows), recipe.size, recipe.size, recipe.channels, dtype=torch.uint8)
+    for slot, path, seed in zip(pixels, order.paths, seeds, strict=True):
+        try:
+            slot.copy_(read_picture(path, recipe, max_pixels, seed))
+        except Unreadable as reason:
+            raise InputError(f"{path} was readable when the run began, and now is not: {reason}.") from None
+    return pixels, rows, order.seed

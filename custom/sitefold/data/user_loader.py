@@ -1,0 +1,73 @@
+"""`data.name = "my_file:load"`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from sitefold.data.base import Holdings
+from sitefold.data.catalog import Survey
+from sitefold.data.chance import globals_restored, seed_globals
+from sitefold.data.places import cache_root, locked
+from sitefold.data.splits import choose
+from sitefold.data.wrapped import Contents, checked_length, wrap_dataset
+from sitefold.errors import InputError
+from sitefold.seeds import derive_seed
+from sitefold.settings.schema import Data
+from sitefold.usercode import load_object
+
+
+def read_user_data(data: Data, seed: int) -> Holdings:
+    train, test = _load(data, seed)
+    train_count = checked_length(train, f"What {data.name} returns for train=True")
+    test_count = 0 if test is None else checked_length(test, f"What {data.name} returns for train=False")
+    if train_count == 0:
+        raise InputError(f"{data.name} returned no training samples. Check data.path, which is {data.path}.")
+    names = _class_names(train)
+    if test_count and names and _class_names(test) not in (None, names):
+        raise InputError(f"{data.name} gives its training and test data different `classes`. Number both by one list.")
+    pool = wrap_dataset(ConcatDataset([train, test]) if test_count else train, data.workers or 0)
+    labels = pool.class_labels()
+    strata = np.zeros(len(pool), np.int64) if labels is None else labels.numpy()
+    chosen = choose(strata, np.arange(len(pool)) >= train_count, data, seed)
+    notes = []
+    if not test_count and data.validation is None:
+        notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
+    return Holdings(pool, *chosen, _survey(pool.contents, names or data.classes, data), notes)
+
+
+def _load(data: Data, seed: int) -> list[Any]:
+    load = load_object(data.name, "data.name")
+    path = Path(data.path) if data.path else None
+    datasets = []
+    # One process at a time, as `load` may download or unpack; and seeded, so that all ranks get the same samples.
+    with locked(cache_root() / f"load-{derive_seed(data.name, str(path)):016x}", "SITEFOLD_CACHE"), globals_restored():
+        for train in (True, False):
+            seed_globals(derive_seed(seed, "load"))  # the same for both, so that a random_split inside stays disjoint
+            datasets.append(load(path, train))
+    return datasets
+
+
+def _class_names(dataset: Any) -> list[str] | None:
+    if type(dataset) is Subset:
+        return _class_names(dataset.dataset)
+    names = getattr(dataset, "classes", None)
+    if not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None) is not None:
+        return None
+    return [str(name) for name in names]
+
+
+def _survey(contents: Contents, names: list[str] | None, data: Data) -> Survey:
+    if contents.first_label.is_floating_point():
+        return Survey(None, contents.first_label.numel())
+    smallest, largest = (int(label) for label in contents.largest_labels.aminmax())
+    if not contents.has_classes:
+        return Survey(None, largest + 1)
+    if smallest < 0:
+        raise InputError(f"{data.name} gives the label {smallest}. Number classes from 0; for regression give floats.")
+    if names and largest >= len(names):
+        raise InputError(
+            f"{data.name} gives the label {largest}, but only {len(names)} classes are named. Number them from 0."
+        )
+    return Survey.of(names) if names else Survey(None, largest + 1)

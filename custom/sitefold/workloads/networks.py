@@ -1,0 +1,117 @@
+"""The built-in models."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from sitefold.errors import InputError
+
+
+def _expect(images: Tensor, name: str, channels: int, size: int, data: str) -> None:
+    if images.shape[1:] != (channels, size, size):
+        raise InputError(
+            f"{name} takes {channels}×{size}×{size} images, and the data gives {'×'.join(map(str, images.shape[1:]))}. "
+            f"Use {data}, or another model.name."
+        )
+
+
+class LeNet(nn.Module):
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, 6, 5)
+        self.conv2 = nn.Conv2d(6, 16, 5)
+        self.fc1 = nn.Linear(400, 120)
+        self.fc2 = nn.Linear(120, 84)
+        self.fc3 = nn.Linear(84, outputs)
+
+    def forward(self, images: Tensor) -> Tensor:
+        _expect(images, "lenet", 3, 32, "colour images with data.image_size = 32")
+        # Pooling before the ReLU gives the same values and gradients, for a quarter of the ReLU's work.
+        x = functional.max_pool2d(self.conv1(images), 2).relu()
+        x = functional.max_pool2d(self.conv2(x), 2).relu()
+        return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
+
+
+class MnistCnn(nn.Module):
+    """Returns log-probabilities."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(1, 10, 5)
+        self.conv2 = nn.Conv2d(10, 20, 5)
+        self.conv2_drop = nn.Dropout2d()
+        self.fc1 = nn.Linear(320, 50)
+        self.fc1_drop = nn.Dropout()
+        self.fc2 = nn.Linear(50, outputs)
+
+    def forward(self, images: Tensor) -> Tensor:
+        _expect(images, "mnist_cnn", 1, 28, 'data.name = "mnist"')
+        x = functional.max_pool2d(self.conv1(images), 2).relu()
+        x = functional.max_pool2d(self.conv2_drop(self.conv2(x)), 2).relu()
+        return self.fc2(self.fc1_drop(self.fc1(x.flatten(1)).relu())).log_softmax(1)
+
+
+class DigitsCnn(nn.Module):
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(1, 16, 3, padding=1)
+        self.conv2 = nn.Conv2d(16, 32, 3, padding=1)
+        self.fc1 = nn.Linear(512, 64)
+        self.fc2 = nn.Linear(64, outputs)
+        for layer in (self.conv1, self.conv2, self.fc1):  # with torch's smaller default, the first epochs are lost
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+
+    def forward(self, images: Tensor) -> Tensor:
+        _expect(images, "digits_cnn", 1, 8, 'data.name = "digits"')
+        x = functional.max_pool2d(self.conv2(self.conv1(images).relu()), 2).relu()
+        return self.fc2(self.fc1(x.flatten(1)).relu())
+
+
+class BoolOps(nn.Module):
+    """Takes an operation and two bits. Given labels too, it returns its own loss before the outputs."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.operation = nn.Embedding(3, 1024)
+        self.bits = nn.Linear(2, 1024)
+        self.hidden = nn.Linear(1024, 2048)
+        self.head = nn.Linear(2048, outputs)
+
+    def forward(self, operation: Tensor, bits: Tensor, labels: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        if operation.ndim != 1 or bits.shape[1:] != (2,):
+            raise InputError('The boolops model takes an operation and two bits. Use data.name = "boolops".')
+        # Embedding(max_norm=1) would edit the weights in place, unseen by other ranks and by ZeRO's masters.
+        x = functional.normalize(self.operation(operation)) + self.bits(bits)
+        outputs = self.head(self.hidden(x).relu())
+        return outputs if labels is None else (functional.cross_entropy(outputs.float(), labels), outputs)
+
+
+def _conv_block(channels_in: int, channels_out: int, pool: bool = False) -> nn.Sequential:
+    pooling = [nn.MaxPool2d(2)] if pool else []
+    conv = nn.Conv2d(channels_in, channels_out, 3, padding=1, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(channels_out), *pooling, nn.ReLU())
+
+
+class ResNet9(nn.Module):
+    """David Page's network for fast CIFAR-10 training."""
+
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.stem = _conv_block(3, 64)
+        self.layer1 = _conv_block(64, 128, pool=True)
+        self.residual1 = nn.Sequential(_conv_block(128, 128), _conv_block(128, 128))
+        self.layer2 = _conv_block(128, 256, pool=True)
+        self.layer3 = _conv_block(256, 512, pool=True)
+        self.residual3 = nn.Sequential(_conv_block(512, 512), _conv_block(512, 512))
+        self.head = nn.Linear(512, outputs)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.ndim != 4 or images.shape[1] != 3 or images.shape[2] < 8:
+            _expect(images, "resnet9", 3, 32, "colour images of 8 pixels a side or more")
+        x = self.layer1(self.stem(images))
+        x = self.layer3(self.layer2(x + self.residual1(x)))
+        x = x + self.residual3(x)
+        return self.head(torch.amax(x, (2, 3))) * 0.125  # small first outputs allow a high learning rate
+
+
+NETWORKS = {"lenet": LeNet, "mnist_cnn": MnistCnn, "digits_cnn": DigitsCnn, "boolops": BoolOps, "resnet9": ResNet9}

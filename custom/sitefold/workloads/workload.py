@@ -1,0 +1,70 @@
+"""From `[model]` to a module."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from torch import nn
+
+from sitefold.data.chance import globals_restored, seed_globals
+from sitefold.errors import InputError
+from sitefold.seeds import derive_seed
+from sitefold.settings import schema
+from sitefold.usercode import load_object
+from sitefold.workloads.first_weights import load_weights, read_checkpoint
+from sitefold.workloads.networks import NETWORKS
+from sitefold.workloads.zoos import build_timm, build_torchvision, nearest
+
+
+def build_model(model: schema.Model, outputs: int, seed: int, initial: bool) -> nn.Module:
+    """On the CPU in fp32. Only the `initial` one loads pretrained weights or a checkpoint: sites are sent theirs."""
+    outputs = model.outputs or outputs
+    with globals_restored():
+        module = _construct(model, outputs, derive_seed(seed, "model"), initial).cpu().float()
+    if initial and model.checkpoint:
+        load_weights(module, read_checkpoint(Path(model.checkpoint)), outputs, model.checkpoint)
+    _freeze(module, model.freeze)
+    return module
+
+
+def is_users_own(model: schema.Model) -> bool:
+    return model.name not in NETWORKS and not model.name.startswith(("torchvision:", "timm:"))
+
+
+def _construct(model: schema.Model, outputs: int, seed: int, initial: bool) -> nn.Module:
+    # Importing the user's file may draw random numbers, and happens only the first time.
+    build = load_object(model.name, "model.name") if is_users_own(model) else NETWORKS.get(model.name)
+    seed_globals(seed)
+    zoo, _, name = model.name.partition(":")
+    if build is None:
+        load = initial and model.pretrained
+        return (
+            build_timm(name, outputs, load)
+            if zoo == "timm"
+            else build_torchvision(name, outputs, model.pretrained, load)
+        )
+    module = build(outputs)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{model.name} returned a {type(module).__name__}. It must return a torch.nn.Module.")
+    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in module.parameters()):
+        raise InputError(f"{model.name} has lazy layers with no size yet. Call the model once before returning it.")
+    return module
+
+
+def _freeze(module: nn.Module, patterns: list[str]) -> None:
+    """A pattern names a parameter, or a module with everything in it."""
+    named: dict[str, list[nn.Parameter]] = {}
+    for key, parameter in module.named_parameters(remove_duplicate=False):
+        parts = key.split(".")
+        for length in range(1, len(parts) + 1):
+            named.setdefault(".".join(parts[:length]), []).append(parameter)
+    for pattern in patterns:
+        matched = [
+            parameter for name, parameters in named.items() if fnmatchcase(name, pattern) for parameter in parameters
+        ]
+        if not matched:
+            raise InputError(f"model.freeze: {pattern!r} matches no parameters of the model.{nearest(pattern, named)}")
+        for parameter in matched:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        cure = "Take the head out of model.freeze." if patterns else "It needs a parameter with requires_grad."
+        raise InputError(f"The model has nothing left to train. {cure}")
