@@ -12,6 +12,7 @@ from sitefold.engines.ddp import DdpEngine
 from sitefold.engines.weights import PlainWeights
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
+from sitefold.settings.deepspeed_file import check_batch_sizes
 from sitefold.settings.schema import Settings
 
 
@@ -32,6 +33,7 @@ def create_engine(model: nn.Module, settings: Settings, ranks: Ranks) -> Engine:
     """`model` is fp32 and on the CPU. Several ranks, and DeepSpeed always, need the default process group."""
     deepspeed = settings.train.engine == "deepspeed"
     _check_model(model, spread=deepspeed or ranks.count > 1)
+    check_batch_sizes(settings, ranks.count)
     if not deepspeed:
         return DdpEngine(model, settings, ranks)
     preload("deepspeed")

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from sitefold.settings.schema import Precision
 
@@ -33,6 +34,34 @@ def autocasting(model: Callable[..., Any], precision: Precision, device: torch.d
             return cast_floats(model(*inputs), torch.float32)
 
     return forward
+
+
+def with_16_bit_weights(model: nn.Module, precision: Precision, device: torch.device) -> Callable[..., Any]:
+    """As `autocasting`, for a model whose parameters will be rounded to `precision` while its buffers stay fp32."""
+    if precision == "fp32":
+        return model
+    for module in model.modules():
+        if getattr(module, "track_running_stats", False):
+            module.forward = _under_fp32_norm(module.forward)
+    forward = autocasting(model, precision, device)
+    return lambda *inputs: forward(*cast_floats(inputs, DTYPES[precision]))
+
+
+class _Fp32Norm(TorchFunctionMode):
+    """Norm kernels take 16-bit inputs with fp32 running statistics only if the scale and shift are fp32 too."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (nn.functional.batch_norm, nn.functional.instance_norm):
+            return function(args[0], *cast_floats(args[1:], torch.float32), **cast_floats(kwargs or {}, torch.float32))
+        return function(*args, **(kwargs or {}))
+
+
+def _under_fp32_norm(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _Fp32Norm():
+            return forward(*args, **kwargs)
+
+    return call
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:

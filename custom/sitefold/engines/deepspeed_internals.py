@@ -1,0 +1,77 @@
+"""Every use of a DeepSpeed name that its documentation does not promise, with the reason for it."""
+
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.config import DeepSpeedConfig
+from torch import Tensor
+
+_LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def forbid_shared_memory_op() -> None:
+    """On a CPU, `init_distributed` compiles this op for minutes, and no setting or variable turns it off."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def check_config(config: dict[str, Any]) -> None:
+    """Parse as `initialize` does, so that a bad key can be told from any other failure of that call."""
+    DeepSpeedConfig(config)
+
+
+def inner_optimizer(engine: Any) -> torch.optim.Optimizer | None:
+    """The optimizer that steps the fp32 masters, inside DeepSpeed's wrapper if there is one."""
+    optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
+    return optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
+
+
+def master_shards(engine: Any) -> list[Tensor]:
+    """The tensors that the inner optimizer steps on this rank. Stage 3 lists them there only during a step."""
+    if engine.zero_optimization_stage() == 3:
+        return list(engine.optimizer.fp32_partitioned_groups_flat)
+    return [shard for group in engine.basic_optimizer.param_groups for shard in group["params"]]
+
+
+def unsharded_masters(engine: Any) -> dict[int, Tensor]:
+    """The masters of 16-bit stage 0, by their parameter's id. The `safe_*` functions do not know them."""
+    optimizer = engine.optimizer
+    if engine.zero_optimization_stage() > 0 or not hasattr(optimizer, "fp16_groups"):
+        return {}
+    masters = {}
+    for index, group in enumerate(optimizer.fp16_groups):
+        if hasattr(optimizer, "fp32_groups_flat"):  # with FusedAdam
+            pieces = optimizer.fp32_groups_flat[index].detach().split([parameter.numel() for parameter in group])
+        else:
+            pieces = optimizer.fp32_groups[index]
+        masters |= {id(p): piece.detach().view_as(p) for p, piece in zip(group, pieces, strict=True)}
+    return masters
+
+
+def parameters_with_sharded_masters(engine: Any) -> set[int]:
+    """Their ids. At stage 3 the `safe_*` functions raise for a parameter that the optimizer was not given."""
+    if engine.zero_optimization_stage() == 3:
+        return {id(parameter) for group in getattr(engine.optimizer, "fp16_groups", []) for parameter in group}
+    return {id(parameter) for parameter in engine.module.parameters() if hasattr(parameter, "_hp_mapping")}
+
+
+def full_shape(tensor: Tensor) -> torch.Size:
+    """Stage 3 empties a parameter between uses."""
+    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def loss_scale(engine: Any) -> list[float]:
+    """What dynamic loss scaling has learned; empty without it. DeepSpeed offers it only inside a whole checkpoint."""
+    scaler = _dynamic_scaler(engine)
+    return [getattr(scaler, field) for field in _LOSS_SCALE_FIELDS] if scaler else []
+
+
+def set_loss_scale(engine: Any, values: list[float]) -> None:
+    if scaler := _dynamic_scaler(engine):
+        for field, value in zip(_LOSS_SCALE_FIELDS, values, strict=True):
+            setattr(scaler, field, value if field == "cur_scale" else int(value))
+
+
+def _dynamic_scaler(engine: Any) -> Any:
+    scaler = getattr(engine.optimizer, "loss_scaler", None) or getattr(engine.optimizer, "loss_scale_config", None)
+    return scaler if getattr(scaler, "last_overflow_iter", None) is not None else None
