@@ -52,3 +52,14 @@ def check_format(path: Path, found: object, newest: int) -> None:
         raise InputError(f"{path} has no format version: Sitefold did not write it.")
     if found > newest:
         raise InputError(f"{path} has format {found}, and this Sitefold reads up to {newest}. Upgrade Sitefold.")
+
+
+def append_line(path: Path, record: dict[str, Any], durable: bool = False) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record, ensure_ascii=False, allow_nan=False) + "\n")
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        raise write_error(path, error) from error

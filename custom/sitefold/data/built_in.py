@@ -89,7 +89,8 @@ def _cifar_from_folders(folder: Path, data: Data, seed: int) -> Holdings:
     classes, found = catalog.BUILT_IN_CLASSES["cifar10"], holdings.survey.classes or []
     if foreign := [name for name in found if name_key(name) not in classes]:
         raise InputError(
-            f'{folder} is not CIFAR-10: it has the classes {some_of(foreign)}. For other images, set data.name = "folder".'
+            f"{folder} is not CIFAR-10: it has the classes {some_of(foreign)}. "
+            'For other images, set data.name = "folder".'
         )
     mapping = torch.tensor([classes.index(name_key(name)) for name in found])
     return replace(holdings, pool=holdings.pool.relabelled(mapping), survey=catalog.Survey.of(classes))

@@ -39,7 +39,7 @@ def decode_once(root: Path, files: list[str], keep: Recipe | None, max_pixels: i
     shape = (keep.size, keep.size, keep.channels) if keep else (0,)
     name = derive_seed(str(root.resolve()), str(shape), max_pixels, selection)
     path = cache_root() / "images" / f"{name:016x}.v{FORMAT}.safetensors"
-    stamps = _stamp_files(root, files)
+    stamps = stamp_files(root, files)
     known, pixels = _load(path, shape)
     unreadable: dict[int, str] = {}
     if not np.array_equal(known, stamps):
@@ -58,7 +58,7 @@ def decode_once(root: Path, files: list[str], keep: Recipe | None, max_pixels: i
     return Decoded(pixels if keep else None, unreadable)
 
 
-def _stamp_files(root: Path, files: list[str]) -> Indices:
+def stamp_files(root: Path, files: list[str]) -> Indices:
     """A number for each file that changes when it does. The change time shows even an edit that keeps the date."""
 
     def stamp(file: str) -> int:

@@ -18,7 +18,7 @@ def sample_bits(seed: int, rows: Indices) -> NDArray[np.uint64]:
     return _scramble((rows.astype(np.uint64) + 1) * _GOLDEN + _scramble(np.array([seed % 2**64], np.uint64)))
 
 
-def _scramble(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _scramble(bits: NDArray) -> NDArray:
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> 31)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from sitefold.data.splits import Indices
 from sitefold.errors import SitefoldError
 
 Task = TypeVar("Task")
@@ -17,6 +18,21 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def take(tensor: Tensor, rows: Indices) -> Tensor:
+    """`tensor[rows]`. On the CPU, NumPy copies short runs of bytes several times faster than torch."""
+    if tensor.is_cpu:
+        return torch.from_numpy(tensor.numpy()[rows])
+    return tensor.index_select(0, send(torch.from_numpy(rows), tensor.device))
+
+
+def put(tensor: Tensor, rows: Indices, values: Tensor) -> None:
+    """`tensor[rows] = values`, by the same routes as `take`."""
+    if tensor.is_cpu:
+        tensor.numpy()[rows] = values.numpy()
+    else:
+        tensor.index_copy_(0, send(torch.from_numpy(rows), tensor.device), values)
 
 
 def read_ahead(read: Callable[[Task], Any], tasks: Iterable[Task], workers: int, device: torch.device) -> Iterator[Any]:

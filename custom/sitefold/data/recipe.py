@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.data.chance import sample_bits
-from sitefold.data.loading import send
+from sitefold.data.loading import put, take
 from sitefold.data.splits import Indices
 from sitefold.settings.schema import Data
 
@@ -68,32 +68,30 @@ class Recipe:
     def _shift_and_flip(self, pixels: Tensor, rows: Indices, seed: int) -> Tensor:
         count, size, _, channels = pixels.shape
         padded = self._pad(pixels)
-        _, picture_step, line_step, pixel_step, _ = padded.stride()
+        picture_step, line_step, pixel_step, _ = padded.stride()
         bits = (sample_bits(seed, rows) >> 1).astype(np.int64)
         places = 2 * self.shift + 1
-        pictures = np.arange(count) + count * (bits & self.flip)
-        starts = pictures * picture_step + (bits >> 1) % places * line_step + (bits >> 32) % places * pixel_step
+        starts = np.arange(count) * picture_step + (bits >> 1) % places * line_step + (bits >> 32) % places * pixel_step
         # Every possible crop is a window on the flat buffer, so one indexing call copies whole lines for the batch.
         reach = (size - 1) * line_step + size * pixel_step
         windows = padded.as_strided((padded.numel() - reach + 1, size, size * channels), (1, line_step, 1))
-        return windows.index_select(0, send(torch.from_numpy(starts), pixels.device)).view_as(pixels)
+        crops = take(windows, starts).view_as(pixels)
+        if self.flip and len(flipped := np.flatnonzero(bits & 1)):
+            mirrored = take(crops, flipped).permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)  # torch vectorises this
+            put(crops, flipped, mirrored)
+        return crops
 
     def _pad(self, pixels: Tensor) -> Tensor:
-        """The padded batch and, where pictures may flip, its mirror image after it."""
         count, size, _, channels = pixels.shape
         pad, end = self.shift, self.shift + size
-        padded = pixels.new_zeros(1 + self.flip, count, end + pad, end + pad, channels)
-        padded[0, :, pad:end, pad:end] = pixels
-        if self.flip or self.reflect:
-            mirrored = pixels.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)  # torch vectorises this form
-        if self.flip:
-            padded[1, :, pad:end, pad:end] = mirrored
+        padded = pixels.new_zeros(count, end + pad, end + pad, channels)
+        padded[:, pad:end, pad:end] = pixels
         if self.reflect:
-            for pictures, opposite in zip(padded, (mirrored, pixels), strict=False):
-                pictures[:, pad:end, :pad] = opposite[:, :, size - pad - 1 : size - 1]
-                pictures[:, pad:end, end:] = opposite[:, :, 1 : pad + 1]
-            padded[:, :, :pad] = padded[:, :, pad + 1 : 2 * pad + 1].flip(2)
-            padded[:, :, end:] = padded[:, :, size - 1 : end - 1].flip(2)
+            mirrored = pixels.permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)
+            padded[:, pad:end, :pad] = mirrored[:, :, size - pad - 1 : size - 1]
+            padded[:, pad:end, end:] = mirrored[:, :, 1 : pad + 1]
+            padded[:, :pad] = padded[:, pad + 1 : 2 * pad + 1].flip(1)
+            padded[:, end:] = padded[:, size - 1 : end - 1].flip(1)
         return padded
 
 

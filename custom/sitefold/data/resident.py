@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sitefold.data.base import Request
-from sitefold.data.loading import send
+from sitefold.data.loading import take
 from sitefold.data.recipe import Recipe
 from sitefold.tensors import Batch
 
@@ -45,9 +45,9 @@ class ResidentSamples:
                 self._uploaded[device] = [tensor[self.rows].to(device) for tensor in tensors]
             tensors = self._uploaded[device]
         for request in requests:
-            rows = self.rows.index_select(0, request.indices)
-            places = rows if in_place else send(request.indices, device)
-            *inputs, labels = (tensor.index_select(0, places) for tensor in tensors)
+            indices = request.indices.numpy()
+            rows = self.rows.numpy()[indices]
+            *inputs, labels = (take(tensor, rows if in_place else indices) for tensor in tensors)
             if self.recipe:
-                inputs = [self.recipe.inputs(inputs[0], rows.numpy(), request.seed)]
+                inputs = [self.recipe.inputs(inputs[0], rows, request.seed)]
             yield Batch(tuple(inputs), labels)

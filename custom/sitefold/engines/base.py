@@ -32,7 +32,10 @@ class Engine(WeightAccess, Protocol):
     precision: str  # what really runs
 
     def step(self, parts: Sequence[Loss], lr: float) -> None:
-        """One optimizer step on the gradient of the sum of all parts on all ranks: `train.accumulation` a rank."""
+        """One optimizer step on the gradient of the sum of all parts on all ranks: `train.accumulation` a rank.
+
+        A parameter that no part used has gradient zero, so momentum and weight decay still move it.
+        """
 
     def evaluating(self) -> AbstractContextManager[Forward]:
         """A forward for use under `no_grad`. Every rank must call it equally often."""
@@ -41,7 +44,10 @@ class Engine(WeightAccess, Protocol):
         """Call after `load`. Until the next call, add `pull * (w - w now) + offset` to each clipped gradient."""
 
     def state(self) -> Weights:
-        """This rank's optimizer state, loss scale and buffers. With the weights, it is all that a step depends on."""
+        """This rank's optimizer state, loss scale and buffers. With the weights, it is all that a step depends on.
+
+        State that all ranks share is in rank 0's alone, so another rank's may be empty.
+        """
 
     def load_state(self, state: Mapping[str, Tensor], buffers: bool) -> None:
         """Call after `load`, with this rank's `state()` from an engine of the same settings and rank count."""

@@ -38,7 +38,7 @@ def unsharded_masters(engine: Any) -> dict[int, Tensor]:
     optimizer = engine.optimizer
     if engine.zero_optimization_stage() > 0 or not hasattr(optimizer, "fp16_groups"):
         return {}
-    masters = {}
+    masters: dict[int, Tensor] = {}
     for index, group in enumerate(optimizer.fp16_groups):
         if hasattr(optimizer, "fp32_groups_flat"):  # with FusedAdam
             pieces = optimizer.fp32_groups_flat[index].detach().split([parameter.numel() for parameter in group])

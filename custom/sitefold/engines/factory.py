@@ -1,6 +1,7 @@
 """Makes the engine that the settings name, or reaches into the one that a user's script made."""
 
 import importlib
+import os
 import sys
 
 import torch
@@ -16,9 +17,11 @@ from sitefold.settings.deepspeed_file import check_batch_sizes
 from sitefold.settings.schema import Settings
 
 
-def preload(engine_name: str) -> None:
-    """Do the engine's slow imports now, while there is nothing else to do."""
+def preload(engine_name: str, device: torch.device | None = None) -> None:
+    """Do the engine's slow imports now, while there is nothing else to do. Give the device if it is known."""
     if engine_name == "deepspeed":
+        if device is not None or not torch.cuda.device_count():  # left to guess, DeepSpeed warns on every CPU
+            os.environ.setdefault("DS_ACCELERATOR", device.type if device else "cpu")
         try:
             importlib.import_module("sitefold.engines.deepspeed_engine")
         except ModuleNotFoundError as error:
@@ -36,7 +39,7 @@ def create_engine(model: nn.Module, settings: Settings, ranks: Ranks) -> Engine:
     check_batch_sizes(settings, ranks.count)
     if not deepspeed:
         return DdpEngine(model, settings, ranks)
-    preload("deepspeed")
+    preload("deepspeed", ranks.device)
     from sitefold.engines.deepspeed_engine import DeepSpeedEngine
 
     return DeepSpeedEngine(model, settings, ranks)

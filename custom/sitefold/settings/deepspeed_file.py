@@ -56,7 +56,7 @@ class DeepSpeedFile:
 
     def get(self, key: str, *, with_auto: bool = False) -> Any:
         """The value of a dotted key; None if it is absent, null or "auto"."""
-        value = self._written if with_auto else self._content
+        value: Any = self._written if with_auto else self._content
         for name in key.split("."):
             value = value.get(name) if isinstance(value, dict) else None
         return value
@@ -155,8 +155,9 @@ class _Merge:
             return
         value = self.file.get(key) if value is None else value
         section, name = setting.split(".")
-        if self.values[section].setdefault(name, value) != value:
+        if name in self.values[section] and self.values[section][name] != value:
             raise self.conflict(key, setting, note)
+        self.values[section][name] = value
         self._sources[setting] = key
 
     def conflict(self, key: str, setting: str, note: str = "") -> InputError:
@@ -202,6 +203,8 @@ def check_batch_sizes(settings: Settings, ranks: int) -> None:
 
 def _take_optimizer(merge: _Merge) -> None:
     file = merge.file
+    if file.get("optimizer.params") and not file.get("optimizer.type", with_auto=True):
+        raise InputError(f'{file.path} has optimizer.params and no optimizer.type. Add "SGD", "Adam" or "AdamW".')
     name = str(file.get("optimizer.type") or merge.train.get("optimizer", "sgd")).lower()
     if name not in ("sgd", "adam", "adamw"):
         raise file.error("optimizer.type", "Sitefold runs SGD, Adam and AdamW.")

@@ -76,6 +76,8 @@ class BoolOps(nn.Module):
         self.bits = nn.Linear(2, 1024)
         self.hidden = nn.Linear(1024, 2048)
         self.head = nn.Linear(2048, outputs)
+        for parameter in (self.operation.weight, *self.bits.parameters()):
+            nn.init.normal_(parameter, std=1024**-0.5)  # norm 1, or the bits would drown the operation
 
     def forward(self, operation: Tensor, bits: Tensor, labels: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         if operation.ndim != 1 or bits.shape[1:] != (2,):

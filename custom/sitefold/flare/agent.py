@@ -1,0 +1,93 @@
+"""A site's agent: it owns the Client API session and has the ranks as its children.
+
+So a rank can crash or hang at any moment without taking the site out of the job. In a deployment nothing that the
+ranks print passes through here, because NVFlare streams a site's error log to the server.
+"""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from sitefold.errors import InputError
+from sitefold.flare.briefing import BRIEFING_FILE, Briefing
+from sitefold.flare.wire import FIELDS, LARGE, SHAPES, from_slices, register_tensor_transport, to_slices
+from sitefold.messages import Task
+from sitefold.site.channel import Arrays
+from sitefold.site.group import Failure
+from sitefold.site.supervisor import Supervisor, record_failure
+
+STEP_LOG = "sitefold.step"
+
+
+class Agent:
+    def __init__(self, briefing: Briefing) -> None:
+        self._briefing = briefing
+        self._supervisor: Supervisor | None = None
+        self._start()
+
+    def _start(self) -> Failure | None:
+        """Tried again for each task, so that an operator can correct the site's file while the run goes on."""
+        try:
+            if not self._supervisor:
+                self._briefing.folder.mkdir(parents=True, exist_ok=True)
+                self._spec, placement = self._briefing.plan()
+                self._supervisor = Supervisor(self._spec, placement)
+        except InputError as error:
+            return Failure("input", str(error))
+        except Exception:
+            return Failure("crashed", traceback.format_exc())
+        return None
+
+    def serve(self) -> None:
+        import nvflare.client as flare  # after the ranks are started, so that their imports run beside this one
+
+        def stream(log: dict[str, Any]) -> None:
+            flare.log(STEP_LOG, log, flare.AnalyticsDataType.PARAMETERS)
+
+        flare.init(rank=0)
+        while flare.is_running():
+            received = flare.receive()
+            task = Task(**received.meta[FIELDS])
+            reply, arrays = self._answer(task, from_slices(received.params or {}, received.meta[SHAPES]), stream)
+            params: dict[str, Any]
+            params, shapes = to_slices(arrays)
+            if received.meta[LARGE] and params:
+                import torch
+
+                register_tensor_transport()
+                params = {name: torch.from_numpy(piece) for name, piece in params.items()}
+            kind = flare.ParamsType.DIFF if task.kind == "train" else flare.ParamsType.FULL
+            flare.send(flare.FLModel(params_type=kind, params=params, meta={FIELDS: reply, SHAPES: shapes}))
+            del arrays, params
+
+    def _answer(self, task: Task, arrays: Arrays, stream: Any) -> tuple[dict[str, Any], Arrays]:
+        outcome: Any = self._start()
+        if not outcome and task.alone and not self._spec.share.own_model:
+            outcome = Failure("private", "The job compares sites' own models. Allow it with share.own_model = true.")
+        if not outcome and self._supervisor:
+            outcome = self._supervisor.perform(task, arrays, stream)
+        if not isinstance(outcome, Failure):
+            return outcome
+        if self._briefing.simulated:
+            print(f"{self._briefing.site}: {outcome.detail}", flush=True)
+        return record_failure(self._briefing.folder, task, outcome).model_dump(), {}
+
+    def close(self) -> None:
+        if self._supervisor:
+            self._supervisor.close()
+
+
+def main() -> None:
+    agent = Agent(Briefing.model_validate_json(Path(BRIEFING_FILE).read_bytes()))
+    try:
+        agent.serve()
+    finally:
+        agent.close()
+    sys.stdout.flush()
+    os._exit(0)  # NVFlare's threads would keep the executor waiting
+
+
+if __name__ == "__main__":
+    main()

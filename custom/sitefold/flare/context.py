@@ -1,0 +1,77 @@
+"""What Sitefold needs to know about the NVFlare party that it runs in. All reliance on NVFlare's insides is here."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+
+PRESENCE_TOPIC = "sitefold.presence"
+EVENTS_TOPIC = "sitefold.events"
+
+
+@dataclass(frozen=True)
+class Party:
+    name: str
+    job_id: str
+    job_name: str
+    workspace: Path  # in a deployment, the start-up kit's folder
+    job_dir: Path  # NVFlare's own folder for this job, which `job download` returns
+    app: Path
+    simulated: bool
+    bases: list[Path]  # where a relative path in the settings may start
+    start_folder: Path  # where a relative path in the environment starts
+    own_gpus: bool  # `nvflare simulator -gpu` has already shared the GPUs out
+
+    @classmethod
+    def of(cls, fl_ctx: FLContext) -> "Party":
+        workspace, job_id = fl_ctx.get_engine().get_workspace(), fl_ctx.get_job_id()
+        root = Path(workspace.get_root_dir()).resolve()
+        # Only the simulator's command line has a job folder, and it tells nothing else about where the user was.
+        args = fl_ctx.get_prop(FLContextKey.ARGS)
+        job_folder = getattr(args, "job_folder", None)
+        start = _folder_of_command(root.parent) if job_folder else root
+        meta = fl_ctx.get_prop(FLContextKey.JOB_META) or {}
+        return cls(
+            name=fl_ctx.get_identity_name(),
+            job_id=job_id,
+            job_name=meta.get("name") or Path(job_folder or "job").name,
+            workspace=root,
+            job_dir=Path(workspace.get_run_dir(job_id)).resolve(),
+            app=Path(workspace.get_app_dir(job_id)).resolve(),
+            simulated=job_folder is not None,
+            bases=[Path(job_folder), start] if job_folder else [root],
+            start_folder=start,
+            own_gpus=bool(getattr(args, "gpu", None)),
+        )
+
+    def path_from_environment(self, name: str) -> Path | None:
+        value = os.environ.get(name)
+        return self.start_folder / Path(value).expanduser() if value else None
+
+    def anchor_environment(self) -> None:
+        """NVFlare has changed the working folder since the user set these."""
+        for name in ("SITEFOLD_DATA", "SITEFOLD_CACHE"):
+            if path := self.path_from_environment(name):
+                os.environ[name] = str(path)
+
+    def shares_host_with_server(self) -> bool:
+        """True in the simulator and in a POC, where all sites are taken to share this machine."""
+        if self.simulated:
+            return True
+        kit = json.loads((self.workspace / "startup/fed_client.json").read_text("utf-8"))
+        target = kit["servers"][0]["service"].get("target", "")
+        return urlsplit(f"//{target}").hostname in ("localhost", "127.0.0.1", "::1")
+
+
+def _folder_of_command(workspace: Path) -> Path:
+    """The working folder of the nearest ancestor that has not moved into the simulator's workspace."""
+    for ancestor in psutil.Process().parents():
+        folder = Path(ancestor.cwd()).resolve()
+        if not folder.is_relative_to(workspace):
+            return folder
+    return workspace.parent

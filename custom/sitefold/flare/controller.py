@@ -1,0 +1,131 @@
+"""The NVFlare controller at the server: it gives a `Federation` its sites, its folder and its transport."""
+
+import logging
+import shutil
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from nvflare.apis.analytix import ANALYTIC_EVENT_TYPE, AnalyticsData
+from nvflare.apis.dxo import from_shareable
+from nvflare.apis.fl_constant import FLContextKey, ReservedKey
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.app_common.utils.tensor_disk_offload_context import cleanup_tensor_disk_offload, setup_tensor_disk_offload
+from nvflare.app_common.workflows.model_controller import ModelController
+from pydantic import ValidationError
+
+from sitefold.errors import SitefoldError
+from sitefold.flare.context import EVENTS_TOPIC, PRESENCE_TOPIC, Party
+from sitefold.flare.wire import register_tensor_transport
+from sitefold.messages import StepLog
+from sitefold.runs.events import Event, describe, describe_score
+from sitefold.runs.folder import RunFolder, read_lines
+from sitefold.runs.request import RunRequest
+from sitefold.settings.job import Job, load_job
+
+if TYPE_CHECKING:
+    from sitefold.flare.courier import Courier
+    from sitefold.server.run import Run
+
+log = logging.getLogger("sitefold")
+DOWNLOAD_FOLDER = "sitefold_run"
+
+
+class FederationController(ModelController):
+    """It takes no arguments: all settings are in the job's `config/job.toml`."""
+
+    def __init__(self) -> None:
+        super().__init__(persistor_id="")
+        self._run: Run | None = None
+        self._courier: Courier | None = None
+        self._first_event = 0
+
+    def start_controller(self, fl_ctx: FLContext) -> None:
+        super().start_controller(fl_ctx)
+        self.engine.register_aux_message_handler(PRESENCE_TOPIC, self._presence)
+        if not Party.of(fl_ctx).simulated:
+            self.engine.register_app_command(EVENTS_TOPIC, self._events)
+
+    def run(self) -> None:
+        party = Party.of(self.fl_ctx)
+        party.anchor_environment()
+        failure: BaseException | None = None
+        try:
+            self._federate(party)
+        except (Exception, KeyboardInterrupt) as error:
+            failure = error
+        if self._run:
+            self._run.close(failure)
+            if not party.simulated and not party.path_from_environment("SITEFOLD_OUT"):
+                self._offer_for_download(self._run.folder, party)
+        if self._courier:
+            self._courier.close()
+        if failure:
+            log.error("%s", failure, exc_info=None if isinstance(failure, SitefoldError | KeyboardInterrupt) else failure)
+            self.panic("The run failed." + (f" Its folder: {self._run.folder.path}" if self._run else ""))
+        elif self._run:
+            log.info("Final model: %s", describe_score(self._run.folder.read_result()["final"]))
+            log.info("Run folder: %s", self._run.folder.path)
+
+    def _federate(self, party: Party) -> None:
+        request = RunRequest.read(party.app)
+        job = load_job(request.name or party.job_name, party.app, party.bases, data_is_here=party.simulated)
+        folder = _choose_folder(party, job, request)
+        self._first_event = read_lines(folder.events)[1]
+        # These import torch, which takes seconds. Here, the sites are starting meanwhile.
+        from sitefold.flare.courier import Courier
+        from sitefold.server.comparison import all_exchanges
+        from sitefold.server.federation import Federation
+        from sitefold.server.run import Run
+
+        self._run = Run(job, folder, request, _log_event)
+        extra_meta = {"run_folder": str(folder.path)} if party.simulated else {}
+        self._courier = Courier(self, job.settings.federation.site_timeout, party.simulated, extra_meta)
+        register_tensor_transport()
+        offload = setup_tensor_disk_offload(self.engine, enabled=True)
+        try:
+            for exchange in all_exchanges(Federation(self._run), [client.name for client in self.engine.get_clients()]):
+                self._courier.carry(exchange, self.fl_ctx, self.abort_signal)
+        finally:
+            cleanup_tensor_disk_offload(self.engine, offload)
+
+    def _offer_for_download(self, folder: RunFolder, party: Party) -> None:
+        """`job download` returns the job's own folder, which NVFlare removes from the server afterwards."""
+        with suppress(OSError):
+            shutil.copytree(folder.path, party.job_dir / DOWNLOAD_FOLDER, ignore=shutil.ignore_patterns(".*"))
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        super().handle_event(event_type, fl_ctx)
+        if event_type == f"fed.{ANALYTIC_EVENT_TYPE}" and self._run:
+            streamed = fl_ctx.get_prop(FLContextKey.EVENT_DATA)
+            with suppress(ValidationError):
+                step = StepLog.model_validate(AnalyticsData.from_dxo(from_shareable(streamed)).value)
+                self._run.journal.add_step(streamed.get_peer_prop(ReservedKey.IDENTITY_NAME, ""), step)
+
+    def _presence(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
+        site = fl_ctx.get_peer_context().get_identity_name()
+        return Shareable({"keep_waiting": bool(self._courier and self._courier.hear(site, bool(request["waiting"])))})
+
+    def _events(self, topic: str, data: dict[str, int], fl_ctx: FLContext) -> dict[str, Any]:
+        if not self._run:
+            return {"events": [], "offset": 0}
+        events, offset = read_lines(self._run.folder.events, max(data["offset"], self._first_event))
+        return {"events": events, "offset": offset}
+
+    def process_result_of_unknown_task(self, client: Any, task_name: str, client_task_id: str, result: Shareable, fl_ctx: FLContext) -> None:
+        log.warning("%s answered after its round had closed; its reply is dropped.", client.name)
+        result.clear()
+
+
+def _choose_folder(party: Party, job: Job, request: RunRequest) -> RunFolder:
+    """Never inside what NVFlare wipes: the simulator's workspace, or a finished job's folder."""
+    if out := party.path_from_environment("SITEFOLD_OUT"):
+        return RunFolder(out)
+    if not party.simulated:
+        return RunFolder(party.workspace / "sitefold" / request.id)
+    return (RunFolder.latest if request.resume else RunFolder.fresh)(party.start_folder / "runs", job.name)
+
+
+def _log_event(event: Event) -> None:
+    if line := describe(event):
+        log.log(logging.WARNING if event["kind"] == "fault" else logging.INFO, line)

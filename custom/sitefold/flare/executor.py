@@ -1,0 +1,110 @@
+"""The NVFlare executor at each site: it launches the site's agent under the Client API, and keeps in touch."""
+
+import logging
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from nvflare.apis.dxo import from_shareable
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_constant import ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.apis.signal import Signal
+from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor
+from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+
+from sitefold.flare.briefing import BRIEFING_FILE, Briefing
+from sitefold.flare.context import PRESENCE_TOPIC, Party
+from sitefold.flare.wire import FIELDS, LARGE, register_tensor_transport
+from sitefold.messages import Reply, Task
+from sitefold.version import PROTOCOL, __version__
+
+log = logging.getLogger("sitefold")
+_HEARTBEAT_SECONDS = 2.0
+
+
+class SiteExecutor(ClientAPIExecutor):
+    """The agent starts with the first task, which says what run this is, and again after it dies."""
+
+    def __init__(self) -> None:
+        # This interpreter, not `python3`: the virtual environment may not be activated.
+        command = [sys.executable, "-m", "sitefold.flare.agent"]
+        super().__init__(execution_mode="external_process", command=command, heartbeat_timeout=120.0)
+        self._agent_started = False
+        self._ended = threading.Event()
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        if event_type == EventType.START_RUN:
+            self._party, self._flare = Party.of(fl_ctx), fl_ctx.get_engine()
+            self._party.anchor_environment()
+            threading.Thread(target=self._beat, daemon=True).start()
+            return
+        if event_type == EventType.AFTER_SEND_TASK_RESULT:
+            # The server holds this call until it has a task, which is quicker and quieter than polling for one.
+            while not self._ended.is_set() and self._call_server(waiting=True).get("keep_waiting"):
+                pass
+        elif event_type in (EventType.END_RUN, EventType.SWAP_OUT):
+            self._ended.set()
+            if event_type == EventType.SWAP_OUT:  # the simulator is about to kill this site's processes
+                self._stop_agent(fl_ctx)
+        super().handle_event(event_type, fl_ctx)
+
+    def execute(self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal) -> Shareable:
+        meta = from_shareable(shareable).meta
+        fields = meta[FIELDS]
+        if fields.get("protocol") != PROTOCOL:
+            log.error(
+                "This site has Sitefold %s, and the server has %s, which it cannot work with. Install that version.",
+                *(__version__, fields.get("version")),
+            )
+            refusal = Reply(round=fields.get("round", 0), error="version").model_dump()
+            return FLModelUtils.to_shareable(FLModel(metrics={}, meta={FIELDS: refusal}))
+        if meta.get(LARGE):
+            register_tensor_transport()
+        if not self._agent_started:
+            self._brief(Task(**fields), meta.get("run_folder"))
+            super().handle_event(EventType.START_RUN, fl_ctx)
+            self._agent_started = True
+        result = super().execute(task_name, shareable, fl_ctx, abort_signal)
+        if result.get_return_code() != ReturnCode.OK:
+            self._stop_agent(fl_ctx)
+        return result
+
+    def _stop_agent(self, fl_ctx: FLContext) -> None:
+        super().handle_event(EventType.END_RUN, fl_ctx)
+        self._agent_started = False
+
+    def _brief(self, task: Task, run_folder: str | None) -> None:
+        party = self._party
+        one_host = party.shares_host_with_server()
+        if party.simulated and run_folder:
+            folder = Path(run_folder) / "sites" / party.name
+        else:
+            folder = party.path_from_environment("SITEFOLD_SITE_DIR") or party.workspace / "sitefold" / task.run
+        briefing = Briefing(
+            site=party.name,
+            site_index=task.site_index,
+            site_count=task.site_count,
+            app=party.app,
+            bases=party.bases,
+            private_file=party.workspace / "local" / "sitefold.toml",
+            folder=folder,
+            simulated=party.simulated,
+            one_host=one_host,
+            own_gpus=party.own_gpus,
+        )
+        (party.app / BRIEFING_FILE).write_text(briefing.model_dump_json(), "utf-8")
+
+    def _beat(self) -> None:
+        while not self._ended.wait(_HEARTBEAT_SECONDS):
+            with suppress(Exception):  # the server notices silence; there is nothing to do about it here
+                self._call_server(waiting=False)
+
+    def _call_server(self, waiting: bool) -> Shareable:
+        with self._flare.new_context() as fl_ctx:
+            request = Shareable({"waiting": waiting})
+            replies = self._flare.send_aux_request(["server"], PRESENCE_TOPIC, request, 10.0 * waiting, fl_ctx, optional=True)
+        return (replies or {}).get("server") or Shareable()

@@ -1,0 +1,109 @@
+"""Tensors as NVFlare carries them: arrays under the model's own key names, the large ones in slices.
+
+NVFlare serialises an array in one piece, several copies at a time, so slices are what keeps memory low.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sitefold.errors import BadUpdate
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FIELDS = "sitefold"  # the key of a Task or a Reply in an FLModel's meta
+SHAPES = "sitefold_shapes"  # the key there of the sliced tensors' shapes
+LARGE = "sitefold_large"  # the key there that asks for an upload which the server can spool to disk
+LARGE_BYTES = 16 * 2**20
+_SLICE_BYTES = 4 * 2**20
+_SLICE_MARK = "#slice"
+
+
+def to_slices(arrays: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, list[int]]]:
+    """Views, not copies, and the shapes of the arrays that were cut."""
+    slices, shapes = {}, {}
+    for key, array in arrays.items():
+        if array.nbytes <= _SLICE_BYTES:
+            slices[key] = array
+        else:
+            shapes[key] = list(array.shape)
+            pieces = np.array_split(array.reshape(-1), math.ceil(array.nbytes / _SLICE_BYTES))
+            slices |= {f"{key}{_SLICE_MARK}{number}": piece for number, piece in enumerate(pieces)}
+    return slices, shapes
+
+
+def _group(slices: Mapping[str, Any]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in sorted(slices, key=lambda name: (len(name), name)):
+        groups.setdefault(name.partition(_SLICE_MARK)[0], []).append(name)
+    return groups
+
+
+def from_slices(slices: dict[str, np.ndarray], shapes: Mapping[str, list[int]]) -> dict[str, np.ndarray]:
+    """It empties `slices` as it goes."""
+    return {
+        key: np.concatenate([slices.pop(name) for name in names]).reshape(shapes[key]) if key in shapes else slices.pop(key)
+        for key, names in _group(slices).items()
+    }
+
+
+class ReceivedTensors(Mapping[str, "Tensor"]):
+    """A site's tensors at the server, each put together when it is asked for. Slices may lie on disk."""
+
+    def __init__(self, slices: Any, shapes: Any) -> None:
+        if not (isinstance(slices, Mapping) and isinstance(shapes, dict) and all(isinstance(k, str) for k in slices)):
+            raise BadUpdate("it holds no named tensors")
+        self._slices, self._shapes, self._groups = slices, shapes, _group(slices)
+
+    def _read(self, name: str) -> "Tensor":
+        import torch
+
+        piece = self._slices[name]
+        if isinstance(piece, np.ndarray):
+            return torch.from_numpy(piece)
+        return piece if isinstance(piece, torch.Tensor) else piece.materialize()
+
+    def __getitem__(self, key: str) -> "Tensor":
+        import torch
+
+        names = self._groups[key]
+        try:
+            if names == [key]:
+                return self._read(key)
+            return torch.cat([self._read(name) for name in names]).reshape(self._shapes[key])
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            raise BadUpdate(f"{key} is not a whole tensor") from None
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._groups
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._groups)
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+
+def serialised_size(slices: Mapping[str, Any], meta: Mapping[str, Any]) -> int:
+    """The bytes of a message as NVFlare encodes it, without its routing headers and TLS."""
+    import msgpack
+    from nvflare.app_common.np.np_downloader import ArrayDownloadable
+
+    size = len(msgpack.packb(dict(meta), default=str))
+    for name, piece in slices.items():
+        if not isinstance(piece, np.ndarray):
+            piece = (piece.materialize() if hasattr(piece, "materialize") else piece).numpy()
+        # The framing does not depend on the length, so an empty array measures it.
+        size += piece.nbytes + len(ArrayDownloadable({name: np.empty(0, piece.dtype)}, 1).produce_item(0))
+    return size
+
+
+def register_tensor_transport() -> None:
+    """NVFlare spools only torch tensors to disk. Its code for them imports torch, so small models do without."""
+    from nvflare.app_opt.pt.decomposers import TensorDecomposer
+    from nvflare.fuel.utils import fobs
+
+    fobs.register(TensorDecomposer)

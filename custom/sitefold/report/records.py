@@ -1,0 +1,83 @@
+"""Reading a run's folder."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sitefold.errors import InputError
+from sitefold.files import check_format, read_json
+
+NEWEST_FORMAT = 1
+NOT_METRICS = ("samples", "sites", "round")
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Run:
+    result: Record
+    rounds: list[Record]
+
+    @property
+    def sites(self) -> list[str]:
+        names = set(self.result.get("sites") or {})
+        for record in self.rounds:
+            names.update(record.get("sites") or {}, record.get("missed") or {})
+        return in_natural_order(names)
+
+    def series(self, *path: str) -> dict[int, float]:
+        """One number of each round that has it."""
+        return {record["round"]: value for record in self.rounds if (value := dig(record, *path)) is not None}
+
+
+def read_run(folder: Path) -> Run:
+    if not (folder / "result.json").is_file():
+        raise InputError(f"{folder} is not a run's folder: it has no result.json. Name the folder that --out named.")
+    return Run(read_json(folder / "result.json", NEWEST_FORMAT), _read_rounds(folder / "metrics.jsonl"))
+
+
+def _read_rounds(path: Path) -> list[Record]:
+    if not path.exists():
+        return []
+    rounds = []
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line, parse_constant=lambda _: None)
+        except ValueError as error:
+            if not line.endswith(b"\n"):
+                break  # the run is writing this line now, or was killed while it did
+            raise InputError(f"{path}, line {number}, is damaged ({error}). Mend or delete that line.") from None
+        check_format(path, dig(record, "format"), NEWEST_FORMAT)
+        rounds.append(record)
+    return rounds
+
+
+def dig(record: Any, *path: str) -> Any:
+    """The value at `path`, or None if any step is absent or null."""
+    for key in path:
+        record = record.get(key) if isinstance(record, dict) else None
+    return record
+
+
+def metric_names(scores: Iterable[Record | None]) -> list[str]:
+    """Every metric of any of the scores: accuracy, loss, then the user's own."""
+    names = dict.fromkeys(name for score in scores for name in score or {} if name not in NOT_METRICS)
+    return sorted(names, key=lambda name: (name != "accuracy", name != "loss"))
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """Sorted, with site-2 before site-10."""
+    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(12), name), name))
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Record:
+    """Nested settings under the dotted keys that `--set` takes."""
+    flat: Record = {}
+    for key, value in settings.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat

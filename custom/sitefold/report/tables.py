@@ -1,0 +1,115 @@
+"""Tables as a header and rows of plain text, for the page and the terminal alike."""
+
+from collections import defaultdict
+
+from sitefold.report import formats
+from sitefold.report.records import Record, Run, dig, flatten, in_natural_order, metric_names
+
+Table = tuple[list[str], list[list[str]]]
+
+
+def comparison_metric(result: Record) -> str | None:
+    scores = [score for row in (result.get("comparison") or {}).values() for score in row.values()]
+    return next(iter(metric_names(scores)), None)
+
+
+def comparison_table(result: Record) -> Table:
+    """The federated model and each site's own, on each site's test data. No rows if the run did not compare."""
+    metric = comparison_metric(result)
+    if metric is None:
+        return [], []
+    comparison = result["comparison"]
+    sites = in_natural_order({site for row in comparison.values() for site in row})
+    labels = {"global": "federated"} | {
+        site: f"{site} alone" for site in in_natural_order(set(comparison) - {"global"})
+    }
+    rows = []
+    for model, label in labels.items():
+        values = [dig(comparison, model, site, metric) for site in sites]
+        samples = [dig(comparison, model, site, "samples") or 0 for site in sites]
+        # A mean over only some of the sites could not be compared with the other rows.
+        whole = None not in values and sum(samples)
+        mean = sum(value * n for value, n in zip(values, samples, strict=True)) / sum(samples) if whole else None
+        rows.append([label, *(formats.metric(metric, value) for value in [*values, mean])])
+    return [f"{metric} on the test data of", *sites, "all sites"], rows
+
+
+def comparison_verdict(result: Record) -> str | None:
+    metric = comparison_metric(result)
+    if metric not in ("accuracy", "loss"):
+        return None  # only the user knows which way their own metric improves
+    comparison = result["comparison"]
+    pairs = [(dig(comparison, "global", site, metric), dig(comparison, site, site, metric)) for site in comparison]
+    gains = [shared - own for shared, own in pairs if shared is not None and own is not None]
+    wins = sum(gain > 0 if metric == "accuracy" else gain < 0 for gain in gains)
+    if not gains:
+        return None
+    return f"On their own test data, {wins} of {len(gains)} sites do better with the federated model than alone."
+
+
+def runs_table(results: dict[str, Record]) -> Table:
+    """One row for each named run."""
+    metrics = metric_names(result.get("final") for result in results.values())
+    rows = [
+        [
+            name,
+            result.get("job") or formats.UNKNOWN,
+            result.get("status") or formats.UNKNOWN,
+            formats.count(result.get("rounds_completed")),
+            *(formats.metric(metric, dig(result, "final", metric)) for metric in metrics),
+            formats.count(dig(result, "final", "samples")),
+            formats.duration(result.get("seconds")),
+            formats.size(site_total(result, "bytes_sent")),
+        ]
+        for name, result in results.items()
+    ]
+    return ["run", "job", "status", "rounds", *metrics, "test samples", "time", "sent"], rows
+
+
+def differences_table(results: dict[str, Record]) -> Table:
+    """The settings that are not the same in all runs."""
+    settings = [flatten(result.get("settings") or {}) for result in results.values()]
+    keys = dict.fromkeys(key for flat in settings for key in flat)
+    rows = [[key, *(formats.setting(flat.get(key)) for flat in settings)] for key in keys]
+    return ["setting", *results], [row for row in rows if len(set(row[1:])) > 1]
+
+
+def sites_table(run: Run) -> Table:
+    """One row a site, in the order of `run.sites`. A column that no site has filled is left out."""
+    sites = [dig(run.result, "sites", name) or {} for name in run.sites]
+    metrics = metric_names(site.get("score") for site in sites)
+    columns = {
+        **{metric: [formats.metric(metric, dig(site, "score", metric)) for site in sites] for metric in metrics},
+        "train samples": [formats.count(site.get("train_samples")) for site in sites],
+        "test samples": [formats.count(site.get("test_samples")) for site in sites],
+        "skipped files": [formats.count(site.get("skipped_files") or None) for site in sites],
+        "rounds joined": [formats.count(site.get("rounds_joined")) for site in sites],
+        "sent": [formats.size(site.get("bytes_sent")) for site in sites],
+        "received": [formats.size(site.get("bytes_received")) for site in sites],
+        **{key: [formats.setting(site.get(key)) for site in sites] for key in ("engine", "ranks", "precision")},
+    }
+    filled = {title: cells for title, cells in columns.items() if set(cells) != {formats.UNKNOWN}}
+    return ["site", *filled], [list(row) for row in zip(run.sites, *filled.values(), strict=True)]
+
+
+def missed_table(run: Run) -> Table:
+    rounds = defaultdict(list)
+    for record in run.rounds:
+        for site, cause in (record.get("missed") or {}).items():
+            rounds[site, cause].append(record["round"])
+    rows = [[site, cause, _ranges(numbers)] for (site, cause), numbers in rounds.items()]
+    sites = run.sites
+    return ["site", "cause", "missed rounds"], sorted(rows, key=lambda row: sites.index(row[0]))
+
+
+def site_total(result: Record, key: str) -> int:
+    return sum(site.get(key) or 0 for site in (result.get("sites") or {}).values())
+
+
+def _ranges(numbers: list[int]) -> str:
+    """[1, 2, 3, 7] as "1–3, 7"."""
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(
+        f"{first}–{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)
+    )

@@ -1,0 +1,54 @@
+"""The server's checkpoints: one whole file a round, the newest two kept."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sitefold.errors import InputError
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.progress import Progress
+from sitefold.runs.tensor_files import DamagedFile, load_tensors, save_tensors, under_prefix, with_prefix
+from sitefold.tensors import Weights
+
+KEPT = 2
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: Progress
+    weights: Weights
+    strategy: Weights
+
+
+class Checkpoints:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder.checkpoints
+        self.start = self._folder / "start.safetensors"  # the first weights; the frozen ones are stored only here
+
+    def _file(self, round_number: int) -> Path:
+        return self._folder / f"round-{round_number:06d}.safetensors"
+
+    def _newest_first(self) -> list[Path]:
+        return sorted(self._folder.glob("round-*.safetensors"), reverse=True)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        tensors = with_prefix("weights/", checkpoint.weights) | with_prefix("strategy/", checkpoint.strategy)
+        save_tensors(self._file(checkpoint.progress.round), tensors, {"progress": checkpoint.progress.model_dump()})
+        for path in self._newest_first():
+            if path <= self._file(checkpoint.progress.round - KEPT):
+                path.unlink()
+
+    def load_latest(self, tell: Callable[[str], None]) -> Checkpoint | None:
+        """The newest whole checkpoint, or None where the run never wrote one."""
+        files = self._newest_first()
+        for path in files:
+            try:
+                tensors, notes = load_tensors(path)
+            except DamagedFile as error:
+                tell(f"{error} Trying the checkpoint before it.")
+                continue
+            progress = Progress.model_validate(notes["progress"])
+            return Checkpoint(progress, under_prefix("weights/", tensors), under_prefix("strategy/", tensors))
+        if files:
+            raise InputError(f"Every checkpoint in {self._folder} is damaged. Restore one, or start a new run.")
+        return None

@@ -1,0 +1,39 @@
+"""What happens in a run, as records that any display can follow, here or across a network."""
+
+from typing import Any
+
+Event = dict[str, Any]
+
+
+def describe_score(score: dict[str, Any] | None) -> str:
+    if not score:
+        return "no test data"
+    metrics = {name: value for name, value in score.items() if name not in ("samples", "sites", "round")}
+    parts = [
+        f"{name} " + ("not finite" if value is None else f"{value:.2%}" if name == "accuracy" else f"{value:.4f}")
+        for name, value in sorted(metrics.items(), key=lambda item: item[0] != "accuracy")
+    ]
+    return f"{', '.join(parts)} on {score['samples']:,} samples"
+
+
+def describe(event: Event) -> str | None:
+    """One plain line, or None for an event that only a live display needs."""
+    match event:
+        case {"kind": "start", "job": job, "sites": sites, "rounds": rounds, "done": done}:
+            resuming = f", resuming after round {done}" if done else ""
+            return f"{job}: {len(sites)} site{'s' * (len(sites) > 1)}, {rounds} round{'s' * (rounds > 1)}{resuming}"
+        case {"kind": "step", "site": site, "round": number, "done": done, "steps": steps, "loss": loss}:
+            return (
+                f"round {number}  {site}  step {done}/{steps}  epoch {event['epoch']:.2f}  "
+                f"loss {'not finite' if loss is None else format(loss, '.4f')}  lr {event['lr']:.3g}  "
+                f"{event['samples_per_second']:,.0f} samples/s"
+            )
+        case {"kind": "update", "site": site, "round": number, "score": score, "seconds": seconds}:
+            return f"round {number}  {site}  trained in {seconds:.1f} s; its own model: {describe_score(score)}"
+        case {"kind": "score", "round": number, "score": score}:
+            return f"round {number}  global model: {describe_score(score)}"
+        case {"kind": "fault", "site": site, "round": number, "cause": cause}:
+            return f"{f'round {number}' if number else 'start-up'}  {site} is left out: {cause}"
+        case {"kind": "note", "text": text}:
+            return str(text)
+    return None

@@ -1,0 +1,119 @@
+"""A run's folder: its names, its locks, and the rule that nothing in it is overwritten by another run."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from sitefold.errors import InputError
+from sitefold.files import read_json, write_json
+
+FORMAT = 1
+_OUR_NAMES = (
+    *("result.json", "metrics.jsonl", "model.safetensors", "best.safetensors", "report.html"),
+    *("tensorboard", "checkpoints", "logs", "sites", "job"),
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    result = property(lambda self: self.path / "result.json")
+    metrics = property(lambda self: self.path / "metrics.jsonl")
+    model = property(lambda self: self.path / "model.safetensors")
+    best = property(lambda self: self.path / "best.safetensors")
+    tensorboard = property(lambda self: self.path / "tensorboard")
+    checkpoints = property(lambda self: self.path / "checkpoints")
+    job = property(lambda self: self.path / "job")
+    logs = property(lambda self: self.path / "logs")
+    events = property(lambda self: self.logs / "events.jsonl")
+    steps = property(lambda self: self.logs / "steps.jsonl")
+
+    def site(self, name: str) -> Path:
+        """The log and saved state of a site that runs on this machine."""
+        return self.path / "sites" / name
+
+    @classmethod
+    def fresh(cls, parent: Path, job: str) -> "RunFolder":
+        stem = f"{job}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for suffix in ("", *(f"-{number}" for number in range(2, 1000))):
+            try:
+                (parent / f"{stem}{suffix}").mkdir(parents=True)
+            except FileExistsError:
+                continue
+            except OSError as error:
+                raise InputError(f"Cannot make a run folder in {parent}: {error.strerror}. Give --out.") from None
+            return cls(parent / f"{stem}{suffix}")
+        raise InputError(f"Cannot make a run folder in {parent}. Give --out.")
+
+    @classmethod
+    def latest(cls, parent: Path, job: str) -> "RunFolder":
+        runs = [path for path in parent.glob("*/result.json") if path.parent.name.startswith(f"{job}-")]
+        if not runs:
+            raise InputError(f"There is no run of {job} in {parent} to resume. Name its folder with --out.")
+        return cls(max(runs, key=os.path.getmtime).parent)
+
+    def read_result(self) -> dict[str, Any]:
+        if not self.result.is_file():
+            raise InputError(f"{self.path} is not a run folder: it has no result.json.")
+        return read_json(self.result, FORMAT)
+
+    def lock(self, role: str) -> BaseFileLock:
+        """Held by the command ("launcher") and by the process that writes ("server"); freed however they end."""
+        lock = FileLock(self.path / f".{role}.lock", thread_local=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=2)  # a killed run's processes may take a moment to go
+        except Timeout:
+            raise InputError(f"Another run is using {self.path}. Wait for it, or choose another folder.") from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
+        return lock
+
+    def check_unused(self) -> None:
+        taken = [name for name in _OUR_NAMES if os.path.lexists(self.path / name)]
+        if not taken:
+            return
+        try:
+            result = self.read_result()
+        except InputError:
+            raise InputError(f"{self.path} already has a {taken[0]}, which a run would replace. Choose another folder.")\
+                from None
+        # A run that failed before it had a model holds nothing to lose, and is usually a typo being corrected.
+        if result["status"] != "failed" or result["rounds_completed"] or self.checkpoints.exists():
+            raise InputError(f"{self.path} holds an earlier run. Choose another folder, or continue it with --resume.")
+
+    def begin(self, run_id: str, job: str) -> None:
+        """Mark the folder as this run's, so that it can be resumed however early it is killed."""
+        earlier = self.read_result() if self.result.exists() else {}
+        blank = {"format": FORMAT, "job": job, "rounds_completed": 0, "final": None, "sites": {}}
+        write_json(self.result, blank | earlier | {"id": run_id, "status": "running", "error": None})
+        self.logs.mkdir(exist_ok=True)
+
+    def abandon(self, status: str, error: str) -> None:
+        """Record the end of a run whose server could not."""
+        result = self.read_result()
+        if result["status"] == "running":
+            write_json(self.result, result | {"status": status, "error": error})
+
+
+def read_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
+    """The whole JSON lines from a byte offset on, and the offset after them. A torn line is passed over."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            whole, newline, _ = file.read().rpartition(b"\n")
+    except FileNotFoundError:
+        return [], offset
+    records = []
+    for line in whole.splitlines():
+        try:
+            records.append(json.loads(line))
+        except ValueError:
+            continue
+    return records, offset + len(whole) + len(newline)

@@ -1,0 +1,82 @@
+"""The running record of a run: events, step logs, `metrics.jsonl` and the curves drawn from them."""
+
+import json
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sitefold.errors import RunError
+from sitefold.files import append_line, replacing
+from sitefold.messages import StepLog
+from sitefold.runs.curves import Curves
+from sitefold.runs.events import Event
+from sitefold.runs.folder import FORMAT, RunFolder, read_lines
+
+
+class Journal:
+    """Safe to call from the threads on which sites' messages arrive."""
+
+    def __init__(self, folder: RunFolder, listener: Callable[[Event], None] | None = None) -> None:
+        self._folder = folder
+        self._listener = listener
+        self._lock = threading.RLock()
+        self._curves: Curves | None = None
+        self._last_step: dict[str, int] = {}
+        # Given up at the end, so that even a full disk has room for result.json to say what happened.
+        self._reserve = folder.logs / ".reserve"
+        with replacing(self._reserve) as scratch:
+            scratch.write_bytes(bytes(128 * 1024))
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        event = {"format": FORMAT, "kind": kind, **fields}
+        with self._lock:
+            with suppress(RunError):  # progress is not worth a run; the next checkpoint reports a full disk
+                append_line(self._folder.events, event)
+            if self._listener:
+                self._listener(event)
+
+    def rewind(self, rounds_done: int) -> None:
+        """Drop what a killed run wrote after its checkpoint. The checkpoint holds its own round's line."""
+        with self._lock:
+            self._curves = Curves(self._folder)
+            # The step logs of the unfinished round stay: a site may go on from the middle of it.
+            for log in _keep(self._folder.steps, lambda log: log["round"] <= rounds_done + 1):
+                self._last_step[log["site"]] = log["step"]
+                self._curves.add_step(log)
+            for record in _keep(self._folder.metrics, lambda record: record["round"] < rounds_done):
+                self._curves.add_round(record)
+
+    def add_wandb(self, project: str, run_id: str, settings: Mapping[str, Any]) -> None:
+        assert self._curves
+        self._curves.add_wandb(project, run_id, settings)
+
+    def add_step(self, site: str, log: StepLog) -> None:
+        record = {"format": FORMAT, "site": site, **log.model_dump()}
+        with self._lock, suppress(RunError):
+            self.emit("step", **record)
+            if self._curves and log.step > self._last_step.get(site, 0):
+                self._last_step[site] = log.step
+                append_line(self._folder.steps, record)
+                self._curves.add_step(record)
+
+    def add_round(self, record: dict[str, Any]) -> None:
+        with self._lock:
+            append_line(self._folder.metrics, {"format": FORMAT, **record}, durable=True)
+            if self._curves:
+                self._curves.add_round(record)
+
+    def close(self, failed: bool) -> None:
+        with self._lock:
+            self._reserve.unlink(missing_ok=True)
+            if self._curves:
+                self._curves.close(failed)
+            self._curves = None
+
+
+def _keep(path: Path, wanted: Callable[[dict[str, Any]], bool]) -> list[dict[str, Any]]:
+    kept = [record for record in read_lines(path)[0] if wanted(record)]
+    with replacing(path) as scratch:
+        scratch.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in kept), "utf-8")
+    return kept

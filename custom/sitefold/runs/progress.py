@@ -1,0 +1,39 @@
+"""How far a run has come: all that a checkpoint holds beside its tensors."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from sitefold.messages import Labels, Score, Setup
+
+
+class SiteRecord(BaseModel):
+    setup: Setup = Setup()
+    train_samples: int | None = None
+    test_samples: int | None = None
+    skipped_files: int = 0
+    rounds_joined: int = 0
+    last_joined: int = 0
+    joined_before: int = 0  # the round before `last_joined` that it joined
+    finished: bool = False
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    class_counts: list[int] | None = None
+
+
+class Best(BaseModel):
+    round: int
+    scores: dict[str, Score]
+
+
+class Progress(BaseModel):
+    settings: dict[str, Any]  # as `settings.checks.fingerprint` gives them
+    sites: dict[str, SiteRecord]  # in the order that numbers their shares
+    round: int = 0
+    origin: str = ""
+    labels: Labels | None = None
+    layout: dict[str, Any] = {}
+    unscored: dict[str, Any] | None = None  # this round's line of metrics.jsonl, until the next task scores its model
+    best: Best | None = None
+    stopped_by: Literal["patience", "max_steps"] | None = None
+    seconds: float = 0.0

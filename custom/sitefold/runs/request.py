@@ -1,0 +1,29 @@
+"""What the command that starts a run tells the server beside the job's settings."""
+
+import os
+import uuid
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from sitefold.files import read_json, write_json
+from sitefold.runs.job_copy import REQUEST_FILE
+
+
+class RunRequest(BaseModel):
+    format: Literal[1] = 1
+    id: Annotated[str, Field(pattern=r"^[\w-]+$")] = Field(default_factory=lambda: uuid.uuid4().hex[:12])
+    name: str | None = None  # the job's, where NVFlare's rules for names would not take it
+    resume: bool = False
+    sites: list[str] | None = None  # None: whoever is connected
+
+    def write(self, app: Path) -> None:
+        write_json(app / REQUEST_FILE, self.model_dump())
+
+    @classmethod
+    def read(cls, app: Path) -> "RunRequest":
+        """NVFlare's own commands bring no request; SITEFOLD_RESUME=1 then asks to resume."""
+        if (app / REQUEST_FILE).exists():
+            return cls.model_validate(read_json(app / REQUEST_FILE, 1))
+        return cls(resume=os.environ.get("SITEFOLD_RESUME") == "1")

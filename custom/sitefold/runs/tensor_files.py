@@ -1,0 +1,73 @@
+"""Tensors with a little JSON beside them, in one checked safetensors file. Nothing is ever unpickled."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from sitefold.errors import InputError
+from sitefold.files import check_format, replacing
+from sitefold.tensors import Weights
+
+FORMAT = 1
+
+
+class DamagedFile(InputError):
+    pass
+
+
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> None:
+    own: Weights = {}
+    storages = set()
+    for key, tensor in tensors.items():
+        tensor = tensor.contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        own[key] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
+        storages.add(storage)
+    header = json.dumps({"format": FORMAT, "crc32": _checksum(own), **(notes or {})})
+    with replacing(path) as scratch:
+        try:
+            save_file(own, scratch, {"sitefold": header})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def load_notes(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            notes = json.loads(file.metadata()["sitefold"])
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise DamagedFile(f"{path} is missing or damaged ({error}).") from None
+    check_format(path, notes.get("format"), FORMAT)
+    return notes
+
+
+def load_tensors(path: Path) -> tuple[Weights, dict[str, Any]]:
+    notes = load_notes(path)
+    with safe_open(path, "pt") as file:
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
+    if _checksum(tensors) != notes["crc32"]:
+        raise DamagedFile(f"{path} is damaged (its checksum does not match).")
+    return tensors, notes
+
+
+def _checksum(tensors: Weights) -> int:
+    checksum = 0
+    for key in sorted(tensors):
+        if tensors[key].numel():
+            checksum = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Weights:
+    return {prefix + key: tensor for key, tensor in tensors.items()}
+
+
+def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Weights:
+    return {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}

@@ -1,0 +1,152 @@
+"""A run as the server keeps it on disk: opened or resumed under its lock, and closed with a result."""
+
+import shutil
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from sitefold.errors import InputError, RunError, SitefoldError
+from sitefold.files import write_json
+from sitefold.messages import Score
+from sitefold.report.page import write_report
+from sitefold.runs.checkpoints import Checkpoint, Checkpoints
+from sitefold.runs.events import Event
+from sitefold.runs.folder import FORMAT, RunFolder
+from sitefold.runs.job_copy import copy_job
+from sitefold.runs.journal import Journal
+from sitefold.runs.progress import Progress, SiteRecord
+from sitefold.runs.request import RunRequest
+from sitefold.runs.tensor_files import DamagedFile, load_notes
+from sitefold.server.scoring import overall
+from sitefold.settings.checks import check_resumable, check_site_count, fingerprint
+from sitefold.settings.job import Job, in_order
+from sitefold.version import __version__
+
+
+class Run:
+    def __init__(
+        self, job: Job, folder: RunFolder, request: RunRequest, listener: Callable[[Event], None] | None = None
+    ) -> None:
+        self.job, self.folder, self.request = job, folder, request
+        self.checkpoints = Checkpoints(folder)
+        self.final_scores: dict[str, Score] = {}
+        self.findings: dict[str, Any] = {"confusion": None, "comparison": None}
+        self._progress: Progress | None = None
+        self._lock = folder.lock("server")
+        earlier_id = folder.read_result().get("id") if folder.result.exists() else None
+        if request.resume and earlier_id is None:
+            raise InputError(f"The server has no run to resume in {folder.path}.")
+        if not request.resume and earlier_id != request.id:
+            folder.check_unused()
+        self.id = earlier_id if request.resume and earlier_id else request.id
+        folder.begin(self.id, job.name)
+        self.journal = Journal(folder, listener)
+        self._started = time.monotonic()
+
+    @property
+    def progress(self) -> Progress:
+        assert self._progress
+        return self._progress
+
+    def open(self, connected: Sequence[str]) -> Checkpoint | None:
+        """Settle the sites and the round to go on from. A refusal leaves the checkpoints and metrics as they were."""
+        settings = self.job.settings
+        sites = in_order(self.request.sites or connected)
+        checkpoint = self.checkpoints.load_latest(self.tell) if self.request.resume else None
+        progress = checkpoint.progress if checkpoint else Progress(settings={}, sites={s: SiteRecord() for s in sites})
+        if checkpoint:
+            check_resumable(progress.settings, settings, progress.round)
+            if strangers := [site for site in sites if site not in progress.sites]:
+                raise InputError(
+                    f"Cannot resume with the new site {strangers[0]}: the run began with {', '.join(progress.sites)}."
+                )
+        check_site_count(settings, len(progress.sites))
+        progress.settings = fingerprint(settings)
+        self._progress = progress
+        self._started -= progress.seconds
+        self._keep_job()
+        self.journal.rewind(progress.round)
+        if settings.wandb.project:
+            self.journal.add_wandb(settings.wandb.project, self.id, progress.settings)
+        rounds = settings.federation.rounds
+        self.journal.emit("start", job=self.job.name, sites=list(progress.sites), rounds=rounds, done=progress.round)
+        for site in sorted(settings.sites.keys() - progress.sites.keys()):
+            self.tell(f"[sites.{site}] does nothing: this run has no site of that name.")
+        self.write_result("running")
+        return checkpoint
+
+    def _keep_job(self) -> None:
+        """`evaluate` and `predict` need the run's own settings and code."""
+        if self.job.app.resolve() != self.folder.job.resolve() / "app":
+            shutil.rmtree(self.folder.job, ignore_errors=True)
+            copy_job(self.job, self.folder.job)
+
+    def tell(self, text: str) -> None:
+        self.journal.emit("note", text=text)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        self.progress.seconds = time.monotonic() - self._started
+        self.checkpoints.save(checkpoint)
+        self._progress = checkpoint.progress
+        self.write_result("running")
+
+    def write_result(self, status: str, error: str | None = None) -> None:
+        progress, labels = self.progress, self.progress.labels
+        result = {
+            "format": FORMAT,
+            "status": status,
+            "error": error,
+            "id": self.id,
+            "job": self.job.name,
+            "sitefold": __version__,
+            "rounds_completed": progress.round,
+            "rounds_planned": self.job.settings.federation.rounds,
+            "stopped_by": progress.stopped_by,
+            "seconds": round(time.monotonic() - self._started, 2),
+            "final": overall(self.final_scores),
+            "best": self._best(),
+            "sites": {site: self._site_result(site, record) for site, record in progress.sites.items()},
+            "classes": labels and labels.classes,
+            "outputs": labels and labels.outputs,
+            **self.findings,
+            "settings": self.job.settings.model_dump()
+            | {"sites": {site: own.model_dump(exclude_unset=True) for site, own in self.job.settings.sites.items()}},
+            "fingerprint": progress.settings,
+        }
+        write_json(self.folder.result, result)
+
+    def _best(self) -> dict[str, Any] | None:
+        """From the file itself, so that the score is always that model's own."""
+        try:
+            notes = load_notes(self.folder.best)
+        except DamagedFile:
+            return None
+        return {"round": notes["round"], **notes["score"]}
+
+    def _site_result(self, site: str, record: SiteRecord) -> dict[str, Any]:
+        score = self.final_scores.get(site, Score()).means()
+        counts = record.model_dump(exclude={"setup", "last_joined", "joined_before", "finished"})
+        setup = record.setup.model_dump(exclude={"precision_asked"})
+        return setup | counts | {"accuracy": score and score.get("accuracy"), "score": score}
+
+    def close(self, error: BaseException | None = None) -> None:
+        status = "completed" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        expected = isinstance(error, SitefoldError | KeyboardInterrupt)
+        message = None if error is None else str(error) if expected else "".join(traceback.format_exception(error))
+        try:
+            if error and self._progress and self._progress.unscored:
+                with suppress(RunError):
+                    self.journal.add_round(self._progress.unscored)
+            self.journal.close(failed=error is not None)
+            if self._progress:
+                self.write_result(status, message)
+                write_report(self.folder.path)
+            else:
+                self.folder.abandon(status, message or "")
+        except Exception as failure:
+            self.tell(f"Could not finish writing {self.folder.path}: {failure}")
+        finally:
+            self._lock.release()
+            self.journal.emit("end", status=status, error=message, bad_input=isinstance(error, InputError))

@@ -1,0 +1,125 @@
+"""A job folder, and the settings that follow from it for each site."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sitefold.errors import InputError
+from sitefold.settings.checks import check_combination
+from sitefold.settings.deepspeed_file import merge_deepspeed_file
+from sitefold.settings.reading import Table, as_table, nest, overlay, read_toml, validate
+from sitefold.settings.schema import BUILT_IN_DATA, PrivateFile, Settings
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries app/ and jobs/ inside the package; a checkout has them at its root.
+BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
+SETTINGS_FILE = Path("config/job.toml")
+LOCAL_SITE = "local"
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    app: Path
+    settings: Settings
+
+    @property
+    def code(self) -> Path:
+        return self.app / "custom"
+
+    def site_settings(self, site: str, private: PrivateFile | None = None, one_host: bool = True) -> Settings:
+        """The job, then its section for this site, then the site's own file."""
+        table = as_table(self.settings)
+        own = overlay(table.pop("sites", {}).get(site, {}), as_table(private) if private else {})
+        table = overlay(table, {key: own[key] for key in ("data", "train", "deepspeed") if key in own})
+        data = table.setdefault("data", {})
+        if "split" not in data:
+            built_in = data.get("name", self.settings.data.name) in BUILT_IN_DATA
+            one_copy_for_all = "path" not in own.get("data", {}) and (one_host or built_in)
+            data["split"] = "iid" if one_copy_for_all else "none"
+        settings = validate(Settings, table, f"The settings of {site}")
+        if settings.deepspeed.config:
+            settings = merge_deepspeed_file(settings)
+        check_combination(settings, self.code)
+        return settings
+
+    def alone(self) -> "Job":
+        """The job as one site runs it with no server."""
+        table = as_table(self.settings)
+        kept = {key: value for key, value in table.get("federation", {}).items() if key in ("rounds", "patience")}
+        return replace(self, settings=Settings.model_validate(table | {"federation": kept | {"sites": 1}, "sites": {}}))
+
+
+def bundled_jobs() -> list[str]:
+    return sorted(path.name for path in (BUNDLED / "jobs").iterdir() if (path / "app" / SETTINGS_FILE).exists())
+
+
+def find_job(reference: str | os.PathLike[str]) -> Path:
+    for folder in (Path(reference).expanduser(), BUNDLED / "jobs" / str(reference).removeprefix("jobs/")):
+        if (folder / "app" / SETTINGS_FILE).is_file():
+            return folder.resolve()
+    names = bundled_jobs()
+    guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(Path(reference).name, names, n=1))
+    raise InputError(
+        f"{reference} is neither a folder with app/{SETTINGS_FILE} nor a bundled job.{guess}\n"
+        f"The bundled jobs: {', '.join(names)}."
+    )
+
+
+def open_job(
+    reference: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, data_is_here: bool = True
+) -> Job:
+    """A job as a user names it. Without `data_is_here`, data paths are left for each site to resolve."""
+    folder = find_job(reference)
+    return load_job(folder.name, folder / "app", [folder, Path.cwd()], overrides, data_is_here)
+
+
+def load_job(
+    name: str, app: Path, bases: Sequence[Path], overrides: Mapping[str, Any] | None = None, data_is_here: bool = True
+) -> Job:
+    """A relative path in the file is looked up in `bases` and beside the file; one in `overrides`, from here."""
+    file = app / SETTINGS_FILE
+    table = read_toml(file)
+    validate(Settings, table, str(file))
+    _resolve_paths(table, [*bases, file.parent], data_is_here)
+    if overrides:
+        above = nest(overrides)
+        validate(Settings, overlay(table, above), "--set")
+        _resolve_paths(above, [Path.cwd(), *bases, file.parent], data_is_here, first_wins=True)
+        table = overlay(table, above)
+    return Job(name, app, Settings.model_validate(table))
+
+
+def read_private_file(file: Path) -> PrivateFile:
+    """A site's `local/sitefold.toml`. A relative path in it starts at the kit, or beside the file."""
+    table = read_toml(file)
+    validate(PrivateFile, table, str(file))
+    _resolve_paths(table, [file.resolve().parents[1], file.resolve().parent], data_is_here=True)
+    return PrivateFile.model_validate(table)
+
+
+def _resolve_paths(table: Table, bases: Sequence[Path], data_is_here: bool, first_wins: bool = False) -> None:
+    keys = [("model", "checkpoint"), ("deepspeed", "config")] + [("data", "path")] * data_is_here
+    for scope in (table, *table.get("sites", {}).values()):
+        for section, key in keys:
+            if value := scope.get(section, {}).get(key):
+                candidates = list(dict.fromkeys((base / Path(value).expanduser()).resolve() for base in bases))
+                found = [path for path in candidates if path.exists()]
+                if len(found) > 1 and not first_wins:
+                    raise InputError(
+                        f'{section}.{key} = "{value}" could mean {found[0]} or {found[1]}. Write the whole path.'
+                    )
+                scope[section][key] = str((found or candidates)[0])
+
+
+def numbered_sites(count: int) -> list[str]:
+    return [f"site-{number}" for number in range(1, count + 1)]
+
+
+def in_order(sites: Sequence[str]) -> list[str]:
+    """The order that numbers the shares and fixes the sum: site-2 comes before site-10."""
+    return sorted(sites, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(12), name), name))

@@ -1,0 +1,67 @@
+"""Which samples and which learning rate each step has: a function of the step's number, so any step can be first."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sitefold.seeds import derive_seed
+from sitefold.settings.schema import Train
+
+
+@dataclass(frozen=True)
+class Plan:
+    train: Train
+    samples: int
+    ranks: int
+    rounds: int
+    seed: int  # the site's own
+
+    @property
+    def batch_size(self) -> int:
+        return self.train.site_batch_size(self.ranks)
+
+    @property
+    def steps_an_epoch(self) -> int:
+        return math.ceil(self.samples / self.batch_size)
+
+    @property
+    def steps_a_round(self) -> int:
+        return self.train.steps or self.train.epochs * self.steps_an_epoch
+
+    @property
+    def total_steps(self) -> int:
+        whole = self.rounds * self.steps_a_round
+        return min(whole, self.train.max_steps or whole)
+
+    def steps(self, round_number: int) -> range:
+        """Counted from 0 over the whole run. A missed round's steps are skipped."""
+        end = min(round_number * self.steps_a_round, self.total_steps)
+        return range(min((round_number - 1) * self.steps_a_round, end), end)
+
+    def lr(self, step: int) -> float:
+        warmup = self.train.warmup_steps
+        if step < warmup:
+            return self.train.lr * (step + 1) / warmup
+        if self.train.schedule == "constant":
+            return self.train.lr
+        return self.train.lr * (1 + math.cos(math.pi * (step - warmup) / (self.total_steps - warmup))) / 2
+
+    def batches(self, steps: range) -> Iterator[tuple[Tensor, int]]:
+        """Each step's samples for the whole site, and the seed of their augmentation."""
+        order: tuple[Tensor, ...] = ()
+        seed = 0
+        for step in steps:
+            epoch, position = divmod(step, self.steps_an_epoch)
+            if position == 0 or not order:
+                seed = derive_seed(self.seed, "epoch", epoch)
+                order = torch.randperm(self.samples, generator=torch.Generator().manual_seed(seed)).split(self.batch_size)
+            yield order[position], seed
+
+    def parts(self, batch: Tensor, rank: int) -> tuple[Tensor, ...]:
+        """One rank's parts of a batch. Some may be empty; over all ranks they are the batch, once."""
+        if self.ranks == self.train.accumulation == 1:
+            return (batch,)
+        return batch.tensor_split(self.ranks)[rank].tensor_split(self.train.accumulation)

@@ -1,0 +1,144 @@
+"""The public API for a user's own DDP or DeepSpeed script."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import Dataset, Subset
+
+from sitefold.data.source import wrap_dataset
+from sitefold.data.splits import dirichlet_shares, iid_shares
+from sitefold.engines.factory import attach
+from sitefold.errors import InputError
+from sitefold.evaluate import Evaluation, evaluate
+from sitefold.messages import Reply, Score, Task
+from sitefold.ranks import Ranks
+from sitefold.seeds import derive_seed
+from sitefold.site.session import SiteSession
+from sitefold.site.spec import SiteSpec
+from sitefold.site.worker import Connection, agree_on_spec
+from sitefold.tensors import Layout
+from sitefold.workloads.objective import Objective
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int  # from 1
+    total: int
+
+
+class Session:
+    """Federates a training script. Make it on every rank, after the model is wrapped.
+
+    `model` is a module, a DistributedDataParallel or a DeepSpeed engine. `optimizer` is reset each round; a
+    DeepSpeed engine brings its own. `test_data` holds `(input, label)` pairs to score on. A script that Sitefold
+    did not start runs one round alone, with its own weights.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, test_data: Dataset[Any] | None = None
+    ) -> None:
+        ranks = Ranks.current(next(model.parameters()).device)
+        spec = SiteSpec.from_environment()
+        self._alone = spec is None
+        if spec is None:
+            here = Path.cwd()
+            self._site = _ScriptSession(SiteSpec(role="local", site="local", table={}, app=here, folder=here), ranks, None)
+        else:
+            spec = agree_on_spec(spec, ranks)
+            self._site = _ScriptSession(spec, ranks, Connection.open(spec, ranks))
+        self._site.adopt(model, optimizer, test_data)
+
+    def rounds(self) -> Iterator[Round]:
+        """Yield each round with the global weights loaded on every rank. Train, then call `send`."""
+        if self._alone:
+            yield Round(1, 1)
+            return
+        site = self._site
+        for task in site.training_tasks():
+            if not site.settings.train.keep_optimizer:
+                site.access.reset_optimizer()
+            # Else a relaunched script would draw the same order and dropout in every round.
+            seed = derive_seed(site.settings.seed, "script", task.site_index, task.round) % 2**32
+            for set_seed in (torch.manual_seed, random.seed, np.random.seed):
+                set_seed(seed)
+            yield Round(task.round, site.settings.federation.rounds)
+
+    def send(self, samples: int) -> dict[str, Any]:
+        """End the round. `samples`, the size of the whole site's training set, is the update's weight.
+
+        Returns the trained model's score on `test_data`.
+        """
+        site = self._site
+        if self._alone:
+            site.access.read(site.layout.buffers)
+            return site.evaluate(confusion=False).score.means() or {}
+        carried = site.state.carried(site.task) if site.compressing and site.ranks.first else {}
+        return site.send_update(int(samples), carried).local.means() or {}
+
+
+class _ScriptSession(SiteSession):
+    def adopt(self, model: nn.Module, optimizer: torch.optim.Optimizer | None, test_data: Dataset[Any] | None) -> None:
+        self.model, self.access = attach(model, optimizer, self.ranks)
+        self.layout = Layout.of(self.model)
+        state = self.model.state_dict(keep_vars=True)
+        # Under ZeRO-3 a parameter is an empty stand-in that carries its real shape.
+        self.shapes = {key: torch.Size(getattr(tensor, "ds_shape", tensor.shape)) for key, tensor in state.items()}
+        self._deepspeed = type(model).__module__.startswith("deepspeed")
+        self._callable = model.module if isinstance(model, DistributedDataParallel) else model
+        self._test = None if test_data is None else wrap_dataset(test_data)
+
+    def greet(self, task: Task) -> Reply:
+        return Reply(round=task.round)
+
+    def prepare(self, task: Task) -> None:
+        pass
+
+    def describe(self, task: Task) -> Reply:
+        setup = self.setup(engine="deepspeed" if self._deepspeed else "ddp", ranks=self.ranks.count)
+        return Reply(round=task.round, test_samples=len(self._test or ()), setup=setup)
+
+    def evaluate(self, confusion: bool) -> Evaluation:
+        if self._test is None:
+            return Evaluation(Score())
+        dtype = next(self.model.parameters()).dtype
+
+        def forward(*inputs: Tensor) -> Any:
+            return self._callable(*(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs))
+
+        objective = Objective(self.settings.model)
+        return evaluate(self.model, forward, objective, self._test, self.ranks, self.settings.train.batch_size, confusion)
+
+
+def share(train: Dataset[T], test: Dataset[T]) -> tuple[Dataset[T], Dataset[T]]:
+    """This site's share of two data sets, as `data.split` says. Alone, or on a site's own data, they stay whole."""
+    spec = SiteSpec.from_environment()
+    if spec and spec.role == "joining":
+        raise InputError("sitefold.share() simulates sites on one machine; it cannot serve a site of several nodes.")
+    if spec is None or spec.site_count == 1 or spec.settings.data.split == "none":
+        return train, test
+    data, seed = spec.settings.data, derive_seed(spec.settings.seed, "shares")
+    whole = [wrap_dataset(train), wrap_dataset(test)]
+    if data.split == "iid":
+        shares = [iid_shares(len(samples), spec.site_count, seed + part) for part, samples in enumerate(whole)]
+    else:
+        train_labels, test_labels = (samples.class_labels() for samples in whole)
+        if train_labels is None or test_labels is None:
+            raise InputError('data.split = "dirichlet" skews classes, and these labels are not classes. Use "iid".')
+        shares = list(dirichlet_shares(train_labels.numpy(), test_labels.numpy(), spec.site_count, data.alpha, seed))
+    return Subset(train, shares[0][spec.site_index].tolist()), Subset(test, shares[1][spec.site_index].tolist())
+
+
+def data_path() -> Path | None:
+    """This site's `data.path`; None where it is not set, or the script runs alone."""
+    spec = SiteSpec.from_environment()
+    path = spec.settings.data.path if spec else None
+    return Path(path) if path else None

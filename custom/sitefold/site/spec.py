@@ -1,0 +1,39 @@
+"""What a site's ranks are told when they start."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from sitefold.settings.reading import Table
+from sitefold.settings.schema import Settings, Share
+
+SPEC_VARIABLE = "SITEFOLD_SPEC"
+
+
+class SiteSpec(BaseModel):
+    role: Literal["federated", "local", "joining"]  # "joining": a further node, which learns the rest from the first
+    site: str
+    site_index: int = 0
+    site_count: int = 1
+    table: Table  # this site's settings
+    share: Share = Share(class_counts=True, setup=True, own_model=True)
+    private_keys: list[str] = []  # the [train] keys that the site's own file sets
+    app: Path
+    folder: Path  # for the site's log and saved state
+    scratch: Path | None = None  # for the agent's socket and the ranks' last words
+    job_name: str = ""
+    run_folder: Path | None = None  # a local run's
+    run_id: str = ""
+    resume: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        return Settings.model_validate(self.table)
+
+    @classmethod
+    def from_environment(cls) -> "SiteSpec | None":
+        """None in a process that Sitefold did not start."""
+        path = os.environ.get(SPEC_VARIABLE)
+        return cls.model_validate_json(Path(path).read_bytes()) if path else None

@@ -1,0 +1,116 @@
+"""Keeps a site's ranks running from task to task, and answers for them when they crash or hang."""
+
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sitefold.messages import Reply, Task
+from sitefold.site.channel import SOCKET_NAME, Arrays, receive_message, send_message
+from sitefold.site.devices import Placement
+from sitefold.site.group import LOG_NAME, Failure, RankGroup
+from sitefold.site.spec import SiteSpec
+
+_LOOK_EVERY = 0.1
+_EXIT_GRACE = 20.0  # for what a user's script does after its last round
+
+
+def failure_file(folder: Path, round_number: int) -> Path:
+    return folder / "errors" / f"round-{round_number}.txt"
+
+
+def record_failure(folder: Path, task: Task, failure: Failure) -> Reply:
+    """The detail stays in the site's own folder; the reply holds only its kind."""
+    with suppress(OSError):
+        path = failure_file(folder, task.round)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(failure.detail.rstrip() + "\n", "utf-8")
+        with (folder / LOG_NAME).open("a", encoding="utf-8") as log:
+            log.write(f"{time.strftime('%F %T')} round {task.round} failed ({failure.kind}): {failure.detail}\n")
+    return Reply(round=task.round, error=failure.kind)
+
+
+class _Trainer:
+    """One life of the ranks. Threads do the socket's blocking work, so that a hung rank never blocks the agent."""
+
+    def __init__(self, spec: SiteSpec, placement: Placement) -> None:
+        self.group = RankGroup(spec, placement, spec.folder / LOG_NAME)
+        self.outbox: queue.SimpleQueue[tuple[dict[str, Any], Arrays] | None] = queue.SimpleQueue()
+        self.inbox: queue.SimpleQueue[tuple[dict[str, Any], Arrays]] = queue.SimpleQueue()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(self.group.scratch / SOCKET_NAME))
+        self._listener.listen(1)
+        threading.Thread(target=self._write, daemon=True).start()
+
+    def _write(self) -> None:
+        with suppress(OSError), self._listener.accept()[0] as connection:
+            threading.Thread(target=self._read, args=[connection], daemon=True).start()
+            while message := self.outbox.get():
+                send_message(connection, *message)
+                del message
+
+    def _read(self, connection: socket.socket) -> None:
+        with suppress(OSError, EOFError):
+            while True:
+                self.inbox.put(receive_message(connection))
+
+    def close(self) -> None:
+        self.group.close()
+        self.outbox.put(None)
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+
+class Supervisor:
+    def __init__(self, spec: SiteSpec, placement: Placement) -> None:
+        self._spec, self._placement = spec, placement
+        self._trainer = _Trainer(spec, placement)
+        self._has_answered = False
+
+    def perform(
+        self, task: Task, arrays: Arrays, on_log: Callable[[dict[str, Any]], None]
+    ) -> tuple[dict[str, Any], Arrays] | Failure:
+        """The ranks' reply. After a failure they are started afresh, ready for the next round."""
+        if self._has_answered and self._trainer.group.failure():
+            self._restart()  # they died between rounds, which need cost no round
+        deadline = time.monotonic() + task.timeout if task.timeout is not None else float("inf")
+        self._trainer.outbox.put(({"task": task.model_dump()}, arrays))
+        while True:
+            with suppress(queue.Empty):
+                fields, result = self._trainer.inbox.get(timeout=_LOOK_EVERY)
+                if "reply" in fields:
+                    self._has_answered = True
+                    return fields["reply"], result
+                on_log(fields["log"])
+            if failure := self._failure(deadline):
+                self._restart()
+                return failure
+
+    def _failure(self, deadline: float) -> Failure | None:
+        group = self._trainer.group
+        if failure := group.failure():
+            return failure
+        if group.finished and self._trainer.inbox.empty():
+            return Failure("crashed", "The script ended before the run did. It must loop over session.rounds().")
+        if time.monotonic() > deadline:
+            return Failure("timeout", "The ranks passed federation.round_timeout and were ended.")
+        return None
+
+    def _restart(self) -> None:
+        self._trainer.close()
+        self._trainer = _Trainer(self._spec, self._placement)
+        self._has_answered = False
+
+    def close(self) -> None:
+        train = self._spec.settings.train
+        if self._has_answered and (train.script or train.nodes > 1):  # other ranks have nothing left to do
+            self._trainer.outbox.put(({"task": None}, {}))
+            deadline = time.monotonic() + _EXIT_GRACE
+            while not self._trainer.group.finished and time.monotonic() < deadline:
+                time.sleep(_LOOK_EVERY)
+        self._trainer.close()

@@ -1,0 +1,121 @@
+"""The program of one rank: the built-in trainer, or the job's own script."""
+
+import logging
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from sitefold.errors import InputError, SitefoldError
+from sitefold.ranks import Ranks
+from sitefold.runs.events import Event
+from sitefold.settings.schema import Train
+from sitefold.site.group import Failure, leave_last_words
+from sitefold.site.links import AgentLink, Link, LocalLink
+from sitefold.site.spec import SiteSpec
+from sitefold.site.state import StateError
+from sitefold.usercode import add_code_folder
+
+log = logging.getLogger("sitefold.rank")
+
+
+def join_ranks(train: Train) -> Ranks:
+    """Take this rank's device and join the others, as torchrun's variables say."""
+    device = torch.device("cpu")
+    if train.device != "cpu" and torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    elif train.device == "cuda" or (train.device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1")):
+        raise InputError('torch cannot use a GPU here. Install a build that fits the driver, or set train.device = "cpu".')
+    own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+    backend = train.backend if train.backend != "auto" else "nccl" if own_gpu else "gloo"
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 or train.engine == "deepspeed":
+        dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
+    ranks = Ranks.current(device)
+    log.info("rank %d of %d on %s over %s, %d thread(s), pid %d", ranks.rank, ranks.count, device, backend, torch.get_num_threads(), os.getpid())
+    return ranks
+
+
+def agree_on_spec(spec: SiteSpec, ranks: Ranks) -> SiteSpec:
+    """Further nodes take the first node's settings, and keep only their own paths."""
+    first = ranks.broadcast(spec)
+    if spec.role != "joining":
+        return spec
+    table = first.table | {
+        section: first.table.get(section, {}) | {key: spec.table[section][key]}
+        for section, key in (("data", "path"), ("deepspeed", "config"))
+        if key in spec.table.get(section, {})
+    }
+    return first.model_copy(update={"table": table, "app": spec.app, "folder": spec.folder, "scratch": spec.scratch})
+
+
+class Connection:
+    """The one link of this process, opened by whichever session needs it."""
+
+    listener: Callable[[Event], None] | None = None
+    link: Link | None = None
+
+    @classmethod
+    def open(cls, spec: SiteSpec, ranks: Ranks) -> Link | None:
+        if cls.link:
+            raise InputError("A script can have only one sitefold.Session.")
+        if ranks.first:
+            cls.link = LocalLink(spec, cls.listener) if spec.role == "local" else AgentLink(spec)
+        return cls.link
+
+
+def run_rank(spec: SiteSpec) -> None:
+    add_code_folder(spec.app / "custom")
+    train = spec.settings.train
+    try:
+        if train.script:
+            sys.argv = [str(spec.app / "custom" / train.script)]
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        else:
+            from sitefold.site.trainer import Trainer
+
+            ranks = join_ranks(train)
+            spec = agree_on_spec(spec, ranks)
+            Trainer(spec, ranks, Connection.open(spec, ranks)).run()
+            if dist.is_initialized():
+                dist.barrier()
+                dist.destroy_process_group()
+    except (Exception, KeyboardInterrupt) as error:
+        if spec.scratch:
+            leave_last_words(spec.scratch, describe_failure(error))
+        if isinstance(Connection.link, LocalLink):
+            Connection.link.run.close(error)
+        raise
+
+
+def describe_failure(error: BaseException) -> Failure:
+    if isinstance(error, SitefoldError):
+        return Failure("input" if isinstance(error, InputError) else "state" if isinstance(error, StateError) else "crashed", str(error))
+    return Failure("crashed", f"Rank {os.environ.get('RANK', 0)} failed:\n{''.join(traceback.format_exception(error))}")
+
+
+def start_logging(site: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {site.replace('%', '%%')} rank {os.environ.get('RANK', 0)}: %(message)s", "%F %T"))
+    logger = logging.getLogger("sitefold")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def main() -> NoReturn:
+    spec = SiteSpec.from_environment()
+    assert spec
+    start_logging(spec.site)
+    try:
+        run_rank(spec)
+    except Exception as error:
+        print(describe_failure(error).detail, file=sys.stderr, flush=True)
+        os._exit(1)  # an orderly exit would wait for ranks that are waiting for this one
+    sys.exit(0)

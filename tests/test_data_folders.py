@@ -1,0 +1,212 @@
+import multiprocessing
+import os
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from data_support import CPU, contents, folder_data, read, shades, whole, write_image, write_images, write_noise
+from sitefold.data import cache, pictures
+from sitefold.data.base import Request
+from sitefold.data.catalog import Survey, agree
+from sitefold.data.source import open_source
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("SITEFOLD_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "mes données"
+
+
+def notes(root, **settings):
+    return "\n".join(open_source(folder_data(root, **settings), 0).notes())
+
+
+@pytest.mark.parametrize(
+    ("train", "test"), [("train", "test"), ("Train", "VAL"), ("TRAIN", "Valid"), ("pets/training", "pets/validation")]
+)
+def test_split_folders_in_any_case(root, train, test):
+    write_images(root, [f"{train}/cat/a.PNG", f"{train}/dog/2020/b.JPEG", f"{test}/dog/c.png"])
+    assert contents(root) == ({1: "cat", 2: "dog"}, {3: "dog"})
+    assert notes(root) == "Classes with no test samples: cat."
+
+
+def test_test_wins_over_val_unless_it_has_no_labels(root):
+    write_images(root, ["train/a/1.png", "train/b/1.png", "val/a/1.png", "test/loose.png"])
+    assert contents(root)[1] == {3: "a"}
+    assert "test/loose.png" in notes(root)
+    write_image(root / "test/b/1.png", 9)
+    assert contents(root)[1] == {9: "b"}
+    assert "1 validation image" in notes(root)
+
+
+@pytest.mark.parametrize("classes", [("cat", "dog"), ("invalid", "valid"), ("car", "train")])
+def test_class_folders_alone_get_a_seeded_hold_out(root, classes):
+    write_images(root, [f"{name}/{number}.png" for name in classes for number in range(10)])
+    train, test = contents(root)
+    assert train | test == {shade: classes[shade > 10] for shade in range(1, 21)}
+    assert (len(train), sorted(test.values())) == (16, sorted(classes * 2))
+    assert shades(whole(folder_data(root), seed=1).test, classes) != test
+
+
+def test_hidden_files_litter_and_link_loops_are_ignored(root):
+    write_images(root, ["train/cat/a.png", "test/cat/b.png"])
+    litter = ["__MACOSX/train/cat/a.png", "train/.ipynb_checkpoints/a.png", "train/cat/._a.png", "train/cat/Thumbs.db"]
+    for file in [*litter, "train/cat/@eaDir/a.jpg", ".DS_Store", "train/cat/notes.txt"]:
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        (root / file).write_text("not a picture")
+    (root / "train/cat/loop").symlink_to(root / "train")
+    (root / "train/empty").mkdir()
+    before = sorted(root.rglob("*"))
+    assert contents(root) == ({1: "cat"}, {2: "cat"})
+    assert "1 file (train/cat/notes.txt)" in notes(root)
+    assert "not classes: empty" in notes(root)
+    assert sorted(root.rglob("*")) == before
+
+
+def test_sites_with_other_classes_and_spellings_share_one_list(root):
+    decomposed = unicodedata.normalize("NFD", "élan")
+    write_images(root / "a", ["train/Cat/1.png", "train/cat /2.png", "train/élan/1.png", "test/cat/1.png"])
+    write_images(root / "b", [f"train/{decomposed}/1.png", "train/dog/1.png", "test/DOG/1.png"])
+    first, second = (open_source(folder_data(root / site), 0) for site in "ab")
+    agreed = agree([first.survey(), second.survey()])
+    assert agreed.classes == ["Cat", "DOG", "élan"]
+    assert shades(first.site_data(agreed, 0, 2).train, agreed.classes) == {1: "Cat", 2: "Cat", 3: "élan"}
+    assert shades(second.site_data(agreed, 1, 2).train, agreed.classes) == {1: "élan", 2: "DOG"}
+    assert "'Cat' = 'cat' = 'cat '" in first.notes()[0]
+    with pytest.raises(InputError, match="not in the run's list: 'DOG'"):
+        second.site_data(Survey.of(["élan"]), 0, 1)
+
+
+def test_given_classes_set_the_order(root):
+    write_images(root, ["train/a/1.png", "train/b/1.png", "test/a/1.png"])
+    assert whole(folder_data(root, classes=["B", "c", "a"])).train.class_labels().tolist() == [2, 0]
+    with pytest.raises(InputError, match="'b'"):
+        open_source(folder_data(root, classes=["a"]), 0)
+
+
+@pytest.mark.parametrize("size", [8, 80])
+def test_unreadable_files_are_named_before_training_or_skipped_and_counted(root, size):
+    write_images(root, ["train/a/1.png", "train/b/1.png", "test/a/1.png"])
+    write_noise(cut := root / "train/a/cut.jpg", 0, (200, 200))
+    cut.write_bytes(cut.read_bytes()[:5000])
+    (root / "train/a/0.png").touch()
+    (root / "test/a/gone.png").symlink_to("nowhere")
+    with pytest.raises(InputError, match=r"(?s)3 files.*a/0\.png.*cut\.jpg.*gone\.png.*skip_unreadable"):
+        whole(folder_data(root, image_size=size))
+    assert contents(root, image_size=size, skip_unreadable=True, workers=0) == ({1: "a", 2: "b"}, {3: "a"})
+    assert whole(folder_data(root, image_size=size, skip_unreadable=True)).skipped == 3
+
+
+def test_an_empty_or_missing_site_gets_a_clear_error(root):
+    with pytest.raises(InputError, match="does not exist"):
+        whole(folder_data(root))
+    root.mkdir()
+    with pytest.raises(InputError, match="no labelled training images"):
+        whole(folder_data(root))
+    write_images(root, ["loose.png"])
+    with pytest.raises(InputError, match=r"loose\.png.*a folder for each class"):
+        whole(folder_data(root))
+    (root / "a").mkdir()
+    (root / "a/empty.png").touch()
+    with pytest.raises(InputError, match="None of the training images"):
+        whole(folder_data(root, skip_unreadable=True))
+
+
+def test_a_file_lost_in_mid_run_is_named_and_workers_end(root):
+    write_images(root, ["train/a/1.png", "train/a/2.png", "test/a/1.png"])
+    train = whole(folder_data(root, image_size=80, workers=1)).train
+    before = set(multiprocessing.active_children())
+    batches = train.batches([Request(torch.tensor([0]))] * 50, CPU)
+    next(batches)
+    assert len(set(multiprocessing.active_children()) - before) == 1
+    del batches
+    assert set(multiprocessing.active_children()) <= before
+    (root / "train/a/2.png").unlink()
+    with pytest.raises(InputError, match=r"^\S.*2\.png was readable when the run began"):
+        read(train)
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The names of the files decoded so far."""
+    names, real = [], pictures.read_picture
+
+    def counting(path, *arguments):
+        names.append(path.rpartition("/")[2])
+        return real(path, *arguments)
+
+    monkeypatch.setattr(pictures, "read_picture", counting)
+    return names
+
+
+def test_the_cache_decodes_once_and_notices_every_change(root, decoded):
+    write_images(root, ["train/a/1.png", "train/a/2.png", "train/b/3.png", "test/a/4.png"])
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(contents, [root] * 4)) == [({1: "a", 2: "a", 3: "b"}, {4: "a"})] * 4
+    assert decoded == ["1.png", "2.png", "3.png", "4.png"]
+    status = (edited := root / "train/a/2.png").stat()
+    write_image(edited, 3)
+    os.utime(edited, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert edited.stat().st_size == status.st_size
+    (root / "train/b/3.png").unlink()
+    write_image(root / "train/a/0.png", 9)
+    assert contents(root) == ({9: "a", 1: "a", 3: "a"}, {4: "a"})
+    assert decoded[4:] == ["0.png", "2.png"]
+
+
+def test_an_interrupted_or_damaged_cache_is_rebuilt(root, monkeypatch):
+    write_images(root, ["train/a/1.png", "test/a/2.png"])
+
+    def interrupted(tensors, path):
+        path.write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache, "save_file", interrupted)
+        contents(root)
+    assert contents(root) == ({1: "a"}, {2: "a"})
+    (file,) = root.parent.glob("cache/images/*.safetensors")
+    file.write_bytes(file.read_bytes()[:-10])
+    assert contents(root) == ({1: "a"}, {2: "a"})
+
+
+def test_a_cache_that_cannot_be_written_names_its_variable(root):
+    write_images(root, ["a/1.png"])
+    (root.parent / "cache").touch()
+    with pytest.raises(InputError, match="Set SITEFOLD_CACHE"):
+        contents(root)
+
+
+def test_a_limit_decodes_only_its_sample(root, decoded):
+    write_images(
+        root, [f"{part}/{name}/{number}.png" for part in ("train", "test") for name in "ab" for number in range(5)]
+    )
+    train, test = contents(root, limit=3)
+    assert (len(train), len(test), len(decoded)) == (3, 3, 6)
+    assert train.items() <= {shade: "ab"[shade > 5] for shade in range(1, 11)}.items()
+    assert test.items() <= {shade: "ab"[shade > 15] for shade in range(11, 21)}.items()
+
+
+@pytest.mark.parametrize("split", ["iid", "dirichlet"])
+@pytest.mark.parametrize("sites", [2, 5])
+def test_the_sites_shares_add_up_to_the_whole(root, split, sites):
+    write_images(root, [f"{name}/{number}.png" for name in "abc" for number in range(12)])
+    source = open_source(folder_data(root, split=split, limit=25), 0)
+    shares = [source.site_data(source.survey(), site, sites) for site in range(sites)]
+    for part, everything in zip(("train", "test"), contents(root, limit=25), strict=True):
+        pieces = [item for share in shares for item in shades(getattr(share, part), "abc").items()]
+        assert sorted(pieces) == sorted(everything.items())
+    with pytest.raises(InputError, match="25 training samples cannot be shared among 26 sites"):
+        source.site_data(source.survey(), 0, 26)
+
+
+def test_photographs_of_one_image_a_class_can_be_trained_on(real_data):
+    site = whole(Data(name="folder", path=str(real_data("photos")), workers=0))
+    assert (len(site.train), len(site.test)) == (51, 13)
+    inputs = read(site.train, seed=0).inputs[0]
+    assert inputs.shape == (51, 3, 224, 224)
+    assert abs(inputs.mean()) < 0.5 < inputs.std()

@@ -1,0 +1,120 @@
+import subprocess
+import sys
+import unicodedata
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sitefold.data.catalog import Survey, agree, known_survey
+from sitefold.data.splits import choose, dirichlet_shares, hold_out, iid_shares
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data
+
+seeds = st.integers(0, 2**63 - 1)
+
+
+def labels(least):
+    return st.lists(st.integers(0, 6), min_size=least, max_size=200).map(lambda values: np.array(values, np.int64))
+
+
+def joined(shares):
+    return sorted(np.concatenate(shares).tolist())
+
+
+@given(st.integers(0, 300), st.integers(1, 20), seeds)
+def test_iid_shares_are_disjoint_complete_and_even(count, sites, seed):
+    shares = iid_shares(count, sites, seed)
+    assert joined(shares) == list(range(count))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+@given(labels(20), labels(0), st.integers(1, 4), st.floats(0.3, 50), seeds)
+def test_dirichlet_shares_are_disjoint_complete_and_seeded(train, test, sites, alpha, seed):
+    train_shares, test_shares = dirichlet_shares(train, test, sites, alpha, seed)
+    assert joined(train_shares) == list(range(len(train)))
+    assert joined(test_shares) == list(range(len(test)))
+    assert min(map(len, train_shares)) >= 1
+    assert all(map(np.array_equal, train_shares, dirichlet_shares(train, test, sites, alpha, seed)[0]))
+
+
+def class_counts(labels, shares):
+    return np.array([np.bincount(labels[share], minlength=10) for share in shares])
+
+
+def test_dirichlet_is_skewed_stops_at_an_even_share_and_mirrors_the_mix_in_test():
+    train, test = np.arange(50_000) % 10, np.arange(10_000) % 10
+    train_shares, test_shares = dirichlet_shares(train, test, 10, 0.5, seed=0)
+    counts = class_counts(train, train_shares)
+    assert np.abs(counts / 5 - class_counts(test, test_shares)).max() <= 1
+    held_before = counts.cumsum(1) - counts
+    assert (held_before >= 5000).any()
+    assert not counts[held_before >= 5000].any()
+    mild = class_counts(train, dirichlet_shares(train, test, 10, 1000.0, seed=0)[0])
+    assert counts.std() > 400 > 40 > mild.std()
+
+
+def test_an_impossible_dirichlet_split_names_the_cure():
+    with pytest.raises(InputError, match=r"Raise data\.alpha"):
+        dirichlet_shares(np.arange(200) % 2, np.arange(0), 8, 1e-4, seed=0)
+
+
+@given(labels(1), st.floats(0.01, 0.99), seeds)
+def test_a_hold_out_partitions_and_leaves_every_class_in_training(labels, fraction, seed):
+    kept, held = hold_out(labels, fraction, seed)
+    assert joined([kept, held]) == list(range(len(labels)))
+    assert len(kept) >= 1
+    assert len(held) >= (len(labels) > 1)
+    if len(set(labels)) < len(labels):
+        assert set(labels[kept]) == set(labels)
+
+
+def test_a_hold_out_takes_its_fraction_of_each_class():
+    labels = np.repeat([0, 1, 2], [100, 50, 10])
+    first, second = (hold_out(labels, 0.2, seed)[1] for seed in (0, 1))
+    assert np.bincount(labels[first]).tolist() == [20, 10, 2]
+    assert first.tolist() != second.tolist()
+    assert len(hold_out(np.arange(64), 0.2, seed=0)[1]) == 13
+
+
+def test_validation_never_touches_test_samples_and_limit_caps_both_parts():
+    labels, is_test = np.arange(150) % 5, np.arange(150) >= 100
+    train, scored = choose(labels, is_test, Data(validation=0.1), seed=0)
+    assert (len(scored), joined([train, scored])) == (10, list(range(100)))
+    train, scored = choose(labels, is_test, Data(limit=30), seed=0)
+    assert (len(set(train)), len(set(scored))) == (30, 30)
+    assert train.max() < 100 <= scored.min()
+
+
+NAMES = ["cat", "Dog", "élan", "Straße", "猫", "red fox"]
+SPELLINGS = [str, str.upper, str.lower, " {} ".format, lambda name: unicodedata.normalize("NFD", name)]
+sites = st.lists(
+    st.dictionaries(st.sampled_from(NAMES), st.sampled_from(SPELLINGS), min_size=1), min_size=1, max_size=4
+)
+
+
+@given(sites, st.randoms())
+def test_sites_agree_on_one_class_list_in_any_order(sites, chance):
+    surveys = [Survey.of([spell(name) for name, spell in site.items()]) for site in sites]
+    agreed = agree(surveys)
+    assert sorted(name.casefold() for name in agreed.classes) == sorted(
+        {name.casefold() for site in sites for name in site}
+    )
+    assert agreed.outputs == len(agreed.classes)
+    chance.shuffle(surveys)
+    assert agree(surveys) == agreed
+
+
+def test_agreeing_keeps_a_given_order_and_the_largest_unnamed_size():
+    assert agree([known_survey(Data(name="folder", classes=["b", "a"]))] * 2) == Survey(["b", "a"], 2)
+    assert agree([Survey(None, 3), Survey(None, 7)]) == Survey(None, 7)
+    with pytest.raises(InputError, match="only number them"):
+        agree([Survey(None, 3), Survey(["a"], 1)])
+    with pytest.raises(InputError, match="one class twice"):
+        known_survey(Data(classes=["Cat", "cat "]))
+
+
+def test_the_catalog_imports_neither_torch_nor_numpy():
+    code = "import sys, sitefold.data.catalog; print({'torch', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

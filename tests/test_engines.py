@@ -1,0 +1,235 @@
+"""Both engines on real ranks, against a plain PyTorch loop. The checks themselves are in engine_checks.py."""
+
+import shutil
+
+import pytest
+import torch
+from engine_ranks import launch
+from torch import nn
+
+from sitefold.engines.factory import attach, create_engine
+from sitefold.engines.precision import cpu_has_bf16
+from sitefold.errors import InputError
+from sitefold.ranks import Ranks
+from sitefold.settings.schema import Settings
+
+STAGES = ["zero0", "zero1", "zero2", "zero3"]
+OFFLOADED = ["zero1+offload", "zero2+offload", "zero3+offload"]
+ENGINES = ["ddp", *STAGES]
+RECIPES = {
+    "sgd": {"lr": 0.05, "weight_decay": 0.01},
+    "plain sgd": {"lr": 0.1, "momentum": 0.0, "clip": 0.3},
+    "adam": {"optimizer": "adam", "betas": [0.8, 0.99], "eps": 1e-6, "weight_decay": 0.1, "accumulation": 3},
+    "adamw": {"optimizer": "adamw", "weight_decay": 0.1, "clip": 0.3, "accumulation": 2},
+}
+
+
+def case(check, recipe=None, **arguments):
+    words = [value if isinstance(value, str) else key for key, value in arguments.items() if key != "train"]
+    name = "-".join([check, *words, *([recipe] if recipe else [])])
+    if recipe:
+        arguments["train"] = RECIPES[recipe] | arguments.get("train", {})
+    if "precision" in arguments.get("train", {}):
+        name += f"-{arguments['train']['precision']}"
+    return {name: (check, arguments)}
+
+
+def cases(*groups):
+    return {name: value for group in groups for one in group for name, value in one.items()}
+
+
+def exactness(engines, precisions):
+    return [case("loads_exactly", engine=engine, precision=precision) for engine in engines for precision in precisions]
+
+
+def parity(engines, recipes, **arguments):
+    return [case("matches_plain_loop", recipe, engine=engine, **arguments) for engine in engines for recipe in recipes]
+
+
+def resuming(engines, recipes, **arguments):
+    return [case("resumes_and_resets", recipe, engine=engine, **arguments) for engine in engines for recipe in recipes]
+
+
+FP16 = cases(
+    exactness(ENGINES, ["fp16"]),
+    [case("survives_overflow", engine=engine) for engine in ENGINES],
+    resuming(ENGINES, ["adamw"], train={"precision": "fp16"}),
+)
+ONE_RANK = cases(
+    [case("counts_elements", engine="ddp"), case("imported", names=["deepspeed", "torch._dynamo"])],
+    exactness(["ddp", "zero1", "zero3"], ["fp32", "bf16"]),
+    parity(["ddp"], RECIPES),
+    parity(["ddp", "zero1", "zero3"], ["sgd"], pull=0.5, offset=True),
+    resuming(["ddp"], ["sgd", "adam"]),
+    [case("counts_elements", engine="zero1")],
+    [case("reports_precision", engine=engine) for engine in ("ddp", "zero1")],
+    [case("refuses", engine="zero1", train={}, words="max_norm", max_norm=1.0)],
+    [case("refuses", engine="zero1", train={"compile": True}, words="train.compile")],
+    [case("refuses", engine="zero0+offload", train={}, words="zero_stage")],
+)
+TWO_RANKS = cases(
+    [case("attaches", wrapper="ddp"), case("imported", names=["deepspeed"])],
+    exactness(ENGINES, ["fp32", "bf16"]),
+    exactness(OFFLOADED, ["bf16"]),
+    parity(ENGINES, ["sgd"]),
+    parity(["ddp", "zero1", "zero2"], ["adam"]),
+    parity([*ENGINES, "zero1+offload", "zero2+offload"], ["adamw"], pull=0.5, offset=True),
+    parity(["ddp", "zero0", "zero1"], ["plain sgd"], uneven=True),
+    parity(["ddp", "zero0", "zero2"], ["sgd"], train={"precision": "bf16"}, pull=0.5, offset=True, tolerance=0.02),
+    resuming(["ddp", "zero0", "zero1+offload"], ["adamw"]),
+    resuming(["zero0", "zero2", "zero3"], ["sgd"], train={"precision": "bf16"}),
+    [case("memory_is_flat", engine=engine) for engine in ("ddp", "zero2", "zero3")],
+    [case("attaches", wrapper=stage, precision="bf16") for stage in STAGES],
+    [case("attaches", wrapper="zero0"), case("attaches", wrapper="zero1", precision="bf16+fp32 gradients")],
+    [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ("ddp", "zero3")],
+    [case("counts_elements", engine=engine) for engine in ENGINES],
+    [case("refuses_uneven_paths", engine=engine) for engine in ("zero2", "zero3")],
+    [case("runs_a_file"), case("refuses", engine="ddp", train={}, words="max_norm", max_norm=1.0)],
+)
+THREE_RANKS = cases(
+    [case("attaches", wrapper="compiled")],
+    parity(["zero0", "zero3"], ["adam"]),
+    exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
+    parity(ENGINES + OFFLOADED, ["sgd", "adamw"], pull=0.5, offset=True),
+    parity(["ddp", "zero1", "zero1+offload"], ["adam"], uneven=True),
+    resuming(ENGINES + OFFLOADED, ["sgd", "adam"]),
+)
+ON_GPU = FP16 | cases(
+    exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
+    parity(ENGINES + OFFLOADED, ["sgd", "adamw"], pull=0.5, offset=True, tolerance=1e-4),
+    [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ENGINES],
+    [case("reports_optimizer")],
+)
+COMPILED = cases(parity(["ddp"], ["sgd"], train={"compile": True}, tolerance=1e-4))
+
+
+def values(outcomes, name):
+    for rank, outcome in enumerate(outcomes[name]):
+        assert "error" not in outcome, f"{name}, rank {rank}: {outcome['error']}"
+    return [outcome["value"] for outcome in outcomes[name]]
+
+
+def assert_all_pass(outcomes):
+    assert all(values(outcomes, name) for name in outcomes)
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("one"), 1, ONE_RANK)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("two"), 2, TWO_RANKS)
+
+
+@pytest.mark.parametrize("name", ONE_RANK)
+def test_one_rank(one_rank, name):
+    assert len(values(one_rank, name)) == 1
+
+
+@pytest.mark.parametrize("name", TWO_RANKS)
+def test_two_ranks(two_ranks, name):
+    assert len(values(two_ranks, name)) == 2
+
+
+def test_slow_imports_wait_until_they_are_needed(one_rank, two_ranks):
+    assert values(one_rank, "imported-names") == [[]]
+    assert values(two_ranks, "imported-names") == [[], []]
+
+
+def test_zero_halves_the_optimizer_on_two_ranks(one_rank, two_ranks):
+    whole = dict.fromkeys(["master", "momentum", "variance"], 32 * 33)
+    half = dict.fromkeys(whole, 16 * 33)
+    assert values(one_rank, "counts_elements-zero1") == values(one_rank, "counts_elements-ddp") == [whole]
+    for engine in ENGINES:
+        assert values(two_ranks, f"counts_elements-{engine}") == [whole if engine in ("ddp", "zero0") else half] * 2
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero1"])
+def test_a_cpu_runs_fp16_as_another_precision(one_rank, engine):
+    assert values(one_rank, f"reports_precision-{engine}") == ["bf16" if cpu_has_bf16() else "fp32"]
+
+
+@pytest.mark.parametrize(
+    ("weights", "words"),
+    [
+        ({"bias": torch.zeros(1)}, r"bias the shape \[1\], and the model has \[3\]"),
+        ({"x": torch.zeros(1)}, "no tensor 'x'"),
+    ],
+)
+def test_weights_of_another_model_are_refused(weights, words):
+    with pytest.raises(InputError, match=words):
+        create_engine(nn.Linear(2, 3), Settings(), Ranks()).load(weights)
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [(nn.Linear(2, 3).requires_grad_(False), "no parameter"), (nn.Embedding(2, 3, sparse=True), "sparse")],
+)
+def test_a_model_that_cannot_train_is_refused(model, words):
+    with pytest.raises(InputError, match=words):
+        create_engine(model, Settings(), Ranks())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "dampening": 0.5}),
+        ("Adagrad", {"initial_accumulator_value": 1.0}),
+        ("NAdam", {}),
+        ("RMSprop", {}),
+    ],
+)
+def test_a_users_optimizer_starts_afresh(kind, options):
+    model = nn.Linear(2, 3)
+    optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1, **options)
+    _, access = attach(model, optimizer, Ranks())
+    start = access.read(["weight", "bias"])
+
+    def train():
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.ones(2)).square().sum().backward()
+            optimizer.step()
+        return access.read(list(start))
+
+    first = train()
+    access.load(start)
+    access.reset_optimizer()
+    torch.testing.assert_close(train(), first, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_three_ranks(tmp_path):
+    assert_all_pass(launch(tmp_path, 3, THREE_RANKS))
+
+
+@pytest.mark.slow
+def test_fp16_loss_scaling_forced_onto_a_cpu(tmp_path):
+    assert_all_pass(launch(tmp_path, 2, FP16, force_fp16=True))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiled_on_a_cpu(tmp_path):
+    assert_all_pass(launch(tmp_path, 2, COMPILED, compiler=True))
+
+
+@pytest.mark.gpu
+def test_gpus_over_nccl(tmp_path):
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    outcomes = launch(tmp_path, min(2, torch.cuda.device_count()), ON_GPU, "cuda", "nccl")
+    assert_all_pass(outcomes)
+    assert values(outcomes, "reports_optimizer")[0] == ("FusedAdam" if CUDA_HOME else "Adam")
+
+
+@pytest.mark.gpu
+def test_ranks_share_a_gpu_over_gloo(tmp_path):
+    assert_all_pass(launch(tmp_path, torch.cuda.device_count() + 1, cases(parity(ENGINES, ["sgd"])), "cuda"))
+
+
+@pytest.mark.gpu
+def test_compiled_with_cuda_graphs(tmp_path):
+    assert_all_pass(launch(tmp_path, min(2, torch.cuda.device_count()), COMPILED, "cuda", "nccl"))

@@ -1,0 +1,205 @@
+import sys
+import types
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn import functional
+
+from data_support import CPU, read, whole
+from sitefold.data.base import Request
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data, Model
+from sitefold.tensors import Batch
+from sitefold.workloads.objective import Objective
+from sitefold.workloads.workload import build_model
+
+
+def build(name="lenet", outputs=10, seed=0, initial=True, **settings):
+    return build_model(Model(name=name, **settings), outputs, seed, initial)
+
+
+def same_weights(first, second):
+    return {key: torch.equal(tensor, second.state_dict()[key]) for key, tensor in first.state_dict().items()}
+
+
+@pytest.fixture
+def theirs(monkeypatch):
+    """The module that "theirs:NAME" finds."""
+    monkeypatch.setitem(sys.modules, "theirs", module := types.SimpleNamespace())
+    return module
+
+
+def test_a_model_depends_on_its_seed_alone():
+    state = torch.get_rng_state()
+    assert all(same_weights(build(), build()).values())
+    assert not any(same_weights(build(), build(seed=1)).values())
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_lenet_is_the_tutorials_network():
+    model, images = build(), torch.randn(4, 3, 32, 32)
+    relu, pool = nn.ReLU(), nn.MaxPool2d(2)
+    plain = nn.Sequential(
+        model.conv1, relu, pool, model.conv2, relu, pool, nn.Flatten(), model.fc1, relu, model.fc2, relu, model.fc3
+    )
+    assert sum(parameter.numel() for parameter in model.parameters()) == 62_006
+    assert torch.equal(model(images), plain(images))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("mnist_cnn", (1, 28, 28)),
+        ("resnet9", (3, 32, 32)),
+        ("torchvision:squeezenet1_1", (3, 32, 32)),
+        ("timm:test_resnet", (3, 32, 32)),
+    ],
+)
+def test_every_kind_of_model_gets_a_head_of_the_right_size(name, shape):
+    batch = Batch((torch.randn(2, *shape).contiguous(memory_format=torch.channels_last),), torch.tensor([0, 6]))
+    model, objective = build(name, outputs=7).eval(), Objective(Model(name=name))
+    outputs = objective.outputs(model, batch.inputs)
+    assert outputs.shape == (2, 7)
+    torch.testing.assert_close(objective.loss_sum(model, batch), functional.cross_entropy(outputs, batch.labels) * 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "optimizer", "epochs", "least"),
+    [
+        ("digits_cnn", "digits", lambda weights: torch.optim.SGD(weights, 0.02, 0.9), 6, 0.9),
+        ("boolops", "boolops", lambda weights: torch.optim.Adam(weights, 1e-3, fused=True), 2, 1.0),
+    ],
+)
+def test_the_small_models_learn(name, data, optimizer, epochs, least):
+    site, objective = whole(Data(name=data)), Objective(Model(name=name))
+    model = build(name, outputs=10 if data == "digits" else 2)
+    optimizer, chance = optimizer(model.parameters()), torch.Generator().manual_seed(0)
+    requests = (
+        Request(rows, epoch)
+        for epoch in range(epochs)
+        for rows in torch.randperm(len(site.train), generator=chance).split(32)
+    )
+    for batch in site.train.batches(requests, CPU):
+        optimizer.zero_grad()
+        (objective.loss_sum(model, batch) / len(batch)).backward()
+        optimizer.step()
+    trained = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    assert objective.score(model, read(site.test))[0]["accuracy"] >= least * len(site.test)
+    torch.testing.assert_close(model.state_dict(), trained, rtol=0, atol=0)
+
+
+def test_data_of_the_wrong_shape_is_explained():
+    with pytest.raises(InputError, match="lenet takes 3×32×32 images, and the data gives 1×8×8"):
+        build()(torch.zeros(2, 1, 8, 8))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"name": "torchvision:resnet5O"}, "Did you mean 'resnet50'"),
+        ({"name": "timm:resnet18x"}, "Did you mean 'resnet18"),
+        ({"name": "timm:resnet18.a1_in1"}, "Did you mean 'resnet18.a1_in1k'"),
+        ({"name": "torchvision:squeezenet1_1", "pretrained": True}, "SITEFOLD_OFFLINE forbids"),
+        ({"name": "timm:test_resnet", "pretrained": True}, "SITEFOLD_OFFLINE forbids"),
+        ({"freeze": ["conv_1"]}, "Did you mean 'conv1'"),
+        ({"freeze": ["*"]}, "nothing left to train"),
+        ({"checkpoint": "/no/such.pt"}, "there is no file"),
+    ],
+)
+def test_bad_model_settings_name_the_cure(settings, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(InputError, match=message):
+        build(**settings)
+
+
+def test_freezing_by_module_pattern_and_parameter():
+    model = build(freeze=["conv*", "fc1", "fc2.bias"])
+    assert [key for key, weight in model.named_parameters() if weight.requires_grad] == [
+        "fc2.weight",
+        "fc3.weight",
+        "fc3.bias",
+    ]
+
+
+def test_a_checkpoint_loads_once_and_a_head_of_another_size_is_replaced(tmp_path, caplog):
+    trained, path = build(seed=5), str(tmp_path / "lenet.safetensors")
+    save_file(trained.state_dict(), path)
+    assert all(same_weights(build(checkpoint=path), trained).values())
+    assert not any(same_weights(build(checkpoint=path, initial=False), trained).values())
+    with caplog.at_level("INFO", "sitefold.workloads"):
+        smaller = build(outputs=3, checkpoint=path)
+    assert [key for key, same in same_weights(smaller, trained).items() if not same] == ["fc3.weight", "fc3.bias"]
+    assert "head of 10 outputs" in caplog.text
+
+
+def test_a_training_scripts_checkpoint_loads_and_misfits_do_not(tmp_path):
+    trained, path = build(seed=5), str(tmp_path / "last.pt")
+    torch.save({"epoch": 3, "state_dict": nn.ModuleDict({"module": trained}).state_dict()}, path)
+    assert all(same_weights(build(checkpoint=path), trained).values())
+    for content, message in [
+        (trained.state_dict() | {"fc2.bias": torch.zeros(5)}, r"fc2\.bias is \[5\], not \[84\]"),
+        (build("digits_cnn").state_dict(), r"it lacks fc3\.weight"),
+        (trained, "holds more than tensors"),
+    ]:
+        torch.save(content, path)
+        with pytest.raises(InputError, match=message):
+            build(checkpoint=path)
+
+
+def test_pretrained_torchvision_weights_come_from_its_cache_when_offline(tmp_path, monkeypatch):
+    from torchvision.models import SqueezeNet1_1_Weights, squeezenet1_1
+
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    (folder := tmp_path / "hub/checkpoints").mkdir(parents=True)
+    torch.save(
+        (published := squeezenet1_1()).state_dict(), folder / SqueezeNet1_1_Weights.DEFAULT.url.rpartition("/")[2]
+    )
+    same = same_weights(build("torchvision:squeezenet1_1", pretrained=True), published)
+    assert [key for key in same if not same[key]] == ["classifier.1.weight", "classifier.1.bias"]
+
+
+def test_a_users_model_may_flatten_with_view(theirs):
+    theirs.build = lambda outputs: nn.Linear(12, outputs, dtype=torch.float64)
+    model, images = build("theirs:build", outputs=3), torch.randn(5, 3, 2, 2)
+    inputs = (images.contiguous(memory_format=torch.channels_last),)
+    outputs = Objective(Model(name="theirs:build")).outputs(lambda x: model(x.view(5, 12)), inputs)
+    assert torch.equal(outputs, model(images.flatten(1)))
+
+
+def test_score_sums_over_samples_in_one_call():
+    calls, scores = [], torch.tensor([[2.0, 0], [0, 1], [3, 0]], dtype=torch.bfloat16)
+    batch = Batch((scores,), torch.tensor([0, 0, 0]))
+    sums, predicted = Objective(Model()).score(lambda x: calls.append(x) or x, batch)
+    assert (len(calls), predicted.tolist(), sums["accuracy"], sums["loss"].dtype) == (1, [0, 1, 0], 2, torch.float32)
+    assert sums["loss"].item() == pytest.approx(0.126928 + 1.313262 + 0.048587)
+
+
+@pytest.mark.parametrize("label_shape", [(3,), (3, 1)])
+@pytest.mark.parametrize("output_shape", [(3,), (3, 1)])
+@pytest.mark.parametrize(("loss", "expected"), [(None, 5), ("l1", 3), ("theirs:mean", 5), ("theirs:each", 5)])
+def test_regression_never_broadcasts(theirs, label_shape, output_shape, loss, expected):
+    theirs.each = lambda outputs, labels: (outputs - labels) ** 2
+    theirs.mean = lambda outputs, labels: theirs.each(outputs, labels).mean()
+    theirs.metrics = lambda outputs, labels: {"mae": (outputs - labels).abs(), "top": 2.0}
+    batch = Batch((torch.tensor([1.0, 2, 3]).view(output_shape),), torch.tensor([1.0, 3, 5]).view(label_shape))
+    sums, predicted = Objective(Model(loss=loss, metrics="theirs:metrics")).score(nn.Identity(), batch)
+    assert {name: value.item() for name, value in sums.items()} == pytest.approx({"loss": expected, "mae": 3, "top": 6})
+    assert predicted is None
+
+
+def test_a_models_own_loss_with_or_without_outputs():
+    objective, batch = Objective(Model(loss="own")), Batch((torch.eye(2),), torch.tensor([0, 0]))
+    assert objective.score(lambda x, y: torch.tensor(1.5), batch) == ({"loss": 3}, None)
+    assert objective.score(lambda x, y: (torch.tensor(1.5), x), batch)[0] == {"loss": 3, "accuracy": 1}
+
+
+def test_a_loss_that_does_not_fit_is_explained(theirs):
+    batch = Batch((torch.zeros(4, 3),), torch.zeros(4))
+    with pytest.raises(InputError, match=r"outputs of shape \[4, 3\].*labels of shape \[4\]"):
+        Objective(Model()).loss_sum(nn.Identity(), batch)
+    theirs.loss = lambda outputs, labels: outputs.sum(0)
+    with pytest.raises(InputError, match=r"shape \[3\] for 4 samples"):
+        Objective(Model(loss="theirs:loss")).loss_sum(nn.Identity(), batch)
