@@ -1,0 +1,53 @@
+"""Federated training on NVFlare, with DDP or DeepSpeed inside each site.
+
+The names in `__all__` are the public API. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sitefold.errors import InputError, RunError, SitefoldError
+from sitefold.version import __version__
+
+if TYPE_CHECKING:
+    from sitefold.launch.federated import run
+    from sitefold.runs.result import Result, Scores, SiteResult
+    from sitefold.site.script import Round, Session, data_path, share
+    from sitefold.strategies.base import Strategy
+    from sitefold.tensors import Update
+
+__all__ = [
+    "InputError",
+    "Result",
+    "Round",
+    "RunError",
+    "Scores",
+    "Session",
+    "SiteResult",
+    "SitefoldError",
+    "Strategy",
+    "Update",
+    "__version__",
+    "data_path",
+    "run",
+    "share",
+]
+
+# Imported on first use: most of these need torch, which takes seconds.
+_HOMES = {
+    "run": "launch.federated",
+    **dict.fromkeys(("Result", "Scores", "SiteResult"), "runs.result"),
+    **dict.fromkeys(("Round", "Session", "data_path", "share"), "site.script"),
+    "Strategy": "strategies.base",
+    "Update": "tensors",
+}
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for granted
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'sitefold' has no attribute {name!r}")
+        return getattr(import_module(f"sitefold.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -34,7 +34,8 @@ def evaluate(
         return Evaluation(Score())
     # Every rank runs equally many batches, or ZeRO-3 would hang. One with no sample left runs a filler, uncounted.
     parts = [
-        batch.tensor_split(ranks.count)[ranks.rank] for batch in torch.arange(len(samples)).split(batch_size * ranks.count)
+        batch.tensor_split(ranks.count)[ranks.rank]
+        for batch in torch.arange(len(samples)).split(batch_size * ranks.count)
     ]
     requests = (Request(part if len(part) else torch.zeros(1, dtype=torch.int64)) for part in parts)
     sums: dict[str, Tensor] = {}

@@ -12,6 +12,9 @@ from nvflare.apis.fl_context import FLContext
 
 PRESENCE_TOPIC = "sitefold.presence"
 EVENTS_TOPIC = "sitefold.events"
+# In the job's own folder at the server, which `job download` returns:
+DOWNLOAD_FOLDER = "sitefold_run"
+REFUSAL_FILE = "sitefold_refusal.txt"  # why the run did not open
 
 
 @dataclass(frozen=True)

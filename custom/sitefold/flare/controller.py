@@ -15,7 +15,7 @@ from nvflare.app_common.workflows.model_controller import ModelController
 from pydantic import ValidationError
 
 from sitefold.errors import SitefoldError
-from sitefold.flare.context import EVENTS_TOPIC, PRESENCE_TOPIC, Party
+from sitefold.flare.context import DOWNLOAD_FOLDER, EVENTS_TOPIC, PRESENCE_TOPIC, REFUSAL_FILE, Party
 from sitefold.flare.wire import register_tensor_transport
 from sitefold.messages import StepLog
 from sitefold.runs.events import Event, describe, describe_score
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from sitefold.server.run import Run
 
 log = logging.getLogger("sitefold")
-DOWNLOAD_FOLDER = "sitefold_run"
 
 
 class FederationController(ModelController):
@@ -38,6 +37,7 @@ class FederationController(ModelController):
         super().__init__(persistor_id="")
         self._run: Run | None = None
         self._courier: Courier | None = None
+        self._request = RunRequest()
         self._first_event = 0
 
     def start_controller(self, fl_ctx: FLContext) -> None:
@@ -56,19 +56,23 @@ class FederationController(ModelController):
             failure = error
         if self._run:
             self._run.close(failure)
-            if not party.simulated and not party.path_from_environment("SITEFOLD_OUT"):
+            if not party.simulated and not self._request.seen_directly:
                 self._offer_for_download(self._run.folder, party)
+        else:
+            (party.job_dir / REFUSAL_FILE).write_text(str(failure), "utf-8")
         if self._courier:
             self._courier.close()
         if failure:
-            log.error("%s", failure, exc_info=None if isinstance(failure, SitefoldError | KeyboardInterrupt) else failure)
+            log.error(
+                "%s", failure, exc_info=None if isinstance(failure, SitefoldError | KeyboardInterrupt) else failure
+            )
             self.panic("The run failed." + (f" Its folder: {self._run.folder.path}" if self._run else ""))
         elif self._run:
             log.info("Final model: %s", describe_score(self._run.folder.read_result()["final"]))
             log.info("Run folder: %s", self._run.folder.path)
 
     def _federate(self, party: Party) -> None:
-        request = RunRequest.read(party.app)
+        request = self._request = RunRequest.read(party.app)
         job = load_job(request.name or party.job_name, party.app, party.bases, data_is_here=party.simulated)
         folder = _choose_folder(party, job, request)
         self._first_event = read_lines(folder.events)[1]
@@ -112,7 +116,9 @@ class FederationController(ModelController):
         events, offset = read_lines(self._run.folder.events, max(data["offset"], self._first_event))
         return {"events": events, "offset": offset}
 
-    def process_result_of_unknown_task(self, client: Any, task_name: str, client_task_id: str, result: Shareable, fl_ctx: FLContext) -> None:
+    def process_result_of_unknown_task(
+        self, client: Any, task_name: str, client_task_id: str, result: Shareable, fl_ctx: FLContext
+    ) -> None:
         log.warning("%s answered after its round had closed; its reply is dropped.", client.name)
         result.clear()
 

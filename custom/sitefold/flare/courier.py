@@ -26,7 +26,9 @@ _TASK_NAMES = {"train": "train", "evaluate": "validate", "hello": "hello", "weig
 
 
 class Courier:
-    def __init__(self, controller: Controller, site_timeout: float, simulated: bool, extra_meta: dict[str, Any]) -> None:
+    def __init__(
+        self, controller: Controller, site_timeout: float, simulated: bool, extra_meta: dict[str, Any]
+    ) -> None:
         self._controller, self._site_timeout, self._simulated = controller, site_timeout, simulated
         self._extra_meta = extra_meta
         self._changed = threading.Condition()
@@ -34,22 +36,20 @@ class Courier:
         self._fetched: set[str] = set()
         self._heard: dict[str, float] = {}
         self._lost: set[str] = set()
-        self._began = time.monotonic()
+        self._began = self._last_answer = time.monotonic()
+        self._quorate_since: float | None = None
         self._over = False
 
     def carry(self, exchange: Exchange, fl_ctx: FLContext, abort: Signal) -> None:
         """Return when every site has answered or is given up, or when too few are left. Raises if the job is aborted."""
         tasks = [self._flare_task(exchange, site) for site in exchange.tasks]
-        for site, task in zip(exchange.tasks, tasks, strict=True):
-            # A task for each site: NVFlare deep-copies the weights of a broadcast.
-            self._controller.send(task, fl_ctx, targets=[site])
-            with self._changed:
-                self._changed.notify_all()
         try:
+            for site, task in zip(exchange.tasks, tasks, strict=True):
+                # A task for each site: NVFlare deep-copies the weights of a broadcast.
+                self._controller.send(task, fl_ctx, targets=[site])
             with self._changed:
-                self._exchange = exchange
+                self._exchange, self._quorate_since = exchange, None
                 self._changed.notify_all()
-                self._quorate_since: float | None = None
                 while exchange.pending and exchange.spare >= 0:
                     if abort.triggered:
                         raise KeyboardInterrupt("NVFlare stopped the job.")
@@ -88,10 +88,9 @@ class Courier:
         if site in self._lost:  # it is waited for again only if the round cannot do without it
             return exchange.started if exchange.spare == 0 and site in exchange.voters else heard
         if self._simulated and site not in self._fetched:  # with fewer threads than sites, it may be waiting its turn
-            return max([heard, exchange.started, *(self._heard[other] for other in self._fetched if other in exchange.pending), self._last_answer])
+            working = (self._heard[other] for other in exchange.pending if other in self._fetched)
+            return max(heard, exchange.started, self._last_answer, *working)
         return heard
-
-    _last_answer = 0.0
 
     def hear(self, site: str, waiting: bool) -> bool:
         """Note a sign of life. A `waiting` site is held until there is a task; True asks it to wait some more."""

@@ -106,5 +106,7 @@ class SiteExecutor(ClientAPIExecutor):
     def _call_server(self, waiting: bool) -> Shareable:
         with self._flare.new_context() as fl_ctx:
             request = Shareable({"waiting": waiting})
-            replies = self._flare.send_aux_request(["server"], PRESENCE_TOPIC, request, 10.0 * waiting, fl_ctx, optional=True)
+            replies = self._flare.send_aux_request(
+                ["server"], PRESENCE_TOPIC, request, 10.0 * waiting, fl_ctx, optional=True
+            )
         return (replies or {}).get("server") or Shareable()

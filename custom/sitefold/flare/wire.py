@@ -45,7 +45,9 @@ def _group(slices: Mapping[str, Any]) -> dict[str, list[str]]:
 def from_slices(slices: dict[str, np.ndarray], shapes: Mapping[str, list[int]]) -> dict[str, np.ndarray]:
     """It empties `slices` as it goes."""
     return {
-        key: np.concatenate([slices.pop(name) for name in names]).reshape(shapes[key]) if key in shapes else slices.pop(key)
+        key: np.concatenate([slices.pop(name) for name in names]).reshape(shapes[key])
+        if key in shapes
+        else slices.pop(key)
         for key, names in _group(slices).items()
     }
 

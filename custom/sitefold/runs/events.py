@@ -31,9 +31,11 @@ def describe(event: Event) -> str | None:
         case {"kind": "update", "site": site, "round": number, "score": score, "seconds": seconds}:
             return f"round {number}  {site}  trained in {seconds:.1f} s; its own model: {describe_score(score)}"
         case {"kind": "score", "round": number, "score": score}:
-            return f"round {number}  global model: {describe_score(score)}"
+            return f"global model {f'after round {number}' if number else 'at the start'}: {describe_score(score)}"
         case {"kind": "fault", "site": site, "round": number, "cause": cause}:
             return f"{f'round {number}' if number else 'start-up'}  {site} is left out: {cause}"
+        case {"kind": "account", "site": site, "text": text}:
+            return f"{site}: {text}"
         case {"kind": "note", "text": text}:
             return str(text)
     return None

@@ -3,6 +3,8 @@
 import json
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,6 +65,25 @@ class RunFolder:
             raise InputError(f"{self.path} is not a run folder: it has no result.json.")
         return read_json(self.result, FORMAT)
 
+    def read_resumable(self) -> dict[str, Any]:
+        if not self.result.is_file():
+            raise InputError(f"There is no run to resume in {self.path}. Check the folder, or leave --resume out.")
+        return self.read_result()
+
+    def stored_id(self) -> str | None:
+        try:
+            return self.read_result().get("id")
+        except InputError:
+            return None
+
+    @contextmanager
+    def locked(self, role: str) -> Iterator[None]:
+        lock = self.lock(role)
+        try:
+            yield
+        finally:
+            lock.release()
+
     def lock(self, role: str) -> BaseFileLock:
         """Held by the command ("launcher") and by the process that writes ("server"); freed however they end."""
         lock = FileLock(self.path / f".{role}.lock", thread_local=False)
@@ -82,8 +103,8 @@ class RunFolder:
         try:
             result = self.read_result()
         except InputError:
-            raise InputError(f"{self.path} already has a {taken[0]}, which a run would replace. Choose another folder.")\
-                from None
+            message = f"{self.path} already has a {taken[0]}, which a run would replace. Choose another folder."
+            raise InputError(message) from None
         # A run that failed before it had a model holds nothing to lose, and is usually a typo being corrected.
         if result["status"] != "failed" or result["rounds_completed"] or self.checkpoints.exists():
             raise InputError(f"{self.path} holds an earlier run. Choose another folder, or continue it with --resume.")

@@ -6,24 +6,44 @@ from pathlib import Path
 
 import tomli_w
 
+from sitefold.errors import InputError
 from sitefold.settings.job import BUNDLED, SETTINGS_FILE, Job
 from sitefold.settings.reading import as_table
 
 REQUEST_FILE = Path("config/run.json")
 
 
-def copy_job(job: Job, folder: Path, name: str | None = None, portable: bool = False) -> None:
-    """Write the job's files and its settings as they stand. `portable` takes a starting checkpoint along too."""
+def copy_files(job: Job, folder: Path, name: str) -> None:
+    """The job's files as they are, with real files for its links."""
     app = folder / "app"
     litter = shutil.ignore_patterns("__pycache__", REQUEST_FILE.name)
-    for source in (BUNDLED / "app", job.app):
+    # A job with its own NVFlare configuration and no custom/ stays without: sites may forbid shipped code.
+    complete = (job.app / "config/config_fed_server.json").exists()
+    for source in (job.app,) if complete else (BUNDLED / "app", job.app):
         for part in ("config", "custom"):
             if (source / part).is_dir():
                 shutil.copytree(
                     source / part, app / part, ignore=litter, copy_function=shutil.copyfile, dirs_exist_ok=True
                 )
-    for inner in (app, *app.rglob("*/")):
-        inner.chmod(inner.stat().st_mode | 0o700)  # copytree copies the modes of a read-only install
+                for inner in (app, *app.rglob("*/")):
+                    inner.chmod(inner.stat().st_mode | 0o700)  # copytree copies the modes of a read-only install
+    meta_file = job.app.parent / "meta.json"
+    try:
+        meta = json.loads(meta_file.read_text("utf-8-sig")) if meta_file.is_file() and job.app.name == "app" else {}
+    except ValueError as error:
+        raise InputError(f"{meta_file} is not valid JSON: {error}.") from None
+    meta = {"min_clients": 1} | meta | {"name": name, "deploy_map": {"app": ["@ALL"]}}
+    (folder / "meta.json").write_text(json.dumps(meta, indent=2) + "\n", "utf-8")
+
+
+def own_code(job: Job) -> list[str]:
+    return sorted(path.name for path in job.code.glob("*") if path.name not in ("README.md", "__pycache__"))
+
+
+def copy_job(job: Job, folder: Path, name: str | None = None, portable: bool = False) -> None:
+    """Write the job's files and its settings as they stand. `portable` takes a starting checkpoint along too."""
+    copy_files(job, folder, name or job.name)
+    app = folder / "app"
     table = as_table(job.settings)
     carried = [("deepspeed", "config")] + [("model", "checkpoint")] * portable
     for owner, scope in {"job": table, **table.get("sites", {})}.items():
@@ -31,10 +51,6 @@ def copy_job(job: Job, folder: Path, name: str | None = None, portable: bool = F
             if (value := scope.get(section, {}).get(key)) and Path(value).is_file():
                 scope[section][key] = _carry(Path(value), owner, job.app.resolve() / "config", app / "config")
     (app / SETTINGS_FILE).write_text(tomli_w.dumps({"format": 1} | table), "utf-8")
-    meta_file = job.app.parent / "meta.json"
-    meta = json.loads(meta_file.read_text("utf-8-sig")) if meta_file.is_file() and job.app.name == "app" else {}
-    meta = {"min_clients": 1} | meta | {"name": name or job.name, "deploy_map": {"app": ["@ALL"]}}
-    (folder / "meta.json").write_text(json.dumps(meta, indent=2) + "\n", "utf-8")
 
 
 def _carry(file: Path, owner: str, old_config: Path, new_config: Path) -> str:

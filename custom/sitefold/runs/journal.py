@@ -1,6 +1,7 @@
 """The running record of a run: events, step logs, `metrics.jsonl` and the curves drawn from them."""
 
 import json
+import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -28,6 +29,8 @@ class Journal:
         self._reserve = folder.logs / ".reserve"
         with replacing(self._reserve) as scratch:
             scratch.write_bytes(bytes(128 * 1024))
+        if folder.events.exists():
+            os.truncate(folder.events, read_lines(folder.events)[1])  # a torn line would swallow the next
 
     def emit(self, kind: str, **fields: Any) -> None:
         event = {"format": FORMAT, "kind": kind, **fields}

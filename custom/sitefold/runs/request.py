@@ -17,6 +17,7 @@ class RunRequest(BaseModel):
     name: str | None = None  # the job's, where NVFlare's rules for names would not take it
     resume: bool = False
     sites: list[str] | None = None  # None: whoever is connected
+    seen_directly: bool = False  # the command reads the server's folder, and needs no copy to download
 
     def write(self, app: Path) -> None:
         write_json(app / REQUEST_FILE, self.model_dump())

@@ -74,7 +74,7 @@ class Exchange:
     def deliver(self, site: str, fields: Any, tensors: Mapping[str, Tensor], size: int = 0) -> None:
         """Accept the reply whole, or not at all."""
         if site not in self.pending:
-            return
+            return None
         task = self.tasks[site]
         try:
             answer = Answer(Reply.model_validate(fields), tensors, size)

@@ -82,7 +82,9 @@ class Federation:
             self.layout, self.weights = Layout(**progress.layout), checkpoint.weights
             start = load_tensors(self.run.checkpoints.start)[0] if self.layout.frozen else {}
         else:
-            self.layout, start = (yield from self._ask_for_model(hello)) if self.settings.train.script else self._build()
+            self.layout, start = (
+                (yield from self._ask_for_model(hello)) if self.settings.train.script else self._build()
+            )
             self.weights = {key: start[key] for key in self.layout.shared}
             progress.layout, progress.origin = asdict(self.layout), uuid.uuid4().hex
         self.frozen = {key: start[key] for key in self.layout.frozen}
@@ -134,7 +136,9 @@ class Federation:
             for site, record in progress.sites.items()
         }
         extras = with_prefix(EXTRA, self.strategy.broadcast())
-        exchange = self.exchange(tasks, {s: self.weights | extras if s in trainers else self.weights for s in tasks}, trainers)
+        exchange = self.exchange(
+            tasks, {s: self.weights | extras if s in trainers else self.weights for s in tasks}, trainers
+        )
         exchange.check = lambda site, answer: self._check(site, answer) if site in trainers else None
         self.run.journal.emit("round", round=number, trainers=trainers)
         yield exchange
@@ -171,14 +175,24 @@ class Federation:
                 record.rounds_joined += 1
                 record.joined_before, record.last_joined = record.last_joined, progress.round
                 record.finished = reply.finished
-                rows[site] |= {"local": reply.local.means(), "train_loss": finite(reply.train_loss), "steps": reply.steps}
+                rows[site] |= {
+                    "local": reply.local.means(),
+                    "train_loss": finite(reply.train_loss),
+                    "steps": reply.steps,
+                }
         weights = self.strategy.finish(self.weights)
         exchange.release()
         self._check_aggregate(weights)
         self.weights = weights
         now = time.monotonic()
         timing = {"seconds": round(now - exchange.started, 3), "aggregate_seconds": round(now - started, 3)}
-        progress.unscored = {"round": progress.round, **timing, "global": None, "sites": rows, "missed": exchange.faults}
+        progress.unscored = {
+            "round": progress.round,
+            **timing,
+            "global": None,
+            "sites": rows,
+            "missed": exchange.faults,
+        }
         if all(record.finished for record in progress.sites.values()):
             progress.stopped_by = "max_steps"
         elif self._out_of_patience(progress.round - 1):
@@ -196,7 +210,10 @@ class Federation:
             if (weights[key].shape, weights[key].dtype) != (old.shape, old.dtype):
                 raise RunError(f"{problem}: {key} changed its shape or type.")
         try:
-            check_tensors({key: weights[key] for key in self.layout.parameters}, {key: self.weights[key] for key in self.layout.parameters})
+            check_tensors(
+                {key: weights[key] for key in self.layout.parameters},
+                {key: self.weights[key] for key in self.layout.parameters},
+            )
         except BadUpdate as error:
             raise RunError(f"{problem}: {error}.") from None
 

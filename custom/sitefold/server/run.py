@@ -11,6 +11,7 @@ from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
 from sitefold.messages import Score
 from sitefold.report.page import write_report
+from sitefold.runs.admission import admit
 from sitefold.runs.checkpoints import Checkpoint, Checkpoints
 from sitefold.runs.events import Event
 from sitefold.runs.folder import FORMAT, RunFolder
@@ -35,13 +36,7 @@ class Run:
         self.findings: dict[str, Any] = {"confusion": None, "comparison": None}
         self._progress: Progress | None = None
         self._lock = folder.lock("server")
-        earlier_id = folder.read_result().get("id") if folder.result.exists() else None
-        if request.resume and earlier_id is None:
-            raise InputError(f"The server has no run to resume in {folder.path}.")
-        if not request.resume and earlier_id != request.id:
-            folder.check_unused()
-        self.id = earlier_id if request.resume and earlier_id else request.id
-        folder.begin(self.id, job.name)
+        self.id = admit(folder, job, request)
         self.journal = Journal(folder, listener)
         self._started = time.monotonic()
 

@@ -47,6 +47,10 @@ class Job:
         check_combination(settings, self.code)
         return settings
 
+    def outlives_run(self, sites: Sequence[str]) -> bool:
+        """Whether a site has something to do after the last task: a script's last lines, or telling other nodes."""
+        return any(train.script or train.nodes > 1 for train in (self.site_settings(site).train for site in sites))
+
     def alone(self) -> "Job":
         """The job as one site runs it with no server."""
         table = as_table(self.settings)

@@ -57,7 +57,9 @@ class Plan:
             epoch, position = divmod(step, self.steps_an_epoch)
             if position == 0 or not order:
                 seed = derive_seed(self.seed, "epoch", epoch)
-                order = torch.randperm(self.samples, generator=torch.Generator().manual_seed(seed)).split(self.batch_size)
+                order = torch.randperm(self.samples, generator=torch.Generator().manual_seed(seed)).split(
+                    self.batch_size
+                )
             yield order[position], seed
 
     def parts(self, batch: Tensor, rank: int) -> tuple[Tensor, ...]:

@@ -51,7 +51,9 @@ class Session:
         self._alone = spec is None
         if spec is None:
             here = Path.cwd()
-            self._site = _ScriptSession(SiteSpec(role="local", site="local", table={}, app=here, folder=here), ranks, None)
+            self._site = _ScriptSession(
+                SiteSpec(role="local", site="local", table={}, app=here, folder=here), ranks, None
+            )
         else:
             spec = agree_on_spec(spec, ranks)
             self._site = _ScriptSession(spec, ranks, Connection.open(spec, ranks))
@@ -115,7 +117,9 @@ class _ScriptSession(SiteSession):
             return self._callable(*(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs))
 
         objective = Objective(self.settings.model)
-        return evaluate(self.model, forward, objective, self._test, self.ranks, self.settings.train.batch_size, confusion)
+        return evaluate(
+            self.model, forward, objective, self._test, self.ranks, self.settings.train.batch_size, confusion
+        )
 
 
 def share(train: Dataset[T], test: Dataset[T]) -> tuple[Dataset[T], Dataset[T]]:

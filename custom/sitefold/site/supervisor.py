@@ -16,7 +16,7 @@ from sitefold.site.group import LOG_NAME, Failure, RankGroup
 from sitefold.site.spec import SiteSpec
 
 _LOOK_EVERY = 0.1
-_EXIT_GRACE = 20.0  # for what a user's script does after its last round
+EXIT_GRACE = 20.0  # for what a user's script does after its last round
 
 
 def failure_file(folder: Path, round_number: int) -> Path:
@@ -110,7 +110,7 @@ class Supervisor:
         train = self._spec.settings.train
         if self._has_answered and (train.script or train.nodes > 1):  # other ranks have nothing left to do
             self._trainer.outbox.put(({"task": None}, {}))
-            deadline = time.monotonic() + _EXIT_GRACE
+            deadline = time.monotonic() + EXIT_GRACE
             while not self._trainer.group.finished and time.monotonic() < deadline:
                 time.sleep(_LOOK_EVERY)
         self._trainer.close()

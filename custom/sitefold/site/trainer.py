@@ -58,7 +58,9 @@ class Trainer(SiteSession):
         seed = derive_seed(settings.seed, "site", task.site_index)
         self.plan = Plan(settings.train, len(self.data.train), self.ranks.count, settings.federation.rounds, seed)
         self._prepared = True
-        log.info("%d training and %d test samples, in %s", len(self.data.train), len(self.data.test), self.engine.precision)
+        log.info(
+            "%d training and %d test samples, in %s", len(self.data.train), len(self.data.test), self.engine.precision
+        )
 
     def evaluate(self, confusion: bool) -> Evaluation:
         part = math.ceil(self.plan.batch_size / self.ranks.count / self.settings.train.accumulation)

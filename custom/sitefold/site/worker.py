@@ -31,14 +31,26 @@ def join_ranks(train: Train) -> Ranks:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-    elif train.device == "cuda" or (train.device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1")):
-        raise InputError('torch cannot use a GPU here. Install a build that fits the driver, or set train.device = "cpu".')
+    elif train.device == "cuda" or (
+        train.device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1")
+    ):
+        raise InputError(
+            'torch cannot use a GPU here. Install a build that fits the driver, or set train.device = "cpu".'
+        )
     own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
     backend = train.backend if train.backend != "auto" else "nccl" if own_gpu else "gloo"
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 or train.engine == "deepspeed":
         dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     ranks = Ranks.current(device)
-    log.info("rank %d of %d on %s over %s, %d thread(s), pid %d", ranks.rank, ranks.count, device, backend, torch.get_num_threads(), os.getpid())
+    log.info(
+        "rank %d of %d on %s over %s, %d thread(s), pid %d",
+        ranks.rank,
+        ranks.count,
+        device,
+        backend,
+        torch.get_num_threads(),
+        os.getpid(),
+    )
     return ranks
 
 
@@ -96,13 +108,20 @@ def run_rank(spec: SiteSpec) -> None:
 
 def describe_failure(error: BaseException) -> Failure:
     if isinstance(error, SitefoldError):
-        return Failure("input" if isinstance(error, InputError) else "state" if isinstance(error, StateError) else "crashed", str(error))
+        return Failure(
+            "input" if isinstance(error, InputError) else "state" if isinstance(error, StateError) else "crashed",
+            str(error),
+        )
     return Failure("crashed", f"Rank {os.environ.get('RANK', 0)} failed:\n{''.join(traceback.format_exception(error))}")
 
 
 def start_logging(site: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {site.replace('%', '%%')} rank {os.environ.get('RANK', 0)}: %(message)s", "%F %T"))
+    handler.setFormatter(
+        logging.Formatter(
+            f"%(asctime)s {site.replace('%', '%%')} rank {os.environ.get('RANK', 0)}: %(message)s", "%F %T"
+        )
+    )
     logger = logging.getLogger("sitefold")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -1,0 +1,53 @@
+"""`new` and `export`."""
+
+import json
+import shlex
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from sitefold.cli.arguments import overrides
+from sitefold.errors import InputError
+from sitefold.flare.staging import flare_name
+from sitefold.runs.job_copy import copy_files, copy_job, own_code
+from sitefold.settings.job import LOCAL_SITE, SETTINGS_FILE, open_job
+
+ALLOW_LIST = ["sitefold.flare.controller.FederationController", "sitefold.flare.executor.SiteExecutor"]
+
+
+def new(arguments: Namespace) -> None:
+    job, folder = open_job(arguments.job, data_is_here=False), arguments.folder
+    _make_empty(folder, job.app)
+    copy_files(job, folder, flare_name(folder.resolve().name))
+    quoted = shlex.quote(str(folder))
+    print(f"Wrote {folder}. Its settings are in app/{SETTINGS_FILE}, and your code goes in app/custom/. Next:")
+    print(f"  sitefold check {quoted}\n  sitefold run {quoted}")
+
+
+def export(arguments: Namespace) -> None:
+    job, folder = open_job(arguments.job, overrides(arguments), data_is_here=False), arguments.folder
+    for site in job.settings.sites or [LOCAL_SITE]:
+        job.site_settings(site)
+    if arguments.no_code and (files := own_code(job)):
+        raise InputError(
+            f"--no-code would leave out {', '.join(files)}. Make that code a package, install it at the server "
+            "and at each site, and take it out of app/custom/."
+        )
+    _make_empty(folder, job.app)
+    copy_job(job, folder, flare_name(job.name), portable=True)
+    print(f"Wrote {folder}.")
+    if arguments.no_code:
+        shutil.rmtree(folder / "app/custom", ignore_errors=True)
+        print('Add these lines to "class_allow_list" in local/resources.json, at the server and at each site:')
+        print(",\n".join(f"  {json.dumps(name)}" for name in ALLOW_LIST))
+
+
+def _make_empty(folder: Path, source: Path) -> None:
+    if folder.resolve().is_relative_to(source.resolve()):
+        raise InputError(f"{folder} lies inside the job that would be copied. Choose another folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise InputError(f"{folder} is not empty. Choose a new folder.")
+    except OSError as error:
+        raise InputError(f"Cannot make {folder}: {error.strerror}. Choose another folder.") from None

@@ -1,0 +1,44 @@
+"""The `sitefold` command. Each subcommand imports what it needs, so that help and errors come at once."""
+
+import os
+import signal
+import sys
+import traceback
+from importlib import import_module
+from typing import NoReturn
+
+from sitefold.cli.arguments import build_parser
+from sitefold.errors import SitefoldError
+
+
+def main() -> NoReturn:
+    # The deepspeed launcher puts this flag first. LOCAL_RANK says the same.
+    arguments = build_parser().parse_args([word for word in sys.argv[1:] if not word.startswith("--local_rank=")])
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _interrupt)
+    module, _, function = arguments.handler.partition(":")
+    try:
+        getattr(import_module(f"sitefold.cli.{module}"), function)(arguments)
+    except SitefoldError as error:
+        _fail(f"Error: {error}", error.exit_status)
+    except KeyboardInterrupt:
+        resumable = arguments.command in ("run", "train")
+        _fail("Interrupted." + " The same command with --resume goes on from the last checkpoint." * resumable, 1)
+    except Exception:
+        _fail(traceback.format_exc(), 1)
+    sys.exit(0)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    for again in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(again, signal.SIG_DFL)  # a second one does not wait for the clean-up
+    raise KeyboardInterrupt("Interrupted.")
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr, flush=True)
+    if "torch.distributed" in sys.modules:
+        sys.stdout.flush()
+        os._exit(status)  # an orderly exit would wait for ranks that are waiting for this one
+    sys.exit(status)

@@ -1,0 +1,54 @@
+"""`report`, and the summary that ends a run."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from sitefold.cli.tables import print_table
+from sitefold.errors import InputError
+from sitefold.report import formats, tables
+from sitefold.report.records import read_run
+from sitefold.runs.events import describe_score
+from sitefold.runs.folder import RunFolder
+
+
+def report(arguments: Namespace) -> None:
+    from sitefold.report.page import name_runs, write_comparison, write_report
+
+    if len(arguments.runs) == 1:
+        if arguments.out:
+            raise InputError("--out is for a comparison of several runs. One run's report is its own report.html.")
+        write_report(arguments.runs[0])
+        print_summary(arguments.runs[0])
+        return
+    results = {name: RunFolder(folder).read_result() for name, folder in name_runs(arguments.runs).items()}
+    page = write_comparison(arguments.runs, arguments.out or arguments.runs[-1] / "comparison.html")
+    for header, rows in (tables.runs_table(results), tables.differences_table(results)):
+        if rows:
+            print_table(header, rows)
+            print()
+    print(f"Comparison: {page}")
+
+
+def print_summary(folder: Path) -> None:
+    run = read_run(folder)
+    result = run.result
+    for header, rows in (tables.sites_table(run), tables.comparison_table(result)):
+        if rows:
+            print()
+            print_table(header, rows)
+    if verdict := tables.comparison_verdict(result):
+        print(verdict)
+    print()
+    for site, facts in result["sites"].items():
+        if facts["engine"] == "deepspeed" and (ranks := facts["optimizer_elements"]):
+            counts = "; ".join(", ".join(f"{count:,} {role}" for role, count in rank.items()) for rank in ranks)
+            print(f"{site}, fp32 optimizer elements by rank: {counts}")
+    print(
+        f"{result['status'].capitalize()}: {result['rounds_completed']} round(s) in {formats.duration(result.get('seconds'))}"
+    )
+    if best := result.get("best"):
+        print(f"Best model:  {describe_score(best)}, after round {best['round']}")
+    if result["status"] == "completed":
+        print(f"Final model: {describe_score(result['final'])}")
+    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    print(f"Run folder:  {shown}\nReport:      {shown / 'report.html'}")

@@ -1,0 +1,28 @@
+"""`run`, `train` and `join`."""
+
+from argparse import Namespace
+
+from sitefold.cli.arguments import overrides
+from sitefold.cli.reports import print_summary
+from sitefold.settings.job import open_job, read_private_file
+
+
+def run(arguments: Namespace) -> None:
+    from sitefold.launch import federated
+
+    options = {name: getattr(arguments, name) for name in ("sites", "on", "out", "resume")}
+    print_summary(federated.run(arguments.job, settings=overrides(arguments), **options).folder)
+
+
+def train(arguments: Namespace) -> None:
+    from sitefold.launch import local
+
+    if result := local.train(open_job(arguments.job, overrides(arguments)), arguments.out, arguments.resume):
+        print_summary(result.folder)
+
+
+def join(arguments: Namespace) -> None:
+    from sitefold.launch import node
+
+    private = read_private_file(arguments.site_file) if arguments.site_file else None
+    node.join(open_job(arguments.job, overrides(arguments)), arguments.node, private)

@@ -1,0 +1,76 @@
+"""Start-up kits for a server, some sites and an admin on this machine, and the commands that start them."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sitefold.errors import RunError
+from sitefold.processes import Family
+
+SERVER = "localhost"
+_ADMIN, _ORGANISATION, _PROJECT = "admin@example.com", "sitefold", "sitefold"
+_BUILDERS = (
+    "workspace.WorkspaceBuilder",
+    "static_file.StaticFileBuilder",
+    "cert.CertBuilder",
+    "signature.SignatureBuilder",
+)
+
+
+@dataclass(frozen=True)
+class Kits:
+    root: Path
+
+    @property
+    def admin(self) -> Path:
+        return self.root / _ADMIN
+
+    def start(self, party: str, family: Family, log: Path, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """What the kit's start.sh runs. That script takes whichever python3 is on PATH, and detaches it."""
+        role = "server" if party == SERVER else "client"
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            f"nvflare.private.fed.app.{role}.{role}_train",
+            "-m",
+            str(self.root / party),
+        ]
+        command += [
+            "-s",
+            f"fed_{role}.json",
+            "--set",
+            "secure_train=true",
+            f"org={_ORGANISATION}",
+            "config_folder=config",
+        ]
+        return family.start(command + [f"uid={party}"] * (party != SERVER), log, env)
+
+
+def provision(folder: Path, sites: Sequence[str], port: int) -> Kits:
+    """`nvflare provision`, which unlike `nvflare poc prepare` leaves the user's NVFlare configuration alone."""
+    participants = [
+        {"name": SERVER, "type": "server", "fed_learn_port": port, "admin_port": port},
+        *({"name": site, "type": "client"} for site in sites),
+        {"name": _ADMIN, "type": "admin", "role": "project_admin"},
+    ]
+    project = {
+        "api_version": 3,
+        "name": _PROJECT,
+        "participants": [party | {"org": _ORGANISATION} for party in participants],
+        "builders": [{"path": f"nvflare.lighter.impl.{builder}"} for builder in _BUILDERS],
+    }
+    (folder / "project.yml").write_text(json.dumps(project), "utf-8")  # JSON is YAML
+    command = [sys.executable, "-P", "-m", "nvflare.cli", "provision", "-p", "project.yml", "-w", "kits"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    kits = Kits(folder / "kits" / _PROJECT / "prod_00")
+    if done.returncode or not kits.admin.is_dir():
+        raise RunError(f"`nvflare provision` failed:\n{done.stdout}{done.stderr}")
+    # By default, every server on a machine keeps its jobs in one shared folder.
+    local = kits.root / SERVER / "local"
+    resources = (local / "resources.json.default").read_text("utf-8")
+    (local / "resources.json").write_text(resources.replace("/tmp/nvflare", json.dumps(str(folder))[1:-1]), "utf-8")
+    return kits

@@ -1,0 +1,32 @@
+"""A run in NVFlare's simulator, with a thread for each site."""
+
+import subprocess
+import sys
+from collections.abc import Generator
+from contextlib import suppress
+
+from sitefold.flare.staging import ended_early, stage
+from sitefold.processes import Family
+from sitefold.runs.events import Event
+from sitefold.runs.folder import RunFolder, read_lines
+from sitefold.runs.following import follow
+from sitefold.runs.request import RunRequest
+from sitefold.settings.job import Job
+from sitefold.site.supervisor import EXIT_GRACE
+
+
+def simulate(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Event, None, None]:
+    sites, log = request.sites or [], folder.logs / "nvflare.log"
+    offset = read_lines(folder.events)[1]
+    with Family() as family:
+        # The workspace is scratch: the simulator wipes it, and fails on a path with a space.
+        command = [sys.executable, "-P", "-m", "nvflare.cli", "simulator", stage(job, request, family.scratch)]
+        command += ["-w", family.scratch / "workspace", "-c", ",".join(sites), "-t", str(len(sites))]
+        simulator = family.start(command, log, {"SITEFOLD_OUT": str(folder.path)})
+        yield from follow(
+            folder, offset, lambda: None if simulator.poll() is None else ended_early("The simulator", log)
+        )
+        # All is saved, and NVFlare's orderly exit takes seconds. Only scripts and further nodes need to hear of the end.
+        if job.outlives_run(sites) and folder.read_result()["status"] == "completed":
+            with suppress(subprocess.TimeoutExpired):
+                simulator.wait(EXIT_GRACE + 10)

@@ -1,0 +1,26 @@
+"""What the simulator, a POC and a deployment all need: the job as one folder, and NVFlare's last complaint."""
+
+import re
+from pathlib import Path
+
+from sitefold.runs.job_copy import copy_job
+from sitefold.runs.request import RunRequest
+from sitefold.settings.job import Job
+
+
+def stage(job: Job, request: RunRequest, scratch: Path, portable: bool = False) -> Path:
+    folder = scratch / "staged" / flare_name(job.name)
+    copy_job(job, folder, folder.name, portable)
+    request.write(folder / "app")
+    return folder
+
+
+def flare_name(name: str) -> str:
+    """NVFlare takes only plain ASCII names."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("_.-") or "job"
+
+
+def ended_early(what: str, log: Path) -> str:
+    lines = log.read_text("utf-8", "replace").splitlines() if log.exists() else []
+    errors = [re.sub(r"\x1b\[\d*(;\d+)*m", "", line) for line in lines[-200:] if "ERROR" in line]
+    return "\n".join([f"{what} ended before the run did. Go on with --resume. NVFlare's log: {log}", *errors[-2:]])

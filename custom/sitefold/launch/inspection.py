@@ -1,0 +1,81 @@
+"""Reading each site's data and trying the model on it, as a run's start would."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from sitefold.data.base import Request, Samples
+from sitefold.data.catalog import agree, known_survey
+from sitefold.data.source import Source, open_source
+from sitefold.engines.precision import runnable_precision
+from sitefold.settings.job import Job
+from sitefold.settings.schema import Settings
+from sitefold.strategies.factory import create_strategy
+from sitefold.usercode import add_code_folder
+from sitefold.workloads.objective import Objective
+from sitefold.workloads.workload import build_model
+
+
+@dataclass(frozen=True)
+class SiteCounts:
+    train: int
+    test: int
+    train_classes: Counter[int]
+    test_classes: Counter[int]
+
+
+@dataclass(frozen=True)
+class Findings:
+    classes: list[str]
+    sites: dict[str, SiteCounts]
+    trainable: int
+    frozen: int
+    notes: list[str]
+
+
+def open_sources(sites: Mapping[str, Settings]) -> dict[str, Source]:
+    """Sites that share one data set read it once."""
+    opened: dict[str, Source] = {}
+    for settings in sites.values():
+        if (key := settings.data.model_dump_json()) not in opened:
+            opened[key] = open_source(settings.data, settings.seed)
+    return {site: opened[settings.data.model_dump_json()] for site, settings in sites.items()}
+
+
+def inspect_job(job: Job, sites: Mapping[str, Settings]) -> Findings:
+    add_code_folder(job.code)
+    create_strategy(job.settings.federation, [], {})
+    sources = open_sources(sites)
+    survey = known_survey(job.settings.data) or agree([source.survey() for source in sources.values()])
+    model = build_model(job.settings.model, survey.outputs, job.settings.seed, initial=True).eval()
+    objective, cpu = Objective(job.settings.model), torch.device("cpu")
+    counts, noted = {}, defaultdict(list)
+    for index, (site, source) in enumerate(sources.items()):
+        data, train = source.site_data(survey, index, len(sources)), sites[site].train
+        with torch.no_grad():
+            objective.score(model, next(data.train.batches([Request(torch.arange(min(2, len(data.train))))], cpu)))
+        counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
+        notes = source.notes()
+        if train.device == "cpu" or not torch.cuda.is_available():
+            if (precision := runnable_precision(train.precision, cpu)) != train.precision:
+                notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")
+        for note in notes:
+            noted[note].append(site)
+    classified = any(site.train_classes for site in counts.values())
+    sizes = Counter[bool]()
+    for parameter in model.parameters():
+        sizes[parameter.requires_grad] += parameter.numel()
+    return Findings(
+        classes=(survey.classes or [str(label) for label in range(survey.outputs)]) if classified else [],
+        sites=counts,
+        trainable=sizes[True],
+        frozen=sizes[False],
+        notes=[note if len(where) == len(sites) else f"{', '.join(where)}: {note}" for note, where in noted.items()],
+    )
+
+
+def _by_class(samples: Samples) -> Counter[int]:
+    labels = samples.class_labels()
+    return Counter([] if labels is None else labels.tolist())

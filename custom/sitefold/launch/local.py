@@ -1,0 +1,94 @@
+"""`sitefold train`: one site alone, with ranks of its own or those of the user's launcher."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sitefold.errors import InputError, RunError
+from sitefold.launch.claim import PathLike, choose_folder, claimed
+from sitefold.launch.display import open_display, print_plainly
+from sitefold.launch.preflight import plan_sites
+from sitefold.runs.folder import RunFolder, read_lines
+from sitefold.runs.following import POLL_SECONDS, new_events
+from sitefold.runs.request import RunRequest
+from sitefold.runs.result import Result
+from sitefold.settings.job import LOCAL_SITE, Job
+from sitefold.settings.reading import as_table
+from sitefold.site.devices import Placement
+from sitefold.site.group import LOG_NAME, RankGroup
+from sitefold.site.spec import SPEC_VARIABLE, SiteSpec
+
+
+def under_launcher() -> bool:
+    return {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
+
+
+def train(job: Job, out: PathLike | None, resume: bool) -> Result | None:
+    """The result, except on a launcher's further ranks."""
+    job = job.alone()
+    settings, placement = plan_sites(job, [LOCAL_SITE])[LOCAL_SITE]
+    spec = SiteSpec(
+        role="local", site=LOCAL_SITE, table=as_table(settings), app=job.app, folder=Path(), job_name=job.name
+    )
+    if under_launcher() and int(os.environ["RANK"]):
+        _be_a_rank(spec)
+        return None
+    folder = choose_folder(job, out, resume)
+    if resume and list(folder.read_resumable()["sites"]) not in ([], [LOCAL_SITE]):
+        raise InputError(f"{folder.path} holds a federated run. Resume it with `sitefold run`.")
+    with claimed(folder, Job(job.name, job.app, settings), RunRequest(resume=resume)) as request:
+        spec.folder, spec.run_folder, spec.run_id, spec.resume = (
+            folder.site(LOCAL_SITE),
+            folder.path,
+            request.id,
+            resume,
+        )
+        spec.folder.mkdir(parents=True, exist_ok=True)
+        if under_launcher():
+            _be_a_rank(spec)
+        else:
+            _start_ranks(spec, placement, folder)
+        if folder.read_result()["status"] != "completed":
+            raise RunError("The script ended before the run did. It must loop over session.rounds().")
+    return Result.load(folder.path)
+
+
+def _start_ranks(spec: SiteSpec, placement: Placement, folder: RunFolder) -> None:
+    events = new_events(folder, read_lines(folder.events)[1])
+    with open_display(quiet=False) as display, RankGroup(spec, placement, spec.folder / LOG_NAME) as ranks:
+        while True:
+            finished, failure = ranks.finished, ranks.failure()
+            for event in next(events):
+                display(event)
+            if failure:
+                raise (InputError if failure.kind == "input" else RunError)(failure.detail.rstrip())
+            if finished:
+                return
+            time.sleep(POLL_SECONDS)
+
+
+def _be_a_rank(spec: SiteSpec) -> None:
+    import torch
+
+    from sitefold.site.worker import Connection, run_rank, start_logging
+
+    if spec.settings.train.threads:
+        torch.set_num_threads(spec.settings.train.threads)
+    Connection.listener = print_plainly
+    start_logging(spec.site)
+    with _told_to_scripts(spec):
+        run_rank(spec)
+    sys.stdout.flush()
+
+
+@contextmanager
+def _told_to_scripts(spec: SiteSpec) -> Iterator[None]:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="sitefold-", suffix=".json") as file:
+        file.write(spec.model_dump_json())
+        file.flush()
+        os.environ[SPEC_VARIABLE] = file.name
+        yield

@@ -1,0 +1,26 @@
+"""What can be found wrong with a job at once, before any process starts. Nothing here imports torch."""
+
+from collections.abc import Sequence
+
+from sitefold.data.catalog import preflight
+from sitefold.runs.curves import check_wandb
+from sitefold.settings.checks import check_site_count
+from sitefold.settings.job import Job
+from sitefold.settings.schema import PrivateFile, Settings
+from sitefold.site.devices import Placement, place, usable_cores, visible_gpus
+
+
+def plan_sites(
+    job: Job, sites: Sequence[str], private: PrivateFile | None = None, whole_federation: bool = True
+) -> dict[str, tuple[Settings, Placement]]:
+    """Each site's settings and devices, for sites that share this machine."""
+    if whole_federation:
+        check_site_count(job.settings, len(sites))
+        check_wandb(job.settings.wandb.project)
+    gpus, plans = visible_gpus(), {}
+    for slot, site in enumerate(sites):
+        settings = job.site_settings(site, private)
+        if not settings.train.script:
+            preflight(settings.data)
+        plans[site] = settings, place(settings.train, gpus, usable_cores(), slot, len(sites))
+    return plans

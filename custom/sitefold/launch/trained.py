@@ -1,0 +1,70 @@
+"""A run's saved model, rebuilt from the run's own settings and code."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sitefold.data.catalog import Survey
+from sitefold.data.source import prepare_files
+from sitefold.engines.precision import autocasting, runnable_precision
+from sitefold.errors import InputError
+from sitefold.evaluate import evaluate
+from sitefold.launch.inspection import open_sources
+from sitefold.messages import Score
+from sitefold.ranks import Ranks
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.tensor_files import load_tensors
+from sitefold.settings.job import LOCAL_SITE, open_job
+from sitefold.usercode import add_code_folder
+from sitefold.workloads.objective import Objective
+from sitefold.workloads.workload import build_model
+
+
+class TrainedModel:
+    def __init__(self, run: Path, best: bool, overrides: Mapping[str, Any]) -> None:
+        folder = RunFolder(run)
+        result = folder.read_result()
+        self.file = folder.best if best else folder.model
+        if not self.file.exists():
+            cure = "Finish it with --resume" + (", or give --best" if folder.best.exists() else "")
+            raise InputError(f"{run} has no {self.file.name}: the run is {result['status']}. {cure}.")
+        job = open_job(folder.job, overrides)
+        if job.settings.train.script:
+            raise InputError(f"This run's model is built by its own script. Load {self.file} there.")
+        add_code_folder(job.code)
+        weights, notes = load_tensors(self.file)
+        self.round, self.survey = notes["round"], Survey(notes["classes"], notes["outputs"])
+        other_data = any(key.startswith("data.") for key in overrides)
+        self._sites = {site: job.site_settings(site) for site in ([LOCAL_SITE] if other_data else result["sites"])}
+        self._settings = settings = next(iter(self._sites.values()))
+        on_gpu = settings.train.device != "cpu" and torch.cuda.is_available()
+        self._device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        self._model = build_model(settings.model, self.survey.outputs, settings.seed, initial=False)
+        self._model.load_state_dict(weights)
+        self._model.to(self._device).eval()
+        self._forward = autocasting(
+            self._model, runnable_precision(settings.train.precision, self._device), self._device
+        )
+        self._objective = Objective(settings.model)
+        self._batch_size = settings.train.site_batch_size(1)
+
+    def scores(self) -> dict[str, Score]:
+        """On each site's test data, as far as the job's settings say where that is."""
+        scores, ranks = {}, Ranks(device=self._device)
+        for index, (site, source) in enumerate(open_sources(self._sites).items()):
+            test = source.site_data(self.survey, index, len(self._sites)).test
+            scores[site] = evaluate(self._model, self._forward, self._objective, test, ranks, self._batch_size).score
+        return scores
+
+    @torch.no_grad()
+    def predict(self, files: list[Path]) -> list[dict[str, float]]:
+        """For each file, each class's probability, the likeliest first."""
+        predictions = []
+        for start in range(0, len(files), self._batch_size):
+            inputs = prepare_files(self._settings.data, files[start : start + self._batch_size]).to(self._device)
+            for row in self._objective.outputs(self._forward, (inputs,)).softmax(1).tolist():
+                named = zip(self.survey.classes or map(str, range(len(row))), row, strict=False)
+                predictions.append(dict(sorted(named, key=lambda pair: -pair[1])))
+        return predictions

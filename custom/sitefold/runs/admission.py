@@ -1,0 +1,23 @@
+"""Whether a run may write to a folder. The command asks before it starts anything, and the server asks again."""
+
+from sitefold.errors import InputError
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.request import RunRequest
+from sitefold.settings.checks import check_resumable
+from sitefold.settings.job import Job
+
+
+def admit(folder: RunFolder, job: Job, request: RunRequest) -> str:
+    """Mark the folder as running, and return the run's id. A refusal changes nothing. Hold the server's lock."""
+    if not request.resume:
+        if folder.stored_id() != request.id:
+            folder.check_unused()
+        folder.begin(request.id, job.name)
+        return request.id
+    earlier = folder.read_resumable()
+    if "fingerprint" in earlier:
+        check_resumable(earlier["fingerprint"], job.settings, earlier["rounds_completed"])
+    if earlier["sites"] and (strangers := [site for site in request.sites or () if site not in earlier["sites"]]):
+        raise InputError(f"Cannot resume with the new site {strangers[0]}: the run has {', '.join(earlier['sites'])}.")
+    folder.begin(earlier["id"], job.name)
+    return str(earlier["id"])
