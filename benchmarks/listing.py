@@ -1,4 +1,4 @@
-"""Time and peak memory of listing a folder of images and checking it for changes, by the number of files.
+"""CPU time and peak memory of listing a folder of images and checking it for changes, by the number of files.
 
 python benchmarks/listing.py
 
@@ -21,7 +21,7 @@ def make_files(root: Path, count: int) -> None:
     rows = ["file,label"]
     for number in range(count):
         label = f"class_{number % CLASSES}"
-        file = root / label / f"image_{number:08}.jpg"
+        file = root / label / f"image_{number // CLASSES:08}.jpg"
         if number < CLASSES:
             file.parent.mkdir()
         file.touch()
@@ -34,17 +34,17 @@ def megabytes(field: str) -> float:
 
 
 def measure(root: Path, labels: str) -> tuple[float, float]:
-    """Seconds, and peak megabytes above the imports. It needs a fresh process, on Linux."""
+    """CPU seconds, and peak megabytes above the imports. It needs a fresh process, on Linux."""
     from sitefold.data.cache import stamp_files
     from sitefold.data.folder import list_folder
     from sitefold.data.splits import choose
     from sitefold.settings.schema import Data
 
-    idle, start = megabytes("VmRSS"), time.perf_counter()
+    idle, start = megabytes("VmRSS"), time.process_time()
     listing = list_folder(root, labels)
     choose(listing.labels, listing.is_test, Data(name="folder"), seed=0)
     stamp_files(root, listing.files)
-    return time.perf_counter() - start, megabytes("VmHWM") - idle
+    return time.process_time() - start, megabytes("VmHWM") - idle
 
 
 def main() -> None:
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--files", type=int, nargs="+", default=[50_000, 500_000])
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    print(f"Medians of {arguments.runs} runs\n{'Files':>8}  {'Labels':8} {'Seconds':>8} {'Peak MB':>8}")
+    print(f"Medians of {arguments.runs} runs\n{'Files':>8}  {'Labels':8} {'CPU s':>8} {'Peak MB':>8}")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for count in arguments.files:
             with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,10 @@
+import time
+
 import pytest
 
 from data_support import contents, folder_data, whole, write_images
+from sitefold.data.label_table import FileIndex, read_label_table
+from sitefold.data.walking import Tree
 from sitefold.errors import InputError
 
 FILES = ["images/a.png", "images/é b.PNG", "images/c.jpg", "images/d.png"]
@@ -26,6 +30,7 @@ def labelled(root, text, encoding="utf-8", files=FILES, **settings):
         PLAIN.partition("\n")[2],
         PLAIN.replace("images/", "C:\\Users\\me\\pets\\Images\\").replace(".png", ".PNG"),
         PLAIN.replace("images/", "").replace("é b", "e\u0301 b") + "a.png,Cat\n",
+        "id,breed,Remarks\na,cat,blurred\né b,élan,\nc,cat,\nd,élan,\n",
         "id,breed\na,cat\né b,élan\nc,cat\nd,élan\n",
         ',Class,who,Datei\n0,cat,"Li, J",a.png\n1,élan,Bo,é b.PNG\n2,cat,,c.jpg\n3,élan,Bo,./images/d.png\n',
     ],
@@ -96,3 +101,36 @@ def test_two_tables_need_a_choice(tmp_path):
     (tmp_path / "old.csv").write_text(PLAIN)
     with pytest.raises(InputError, match=r"several tables of labels \(labels\.csv, old\.csv\)"):
         labelled(tmp_path, PLAIN)
+
+
+def test_a_whole_number_is_one_class_however_it_was_written(tmp_path):
+    files = [f"{name}.png" for name in ("a", "b", "c", "d", "e", "1", "1.0")]
+    text = "id;grade\na;1\nb;1.0\nc;1,00\nd;1.000000000000000000e+00\ne;1.5\n1;1.000\n1.0;10\n"
+    assert list(map(labelled(tmp_path, text, files=files).get, range(1, 8))) == [*"1111", "1.5", "1.000", "10"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "files"),
+    [
+        ("a.png", ["a.png"]),
+        ("A", ["a.png"]),
+        ("x/a", ["x/a.jpg", "x/a.png"]),
+        ("X\\A.JPG", ["x/a.jpg"]),
+        ("D:\\old\\y\\x\\a.png", ["y/x/a.png"]),
+        ("D:\\old\\x\\a.png", ["x/a.png"]),
+        ("ab.png", ["y/ab.png"]),
+        ("z/ab.png", []),
+        ("a.gif", []),
+        ("./", []),
+    ],
+)
+def test_a_cell_means_the_file_that_shares_most_of_its_path(cell, files):
+    assert FileIndex(Tree({(): ["a.png", "x/a.png", "x/a.jpg", "y/x/a.png", "y/ab.png"]})).matches(cell) == files
+
+
+def test_many_folders_that_each_hold_the_same_file_name_are_read_quickly(tmp_path):
+    files = [f"patient-{number:05}/scan.png" for number in range(10_000)]
+    (tmp_path / "labels.csv").write_text("".join(f"{file},well\n" for file in files))
+    start = time.process_time()
+    assert read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): files}))) == {("train", "well"): files}
+    assert time.process_time() - start < 10  # comparing each row with each file takes minutes

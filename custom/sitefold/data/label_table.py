@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pathlib import Path
 from charset_normalizer import from_bytes
 
 from sitefold.data.listing import PARTS, Groups
-from sitefold.data.names import name_key, some_of
+from sitefold.data.names import folded, name_key, some_of
 from sitefold.data.walking import IMAGE_ENDINGS, Tree
 from sitefold.errors import InputError
 
@@ -20,6 +21,8 @@ _DELIMITERS = ",;\t|"
 _ROWS_TO_JUDGE_BY = 200
 _LABEL_HEADINGS = (("label", "labels"), ("class", "classname"), ("category", "target"))  # the first found wins
 _PART_HEADINGS = ("split", "set", "subset")
+_REMARK_HEADINGS = ("note", "notes", "comment", "comments", "remark", "remarks")
+_LAST_CHARACTER = "\U0010ffff"
 _NO_VALUE = ("", "#n/a", "n/a", "nan", "null", "#ref!", "#value!", "#name?")
 
 Row = tuple[int, list[str]]  # the line number and the cells
@@ -33,25 +36,35 @@ class FileIndex:
     """Finds the image that a cell means, whatever its slashes, case, Unicode form or leading folders."""
 
     def __init__(self, tree: Tree) -> None:
-        self._by_name: dict[str, list[str]] = {}
-        for images in tree.images.values():
-            for file in images:
-                self._by_name.setdefault(name_key(file.rpartition("/")[2].rpartition(".")[0]), []).append(file)
+        # Sorted by the path read backwards, so a search stays quick where every folder has its own image.png.
+        entries = sorted((_backwards(_path_parts(file)), file) for images in tree.images.values() for file in images)
+        self._keys, self._files = [key for key, _ in entries], [file for _, file in entries]
 
     def matches(self, cell: str) -> list[str]:
         """The files whose path ends as the cell does, or the other way round. The extension may be left out."""
         path = cell.replace("\\", "/")
-        wanted = [part for part in name_key(path).split("/") if part not in ("", ".", "..")]
-        if not wanted:
-            return []
-        has_ending = wanted[-1].endswith(IMAGE_ENDINGS)
-        found: dict[tuple[bool, bool, int], list[str]] = {}
-        for file in self._by_name.get(wanted[-1].rpartition(".")[0] if has_ending else wanted[-1], []):
-            parts = name_key(file if has_ending else file.rpartition(".")[0]).split("/")
-            shared = min(len(parts), len(wanted))
-            if parts[-shared:] == wanted[-shared:]:
-                found.setdefault((file == path, parts == wanted, shared), []).append(file)
-        return found[max(found)] if found else []
+        wanted = _path_parts(path)
+        ending = wanted[-1][wanted[-1].rfind(".") :] if wanted and wanted[-1].endswith(IMAGE_ENDINGS) else ""
+        for start in range(len(wanted)):
+            key = _backwards(wanted[start:])
+            first = bisect_left(self._keys, key)
+            end = bisect_right(self._keys, key if start else key + _LAST_CHARACTER, first)
+            found = [place for place in range(first, end) if self._files[place].lower().endswith(ending)]
+            if found:
+                files = [self._files[place] for place in found]
+                whole = [self._files[place] for place in found if self._keys[place] == key]
+                return [path] if path in files else whole or files
+        return []
+
+
+def _path_parts(path: str) -> list[str]:
+    return [part for part in folded(path).split("/") if part not in ("", ".", "..")]
+
+
+def _backwards(parts: list[str]) -> str:
+    """`scans/a.png` as `a/scans/`."""
+    *folders, name = parts
+    return "/".join([name.rpartition(".")[0] if name.endswith(IMAGE_ENDINGS) else name, *reversed(folders), ""])
 
 
 @dataclass(frozen=True)
@@ -166,7 +179,7 @@ def _find_columns(
                 return header, _Columns(file, labels[0], next(iter(headed(header, _PART_HEADINGS)), None))
     header = above[-1] if above else []
     part = next(iter(headed(header, _PART_HEADINGS)), None)
-    others = [column for column in filled if column != part]
+    others = [column for column in filled if column not in (part, *headed(header, _REMARK_HEADINGS))]
     if len(others) > 1:  # an export's row numbers have no heading
         others = [column for column in others if _cell(header, column)] or others
     if len(others) != 1:

@@ -1,10 +1,22 @@
 """When two spellings are one name, and how names are shown in messages."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+# As pandas, spreadsheets and numpy.savetxt write a whole number. Not 1.000, which may be a thousand.
+_NUMBER_AS_FLOAT = re.compile(r"-?\d{1,15}[.,]00?|-?\d([.,]\d+)?e\+0\d")
+
 
 def name_key(name: str) -> str:
+    """Equal for the spellings of one class: as `folded`, and 1.0 is 1."""
+    key = folded(name)
+    if _NUMBER_AS_FLOAT.fullmatch(key) and (number := float(key.replace(",", "."))).is_integer():
+        return str(int(number))
+    return key
+
+
+def folded(name: str) -> str:
     """Equal for names that differ only in case, outer spaces or Unicode form."""
     if name.isascii():
         return name.strip().lower()
