@@ -51,10 +51,10 @@ def allow_fp16_on_cpu():
 
 
 def main(folder):
-    import engine_checks
     import torch
     import torch.distributed as dist
 
+    import engine_checks
     from sitefold.ranks import Ranks
 
     plan = json.loads((folder / "plan.json").read_text())

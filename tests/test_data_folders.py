@@ -1,7 +1,11 @@
 import multiprocessing
 import os
+import signal
+import subprocess
+import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,13 +149,14 @@ def decoded(monkeypatch):
 
 def test_the_cache_decodes_once_and_notices_every_change(root, decoded):
     write_images(root, ["train/a/1.png", "train/a/2.png", "train/b/3.png", "test/a/4.png"])
+    os.truncate(edited := root / "train/a/2.png", 200)  # padded, so that the edit below can keep the size
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(contents, [root] * 4)) == [({1: "a", 2: "a", 3: "b"}, {4: "a"})] * 4
     assert decoded == ["1.png", "2.png", "3.png", "4.png"]
-    status = (edited := root / "train/a/2.png").stat()
+    status = edited.stat()
     write_image(edited, 3)
+    os.truncate(edited, 200)
     os.utime(edited, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert edited.stat().st_size == status.st_size
     (root / "train/b/3.png").unlink()
     write_image(root / "train/a/0.png", 9)
     assert contents(root) == ({9: "a", 1: "a", 3: "a"}, {4: "a"})
@@ -172,6 +177,21 @@ def test_an_interrupted_or_damaged_cache_is_rebuilt(root, monkeypatch):
     (file,) = root.parent.glob("cache/images/*.safetensors")
     file.write_bytes(file.read_bytes()[:-10])
     assert contents(root) == ({1: "a"}, {2: "a"})
+
+
+def test_a_process_killed_while_it_writes_the_cache_blocks_nobody(root):
+    write_images(root, ["train/a/1.png", "test/a/2.png"])
+    program = (
+        "import os, signal, sys, data_support\n"
+        "os.fsync = lambda file: signal.raise_signal(signal.SIGKILL)\n"
+        "data_support.contents(sys.argv[1])"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", program, root], cwd=Path(__file__).parent).returncode == -signal.SIGKILL
+    )
+    assert list(root.parent.glob("cache/images/.*.partial"))
+    assert contents(root) == ({1: "a"}, {2: "a"})
+    assert not list(root.parent.glob("cache/images/.*.partial"))
 
 
 def test_a_cache_that_cannot_be_written_names_its_variable(root):

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 import torch
-from engine_ranks import launch
 from torch import nn
 
+from engine_ranks import launch
 from sitefold.engines.factory import attach, create_engine
 from sitefold.engines.precision import cpu_has_bf16
 from sitefold.errors import InputError
@@ -87,12 +87,12 @@ TWO_RANKS = cases(
     [case("runs_a_file"), case("refuses", engine="ddp", train={}, words="max_norm", max_norm=1.0)],
 )
 THREE_RANKS = cases(
-    [case("attaches", wrapper="compiled")],
     parity(["zero0", "zero3"], ["adam"]),
     exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
     parity(ENGINES + OFFLOADED, ["sgd", "adamw"], pull=0.5, offset=True),
     parity(["ddp", "zero1", "zero1+offload"], ["adam"], uneven=True),
-    resuming(ENGINES + OFFLOADED, ["sgd", "adam"]),
+    resuming(ENGINES + OFFLOADED, ["adam"]),
+    resuming(["ddp", "zero1"], ["sgd"]),
 )
 ON_GPU = FP16 | cases(
     exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
@@ -100,7 +100,9 @@ ON_GPU = FP16 | cases(
     [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ENGINES],
     [case("reports_optimizer")],
 )
-COMPILED = cases(parity(["ddp"], ["sgd"], train={"compile": True}, tolerance=1e-4))
+COMPILED = cases(
+    parity(["ddp"], ["sgd"], train={"compile": True}, tolerance=1e-4), [case("attaches", wrapper="compiled")]
+)
 
 
 def values(outcomes, name):

@@ -106,7 +106,7 @@ def test_the_page_shows_every_part_of_a_run(tmp_path):
         "1,000 test samples, from every site",
         "2 of 2 sites do better",
         "cat predicted as cat",
-        "site-1 holds dog",
+        "site-2 holds dog: 1,250",
         "train 15 s",
         "Sent by sites 2.5 MB",
         "site-2 crashed 2–3",

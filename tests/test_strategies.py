@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load, save
 
+from data_support import read, whole
 from sitefold.errors import BadUpdate, InputError
-from sitefold.settings.schema import Federation
+from sitefold.settings.schema import Data, Federation
 from sitefold.strategies import median
 from sitefold.strategies.factory import create_strategy
 from sitefold.strategies.scaffold import SiteControl
@@ -292,3 +293,28 @@ def test_a_bad_update_is_refused_with_its_cause(change, cause):
     check_tensors(good, like)
     with pytest.raises(BadUpdate, match=cause):
         check_tensors({key: tensor for key, tensor in (good | change).items() if tensor is not None}, like)
+
+
+def digits_accuracy(garbage, **settings):
+    """Of a linear model after 20 rounds over five sites. The last site may send finite garbage."""
+    site = whole(Data(name="digits"))
+    train, test = read(site.train), read(site.test)
+    strategy, weights, rng = make(**settings), {"w": torch.zeros(64, 10)}, torch.Generator().manual_seed(0)
+    for _ in range(20):
+        updates = []
+        for index in range(5):
+            pixels, labels, w = train.inputs[0][index::5].flatten(1), train.labels[index::5], weights["w"]
+            for _ in range(10):
+                w = w - 0.3 * pixels.T @ ((pixels @ w).softmax(1) - torch.eye(10)[labels]) / len(labels)
+            delta = 100 * torch.randn(64, 10, generator=rng) if garbage and index == 4 else w - weights["w"]
+            updates.append(Update(f"site-{index}", len(labels), {"w": delta}))
+        weights = play(strategy, weights, updates)
+    return ((test.inputs[0].flatten(1) @ weights["w"]).argmax(1) == test.labels).float().mean()
+
+
+def test_the_median_and_the_cap_withstand_the_garbage_that_ruins_fedavg():
+    clean = digits_accuracy(garbage=False)
+    assert clean > 0.9
+    assert digits_accuracy(garbage=True) < 0.5
+    assert digits_accuracy(garbage=True, strategy="median") > clean - 0.03
+    assert digits_accuracy(garbage=True, max_update_norm=0.5) > clean - 0.03

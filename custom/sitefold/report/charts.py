@@ -81,7 +81,7 @@ class Chart:
         return self.values.place(value, self.BOTTOM, self.TOP)
 
     def path(self, series: Series) -> str:
-        """A line that breaks at each round with no value. A lone point is a stroke of no length, which shows as a dot."""
+        """A line that breaks at each round with no value. A lone point is a stroke of no length: a dot."""
         return "".join(
             f"L{self.x(number)},{self.y(value)}"
             if number - 1 in series.values

@@ -28,7 +28,7 @@ def comparison_table(result: Record) -> Table:
         values = [dig(comparison, model, site, metric) for site in sites]
         samples = [dig(comparison, model, site, "samples") or 0 for site in sites]
         # A mean over only some of the sites could not be compared with the other rows.
-        whole = None not in values and sum(samples)
+        whole = None not in values and any(samples)
         mean = sum(value * n for value, n in zip(values, samples, strict=True)) / sum(samples) if whole else None
         rows.append([label, *(formats.metric(metric, value) for value in [*values, mean])])
     return [f"{metric} on the test data of", *sites, "all sites"], rows
