@@ -1,0 +1,70 @@
+"""The reference pages against the code that they describe."""
+
+import re
+import sys
+import tomllib
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from pydantic import BaseModel
+
+from data_support import read
+from sitefold.data.source import open_source
+from sitefold.settings.schema import PrivateFile, Settings
+from sitefold.workloads.objective import Objective
+from sitefold.workloads.workload import build_model
+
+ROOT = Path(__file__).parents[1]
+SETTINGS_PAGE = (ROOT / "docs/settings.md").read_text("utf-8")
+DEFAULTS = dict(Settings()) | dict(PrivateFile())
+TABLES = {f"`[{name}]`": dict(value) for name, value in DEFAULTS.items() if isinstance(value, BaseModel)}
+TABLES["Top level"] = DEFAULTS | {"sites": None}
+
+
+def documented(heading):
+    """The first two columns of the table under a heading."""
+    section = SETTINGS_PAGE.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    return dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section, re.MULTILINE))
+
+
+@pytest.mark.parametrize("heading", TABLES)
+def test_every_key_is_on_the_settings_page_with_its_default(heading):
+    # A default in words, such as "by the data", stands for None.
+    written = {
+        key: tomllib.loads(f"value = {cell.strip('`')}")["value"] if cell.startswith("`") else None
+        for key, cell in documented(heading).items()
+    }
+    assert written == {key: value for key, value in TABLES[heading].items() if not isinstance(value, BaseModel)}
+
+
+def test_every_documented_variable_is_read():
+    source = "".join(file.read_text("utf-8") for file in (ROOT / "custom/sitefold").rglob("*.py"))
+    variables = documented("Environment variables")
+    assert variables
+    assert [name for name in variables if f'"{name}"' not in source] == []
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["settings.md", "data.md", "models.md", "engines.md"])
+def test_the_examples_are_valid_settings(page):
+    assert [Settings.model_validate(tomllib.loads(example)) for example in examples(page, "toml")]
+
+
+def test_the_regression_example_learns(monkeypatch):
+    monkeypatch.setitem(sys.modules, "prices", module := types.ModuleType("prices"))
+    exec(examples("models.md", "python")[0], vars(module))
+    settings = Settings.model_validate(tomllib.loads(examples("models.md", "toml")[0]))
+    source = open_source(settings.data, 0)
+    site = source.site_data(source.survey(), 0, 1)
+    model, objective = build_model(settings.model, source.survey().outputs, 0, True), Objective(settings.model)
+    optimizer, batch = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), read(site.train)
+    for _ in range(100):
+        optimizer.zero_grad()
+        (objective.loss_sum(model, batch) / len(batch)).backward()
+        optimizer.step()
+    assert objective.score(model, read(site.test))[0]["mae"] / len(site.test) < 0.1
