@@ -27,7 +27,7 @@ class Family:
         self._mark = f"SITEFOLD_FAMILY_{uuid.uuid4().hex}"
         self._children: list[subprocess.Popen[bytes]] = []
         self._guard = subprocess.Popen(
-            [sys.executable, "-m", __name__, self._mark, str(self.scratch)],
+            [sys.executable, "-P", "-m", __name__, self._mark, str(self.scratch)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

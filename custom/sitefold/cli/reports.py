@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from sitefold.cli.tables import print_table
+from sitefold.data.names import counted
 from sitefold.errors import InputError
 from sitefold.report import formats, tables
 from sitefold.report.records import read_run
@@ -43,9 +44,8 @@ def print_summary(folder: Path) -> None:
         if facts["engine"] == "deepspeed" and (ranks := facts["optimizer_elements"]):
             counts = "; ".join(", ".join(f"{count:,} {role}" for role, count in rank.items()) for rank in ranks)
             print(f"{site}, fp32 optimizer elements by rank: {counts}")
-    print(
-        f"{result['status'].capitalize()}: {result['rounds_completed']} round(s) in {formats.duration(result.get('seconds'))}"
-    )
+    rounds, time = counted(result["rounds_completed"], "round"), formats.duration(result.get("seconds"))
+    print(f"{result['status'].capitalize()}: {rounds} in {time}")
     if best := result.get("best"):
         print(f"Best model:  {describe_score(best)}, after round {best['round']}")
     if result["status"] == "completed":

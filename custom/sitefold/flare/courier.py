@@ -41,7 +41,7 @@ class Courier:
         self._over = False
 
     def carry(self, exchange: Exchange, fl_ctx: FLContext, abort: Signal) -> None:
-        """Return when every site has answered or is given up, or when too few are left. Raises if the job is aborted."""
+        """Return when every site has answered or is given up, or too few are left. Raises if the job is aborted."""
         tasks = [self._flare_task(exchange, site) for site in exchange.tasks]
         try:
             for site, task in zip(exchange.tasks, tasks, strict=True):

@@ -52,7 +52,7 @@ class Kits:
 
 def provision(folder: Path, sites: Sequence[str], port: int) -> Kits:
     """`nvflare provision`, which unlike `nvflare poc prepare` leaves the user's NVFlare configuration alone."""
-    participants = [
+    participants: list[dict[str, str | int]] = [
         {"name": SERVER, "type": "server", "fed_learn_port": port, "admin_port": port},
         *({"name": site, "type": "client"} for site in sites),
         {"name": _ADMIN, "type": "admin", "role": "project_admin"},

@@ -20,13 +20,13 @@ def simulate(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Even
     offset = read_lines(folder.events)[1]
     with Family() as family:
         # The workspace is scratch: the simulator wipes it, and fails on a path with a space.
-        command = [sys.executable, "-P", "-m", "nvflare.cli", "simulator", stage(job, request, family.scratch)]
-        command += ["-w", family.scratch / "workspace", "-c", ",".join(sites), "-t", str(len(sites))]
+        command = [sys.executable, "-P", "-m", "nvflare.cli", "simulator", str(stage(job, request, family.scratch))]
+        command += ["-w", str(family.scratch / "workspace"), "-c", ",".join(sites), "-t", str(len(sites))]
         simulator = family.start(command, log, {"SITEFOLD_OUT": str(folder.path)})
         yield from follow(
             folder, offset, lambda: None if simulator.poll() is None else ended_early("The simulator", log)
         )
-        # All is saved, and NVFlare's orderly exit takes seconds. Only scripts and further nodes need to hear of the end.
+        # All is saved, and NVFlare's orderly exit takes seconds. Only scripts and further nodes need it.
         if job.outlives_run(sites) and folder.read_result()["status"] == "completed":
             with suppress(subprocess.TimeoutExpired):
                 simulator.wait(EXIT_GRACE + 10)

@@ -58,9 +58,9 @@ def inspect_job(job: Job, sites: Mapping[str, Settings]) -> Findings:
             objective.score(model, next(data.train.batches([Request(torch.arange(min(2, len(data.train))))], cpu)))
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
         notes = source.notes()
-        if train.device == "cpu" or not torch.cuda.is_available():
-            if (precision := runnable_precision(train.precision, cpu)) != train.precision:
-                notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")
+        on_cpu = train.device == "cpu" or not torch.cuda.is_available()
+        if on_cpu and (precision := runnable_precision(train.precision, cpu)) != train.precision:
+            notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")
         for note in notes:
             noted[note].append(site)
     classified = any(site.train_classes for site in counts.values())

@@ -57,7 +57,7 @@ class Federation:
     def task(self, site: str, kind: Any, **fields: Any) -> Task:
         defaults = {"labels": self.run.progress.labels, "timeout": self.settings.federation.round_timeout}
         place = {"site_index": self.sites.index(site), "site_count": len(self.sites)}
-        return Task(kind=kind, run=self.run.id, **place, **defaults | fields)
+        return Task.model_validate({"kind": kind, "run": self.run.id, **place, **defaults, **fields})
 
     def exchange(
         self, tasks: dict[str, Task], tensors: Mapping[str, Weights] | None = None, voters: Sequence[str] = ()
@@ -72,7 +72,7 @@ class Federation:
 
     def _known_labels(self) -> Labels | None:
         survey = None if self.settings.train.script else known_survey(self.settings.data)
-        return self.run.progress.labels or (survey and Labels(**asdict(survey)))
+        return self.run.progress.labels or (Labels(**asdict(survey)) if survey else None)
 
     def _begin(self, hello: Exchange, checkpoint: Checkpoint | None) -> Iterator[Exchange]:
         progress = self.run.progress
@@ -235,7 +235,7 @@ class Federation:
                 record["sites"].setdefault(site, {"joined": False})["global"] = score.means()
             self.run.journal.add_round(record)
             progress.unscored = None
-            if scoring.beats(scores, progress.best and progress.best.scores):
+            if scoring.beats(scores, progress.best.scores if progress.best else None):
                 self._save_model(self.run.folder.best, scores)
                 progress.best = Best(round=progress.round, scores=scores)
         return scores

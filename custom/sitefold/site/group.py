@@ -16,6 +16,7 @@ from sitefold.site.spec import SPEC_VARIABLE, SiteSpec
 
 LOG_NAME = "site.log"
 _RANK_MODULE = "sitefold.site.rank"
+_MALLOC_BYTES = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 128 * 2**20}
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class RankGroup:
             "CUDA_VISIBLE_DEVICES": ",".join(placement.gpus),
             "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),  # as nvidia-smi numbers them
         }
+        # Left alone, glibc returns a step's buffers to the system and faults them in again at the next.
+        env |= {name: os.environ.get(name, str(size)) for name, size in _MALLOC_BYTES.items()}
         train = spec.settings.train
         if train.rendezvous and train.nodes > 1:
             host, _, port = train.rendezvous.rpartition(":")
@@ -58,7 +61,9 @@ class RankGroup:
         if sys.platform == "linux":
             env["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
         self._processes = [
-            self._family.start([sys.executable, "-m", _RANK_MODULE], log, env | {"RANK": rank, "LOCAL_RANK": rank})
+            self._family.start(
+                [sys.executable, "-P", "-m", _RANK_MODULE], log, env | {"RANK": rank, "LOCAL_RANK": rank}
+            )
             for rank in map(str, range(placement.ranks))
         ]
 

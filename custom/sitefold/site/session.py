@@ -38,6 +38,8 @@ class SiteSession(ABC):
         self.extras: Weights = {}  # what the strategy sent along
         self._has_frozen = False
         self._unsent: Reply | None = None
+        self._seconds: dict[str, float] = {}
+        self._began = time.monotonic()
 
     @abstractmethod
     def greet(self, task: Task) -> Reply:
@@ -140,7 +142,9 @@ class SiteSession(ABC):
             pass
         assignment = self.link.receive() if self.link else None
         task = self.ranks.broadcast(assignment and assignment.task)
-        return task and Assignment(task, self.share_tensors(assignment.tensors if assignment else {}))
+        if not isinstance(task, Task):
+            return None
+        return Assignment(task, self.share_tensors(assignment.tensors if assignment else {}))
 
     def share_tensors(self, tensors: Weights) -> Weights:
         """Rank 0's tensors, on every rank, a tensor at a time."""

@@ -71,7 +71,7 @@ class Trainer(SiteSession):
 
     def describe(self, task: Task) -> Reply:
         train = self.settings.train
-        self._facts = {"engine": train.engine, "ranks": self.ranks.count}
+        self._facts: dict[str, str | int] = {"engine": train.engine, "ranks": self.ranks.count}
         self._facts |= {"precision": self.engine.precision, "precision_asked": train.precision}
         labels = self.data.train.class_labels() if self.spec.share.class_counts and task.details else None
         return Reply(
@@ -117,7 +117,8 @@ class Trainer(SiteSession):
     def _take_steps(self, task: Task, steps: range) -> float | None:
         """The mean training loss."""
         train = self.settings.train
-        tag = f"{task.origin} {self._facts} {self.settings.deepspeed.zero_stage} {self.plan.total_steps * (train.schedule != 'constant')}"
+        horizon = self.plan.total_steps if train.schedule != "constant" else None
+        tag = f"{task.origin} {self._facts} {self.settings.deepspeed.zero_stage} {horizon}"
         checkpointing = train.checkpoint_every if not task.alone else None
         first, loss_sum, seen = self._resume_steps(tag) or (steps.start, 0.0, 0)
         stepper = Stepper(

@@ -1,0 +1,43 @@
+"""Job folders and image folders for tests."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from sitefold.runs.job_copy import copy_job
+from sitefold.settings.job import open_job
+
+COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 200)}
+NORMED_MODEL = """
+from torch import nn
+
+def build(num_classes):
+    features = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Dropout(0.2)
+    return nn.Sequential(*features, nn.Linear(288, num_classes))
+"""
+
+
+def write_job(folder, settings=None, base="digits_ddp", code=None):
+    copy_job(open_job(base, settings, data_is_here=False), folder, "test_job")
+    for name, text in (code or {}).items():
+        (folder / "app/custom" / name).write_text(text)
+    return folder
+
+
+def write_saboteur_job(folder, settings):
+    write_job(folder, settings | {"model.loss": "saboteur:loss"})
+    shutil.copy(Path(__file__).with_name("saboteur.py"), folder / "app/custom")
+    return folder
+
+
+def write_images(folder, classes, count=10):
+    """`classes` maps a folder's name to the colour that its noisy pictures have."""
+    rng = np.random.default_rng(len(str(folder)))
+    for name, colour in classes.items():
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            pixels = np.clip(COLOURS[colour] + rng.integers(-30, 30, (12, 12, 3)), 0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"patient-{number}.png")
+    return folder

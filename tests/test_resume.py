@@ -1,0 +1,115 @@
+"""Resuming, in memory. tests/test_faults.py does it to real processes."""
+
+import json
+import resource
+
+import pytest
+
+import sitefold
+from commands import assert_same_bits, events, metrics, result
+from in_memory import federate
+
+STATEFUL = {
+    "cosine and kept momentum": {"train.schedule": "cosine", "train.keep_optimizer": True, "data.augment": True},
+    "fedprox": {"federation.strategy": "fedprox"},
+    "scaffold": {"federation.strategy": "scaffold", "federation.sites": 3, "federation.sites_per_round": 2},
+    "fedopt": {"federation.strategy": "fedopt", "federation.server_optimizer": "yogi"},
+    "capped median": {"federation.strategy": "median", "federation.max_update_norm": 0.1},
+    "int8": {"federation.compression": "int8"},
+    "topk": {"federation.compression": "topk"},
+}
+
+
+def stop_in(number, site="site-2"):
+    """After the other sites have trained, and saved their state, for a round that will never count."""
+
+    def stop(name, task, reply):
+        if (name, task.round) == (site, number):
+            raise KeyboardInterrupt
+
+    return stop
+
+
+def scores(run):
+    return [(record["round"], record["global"]) for record in metrics(run)]
+
+
+@pytest.mark.parametrize("settings", STATEFUL.values(), ids=STATEFUL)
+def test_a_resumed_run_has_the_bits_and_metrics_of_an_unbroken_one(tmp_path, settings):
+    settings = settings | {"federation.rounds": 4, "federation.min_sites": 1}
+
+    def absent(site, task):
+        return (site, task.round) == ("site-1", 2)
+
+    unbroken, broken = federate(tmp_path / "unbroken", settings, absent=absent), tmp_path / "broken"
+    for number in (1, 3):
+        with pytest.raises(KeyboardInterrupt):
+            federate(broken, settings, resume=number > 1, tamper=stop_in(number), absent=absent)
+        assert result(broken)["status"] == "interrupted"
+    federate(broken, settings, resume=True, absent=absent)
+    assert_same_bits(broken, unbroken)
+    assert scores(broken) == scores(unbroken)
+    assert result(broken)["best"] == result(unbroken)["best"]
+
+
+def test_a_finished_run_takes_more_rounds(tmp_path):
+    settings = STATEFUL["topk"]
+    federate(tmp_path / "run", settings | {"federation.rounds": 2})
+    federate(tmp_path / "run", settings, resume=True)
+    assert_same_bits(tmp_path / "run", federate(tmp_path / "unbroken", settings))
+    assert scores(tmp_path / "run") == scores(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped bit"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
+    settings, run = STATEFUL["int8"] | {"federation.rounds": 5}, tmp_path / "run"
+    with pytest.raises(KeyboardInterrupt):
+        federate(run, settings, tamper=stop_in(4))
+    newest = run / "checkpoints/round-000003.safetensors"
+    content = newest.read_bytes()
+    newest.write_bytes(content[:-100] if damage == "truncated" else content[:-1] + bytes([content[-1] ^ 1]))
+    federate(run, settings, resume=True)
+    assert any(newest.name in note["text"] and "damaged" in note["text"] for note in events(run, "note"))
+    assert_same_bits(run, federate(tmp_path / "unbroken", settings))
+    assert scores(run) == scores(tmp_path / "unbroken")
+
+
+def test_a_disk_with_no_room_for_a_checkpoint_keeps_the_last_one(tmp_path):
+    run, limits = tmp_path / "run", resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def take_the_room(site, task, reply):
+        if (site, task.round) == ("site-2", 3):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+
+    try:
+        with pytest.raises(sitefold.RunError, match=r"Cannot write .*safetensors.*is kept"):
+            federate(run, tamper=take_the_room)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (result(run)["status"], result(run)["rounds_completed"]) == ("failed", 2)
+    assert_same_bits(federate(run, resume=True), federate(tmp_path / "unbroken"))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"train.lr": 0.5}, "train.lr"),
+        ({"federation.strategy": "fedopt"}, "federation.strategy"),
+        ({"sites.site-2.data.limit": 100}, "sites.site-2.data.limit"),
+        ({"federation.rounds": 2}, "federation.rounds is 2, but 3"),
+        ({"federation.sites": 3}, "new site site-3"),
+    ],
+)
+def test_a_change_that_would_corrupt_the_run_is_refused_by_name(tmp_path, change, named):
+    before = (federate(tmp_path) / "result.json").read_bytes()
+    with pytest.raises(sitefold.InputError, match=named):
+        federate(tmp_path, change, resume=True)
+    assert (tmp_path / "result.json").read_bytes() == before
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    stored = federate(tmp_path) / "result.json"
+    stored.write_text(json.dumps(result(tmp_path) | {"format": 2}))
+    with pytest.raises(sitefold.InputError, match=r"format 2.*Upgrade"):
+        federate(tmp_path, resume=True)

@@ -1,0 +1,65 @@
+"""Which samples each rank gets, how devices are shared out, and how tensors cross the wire."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from nvflare.app_common.np.np_downloader import ArrayDownloadable
+
+from sitefold.errors import InputError
+from sitefold.flare.wire import ReceivedTensors, from_slices, serialised_size, to_slices
+from sitefold.settings.schema import Train
+from sitefold.site.devices import place
+from sitefold.site.plan import Plan
+
+
+@given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 5), st.integers(1, 3), st.integers(0, 3))
+def test_an_epoch_gives_each_sample_to_one_rank_once(samples, batch_size, ranks, accumulation, epoch):
+    plan = Plan(Train(batch_size=batch_size, accumulation=accumulation, epochs=1), samples, ranks, 4, seed=0)
+    batches = [batch for batch, _ in plan.batches(plan.steps(epoch + 1))]
+    taken = [part for batch in batches for rank in range(ranks) for part in plan.parts(batch, rank)]
+    assert sorted(torch.cat(taken).tolist()) == list(range(samples))
+    assert len(taken) == len(batches) * ranks * accumulation
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 19))
+def test_any_step_can_be_the_first(samples, batch_size, first):
+    plan = Plan(Train(batch_size=batch_size, steps=20), samples, 1, 1, seed=3)
+    whole, rest = ([(b.tolist(), seed) for b, seed in plan.batches(range(start, 20))] for start in (0, first))
+    assert rest == whole[first:]
+
+
+def test_the_cosine_schedule_is_torchs_over_the_whole_run():
+    plan = Plan(Train(lr=0.1, schedule="cosine", steps=5), 100, 1, rounds=4, seed=0)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+    for step in range(20):
+        assert plan.lr(step) == pytest.approx(schedule.get_last_lr()[0])
+        optimizer.step()
+        schedule.step()
+
+
+def test_sites_on_one_host_share_its_gpus_and_cores():
+    first, second = (place(Train(), list("0123"), 16, slot, 2) for slot in range(2))
+    assert (first.gpus, second.gpus, first.ranks, first.threads) == (["0", "1"], ["2", "3"], 2, 4)
+    crowded = place(Train(ranks=2), ["0"], 2, 1, 3)
+    assert (crowded.gpus, crowded.ranks, crowded.threads) == (["0"], 2, 1)
+    assert place(Train(), [], 8).ranks == 2
+    with pytest.raises(InputError, match="none is visible"):
+        place(Train(device="cuda"), [], 8)
+
+
+def test_large_tensors_cross_the_wire_in_slices():
+    arrays = {"large": np.random.default_rng(0).random((3, 4_000_001), np.float32), "count": np.array(7)}
+    slices, shapes = to_slices(arrays)
+    assert len(slices) > 11  # past nine, so that the order of "10" and "2" matters
+    for rebuilt in (ReceivedTensors(slices, shapes), from_slices(dict(sorted(slices.items())), shapes)):
+        assert all(np.array_equal(rebuilt[key], array) for key, array in arrays.items())
+
+
+def test_the_bytes_counted_are_those_that_nvflare_encodes():
+    arrays = {"conv.weight": np.ones((6, 3, 5, 5), np.float32), "codes": np.ones(100_000, np.int8)}
+    encoder = ArrayDownloadable(arrays, 1)
+    encoded = sum(len(encoder.produce_item(index)) for index in range(len(arrays)))
+    assert serialised_size(arrays, {}) == pytest.approx(encoded, abs=4)
