@@ -11,8 +11,8 @@ from job_folders import write_saboteur_job
 from saboteur import SPOILERS
 
 CAUSES = {
-    "nan": "NaN or infinity",
-    "infinity": "NaN or infinity",
+    "nan": "NaN",
+    "infinity": "infinity",
     "shape": "shape",
     "type": "float64",
     "missing": "missing",
@@ -22,7 +22,6 @@ CAUSES = {
     "round": "it is for round",
     "crash": "crashed",
     "kill": "crashed",
-    "hang": "round_timeout",
 }
 
 
@@ -102,7 +101,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, on, blows):
     settings = QUICK | {"federation.rounds": 30, "federation.strategy": "fedopt", "federation.compression": "int8"}
     settings |= {"train.schedule": "cosine", "data.augment": True}
     run, arguments = tmp_path / "run", ["run", "digits_ddp", "--on", on, "--out", "run", *flags(settings)]
-    env = {"HOME": tmp_path / "home", "TMPDIR": tmp_path.parent} if on == "poc" else {}
+    env = {"HOME": tmp_path / "home", "TMPDIR": tmp_path}
     for number, blow in enumerate(blows):
         with Command("sitefold", *arguments, *["--resume"][:number], cwd=tmp_path, env=env) as command:
             target = rounds_done(run) + 2

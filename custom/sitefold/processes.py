@@ -18,12 +18,26 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+_USERS_TMPDIR = "SITEFOLD_USERS_TMPDIR"
+_LONGEST_PARENT = 50
+
+
+def users_temporary_folder() -> str:
+    return os.environ.get(_USERS_TMPDIR) or tempfile.gettempdir()
+
+
+def _scratch_parent() -> str:
+    """A socket's whole path must fit in 107 bytes, and the simulator splits its paths at spaces."""
+    users = users_temporary_folder()
+    usable = len(os.fsencode(users)) <= _LONGEST_PARENT and " " not in users
+    return tempfile.gettempdir() if usable or _USERS_TMPDIR in os.environ else "/tmp"
+
 
 class Family:
     """Some processes, all their descendants, and a private scratch folder. `close` removes them all."""
 
     def __init__(self) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="sitefold-"))
+        self.scratch = Path(tempfile.mkdtemp(prefix="sitefold-", dir=_scratch_parent()))
         self._mark = f"SITEFOLD_FAMILY_{uuid.uuid4().hex}"
         self._children: list[subprocess.Popen[bytes]] = []
         self._guard = subprocess.Popen(
@@ -33,6 +47,11 @@ class Family:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+
+    @property
+    def own_temporary_files(self) -> dict[str, str]:
+        """Variables that keep a child's temporary files in the scratch folder: a killed child removes none itself."""
+        return {"TMPDIR": str(self.scratch), _USERS_TMPDIR: users_temporary_folder()}
 
     def start(
         self, command: Sequence[str | Path], log: Path | None, env: Mapping[str, str] | None = None

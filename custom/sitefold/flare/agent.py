@@ -70,6 +70,9 @@ class Agent:
             outcome = self._supervisor.perform(task, arrays, stream)
         if not isinstance(outcome, Failure):
             return outcome
+        if outcome.kind == "input" and self._supervisor:
+            self._supervisor.close()
+            self._supervisor = None
         if self._briefing.simulated:
             print(f"{self._briefing.site}: {outcome.detail}", flush=True)
         return record_failure(self._briefing.folder, task, outcome).model_dump(), {}

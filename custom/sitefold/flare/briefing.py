@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from sitefold.settings.job import load_job, read_private_file
 from sitefold.settings.reading import as_table
 from sitefold.settings.schema import Share
+from sitefold.settings.shipped_code import check_no_code_job
 from sitefold.site.devices import Placement, place, usable_cores, visible_gpus
 from sitefold.site.spec import SiteSpec
 
@@ -27,7 +28,10 @@ class Briefing(BaseModel):
 
     def plan(self) -> tuple[SiteSpec, Placement]:
         private = read_private_file(self.private_file) if self.private_file.exists() else None
-        settings = load_job("", self.app, self.bases).site_settings(self.site, private, self.one_host)
+        job = load_job("", self.app, self.bases)
+        if not self.simulated:
+            check_no_code_job(job, self.site)
+        settings = job.site_settings(self.site, private, self.one_host)
         spec = SiteSpec(
             role="federated",
             site=self.site,

@@ -22,6 +22,7 @@ from sitefold.runs.events import Event, describe, describe_score
 from sitefold.runs.folder import RunFolder, read_lines
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job, load_job
+from sitefold.settings.shipped_code import check_no_code_job
 
 if TYPE_CHECKING:
     from sitefold.flare.courier import Courier
@@ -74,6 +75,8 @@ class FederationController(ModelController):
     def _federate(self, party: Party) -> None:
         request = self._request = RunRequest.read(party.app)
         job = load_job(request.name or party.job_name, party.app, party.bases, data_is_here=party.simulated)
+        if not party.simulated:
+            check_no_code_job(job)
         folder = _choose_folder(party, job, request)
         self._first_event = read_lines(folder.events)[1]
         # These import torch, which takes seconds. Here, the sites are starting meanwhile.

@@ -31,7 +31,8 @@ class SiteExecutor(ClientAPIExecutor):
 
     def __init__(self) -> None:
         # This interpreter, not `python3`: the virtual environment may not be activated.
-        command = [sys.executable, "-m", "sitefold.flare.agent"]
+        # -P keeps the working folder, which holds the job's files, off the import path.
+        command = [sys.executable, "-P", "-m", "sitefold.flare.agent"]
         super().__init__(execution_mode="external_process", command=command, heartbeat_timeout=120.0)
         self._agent_started = False
         self._ended = threading.Event()

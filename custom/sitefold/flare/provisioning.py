@@ -47,7 +47,7 @@ class Kits:
             f"org={_ORGANISATION}",
             "config_folder=config",
         ]
-        return family.start(command + [f"uid={party}"] * (party != SERVER), log, env)
+        return family.start(command + [f"uid={party}"] * (party != SERVER), log, {**family.own_temporary_files, **env})
 
 
 def provision(folder: Path, sites: Sequence[str], port: int) -> Kits:

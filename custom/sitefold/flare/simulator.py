@@ -22,7 +22,7 @@ def simulate(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Even
         # The workspace is scratch: the simulator wipes it, and fails on a path with a space.
         command = [sys.executable, "-P", "-m", "nvflare.cli", "simulator", str(stage(job, request, family.scratch))]
         command += ["-w", str(family.scratch / "workspace"), "-c", ",".join(sites), "-t", str(len(sites))]
-        simulator = family.start(command, log, {"SITEFOLD_OUT": str(folder.path)})
+        simulator = family.start(command, log, {"SITEFOLD_OUT": str(folder.path), **family.own_temporary_files})
         yield from follow(
             folder, offset, lambda: None if simulator.poll() is None else ended_early("The simulator", log)
         )

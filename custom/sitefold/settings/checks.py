@@ -28,7 +28,11 @@ def check_combination(settings: Settings, code: Path) -> None:
         "train.script builds its own model, so model.pretrained, model.checkpoint and model.freeze would do "
         "nothing. Do these in the script": train.script and (model.pretrained or model.checkpoint or model.freeze),
         f'train.script = "{train.script}": there is no such file in {code}': train.script
-        and not (code / train.script).is_file(),
+        and (
+            ".." in Path(train.script).parts or Path(train.script).is_absolute() or not (code / train.script).is_file()
+        ),
+        "train.script may be started again between rounds, which loses its optimizer. "
+        "Remove train.keep_optimizer": train.script and train.keep_optimizer,
     }
     for reason, applies in unsound.items():
         if applies:

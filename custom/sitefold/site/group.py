@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from sitefold.messages import ErrorKind
-from sitefold.processes import Family, reserve_port
+from sitefold.processes import Family, reserve_port, users_temporary_folder
 from sitefold.site.devices import Placement
 from sitefold.site.spec import SPEC_VARIABLE, SiteSpec
 
@@ -41,6 +41,8 @@ class RankGroup:
         spec_file.write_text(spec.model_copy(update={"scratch": self.scratch}).model_dump_json(), "utf-8")
         env = {
             SPEC_VARIABLE: str(spec_file),
+            "PYTHONSAFEPATH": "1",  # the working folder holds the job's files, and only custom/ may bring code
+            "TMPDIR": users_temporary_folder(),  # torch.compile's cache should outlast the run
             "OMP_NUM_THREADS": str(placement.threads),
             "MKL_NUM_THREADS": str(placement.threads),
             "CUDA_VISIBLE_DEVICES": ",".join(placement.gpus),
@@ -61,9 +63,7 @@ class RankGroup:
         if sys.platform == "linux":
             env["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
         self._processes = [
-            self._family.start(
-                [sys.executable, "-P", "-m", _RANK_MODULE], log, env | {"RANK": rank, "LOCAL_RANK": rank}
-            )
+            self._family.start([sys.executable, "-m", _RANK_MODULE], log, env | {"RANK": rank, "LOCAL_RANK": rank})
             for rank in map(str, range(placement.ranks))
         ]
 

@@ -66,8 +66,7 @@ class Session:
             return
         site = self._site
         for task in site.training_tasks():
-            if not site.settings.train.keep_optimizer:
-                site.access.reset_optimizer()
+            site.access.reset_optimizer()
             # Else a relaunched script would draw the same order and dropout in every round.
             seed = derive_seed(site.settings.seed, "script", task.site_index, task.round) % 2**32
             for set_seed in (torch.manual_seed, random.seed, np.random.seed):

@@ -39,7 +39,7 @@ def build_timm(name: str, outputs: int, load: bool) -> nn.Module:
     try:
         import timm
     except ModuleNotFoundError:
-        raise InputError(f'model.name = "timm:{name}" needs timm: pip install "sitefold[timm]".') from None
+        raise InputError(f'model.name = "timm:{name}" needs timm: pip install timm.') from None
     if not timm.is_model(name):
         raise InputError(f"model.name: timm has no model {name!r}.{nearest(name, timm.list_models())}")
     tagged = timm.list_pretrained(name.partition(".")[0] + ".*")

@@ -1,0 +1,162 @@
+"""A real deployment, made by `nvflare provision`: three sites with their own folders, engines and secrets."""
+
+import json
+import shutil
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from commands import ROOT, metrics, result, sitefold
+from in_memory import QUICK
+from job_folders import write_images, write_saboteur_job
+from sitefold.flare.admin import Admin
+from sitefold.flare.provisioning import SERVER, Kits, provision
+from sitefold.processes import Family, reserve_port
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deployment")]
+SITES = ["north", "south", "west"]
+
+
+@dataclass
+class Deployment:
+    kits: Kits
+    family: Family
+    folder: Path
+
+    def set_private_file(self, site, table):
+        (self.kits.root / site / "local/sitefold.toml").write_text(tomli_w.dumps(table))
+
+    def all_that_the_server_holds(self):
+        """Its kit, its job store with what sites streamed to it, and its log."""
+        places = [self.kits.root / SERVER, self.folder / "jobs-storage", self.folder / "snapshot-storage"]
+        files = [self.folder / f"{SERVER}.log", *(path for place in places for path in place.rglob("*"))]
+        return b"".join(_unzipped(path) for path in files if path.is_file())
+
+
+def _unzipped(path):
+    if not zipfile.is_zipfile(path):
+        return path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        return b"".join(archive.read(name) for name in archive.namelist())
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deployment")
+    with Family() as family, reserve_port() as port:
+        kits = provision(folder, SITES, port.getsockname()[1])
+        for party in (SERVER, *SITES):
+            local = kits.root / party / "local"
+            file = local / "resources.json"
+            resources = json.loads((file if file.exists() else local / "resources.json.default").read_text())
+            resources["class_allow_list"] += [
+                "sitefold.flare.controller.FederationController",
+                "sitefold.flare.executor.SiteExecutor",
+            ]
+            file.write_text(json.dumps(resources))
+        # This site forbids shipped code.
+        policy = json.loads((kits.root / "west/local/authorization.json.default").read_text())
+        policy["permissions"]["project_admin"] = {
+            "submit_job": "any",
+            "manage_job": "any",
+            "view": "any",
+            "byoc": "none",
+        }
+        (kits.root / "west/local/authorization.json").write_text(json.dumps(policy))
+        for party in (SERVER, *SITES):
+            kits.start(party, family, folder / f"{party}.log", {"SABOTAGE": '{"south": {"2": "crash"}}'})
+        with Admin(kits.admin, 120) as admin:
+            assert len(admin.wait_for_sites(lambda sites: len(sites) == 3, 120)) == 3
+        yield Deployment(kits, family, folder)
+
+
+def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment, tmp_path):
+    classes = {
+        "north": {"red": "red", "blue": "blue"},
+        "south": {"Red": "red", "green": "green"},
+        "west": {"blue": "blue", "green": "green"},
+    }
+    tables = {
+        "north": {"train": {"ranks": 1}, "share": {"class_counts": True, "setup": True}},
+        "south": {
+            "train": {"ranks": 1, "engine": "deepspeed"},
+            "deepspeed": {"zero_stage": 2},
+            "share": {"setup": True},
+        },
+        "west": {"train": {"ranks": 2, "engine": "ddp"}},
+    }
+    for site in SITES:
+        folder = write_images(tmp_path / f"secret-ward-{site}", classes[site])
+        deployment.set_private_file(site, tables[site] | {"data": {"path": str(folder), "skip_unreadable": True}})
+    (tmp_path / "secret-ward-west/blue/patient-torn.png").write_bytes(b"\x89PNG")
+    settings = {"data.name": "folder", "data.image_size": 32, "train.steps": 8, "federation.rounds": 4}
+    assert "SiteExecutor" in sitefold(
+        "export", "cifar10_ddp", "job", "--no-code", cwd=tmp_path, settings=settings | {"data.split": "none"}
+    )
+    assert not (tmp_path / "job/app/custom").exists()
+
+    output = sitefold("run", "job", "--on", deployment.kits.admin, "--out", "run", cwd=tmp_path)
+    stored = result(tmp_path / "run")
+    assert all(f"global model after round {number}" in output for number in range(1, 5))
+    assert [name.lower() for name in stored["classes"]] == ["blue", "green", "red"]
+    assert stored["final"] | {"loss": 0} == {"accuracy": 1, "loss": 0, "samples": 12, "sites": SITES}
+    shown = {name: (site["engine"], site["ranks"], site["class_counts"]) for name, site in stored["sites"].items()}
+    assert shown == {"north": ("ddp", 1, [8, 0, 8]), "south": ("deepspeed", 1, None), "west": (None, None, None)}
+    assert stored["confusion"]["sites"] == ["north"]
+    assert stored["sites"]["west"]["skipped_files"] == 1
+    assert all((tmp_path / "run" / name).exists() for name in ("report.html", "model.safetensors", "tensorboard/west"))
+
+    (log,) = (deployment.kits.root / "west/sitefold").glob("*/site.log")
+    assert "patient-torn" in log.read_text() and "rank 1 of 2" in log.read_text()
+    held = deployment.all_that_the_server_holds()
+    assert b"global model after round" in held
+    assert b"secret-ward" not in held and b"patient-" not in held
+
+
+def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
+    """West refuses the job's code, and south crashes in round 2."""
+    for site in SITES:
+        deployment.set_private_file(site, {"train": {"ranks": 1}})
+    deployment.set_private_file("north", {"data": {"path": "/secret-ward/absent", "name": "folder"}})
+    job = write_saboteur_job(tmp_path / "job", QUICK | {"federation.min_sites": 1, "federation.site_timeout": 20})
+    # The saboteur's source is shipped with the job, so its own words are no evidence of a leak.
+    source = job / "app/custom/saboteur.py"
+    source.write_text(source.read_text().replace("'/scans/patient-0042.png'", "'/scans/pat' + 'ient-0042.png'"))
+    arguments = ["run", job, "--on", deployment.kits.admin, "--out", "run"]
+    output = sitefold(*arguments, cwd=tmp_path, status=1)
+    assert "south: its trainer crashed" in output and "north: its settings or data are wrong" in output
+    assert "west" in output
+    assert (result(tmp_path / "run")["status"], result(tmp_path / "run")["rounds_completed"]) == ("failed", 1)
+    for site, secret in (("north", "secret-ward"), ("south", "patient-0042")):
+        assert (
+            secret
+            in (deployment.kits.root / site / "sitefold" / result(tmp_path / "run")["id"] / "site.log").read_text()
+        )
+        assert secret not in output and secret.encode() not in deployment.all_that_the_server_holds()
+
+    deployment.set_private_file("north", {"train": {"ranks": 1}})
+    sitefold(*arguments, "--resume", cwd=tmp_path)
+    assert [sorted(record["missed"]) for record in metrics(tmp_path / "run")] == [
+        ["north", "west"],
+        ["south", "west"],
+        ["west"],
+    ]
+
+
+def test_a_site_with_an_incompatible_version_is_told_before_it_trains(tmp_path):
+    older = shutil.copytree(
+        ROOT / "custom/sitefold", tmp_path / "older/sitefold", ignore=shutil.ignore_patterns("bundled")
+    )
+    (older / "version.py").write_text('__version__ = "0.0.1"\nPROTOCOL = 0\n')
+    with Family() as family, reserve_port() as port:
+        kits = provision(tmp_path, ["north"], port.getsockname()[1])
+        kits.start(SERVER, family, tmp_path / "server.log", {})
+        kits.start("north", family, tmp_path / "north.log", {"PYTHONPATH": str(older.parent)})
+        Admin(kits.admin, 120).close()
+        output = sitefold("run", "digits_ddp", "--on", kits.admin, cwd=tmp_path, status=1)
+    assert "north: its Sitefold version is incompatible (0.0.1; the server has" in output
+    assert "This site has Sitefold 0.0.1" in (tmp_path / "north.log").read_text()
+    assert not (kits.root / "north/sitefold").exists()
