@@ -72,7 +72,8 @@ class Campaign:
         target, at_one_site, how = FAULTS[fault]
         victims = self.command.processes(target)
         if at_one_site:
-            victims = [p for p in victims if p.info["environ"].get("SITEFOLD_SITE_DIR", "").endswith(site)]
+            (parent,) = [p for p in self.command.processes("client_train") if f"uid={site}" in p.info["cmdline"]]
+            victims = [process for process in victims if process in (parent, *parent.children(recursive=True))]
         if not victims:
             raise RuntimeError(f"Nothing to hit for: {fault}")
         for process in victims:

@@ -42,6 +42,7 @@ def test_a_mistyped_key_names_the_file_the_key_and_the_nearest(tmp_path):
         (["run", "digits_ddp", "--resume", "--out", "nowhere"], "no run to resume"),
         (["train", "digits_ddp", "--resume"], "no run of digits_ddp"),
         (["train", "imagenet_resnet50"], "needs data.path"),
+        (["run", "starter", "--set", "data.path=."], 'set data.name = "folder"'),
         (["report", "."], "result.json"),
         (["export", "starter", "copy", "--no-code"], "my_model.py"),
         (["join", "digits_ddp", "--node", "1"], "train.nodes is 1"),
@@ -133,3 +134,10 @@ def test_a_script_must_lie_in_custom(tmp_path):
     (write_job(tmp_path / "job") / "app/config/train.py").touch()
     with pytest.raises(InputError, match="no such file"):
         open_job(tmp_path / "job", {"train.script": "../config/train.py"}).site_settings("site-1")
+
+
+def test_a_sites_own_folder_is_not_shared_out():
+    private = PrivateFile.model_validate({"data": {"path": "/scans"}})
+    assert open_job("cifar10_ddp", {"data.name": "folder"}).site_settings("north", private).data.split == "none"
+    demo = open_job("digits_ddp").site_settings("north", private).data
+    assert (demo.split, demo.path) == ("iid", None)

@@ -3,15 +3,17 @@
 import json
 import shutil
 import zipfile
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import tomli_w
 
-from commands import ROOT, metrics, result, sitefold
+from commands import ROOT, Command, metrics, result, sitefold
 from in_memory import QUICK
 from job_folders import write_images, write_saboteur_job
+from relay import Relay
 from sitefold.flare.admin import Admin
 from sitefold.flare.provisioning import SERVER, Kits, provision
 from sitefold.processes import Family, reserve_port
@@ -23,7 +25,7 @@ SITES = ["north", "south", "west"]
 @dataclass
 class Deployment:
     kits: Kits
-    family: Family
+    link_of_north: Relay
     folder: Path
 
     def set_private_file(self, site, table):
@@ -46,8 +48,10 @@ def _unzipped(path):
 @pytest.fixture(scope="module")
 def deployment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deployment")
-    with Family() as family, reserve_port() as port:
+    with Family() as family, reserve_port() as port, closing(Relay(port.getsockname()[1])) as relay:
         kits = provision(folder, SITES, port.getsockname()[1])
+        address = kits.root / "north/startup/fed_client.json"
+        address.write_text(address.read_text().replace(f":{port.getsockname()[1]}", f":{relay.port}"))
         for party in (SERVER, *SITES):
             local = kits.root / party / "local"
             file = local / "resources.json"
@@ -70,7 +74,7 @@ def deployment(tmp_path_factory):
             kits.start(party, family, folder / f"{party}.log", {"SABOTAGE": '{"south": {"2": "crash"}}'})
         with Admin(kits.admin, 120) as admin:
             assert len(admin.wait_for_sites(lambda sites: len(sites) == 3, 120)) == 3
-        yield Deployment(kits, family, folder)
+        yield Deployment(kits, relay, folder)
 
 
 def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment, tmp_path):
@@ -144,6 +148,27 @@ def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
         ["south", "west"],
         ["west"],
     ]
+
+
+def test_a_site_that_drops_off_the_network_rejoins_and_sigterm_stops_the_job(deployment, tmp_path):
+    for site in SITES:
+        deployment.set_private_file(site, {})
+    settings = QUICK | {"federation.rounds": 100_000, "federation.min_sites": 2, "federation.site_timeout": 15}
+    sitefold("export", "digits_ddp", "job", "--no-code", cwd=tmp_path, settings=settings)
+    with Command("sitefold", "run", "job", "--on", deployment.kits.admin, "--out", "run", cwd=tmp_path) as command:
+        command.until(lambda: command.output.count("north  trained") >= 2)
+        deployment.link_of_north.cut()
+        try:
+            command.until(lambda: command.output.count("north is left out: nothing was heard") >= 3)
+        finally:
+            deployment.link_of_north.mend()
+        before = command.output.count("north  trained")
+        command.until(lambda: command.output.count("north  trained") >= before + 2)
+        command.process.terminate()
+        command.finish(1)
+    stored = result(tmp_path / "run")
+    assert stored["status"] == "interrupted"
+    assert 3 <= stored["sites"]["north"]["rounds_joined"] <= stored["rounds_completed"] - 3
 
 
 def test_a_site_with_an_incompatible_version_is_told_before_it_trains(tmp_path):

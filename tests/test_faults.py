@@ -1,13 +1,15 @@
 """Faults in real processes. A run that survives them must have the bits of one in which the site was simply away."""
 
 import json
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
-from commands import Command, assert_same_bits, events, flags, metrics, result, rounds_done, sitefold
+from commands import Command, assert_same_bits, events, metrics, result, rounds_done, sitefold
 from in_memory import QUICK, federate
-from job_folders import write_saboteur_job
+from job_folders import write_job, write_saboteur_job
 from saboteur import SPOILERS
 
 CAUSES = {
@@ -58,6 +60,14 @@ def test_a_hung_rank_is_ended_and_a_slow_one_is_waited_for(tmp_path):
     assert hung["missed"] == {"site-2": "it passed round_timeout"}
 
 
+def test_a_site_that_hangs_on_its_data_does_not_hang_the_run(tmp_path):
+    load = "import time\n\ndef load(path, train):\n    time.sleep(3600)\n"
+    write_job(
+        tmp_path / "job", QUICK | {"data.name": "stuck:load", "federation.start_timeout": 5}, code={"stuck.py": load}
+    )
+    assert "site-1: it " in sitefold("run", "job", "--sites", 1, cwd=tmp_path, status=1)
+
+
 def test_too_few_sites_fail_the_run_with_the_ranks_own_traceback(tmp_path):
     write_saboteur_job(tmp_path / "job", QUICK | {"sites.site-2.train.ranks": 2})
     output = sitefold("run", "job", "--out", "run", cwd=tmp_path, env=sabotage({2: "crash"}), status=1)
@@ -68,49 +78,66 @@ def test_too_few_sites_fail_the_run_with_the_ranks_own_traceback(tmp_path):
     assert "patient" not in (tmp_path / "run/logs/events.jsonl").read_text() + stored["error"]
 
 
-def kill_everything(command):
-    command.kill_all()
-
-
-def kill_command(command):
+def kill_command(command, run):
     command.process.kill()
     command.finish(-signal.SIGKILL)
 
 
-def kill_server(command):
-    for process in command.processes("runner_process") or command.processes("nvflare.cli simulator")[-1:]:
-        process.kill()
-    assert "--resume" in command.finish(1)
-
-
-def terminate(command):
+def terminate(command, run):
     command.process.terminate()
     assert "--resume" in command.finish(1)
+    assert result(run)["status"] == "interrupted"
+
+
+def kill_server_in_mid_upload(command, run):
+    (server,) = command.processes("runner_process")
+    spool = Path(server.environ()["TMPDIR"])
+    command.until(lambda: any(files for folder, _, files in os.walk(spool) if "tensor_offload" in folder))
+    server.kill()
+    assert "--resume" in command.finish(1)
+    assert result(run)["status"] == "failed"
+    assert not spool.exists()
+
+
+def kill_everything_in_mid_save(command, run):
+    everything = command.processes()
+    command.until(lambda: any(name.startswith(".") for name in os.listdir(run / "checkpoints")))  # noqa: PTH208
+    for process in everything:
+        process.kill()
+    command.kill_all()
+
+
+WIDE_MODEL = """
+from torch import nn
+
+def build(num_classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 66_000), nn.Tanh(), nn.Linear(66_000, num_classes))
+"""
+LARGE = {"model.name": "wide:build", "train.steps": 1, "train.lr": 1e-4, "federation.rounds": 10}
 
 
 @pytest.mark.parametrize(
-    ("on", "blows"),
+    ("on", "settings", "blows"),
     [
-        ("sim", [kill_command, terminate]),
-        pytest.param("sim", [kill_server], marks=pytest.mark.slow),
-        pytest.param("poc", [kill_server, kill_everything], marks=pytest.mark.slow),
+        ("sim", {"federation.rounds": 30}, [kill_command, terminate]),
+        pytest.param("poc", LARGE, [kill_server_in_mid_upload, kill_everything_in_mid_save], marks=pytest.mark.slow),
     ],
-    ids=["sim", "sim-server", "poc"],
+    ids=["sim", "poc"],
 )
-def test_a_killed_run_resumes_to_the_same_bits(tmp_path, on, blows):
-    settings = QUICK | {"federation.rounds": 30, "federation.strategy": "fedopt", "federation.compression": "int8"}
+def test_a_killed_run_resumes_to_the_same_bits(tmp_path, on, settings, blows):
+    settings = QUICK | settings | {"federation.strategy": "fedopt", "federation.compression": "int8"}
     settings |= {"train.schedule": "cosine", "data.augment": True}
-    run, arguments = tmp_path / "run", ["run", "digits_ddp", "--on", on, "--out", "run", *flags(settings)]
+    job = write_job(tmp_path / "job", settings, code={"wide.py": WIDE_MODEL})
+    run, arguments = tmp_path / "run", ["run", job, "--on", on, "--out", "run"]
     env = {"HOME": tmp_path / "home", "TMPDIR": tmp_path}
     for number, blow in enumerate(blows):
         with Command("sitefold", *arguments, *["--resume"][:number], cwd=tmp_path, env=env) as command:
             target = rounds_done(run) + 2
             command.until(lambda target=target: rounds_done(run) >= target)
-            blow(command)
-        assert rounds_done(run) < 30
-        assert result(run)["status"] == {terminate: "interrupted", kill_server: "failed"}.get(blow, "running")
+            blow(command, run)
+        assert rounds_done(run) < settings["federation.rounds"]
     sitefold(*arguments, "--resume", cwd=tmp_path, env=env)
-    reference = federate(tmp_path / "reference", settings)
+    reference = federate(tmp_path / "reference", settings, job)
     assert_same_bits(run, reference)
     assert [(r["round"], r["global"]) for r in metrics(run)] == [(r["round"], r["global"]) for r in metrics(reference)]
     assert not events(run, "fault")

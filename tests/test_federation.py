@@ -181,6 +181,13 @@ def test_early_stopping_and_the_step_limit_really_stop(tmp_path):
     assert [record["sites"]["site-1"]["steps"] for record in metrics(run)] == [4, 2]
 
 
+def test_the_step_limit_ends_a_run_whose_last_site_is_gone(tmp_path):
+    settings = {"train.max_steps": 8, "federation.rounds": 9, "federation.sites": 3, "federation.min_sites": 2}
+    stored = result(federate(tmp_path, settings, absent=lambda site, task: site == "site-3"))
+    assert (stored["status"], stored["stopped_by"], stored["rounds_completed"]) == ("completed", "max_steps", 2)
+    assert len(metrics(tmp_path)) == 2
+
+
 def test_frozen_tensors_travel_once_and_are_in_the_saved_model(tmp_path):
     sent = {}
 
@@ -205,6 +212,10 @@ def test_sites_with_different_classes_agree_on_one_list(tmp_path):
     assert [next(iter(p)).lower() for p in TrainedModel(run, False, {}).predict(files)] == ["blue", "green", "red"]
     accuracy = {model: [s["accuracy"] for s in row.values()] for model, row in result(run)["comparison"].items()}
     assert accuracy == {"global": [1, 1], "site-1": [1, 0.5], "site-2": [0.5, 1]}
+
+    unseen = write_images(tmp_path / "unseen", {"green": "green", "red": "red"})
+    scored = {path: TrainedModel(run, False, {"data.path": str(path)}).scores()["local"] for path in (unseen, north)}
+    assert (scored[unseen].samples, scored[unseen].sums["accuracy"], scored[north].samples) == (20, 20, 4)
 
 
 def test_the_regression_job_learns_with_its_own_loss_and_metrics(tmp_path):

@@ -107,7 +107,10 @@ def test_a_crash_in_a_further_rank_is_shown(tmp_path):
 @pytest.mark.parametrize("job", ["script_ddp", pytest.param("script_deepspeed", marks=pytest.mark.slow)])
 def test_a_users_script_is_federated(tmp_path, job):
     settings = {"federation.rounds": 3, "sites.site-1.train.ranks": 1}
-    sitefold("run", job, "--out", "run", cwd=tmp_path, settings=settings)
+    script = (ROOT / "jobs" / job / "app/custom/train.py").read_text() + "    open('ended', 'w').close()\n"
+    write_job(tmp_path / "job", settings, job, {"train.py": script})
+    sitefold("run", "job", "--out", "run", cwd=tmp_path)
+    assert (tmp_path / "ended").exists()
     stored = result(tmp_path / "run")
     assert stored["final"]["samples"] == 600
     assert stored["final"]["accuracy"] > 0.9

@@ -2,12 +2,18 @@
 
 import json
 import resource
+import sys
 
 import pytest
 
 import sitefold
 from commands import assert_same_bits, events, metrics, result
 from in_memory import federate
+from job_folders import NORMED_MODEL, write_job
+from sitefold.runs.admission import admit
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.request import RunRequest
+from sitefold.settings.job import open_job
 
 STATEFUL = {
     "cosine and kept momentum": {"train.schedule": "cosine", "train.keep_optimizer": True, "data.augment": True},
@@ -113,3 +119,46 @@ def test_a_newer_format_is_refused(tmp_path):
     stored.write_text(json.dumps(result(tmp_path) | {"format": 2}))
     with pytest.raises(sitefold.InputError, match=r"format 2.*Upgrade"):
         federate(tmp_path, resume=True)
+
+
+def test_a_resume_with_code_that_does_not_fit_keeps_the_runs_own(tmp_path):
+    job = write_job(tmp_path / "job", {"model.name": "resized:build"}, code={"resized.py": NORMED_MODEL})
+    run = federate(tmp_path / "run", job=job)
+    (job / "app/custom/resized.py").write_text(NORMED_MODEL.replace("288, num_classes", "288, num_classes + 1"))
+    del sys.modules["resized"]
+    with pytest.raises(sitefold.InputError, match="model differs"):
+        federate(run, {"federation.rounds": 4}, job, resume=True)
+    assert (run / "job/app/custom/resized.py").read_text() == NORMED_MODEL
+    assert "resized.py" in events(run, "note")[-1]["text"]
+
+
+def test_the_same_request_cannot_start_its_run_over(tmp_path):
+    request = RunRequest(id=result(federate(tmp_path))["id"])
+    with pytest.raises(sitefold.InputError, match="holds an earlier run"):
+        admit(RunFolder(tmp_path), open_job("digits_ddp"), request)
+
+
+def test_a_run_that_only_the_server_has_keeps_its_sites_and_its_folder(tmp_path):
+    folder, job = RunFolder(tmp_path), open_job("digits_ddp")
+    admit(folder, job, RunRequest(sites=["north", "south"]))
+    folder.amend_result(on_server=True, status="failed")
+    assert folder.sites_to_resume() == ["north", "south"]
+    with pytest.raises(sitefold.InputError, match="holds an earlier run"):
+        admit(folder, job, RunRequest())
+
+
+def test_a_users_own_job_folder_is_never_replaced(tmp_path):
+    folder = RunFolder(tmp_path)
+    admit(folder, open_job("digits_ddp"), RunRequest())
+    folder.abandon("failed", "a typo")
+    write_job(folder.job)
+    for resume in (False, True):
+        with pytest.raises(sitefold.InputError, match="not this run's own copy"):
+            federate(tmp_path, resume=resume)
+
+
+def test_the_latest_run_is_this_jobs_own(tmp_path):
+    for name in ("net-20260101-120000", "net-v2-20260102-120000"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "result.json").touch()
+    assert RunFolder.latest(tmp_path, "net").path.name == "net-20260101-120000"

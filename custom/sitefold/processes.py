@@ -54,7 +54,11 @@ class Family:
         return {"TMPDIR": str(self.scratch), _USERS_TMPDIR: users_temporary_folder()}
 
     def start(
-        self, command: Sequence[str | Path], log: Path | None, env: Mapping[str, str] | None = None
+        self,
+        command: Sequence[str | Path],
+        log: Path | None,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
     ) -> subprocess.Popen[bytes]:
         """Without a `log`, the child prints where we do."""
         output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666) if log else None
@@ -62,6 +66,7 @@ class Family:
             child = subprocess.Popen(
                 command,
                 env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {}), self._mark: "1"},
+                cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -5,7 +5,7 @@ from argparse import Namespace
 from sitefold.cli.arguments import overrides
 from sitefold.cli.tables import print_table
 from sitefold.launch.preflight import plan_sites
-from sitefold.settings.job import LOCAL_SITE, numbered_sites, open_job, read_private_file
+from sitefold.settings.job import numbered_sites, open_job, read_private_file, site_of
 
 _MOST_CLASSES = 40
 
@@ -15,7 +15,9 @@ def check(arguments: Namespace) -> None:
         arguments.job, overrides(arguments) | ({"federation.sites": arguments.sites} if arguments.sites else {})
     )
     if arguments.site_file:  # one real site, whose data is its own
-        plans = plan_sites(job, [LOCAL_SITE], read_private_file(arguments.site_file), whole_federation=False)
+        plans = plan_sites(
+            job, [site_of(job, arguments.site_file)], read_private_file(arguments.site_file), whole_federation=False
+        )
     else:
         plans = plan_sites(job, numbered_sites(job.settings.federation.sites))
     federation = job.settings.federation

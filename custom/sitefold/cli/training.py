@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from sitefold.cli.arguments import overrides
 from sitefold.cli.reports import print_summary
-from sitefold.settings.job import open_job, read_private_file
+from sitefold.settings.job import open_job
 
 
 def run(arguments: Namespace) -> None:
@@ -24,5 +24,4 @@ def train(arguments: Namespace) -> None:
 def join(arguments: Namespace) -> None:
     from sitefold.launch import node
 
-    private = read_private_file(arguments.site_file) if arguments.site_file else None
-    node.join(open_job(arguments.job, overrides(arguments)), arguments.node, private)
+    node.join(open_job(arguments.job, overrides(arguments)), arguments.node, arguments.site_file)

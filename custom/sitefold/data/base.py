@@ -54,3 +54,4 @@ class Holdings:
     survey: Survey
     notes: list[str] = field(default_factory=list)
     skipped: int = 0
+    held_out: bool = False  # the data has no test part of its own

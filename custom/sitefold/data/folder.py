@@ -58,7 +58,9 @@ def read_folder(root: Path, data: Data, seed: int) -> Holdings:
     train, test = (np.flatnonzero(np.isin(chosen, part)) for part in (train, test))
     if not len(train):
         raise InputError(f"None of the training images in {root} can be read. {notes[-1]}")
-    return Holdings(pool, train, test, Survey.of(listing.classes), notes, len(decoded.unreadable))
+    return Holdings(
+        pool, train, test, Survey.of(listing.classes), notes, len(decoded.unreadable), not listing.is_test.any()
+    )
 
 
 def list_folder(root: Path, labels: str | None) -> Listing:

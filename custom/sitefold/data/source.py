@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sitefold.data import catalog
-from sitefold.data.base import Holdings, Pool, SiteData
+from sitefold.data.base import Holdings, Pool, Samples, SiteData
 from sitefold.data.built_in import read_built_in
 from sitefold.data.catalog import Survey
 from sitefold.data.folder import read_folder
@@ -60,6 +60,12 @@ class Source:
         return SiteData(
             pool.subset(torch.from_numpy(train)), pool.subset(torch.from_numpy(test)), self._holdings.skipped
         )
+
+    def all_to_score(self, agreed: Survey) -> Samples:
+        """For data that a model never trained on: its test part, or all of it where it has none."""
+        holdings = self._holdings
+        rows = np.union1d(holdings.train, holdings.test) if holdings.held_out else holdings.test
+        return self._pool_for(agreed).subset(torch.from_numpy(rows))
 
     def _pool_for(self, agreed: Survey) -> Pool:
         own, pool = self._holdings.survey, self._holdings.pool

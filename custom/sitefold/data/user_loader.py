@@ -34,7 +34,7 @@ def read_user_data(data: Data, seed: int) -> Holdings:
     notes = []
     if not test_count and data.validation is None:
         notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
-    return Holdings(pool, *chosen, _survey(pool.contents, names or data.classes, data), notes)
+    return Holdings(pool, *chosen, _survey(pool.contents, names or data.classes, data), notes, held_out=not test_count)
 
 
 def _load(data: Data, seed: int) -> list[Any]:

@@ -16,6 +16,7 @@ from sitefold.flare.wire import FIELDS, LARGE, SHAPES, from_slices, register_ten
 from sitefold.messages import Task
 from sitefold.site.channel import Arrays
 from sitefold.site.group import Failure
+from sitefold.site.spec import SiteSpec
 from sitefold.site.supervisor import Supervisor, record_failure
 
 STEP_LOG = "sitefold.step"
@@ -25,15 +26,20 @@ class Agent:
     def __init__(self, briefing: Briefing) -> None:
         self._briefing = briefing
         self._supervisor: Supervisor | None = None
+        self._spec: SiteSpec
+        self._plan_again = True
         self._start()
 
     def _start(self) -> Failure | None:
-        """Tried again for each task, so that an operator can correct the site's file while the run goes on."""
+        """Planned again after a failed task, so that an operator can correct the site's file while the run goes on."""
         try:
-            if not self._supervisor:
+            if self._plan_again:
                 self._briefing.folder.mkdir(parents=True, exist_ok=True)
-                self._spec, placement = self._briefing.plan()
-                self._supervisor = Supervisor(self._spec, placement)
+                spec, placement = self._briefing.plan()
+                if not self._supervisor or spec != self._spec:
+                    self.close()
+                    self._spec, self._supervisor = spec, Supervisor(spec, placement)
+                self._plan_again = False
         except InputError as error:
             return Failure("input", str(error))
         except Exception:
@@ -70,9 +76,7 @@ class Agent:
             outcome = self._supervisor.perform(task, arrays, stream)
         if not isinstance(outcome, Failure):
             return outcome
-        if outcome.kind == "input" and self._supervisor:
-            self._supervisor.close()
-            self._supervisor = None
+        self._plan_again = True
         if self._briefing.simulated:
             print(f"{self._briefing.site}: {outcome.detail}", flush=True)
         return record_failure(self._briefing.folder, task, outcome).model_dump(), {}
@@ -80,6 +84,7 @@ class Agent:
     def close(self) -> None:
         if self._supervisor:
             self._supervisor.close()
+        self._supervisor = None
 
 
 def main() -> None:

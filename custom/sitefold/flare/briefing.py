@@ -22,6 +22,7 @@ class Briefing(BaseModel):
     bases: list[Path]
     private_file: Path
     folder: Path
+    work_folder: Path
     simulated: bool
     one_host: bool
     own_gpus: bool
@@ -40,6 +41,7 @@ class Briefing(BaseModel):
             table=as_table(settings),
             app=self.app,
             folder=self.folder,
+            work_folder=self.work_folder,
         )
         if private:
             spec.share, spec.private_keys = private.share, sorted(private.train.model_fields_set)

@@ -12,6 +12,8 @@ from nvflare.apis.fl_context import FLContext
 
 PRESENCE_TOPIC = "sitefold.presence"
 EVENTS_TOPIC = "sitefold.events"
+# What `sitefold run --on poc` tells its sites, whose kits are scratch:
+POC_RUN_FOLDER, POC_START_FOLDER = "SITEFOLD_POC_RUN", "SITEFOLD_POC_START"
 # In the job's own folder at the server, which `job download` returns:
 DOWNLOAD_FOLDER = "sitefold_run"
 REFUSAL_FILE = "sitefold_refusal.txt"  # why the run did not open

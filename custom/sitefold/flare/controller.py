@@ -87,7 +87,7 @@ class FederationController(ModelController):
 
         self._run = Run(job, folder, request, _log_event)
         extra_meta = {"run_folder": str(folder.path)} if party.simulated else {}
-        self._courier = Courier(self, job.settings.federation.site_timeout, party.simulated, extra_meta)
+        self._courier = Courier(self, job.settings.federation, party.simulated, extra_meta)
         register_tensor_transport()
         offload = setup_tensor_disk_offload(self.engine, enabled=True)
         try:
@@ -98,8 +98,11 @@ class FederationController(ModelController):
 
     def _offer_for_download(self, folder: RunFolder, party: Party) -> None:
         """`job download` returns the job's own folder, which NVFlare removes from the server afterwards."""
-        with suppress(OSError):
+        try:
             shutil.copytree(folder.path, party.job_dir / DOWNLOAD_FOLDER, ignore=shutil.ignore_patterns(".*"))
+        except OSError as error:
+            shutil.rmtree(party.job_dir / DOWNLOAD_FOLDER, ignore_errors=True)  # a part would pass for the whole
+            log.error("Cannot copy the run for download (%s). It is whole in %s.", error, folder.path)
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         super().handle_event(event_type, fl_ctx)

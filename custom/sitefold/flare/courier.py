@@ -19,6 +19,7 @@ from sitefold.errors import BadUpdate
 from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, ReceivedTensors, serialised_size, to_slices
 from sitefold.messages import ERROR_TEXT
 from sitefold.server.exchange import Exchange
+from sitefold.settings.schema import Federation
 
 _LOOK_EVERY = 0.25
 _HOLD_SECONDS = 2.0
@@ -26,16 +27,15 @@ _TASK_NAMES = {"train": "train", "evaluate": "validate", "hello": "hello", "weig
 
 
 class Courier:
-    def __init__(
-        self, controller: Controller, site_timeout: float, simulated: bool, extra_meta: dict[str, Any]
-    ) -> None:
-        self._controller, self._site_timeout, self._simulated = controller, site_timeout, simulated
+    def __init__(self, controller: Controller, limits: Federation, simulated: bool, extra_meta: dict[str, Any]) -> None:
+        self._controller, self._limits, self._simulated = controller, limits, simulated
         self._extra_meta = extra_meta
         self._changed = threading.Condition()
         self._exchange: Exchange | None = None
         self._fetched: set[str] = set()
         self._heard: dict[str, float] = {}
         self._lost: set[str] = set()
+        self._overdue: dict[str, float] = {}  # since when, for the sites that have fetched no task after a deadline
         self._began = self._last_answer = time.monotonic()
         self._quorate_since: float | None = None
         self._over = False
@@ -63,25 +63,29 @@ class Courier:
                 self._controller.cancel_task(task)
 
     def _give_up_on_late_sites(self, exchange: Exchange) -> None:
-        now = time.monotonic()
+        now, patience = time.monotonic(), self._limits.site_timeout
         for site in exchange.pending:
             if self._remaining(exchange, site) == 0:
-                exchange.miss(site, ERROR_TEXT["timeout"] if site in self._fetched else "it did not come in time")
-            elif now - self._last_sign(exchange, site) > self._site_timeout:
+                late = "it was not ready in time" if exchange.tasks[site].kind == "hello" else ERROR_TEXT["timeout"]
+                exchange.miss(site, late if site in self._fetched else "it did not come in time")
+                self._overdue.setdefault(site, now)
+            elif now - self._last_sign(exchange, site) > patience:
                 self._lost.add(site)
-                silent = f"nothing was heard from it for {self._site_timeout:g} s (federation.site_timeout)"
+                silent = f"nothing was heard from it for {patience:g} s (federation.site_timeout)"
                 exchange.miss(site, silent if site in self._heard else "it never started")
+            elif now - self._overdue.get(site, now) > patience and exchange.quorate and not self._simulated:
+                exchange.miss(site, "it is still busy with an earlier task")
 
     def _remaining(self, exchange: Exchange, site: str) -> float | None:
-        """Start-up counts against no deadline: its clock runs only once enough sites are ready."""
-        task, since = exchange.tasks[site], exchange.started
-        if task.timeout is None:
-            return None
-        if task.kind == "hello":
-            if not exchange.quorate:
-                return None
-            since = self._quorate_since = self._quorate_since or time.monotonic()
-        return max(0.0, since + task.timeout - time.monotonic())
+        """Start-up has a deadline of its own. That of a round runs in it only once enough sites are ready."""
+        task, now = exchange.tasks[site], time.monotonic()
+        if task.kind != "hello":
+            return None if task.timeout is None else max(0.0, exchange.started + task.timeout - now)
+        deadline = exchange.started + self._limits.start_timeout
+        if task.timeout is not None and exchange.quorate:
+            self._quorate_since = self._quorate_since or now
+            deadline = min(deadline, self._quorate_since + task.timeout)
+        return max(0.0, deadline - now)
 
     def _last_sign(self, exchange: Exchange, site: str) -> float:
         heard = self._heard.get(site, self._began)
@@ -129,9 +133,12 @@ class Courier:
         site = client_task.client.name
         with self._changed:
             self._fetched.add(site)
+            self._overdue.pop(site, None)
             self._heard[site] = time.monotonic()
             # The site ends its ranks at the same deadline; a server deadline alone would leave them hung.
-            fields["timeout"] = None if fields["kind"] == "hello" else self._remaining(exchange, site)
+            fields["timeout"] = (
+                self._limits.start_timeout if fields["kind"] == "hello" else self._remaining(exchange, site)
+            )
 
     def _received(self, exchange: Exchange, client_task: ClientTask, fl_ctx: FLContext) -> None:
         site, result, client_task.result = client_task.client.name, client_task.result, None

@@ -43,6 +43,7 @@ def wait_for_sites(admin: Admin, federation: Federation, count: int | None, earl
 def run_on_deployment(admin: Admin, job: Job, folder: RunFolder, request: RunRequest) -> Generator[Event, None, None]:
     with tempfile.TemporaryDirectory(prefix="sitefold-") as scratch:
         job_id = admin.submit(stage(job, request, Path(scratch), portable=True))
+        folder.amend_result(on_server=True)  # so that no new run takes this folder, and with it the id
         yield {
             "kind": "note",
             "text": f"Submitted as NVFlare job {job_id}. The server keeps it as sitefold/{request.id}.",
@@ -55,12 +56,14 @@ def run_on_deployment(admin: Admin, job: Job, folder: RunFolder, request: RunReq
                 _bring_back(admin.download(job_id, Path(scratch)), folder)
             raise
         if state.status in ("FINISHED:FAILED_TO_RUN", "FINISHED:CAN_NOT_SCHEDULE"):
+            folder.amend_result(on_server=request.resume)
             raise RunError(f"The job did not start. {state.describe()}.")
         download = admin.download(job_id, Path(scratch))
         if (download / REFUSAL_FILE).exists():
+            folder.amend_result(on_server=request.resume)
             raise InputError(f"The server refused the run: {(download / REFUSAL_FILE).read_text('utf-8')}")
         if not _bring_back(download, folder):
-            raise RunError(f"The server's job ended before the run did. {state.describe()}. Go on with --resume.")
+            raise RunError(f"The server's job ended with no run to download. {state.describe()}. Go on with --resume.")
     # The job ends too soon after its last events for them to be asked for.
     yield from read_lines(folder.events, offset)[0] or read_lines(folder.events)[0][-1:]
 
@@ -100,7 +103,8 @@ def _bring_back(download: Path, folder: RunFolder) -> bool:
     theirs = RunFolder(download / DOWNLOAD_FOLDER)
     if not theirs.result.exists():
         return False
-    for replaced in (folder.tensorboard, folder.checkpoints, folder.job):
+    folder.empty_job()
+    for replaced in (folder.tensorboard, folder.checkpoints):
         shutil.rmtree(replaced, ignore_errors=True)
     for file in sorted(theirs.path.rglob("*"), key=lambda file: file == theirs.result):
         if file.is_file():

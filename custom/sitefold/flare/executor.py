@@ -1,6 +1,7 @@
 """The NVFlare executor at each site: it launches the site's agent under the Client API, and keeps in touch."""
 
 import logging
+import os
 import sys
 import threading
 from contextlib import suppress
@@ -17,7 +18,7 @@ from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from sitefold.flare.briefing import BRIEFING_FILE, Briefing
-from sitefold.flare.context import PRESENCE_TOPIC, Party
+from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TOPIC, Party
 from sitefold.flare.wire import FIELDS, LARGE, register_tensor_transport
 from sitefold.messages import Reply, Task
 from sitefold.version import PROTOCOL, __version__
@@ -81,10 +82,10 @@ class SiteExecutor(ClientAPIExecutor):
     def _brief(self, task: Task, run_folder: str | None) -> None:
         party = self._party
         one_host = party.shares_host_with_server()
-        if party.simulated and run_folder:
+        if run_folder := run_folder if party.simulated else os.environ.get(POC_RUN_FOLDER):
             folder = Path(run_folder) / "sites" / party.name
         else:
-            folder = party.path_from_environment("SITEFOLD_SITE_DIR") or party.workspace / "sitefold" / task.run
+            folder = (party.path_from_environment("SITEFOLD_SITE_DIR") or party.workspace / "sitefold") / task.run
         briefing = Briefing(
             site=party.name,
             site_index=task.site_index,
@@ -93,6 +94,7 @@ class SiteExecutor(ClientAPIExecutor):
             bases=party.bases,
             private_file=party.workspace / "local" / "sitefold.toml",
             folder=folder,
+            work_folder=party.path_from_environment(POC_START_FOLDER) or party.start_folder,
             simulated=party.simulated,
             one_host=one_host,
             own_gpus=party.own_gpus,

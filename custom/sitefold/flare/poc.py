@@ -9,6 +9,7 @@ import tomli_w
 
 from sitefold.errors import RunError
 from sitefold.flare.admin import Admin
+from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.flare.staging import ended_early, stage
 from sitefold.processes import Family, reserve_port
@@ -32,10 +33,11 @@ def run_in_poc(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Ev
         kits = provision(family.scratch, sites, port.getsockname()[1])
         # The run's folder and the sites' states lie outside the kits, so that a later POC can resume.
         server = kits.start(SERVER, family, log, {"SITEFOLD_OUT": str(folder.path)})
+        places = {POC_RUN_FOLDER: str(folder.path), POC_START_FOLDER: str(Path.cwd())}
         for site in sites:
             everything = dict.fromkeys(Share.model_fields, True)  # all the sites are the user's own
             (kits.root / site / "local/sitefold.toml").write_text(tomli_w.dumps({"share": everything}), "utf-8")
-            kits.start(site, family, folder.logs / f"nvflare-{site}.log", {"SITEFOLD_SITE_DIR": str(folder.site(site))})
+            kits.start(site, family, folder.logs / f"nvflare-{site}.log", places)
         with Admin(kits.admin, _START_SECONDS) as admin:
             connected = admin.wait_for_sites(lambda connected: len(connected) == len(sites), _START_SECONDS)
             if len(connected) < (job.settings.federation.min_sites or len(sites)):

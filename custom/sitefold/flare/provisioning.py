@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sitefold.errors import RunError
 from sitefold.processes import Family
@@ -52,7 +53,7 @@ class Kits:
 
 def provision(folder: Path, sites: Sequence[str], port: int) -> Kits:
     """`nvflare provision`, which unlike `nvflare poc prepare` leaves the user's NVFlare configuration alone."""
-    participants: list[dict[str, str | int]] = [
+    participants: list[dict[str, Any]] = [
         {"name": SERVER, "type": "server", "fed_learn_port": port, "admin_port": port},
         *({"name": site, "type": "client"} for site in sites),
         {"name": _ADMIN, "type": "admin", "role": "project_admin"},

@@ -34,4 +34,8 @@ def claimed(folder: RunFolder, job: Job, request: RunRequest) -> Iterator[RunReq
             stopped = isinstance(error, KeyboardInterrupt)
             with suppress(SitefoldError):
                 folder.abandon("interrupted" if stopped else "failed", "Interrupted." if stopped else str(error))
+                if folder.metrics.exists():
+                    from sitefold.report.page import write_report
+
+                    write_report(folder.path)
             raise

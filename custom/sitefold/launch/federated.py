@@ -43,7 +43,7 @@ def run(
         overrides["federation.sites"] = sites
     opened = open_job(job, overrides, data_is_here=on in _ON_THIS_MACHINE)
     resumed = choose_folder(opened, out, resume=True) if resume else None
-    earlier = list(resumed.read_resumable()["sites"]) if resumed else []
+    earlier = resumed.sites_to_resume() if resumed else []
     if earlier == [LOCAL_SITE]:
         raise InputError("That run was made by `sitefold train`. Resume it with the same command.")
     with _environment(on, opened, overrides.get("federation.sites"), earlier) as (names, start):
@@ -54,6 +54,7 @@ def run(
             closing(start(opened, folder, request)) as events,
         ):
             watch(events, folder, display)
+            folder.check_completed()
     return Result.load(folder.path)
 
 

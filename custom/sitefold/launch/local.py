@@ -38,7 +38,7 @@ def train(job: Job, out: PathLike | None, resume: bool) -> Result | None:
         _be_a_rank(spec)
         return None
     folder = choose_folder(job, out, resume)
-    if resume and list(folder.read_resumable()["sites"]) not in ([], [LOCAL_SITE]):
+    if resume and folder.sites_to_resume() not in ([], [LOCAL_SITE]):
         raise InputError(f"{folder.path} holds a federated run. Resume it with `sitefold run`.")
     with claimed(folder, Job(job.name, job.app, settings), RunRequest(resume=resume)) as request:
         spec.folder, spec.run_folder, spec.run_id, spec.resume = (

@@ -5,9 +5,8 @@ import time
 from pathlib import Path
 
 from sitefold.errors import InputError
-from sitefold.settings.job import LOCAL_SITE, Job
+from sitefold.settings.job import Job, read_private_file, site_of
 from sitefold.settings.reading import as_table
-from sitefold.settings.schema import PrivateFile
 from sitefold.site.devices import place, usable_cores, visible_gpus
 from sitefold.site.group import RankGroup
 from sitefold.site.spec import SiteSpec
@@ -15,9 +14,10 @@ from sitefold.site.spec import SiteSpec
 _LOOK_EVERY = 0.2
 
 
-def join(job: Job, node: int, private: PrivateFile | None) -> None:
+def join(job: Job, node: int, private_file: Path | None) -> None:
     """Lend this machine's ranks until the run ends. They start again whenever the first node restarts its own."""
-    settings = job.site_settings(LOCAL_SITE, private, one_host=False)
+    private = read_private_file(private_file) if private_file else None
+    settings = job.site_settings(site_of(job, private_file), private, one_host=False)
     if not 0 < node < settings.train.nodes:
         raise InputError(
             f"--node {node} must be from 1 to train.nodes - 1, and train.nodes is {settings.train.nodes}. "

@@ -38,6 +38,11 @@ class TrainedModel:
         self.round, self.survey = notes["round"], Survey(notes["classes"], notes["outputs"])
         other_data = any(key.startswith("data.") for key in overrides)
         self._sites = {site: job.site_settings(site) for site in ([LOCAL_SITE] if other_data else result["sites"])}
+        self._unseen = "data.path" in overrides and job.settings.data.path not in _paths_of(result)
+        if self._unseen:  # the run's own sampling says nothing about these files
+            own = self._sites[LOCAL_SITE]
+            whole = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
+            self._sites[LOCAL_SITE] = own.model_copy(update={"data": own.data.model_copy(update=whole)})
         self._settings = settings = next(iter(self._sites.values()))
         on_gpu = settings.train.device != "cpu" and torch.cuda.is_available()
         self._device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
@@ -54,7 +59,10 @@ class TrainedModel:
         """On each site's test data, as far as the job's settings say where that is."""
         scores, ranks = {}, Ranks(device=self._device)
         for index, (site, source) in enumerate(open_sources(self._sites).items()):
-            test = source.site_data(self.survey, index, len(self._sites)).test
+            if self._unseen:
+                test = source.all_to_score(self.survey)
+            else:
+                test = source.site_data(self.survey, index, len(self._sites)).test
             scores[site] = evaluate(self._model, self._forward, self._objective, test, ranks, self._batch_size).score
         return scores
 
@@ -68,3 +76,8 @@ class TrainedModel:
                 named = zip(self.survey.classes or map(str, range(len(row))), row, strict=False)
                 predictions.append(dict(sorted(named, key=lambda pair: -pair[1])))
         return predictions
+
+
+def _paths_of(result: Mapping[str, Any]) -> list[str]:
+    """The data folders that the run's settings name. On those, only what it held out is fair to score."""
+    return [path for key, path in result["fingerprint"].items() if key.endswith("data.path")]

@@ -10,14 +10,17 @@ from sitefold.settings.job import Job
 def admit(folder: RunFolder, job: Job, request: RunRequest) -> str:
     """Mark the folder as running, and return the run's id. A refusal changes nothing. Hold the server's lock."""
     if not request.resume:
-        if folder.stored_id() != request.id:
+        # Its own command has marked the folder. With checkpoints, this is the same job submitted once more.
+        if folder.stored_id() != request.id or folder.checkpoints.exists():
             folder.check_unused()
-        folder.begin(request.id, job.name)
+        folder.check_job_is_ours()
+        folder.begin(request.id, job.name, request.sites)
         return request.id
     earlier = folder.read_resumable()
     if "fingerprint" in earlier:
         check_resumable(earlier["fingerprint"], job.settings, earlier["rounds_completed"])
     if earlier["sites"] and (strangers := [site for site in request.sites or () if site not in earlier["sites"]]):
         raise InputError(f"Cannot resume with the new site {strangers[0]}: the run has {', '.join(earlier['sites'])}.")
-    folder.begin(earlier["id"], job.name)
+    folder.check_job_is_ours()
+    folder.begin(earlier["id"], job.name, request.sites)
     return str(earlier["id"])

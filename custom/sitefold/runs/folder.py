@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +13,11 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from sitefold.errors import InputError
+from sitefold.errors import InputError, RunError
 from sitefold.files import read_json, write_json
 
 FORMAT = 1
+_JOB_MARK = "RUN_COPY.txt"
 _OUR_NAMES = (
     *("result.json", "metrics.jsonl", "model.safetensors", "best.safetensors", "report.html"),
     *("tensorboard", "checkpoints", "logs", "sites", "job"),
@@ -55,7 +58,8 @@ class RunFolder:
 
     @classmethod
     def latest(cls, parent: Path, job: str) -> "RunFolder":
-        runs = [path for path in parent.glob("*/result.json") if path.parent.name.startswith(f"{job}-")]
+        stamped = re.compile(re.escape(job) + r"-\d{8}-\d{6}(-\d+)?")
+        runs = [path for path in parent.glob("*/result.json") if stamped.fullmatch(path.parent.name)]
         if not runs:
             raise InputError(f"There is no run of {job} in {parent} to resume. Name its folder with --out.")
         return cls(max(runs, key=os.path.getmtime).parent)
@@ -69,6 +73,11 @@ class RunFolder:
         if not self.result.is_file():
             raise InputError(f"There is no run to resume in {self.path}. Check the folder, or leave --resume out.")
         return self.read_result()
+
+    def sites_to_resume(self) -> list[str]:
+        """Until a deployment's folder is brought back, only the sites that the run asked for are known here."""
+        earlier = self.read_resumable()
+        return list(earlier["sites"] or earlier.get("sites_asked") or ())
 
     def stored_id(self) -> str | None:
         try:
@@ -106,21 +115,40 @@ class RunFolder:
             message = f"{self.path} already has a {taken[0]}, which a run would replace. Choose another folder."
             raise InputError(message) from None
         # A run that failed before it had a model holds nothing to lose, and is usually a typo being corrected.
-        if result["status"] != "failed" or result["rounds_completed"] or self.checkpoints.exists():
+        holds_something = result["rounds_completed"] or result.get("on_server") or self.checkpoints.exists()
+        if result["status"] != "failed" or holds_something:
             raise InputError(f"{self.path} holds an earlier run. Choose another folder, or continue it with --resume.")
 
-    def begin(self, run_id: str, job: str) -> None:
+    def check_job_is_ours(self) -> None:
+        if os.path.lexists(self.job) and not (self.job / _JOB_MARK).exists() and any(self.job.glob("*")):
+            raise InputError(f"{self.job} is not this run's own copy, and a run would replace it. Move it away.")
+
+    def empty_job(self) -> None:
+        """Make way for a new copy of the job. The mark comes first and goes last, whenever the process dies."""
+        self.check_job_is_ours()
+        self.job.mkdir(exist_ok=True)
+        (self.job / _JOB_MARK).write_text("The job as it ran. Resuming the run replaces this folder.\n", "utf-8")
+        shutil.rmtree(self.job / "app", ignore_errors=True)
+
+    def check_completed(self) -> None:
+        if self.read_result()["status"] != "completed" or not self.model.exists():
+            raise RunError(f"The run ended, but {self.path} lacks its result or its model. Is a disk full?")
+
+    def amend_result(self, **fields: Any) -> None:
+        write_json(self.result, self.read_result() | fields)
+
+    def begin(self, run_id: str, job: str, sites: list[str] | None) -> None:
         """Mark the folder as this run's, so that it can be resumed however early it is killed."""
         earlier = self.read_result() if self.result.exists() else {}
         blank = {"format": FORMAT, "job": job, "rounds_completed": 0, "final": None, "sites": {}}
-        write_json(self.result, blank | earlier | {"id": run_id, "status": "running", "error": None})
+        now = {"id": run_id, "status": "running", "error": None, "sites_asked": sites}
+        write_json(self.result, blank | earlier | now)
         self.logs.mkdir(exist_ok=True)
 
     def abandon(self, status: str, error: str) -> None:
         """Record the end of a run whose server could not."""
-        result = self.read_result()
-        if result["status"] == "running":
-            write_json(self.result, result | {"status": status, "error": error})
+        if self.read_result()["status"] == "running":
+            self.amend_result(status=status, error=error)
 
 
 def read_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:

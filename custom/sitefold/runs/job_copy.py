@@ -1,5 +1,6 @@
 """Writing a job out as a folder that stands on its own."""
 
+import filecmp
 import json
 import shutil
 from pathlib import Path
@@ -38,6 +39,12 @@ def copy_files(job: Job, folder: Path, name: str) -> None:
 
 def own_code(job: Job) -> list[str]:
     return sorted(path.name for path in job.code.glob("*") if path.name not in ("README.md", "__pycache__"))
+
+
+def changed_code(job: Job, copy: Path) -> list[str]:
+    files = [file.relative_to(job.app) for file in sorted(job.code.rglob("*.py"))]
+    same = filecmp.cmpfiles(job.app, copy / "app", files, shallow=False)[0]
+    return [file.name for file in files if file not in same]
 
 
 def copy_job(job: Job, folder: Path, name: str | None = None, portable: bool = False) -> None:

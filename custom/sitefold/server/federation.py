@@ -140,9 +140,14 @@ class Federation:
             tasks, {s: self.weights | extras if s in trainers else self.weights for s in tasks}, trainers
         )
         exchange.check = lambda site, answer: self._check(site, answer) if site in trainers else None
+        if min_sites := self.settings.federation.min_sites:  # a site that has taken all its steps has done its part
+            exchange.needed = min(exchange.needed, max(0, min_sites - sum(r.finished for r in progress.sites.values())))
         self.run.journal.emit("round", round=number, trainers=trainers)
         yield exchange
         exchange.require_quorum(f"Round {number}")
+        if not exchange.voters & exchange.answers.keys():
+            progress.stopped_by = "max_steps"
+            return
         self._take_scores(exchange)
         self._aggregate(exchange)
 

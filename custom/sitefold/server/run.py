@@ -1,6 +1,5 @@
 """A run as the server keeps it on disk: opened or resumed under its lock, and closed with a result."""
 
-import shutil
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from sitefold.runs.admission import admit
 from sitefold.runs.checkpoints import Checkpoint, Checkpoints
 from sitefold.runs.events import Event
 from sitefold.runs.folder import FORMAT, RunFolder
-from sitefold.runs.job_copy import copy_job
+from sitefold.runs.job_copy import changed_code, copy_job
 from sitefold.runs.journal import Journal
 from sitefold.runs.progress import Progress, SiteRecord
 from sitefold.runs.request import RunRequest
@@ -35,6 +34,7 @@ class Run:
         self.final_scores: dict[str, Score] = {}
         self.findings: dict[str, Any] = {"confusion": None, "comparison": None}
         self._progress: Progress | None = None
+        self._job_is_kept = False
         self._lock = folder.lock("server")
         self.id = admit(folder, job, request)
         self.journal = Journal(folder, listener)
@@ -61,7 +61,8 @@ class Run:
         progress.settings = fingerprint(settings)
         self._progress = progress
         self._started -= progress.seconds
-        self._keep_job()
+        if not checkpoint:
+            self._keep_job()
         self.journal.rewind(progress.round)
         if settings.wandb.project:
             self.journal.add_wandb(settings.wandb.project, self.id, progress.settings)
@@ -69,20 +70,27 @@ class Run:
         self.journal.emit("start", job=self.job.name, sites=list(progress.sites), rounds=rounds, done=progress.round)
         for site in sorted(settings.sites.keys() - progress.sites.keys()):
             self.tell(f"[sites.{site}] does nothing: this run has no site of that name.")
+        asked = settings.federation.sites
+        if not self.request.sites and "sites" in settings.federation.model_fields_set and asked != len(sites):
+            self.tell(f"federation.sites is {asked}, but NVFlare's own command decides, and gave {len(sites)}.")
+        if checkpoint and (changed := changed_code(self.job, self.folder.job)):
+            self.tell(f"The job's code has changed since the run began: {', '.join(changed)}.")
         self.write_result("running")
         return checkpoint
 
     def _keep_job(self) -> None:
         """`evaluate` and `predict` need the run's own settings and code."""
-        if self.job.app.resolve() != self.folder.job.resolve() / "app":
-            shutil.rmtree(self.folder.job, ignore_errors=True)
+        if not self._job_is_kept and self.job.app.resolve() != self.folder.job.resolve() / "app":
+            self.folder.empty_job()
             copy_job(self.job, self.folder.job)
+        self._job_is_kept = True
 
     def tell(self, text: str) -> None:
         self.journal.emit("note", text=text)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        self.progress.seconds = time.monotonic() - self._started
+        checkpoint.progress.seconds = time.monotonic() - self._started
+        self._keep_job()  # on a resume only now, when its code has shown that it fits the model
         self.checkpoints.save(checkpoint)
         self._progress = checkpoint.progress
         self.write_result("running")

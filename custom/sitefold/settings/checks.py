@@ -50,12 +50,26 @@ def check_site_count(settings: Settings, sites: int) -> None:
 
 _FREE_TO_CHANGE = {
     *(f"federation.{key}" for key in ("sites", "rounds", "min_sites", "round_timeout", "site_timeout", "patience")),
-    *(f"train.{key}" for key in ("log_every", "checkpoint_every", "threads", "device", "backend", "rendezvous")),
-    *("federation.compare_alone", "train.compile", "data.workers", "deepspeed.config", "wandb.project"),
+    *(f"train.{key}" for key in ("log_every", "checkpoint_every", "threads", "backend", "rendezvous")),
+    *(
+        "federation.compare_alone",
+        "federation.start_timeout",
+        "train.compile",
+        "data.workers",
+        "deepspeed.config",
+        "wandb.project",
+    ),
     "model.checkpoint",  # read only at the start, and a deployment gives each job's copy another path
 }
-# These change only rounding, unless optimizer state or the batch size hangs on them.
-_HOW_IT_RUNS = {"train.ranks", "train.nodes", "train.engine", "deepspeed.zero_stage", "deepspeed.offload_optimizer"}
+# These leave the maths as it is, unless optimizer state or the batch size hangs on them.
+_HOW_IT_RUNS = {
+    "train.device",
+    "train.ranks",
+    "train.nodes",
+    "train.engine",
+    "deepspeed.zero_stage",
+    "deepspeed.offload_optimizer",
+}
 
 
 def fingerprint(settings: Settings) -> Table:

@@ -19,6 +19,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
 SETTINGS_FILE = Path("config/job.toml")
 LOCAL_SITE = "local"
+_NEED_NO_FILES = ("digits", "boolops")
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,15 @@ class Job:
         own = overlay(table.pop("sites", {}).get(site, {}), as_table(private) if private else {})
         table = overlay(table, {key: own[key] for key in ("data", "train", "deepspeed") if key in own})
         data = table.setdefault("data", {})
+        name, own_data = data.get("name", self.settings.data.name), own.get("data", {})
+        if name in _NEED_NO_FILES and private and private.data.path:
+            del data["path"], own_data["path"]  # a site's file serves all jobs, the demo too
+        if name in _NEED_NO_FILES and "path" in data:
+            raise InputError(f'data.name = "{name}" reads no data.path. For your own images, set data.name = "folder".')
+        if "path" in own_data and "split" not in own_data and name not in BUILT_IN_DATA:
+            data["split"] = "none"  # the job's split is for one shared set, not for a site's own files
         if "split" not in data:
-            built_in = data.get("name", self.settings.data.name) in BUILT_IN_DATA
-            one_copy_for_all = "path" not in own.get("data", {}) and (one_host or built_in)
+            one_copy_for_all = "path" not in own_data and (one_host or name in BUILT_IN_DATA)
             data["split"] = "iid" if one_copy_for_all else "none"
         settings = validate(Settings, table, f"The settings of {site}")
         if settings.deepspeed.config:
@@ -104,6 +111,12 @@ def read_private_file(file: Path) -> PrivateFile:
     validate(PrivateFile, table, str(file))
     _resolve_paths(table, [file.resolve().parents[1], file.resolve().parent], data_is_here=True)
     return PrivateFile.model_validate(table)
+
+
+def site_of(job: Job, private_file: Path | None) -> str:
+    """A kit's folder has its site's name."""
+    kit = private_file.resolve().parents[1].name if private_file else None
+    return kit if kit in job.settings.sites else LOCAL_SITE
 
 
 def _resolve_paths(table: Table, bases: Sequence[Path], data_is_here: bool, first_wins: bool = False) -> None:

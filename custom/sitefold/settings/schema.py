@@ -146,6 +146,7 @@ class Federation(Section):
     min_sites: Count | None = None
     round_timeout: Positive | None = None
     site_timeout: Annotated[float, Field(ge=5)] = 60.0
+    start_timeout: Positive = 3600.0
     compare_alone: bool = False
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 from sitefold.errors import InputError
 from sitefold.settings.schema import Train
@@ -23,10 +24,11 @@ class Placement:
 
 
 def visible_gpus() -> list[str]:
-    if not shutil.which("nvidia-smi"):
-        return []
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
-    installed = sum(line.startswith("GPU ") for line in listing.splitlines())
+    if shutil.which("nvidia-smi"):
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
+        installed = sum(line.startswith("GPU ") for line in listing.splitlines())
+    else:
+        installed = len(list(Path("/dev").glob("nvidia[0-9]*")))
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is None or not installed:
         return [str(index) for index in range(installed)]

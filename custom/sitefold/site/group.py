@@ -55,7 +55,7 @@ class RankGroup:
             host, _, port = train.rendezvous.rpartition(":")
             torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={placement.ranks}"]
             nodes = [f"--nnodes={train.nodes}", f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
-            self._processes = [self._family.start([*torchrun, *nodes, "-m", _RANK_MODULE], log, env)]
+            self._processes = [self._family.start([*torchrun, *nodes, "-m", _RANK_MODULE], log, env, spec.work_folder)]
             return
         # On one node, torchrun would only add a process and seconds of imports. These are its variables.
         env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._port.getsockname()[1])}
@@ -63,7 +63,9 @@ class RankGroup:
         if sys.platform == "linux":
             env["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
         self._processes = [
-            self._family.start([sys.executable, "-m", _RANK_MODULE], log, env | {"RANK": rank, "LOCAL_RANK": rank})
+            self._family.start(
+                [sys.executable, "-m", _RANK_MODULE], log, env | {"RANK": rank, "LOCAL_RANK": rank}, spec.work_folder
+            )
             for rank in map(str, range(placement.ranks))
         ]
 

@@ -47,6 +47,8 @@ class Session:
         self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, test_data: Dataset[Any] | None = None
     ) -> None:
         ranks = Ranks.current(next(model.parameters()).device)
+        if ranks.device.type == "cuda":
+            torch.cuda.set_device(ranks.device)  # collectives on objects use the current device
         spec = SiteSpec.from_environment()
         self._alone = spec is None
         if spec is None:

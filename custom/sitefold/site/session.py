@@ -150,7 +150,7 @@ class SiteSession(ABC):
         """Rank 0's tensors, on every rank, a tensor at a time."""
         if self.ranks.count == 1:
             return tensors
-        via = self.ranks.device if dist.get_backend() == "nccl" else torch.device("cpu")
+        via = torch.device("cpu") if "cpu:" in dist.get_backend_config() else self.ranks.device
         shared = {}
         for key, (shape, dtype) in self.ranks.broadcast({k: (t.shape, t.dtype) for k, t in tensors.items()}).items():
             shared[key] = tensors[key].contiguous() if self.ranks.first else torch.empty(shape, dtype=dtype)

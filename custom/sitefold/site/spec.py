@@ -22,6 +22,7 @@ class SiteSpec(BaseModel):
     private_keys: list[str] = []  # the [train] keys that the site's own file sets
     app: Path
     folder: Path  # for the site's log and saved state
+    work_folder: Path | None = None  # where the ranks start; None: where their parent is
     scratch: Path | None = None  # for the agent's socket and the ranks' last words
     job_name: str = ""
     run_folder: Path | None = None  # a local run's

@@ -98,7 +98,7 @@ class Supervisor:
         if group.finished and self._trainer.inbox.empty():
             return Failure("crashed", "The script ended before the run did. It must loop over session.rounds().")
         if time.monotonic() > deadline:
-            return Failure("timeout", "The ranks passed federation.round_timeout and were ended.")
+            return Failure("timeout", "The ranks passed the task's deadline, and were ended.")
         return None
 
     def _restart(self) -> None:

@@ -11,7 +11,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from sitefold.errors import InputError, SitefoldError
+from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.ranks import Ranks
 from sitefold.runs.events import Event
 from sitefold.settings.schema import Train
@@ -88,7 +88,11 @@ def run_rank(spec: SiteSpec) -> None:
     try:
         if train.script:
             sys.argv = [str(spec.app / "custom" / train.script)]
-            runpy.run_path(sys.argv[0], run_name="__main__")
+            try:
+                runpy.run_path(sys.argv[0], run_name="__main__")
+            except SystemExit as leaving:
+                if leaving.code:
+                    raise RunError(f"The script exited with {leaving.code!r}.") from None
         else:
             from sitefold.site.trainer import Trainer
 
