@@ -49,11 +49,11 @@ class Command:
             if self._mark in (process.info["environ"] or ()) and containing in " ".join(process.info["cmdline"] or ())
         ]
 
-    def until(self, condition, seconds=240):
+    def until(self, condition, seconds=180):
         deadline = time.monotonic() + seconds
         while not (found := condition()):
             assert self.process.poll() is None or condition(), f"it ended early:\n{self.output}"
-            assert time.monotonic() < deadline, f"it took too long:\n{self.output}"
+            assert time.monotonic() < deadline, f"it took too long:\n{self.output[-5000:]}"
             time.sleep(0.02)
         return found
 

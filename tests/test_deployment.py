@@ -152,23 +152,23 @@ def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
 
 def test_a_site_that_drops_off_the_network_rejoins_and_sigterm_stops_the_job(deployment, tmp_path):
     for site in SITES:
-        deployment.set_private_file(site, {})
+        deployment.set_private_file(site, {"train": {"steps": 600}} if site == "north" else {})
     settings = QUICK | {"federation.rounds": 100_000, "federation.min_sites": 2, "federation.site_timeout": 15}
     sitefold("export", "digits_ddp", "job", "--no-code", cwd=tmp_path, settings=settings)
     with Command("sitefold", "run", "job", "--on", deployment.kits.admin, "--out", "run", cwd=tmp_path) as command:
-        command.until(lambda: command.output.count("north  trained") >= 2)
+        command.until(lambda: "round 2  north  step" in command.output)
         deployment.link_of_north.cut()
         try:
             command.until(lambda: command.output.count("north is left out: nothing was heard") >= 3)
         finally:
             deployment.link_of_north.mend()
         before = command.output.count("north  trained")
-        command.until(lambda: command.output.count("north  trained") >= before + 2)
+        command.until(lambda: command.output.count("north  trained") > before)
         command.process.terminate()
         command.finish(1)
     stored = result(tmp_path / "run")
     assert stored["status"] == "interrupted"
-    assert 3 <= stored["sites"]["north"]["rounds_joined"] <= stored["rounds_completed"] - 3
+    assert 1 <= stored["sites"]["north"]["rounds_joined"] <= stored["rounds_completed"] - 3
 
 
 def test_a_site_with_an_incompatible_version_is_told_before_it_trains(tmp_path):

@@ -71,6 +71,8 @@ class Courier:
                 self._overdue.setdefault(site, now)
             elif now - self._last_sign(exchange, site) > patience:
                 self._lost.add(site)
+                if site in self._heard:  # its signs of life may come back long before it can take a task
+                    self._overdue.setdefault(site, now - patience)
                 silent = f"nothing was heard from it for {patience:g} s (federation.site_timeout)"
                 exchange.miss(site, silent if site in self._heard else "it never started")
             elif now - self._overdue.get(site, now) > patience and exchange.quorate and not self._simulated:

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +26,18 @@ from sitefold.version import PROTOCOL, __version__
 
 log = logging.getLogger("sitefold")
 _HEARTBEAT_SECONDS = 2.0
+_REPLY_SECONDS = 10.0
+
+
+class _TakeResults:
+    """Makes NVFlare take each result from the agent at once.
+
+    Else the server pulls it from the agent: one that comes too late is never pulled, which blocks the agent for
+    good, and an agent that dies in mid-upload ends the server's job.
+    """
+
+    def requires_materialized_task_result(self, task_name: str) -> bool:
+        return True
 
 
 class SiteExecutor(ClientAPIExecutor):
@@ -42,12 +55,12 @@ class SiteExecutor(ClientAPIExecutor):
         if event_type == EventType.START_RUN:
             self._party, self._flare = Party.of(fl_ctx), fl_ctx.get_engine()
             self._party.anchor_environment()
+            self._flare.add_component("sitefold_take_results", _TakeResults())
             threading.Thread(target=self._beat, daemon=True).start()
             return
         if event_type == EventType.AFTER_SEND_TASK_RESULT:
             # The server holds this call until it has a task, which is quicker and quieter than polling for one.
-            while not self._ended.is_set() and self._call_server(waiting=True).get("keep_waiting"):
-                pass
+            self._wait_for_server(fl_ctx, for_task=True)
         elif event_type in (EventType.END_RUN, EventType.SWAP_OUT):
             self._ended.set()
             if event_type == EventType.SWAP_OUT:  # the simulator is about to kill this site's processes
@@ -73,7 +86,21 @@ class SiteExecutor(ClientAPIExecutor):
         result = super().execute(task_name, shareable, fl_ctx, abort_signal)
         if result.get_return_code() != ReturnCode.OK:
             self._stop_agent(fl_ctx)
+        if not self._party.simulated:
+            self._wait_for_server(fl_ctx, for_task=False)
         return result
+
+    def _wait_for_server(self, fl_ctx: FLContext, for_task: bool) -> None:
+        """Also while the network is down: a request that NVFlare sends then blocks this site for five minutes."""
+        abort = fl_ctx.get_run_abort_signal()
+        while not (self._ended.is_set() or (abort and abort.triggered)):
+            keep_waiting = self._call_server(waiting=for_task, timeout=_REPLY_SECONDS).get("keep_waiting")
+            if keep_waiting is None:  # no reply
+                if self._party.simulated:
+                    return
+                time.sleep(1)
+            elif not keep_waiting:
+                return
 
     def _stop_agent(self, fl_ctx: FLContext) -> None:
         super().handle_event(EventType.END_RUN, fl_ctx)
@@ -104,12 +131,10 @@ class SiteExecutor(ClientAPIExecutor):
     def _beat(self) -> None:
         while not self._ended.wait(_HEARTBEAT_SECONDS):
             with suppress(Exception):  # the server notices silence; there is nothing to do about it here
-                self._call_server(waiting=False)
+                self._call_server(waiting=False, timeout=0)
 
-    def _call_server(self, waiting: bool) -> Shareable:
+    def _call_server(self, waiting: bool, timeout: float) -> Shareable:
         with self._flare.new_context() as fl_ctx:
             request = Shareable({"waiting": waiting})
-            replies = self._flare.send_aux_request(
-                ["server"], PRESENCE_TOPIC, request, 10.0 * waiting, fl_ctx, optional=True
-            )
+            replies = self._flare.send_aux_request(["server"], PRESENCE_TOPIC, request, timeout, fl_ctx, optional=True)
         return (replies or {}).get("server") or Shareable()
