@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 import tomli_w
 
@@ -26,6 +27,7 @@ SITES = ["north", "south", "west"]
 class Deployment:
     kits: Kits
     link_of_north: Relay
+    pids: dict[str, int]
     folder: Path
 
     def set_private_file(self, site, table):
@@ -70,11 +72,11 @@ def deployment(tmp_path_factory):
             "byoc": "none",
         }
         (kits.root / "west/local/authorization.json").write_text(json.dumps(policy))
-        for party in (SERVER, *SITES):
-            kits.start(party, family, folder / f"{party}.log", {"SABOTAGE": '{"south": {"2": "crash"}}'})
+        env = {"SABOTAGE": '{"south": {"2": "crash"}}'}
+        pids = {party: kits.start(party, family, folder / f"{party}.log", env).pid for party in (SERVER, *SITES)}
         with Admin(kits.admin, 120) as admin:
             assert len(admin.wait_for_sites(lambda sites: len(sites) == 3, 120)) == 3
-        yield Deployment(kits, relay, folder)
+        yield Deployment(kits, relay, pids, folder)
 
 
 def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment, tmp_path):
@@ -150,7 +152,7 @@ def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
     ]
 
 
-def test_a_site_that_drops_off_the_network_rejoins_and_sigterm_stops_the_job(deployment, tmp_path):
+def test_the_run_outlasts_a_cut_link_and_a_killed_site_and_stops_on_sigterm(deployment, tmp_path):
     for site in SITES:
         deployment.set_private_file(site, {"train": {"steps": 600}} if site == "north" else {})
     settings = QUICK | {"federation.rounds": 100_000, "federation.min_sites": 2, "federation.site_timeout": 15}
@@ -164,6 +166,9 @@ def test_a_site_that_drops_off_the_network_rejoins_and_sigterm_stops_the_job(dep
             deployment.link_of_north.mend()
         before = command.output.count("north  trained")
         command.until(lambda: command.output.count("north  trained") > before)
+        for process in psutil.Process(deployment.pids["west"]).children():
+            process.kill()
+        command.until(lambda: "west is left out" in command.output)
         command.process.terminate()
         command.finish(1)
     stored = result(tmp_path / "run")

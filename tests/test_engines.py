@@ -8,7 +8,7 @@ from torch import nn
 
 from engine_ranks import launch
 from sitefold.engines.factory import attach, create_engine
-from sitefold.engines.precision import cpu_has_bf16
+from sitefold.engines.precision import autocasting, cpu_has_bf16
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
 from sitefold.settings.schema import Settings
@@ -235,3 +235,13 @@ def test_ranks_share_a_gpu_over_gloo(tmp_path):
 @pytest.mark.gpu
 def test_compiled_with_cuda_graphs(tmp_path):
     assert_all_pass(launch(tmp_path, min(2, torch.cuda.device_count()), COMPILED, "cuda", "nccl"))
+
+
+def test_bf16_convolutions_give_torchs_own_values_on_any_cpu():
+    torch.manual_seed(0)
+    convolution, images = torch.nn.Conv2d(3, 4, 3), torch.randn(2, 3, 8, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = convolution(images).float()
+    found = autocasting(convolution, "bf16", torch.device("cpu"))(images)
+    assert torch.equal(found, found.bfloat16().float())
+    torch.testing.assert_close(found, expected, rtol=2**-7, atol=2**-9)

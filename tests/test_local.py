@@ -151,3 +151,17 @@ def test_the_demo_trains_on_the_gpus_in_fp16(tmp_path, engine):
     )
     assert stored["final"]["accuracy"] > 0.9
     assert "over nccl" in (tmp_path / "run/sites/local/site.log").read_text()
+
+
+@pytest.mark.slow
+def test_resnet50_takes_a_real_step_on_photographs(tmp_path, real_data):
+    settings = {"data.path": str(real_data("photos")), "data.limit": 4, "train.batch_size": 4, "train.ranks": 1}
+    sitefold("train", "imagenet_resnet50", "--out", "run", cwd=tmp_path, settings=settings | {"federation.rounds": 1})
+    site = result(tmp_path / "run")["sites"]["local"]
+    assert (site["engine"], site["precision"], metrics(tmp_path / "run")[0]["sites"]["local"]["steps"]) == (
+        "deepspeed",
+        "bf16",
+        1,
+    )
+    start = weights(tmp_path / "run", "checkpoints/start")
+    assert not torch.equal(weights(tmp_path / "run")["conv1.weight"], start["conv1.weight"])

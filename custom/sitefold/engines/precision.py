@@ -1,6 +1,7 @@
 """Which precision a device can run, and how a model is called in it."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -29,8 +30,10 @@ def autocasting(model: Callable[..., Any], precision: Precision, device: torch.d
     if precision == "fp32":
         return model
 
+    emulated = precision == "bf16" and device.type == "cpu" and not cpu_has_bf16()
+
     def forward(*inputs: Any) -> Any:
-        with torch.autocast(device.type, DTYPES[precision]):
+        with torch.autocast(device.type, DTYPES[precision]), _Bf16OnFp32Kernels() if emulated else nullcontext():
             return cast_floats(model(*inputs), torch.float32)
 
     return forward
@@ -45,6 +48,17 @@ def with_16_bit_weights(model: nn.Module, precision: Precision, device: torch.de
             module.forward = _under_fp32_norm(module.forward)
     forward = autocasting(model, precision, device)
     return lambda *inputs: forward(*cast_floats(inputs, DTYPES[precision]))
+
+
+class _Bf16OnFp32Kernels(TorchFunctionMode):
+    """What a bf16 convolution does, bf16 in and out and fp32 sums, without torch's very slow fallback kernels."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.conv1d, torch.conv2d, torch.conv3d) and torch.is_autocast_enabled("cpu"):
+            rounded, named = cast_floats(cast_floats((args, kwargs or {}), torch.bfloat16), torch.float32)
+            with torch.autocast("cpu", enabled=False):
+                return function(*rounded, **named).bfloat16()
+        return function(*args, **(kwargs or {}))
 
 
 class _Fp32Norm(TorchFunctionMode):

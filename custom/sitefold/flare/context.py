@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
-from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_constant import FLContextKey, FLMetaKey
 from nvflare.apis.fl_context import FLContext
 
 PRESENCE_TOPIC = "sitefold.presence"
@@ -63,6 +63,11 @@ class Party:
         for name in ("SITEFOLD_DATA", "SITEFOLD_CACHE"):
             if path := self.path_from_environment(name):
                 os.environ[name] = str(path)
+
+    def leave_failure_to_the_server(self) -> None:
+        """NVFlare fails the whole job if a site's job process dies, unless this file gives its exit status as 0."""
+        if not self.simulated:
+            (self.job_dir / FLMetaKey.PROCESS_RC_FILE).write_text("0\n", "utf-8")
 
     def shares_host_with_server(self) -> bool:
         """True in the simulator and in a POC, where all sites are taken to share this machine."""

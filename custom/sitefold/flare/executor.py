@@ -55,6 +55,7 @@ class SiteExecutor(ClientAPIExecutor):
         if event_type == EventType.START_RUN:
             self._party, self._flare = Party.of(fl_ctx), fl_ctx.get_engine()
             self._party.anchor_environment()
+            self._party.leave_failure_to_the_server()
             self._flare.add_component("sitefold_take_results", _TakeResults())
             threading.Thread(target=self._beat, daemon=True).start()
             return

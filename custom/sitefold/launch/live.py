@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from sitefold.runs.events import Event, describe, describe_score
+from sitefold.runs.events import Event, describe, describe_score, describe_speed
 
 _KEPT = {"start": "bold", "score": "", "note": "yellow", "fault": "red", "account": "red"}
 
@@ -42,7 +42,7 @@ class _Rows:
                 update(self._run, completed=self._rounds, state=text)
             case {"kind": "step", "site": site, "done": done, "steps": steps, "loss": loss} if site in self._sites:
                 shown = "not finite" if loss is None else f"{loss:.4f}"
-                state = f"step {done}/{steps}  loss {shown}  {event['samples_per_second']:,.0f} samples/s"
+                state = f"step {done}/{steps}  loss {shown}  {describe_speed(event['samples_per_second'])}"
                 update(self._sites[site], total=steps, completed=done, state=state)
             case {"kind": "update", "site": site, "score": score}:
                 update(self._sites[site], total=1, completed=1, state=f"sent: {describe_score(score)}")

@@ -16,6 +16,10 @@ def describe_score(score: dict[str, Any] | None) -> str:
     return f"{', '.join(parts)} on {score['samples']:,} samples"
 
 
+def describe_speed(samples_per_second: float) -> str:
+    return f"{samples_per_second:,.{0 if samples_per_second >= 10 else 2}f} samples/s"
+
+
 def describe(event: Event) -> str | None:
     """One plain line, or None for an event that only a live display needs."""
     match event:
@@ -26,7 +30,7 @@ def describe(event: Event) -> str | None:
             return (
                 f"round {number}  {site}  step {done}/{steps}  epoch {event['epoch']:.2f}  "
                 f"loss {'not finite' if loss is None else format(loss, '.4f')}  lr {event['lr']:.3g}  "
-                f"{event['samples_per_second']:,.0f} samples/s"
+                f"{describe_speed(event['samples_per_second'])}"
             )
         case {"kind": "update", "site": site, "round": number, "score": score, "seconds": seconds}:
             return f"round {number}  {site}  trained in {seconds:.1f} s; its own model: {describe_score(score)}"
