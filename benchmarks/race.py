@@ -28,6 +28,7 @@ from sitefold.site.devices import usable_cores
 
 SCENARIOS = ("one-rank", "two-ranks", "no-flags", "empty-round", "our-loader")
 LENET = {"train.epochs": 1, "train.lr": 0.01, "train.schedule": "constant", "federation.rounds": 10}
+LENET |= {"train.weight_decay": 0.0, "data.padding": "zeros"}
 FEW_ROUNDS, EMPTY_SAMPLES = 2, 128
 GOAL = 0.9
 

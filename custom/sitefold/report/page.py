@@ -83,7 +83,7 @@ def _headline_figures(run: Run) -> list[tuple[str, str, str]]:
 
 
 def _settings_by_section(run: Run) -> dict[str, dict[str, str]]:
-    sections: dict[str, dict[str, str]] = {}
+    sections: dict[str, dict[str, str]] = {"": {}}  # first, since it has no heading
     for key, value in flatten(run.result.get("settings") or {}).items():
         section, _, name = key.rpartition(".")
         if value is not None:

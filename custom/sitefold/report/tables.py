@@ -26,10 +26,7 @@ def comparison_table(result: Record) -> Table:
     rows = []
     for model, label in labels.items():
         values = [dig(comparison, model, site, metric) for site in sites]
-        samples = [dig(comparison, model, site, "samples") or 0 for site in sites]
-        # A mean over only some of the sites could not be compared with the other rows.
-        whole = None not in values and any(samples)
-        mean = sum(value * n for value, n in zip(values, samples, strict=True)) / sum(samples) if whole else None
+        mean = _mean(comparison, model, sites, metric)
         rows.append([label, *(formats.metric(metric, value) for value in [*values, mean])])
     return [f"{metric} on the test data of", *sites, "all sites"], rows
 
@@ -39,12 +36,27 @@ def comparison_verdict(result: Record) -> str | None:
     if metric not in ("accuracy", "loss"):
         return None  # only the user knows which way their own metric improves
     comparison = result["comparison"]
-    pairs = [(dig(comparison, "global", site, metric), dig(comparison, site, site, metric)) for site in comparison]
-    gains = [shared - own for shared, own in pairs if shared is not None and own is not None]
-    wins = sum(gain > 0 if metric == "accuracy" else gain < 0 for gain in gains)
-    if not gains:
+    sign, sites = 1 if metric == "accuracy" else -1, list(comparison["global"])
+
+    def wins(pairs: list[tuple[float | None, float | None]]) -> str | None:
+        gains = [sign * (shared - own) for shared, own in pairs if shared is not None and own is not None]
+        return f"{sum(gain > 0 for gain in gains)} of {len(gains)} sites" if gains else None
+
+    at_home = wins([(dig(comparison, "global", site, metric), dig(comparison, site, site, metric)) for site in sites])
+    overall = wins([(_mean(comparison, "global", sites, metric), _mean(comparison, s, sites, metric)) for s in sites])
+    if not at_home:
         return None
-    return f"On their own test data, {wins} of {len(gains)} sites do better with the federated model than alone."
+    verdict = f"On their own test data, {at_home} do better with the federated model than alone"
+    return f"{verdict}; on all sites' data, {overall} do." if overall else f"{verdict}."
+
+
+def _mean(comparison: Record, model: str, sites: list[str], metric: str) -> float | None:
+    """None unless every site scored the model: a mean over only some could not be compared with the other rows."""
+    values = [dig(comparison, model, site, metric) for site in sites]
+    samples = [dig(comparison, model, site, "samples") or 0 for site in sites]
+    if None in values or not sum(samples):
+        return None
+    return float(sum(value * n for value, n in zip(values, samples, strict=True)) / sum(samples))
 
 
 def runs_table(results: dict[str, Record]) -> Table:
