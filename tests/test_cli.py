@@ -141,3 +141,9 @@ def test_a_sites_own_folder_is_not_shared_out():
     assert open_job("cifar10_ddp", {"data.name": "folder"}).site_settings("north", private).data.split == "none"
     demo = open_job("digits_ddp").site_settings("north", private).data
     assert (demo.split, demo.path) == ("iid", None)
+
+
+def test_an_empty_settings_file_is_not_taken_for_the_defaults(tmp_path):
+    (write_job(tmp_path / "job") / "app/config/job.toml").write_text("")
+    with pytest.raises(InputError, match="holds no settings"):
+        open_job(tmp_path / "job")

@@ -14,6 +14,7 @@ from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+from nvflare.fuel.utils.memory_utils import cleanup_memory
 
 from sitefold.errors import BadUpdate
 from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, ReceivedTensors, serialised_size, to_slices
@@ -43,6 +44,9 @@ class Courier:
     def carry(self, exchange: Exchange, fl_ctx: FLContext, abort: Signal) -> None:
         """Return when every site has answered or is given up, or too few are left. Raises if the job is aborted."""
         tasks = [self._flare_task(exchange, site) for site in exchange.tasks]
+        large = max(exchange.downloads.values()) > LARGE_BYTES
+        if large:
+            cleanup_memory()  # the last round's weights, which malloc would keep
         try:
             for site, task in zip(exchange.tasks, tasks, strict=True):
                 # A task for each site: NVFlare deep-copies the weights of a broadcast.
@@ -61,6 +65,8 @@ class Courier:
                 self._fetched.clear()
             for task in tasks:
                 self._controller.cancel_task(task)
+            if large:
+                cleanup_memory()  # the transfers' buffers, before the next weights are made
 
     def _give_up_on_late_sites(self, exchange: Exchange) -> None:
         now, patience = time.monotonic(), self._limits.site_timeout

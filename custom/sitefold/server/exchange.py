@@ -1,7 +1,7 @@
 """One task sent to some sites, and what comes back. Whoever carries it calls `deliver` or `miss` for each site."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,27 +11,14 @@ from torch import Tensor
 from sitefold.errors import BadUpdate, InputError, RunError
 from sitefold.messages import ERROR_TEXT, EXTRA, Reply, Task
 from sitefold.runs.journal import Journal
+from sitefold.strategies.lazy import LazyTensors
 from sitefold.version import __version__
 
 
-class Selection(Mapping[str, Tensor]):
+def select(tensors: Mapping[str, Tensor], extras: bool) -> LazyTensors:
     """The weights, or the extras, among a reply's tensors, without reading any."""
-
-    def __init__(self, tensors: Mapping[str, Tensor], extras: bool) -> None:
-        self._tensors = tensors
-        self._keys = {key.removeprefix(EXTRA): key for key in tensors if key.startswith(EXTRA) == extras}
-
-    def __getitem__(self, key: str) -> Tensor:
-        return self._tensors[self._keys[key]]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
+    names = {key.removeprefix(EXTRA): key for key in tensors if key.startswith(EXTRA) == extras}
+    return LazyTensors(names, lambda key: tensors[names[key]])
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from sitefold.runs.progress import Best
 from sitefold.runs.tensor_files import load_tensors, save_tensors, with_prefix
 from sitefold.seeds import derive_seed
 from sitefold.server import scoring
-from sitefold.server.exchange import Answer, Exchange, Selection
+from sitefold.server.exchange import Answer, Exchange, select
 from sitefold.server.run import Run
 from sitefold.strategies.compression import decode
 from sitefold.strategies.factory import create_strategy
@@ -152,7 +152,7 @@ class Federation:
         self._aggregate(exchange)
 
     def _update(self, site: str, answer: Answer) -> Update:
-        wire, extra = Selection(answer.tensors, extras=False), Selection(answer.tensors, extras=True)
+        wire, extra = select(answer.tensors, extras=False), select(answer.tensors, extras=True)
         delta = decode(wire, self.weights, self.layout.parameters, self.settings.federation)
         return Update(site, answer.reply.samples, delta, extra)
 

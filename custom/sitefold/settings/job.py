@@ -95,6 +95,8 @@ def load_job(
     """A relative path in the file is looked up in `bases` and beside the file; one in `overrides`, from here."""
     file = app / SETTINGS_FILE
     table = read_toml(file)
+    if not table:
+        raise InputError(f"{file} holds no settings. `sitefold new DIR` writes a job to start from.")
     validate(Settings, table, str(file))
     _resolve_paths(table, [*bases, file.parent], data_is_here)
     if overrides:
