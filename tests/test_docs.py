@@ -10,7 +10,10 @@ import pytest
 import torch
 from pydantic import BaseModel
 
+from commands import weights
 from data_support import read
+from in_memory import federate
+from job_folders import write_job
 from sitefold.data.source import open_source
 from sitefold.settings.schema import PrivateFile, Settings
 from sitefold.workloads.objective import Objective
@@ -68,3 +71,19 @@ def test_the_regression_example_learns(monkeypatch):
         (objective.loss_sum(model, batch) / len(batch)).backward()
         optimizer.step()
     assert objective.score(model, read(site.test))[0]["mae"] / len(site.test) < 0.1
+
+
+def test_the_strategy_example_is_fedavg_on_equal_sites(tmp_path):
+    job = write_job(tmp_path / "job", code={"equal.py": examples("strategies.md", "python")[0]})
+    own = federate(tmp_path / "own", {"federation.strategy": "equal:EqualShares"}, job)
+    torch.testing.assert_close(weights(own), weights(federate(tmp_path / "fedavg")), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -101,7 +101,7 @@ def kill_server_in_mid_upload(command, run):
 
 def kill_everything_in_mid_save(command, run):
     everything = command.processes()
-    command.until(lambda: any(name.startswith(".") for name in os.listdir(run / "checkpoints")))  # noqa: PTH208
+    command.until(lambda: any(run.glob("checkpoints/.*")))
     for process in everything:
         process.kill()
     command.kill_all()
@@ -141,4 +141,5 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, on, settings, blows):
     assert_same_bits(run, reference)
     assert [(r["round"], r["global"]) for r in metrics(run)] == [(r["round"], r["global"]) for r in metrics(reference)]
     assert not events(run, "fault")
+    assert not list(run.glob("checkpoints/.*"))
     assert not (tmp_path / "home/.nvflare").exists()

@@ -102,6 +102,11 @@ def test_the_order_of_arrival_changes_no_bit_and_the_seed_does(tmp_path):
         assert_same_bits(first, federate(tmp_path / "third", settings | {"seed": 1}))
 
 
+def test_the_model_is_as_readable_as_the_runs_other_files(tmp_path):
+    run = federate(tmp_path)
+    assert (run / "model.safetensors").stat().st_mode == (run / "result.json").stat().st_mode
+
+
 def test_integer_buffers_stay_integers(tmp_path):
     job = write_job(tmp_path / "job", {"model.name": "normed:build"}, code={"normed.py": NORMED_MODEL})
     counter = weights(federate(tmp_path / "run", {"data.split": "dirichlet"}, job))["1.num_batches_tracked"]

@@ -1,5 +1,10 @@
 """Which samples each rank gets, how devices are shared out, and how tensors cross the wire."""
 
+import ast
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +13,7 @@ from hypothesis import strategies as st
 from nvflare.app_common.np.np_downloader import ArrayDownloadable
 
 from sitefold.errors import InputError
+from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.wire import ReceivedTensors, from_slices, serialised_size, to_slices
 from sitefold.settings.schema import Train
 from sitefold.site.devices import place
@@ -63,3 +69,22 @@ def test_the_bytes_counted_are_those_that_nvflare_encodes():
     encoder = ArrayDownloadable(arrays, 1)
     encoded = sum(len(encoder.produce_item(index)) for index in range(len(arrays)))
     assert serialised_size(arrays, {}) == pytest.approx(encoded, abs=4)
+
+
+def test_threads_can_parse_at_once_as_numpy_does_for_each_array():
+    def let_another_thread_in(phase, info):
+        time.sleep(1e-4)
+
+    def parse(depth):
+        return parse(depth - 1) if depth else sum(len(ast.literal_eval(text)) for _ in range(20))
+
+    text, thresholds = repr([[[number] for number in range(20)]] * 20), gc.get_threshold()
+    parse_on_one_thread_at_a_time()
+    gc.set_threshold(50, 10**6, 10**6)
+    gc.callbacks.append(let_another_thread_in)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            assert list(threads.map(parse, range(4))) == [400] * 4
+    finally:
+        gc.callbacks.remove(let_another_thread_in)
+        gc.set_threshold(*thresholds)

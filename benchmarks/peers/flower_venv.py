@@ -38,6 +38,7 @@ def offline_variables(home: Path) -> dict[str, str]:
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes Ray use the loopback address
+        "SPT_NOENV": "1",  # else Ray's process titles overwrite the mark by which its processes are ended
         "RAY_ADDRESS": "local",
         "RAY_TMPDIR": str(home),
     }

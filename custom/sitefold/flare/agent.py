@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sitefold.errors import InputError
+from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.briefing import BRIEFING_FILE, Briefing
 from sitefold.flare.wire import FIELDS, LARGE, SHAPES, from_slices, register_tensor_transport, to_slices
 from sitefold.messages import Task
@@ -88,6 +89,7 @@ class Agent:
 
 
 def main() -> None:
+    parse_on_one_thread_at_a_time()
     agent = Agent(Briefing.model_validate_json(Path(BRIEFING_FILE).read_bytes()))
     try:
         agent.serve()

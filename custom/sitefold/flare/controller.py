@@ -15,6 +15,7 @@ from nvflare.app_common.workflows.model_controller import ModelController
 from pydantic import ValidationError
 
 from sitefold.errors import SitefoldError
+from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.context import DOWNLOAD_FOLDER, EVENTS_TOPIC, PRESENCE_TOPIC, REFUSAL_FILE, Party
 from sitefold.flare.wire import register_tensor_transport
 from sitefold.messages import StepLog
@@ -36,6 +37,7 @@ class FederationController(ModelController):
 
     def __init__(self) -> None:
         super().__init__(persistor_id="")
+        parse_on_one_thread_at_a_time()
         self._run: Run | None = None
         self._courier: Courier | None = None
         self._request = RunRequest()

@@ -18,6 +18,7 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
+from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.briefing import BRIEFING_FILE, Briefing
 from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TOPIC, Party
 from sitefold.flare.wire import FIELDS, LARGE, register_tensor_transport
@@ -48,6 +49,7 @@ class SiteExecutor(ClientAPIExecutor):
         # -P keeps the working folder, which holds the job's files, off the import path.
         command = [sys.executable, "-P", "-m", "sitefold.flare.agent"]
         super().__init__(execution_mode="external_process", command=command, heartbeat_timeout=120.0)
+        parse_on_one_thread_at_a_time()
         self._agent_started = False
         self._ended = threading.Event()
 
@@ -56,7 +58,8 @@ class SiteExecutor(ClientAPIExecutor):
             self._party, self._flare = Party.of(fl_ctx), fl_ctx.get_engine()
             self._party.anchor_environment()
             self._party.leave_failure_to_the_server()
-            self._flare.add_component("sitefold_take_results", _TakeResults())
+            # Not `add_component`, which is lost on a site that has no other component, as in the simulator.
+            self._flare.get_all_components()["sitefold_take_results"] = _TakeResults()
             threading.Thread(target=self._beat, daemon=True).start()
             return
         if event_type == EventType.AFTER_SEND_TASK_RESULT:

@@ -40,6 +40,8 @@ class Checkpoints:
 
     def load_latest(self, tell: Callable[[str], None]) -> Checkpoint | None:
         """The newest whole checkpoint, or None where the run never wrote one."""
+        for half_written in self._folder.glob(".*"):
+            half_written.unlink()
         files = self._newest_first()
         for path in files:
             try:

@@ -32,8 +32,11 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, 
         storages.add(storage)
     header = json.dumps({"format": FORMAT, "crc32": _checksum(own), **(notes or {})})
     with replacing(path) as scratch:
+        scratch.touch()
+        usual_mode = scratch.stat().st_mode
         try:
             save_file(own, scratch, {"sitefold": header})
+            scratch.chmod(usual_mode)  # safetensors writes for its owner alone, whatever the umask
         except SafetensorError as error:
             raise OSError(str(error)) from error
 
