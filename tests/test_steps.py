@@ -14,7 +14,7 @@ from nvflare.app_common.np.np_downloader import ArrayDownloadable
 
 from sitefold.errors import InputError
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
-from sitefold.flare.wire import ReceivedTensors, from_slices, serialised_size, to_slices
+from sitefold.flare.wire import from_slices, received_tensors, serialised_size, to_slices
 from sitefold.settings.schema import Train
 from sitefold.site.devices import place
 from sitefold.site.plan import Plan
@@ -60,7 +60,7 @@ def test_large_tensors_cross_the_wire_in_slices():
     arrays = {"large": np.random.default_rng(0).random((3, 4_000_001), np.float32), "count": np.array(7)}
     slices, shapes = to_slices(arrays)
     assert len(slices) > 11  # past nine, so that the order of "10" and "2" matters
-    for rebuilt in (ReceivedTensors(slices, shapes), from_slices(dict(sorted(slices.items())), shapes)):
+    for rebuilt in (received_tensors(slices, shapes), from_slices(dict(sorted(slices.items())), shapes)):
         assert all(np.array_equal(rebuilt[key], array) for key, array in arrays.items())
 
 

@@ -10,7 +10,7 @@ from sitefold.cli.arguments import overrides
 from sitefold.errors import InputError
 from sitefold.flare.staging import flare_name
 from sitefold.runs.job_copy import copy_files, copy_job, own_code
-from sitefold.settings.job import LOCAL_SITE, SETTINGS_FILE, open_job
+from sitefold.settings.job import SETTINGS_FILE, open_job
 
 ALLOW_LIST = ["sitefold.flare.controller.FederationController", "sitefold.flare.executor.SiteExecutor"]
 
@@ -26,8 +26,7 @@ def new(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     job, folder = open_job(arguments.job, overrides(arguments), data_is_here=False), arguments.folder
-    for site in job.settings.sites or [LOCAL_SITE]:
-        job.site_settings(site)
+    job.check_sites()
     if arguments.no_code and (files := own_code(job)):
         raise InputError(
             f"--no-code would leave out {', '.join(files)}. Make that code a package, install it at the server "

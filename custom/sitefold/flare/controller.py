@@ -80,7 +80,7 @@ class FederationController(ModelController):
         if not party.simulated:
             check_no_code_job(job)
         folder = _choose_folder(party, job, request)
-        self._first_event = read_lines(folder.events)[1]
+        self._first_event = folder.end_of_events()
         # These import torch, which takes seconds. Here, the sites are starting meanwhile.
         from sitefold.flare.courier import Courier
         from sitefold.server.comparison import all_exchanges

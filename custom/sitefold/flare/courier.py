@@ -17,10 +17,11 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.fuel.utils.memory_utils import cleanup_memory
 
 from sitefold.errors import BadUpdate
-from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, ReceivedTensors, serialised_size, to_slices
+from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, received_tensors, serialised_size, to_slices
 from sitefold.messages import ERROR_TEXT
 from sitefold.server.exchange import Exchange
 from sitefold.settings.schema import Federation
+from sitefold.strategies.lazy import LazyTensors
 
 _LOOK_EVERY = 0.25
 _HOLD_SECONDS = 2.0
@@ -166,8 +167,8 @@ class Courier:
                 self._changed.notify_all()
 
 
-def _unpack(result: Shareable) -> tuple[Any, ReceivedTensors, int]:
+def _unpack(result: Shareable) -> tuple[Any, LazyTensors, int]:
     model = FLModelUtils.from_shareable(result)
     params = model.params or {}
     meta = {FIELDS: model.meta.get(FIELDS), SHAPES: model.meta.get(SHAPES, {})}
-    return meta[FIELDS], ReceivedTensors(params, meta[SHAPES]), serialised_size(params, meta)
+    return meta[FIELDS], received_tensors(params, meta[SHAPES]), serialised_size(params, meta)

@@ -14,7 +14,7 @@ from sitefold.flare.provisioning import SERVER, provision
 from sitefold.flare.staging import ended_early, stage
 from sitefold.processes import Family, reserve_port
 from sitefold.runs.events import Event
-from sitefold.runs.folder import RunFolder, read_lines
+from sitefold.runs.folder import RunFolder
 from sitefold.runs.following import follow
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job
@@ -27,7 +27,7 @@ _ASK_EVERY = 2.0
 
 def run_in_poc(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Event, None, None]:
     sites, log = request.sites or [], folder.logs / "nvflare.log"
-    offset = read_lines(folder.events)[1]
+    offset = folder.end_of_events()
     yield {"kind": "note", "text": f"Starting a POC: a server and {len(sites)} site(s), over TLS."}
     with Family() as family, reserve_port() as port:
         kits = provision(family.scratch, sites, port.getsockname()[1])

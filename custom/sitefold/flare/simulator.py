@@ -8,7 +8,7 @@ from contextlib import suppress
 from sitefold.flare.staging import ended_early, stage
 from sitefold.processes import Family
 from sitefold.runs.events import Event
-from sitefold.runs.folder import RunFolder, read_lines
+from sitefold.runs.folder import RunFolder
 from sitefold.runs.following import follow
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job
@@ -17,7 +17,7 @@ from sitefold.site.supervisor import EXIT_GRACE
 
 def simulate(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Event, None, None]:
     sites, log = request.sites or [], folder.logs / "nvflare.log"
-    offset = read_lines(folder.events)[1]
+    offset = folder.end_of_events()
     with Family() as family:
         # The workspace is scratch: the simulator wipes it, and fails on a path with a space.
         command = [sys.executable, "-P", "-m", "nvflare.cli", "simulator", str(stage(job, request, family.scratch))]

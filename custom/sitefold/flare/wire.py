@@ -4,12 +4,13 @@ NVFlare serialises an array in one piece, several copies at a time, so slices ar
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sitefold.errors import BadUpdate
+from sitefold.strategies.lazy import LazyTensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,41 +53,29 @@ def from_slices(slices: dict[str, np.ndarray], shapes: Mapping[str, list[int]]) 
     }
 
 
-class ReceivedTensors(Mapping[str, "Tensor"]):
+def received_tensors(slices: Any, shapes: Any) -> LazyTensors:
     """A site's tensors at the server, each put together when it is asked for. Slices may lie on disk."""
+    import torch
 
-    def __init__(self, slices: Any, shapes: Any) -> None:
-        if not (isinstance(slices, Mapping) and isinstance(shapes, dict) and all(isinstance(k, str) for k in slices)):
-            raise BadUpdate("it holds no named tensors")
-        self._slices, self._shapes, self._groups = slices, shapes, _group(slices)
+    if not (isinstance(slices, Mapping) and isinstance(shapes, dict) and all(isinstance(k, str) for k in slices)):
+        raise BadUpdate("it holds no named tensors")
+    groups = _group(slices)
 
-    def _read(self, name: str) -> "Tensor":
-        import torch
-
-        piece = self._slices[name]
+    def read(name: str) -> "Tensor":
+        piece = slices[name]
         if isinstance(piece, np.ndarray):
             return torch.from_numpy(piece)
         return piece if isinstance(piece, torch.Tensor) else piece.materialize()
 
-    def __getitem__(self, key: str) -> "Tensor":
-        import torch
-
-        names = self._groups[key]
+    def put_together(key: str) -> "Tensor":
         try:
-            if names == [key]:
-                return self._read(key)
-            return torch.cat([self._read(name) for name in names]).reshape(self._shapes[key])
+            if groups[key] == [key]:
+                return read(key)
+            return torch.cat([read(name) for name in groups[key]]).reshape(shapes[key])
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
             raise BadUpdate(f"{key} is not a whole tensor") from None
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._groups
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._groups)
-
-    def __len__(self) -> int:
-        return len(self._groups)
+    return LazyTensors(groups, put_together)
 
 
 def serialised_size(slices: Mapping[str, Any], meta: Mapping[str, Any]) -> int:

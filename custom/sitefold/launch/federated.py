@@ -76,8 +76,7 @@ def _environment(on: PathLike, job: Job, count: int | None, earlier: list[str]) 
     from sitefold.flare.admin import Admin
     from sitefold.flare.deployment import run_on_deployment, wait_for_sites
 
-    for site in job.settings.sites or [LOCAL_SITE]:
-        job.site_settings(site)
+    job.check_sites()
     with Admin(Path(on).expanduser()) as admin:
         sites = wait_for_sites(admin, job.settings.federation, count, earlier)
         check_site_count(job.settings, len(sites))

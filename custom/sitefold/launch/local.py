@@ -12,7 +12,7 @@ from sitefold.errors import InputError, RunError
 from sitefold.launch.claim import PathLike, choose_folder, claimed
 from sitefold.launch.display import open_display, print_plainly
 from sitefold.launch.preflight import plan_sites
-from sitefold.runs.folder import RunFolder, read_lines
+from sitefold.runs.folder import RunFolder
 from sitefold.runs.following import POLL_SECONDS, new_events
 from sitefold.runs.request import RunRequest
 from sitefold.runs.result import Result
@@ -58,7 +58,7 @@ def train(job: Job, out: PathLike | None, resume: bool) -> Result | None:
 
 
 def _start_ranks(spec: SiteSpec, placement: Placement, folder: RunFolder) -> None:
-    events = new_events(folder, read_lines(folder.events)[1])
+    events = new_events(folder, folder.end_of_events())
     with open_display(quiet=False) as display, RankGroup(spec, placement, spec.folder / LOG_NAME) as ranks:
         while True:
             finished, failure = ranks.finished, ranks.failure()

@@ -74,6 +74,10 @@ class RunFolder:
             raise InputError(f"There is no run to resume in {self.path}. Check the folder, or leave --resume out.")
         return self.read_result()
 
+    def end_of_events(self) -> int:
+        """The offset after the last whole line."""
+        return self.events.read_bytes().rfind(b"\n") + 1 if self.events.exists() else 0
+
     def sites_to_resume(self) -> list[str]:
         """Until a deployment's folder is brought back, only the sites that the run asked for are known here."""
         earlier = self.read_resumable()

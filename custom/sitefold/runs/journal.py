@@ -30,7 +30,7 @@ class Journal:
         with replacing(self._reserve) as scratch:
             scratch.write_bytes(bytes(128 * 1024))
         if folder.events.exists():
-            os.truncate(folder.events, read_lines(folder.events)[1])  # a torn line would swallow the next
+            os.truncate(folder.events, folder.end_of_events())  # a torn line would swallow the next
 
     def emit(self, kind: str, **fields: Any) -> None:
         event = {"format": FORMAT, "kind": kind, **fields}

@@ -54,6 +54,11 @@ class Job:
         check_combination(settings, self.code)
         return settings
 
+    def check_sites(self) -> None:
+        """For a job that will run elsewhere, where the sites' names are not yet known."""
+        for site in self.settings.sites or [LOCAL_SITE]:
+            self.site_settings(site)
+
     def outlives_run(self, sites: Sequence[str]) -> bool:
         """Whether a site has something to do after the last task: a script's last lines, or telling other nodes."""
         return any(train.script or train.nodes > 1 for train in (self.site_settings(site).train for site in sites))

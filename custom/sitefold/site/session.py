@@ -43,7 +43,7 @@ class SiteSession(ABC):
 
     @abstractmethod
     def greet(self, task: Task) -> Reply:
-        """Get ready, so that bad data shows before training starts and start-up counts against no deadline."""
+        """Get ready, so that bad data shows before training starts and start-up is not part of a round."""
 
     @abstractmethod
     def prepare(self, task: Task) -> None:

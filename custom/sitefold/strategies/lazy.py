@@ -1,16 +1,18 @@
 """Tensors that are computed when asked for, so that a whole update is never in memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+if TYPE_CHECKING:  # a site's agent imports this, and no torch
+    from torch import Tensor
 
 
-class LazyTensors(Mapping[str, Tensor]):
-    def __init__(self, keys: Iterable[str], read: Callable[[str], Tensor]) -> None:
+class LazyTensors(Mapping[str, "Tensor"]):
+    def __init__(self, keys: Iterable[str], read: Callable[[str], "Tensor"]) -> None:
         self._keys = dict.fromkeys(keys)
         self._read = read
 
-    def __getitem__(self, key: str) -> Tensor:
+    def __getitem__(self, key: str) -> "Tensor":
         if key not in self._keys:
             raise KeyError(key)
         return self._read(key)
