@@ -6,6 +6,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import torch
@@ -40,6 +41,8 @@ def join_ranks(train: Train) -> Ranks:
     own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
     backend = train.backend if train.backend != "auto" else "nccl" if own_gpu else "gloo"
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 or train.engine == "deepspeed":
+        if device.type == "cpu":
+            _let_threads_finish()
         dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     ranks = Ranks.current(device)
     log.info(
@@ -52,6 +55,13 @@ def join_ranks(train: Train) -> Ranks:
         os.getpid(),
     )
     return ranks
+
+
+def _let_threads_finish() -> None:
+    """Else gloo's network thread, once woken, takes the core from the thread that holds its lock, and spins on it."""
+    with suppress(AttributeError, OSError):  # only a hint, which not every system takes
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def agree_on_spec(spec: SiteSpec, ranks: Ranks) -> SiteSpec:
