@@ -137,7 +137,7 @@ def _choose_folder(party: Party, job: Job, request: RunRequest) -> RunFolder:
         return RunFolder(out)
     if not party.simulated:
         return RunFolder(party.workspace / "sitefold" / request.id)
-    return (RunFolder.latest if request.resume else RunFolder.fresh)(party.start_folder / "runs", job.name)
+    return RunFolder.unnamed(party.start_folder, job.name, request.resume)
 
 
 def _log_event(event: Event) -> None:

@@ -17,7 +17,7 @@ PathLike = str | os.PathLike[str]
 def choose_folder(job: Job, out: PathLike | None, resume: bool) -> RunFolder:
     if out := out or os.environ.get("SITEFOLD_OUT"):
         return RunFolder(Path(out).expanduser().resolve())
-    return (RunFolder.latest if resume else RunFolder.fresh)(Path("runs").resolve(), job.name)
+    return RunFolder.unnamed(Path.cwd(), job.name, resume)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Whether a run may write to a folder. The command asks before it starts anything, and the server asks again."""
 
+from collections.abc import Collection, Iterable
+
 from sitefold.errors import InputError
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
@@ -19,8 +21,13 @@ def admit(folder: RunFolder, job: Job, request: RunRequest) -> str:
     earlier = folder.read_resumable()
     if "fingerprint" in earlier:
         check_resumable(earlier["fingerprint"], job.settings, earlier["rounds_completed"])
-    if earlier["sites"] and (strangers := [site for site in request.sites or () if site not in earlier["sites"]]):
-        raise InputError(f"Cannot resume with the new site {strangers[0]}: the run has {', '.join(earlier['sites'])}.")
+    if earlier["sites"]:
+        check_no_new_site(request.sites or (), earlier["sites"])
     folder.check_job_is_ours()
     folder.begin(earlier["id"], job.name, request.sites)
     return str(earlier["id"])
+
+
+def check_no_new_site(sites: Iterable[str], earlier: Collection[str]) -> None:
+    if strangers := [site for site in sites if site not in earlier]:
+        raise InputError(f"Cannot resume with the new site {strangers[0]}: the run has {', '.join(earlier)}.")

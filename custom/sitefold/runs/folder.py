@@ -44,6 +44,11 @@ class RunFolder:
         return self.path / "sites" / name
 
     @classmethod
+    def unnamed(cls, start: Path, job: str, resume: bool) -> "RunFolder":
+        """For a command that names no folder: a new one under `runs/`, or the job's latest there."""
+        return (cls.latest if resume else cls.fresh)((start / "runs").resolve(), job)
+
+    @classmethod
     def fresh(cls, parent: Path, job: str) -> "RunFolder":
         stem = f"{job}-{time.strftime('%Y%m%d-%H%M%S')}"
         for suffix in ("", *(f"-{number}" for number in range(2, 1000))):

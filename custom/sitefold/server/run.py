@@ -10,7 +10,7 @@ from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
 from sitefold.messages import Score
 from sitefold.report.page import write_report
-from sitefold.runs.admission import admit
+from sitefold.runs.admission import admit, check_no_new_site
 from sitefold.runs.checkpoints import Checkpoint, Checkpoints
 from sitefold.runs.events import Event
 from sitefold.runs.folder import FORMAT, RunFolder
@@ -53,10 +53,7 @@ class Run:
         progress = checkpoint.progress if checkpoint else Progress(settings={}, sites={s: SiteRecord() for s in sites})
         if checkpoint:
             check_resumable(progress.settings, settings, progress.round)
-            if strangers := [site for site in sites if site not in progress.sites]:
-                raise InputError(
-                    f"Cannot resume with the new site {strangers[0]}: the run began with {', '.join(progress.sites)}."
-                )
+            check_no_new_site(sites, progress.sites)
         check_site_count(settings, len(progress.sites))
         progress.settings = fingerprint(settings)
         self._progress = progress
