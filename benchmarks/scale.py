@@ -13,6 +13,8 @@ import psutil
 
 from sitefold.runs.folder import read_lines
 
+PARTS = (0.1, 0.25, 0.5, 0.75, 1)  # of the run, where memory is shown
+
 
 def measure(sites: int, rounds: int) -> str:
     with tempfile.TemporaryDirectory() as scratch:
@@ -32,7 +34,7 @@ def measure(sites: int, rounds: int) -> str:
             raise SystemExit("The run failed.")
         whole = time.monotonic() - started
         seconds = statistics.median(record["seconds"] for record in read_lines(out / "metrics.jsonl")[0])
-    marks = [min(memory, key=lambda done: abs(done - part * rounds)) for part in (0.1, 0.5, 1)] if memory else []
+    marks = [min(memory, key=lambda done: abs(done - part * rounds)) for part in PARTS] if memory else []
     return (
         f"{sites} sites, {rounds} rounds: {whole:.0f} s; median round {seconds:.3f} s, {seconds / sites:.3f} s a site; "
         f"summed RSS {', '.join(f'{memory[done] / 1e6:,.0f} MB at round {done}' for done in marks)}"
