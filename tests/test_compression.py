@@ -1,3 +1,6 @@
+import tracemalloc
+import zlib
+
 import pytest
 import torch
 from hypothesis import given
@@ -35,46 +38,62 @@ def receive(wire, like, parameters, federation):
 
 def test_no_compression_copies_nothing():
     delta = random_delta(LENET)
-    wire, residual = encode(delta, list(delta), Federation(), None)
+    wire, residual = encode(delta, list(delta), Federation())
     assert wire is delta
-    assert residual is None
+    assert residual == {}
     assert decode(wire, delta, list(delta), Federation()) is wire
 
 
 @given(SEEDS, SHAPES, st.sampled_from([0.0, 1e-30, 1.0, 1e37]))
 def test_int8_is_within_half_a_step(seed, shapes, scale):
     delta = random_delta(shapes, seed, scale)
-    received = receive(encode(delta, list(delta), INT8, None)[0], delta, list(delta), INT8)
+    received = receive(encode(delta, list(delta), INT8)[0], delta, list(delta), INT8)
     assert (flat(received) - flat(delta)).abs().max() <= flat(delta).abs().max() / 253.9
 
 
 @given(SEEDS, SHAPES, st.sampled_from([0.001, 0.03, 0.999]))
 def test_topk_keeps_the_largest_entries(seed, shapes, fraction):
     delta, federation = random_delta(shapes, seed), Federation(compression="topk", topk_fraction=fraction)
-    received = flat(receive(encode(delta, list(delta), federation, None)[0], delta, list(delta)[::-1], federation))
+    received = flat(receive(encode(delta, list(delta), federation)[0], delta, list(delta)[::-1], federation))
     sent, kept = flat(delta), received != 0
     assert 0 <= kept.sum().item() - fraction * len(sent) < 1
-    assert torch.equal(received[kept], sent[kept].bfloat16().float())
     assert (sent[~kept].abs() <= sent[kept].abs().min()).all()
+    assert torch.equal(received[kept].sign(), sent[kept].sign())
+    size, level = sent[kept].abs(), received[kept].abs()
+    assert len(level.unique()) <= 8
+    for value in level.unique():
+        group = size[level == value]
+        assert value.item() == pytest.approx(group.mean().item(), rel=1e-5)
+        assert group.max() / group.min() <= (size.max() / size.min()) ** (1 / 8) * 1.0001
+
+
+@given(SEEDS, SHAPES, st.sampled_from([1e-42, 1.0, 1e37]))
+def test_topk_never_leaves_more_than_it_was_given(seed, shapes, scale):
+    delta = random_delta(shapes, seed, scale)
+    _, residual = encode(delta, list(delta), TOPK)
+    assert flat(residual).double().norm() < flat(delta).double().norm()
+
+
+@pytest.mark.parametrize("changes", [[], [0.5], [0.001, -2.0, 70.0]])
+def test_topk_leaves_unchanged_weights_alone(changes):
+    delta = {"p": torch.tensor(changes + [0.0] * 99)}
+    received = receive(encode(delta, ["p"], TOPK)[0], delta, ["p"], TOPK)
+    assert torch.equal(received["p"], delta["p"])
 
 
 @each_codec
 @given(SEEDS, SHAPES)
-def test_error_feedback_loses_nothing_over_rounds(federation, seed, shapes):
-    residual, owed = None, 0
-    for round_number in range(3):
-        delta = random_delta(shapes, seed + round_number)
-        wire, residual = encode(delta, list(delta), federation, residual)
-        residual = load(save(residual))
-        owed = owed + flat(delta) - flat(receive(wire, delta, list(delta), federation))
-        assert torch.allclose(flat(residual), owed, atol=1e-5, rtol=0)
+def test_the_residual_is_all_that_was_not_sent(federation, seed, shapes):
+    delta = random_delta(shapes, seed)
+    wire, residual = encode(delta, list(delta), federation)
+    assert torch.equal(flat(load(save(residual))), flat(delta) - flat(receive(wire, delta, list(delta), federation)))
 
 
 @each_codec
 def test_buffers_travel_exactly(federation):
     parameters = random_delta(LENET)
     buffers = {"bn.running_var": torch.tensor([1e-9, 0.123456789]), "bn.count": torch.tensor(2**40 + 1)}
-    wire, residual = encode(parameters | buffers, list(parameters), federation, None)
+    wire, residual = encode(parameters | buffers, list(parameters), federation)
     received = receive(wire, parameters | buffers, list(parameters), federation)
     assert all(torch.equal(received[key], buffers[key]) for key in buffers)
     assert residual.keys() == parameters.keys()
@@ -83,20 +102,18 @@ def test_buffers_travel_exactly(federation):
 @pytest.mark.parametrize(("federation", "ratio"), [(INT8, 3.5), (TOPK, 25)], ids=["int8", "topk"])
 def test_lenet_shrinks_enough_with_the_framing_counted(federation, ratio):
     delta = random_delta(LENET)
-    wire, _ = encode(delta, list(delta), federation, None)
+    wire, _ = encode(delta, list(delta), federation)
     assert (1500 + sum(200 + tensor.numpy().nbytes for tensor in wire.values())) * ratio <= 62_006 * 4
 
 
 @each_codec
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-def test_a_non_finite_update_is_refused_and_spares_the_residual(federation, poison):
+def test_a_non_finite_update_is_refused(federation, poison):
     delta = random_delta(LENET)
-    _, residual = encode(delta, list(delta), federation, None)
     delta["p4"][60, 7] = poison
-    wire, after = encode(delta, list(delta), federation, residual)
+    wire, _ = encode(delta, list(delta), federation)
     with pytest.raises(BadUpdate, match="p4 holds"):
         receive(wire, delta, list(delta), federation)
-    assert torch.equal(flat(after), flat(residual))
 
 
 @each_codec
@@ -105,13 +122,13 @@ def test_a_non_finite_update_is_refused_and_spares_the_residual(federation, pois
     [
         (lambda wire, key: wire.pop(key), "missing"),
         (lambda wire, key: wire.update(p0=wire[key]), "extra"),
-        (lambda wire, key: wire.update({key: wire[key][1:]}), "wrong shape"),
+        (lambda wire, key: wire.update({key: wire[key][None]}), "wrong shape"),
         (lambda wire, key: wire.update({key: wire[key].double()}), "wrong type"),
     ],
 )
 def test_malformed_arrays_are_refused(federation, spoil, cause):
     delta = random_delta(LENET)
-    good, _ = encode(delta, list(delta), federation, None)
+    good, _ = encode(delta, list(delta), federation)
     for key in good:
         wire = dict(good)
         spoil(wire, key)
@@ -119,19 +136,37 @@ def test_malformed_arrays_are_refused(federation, spoil, cause):
             decode(wire, delta, list(delta), federation)
 
 
+def as_tensor(data):
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
 @pytest.mark.parametrize(
-    ("key", "where", "value", "cause"),
+    ("mask", "cause"),
     [
-        (".counts", 0, 2**31 - 1, "counts"),
-        (".counts", slice(None), torch.tensor([-1, 1862]), "counts"),
-        (".offsets", 0, -1, "positions"),
-        (".offsets", slice(0, 2), 0, "positions"),
-        (".offsets", -1, 62_006 - 2**15, "positions"),
+        (b"not deflated", "damaged"),
+        (zlib.compress(bytes(7751))[:-1], "damaged"),
+        (zlib.compress(bytes(7751)) + b"more", "damaged"),
+        (zlib.compress(bytes(7750)), "another size"),
+        (zlib.compress(bytes(7752)), "another size"),
+        (zlib.compress(b"\xff" * 7751), "marks 62006 entries"),
+        (zlib.compress(bytes(7751)), ".codes has the wrong shape"),
     ],
+    ids=["garbage", "cut", "trailing", "short", "long", "full", "empty"],
 )
-def test_topk_positions_outside_the_model_are_refused(key, where, value, cause):
+def test_a_topk_mask_that_does_not_fit_is_refused(mask, cause):
     delta = random_delta(LENET)
-    wire, _ = encode(delta, list(delta), TOPK, None)
-    wire[key][where] = value
+    wire, _ = encode(delta, list(delta), TOPK)
     with pytest.raises(BadUpdate, match=cause):
-        decode(wire, delta, list(delta), TOPK)
+        decode(wire | {".mask": as_tensor(mask)}, delta, list(delta), TOPK)
+
+
+def test_a_topk_mask_is_never_inflated_past_the_models_size():
+    delta = random_delta(LENET)
+    wire = encode(delta, list(delta), TOPK)[0] | {".mask": as_tensor(zlib.compress(bytes(20_000_000)))}
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadUpdate, match="another size"):
+            decode(wire, delta, list(delta), TOPK)
+        assert tracemalloc.get_traced_memory()[1] < 62_006 * 4
+    finally:
+        tracemalloc.stop()

@@ -14,6 +14,7 @@ from sitefold.data.source import open_source
 from sitefold.launch.trained import TrainedModel
 from sitefold.messages import Score
 from sitefold.settings.job import open_job
+from sitefold.strategies.compression import decode
 from sitefold.workloads.workload import build_model
 
 SMOOTH = """
@@ -92,6 +93,48 @@ def test_site_side_strategies_follow_their_papers(tmp_path, strategy):
             ends.append(y)
         x, c = (sum(portion * value for portion, value in zip(portions, values, strict=True)) for values in (ends, own))
     torch.testing.assert_close(flat(weights(run)[key] for key in model.state_dict()), x, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("compression", ["int8", "topk"])
+def test_a_site_trains_on_from_what_compression_left_unsent(tmp_path, compression):
+    job, wires = smooth_job(tmp_path), {}
+    settings = {"train.steps": 2, "train.batch_size": 2000, "train.momentum": 0.0, "train.lr": 0.5}
+    settings |= {"federation.compression": compression, "federation.sites": 1}
+    run = federate(
+        tmp_path / "run", settings, job, tamper=lambda _, task, reply: wires.setdefault(task.round, reply.tensors)
+    )
+
+    source = open_source(open_job(job).site_settings("site-1").data, 0)
+    inputs, labels = whole(source.site_data(source.survey(), 0, 1).train)
+    model, federation = started_model(job, run), open_job(job, settings).settings.federation
+    shared = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for number in (1, 2, 3):  # a lone site's model is never set back, so it takes the steps of a plain loop
+        for _ in range(2):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+        sent = decode(wires[number], shared, list(shared), federation)
+        shared = {key: shared[key] + sent[key] for key in shared}
+    torch.testing.assert_close(weights(run), shared, rtol=0, atol=1e-6)
+    kept = load_file(run / "sites/site-1/state/round-000003.safetensors")
+    assert all(kept[f"residual/{key}"].any() for key in shared)
+    whole_model = {key: shared[key] + kept[f"residual/{key}"] for key in shared}
+    torch.testing.assert_close(whole_model, dict(model.state_dict()), rtol=0, atol=1e-6)
+
+
+def test_an_update_that_is_not_finite_spoils_no_later_compressed_one(tmp_path):
+    settings = {"federation.compression": "topk", "federation.min_sites": 1}
+
+    def spoilt(site, task):
+        return (site, task.round) == ("site-1", 2)
+
+    def spoil(site, task, reply):
+        if spoilt(site, task):
+            reply.tensors[".levels"].fill_(torch.nan)
+
+    run = federate(tmp_path / "run", settings, tamper=spoil)
+    assert_same_bits(run, federate(tmp_path / "reference", settings, absent=spoilt))
 
 
 def test_the_order_of_arrival_changes_no_bit_and_the_seed_does(tmp_path):

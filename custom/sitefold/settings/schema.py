@@ -140,7 +140,7 @@ class Federation(Section):
     server_eps: Positive = 1e-3
     max_update_norm: Positive | None = None
     compression: Literal["none", "int8", "topk"] = "none"
-    topk_fraction: Fraction = 0.03
+    topk_fraction: Fraction = 0.11
     sites_per_round: Count | None = None
     patience: Count | None = None
     min_sites: Count | None = None

@@ -84,8 +84,7 @@ class Session:
         if self._alone:
             site.access.read(site.layout.buffers)
             return site.evaluate(confusion=False).score.means() or {}
-        carried = site.state.carried(site.task) if site.compressing and site.ranks.first else {}
-        return site.send_update(int(samples), carried).local.means() or {}
+        return site.send_update(int(samples)).local.means() or {}
 
 
 class _ScriptSession(SiteSession):

@@ -79,13 +79,15 @@ class SiteSession(ABC):
             if task.kind == "evaluate":
                 self._reply(reply, {})
                 continue
+            with self.timed("load"):
+                self._add_residual(task)
             self.task, self._unsent, self._training_began = task, reply, time.monotonic()
             yield task
             if self._unsent:
                 raise InputError("A round ended with no update. Call session.send(samples=...) once in each round.")
 
-    def send_update(self, samples: int, carried: Weights, **fields: Any) -> Reply:
-        """Score the trained model and send its change. `carried` is what `state.carried` gave, on rank 0."""
+    def send_update(self, samples: int, **fields: Any) -> Reply:
+        """Score the trained model and send its change."""
         if not self._unsent:
             raise InputError("session.send() belongs inside `for ... in session.rounds()`, once in each round.")
         reply, self._unsent = self._unsent.model_copy(update={"samples": samples, **fields}), None
@@ -98,7 +100,7 @@ class SiteSession(ABC):
         keep = self.state_to_keep()
         if self.ranks.first:
             delta = {key: difference(trained.pop(key), self.received.pop(key)) for key in self.layout.shared}
-            wire = self.pack(delta, carried, keep)
+            wire = self.pack(delta, keep)
             if keep:
                 self.state.carry(self.task, keep)
         self._reply(reply, wire)
@@ -108,18 +110,13 @@ class SiteSession(ABC):
         """Collective. What rank 0 should store for the next round."""
         return {}
 
-    def pack(self, delta: Weights, carried: Weights, keep: Weights) -> Weights:
+    def pack(self, delta: Weights, keep: Weights) -> Weights:
         """The tensors to send. Anything that the next round needs goes into `keep`."""
         if self.task.alone:
             return delta
-        residual = under_prefix("residual/", carried) or None
-        wire, residual = encode(delta, self.layout.parameters, self.settings.federation, residual)
-        keep |= with_prefix("residual/", residual or {})
+        wire, residual = encode(delta, self.layout.parameters, self.settings.federation)
+        keep |= with_prefix("residual/", residual)
         return wire
-
-    @property
-    def compressing(self) -> bool:
-        return self.settings.federation.compression != "none" and not self.task.alone
 
     def setup(self, **facts: Any) -> Setup:
         """What ran, less what the site's own file set and does not share."""
@@ -173,6 +170,13 @@ class SiteSession(ABC):
                 raise InputError(f"This site's model differs from the federation's at {key}. All must build the same.")
         self.access.load(weights)
         self.received = {key: weights[key] for key in self.layout.shared} if self.ranks.first else {}
+
+    def _add_residual(self, task: Task) -> None:
+        """Train on from what compression left unsent. If it joined only the update, the site would learn it twice."""
+        if self.settings.federation.compression == "none" or task.alone or not task.last_joined:
+            return
+        residual = under_prefix("residual/", self.state.carried(task)) if self.ranks.first else {}
+        self.access.load(self.share_tensors({key: left + self.received[key] for key, left in residual.items()}))
 
     def _reply(self, reply: Reply, tensors: Weights) -> None:
         seconds = self._seconds | {"total": time.monotonic() - self._began}

@@ -89,7 +89,7 @@ class Trainer(SiteSession):
     def _train_round(self, task: Task) -> None:
         train, federation = self.settings.train, self.settings.federation
         strategy = "fedavg" if task.alone else federation.strategy
-        stateful = train.keep_optimizer or strategy == "scaffold" or self.compressing
+        stateful = train.keep_optimizer or strategy == "scaffold"
         carried = self.state.carried(task) if stateful and self.ranks.first else {}
         self._control = None
         if strategy == "scaffold":
@@ -107,7 +107,6 @@ class Trainer(SiteSession):
             log.info("optimizer elements on this rank: %s", elements[self.ranks.rank])
         self.send_update(
             len(self.data.train),
-            carried,
             steps=len(steps),
             finished=train.max_steps is not None and steps.stop >= train.max_steps,
             train_loss=loss,
@@ -183,8 +182,8 @@ class Trainer(SiteSession):
     def state_to_keep(self) -> Weights:
         return self._engine_state() if self.settings.train.keep_optimizer else {}
 
-    def pack(self, delta: Weights, carried: Weights, keep: Weights) -> Weights:
-        wire = super().pack(delta, carried, keep)
+    def pack(self, delta: Weights, keep: Weights) -> Weights:
+        wire = super().pack(delta, keep)
         if not self._control:
             return wire
         lrs = [self.plan.lr(step) for step in self.plan.steps(self.task.round)]

@@ -1,14 +1,18 @@
-"""Smaller updates, with error feedback: what one round leaves out, the site adds to its next update.
+"""Smaller updates, with error feedback: what one round leaves out stays in the site's model, and so in its next update.
 
 All parameters travel as one flat vector, because each tensor of a message costs about 200 bytes of framing.
 Buffers travel exactly. The names of the packed arrays start with a dot, which no key of a model can.
 """
 
 import math
+import zlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sitefold.errors import BadUpdate
@@ -19,6 +23,7 @@ from sitefold.tensors import Weights
 
 Reader = Callable[[int, int], Tensor]
 """Gives the elements `start:stop` of the decoded flat vector."""
+_LARGEST_LOG = math.log(torch.finfo(torch.float32).max)
 
 
 class Int8:
@@ -49,66 +54,88 @@ class Int8:
 
 
 class TopK:
-    """The largest elements, four bytes each: a bfloat16 value, and a 16-bit offset within its block."""
+    """The largest elements, about a byte each: a deflated bit mask says which, and four bits give each one's value.
 
+    Coarse values leave room for more of them, and error feedback makes up the rounding.
+    """
+
+    LEVELS = 8  # magnitudes, which with a sign fill four bits
     BLOCK = 2**15
-    KEYS = (".values", ".offsets", ".counts")
+    KEYS = (".mask", ".codes", ".levels")
 
     def __init__(self, size: int, fraction: float) -> None:
         self.size = size
-        self.kept = math.ceil(size * fraction)
-        self.blocks = math.ceil(size / self.BLOCK)
+        self.most = math.ceil(size * fraction)
 
     def pack(self, flat: Tensor) -> Weights:
-        positions = flat.abs().topk(self.kept, sorted=False).indices.sort().values  # NaN counts as the largest
+        mask = torch.zeros(self.size, dtype=torch.bool)
+        mask[flat.abs().topk(self.most, sorted=False).indices] = True  # NaN counts as the largest
+        mask &= flat != 0
+        values = flat[mask]
+        bins, levels = self._quantise(values.abs())
+        codes = torch.nn.functional.pad(bins + self.LEVELS * (values < 0), (0, len(values) % 2)).to(torch.uint8)
+        deflater = zlib.compressobj(strategy=zlib.Z_RLE)  # a search for repeats is slower, and finds none
+        deflated = deflater.compress(np.packbits(mask.numpy()).tobytes()) + deflater.flush()
         return {
-            ".values": flat[positions].bfloat16().view(torch.int16),  # numpy has no bfloat16
-            ".offsets": (positions % self.BLOCK).short(),
-            ".counts": torch.bincount(positions // self.BLOCK, minlength=self.blocks).int(),
+            ".mask": torch.frombuffer(bytearray(deflated), dtype=torch.uint8),
+            ".codes": codes[::2] << 4 | codes[1::2],
+            ".levels": levels,
         }
 
+    def _quantise(self, magnitudes: Tensor) -> tuple[Tensor, Tensor]:
+        """Each one's bin, of equal widths in the logarithm, and each bin's mean. A NaN lives on in the last mean."""
+        logs = magnitudes.log().nan_to_num_(nan=_LARGEST_LOG, posinf=_LARGEST_LOG)
+        low, high = map(float, logs.aminmax()) if len(logs) else (0.0, 0.0)
+        bins = torch.bucketize(logs, torch.linspace(low, high, self.LEVELS + 1)[1:-1], right=True)
+        sums = bins.bincount(magnitudes.double(), self.LEVELS)
+        return bins, (sums / bins.bincount(minlength=self.LEVELS).clamp_(min=1)).float()
+
     def open(self, wire: Mapping[str, Tensor]) -> Reader:
-        values = _take(wire, ".values", (self.kept,), torch.int16).view(torch.bfloat16)
-        offsets = _take(wire, ".offsets", (self.kept,), torch.int16)
-        counts = _take(wire, ".counts", (self.blocks,), torch.int32).tolist()
-        if min(counts) < 0 or sum(counts) != self.kept:
-            raise BadUpdate(f"its top-k counts do not add up to {self.kept} entries")
-        entries = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
-        for block, entry in enumerate(entries):
-            length = min(self.BLOCK, self.size - block * self.BLOCK)
-            fenced = torch.cat([torch.tensor([-1]), offsets[entry].long(), torch.tensor([length])])
-            if (fenced.diff() <= 0).any():
-                raise BadUpdate("its top-k positions are repeated, out of order or outside the model")
+        packed = self._inflate(wire)
+
+        def mask(start: int, stop: int) -> Tensor:
+            bits = np.unpackbits(packed[start // 8 : math.ceil(stop / 8)])
+            return torch.from_numpy(bits[start % 8 :][: stop - start].view(bool))
+
+        blocks = pairwise([*range(0, self.size, self.BLOCK), self.size])
+        before = list(accumulate((int(mask(*block).count_nonzero()) for block in blocks), initial=0))
+        if before[-1] > self.most:
+            raise BadUpdate(f"its top-k mask marks {before[-1]} entries, and topk_fraction allows {self.most}")
+        codes = _take(wire, ".codes", (math.ceil(before[-1] / 2),), torch.uint8)
+        levels = _take(wire, ".levels", (self.LEVELS,), torch.float32)
+        signed = torch.cat([levels, -levels])
 
         def read(start: int, stop: int) -> Tensor:
-            dense = torch.zeros(stop - start)
-            for block in range(start // self.BLOCK, math.ceil(stop / self.BLOCK)):
-                positions = offsets[entries[block]].long() + (block * self.BLOCK - start)
-                inside = (positions >= 0) & (positions < len(dense))
-                dense[positions[inside]] = values[entries[block]][inside].float()
-            return dense
+            chosen = mask(start, stop)
+            first = before[start // self.BLOCK] + int(mask(start - start % self.BLOCK, start).count_nonzero())
+            pairs = codes[first // 2 : math.ceil((first + int(chosen.count_nonzero())) / 2)]
+            own = torch.stack([pairs >> 4, pairs & 15], 1).view(-1)[first % 2 :]
+            return torch.zeros(stop - start).masked_scatter_(chosen, signed[own.int()])
 
         return read
 
+    def _inflate(self, wire: Mapping[str, Tensor]) -> NDArray[np.uint8]:
+        """Never more than a bit a weight, whatever the site sent."""
+        deflated, length, inflater = wire[".mask"], math.ceil(self.size / 8), zlib.decompressobj()
+        check_form("the compressed array .mask", deflated, (deflated.numel(),), torch.uint8)
+        with suppress(zlib.error):
+            packed = inflater.decompress(deflated.numpy().tobytes(), length + 1)
+            if len(packed) == length and inflater.eof and not inflater.unused_data:
+                return np.frombuffer(packed, np.uint8)
+        raise BadUpdate("its top-k mask is damaged, or is for a model of another size")
 
-def encode(
-    delta: Weights, parameters: Sequence[str], federation: Federation, residual: Weights | None
-) -> tuple[Weights, Weights | None]:
-    """The tensors to send, and the residual to pass in next round."""
+
+def encode(delta: Weights, parameters: Sequence[str], federation: Federation) -> tuple[Weights, Weights]:
+    """The tensors to send, and the residual: the part of `delta` that they leave out."""
     if federation.compression == "none":
-        return delta, None
+        return delta, {}
     spans = _spans(delta, parameters)
     flat = torch.cat([delta[key].reshape(-1) for key in spans])
-    if residual:
-        for key, (start, stop) in spans.items():
-            flat[start:stop] += residual[key].reshape(-1)
     codec = _codec(federation, len(flat))
     packed = codec.pack(flat)
     wire = packed | {key: tensor for key, tensor in delta.items() if key not in spans}
     read = codec.open(packed)
-    left = {key: (flat[start:stop] - read(start, stop)).view(delta[key].shape) for key, (start, stop) in spans.items()}
-    # The server will refuse a non-finite update. Carrying it forward would spoil every later one too.
-    return wire, left if all(tensor.isfinite().all() for tensor in left.values()) else residual
+    return wire, {key: delta[key] - read(*span).view(delta[key].shape) for key, span in spans.items()}
 
 
 def decode(
