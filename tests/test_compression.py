@@ -64,7 +64,7 @@ def test_topk_keeps_the_largest_entries(seed, shapes, fraction):
     for value in level.unique():
         group = size[level == value]
         assert value.item() == pytest.approx(group.mean().item(), rel=1e-5)
-        assert group.max() / group.min() <= (size.max() / size.min()) ** (1 / 8) * 1.0001
+        assert group.max() <= 2.001 * max(group.min(), size.max() / 256)
 
 
 @given(SEEDS, SHAPES, st.sampled_from([1e-42, 1.0, 1e37]))
@@ -74,7 +74,7 @@ def test_topk_never_leaves_more_than_it_was_given(seed, shapes, scale):
     assert flat(residual).double().norm() < flat(delta).double().norm()
 
 
-@pytest.mark.parametrize("changes", [[], [0.5], [0.001, -2.0, 70.0]])
+@pytest.mark.parametrize("changes", [[], [0.5], [1e-10, -2.0, 70.0]])
 def test_topk_leaves_unchanged_weights_alone(changes):
     delta = {"p": torch.tensor(changes + [0.0] * 99)}
     received = receive(encode(delta, ["p"], TOPK)[0], delta, ["p"], TOPK)
@@ -146,12 +146,13 @@ def as_tensor(data):
         (b"not deflated", "damaged"),
         (zlib.compress(bytes(7751))[:-1], "damaged"),
         (zlib.compress(bytes(7751)) + b"more", "damaged"),
+        (b"\x78\x01" + b"\0\0\0\xff\xff" * 2000 + zlib.compress(bytes(7751))[2:], "damaged"),
         (zlib.compress(bytes(7750)), "another size"),
         (zlib.compress(bytes(7752)), "another size"),
         (zlib.compress(b"\xff" * 7751), "marks 62006 entries"),
         (zlib.compress(bytes(7751)), ".codes has the wrong shape"),
     ],
-    ids=["garbage", "cut", "trailing", "short", "long", "full", "empty"],
+    ids=["garbage", "cut", "trailing", "padded", "short", "long", "full", "empty"],
 )
 def test_a_topk_mask_that_does_not_fit_is_refused(mask, cause):
     delta = random_delta(LENET)

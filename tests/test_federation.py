@@ -13,6 +13,7 @@ from sitefold.data.base import Request
 from sitefold.data.source import open_source
 from sitefold.launch.trained import TrainedModel
 from sitefold.messages import Score
+from sitefold.runs.tensor_files import save_tensors
 from sitefold.settings.job import open_job
 from sitefold.strategies.compression import decode
 from sitefold.workloads.workload import build_model
@@ -95,11 +96,12 @@ def test_site_side_strategies_follow_their_papers(tmp_path, strategy):
     torch.testing.assert_close(flat(weights(run)[key] for key in model.state_dict()), x, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("compression", ["int8", "topk"])
-def test_a_site_trains_on_from_what_compression_left_unsent(tmp_path, compression):
+@pytest.mark.parametrize(("compression", "mu"), [("int8", 0.0), ("topk", 0.0), ("topk", 0.5)])
+def test_a_site_trains_on_from_what_compression_left_unsent(tmp_path, compression, mu):
     job, wires = smooth_job(tmp_path), {}
     settings = {"train.steps": 2, "train.batch_size": 2000, "train.momentum": 0.0, "train.lr": 0.5}
     settings |= {"federation.compression": compression, "federation.sites": 1}
+    settings |= {"federation.strategy": "fedprox", "federation.mu": mu} if mu else {}
     run = federate(
         tmp_path / "run", settings, job, tamper=lambda _, task, reply: wires.setdefault(task.round, reply.tensors)
     )
@@ -112,7 +114,8 @@ def test_a_site_trains_on_from_what_compression_left_unsent(tmp_path, compressio
     for number in (1, 2, 3):  # a lone site's model is never set back, so it takes the steps of a plain loop
         for _ in range(2):
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+            drift = sum((weight - shared[key]).square().sum() for key, weight in model.named_parameters())
+            (torch.nn.functional.cross_entropy(model(inputs), labels) + mu / 2 * drift).backward()
             optimizer.step()
         sent = decode(wires[number], shared, list(shared), federation)
         shared = {key: shared[key] + sent[key] for key in shared}
@@ -123,18 +126,19 @@ def test_a_site_trains_on_from_what_compression_left_unsent(tmp_path, compressio
     torch.testing.assert_close(whole_model, dict(model.state_dict()), rtol=0, atol=1e-6)
 
 
-def test_an_update_that_is_not_finite_spoils_no_later_compressed_one(tmp_path):
-    settings = {"federation.compression": "topk", "federation.min_sites": 1}
+@pytest.mark.parametrize("compression", ["int8", "topk"])
+def test_a_site_that_diverged_once_starts_again_from_the_global_model(tmp_path, compression):
+    settings = {"federation.compression": compression, "federation.rounds": 2}
 
-    def spoilt(site, task):
-        return (site, task.round) == ("site-1", 2)
+    def leave_residual(folder, value):
+        def tamper(site, task, reply):
+            if (site, task.round) == ("site-1", 1):
+                file = folder / "sites/site-1/state/round-000001.safetensors"
+                save_tensors(file, {key: torch.full_like(tensor, value) for key, tensor in load_file(file).items()})
 
-    def spoil(site, task, reply):
-        if spoilt(site, task):
-            reply.tensors[".levels"].fill_(torch.nan)
+        return federate(folder, settings, tamper=tamper)
 
-    run = federate(tmp_path / "run", settings, tamper=spoil)
-    assert_same_bits(run, federate(tmp_path / "reference", settings, absent=spoilt))
+    assert_same_bits(leave_residual(tmp_path / "wrecked", 1e30), leave_residual(tmp_path / "clean", 0.0))
 
 
 def test_the_order_of_arrival_changes_no_bit_and_the_seed_does(tmp_path):

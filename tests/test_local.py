@@ -106,7 +106,7 @@ def test_a_crash_in_a_further_rank_is_shown(tmp_path):
 
 @pytest.mark.parametrize("job", ["script_ddp", pytest.param("script_deepspeed", marks=pytest.mark.slow)])
 def test_a_users_script_is_federated(tmp_path, job):
-    settings = {"federation.rounds": 3, "sites.site-1.train.ranks": 1}
+    settings = {"federation.rounds": 3, "sites.site-1.train.ranks": 1, "federation.compression": "int8"}
     script = (ROOT / "jobs" / job / "app/custom/train.py").read_text() + "    open('ended', 'w').close()\n"
     write_job(tmp_path / "job", settings, job, {"train.py": script})
     sitefold("run", "job", "--out", "run", cwd=tmp_path)

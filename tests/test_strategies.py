@@ -15,7 +15,7 @@ from sitefold.settings.schema import Data, Federation
 from sitefold.strategies import median
 from sitefold.strategies.factory import create_strategy
 from sitefold.strategies.scaffold import SiteControl
-from sitefold.strategies.validate import check_tensors
+from sitefold.strategies.validate import check_size, check_tensors
 from sitefold.tensors import Update
 
 SEEDS = st.integers(0, 2**31)
@@ -293,6 +293,13 @@ def test_a_bad_update_is_refused_with_its_cause(change, cause):
     check_tensors(good, like)
     with pytest.raises(BadUpdate, match=cause):
         check_tensors({key: tensor for key, tensor in (good | change).items() if tensor is not None}, like)
+
+
+def test_a_message_larger_than_a_whole_update_is_refused():
+    like = [torch.zeros(1_000_000), torch.zeros(1_000_000, dtype=torch.bool)]
+    check_size(12_100_000, like)
+    with pytest.raises(BadUpdate, match="14,000,000 bytes"):
+        check_size(14_000_000, like)
 
 
 def digits_accuracy(garbage, **settings):

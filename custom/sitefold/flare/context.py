@@ -1,4 +1,4 @@
-"""What Sitefold needs to know about the NVFlare party that it runs in. All reliance on NVFlare's insides is here."""
+"""What Sitefold needs to know about the NVFlare party that it runs in. It relies on NVFlare's insides."""
 
 import json
 import os

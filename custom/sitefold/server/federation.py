@@ -21,7 +21,7 @@ from sitefold.server.exchange import Answer, Exchange, select
 from sitefold.server.run import Run
 from sitefold.strategies.compression import decode
 from sitefold.strategies.factory import create_strategy
-from sitefold.strategies.validate import check_tensors
+from sitefold.strategies.validate import check_size, check_tensors
 from sitefold.tensors import Layout, Update, Weights, to_weight
 from sitefold.usercode import add_code_folder
 from sitefold.workloads.workload import build_model
@@ -157,10 +157,12 @@ class Federation:
         return Update(site, answer.reply.samples, delta, extra)
 
     def _check(self, site: str, answer: Answer) -> None:
+        scaffold = self.settings.federation.strategy == "scaffold"
+        controlled = {key: self.weights[key] for key in self.layout.parameters if scaffold}
+        check_size(answer.size, [*self.weights.values(), *controlled.values()])
         update = self._update(site, answer)
         check_tensors(update.delta, self.weights)
-        controlled = self.layout.parameters if self.settings.federation.strategy == "scaffold" else []
-        check_tensors(update.extra, {key: self.weights[key] for key in controlled})
+        check_tensors(update.extra, controlled)
 
     def _aggregate(self, exchange: Exchange) -> None:
         started = time.monotonic()

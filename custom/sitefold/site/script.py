@@ -62,12 +62,13 @@ class Session:
         self._site.adopt(model, optimizer, test_data)
 
     def rounds(self) -> Iterator[Round]:
-        """Yield each round with the global weights loaded on every rank. Train, then call `send`."""
+        """Yield each round with the global weights, plus what compression left unsent, on every rank. Then `send`."""
         if self._alone:
             yield Round(1, 1)
             return
         site = self._site
         for task in site.training_tasks():
+            site.add_residual()
             site.access.reset_optimizer()
             # Else a relaunched script would draw the same order and dropout in every round.
             seed = derive_seed(site.settings.seed, "script", task.site_index, task.round) % 2**32

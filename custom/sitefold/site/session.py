@@ -1,8 +1,9 @@
 """The round loop of a site, on every rank: receive, load, score, let the caller train, score, send one update."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,6 +22,7 @@ from sitefold.site.state import SiteState
 from sitefold.strategies.compression import encode
 from sitefold.tensors import Layout, Weights, difference
 
+log = logging.getLogger(__name__)
 _IDLE_TICK = 5.0
 
 
@@ -79,12 +81,22 @@ class SiteSession(ABC):
             if task.kind == "evaluate":
                 self._reply(reply, {})
                 continue
-            with self.timed("load"):
-                self._add_residual(task)
             self.task, self._unsent, self._training_began = task, reply, time.monotonic()
             yield task
             if self._unsent:
                 raise InputError("A round ended with no update. Call session.send(samples=...) once in each round.")
+
+    def add_residual(self) -> None:
+        """Collective. Train on from what compression left unsent: a site that is set back would learn it twice."""
+        task = self.task
+        if self.settings.federation.compression == "none" or task.alone or not task.last_joined:
+            return
+        residual = under_prefix("residual/", self.state.carried(task)) if self.ranks.first else {}
+        if _squares(residual.values()) > _squares(self.received[key] for key in residual):
+            # Every later round would start from that wreck, since a refused update does not replace it.
+            log.warning("Training diverged in round %d, so what compression left unsent is dropped.", task.last_joined)
+            residual = {}
+        self.access.load(self.share_tensors({key: left + self.received[key] for key, left in residual.items()}))
 
     def send_update(self, samples: int, **fields: Any) -> Reply:
         """Score the trained model and send its change."""
@@ -171,15 +183,12 @@ class SiteSession(ABC):
         self.access.load(weights)
         self.received = {key: weights[key] for key in self.layout.shared} if self.ranks.first else {}
 
-    def _add_residual(self, task: Task) -> None:
-        """Train on from what compression left unsent. If it joined only the update, the site would learn it twice."""
-        if self.settings.federation.compression == "none" or task.alone or not task.last_joined:
-            return
-        residual = under_prefix("residual/", self.state.carried(task)) if self.ranks.first else {}
-        self.access.load(self.share_tensors({key: left + self.received[key] for key, left in residual.items()}))
-
     def _reply(self, reply: Reply, tensors: Weights) -> None:
         seconds = self._seconds | {"total": time.monotonic() - self._began}
         reply.seconds = {name: round(value, 3) for name, value in seconds.items()}
         if self.link:
             self.link.send(reply, tensors)
+
+
+def _squares(tensors: Iterable[torch.Tensor]) -> float:
+    return sum(float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) ** 2 for tensor in tensors)

@@ -97,6 +97,7 @@ class Trainer(SiteSession):
         self.engine.correct_gradients(
             federation.mu if strategy == "fedprox" else 0.0, (self._control.offset() or None) if self._control else None
         )
+        self.add_residual()  # after FedProx has taken the global weights for its anchor
         self.engine.reset_optimizer()
         if train.keep_optimizer and task.last_joined:
             self._load_engine_state(carried, buffers=False)

@@ -86,6 +86,7 @@ class TopK:
         """Each one's bin, of equal widths in the logarithm, and each bin's mean. A NaN lives on in the last mean."""
         logs = magnitudes.log().nan_to_num_(nan=_LARGEST_LOG, posinf=_LARGEST_LOG)
         low, high = map(float, logs.aminmax()) if len(logs) else (0.0, 0.0)
+        low = max(low, high - math.log(256))  # else one tiny entry would widen every bin
         bins = torch.bucketize(logs, torch.linspace(low, high, self.LEVELS + 1)[1:-1], right=True)
         sums = bins.bincount(magnitudes.double(), self.LEVELS)
         return bins, (sums / bins.bincount(minlength=self.LEVELS).clamp_(min=1)).float()
@@ -119,8 +120,9 @@ class TopK:
         deflated, length, inflater = wire[".mask"], math.ceil(self.size / 8), zlib.decompressobj()
         check_form("the compressed array .mask", deflated, (deflated.numel(),), torch.uint8)
         with suppress(zlib.error):
-            packed = inflater.decompress(deflated.numpy().tobytes(), length + 1)
-            if len(packed) == length and inflater.eof and not inflater.unused_data:
+            longest = length + length // 100 + 64  # deflating adds far less
+            packed = inflater.decompress(deflated[:longest].numpy().tobytes(), length + 1)
+            if len(packed) == length and inflater.eof and not inflater.unused_data and len(deflated) <= longest:
                 return np.frombuffer(packed, np.uint8)
         raise BadUpdate("its top-k mask is damaged, or is for a model of another size")
 

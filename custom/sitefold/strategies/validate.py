@@ -1,6 +1,6 @@
 """Checks that an update passes before any of it reaches a strategy."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,13 @@ def check_tensors(tensors: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> 
             extremes = torch.stack(tensor.aminmax())  # NaN reaches both, and no mask is allocated
             if not extremes.isfinite().all():
                 raise BadUpdate(f"{key} holds {'NaN' if extremes.isnan().any() else 'infinity'}")
+
+
+def check_size(size: int, like: Iterable[Tensor]) -> None:
+    """Refuse a message of `size` bytes before any of it is read back, if a whole delta for `like` is smaller."""
+    whole = sum(weight.numel() * (4 if weight.is_floating_point() else 8) + 1024 for weight in like)
+    if size > 1.01 * whole + 2**20:  # with room for framing and scores
+        raise BadUpdate(f"its {size:,} bytes are more than an update of this model can take")
 
 
 def check_keys(found: Collection[str], expected: Collection[str]) -> None:
