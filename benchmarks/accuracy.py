@@ -20,6 +20,12 @@ RESNET18 = {
     "federation.rounds": 4,
 }
 LEVELLED_OFF = {"train.ranks": 1, "train.epochs": 1, "federation.rounds": 30}
+PUBLISHED = ("fedavg", "fedprox", "scaffold")
+TUNED = {"train.lr": 0.025, "train.weight_decay": 1e-3, "train.schedule": "cosine", "data.normalize": "symmetric"}
+NESTEROV = {"federation.strategy": "fedopt", "federation.server_optimizer": "nesterov"}
+RECIPE = TUNED | NESTEROV | {"train.epochs": 2, "federation.rounds": 75}
+VALIDATED = {"data.validation": 0.1}
+SHORT_ROUNDS = TUNED | VALIDATED | {"train.epochs": 1}
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     **{job: (job, {}) for job in ("cifar10_ddp", "cifar10_deepspeed", "cifar10_mixed", "mnist_ddp", "boolops_zero1")},
     "cifar10_mixed-all-ddp": ("cifar10_mixed", ALL_DDP),
@@ -29,7 +35,11 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
         f"compression-{kind}": ("cifar10_ddp", LEVELLED_OFF | {"federation.compression": kind})
         for kind in ("none", "int8", "topk")
     },
-    **{f"skewed-{name}": ("cifar10_skewed", {"federation.strategy": name}) for name in ("fedavg", "scaffold")},
+    **{f"skewed-{name}": ("cifar10_skewed", {"federation.strategy": name}) for name in PUBLISHED},
+    "skewed-recipe": ("cifar10_skewed", RECIPE),
+    **{f"trial-{name}": ("cifar10_skewed", SHORT_ROUNDS | {"federation.strategy": name}) for name in PUBLISHED},
+    "trial-fedopt": ("cifar10_skewed", SHORT_ROUNDS | NESTEROV),
+    "trial-recipe": ("cifar10_skewed", RECIPE | VALIDATED),
 }
 
 
