@@ -59,6 +59,7 @@ class Journal:
         record = {"format": FORMAT, "site": site, **log.model_dump()}
         with self._lock, suppress(RunError):
             self.emit("step", **record)
+            # A curve only goes forwards: a restarted site repeats steps, and NVFlare may deliver two logs swapped.
             if self._curves and log.step > self._last_step.get(site, 0):
                 self._last_step[site] = log.step
                 append_line(self._folder.steps, record)
