@@ -15,7 +15,7 @@ import torch
 from peers import flare_job, flower_venv, inputs, notes, training
 from peers.plan import Plan
 
-from sitefold.processes import Family
+from sitefold.processes import ProcessTree
 from sitefold.settings.job import open_job
 from sitefold.settings.schema import Settings
 
@@ -60,22 +60,22 @@ def measure(entry: Entry) -> Outcome:
     settings = entry.settings()
     # With no flags the simulator runs one site at a time, which may then use all cores.
     running = settings.train.ranks * (1 if entry.no_flags else settings.federation.sites)
-    with Family() as family:
-        plan = Plan(settings.model_dump(), str(family.scratch), max(1, entry.cores // running), entry.our_loader)
+    with ProcessTree() as tree:
+        plan = Plan(settings.model_dump(), str(tree.scratch), max(1, entry.cores // running), entry.our_loader)
         samples = inputs.prepare(settings, plan.inputs)
         try:
-            return replace(run(entry, plan, family), samples_a_round=samples * settings.train.epochs)
+            return replace(run(entry, plan, tree), samples_a_round=samples * settings.train.epochs)
         except (RuntimeError, OSError) as error:
-            log = family.scratch / "log.txt"
+            log = tree.scratch / "log.txt"
             ending = log.read_text(errors="replace").splitlines()[-60:] if log.exists() else []
             raise Failed("\n".join([*ending, f"{entry.name} failed: {error}"])) from error
 
 
-def _timed(family: Family, command: Sequence[str | Path], variables: Mapping[str, str] | None = None) -> float:
+def _timed(tree: ProcessTree, command: Sequence[str | Path], variables: Mapping[str, str] | None = None) -> float:
     paths = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(HERE)}
-    with chdir(family.scratch):
+    with chdir(tree.scratch):
         start = time.perf_counter()
-        child = family.start(command, family.scratch / "log.txt", paths | dict(variables or {}))
+        child = tree.start(command, tree.scratch / "log.txt", paths | dict(variables or {}))
     watchdog = threading.Timer(TIMEOUT, child.kill)  # `wait(timeout)` would poll, and blur the time
     watchdog.start()
     try:
@@ -87,14 +87,14 @@ def _timed(family: Family, command: Sequence[str | Path], variables: Mapping[str
     return time.perf_counter() - start
 
 
-def _sitefold(entry: Entry, plan: Plan, family: Family) -> Outcome:
-    out = family.scratch / "run"
+def _sitefold(entry: Entry, plan: Plan, tree: ProcessTree) -> Outcome:
+    out = tree.scratch / "run"
     sets = [word for key, value in entry.overrides.items() for word in ("--set", f"{key}={value}")]
     if entry.no_flags:
-        _timed(family, ["sitefold", "export", entry.job, family.scratch / "job", *sets])
-        seconds = _timed(family, ["nvflare", "simulator", family.scratch / "job"], {"SITEFOLD_OUT": str(out)})
+        _timed(tree, ["sitefold", "export", entry.job, tree.scratch / "job", *sets])
+        seconds = _timed(tree, ["nvflare", "simulator", tree.scratch / "job"], {"SITEFOLD_OUT": str(out)})
     else:
-        seconds = _timed(family, ["sitefold", "run", entry.job, "--out", out, *sets])
+        seconds = _timed(tree, ["sitefold", "run", entry.job, "--out", out, *sets])
     result = json.loads((out / "result.json").read_text())
     joined = [site["rounds_joined"] for site in result["sites"].values()]
     if result["status"] != "completed" or joined != [plan.rounds] * plan.sites:
@@ -104,18 +104,18 @@ def _sitefold(entry: Entry, plan: Plan, family: Family) -> Outcome:
     return Outcome(seconds, accuracies=accuracies, round_seconds=[line["seconds"] for line in rounds[1:]])
 
 
-def _nvflare(entry: Entry, plan: Plan, family: Family) -> Outcome:
-    flags = [] if entry.no_flags else ["-w", family.scratch / "workspace", "-n", str(plan.sites), "-t", str(plan.sites)]
+def _nvflare(entry: Entry, plan: Plan, tree: ProcessTree) -> Outcome:
+    flags = [] if entry.no_flags else ["-w", tree.scratch / "workspace", "-n", str(plan.sites), "-t", str(plan.sites)]
     command = ["nvflare", "simulator", flare_job.export(plan), *flags]
-    seconds = _timed(family, command, {"OMP_NUM_THREADS": str(plan.threads)})
+    seconds = _timed(tree, command, {"OMP_NUM_THREADS": str(plan.threads)})
     return _peer_outcome(plan, seconds, flare_job.final_weights(plan))
 
 
-def _flower(_: Entry, plan: Plan, family: Family) -> Outcome:
+def _flower(_: Entry, plan: Plan, tree: ProcessTree) -> Outcome:
     command = [flower_venv.python(), "-m", "peers.flower_server", plan.write()]
-    variables = flower_venv.offline_variables(family.scratch) | {"OMP_NUM_THREADS": str(plan.threads)}
-    seconds = _timed(family, command, variables)
-    return _peer_outcome(plan, seconds, torch.load(family.scratch / "final.pt"))
+    variables = flower_venv.offline_variables(tree.scratch) | {"OMP_NUM_THREADS": str(plan.threads)}
+    seconds = _timed(tree, command, variables)
+    return _peer_outcome(plan, seconds, torch.load(tree.scratch / "final.pt"))
 
 
 def _peer_outcome(plan: Plan, seconds: float, weights: dict[str, torch.Tensor]) -> Outcome:
@@ -123,6 +123,6 @@ def _peer_outcome(plan: Plan, seconds: float, weights: dict[str, torch.Tensor]) 
     return Outcome(seconds, accuracies=accuracies, round_seconds=notes.round_seconds(plan))
 
 
-def _limit(_: Entry, plan: Plan, family: Family) -> Outcome:
-    _timed(family, [sys.executable, HERE / "limit.py", replace(plan, our_loader=True).write()])
-    return Outcome(float((family.scratch / "seconds.txt").read_text()))
+def _limit(_: Entry, plan: Plan, tree: ProcessTree) -> Outcome:
+    _timed(tree, [sys.executable, HERE / "limit.py", replace(plan, our_loader=True).write()])
+    return Outcome(float((tree.scratch / "seconds.txt").read_text()))

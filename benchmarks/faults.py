@@ -121,16 +121,16 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a folder to work in and leave")
     arguments = parser.parse_args()
-    chance, outcomes = random.Random(arguments.seed), Counter[tuple[str, str]]()
+    rng, outcomes = random.Random(arguments.seed), Counter[tuple[str, str]]()
     plan = [list(FAULTS)[number % len(FAULTS)] for number in range(arguments.faults)]
-    chance.shuffle(plan)
+    rng.shuffle(plan)
     with tempfile.TemporaryDirectory() as scratch:
         campaign = Campaign(arguments.keep or Path(scratch))
         try:
             assert campaign.goes_on(everyone=True), campaign.command.output
             for fault in plan:
-                time.sleep(chance.random())
-                campaign.strike(fault, chance.choice(SITES))
+                time.sleep(rng.random())
+                campaign.strike(fault, rng.choice(SITES))
                 outcomes[fault, outcome := campaign.outcome(fault)] += 1
                 print(f"{fault}: {outcome} (round {rounds_done(campaign.run)})", flush=True)
             rounds = campaign.finish_and_compare()

@@ -35,8 +35,8 @@ def megabytes(field: str) -> float:
 
 def measure(root: Path, labels: str) -> tuple[float, float]:
     """CPU seconds, and peak megabytes above the imports. It needs a fresh process, on Linux."""
-    from sitefold.data.cache import stamp_files
-    from sitefold.data.folder import list_folder
+    from sitefold.data.images.cache import stamp_files
+    from sitefold.data.images.folder import list_folder
     from sitefold.data.splits import choose
     from sitefold.settings.schema import Data
 

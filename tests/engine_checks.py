@@ -52,7 +52,7 @@ class Site:
         self.ranks, self.train = ranks, train
         self.model = build(norm)
         self.layout = Layout.of(self.model)
-        self.engine = create_engine(self.model, settings or settings_for(engine, train), ranks)
+        self.engine = create_engine(lambda: self.model, settings or settings_for(engine, train), ranks)
         self.engine.load(weights_of(1, norm))
 
     def steps(self, steps, lr=None, uneven=False):
@@ -165,7 +165,7 @@ def memory_is_flat(ranks, engine):
 
 def counts_elements(ranks, engine):
     settings = settings_for(engine, {"optimizer": "adam"})
-    return create_engine(nn.Linear(32, 32), settings, ranks).optimizer_elements()
+    return create_engine(lambda: nn.Linear(32, 32), settings, ranks).optimizer_elements()
 
 
 def runs_a_file(ranks):
@@ -199,7 +199,7 @@ def runs_a_file(ranks):
 
         path.write_text('{"zero_optimization": {"overlap_com": true}}')
         with pytest.raises(InputError, match=r"(?s)ds\.json.*overlap_com"):
-            create_engine(build(), settings_for("zero1", {}, str(path)), ranks)
+            create_engine(build, settings_for("zero1", {}, str(path)), ranks)
 
 
 def attaches(ranks, wrapper, precision="fp32"):
@@ -263,7 +263,7 @@ def trains_stock_layers(ranks, engine, precision):
 
     torch.manual_seed(0)
     inputs = torch.randn(3, 4, 8, device=ranks.device)
-    trainer = create_engine(Stock(), settings_for(engine, {"precision": precision}), ranks)
+    trainer = create_engine(lambda: Stock(), settings_for(engine, {"precision": precision}), ranks)
     losses = []
 
     def part(forward):
@@ -304,7 +304,9 @@ def reports_optimizer(ranks):
 
 def refuses(ranks, engine, train, words, max_norm=None):
     with pytest.raises(InputError, match=words):
-        create_engine(nn.Sequential(nn.EmbeddingBag(3, 2, max_norm=max_norm)), settings_for(engine, train), ranks)
+        create_engine(
+            lambda: nn.Sequential(nn.EmbeddingBag(3, 2, max_norm=max_norm)), settings_for(engine, train), ranks
+        )
 
 
 def refuses_uneven_paths(ranks, engine):

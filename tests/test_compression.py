@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save
 
 from sitefold.errors import BadUpdate
-from sitefold.settings.schema import Federation
+from sitefold.settings.schema import FederationSettings
 from sitefold.strategies.compression import decode, encode
 from sitefold.strategies.validate import check_tensors
 
-INT8, TOPK = Federation(compression="int8"), Federation(compression="topk")
+INT8, TOPK = FederationSettings(compression="int8"), FederationSettings(compression="topk")
 each_codec = pytest.mark.parametrize("federation", [INT8, TOPK], ids=["int8", "topk"])
 LENET = [(6, 3, 5, 5), (6,), (16, 6, 5, 5), (16,), (120, 400), (120,), (84, 120), (84,), (10, 84), (10,)]
 SEEDS = st.integers(0, 2**31)
@@ -38,10 +38,10 @@ def receive(wire, like, parameters, federation):
 
 def test_no_compression_copies_nothing():
     delta = random_delta(LENET)
-    wire, residual = encode(delta, list(delta), Federation())
+    wire, residual = encode(delta, list(delta), FederationSettings())
     assert wire is delta
     assert residual == {}
-    assert decode(wire, delta, list(delta), Federation()) is wire
+    assert decode(wire, delta, list(delta), FederationSettings()) is wire
 
 
 @given(SEEDS, SHAPES, st.sampled_from([0.0, 1e-30, 1.0, 1e37]))
@@ -53,7 +53,7 @@ def test_int8_is_within_half_a_step(seed, shapes, scale):
 
 @given(SEEDS, SHAPES, st.sampled_from([0.001, 0.03, 0.999]))
 def test_topk_keeps_the_largest_entries(seed, shapes, fraction):
-    delta, federation = random_delta(shapes, seed), Federation(compression="topk", topk_fraction=fraction)
+    delta, federation = random_delta(shapes, seed), FederationSettings(compression="topk", topk_fraction=fraction)
     received = flat(receive(encode(delta, list(delta), federation)[0], delta, list(delta)[::-1], federation))
     sent, kept = flat(delta), received != 0
     assert 0 <= kept.sum().item() - fraction * len(sent) < 1

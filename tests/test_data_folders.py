@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from data_support import CPU, contents, folder_data, read, shades, whole, write_image, write_images, write_noise
-from sitefold.data import cache, pictures
 from sitefold.data.base import Request
 from sitefold.data.catalog import Survey, agree
+from sitefold.data.images import cache, pictures
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data

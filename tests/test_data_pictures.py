@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from data_support import CPU, folder_data, read, whole, write_image, write_noise
-from sitefold.data import folder
 from sitefold.data.base import Request
-from sitefold.data.recipe import Recipe
+from sitefold.data.images import folder
+from sitefold.data.images.recipe import Recipe
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data

@@ -95,14 +95,14 @@ sites = st.lists(
 
 
 @given(sites, st.randoms())
-def test_sites_agree_on_one_class_list_in_any_order(sites, chance):
+def test_sites_agree_on_one_class_list_in_any_order(sites, rng):
     surveys = [Survey.of([spell(name) for name, spell in site.items()]) for site in sites]
     agreed = agree(surveys)
     assert sorted(name.casefold() for name in agreed.classes) == sorted(
         {name.casefold() for site in sites for name in site}
     )
     assert agreed.outputs == len(agreed.classes)
-    chance.shuffle(surveys)
+    rng.shuffle(surveys)
     assert agree(surveys) == agreed
 
 

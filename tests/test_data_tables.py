@@ -3,8 +3,8 @@ import time
 import pytest
 
 from data_support import contents, folder_data, whole, write_images
-from sitefold.data.label_table import FileIndex, read_label_table
-from sitefold.data.walking import Tree
+from sitefold.data.images.label_table import FileIndex, read_label_table
+from sitefold.data.images.walking import Tree
 from sitefold.errors import InputError
 
 FILES = ["images/a.png", "images/é b.PNG", "images/c.jpg", "images/d.png"]

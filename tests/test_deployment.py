@@ -17,7 +17,7 @@ from job_folders import write_images, write_saboteur_job
 from relay import Relay
 from sitefold.flare.admin import Admin
 from sitefold.flare.provisioning import SERVER, Kits, provision
-from sitefold.processes import Family, reserve_port
+from sitefold.processes import ProcessTree, reserve_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deployment")]
 SITES = ["north", "south", "west"]
@@ -50,7 +50,7 @@ def _unzipped(path):
 @pytest.fixture(scope="module")
 def deployment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deployment")
-    with Family() as family, reserve_port() as port, closing(Relay(port.getsockname()[1])) as relay:
+    with ProcessTree() as tree, reserve_port() as port, closing(Relay(port.getsockname()[1])) as relay:
         kits = provision(folder, SITES, port.getsockname()[1])
         address = kits.root / "north/startup/fed_client.json"
         address.write_text(address.read_text().replace(f":{port.getsockname()[1]}", f":{relay.port}"))
@@ -73,7 +73,7 @@ def deployment(tmp_path_factory):
         }
         (kits.root / "west/local/authorization.json").write_text(json.dumps(policy))
         env = {"SABOTAGE": '{"south": {"2": "crash"}}'}
-        pids = {party: kits.start(party, family, folder / f"{party}.log", env).pid for party in (SERVER, *SITES)}
+        pids = {party: kits.start(party, tree, folder / f"{party}.log", env).pid for party in (SERVER, *SITES)}
         with Admin(kits.admin, 120) as admin:
             assert len(admin.wait_for_sites(lambda sites: len(sites) == 3, 120)) == 3
         yield Deployment(kits, relay, pids, folder)
@@ -181,10 +181,10 @@ def test_a_site_with_an_incompatible_version_is_told_before_it_trains(tmp_path):
         ROOT / "custom/sitefold", tmp_path / "older/sitefold", ignore=shutil.ignore_patterns("bundled")
     )
     (older / "version.py").write_text('__version__ = "0.0.1"\nPROTOCOL = 0\n')
-    with Family() as family, reserve_port() as port:
+    with ProcessTree() as tree, reserve_port() as port:
         kits = provision(tmp_path, ["north"], port.getsockname()[1])
-        kits.start(SERVER, family, tmp_path / "server.log", {})
-        kits.start("north", family, tmp_path / "north.log", {"PYTHONPATH": str(older.parent)})
+        kits.start(SERVER, tree, tmp_path / "server.log", {})
+        kits.start("north", tree, tmp_path / "north.log", {"PYTHONPATH": str(older.parent)})
         Admin(kits.admin, 120).close()
         output = sitefold("run", "digits_ddp", "--on", kits.admin, cwd=tmp_path, status=1)
     assert "north: its Sitefold version is incompatible (0.0.1; the server has" in output

@@ -15,9 +15,9 @@ from data_support import read
 from in_memory import federate
 from job_folders import write_job
 from sitefold.data.source import open_source
+from sitefold.models.building import build_model
+from sitefold.models.objective import Objective
 from sitefold.settings.schema import PrivateFile, Settings
-from sitefold.workloads.objective import Objective
-from sitefold.workloads.workload import build_model
 
 ROOT = Path(__file__).parents[1]
 SETTINGS_PAGE = (ROOT / "docs/settings.md").read_text("utf-8")

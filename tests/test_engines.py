@@ -162,7 +162,7 @@ def test_a_cpu_runs_fp16_as_another_precision(one_rank, engine):
 )
 def test_weights_of_another_model_are_refused(weights, words):
     with pytest.raises(InputError, match=words):
-        create_engine(nn.Linear(2, 3), Settings(), Ranks()).load(weights)
+        create_engine(lambda: nn.Linear(2, 3), Settings(), Ranks()).load(weights)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_weights_of_another_model_are_refused(weights, words):
 )
 def test_a_model_that_cannot_train_is_refused(model, words):
     with pytest.raises(InputError, match=words):
-        create_engine(model, Settings(), Ranks())
+        create_engine(lambda: model, Settings(), Ranks())
 
 
 @pytest.mark.parametrize(

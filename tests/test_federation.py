@@ -13,10 +13,10 @@ from sitefold.data.base import Request
 from sitefold.data.source import open_source
 from sitefold.launch.trained import TrainedModel
 from sitefold.messages import Score
+from sitefold.models.building import build_model
 from sitefold.runs.tensor_files import save_tensors
 from sitefold.settings.job import open_job
 from sitefold.strategies.compression import decode
-from sitefold.workloads.workload import build_model
 
 SMOOTH = """
 from torch import nn

@@ -11,7 +11,7 @@ import sitefold as api
 from commands import ROOT, Command, assert_same_bits, metrics, result, sitefold, weights
 from in_memory import QUICK, federate
 from job_folders import write_job, write_saboteur_job
-from sitefold.workloads.networks import NETWORKS
+from sitefold.models.networks import NETWORKS
 
 with_demo = pytest.mark.xdist_group("demo")
 

@@ -11,7 +11,7 @@ from safetensors.torch import load, save
 
 from data_support import read, whole
 from sitefold.errors import BadUpdate, InputError
-from sitefold.settings.schema import Data, Federation
+from sitefold.settings.schema import Data, FederationSettings
 from sitefold.strategies import median
 from sitefold.strategies.factory import create_strategy
 from sitefold.strategies.scaffold import SiteControl
@@ -29,7 +29,7 @@ EVERY_STRATEGY = [
 
 
 def make(site_samples=None, **settings):
-    return create_strategy(Federation(**settings), ["w"], {} if site_samples is None else site_samples)
+    return create_strategy(FederationSettings(**settings), ["w"], {} if site_samples is None else site_samples)
 
 
 def random_weights(rng):

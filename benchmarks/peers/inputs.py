@@ -7,8 +7,8 @@ import torch
 
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.source import open_source
+from sitefold.models.building import build_model
 from sitefold.settings.schema import Settings
-from sitefold.workloads.workload import build_model
 
 
 def prepare(settings: Settings, folder: Path) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from peers.plan import Plan
-from sitefold.workloads.networks import NETWORKS
+from sitefold.models.networks import NETWORKS
 
 CPU = torch.device("cpu")
 CLASSES = 10

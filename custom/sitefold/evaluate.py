@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Forward
 from sitefold.messages import Score
+from sitefold.models.objective import Objective
 from sitefold.ranks import Ranks
-from sitefold.workloads.objective import Objective
 
 
 @dataclass(frozen=True)

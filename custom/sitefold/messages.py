@@ -52,7 +52,7 @@ class Labels(BaseModel):
     outputs: Amount
 
 
-class Task(BaseModel):
+class Instruction(BaseModel):
     kind: Literal["hello", "weights", "train", "evaluate"]
     protocol: int = PROTOCOL
     version: str = __version__

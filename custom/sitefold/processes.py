@@ -33,12 +33,12 @@ def _scratch_parent() -> str:
     return tempfile.gettempdir() if usable or _USERS_TMPDIR in os.environ else "/tmp"
 
 
-class Family:
+class ProcessTree:
     """Some processes, all their descendants, and a private scratch folder. `close` removes them all."""
 
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="sitefold-", dir=_scratch_parent()))
-        self._mark = f"SITEFOLD_FAMILY_{uuid.uuid4().hex}"
+        self._mark = f"SITEFOLD_TREE_{uuid.uuid4().hex}"
         self._children: list[subprocess.Popen[bytes]] = []
         self._guard = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, self._mark, str(self.scratch)],

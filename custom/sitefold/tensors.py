@@ -1,6 +1,6 @@
 """The plain types that all layers share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -12,8 +12,21 @@ Weights = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Batch:
-    inputs: tuple[Tensor, ...]
-    labels: Tensor
+    """Named tensors with a row for each sample: the model's inputs, in the order of its arguments, and `labels`."""
+
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, inputs: Iterable[Tensor], labels: Tensor) -> "Batch":
+        return cls({f"input{index}": tensor for index, tensor in enumerate(inputs)} | {"labels": labels})
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for name, tensor in self.tensors.items() if name != "labels")
+
+    @property
+    def labels(self) -> Tensor:
+        return self.tensors["labels"]
 
     def __len__(self) -> int:
         return len(self.labels)

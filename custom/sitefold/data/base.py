@@ -45,7 +45,7 @@ class Pool(Samples, Protocol):
 
 
 @dataclass(frozen=True)
-class Holdings:
+class LoadedData:
     """A site's data as read. `train` and `test` index `pool`, whose labels index `survey.classes`."""
 
     pool: Pool

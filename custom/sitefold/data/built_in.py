@@ -12,10 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from sitefold.data import catalog
-from sitefold.data.base import Holdings
-from sitefold.data.folder import read_folder
+from sitefold.data.base import LoadedData
+from sitefold.data.images.folder import read_folder
+from sitefold.data.images.recipe import Recipe
 from sitefold.data.names import name_key, some_of
-from sitefold.data.recipe import Recipe
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import choose
 from sitefold.errors import InputError
@@ -26,7 +26,7 @@ Arrays = tuple[tuple[NDArray, ...], NDArray, NDArray[np.bool_]]  # inputs, label
 _TRUTH_TABLE_COPIES = 100
 
 
-def read_built_in(data: Data, seed: int) -> Holdings:
+def read_built_in(data: Data, seed: int) -> LoadedData:
     survey = catalog.Survey.of(catalog.BUILT_IN_CLASSES[data.name])
     if data.name in ("digits", "boolops"):
         inputs, labels, is_test = _digits() if data.name == "digits" else _boolops()
@@ -42,7 +42,7 @@ def read_built_in(data: Data, seed: int) -> Holdings:
     labels = labels.astype(np.int64)
     recipe = None if data.name == "boolops" else Recipe.of(data)
     pool = ResidentSamples.of(tuple(map(torch.from_numpy, inputs)), torch.from_numpy(labels), recipe)
-    return Holdings(pool, *choose(labels, is_test, data, seed), survey)
+    return LoadedData(pool, *choose(labels, is_test, data, seed), survey)
 
 
 def _digits() -> Arrays:
@@ -84,16 +84,16 @@ def _read_idx(path: Path) -> NDArray[np.uint8]:
     return content[start:].reshape(shape)
 
 
-def _cifar_from_folders(folder: Path, data: Data, seed: int) -> Holdings:
-    holdings = read_folder(folder, data, seed)
-    classes, found = catalog.BUILT_IN_CLASSES["cifar10"], holdings.survey.classes or []
+def _cifar_from_folders(folder: Path, data: Data, seed: int) -> LoadedData:
+    loaded = read_folder(folder, data, seed)
+    classes, found = catalog.BUILT_IN_CLASSES["cifar10"], loaded.survey.classes or []
     if foreign := [name for name in found if name_key(name) not in classes]:
         raise InputError(
             f"{folder} is not CIFAR-10: it has the classes {some_of(foreign)}. "
             'For other images, set data.name = "folder".'
         )
     mapping = torch.tensor([classes.index(name_key(name)) for name in found])
-    return replace(holdings, pool=holdings.pool.relabelled(mapping), survey=catalog.Survey.of(classes))
+    return replace(loaded, pool=loaded.pool.relabelled(mapping), survey=catalog.Survey.of(classes))
 
 
 def _cifar_from_batches(folder: Path) -> Arrays:

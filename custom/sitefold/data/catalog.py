@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from sitefold.data.directories import data_root, offline
 from sitefold.data.names import class_list, name_key, spellings, tidy
-from sitefold.data.places import data_root, offline
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 

@@ -10,7 +10,7 @@ import urllib.request
 from pathlib import Path
 
 from sitefold.data import catalog
-from sitefold.data.places import locked
+from sitefold.data.directories import locked
 from sitefold.files import replacing
 from sitefold.settings.schema import Data
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sitefold.data.base import Request
+from sitefold.data.images.recipe import Recipe
 from sitefold.data.loading import take
-from sitefold.data.recipe import Recipe
 from sitefold.tensors import Batch
 
 
@@ -50,4 +50,4 @@ class ResidentSamples:
             *inputs, labels = (take(tensor, rows if in_place else indices) for tensor in tensors)
             if self.recipe:
                 inputs = [self.recipe.inputs(inputs[0], rows, request.seed)]
-            yield Batch(tuple(inputs), labels)
+            yield Batch.of(tuple(inputs), labels)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from sitefold.data import catalog
-from sitefold.data.base import Holdings, Pool, Samples, SiteData
+from sitefold.data.base import LoadedData, Pool, Samples, SiteData
 from sitefold.data.built_in import read_built_in
 from sitefold.data.catalog import Survey
-from sitefold.data.folder import read_folder
+from sitefold.data.images.folder import read_folder
+from sitefold.data.images.recipe import Recipe
 from sitefold.data.names import counted, name_key, some_of
-from sitefold.data.recipe import Recipe
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
 from sitefold.data.user_loader import read_user_data
 from sitefold.data.wrapped import wrap_dataset
@@ -24,11 +24,11 @@ __all__ = ["Source", "open_source", "prepare_files", "wrap_dataset"]
 
 
 class Source:
-    def __init__(self, holdings: Holdings, data: Data, seed: int) -> None:
-        self._holdings = holdings
+    def __init__(self, loaded: LoadedData, data: Data, seed: int) -> None:
+        self._loaded = loaded
         self._data = data
         self._seed = seed
-        self._survey = catalog.known_survey(data) or holdings.survey
+        self._survey = catalog.known_survey(data) or loaded.survey
         self._pool_for(self._survey)  # a class outside data.classes is told now, not after the federation has met
 
     def survey(self) -> Survey:
@@ -36,13 +36,13 @@ class Source:
 
     def notes(self) -> list[str]:
         """What a user should know about this data, though it can be trained on."""
-        notes = list(self._holdings.notes)
+        notes = list(self._loaded.notes)
         classes, labels = self._survey.classes, self._pool_for(self._survey).class_labels()
-        if not len(self._holdings.test):
+        if not len(self._loaded.test):
             notes.append("There is too little data to hold any out, so this site gives no score.")
         if classes is None or labels is None:
             return notes
-        for part, rows in (("training", self._holdings.train), ("test", self._holdings.test)):
+        for part, rows in (("training", self._loaded.train), ("test", self._loaded.test)):
             counts = np.bincount(labels.numpy()[rows], minlength=len(classes))
             if len(rows) and (absent := [classes[label] for label in np.flatnonzero(counts == 0)]):
                 notes.append(f"Classes with no {part} samples: {some_of(absent)}.")
@@ -53,22 +53,20 @@ class Source:
     def site_data(self, agreed: Survey, site_index: int, site_count: int) -> SiteData:
         """The share of site `site_index`, counted from 0, with labels that index the agreed classes."""
         pool = self._pool_for(agreed)
-        train, test = self._holdings.train, self._holdings.test
+        train, test = self._loaded.train, self._loaded.test
         if self._data.split in ("iid", "dirichlet") and site_count > 1:
             train_shares, test_shares = self._shares(pool, site_count)
             train, test = train[train_shares[site_index]], test[test_shares[site_index]]
-        return SiteData(
-            pool.subset(torch.from_numpy(train)), pool.subset(torch.from_numpy(test)), self._holdings.skipped
-        )
+        return SiteData(pool.subset(torch.from_numpy(train)), pool.subset(torch.from_numpy(test)), self._loaded.skipped)
 
     def all_to_score(self, agreed: Survey) -> Samples:
         """For data that a model never trained on: its test part, or all of it where it has none."""
-        holdings = self._holdings
-        rows = np.union1d(holdings.train, holdings.test) if holdings.held_out else holdings.test
+        loaded = self._loaded
+        rows = np.union1d(loaded.train, loaded.test) if loaded.held_out else loaded.test
         return self._pool_for(agreed).subset(torch.from_numpy(rows))
 
     def _pool_for(self, agreed: Survey) -> Pool:
-        own, pool = self._holdings.survey, self._holdings.pool
+        own, pool = self._loaded.survey, self._loaded.pool
         if own.classes is None or agreed.classes is None:
             if own.outputs > agreed.outputs:
                 raise InputError(
@@ -85,7 +83,7 @@ class Source:
         return pool.relabelled(torch.tensor([label_of[name_key(name)] for name in own.classes]))
 
     def _shares(self, pool: Pool, sites: int) -> tuple[list[Indices], list[Indices]]:
-        train, test = self._holdings.train, self._holdings.test
+        train, test = self._loaded.train, self._loaded.test
         if len(train) < sites:
             raise InputError(
                 f"{counted(len(train), 'training sample')} cannot be shared among {sites} sites. "
@@ -104,17 +102,17 @@ def open_source(data: Data, seed: int) -> Source:
     """List, read and check this site's data. Any number of processes may do so at once."""
     catalog.preflight(data)
     if data.name in BUILT_IN_DATA:
-        holdings = read_built_in(data, seed)
+        loaded = read_built_in(data, seed)
     elif data.name == "folder":
-        holdings = read_folder(Path(data.path or ""), data, seed)
+        loaded = read_folder(Path(data.path or ""), data, seed)
     else:
-        holdings = read_user_data(data, seed)
-    return Source(holdings, data, seed)
+        loaded = read_user_data(data, seed)
+    return Source(loaded, data, seed)
 
 
 def prepare_files(data: Data, files: list[Path]) -> Tensor:
     """One batch of these images, treated as the run treated its test images."""
-    from sitefold.data.pictures import Unreadable, read_picture
+    from sitefold.data.images.pictures import Unreadable, read_picture
 
     if data.name not in ("cifar10", "mnist", "digits", "folder"):
         raise InputError(

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from sitefold.data.base import Holdings
+from sitefold.data.base import LoadedData
 from sitefold.data.catalog import Survey
-from sitefold.data.chance import globals_restored, seed_globals
-from sitefold.data.places import cache_root, locked
+from sitefold.data.directories import cache_root, locked
+from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.data.splits import choose
 from sitefold.data.wrapped import Contents, checked_length, wrap_dataset
 from sitefold.errors import InputError
@@ -18,7 +18,7 @@ from sitefold.settings.schema import Data
 from sitefold.usercode import load_object
 
 
-def read_user_data(data: Data, seed: int) -> Holdings:
+def read_user_data(data: Data, seed: int) -> LoadedData:
     train, test = _load(data, seed)
     train_count = checked_length(train, f"What {data.name} returns for train=True")
     test_count = 0 if test is None else checked_length(test, f"What {data.name} returns for train=False")
@@ -34,7 +34,9 @@ def read_user_data(data: Data, seed: int) -> Holdings:
     notes = []
     if not test_count and data.validation is None:
         notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
-    return Holdings(pool, *chosen, _survey(pool.contents, names or data.classes, data), notes, held_out=not test_count)
+    return LoadedData(
+        pool, *chosen, _survey(pool.contents, names or data.classes, data), notes, held_out=not test_count
+    )
 
 
 def _load(data: Data, seed: int) -> list[Any]:

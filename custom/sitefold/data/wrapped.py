@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from sitefold.data.base import Request
-from sitefold.data.chance import globals_restored, sample_bits, seed_globals
 from sitefold.data.loading import read_ahead, send
+from sitefold.data.sample_seeds import globals_restored, sample_bits, seed_globals
 from sitefold.errors import InputError
 from sitefold.tensors import Batch
 
@@ -63,7 +63,7 @@ class WrappedDataset:
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         tasks = ((self.rows[request.indices].tolist(), request.seed) for request in requests)
         for *inputs, labels in read_ahead(partial(_read, self.contents.dataset), tasks, self.workers, device):
-            yield Batch(tuple(send(tensor, device) for tensor in inputs), send(self._mapped(labels), device))
+            yield Batch.of(tuple(send(tensor, device) for tensor in inputs), send(self._mapped(labels), device))
 
     def _mapped(self, labels: Tensor) -> Tensor:
         return labels if self.mapping is None else self.mapping[labels]

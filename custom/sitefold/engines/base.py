@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sitefold.tensors import Weights
 
@@ -17,6 +17,8 @@ Loss = Callable[[Forward], Tensor]
 
 class WeightAccess(Protocol):
     """Full weights in and out of a model, however it is wrapped or sharded."""
+
+    model: nn.Module  # without its wrappers
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Set the given keys, fp32 masters included, and leave the others. Every rank passes the same tensors."""

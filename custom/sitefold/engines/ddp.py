@@ -1,6 +1,6 @@
 """The DDP engine: DistributedDataParallel over several ranks, and the bare model on one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,8 +18,8 @@ from sitefold.tensors import Weights, to_weight
 
 
 class DdpEngine(PlainWeights):
-    def __init__(self, model: nn.Module, settings: Settings, ranks: Ranks) -> None:
-        super().__init__(model.to(ranks.device), ranks)
+    def __init__(self, build: Callable[[], nn.Module], settings: Settings, ranks: Ranks) -> None:
+        super().__init__(model := build().to(ranks.device), ranks)
         self._train = train = settings.train
         precision = runnable_precision(train.precision, ranks.device)
         self.precision: str = precision

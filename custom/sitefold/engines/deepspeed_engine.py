@@ -37,10 +37,11 @@ class _Caller(nn.Module):
 
 
 class DeepSpeedEngine(DeepSpeedWeights):
-    def __init__(self, model: nn.Module, settings: Settings, ranks: Ranks) -> None:
+    def __init__(self, build: Callable[[], nn.Module], settings: Settings, ranks: Ranks) -> None:
         if settings.train.compile:
             raise InputError('train.compile works only with train.engine = "ddp". Turn it off for this site.')
         precision = runnable_precision(settings.train.precision, ranks.device)
+        model = build()
         caller = _Caller(model, with_16_bit_weights(model, precision, ranks.device))
         super().__init__(model, ranks, initialize(caller, settings, precision, ranks))
         self.precision: str = precision

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -32,17 +33,21 @@ def preload(engine_name: str, device: torch.device | None = None) -> None:
             ) from None
 
 
-def create_engine(model: nn.Module, settings: Settings, ranks: Ranks) -> Engine:
-    """`model` is fp32 and on the CPU. Several ranks, and DeepSpeed always, need the default process group."""
+def create_engine(build: Callable[[], nn.Module], settings: Settings, ranks: Ranks) -> Engine:
+    """The engine calls `build` for an fp32 model. Several ranks, and DeepSpeed always, need the default group."""
     deepspeed = settings.train.engine == "deepspeed"
-    _check_model(model, spread=deepspeed or ranks.count > 1)
+
+    def build_checked() -> nn.Module:
+        _check_model(model := build(), spread=deepspeed or ranks.count > 1)
+        return model
+
     check_batch_sizes(settings, ranks.count)
     if not deepspeed:
-        return DdpEngine(model, settings, ranks)
+        return DdpEngine(build_checked, settings, ranks)
     preload("deepspeed", ranks.device)
     from sitefold.engines.deepspeed_engine import DeepSpeedEngine
 
-    return DeepSpeedEngine(model, settings, ranks)
+    return DeepSpeedEngine(build_checked, settings, ranks)
 
 
 def attach(model: nn.Module, optimizer: torch.optim.Optimizer | None, ranks: Ranks) -> tuple[nn.Module, WeightAccess]:

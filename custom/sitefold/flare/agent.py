@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from sitefold.errors import InputError
+from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
-from sitefold.flare.briefing import BRIEFING_FILE, Briefing
 from sitefold.flare.wire import FIELDS, LARGE, SHAPES, from_slices, register_tensor_transport, to_slices
-from sitefold.messages import Task
+from sitefold.messages import Instruction
 from sitefold.site.channel import Arrays
 from sitefold.site.group import Failure
 from sitefold.site.spec import SiteSpec
@@ -24,8 +24,8 @@ STEP_LOG = "sitefold.step"
 
 
 class Agent:
-    def __init__(self, briefing: Briefing) -> None:
-        self._briefing = briefing
+    def __init__(self, config: AgentConfig) -> None:
+        self._config = config
         self._supervisor: Supervisor | None = None
         self._spec: SiteSpec
         self._plan_again = True
@@ -35,8 +35,8 @@ class Agent:
         """Planned again after a failed task, so that an operator can correct the site's file while the run goes on."""
         try:
             if self._plan_again:
-                self._briefing.folder.mkdir(parents=True, exist_ok=True)
-                spec, placement = self._briefing.plan()
+                self._config.folder.mkdir(parents=True, exist_ok=True)
+                spec, placement = self._config.plan()
                 if not self._supervisor or spec != self._spec:
                     self.close()
                     self._spec, self._supervisor = spec, Supervisor(spec, placement)
@@ -56,7 +56,7 @@ class Agent:
         flare.init(rank=0)
         while flare.is_running():
             received = flare.receive()
-            task = Task(**received.meta[FIELDS])
+            task = Instruction(**received.meta[FIELDS])
             reply, arrays = self._answer(task, from_slices(received.params or {}, received.meta[SHAPES]), stream)
             params: dict[str, Any]
             params, shapes = to_slices(arrays)
@@ -69,7 +69,7 @@ class Agent:
             flare.send(flare.FLModel(params_type=kind, params=params, meta={FIELDS: reply, SHAPES: shapes}))
             del arrays, params
 
-    def _answer(self, task: Task, arrays: Arrays, stream: Any) -> tuple[dict[str, Any], Arrays]:
+    def _answer(self, task: Instruction, arrays: Arrays, stream: Any) -> tuple[dict[str, Any], Arrays]:
         outcome: Any = self._start()
         if not outcome and task.alone and not self._spec.share.own_model:
             outcome = Failure("private", "The job compares sites' own models. Allow it with share.own_model = true.")
@@ -78,9 +78,9 @@ class Agent:
         if not isinstance(outcome, Failure):
             return outcome
         self._plan_again = True
-        if self._briefing.simulated:
-            print(f"{self._briefing.site}: {outcome.detail}", flush=True)
-        return record_failure(self._briefing.folder, task, outcome).model_dump(), {}
+        if self._config.simulated:
+            print(f"{self._config.site}: {outcome.detail}", flush=True)
+        return record_failure(self._config.folder, task, outcome).model_dump(), {}
 
     def close(self) -> None:
         if self._supervisor:
@@ -90,7 +90,7 @@ class Agent:
 
 def main() -> None:
     parse_on_one_thread_at_a_time()
-    agent = Agent(Briefing.model_validate_json(Path(BRIEFING_FILE).read_bytes()))
+    agent = Agent(AgentConfig.model_validate_json(Path(AGENT_CONFIG_FILE).read_bytes()))
     try:
         agent.serve()
     finally:

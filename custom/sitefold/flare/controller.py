@@ -26,7 +26,7 @@ from sitefold.settings.job import Job, load_job
 from sitefold.settings.shipped_code import check_no_code_job
 
 if TYPE_CHECKING:
-    from sitefold.flare.courier import Courier
+    from sitefold.flare.transport import Transport
     from sitefold.server.run import Run
 
 log = logging.getLogger("sitefold")
@@ -39,7 +39,7 @@ class FederationController(ModelController):
         super().__init__(persistor_id="")
         parse_on_one_thread_at_a_time()
         self._run: Run | None = None
-        self._courier: Courier | None = None
+        self._transport: Transport | None = None
         self._request = RunRequest()
         self._first_event = 0
 
@@ -63,8 +63,8 @@ class FederationController(ModelController):
                 self._offer_for_download(self._run.folder, party)
         else:
             (party.job_dir / REFUSAL_FILE).write_text(str(failure), "utf-8")
-        if self._courier:
-            self._courier.close()
+        if self._transport:
+            self._transport.close()
         if failure:
             log.error(
                 "%s", failure, exc_info=None if isinstance(failure, SitefoldError | KeyboardInterrupt) else failure
@@ -82,19 +82,19 @@ class FederationController(ModelController):
         folder = _choose_folder(party, job, request)
         self._first_event = folder.end_of_events()
         # These import torch, which takes seconds. Here, the sites are starting meanwhile.
-        from sitefold.flare.courier import Courier
+        from sitefold.flare.transport import Transport
         from sitefold.server.comparison import all_exchanges
         from sitefold.server.federation import Federation
         from sitefold.server.run import Run
 
         self._run = Run(job, folder, request, _log_event)
         extra_meta = {"run_folder": str(folder.path)} if party.simulated else {}
-        self._courier = Courier(self, job.settings.federation, party.simulated, extra_meta)
+        self._transport = Transport(self, job.settings.federation, party.simulated, extra_meta)
         register_tensor_transport()
         offload = setup_tensor_disk_offload(self.engine, enabled=True)
         try:
             for exchange in all_exchanges(Federation(self._run), [client.name for client in self.engine.get_clients()]):
-                self._courier.carry(exchange, self.fl_ctx, self.abort_signal)
+                self._transport.carry(exchange, self.fl_ctx, self.abort_signal)
         finally:
             cleanup_tensor_disk_offload(self.engine, offload)
 
@@ -116,7 +116,9 @@ class FederationController(ModelController):
 
     def _presence(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         site = fl_ctx.get_peer_context().get_identity_name()
-        return Shareable({"keep_waiting": bool(self._courier and self._courier.hear(site, bool(request["waiting"])))})
+        return Shareable(
+            {"keep_waiting": bool(self._transport and self._transport.hear(site, bool(request["waiting"])))}
+        )
 
     def _events(self, topic: str, data: dict[str, int], fl_ctx: FLContext) -> dict[str, Any]:
         if not self._run:

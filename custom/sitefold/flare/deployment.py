@@ -16,13 +16,15 @@ from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder, read_lines
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job, in_order
-from sitefold.settings.schema import Federation
+from sitefold.settings.schema import FederationSettings
 
 _LOOK_EVERY = 0.5
 _STOP_SECONDS = 60.0
 
 
-def wait_for_sites(admin: Admin, federation: Federation, count: int | None, earlier: Sequence[str]) -> list[str]:
+def wait_for_sites(
+    admin: Admin, federation: FederationSettings, count: int | None, earlier: Sequence[str]
+) -> list[str]:
     """NVFlare sends a job only to the sites that are connected when it starts."""
     wanted = len(earlier) or count or federation.min_sites or federation.sites_per_round or 1
 

@@ -18,11 +18,11 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
+from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
-from sitefold.flare.briefing import BRIEFING_FILE, Briefing
 from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TOPIC, Party
 from sitefold.flare.wire import FIELDS, LARGE, register_tensor_transport
-from sitefold.messages import Reply, Task
+from sitefold.messages import Instruction, Reply
 from sitefold.version import PROTOCOL, __version__
 
 log = logging.getLogger("sitefold")
@@ -84,7 +84,7 @@ class SiteExecutor(ClientAPIExecutor):
         if meta.get(LARGE):
             register_tensor_transport()
         if not self._agent_started:
-            self._brief(Task(**fields), meta.get("run_folder"))
+            self._configure_agent(Instruction(**fields), meta.get("run_folder"))
             super().handle_event(EventType.START_RUN, fl_ctx)
             self._agent_started = True
         result = super().execute(task_name, shareable, fl_ctx, abort_signal)
@@ -110,14 +110,14 @@ class SiteExecutor(ClientAPIExecutor):
         super().handle_event(EventType.END_RUN, fl_ctx)
         self._agent_started = False
 
-    def _brief(self, task: Task, run_folder: str | None) -> None:
+    def _configure_agent(self, task: Instruction, run_folder: str | None) -> None:
         party = self._party
         one_host = party.shares_host_with_server()
         if run_folder := run_folder if party.simulated else os.environ.get(POC_RUN_FOLDER):
             folder = Path(run_folder) / "sites" / party.name
         else:
             folder = (party.path_from_environment("SITEFOLD_SITE_DIR") or party.workspace / "sitefold") / task.run
-        briefing = Briefing(
+        config = AgentConfig(
             site=party.name,
             site_index=task.site_index,
             site_count=task.site_count,
@@ -130,7 +130,7 @@ class SiteExecutor(ClientAPIExecutor):
             one_host=one_host,
             own_gpus=party.own_gpus,
         )
-        (party.app / BRIEFING_FILE).write_text(briefing.model_dump_json(), "utf-8")
+        (party.app / AGENT_CONFIG_FILE).write_text(config.model_dump_json(), "utf-8")
 
     def _beat(self) -> None:
         while not self._ended.wait(_HEARTBEAT_SECONDS):

@@ -12,7 +12,7 @@ from sitefold.flare.admin import Admin
 from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.flare.staging import ended_early, stage
-from sitefold.processes import Family, reserve_port
+from sitefold.processes import ProcessTree, reserve_port
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.following import follow
@@ -29,21 +29,21 @@ def run_in_poc(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Ev
     sites, log = request.sites or [], folder.logs / "nvflare.log"
     offset = folder.end_of_events()
     yield {"kind": "note", "text": f"Starting a POC: a server and {len(sites)} site(s), over TLS."}
-    with Family() as family, reserve_port() as port:
-        kits = provision(family.scratch, sites, port.getsockname()[1])
+    with ProcessTree() as tree, reserve_port() as port:
+        kits = provision(tree.scratch, sites, port.getsockname()[1])
         # The run's folder and the sites' states lie outside the kits, so that a later POC can resume.
-        server = kits.start(SERVER, family, log, {"SITEFOLD_OUT": str(folder.path)})
+        server = kits.start(SERVER, tree, log, {"SITEFOLD_OUT": str(folder.path)})
         places = {POC_RUN_FOLDER: str(folder.path), POC_START_FOLDER: str(Path.cwd())}
         for site in sites:
             everything = dict.fromkeys(Share.model_fields, True)  # all the sites are the user's own
             (kits.root / site / "local/sitefold.toml").write_text(tomli_w.dumps({"share": everything}), "utf-8")
-            kits.start(site, family, folder.logs / f"nvflare-{site}.log", places)
+            kits.start(site, tree, folder.logs / f"nvflare-{site}.log", places)
         with Admin(kits.admin, _START_SECONDS) as admin:
             connected = admin.wait_for_sites(lambda connected: len(connected) == len(sites), _START_SECONDS)
             if len(connected) < (job.settings.federation.min_sites or len(sites)):
                 absent = ", ".join(site for site in sites if site not in connected)
                 raise RunError(f"The POC's {absent} did not start. NVFlare's logs are in {folder.logs}.")
-            job_id = admin.submit(stage(job, request.model_copy(update={"seen_directly": True}), family.scratch))
+            job_id = admin.submit(stage(job, request.model_copy(update={"seen_directly": True}), tree.scratch))
             yield from follow(folder, offset, _Lookout(admin, job_id, server, log).trouble)
             if job.outlives_run(sites) and folder.read_result()["status"] == "completed":
                 deadline = time.monotonic() + EXIT_GRACE + 10

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sitefold.errors import RunError
-from sitefold.processes import Family
+from sitefold.processes import ProcessTree
 
 SERVER = "localhost"
 _ADMIN, _ORGANISATION, _PROJECT = "admin@example.com", "sitefold", "sitefold"
@@ -29,7 +29,7 @@ class Kits:
     def admin(self) -> Path:
         return self.root / _ADMIN
 
-    def start(self, party: str, family: Family, log: Path, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    def start(self, party: str, tree: ProcessTree, log: Path, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
         """What the kit's start.sh runs. That script takes whichever python3 is on PATH, and detaches it."""
         role = "server" if party == SERVER else "client"
         command = [
@@ -48,7 +48,7 @@ class Kits:
             f"org={_ORGANISATION}",
             "config_folder=config",
         ]
-        return family.start(command + [f"uid={party}"] * (party != SERVER), log, {**family.own_temporary_files, **env})
+        return tree.start(command + [f"uid={party}"] * (party != SERVER), log, {**tree.own_temporary_files, **env})
 
 
 def provision(folder: Path, sites: Sequence[str], port: int) -> Kits:

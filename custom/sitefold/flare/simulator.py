@@ -6,7 +6,7 @@ from collections.abc import Generator
 from contextlib import suppress
 
 from sitefold.flare.staging import ended_early, stage
-from sitefold.processes import Family
+from sitefold.processes import ProcessTree
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.following import follow
@@ -18,11 +18,11 @@ from sitefold.site.supervisor import EXIT_GRACE
 def simulate(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Event, None, None]:
     sites, log = request.sites or [], folder.logs / "nvflare.log"
     offset = folder.end_of_events()
-    with Family() as family:
+    with ProcessTree() as tree:
         # The workspace is scratch: the simulator wipes it, and fails on a path with a space.
-        command = [sys.executable, "-P", "-m", "nvflare.cli", "simulator", str(stage(job, request, family.scratch))]
-        command += ["-w", str(family.scratch / "workspace"), "-c", ",".join(sites), "-t", str(len(sites))]
-        simulator = family.start(command, log, {"SITEFOLD_OUT": str(folder.path), **family.own_temporary_files})
+        command = [sys.executable, "-P", "-m", "nvflare.cli", "simulator", str(stage(job, request, tree.scratch))]
+        command += ["-w", str(tree.scratch / "workspace"), "-c", ",".join(sites), "-t", str(len(sites))]
+        simulator = tree.start(command, log, {"SITEFOLD_OUT": str(folder.path), **tree.own_temporary_files})
         yield from follow(
             folder, offset, lambda: None if simulator.poll() is None else ended_early("The simulator", log)
         )

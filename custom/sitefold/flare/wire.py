@@ -15,7 +15,7 @@ from sitefold.strategies.lazy import LazyTensors
 if TYPE_CHECKING:
     from torch import Tensor
 
-FIELDS = "sitefold"  # the key of a Task or a Reply in an FLModel's meta
+FIELDS = "sitefold"  # the key of a Instruction or a Reply in an FLModel's meta
 SHAPES = "sitefold_shapes"  # the key there of the sliced tensors' shapes
 LARGE = "sitefold_large"  # the key there that asks for an upload which the server can spool to disk
 LARGE_BYTES = 16 * 2**20

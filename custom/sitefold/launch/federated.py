@@ -9,8 +9,8 @@ from typing import Any
 
 from sitefold.errors import InputError
 from sitefold.flare.simulator import simulate
-from sitefold.launch.claim import PathLike, choose_folder, claimed
 from sitefold.launch.display import open_display
+from sitefold.launch.folder_lock import PathLike, choose_folder, locked_for_run
 from sitefold.launch.preflight import plan_sites
 from sitefold.launch.watching import watch
 from sitefold.runs.events import Event
@@ -49,7 +49,7 @@ def run(
     with _environment(on, opened, overrides.get("federation.sites"), earlier) as (names, start):
         folder = resumed or choose_folder(opened, out, resume=False)
         with (
-            claimed(folder, opened, RunRequest(name=opened.name, resume=resume, sites=names)) as request,
+            locked_for_run(folder, opened, RunRequest(name=opened.name, resume=resume, sites=names)) as request,
             open_display(quiet) as display,
             closing(start(opened, folder, request)) as events,
         ):

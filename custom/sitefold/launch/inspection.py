@@ -10,12 +10,12 @@ from sitefold.data.base import Request, Samples
 from sitefold.data.catalog import agree, known_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
+from sitefold.models.building import build_model
+from sitefold.models.objective import Objective
 from sitefold.settings.job import Job
 from sitefold.settings.schema import Settings
 from sitefold.strategies.factory import create_strategy
 from sitefold.usercode import add_code_folder
-from sitefold.workloads.objective import Objective
-from sitefold.workloads.workload import build_model
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sitefold.errors import InputError, RunError
-from sitefold.launch.claim import PathLike, choose_folder, claimed
 from sitefold.launch.display import open_display, print_plainly
+from sitefold.launch.folder_lock import PathLike, choose_folder, locked_for_run
 from sitefold.launch.preflight import plan_sites
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.following import POLL_SECONDS, new_events
@@ -40,7 +40,7 @@ def train(job: Job, out: PathLike | None, resume: bool) -> Result | None:
     folder = choose_folder(job, out, resume)
     if resume and folder.sites_to_resume() not in ([], [LOCAL_SITE]):
         raise InputError(f"{folder.path} holds a federated run. Resume it with `sitefold run`.")
-    with claimed(folder, Job(job.name, job.app, settings), RunRequest(resume=resume)) as request:
+    with locked_for_run(folder, Job(job.name, job.app, settings), RunRequest(resume=resume)) as request:
         spec.folder, spec.run_folder, spec.run_id, spec.resume = (
             folder.site(LOCAL_SITE),
             folder.path,

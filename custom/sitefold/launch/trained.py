@@ -13,13 +13,13 @@ from sitefold.errors import InputError
 from sitefold.evaluate import evaluate
 from sitefold.launch.inspection import open_sources
 from sitefold.messages import Score
+from sitefold.models.building import build_model
+from sitefold.models.objective import Objective
 from sitefold.ranks import Ranks
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.tensor_files import load_tensors
 from sitefold.settings.job import LOCAL_SITE, open_job
 from sitefold.usercode import add_code_folder
-from sitefold.workloads.objective import Objective
-from sitefold.workloads.workload import build_model
 
 
 class TrainedModel:

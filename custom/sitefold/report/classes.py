@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sitefold.report.records import Record, Run, dig
+from sitefold.report.records import Record, StoredRun, dig
 
 LABELLED_CLASSES = 24
 MOST_COLUMNS = 100
@@ -80,7 +80,7 @@ def confusion_map(result: Record) -> Heatmap | None:
     return Heatmap(names, names, _cells(grouped), group)
 
 
-def class_mix_map(run: Run) -> Heatmap | None:
+def class_mix_map(run: StoredRun) -> Heatmap | None:
     mixes = {site: counts for site in run.sites if (counts := dig(run.result, "sites", site, "class_counts"))}
     if not mixes:
         return None

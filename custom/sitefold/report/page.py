@@ -9,7 +9,7 @@ from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.report import classes, formats, progress, tables
 from sitefold.report.charts import INK, colour
-from sitefold.report.records import Run, dig, flatten, metric_names, read_run
+from sitefold.report.records import StoredRun, dig, flatten, metric_names, read_run
 
 
 def write_report(folder: Path) -> Path:
@@ -60,7 +60,7 @@ def name_runs(folders: list[Path]) -> dict[str, Path]:
     raise InputError("Name each run to compare once.")
 
 
-def _headline_figures(run: Run) -> list[tuple[str, str, str]]:
+def _headline_figures(run: StoredRun) -> list[tuple[str, str, str]]:
     """The label, value and note of each figure at the top of the page."""
     result = run.result
     final, best = result.get("final"), result.get("best")
@@ -82,7 +82,7 @@ def _headline_figures(run: Run) -> list[tuple[str, str, str]]:
     ]
 
 
-def _settings_by_section(run: Run) -> dict[str, dict[str, str]]:
+def _settings_by_section(run: StoredRun) -> dict[str, dict[str, str]]:
     sections: dict[str, dict[str, str]] = {"": {}}  # first, since it has no heading
     for key, value in flatten(run.result.get("settings") or {}).items():
         section, _, name = key.rpartition(".")

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from sitefold.report import formats
 from sitefold.report.charts import INK, Chart, Series, bar_chart, colour, line_chart
-from sitefold.report.records import Record, Run, dig, metric_names
+from sitefold.report.records import Record, StoredRun, dig, metric_names
 
 PHASE_COLOURS = {
     "train": "#2f6fde",
@@ -17,7 +17,7 @@ PHASE_COLOURS = {
 }
 
 
-def score_charts(run: Run) -> list[Chart]:
+def score_charts(run: StoredRun) -> list[Chart]:
     sites = run.sites
 
     def by_site(*path: str) -> list[Series]:
@@ -35,7 +35,7 @@ def score_charts(run: Run) -> list[Chart]:
     return [chart for chart in charts if chart]
 
 
-def overlaid_charts(runs: dict[str, Run]) -> list[Chart]:
+def overlaid_charts(runs: dict[str, StoredRun]) -> list[Chart]:
     charts = [
         line_chart(
             f"Global model: {metric}",
@@ -50,7 +50,7 @@ def overlaid_charts(runs: dict[str, Run]) -> list[Chart]:
     return [chart for chart in charts if chart]
 
 
-def cost_charts(run: Run) -> list[tuple[Chart, Callable[[float], str]]]:
+def cost_charts(run: StoredRun) -> list[tuple[Chart, Callable[[float], str]]]:
     """Time and traffic, each with the format of its totals."""
     phases = {record["round"]: round_phases(record) for record in run.rounds}
     time = [
@@ -79,7 +79,7 @@ def round_phases(record: Record) -> dict[str, float]:
     return phases
 
 
-def attendance(run: Run) -> dict[str, list[tuple[str, list[int]]]]:
+def attendance(run: StoredRun) -> dict[str, list[tuple[str, list[int]]]]:
     """For each site, its stretches of rounds `joined`, `missed` or `idle`. Empty if every site joined every round."""
 
     def state(record: Record, site: str) -> str:
@@ -96,7 +96,7 @@ def attendance(run: Run) -> dict[str, list[tuple[str, list[int]]]]:
     }
 
 
-def _metrics(run: Run, model: str) -> list[str]:
+def _metrics(run: StoredRun, model: str) -> list[str]:
     holders = (holder for record in run.rounds for holder in (record, *(record.get("sites") or {}).values()))
     return metric_names(holder.get(model) for holder in holders)
 

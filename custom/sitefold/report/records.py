@@ -17,7 +17,7 @@ Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     result: Record
     rounds: list[Record]
 
@@ -33,10 +33,10 @@ class Run:
         return {record["round"]: value for record in self.rounds if (value := dig(record, *path)) is not None}
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path) -> StoredRun:
     if not (folder / "result.json").is_file():
         raise InputError(f"{folder} is not a run's folder: it has no result.json. Name the folder that --out named.")
-    return Run(read_json(folder / "result.json", NEWEST_FORMAT), _read_rounds(folder / "metrics.jsonl"))
+    return StoredRun(read_json(folder / "result.json", NEWEST_FORMAT), _read_rounds(folder / "metrics.jsonl"))
 
 
 def _read_rounds(path: Path) -> list[Record]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from sitefold.report import formats
-from sitefold.report.records import Record, Run, dig, flatten, in_natural_order, metric_names
+from sitefold.report.records import Record, StoredRun, dig, flatten, in_natural_order, metric_names
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -86,7 +86,7 @@ def differences_table(results: dict[str, Record]) -> Table:
     return ["setting", *results], [row for row in rows if len(set(row[1:])) > 1]
 
 
-def sites_table(run: Run) -> Table:
+def sites_table(run: StoredRun) -> Table:
     """One row a site, in the order of `run.sites`. A column that no site has filled is left out."""
     sites = [dig(run.result, "sites", name) or {} for name in run.sites]
     metrics = metric_names(site.get("score") for site in sites)
@@ -104,7 +104,7 @@ def sites_table(run: Run) -> Table:
     return ["site", *filled], [list(row) for row in zip(run.sites, *filled.values(), strict=True)]
 
 
-def missed_table(run: Run) -> Table:
+def missed_table(run: StoredRun) -> Table:
     rounds = defaultdict(list)
     for record in run.rounds:
         for site, cause in (record.get("missed") or {}).items():

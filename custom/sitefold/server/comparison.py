@@ -6,7 +6,7 @@ from typing import Any
 from sitefold.runs.tensor_files import load_tensors
 from sitefold.server.exchange import Exchange
 from sitefold.server.federation import Federation
-from sitefold.settings.schema import Federation as FederationSettings
+from sitefold.settings.schema import FederationSettings
 from sitefold.strategies.factory import create_strategy
 from sitefold.strategies.validate import check_tensors
 from sitefold.tensors import Update, Weights

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from sitefold.errors import BadUpdate, InputError, RunError
-from sitefold.messages import ERROR_TEXT, EXTRA, Reply, Task
+from sitefold.messages import ERROR_TEXT, EXTRA, Instruction, Reply
 from sitefold.runs.journal import Journal
 from sitefold.strategies.lazy import LazyTensors
 from sitefold.version import __version__
@@ -31,7 +31,7 @@ class Answer:
 @dataclass
 class Exchange:
     journal: Journal
-    tasks: dict[str, Task]
+    tasks: dict[str, Instruction]
     tensors: dict[str, Mapping[str, Tensor]]
     voters: set[str]  # the sites whose answers count towards `needed`
     needed: int

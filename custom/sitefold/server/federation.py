@@ -11,7 +11,8 @@ from torch import Tensor
 
 from sitefold.data.catalog import Survey, agree, known_survey
 from sitefold.errors import BadUpdate, RunError
-from sitefold.messages import EXTRA, Labels, Reply, Score, Task, finite
+from sitefold.messages import EXTRA, Instruction, Labels, Reply, Score, finite
+from sitefold.models.building import build_model
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.progress import Best
 from sitefold.runs.tensor_files import load_tensors, save_tensors, with_prefix
@@ -24,7 +25,6 @@ from sitefold.strategies.factory import create_strategy
 from sitefold.strategies.validate import check_size, check_tensors
 from sitefold.tensors import Layout, Update, Weights, to_weight
 from sitefold.usercode import add_code_folder
-from sitefold.workloads.workload import build_model
 
 
 class Federation:
@@ -54,13 +54,13 @@ class Federation:
             yield from self._train_round()
         yield from self._score_final()
 
-    def task(self, site: str, kind: Any, **fields: Any) -> Task:
+    def task(self, site: str, kind: Any, **fields: Any) -> Instruction:
         defaults = {"labels": self.run.progress.labels, "timeout": self.settings.federation.round_timeout}
         place = {"site_index": self.sites.index(site), "site_count": len(self.sites)}
-        return Task.model_validate({"kind": kind, "run": self.run.id, **place, **defaults, **fields})
+        return Instruction.model_validate({"kind": kind, "run": self.run.id, **place, **defaults, **fields})
 
     def exchange(
-        self, tasks: dict[str, Task], tensors: Mapping[str, Weights] | None = None, voters: Sequence[str] = ()
+        self, tasks: dict[str, Instruction], tensors: Mapping[str, Weights] | None = None, voters: Sequence[str] = ()
     ) -> Exchange:
         """Frozen tensors are added for the sites that lack them."""
         sent: dict[str, Mapping[str, Tensor]] = {site: {} for site in tasks}

@@ -128,7 +128,7 @@ class DeepSpeed(Section):
     config: str | None = None  # an absolute path once loaded
 
 
-class Federation(Section):
+class FederationSettings(Section):
     sites: Count = 2
     rounds: Count = 5
     strategy: Annotated[str, _one_of(*BUILT_IN_STRATEGIES, other="my_file:MyStrategy")] = "fedavg"
@@ -177,6 +177,6 @@ class Settings(SiteSection):
     format: Literal[1] = 1
     seed: Annotated[int, Field(ge=0)] = 0
     model: Model = Model()
-    federation: Federation = Federation()
+    federation: FederationSettings = FederationSettings()
     wandb: Wandb = Wandb()
     sites: dict[str, SiteSection] = {}

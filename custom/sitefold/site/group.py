@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from sitefold.messages import ErrorKind
-from sitefold.processes import Family, reserve_port, users_temporary_folder
+from sitefold.processes import ProcessTree, reserve_port, users_temporary_folder
 from sitefold.site.devices import Placement
 from sitefold.site.spec import SPEC_VARIABLE, SiteSpec
 
@@ -34,8 +34,8 @@ def leave_last_words(scratch: Path, failure: Failure) -> None:
 
 class RankGroup:
     def __init__(self, spec: SiteSpec, placement: Placement, log: Path | None, node: int = 0) -> None:
-        self._family = Family()
-        self.scratch = self._family.scratch
+        self._tree = ProcessTree()
+        self.scratch = self._tree.scratch
         self._port = reserve_port()
         spec_file = self.scratch / "spec.json"
         spec_file.write_text(spec.model_copy(update={"scratch": self.scratch}).model_dump_json(), "utf-8")
@@ -55,7 +55,7 @@ class RankGroup:
             host, _, port = train.rendezvous.rpartition(":")
             torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={placement.ranks}"]
             nodes = [f"--nnodes={train.nodes}", f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
-            self._processes = [self._family.start([*torchrun, *nodes, "-m", _RANK_MODULE], log, env, spec.work_folder)]
+            self._processes = [self._tree.start([*torchrun, *nodes, "-m", _RANK_MODULE], log, env, spec.work_folder)]
             return
         # On one node, torchrun would only add a process and seconds of imports. These are its variables.
         env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._port.getsockname()[1])}
@@ -63,7 +63,7 @@ class RankGroup:
         if sys.platform == "linux":
             env["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
         self._processes = [
-            self._family.start(
+            self._tree.start(
                 [sys.executable, "-m", _RANK_MODULE], log, env | {"RANK": rank, "LOCAL_RANK": rank}, spec.work_folder
             )
             for rank in map(str, range(placement.ranks))
@@ -88,7 +88,7 @@ class RankGroup:
         return Failure("crashed", f"Rank {rank} exited with status {status}.")
 
     def close(self) -> None:
-        self._family.close()
+        self._tree.close()
         self._port.close()
 
     def __enter__(self) -> Self:

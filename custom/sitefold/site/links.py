@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sitefold.messages import Reply, StepLog, Task
+from sitefold.messages import Instruction, Reply, StepLog
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
@@ -21,7 +21,7 @@ from sitefold.tensors import Weights
 
 @dataclass(frozen=True)
 class Assignment:
-    task: Task
+    task: Instruction
     tensors: Weights
 
 
@@ -50,7 +50,9 @@ class AgentLink:
         fields, arrays = receive_message(self._socket)
         if fields["task"] is None:
             return None
-        return Assignment(Task(**fields["task"]), {key: torch.from_numpy(array) for key, array in arrays.items()})
+        return Assignment(
+            Instruction(**fields["task"]), {key: torch.from_numpy(array) for key, array in arrays.items()}
+        )
 
     def send(self, reply: Reply, tensors: Mapping[str, Tensor]) -> None:
         send_message(self._socket, {"reply": reply.model_dump()}, {key: t.numpy() for key, t in tensors.items()})

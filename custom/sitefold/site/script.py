@@ -17,14 +17,14 @@ from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.engines.factory import attach
 from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate
-from sitefold.messages import Reply, Score, Task
+from sitefold.messages import Instruction, Reply, Score
+from sitefold.models.objective import Objective
 from sitefold.ranks import Ranks
 from sitefold.seeds import derive_seed
 from sitefold.site.session import SiteSession
 from sitefold.site.spec import SiteSpec
 from sitefold.site.worker import Connection, agree_on_spec
 from sitefold.tensors import Layout
-from sitefold.workloads.objective import Objective
 
 T = TypeVar("T")
 
@@ -99,13 +99,13 @@ class _ScriptSession(SiteSession):
         self._callable = model.module if isinstance(model, DistributedDataParallel) else model
         self._test = None if test_data is None else wrap_dataset(test_data)
 
-    def greet(self, task: Task) -> Reply:
+    def greet(self, task: Instruction) -> Reply:
         return Reply(round=task.round)
 
-    def prepare(self, task: Task) -> None:
+    def prepare(self, task: Instruction) -> None:
         pass
 
-    def describe(self, task: Task) -> Reply:
+    def describe(self, task: Instruction) -> Reply:
         setup = self.setup(engine="deepspeed" if self._deepspeed else "ddp", ranks=self.ranks.count)
         return Reply(round=task.round, test_samples=len(self._test or ()), setup=setup)
 

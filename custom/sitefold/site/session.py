@@ -13,7 +13,7 @@ import torch.distributed as dist
 from sitefold.engines.base import WeightAccess
 from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation
-from sitefold.messages import EXTRA, Reply, Setup, Task
+from sitefold.messages import EXTRA, Instruction, Reply, Setup
 from sitefold.ranks import Ranks
 from sitefold.runs.tensor_files import under_prefix, with_prefix
 from sitefold.site.links import Assignment, Link
@@ -44,21 +44,21 @@ class SiteSession(ABC):
         self._began = time.monotonic()
 
     @abstractmethod
-    def greet(self, task: Task) -> Reply:
+    def greet(self, task: Instruction) -> Reply:
         """Get ready, so that bad data shows before training starts and start-up is not part of a round."""
 
     @abstractmethod
-    def prepare(self, task: Task) -> None:
+    def prepare(self, task: Instruction) -> None:
         """Set `access`, `layout` and `shapes`, if they are not yet set."""
 
     @abstractmethod
     def evaluate(self, confusion: bool) -> Evaluation: ...
 
     @abstractmethod
-    def describe(self, task: Task) -> Reply:
+    def describe(self, task: Instruction) -> Reply:
         """A reply that says what this site holds and runs."""
 
-    def training_tasks(self) -> Iterator[Task]:
+    def training_tasks(self) -> Iterator[Instruction]:
         """Yield each round to train, with the global weights loaded. Other tasks are answered here."""
         while assignment := self._receive():
             task, self._seconds, self._began = assignment.task, {}, time.monotonic()
@@ -151,7 +151,7 @@ class SiteSession(ABC):
             pass
         assignment = self.link.receive() if self.link else None
         task = self.ranks.broadcast(assignment and assignment.task)
-        if not isinstance(task, Task):
+        if not isinstance(task, Instruction):
             return None
         return Assignment(task, self.share_tensors(assignment.tensors if assignment else {}))
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from sitefold.errors import RunError
-from sitefold.messages import Task
+from sitefold.messages import Instruction
 from sitefold.runs.tensor_files import DamagedFile, load_notes, load_tensors, save_tensors
 from sitefold.tensors import Weights
 
@@ -23,14 +23,14 @@ class SiteState:
     def __init__(self, folder: Path) -> None:
         self._folder = folder / "state"
 
-    def _round_file(self, task: Task, number: int) -> Path:
+    def _round_file(self, task: Instruction, number: int) -> Path:
         return self._folder / f"{'alone' if task.alone else 'round'}-{number:06d}.safetensors"
 
-    def carried(self, task: Task) -> Weights:
+    def carried(self, task: Instruction) -> Weights:
         """The state after the last update that the server accepted. A refused or lost update leaves no trace."""
         return self._load(self._round_file(task, task.last_joined)) if task.last_joined else {}
 
-    def carry(self, task: Task, tensors: Mapping[str, Tensor]) -> None:
+    def carry(self, task: Instruction, tensors: Mapping[str, Tensor]) -> None:
         current = self._round_file(task, task.round)
         self._save(current, tensors)
         needed = {current, self._round_file(task, task.last_joined), self._round_file(task, task.keep_from)}

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Engine, Forward, Loss
+from sitefold.models.objective import Objective
 from sitefold.ranks import Ranks
 from sitefold.seeds import derive_seed
 from sitefold.site.plan import Plan
 from sitefold.tensors import Batch, frozen_modules
-from sitefold.workloads.objective import Objective
 
 
 @dataclass

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sitefold.messages import Reply, Task
+from sitefold.messages import Instruction, Reply
 from sitefold.site.channel import SOCKET_NAME, Arrays, receive_message, send_message
 from sitefold.site.devices import Placement
 from sitefold.site.group import LOG_NAME, Failure, RankGroup
@@ -23,7 +23,7 @@ def failure_file(folder: Path, round_number: int) -> Path:
     return folder / "errors" / f"round-{round_number}.txt"
 
 
-def record_failure(folder: Path, task: Task, failure: Failure) -> Reply:
+def record_failure(folder: Path, task: Instruction, failure: Failure) -> Reply:
     """The detail stays in the site's own folder; the reply holds only its kind."""
     with suppress(OSError):
         path = failure_file(folder, task.round)
@@ -34,7 +34,7 @@ def record_failure(folder: Path, task: Task, failure: Failure) -> Reply:
     return Reply(round=task.round, error=failure.kind)
 
 
-class _Trainer:
+class _RunningRanks:
     """One life of the ranks. Threads do the socket's blocking work, so that a hung rank never blocks the agent."""
 
     def __init__(self, spec: SiteSpec, placement: Placement) -> None:
@@ -69,20 +69,20 @@ class _Trainer:
 class Supervisor:
     def __init__(self, spec: SiteSpec, placement: Placement) -> None:
         self._spec, self._placement = spec, placement
-        self._trainer = _Trainer(spec, placement)
+        self._ranks = _RunningRanks(spec, placement)
         self._has_answered = False
 
     def perform(
-        self, task: Task, arrays: Arrays, on_log: Callable[[dict[str, Any]], None]
+        self, task: Instruction, arrays: Arrays, on_log: Callable[[dict[str, Any]], None]
     ) -> tuple[dict[str, Any], Arrays] | Failure:
         """The ranks' reply. After a failure they are started afresh, ready for the next round."""
-        if self._has_answered and self._trainer.group.failure():
+        if self._has_answered and self._ranks.group.failure():
             self._restart()  # they died between rounds, which need cost no round
         deadline = time.monotonic() + task.timeout if task.timeout is not None else float("inf")
-        self._trainer.outbox.put(({"task": task.model_dump()}, arrays))
+        self._ranks.outbox.put(({"task": task.model_dump()}, arrays))
         while True:
             with suppress(queue.Empty):
-                fields, result = self._trainer.inbox.get(timeout=_LOOK_EVERY)
+                fields, result = self._ranks.inbox.get(timeout=_LOOK_EVERY)
                 if "reply" in fields:
                     self._has_answered = True
                     return fields["reply"], result
@@ -92,25 +92,25 @@ class Supervisor:
                 return failure
 
     def _failure(self, deadline: float) -> Failure | None:
-        group = self._trainer.group
+        group = self._ranks.group
         if failure := group.failure():
             return failure
-        if group.finished and self._trainer.inbox.empty():
+        if group.finished and self._ranks.inbox.empty():
             return Failure("crashed", "The script ended before the run did. It must loop over session.rounds().")
         if time.monotonic() > deadline:
             return Failure("timeout", "The ranks passed the task's deadline, and were ended.")
         return None
 
     def _restart(self) -> None:
-        self._trainer.close()
-        self._trainer = _Trainer(self._spec, self._placement)
+        self._ranks.close()
+        self._ranks = _RunningRanks(self._spec, self._placement)
         self._has_answered = False
 
     def close(self) -> None:
         train = self._spec.settings.train
         if self._has_answered and (train.script or train.nodes > 1):  # other ranks have nothing left to do
-            self._trainer.outbox.put(({"task": None}, {}))
+            self._ranks.outbox.put(({"task": None}, {}))
             deadline = time.monotonic() + EXIT_GRACE
-            while not self._trainer.group.finished and time.monotonic() < deadline:
+            while not self._ranks.group.finished and time.monotonic() < deadline:
                 time.sleep(_LOOK_EVERY)
-        self._trainer.close()
+        self._ranks.close()

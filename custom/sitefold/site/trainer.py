@@ -12,7 +12,9 @@ from sitefold.data.catalog import Survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.factory import create_engine, preload
 from sitefold.evaluate import Evaluation, evaluate
-from sitefold.messages import EXTRA, Labels, Reply, StepLog, Task, finite
+from sitefold.messages import EXTRA, Instruction, Labels, Reply, StepLog, finite
+from sitefold.models.building import build_model
+from sitefold.models.objective import Objective
 from sitefold.runs.tensor_files import under_prefix, with_prefix
 from sitefold.seeds import derive_seed
 from sitefold.site.plan import Plan
@@ -20,8 +22,6 @@ from sitefold.site.session import SiteSession
 from sitefold.site.steps import Stepper
 from sitefold.strategies.scaffold import SiteControl
 from sitefold.tensors import Layout, Weights
-from sitefold.workloads.objective import Objective
-from sitefold.workloads.workload import build_model
 
 log = logging.getLogger(__name__)
 _EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the same memory
@@ -37,14 +37,14 @@ class Trainer(SiteSession):
             log.warning(note)
         return source
 
-    def greet(self, task: Task) -> Reply:
+    def greet(self, task: Instruction) -> Reply:
         survey = self.source.survey()
         preload(self.settings.train.engine)
         if task.labels:
             self.prepare(task)
         return Reply(round=task.round, labels=None if task.labels else Labels(**asdict(survey)))
 
-    def prepare(self, task: Task) -> None:
+    def prepare(self, task: Instruction) -> None:
         if self._prepared:
             return
         assert task.labels
@@ -53,7 +53,7 @@ class Trainer(SiteSession):
         self.model = build_model(settings.model, self.outputs, settings.seed, initial=False)
         self.layout = Layout.of(self.model)
         self.shapes = {key: tensor.shape for key, tensor in self.model.state_dict().items()}
-        self.access = self.engine = create_engine(self.model, settings, self.ranks)
+        self.access = self.engine = create_engine(lambda: self.model, settings, self.ranks)
         self.objective = Objective(settings.model)
         seed = derive_seed(settings.seed, "site", task.site_index)
         self.plan = Plan(settings.train, len(self.data.train), self.ranks.count, settings.federation.rounds, seed)
@@ -69,7 +69,7 @@ class Trainer(SiteSession):
                 self.model, forward, self.objective, self.data.test, self.ranks, part * _EVALUATION_BATCHES, confusion
             )
 
-    def describe(self, task: Task) -> Reply:
+    def describe(self, task: Instruction) -> Reply:
         train = self.settings.train
         self._facts: dict[str, str | int] = {"engine": train.engine, "ranks": self.ranks.count}
         self._facts |= {"precision": self.engine.precision, "precision_asked": train.precision}
@@ -86,7 +86,7 @@ class Trainer(SiteSession):
         for task in self.training_tasks():
             self._train_round(task)
 
-    def _train_round(self, task: Task) -> None:
+    def _train_round(self, task: Instruction) -> None:
         train, federation = self.settings.train, self.settings.federation
         strategy = "fedavg" if task.alone else federation.strategy
         stateful = train.keep_optimizer or strategy == "scaffold"
@@ -114,7 +114,7 @@ class Trainer(SiteSession):
             setup=self.setup(**self._facts, optimizer_elements=elements),
         )
 
-    def _take_steps(self, task: Task, steps: range) -> float | None:
+    def _take_steps(self, task: Instruction, steps: range) -> float | None:
         """The mean training loss."""
         train = self.settings.train
         horizon = self.plan.total_steps if train.schedule != "constant" else None
@@ -142,7 +142,7 @@ class Trainer(SiteSession):
                 recent_loss, recent_samples, since = recent_loss.zero_(), 0, time.monotonic()
         return loss_sum / seen if seen else None
 
-    def _step_log(self, task: Task, steps: range, step: int, loss: float, speed: float) -> StepLog:
+    def _step_log(self, task: Instruction, steps: range, step: int, loss: float, speed: float) -> StepLog:
         return StepLog(
             round=task.round,
             step=step,

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sitefold.errors import BadUpdate
-from sitefold.settings.schema import Federation
+from sitefold.settings.schema import FederationSettings
 from sitefold.strategies.lazy import LazyTensors
 from sitefold.strategies.validate import check_form, check_keys
 from sitefold.tensors import Weights
@@ -127,7 +127,7 @@ class TopK:
         raise BadUpdate("its top-k mask is damaged, or is for a model of another size")
 
 
-def encode(delta: Weights, parameters: Sequence[str], federation: Federation) -> tuple[Weights, Weights]:
+def encode(delta: Weights, parameters: Sequence[str], federation: FederationSettings) -> tuple[Weights, Weights]:
     """The tensors to send, and the residual: the part of `delta` that they leave out."""
     if federation.compression == "none":
         return delta, {}
@@ -141,7 +141,7 @@ def encode(delta: Weights, parameters: Sequence[str], federation: Federation) ->
 
 
 def decode(
-    wire: Mapping[str, Tensor], like: Weights, parameters: Sequence[str], federation: Federation
+    wire: Mapping[str, Tensor], like: Weights, parameters: Sequence[str], federation: FederationSettings
 ) -> Mapping[str, Tensor]:
     """The delta, expanded a key at a time when read; pass it to `check_tensors`. All sizes come from `like`."""
     if federation.compression == "none":
@@ -154,7 +154,7 @@ def decode(
     return LazyTensors(shapes, lambda key: read(*spans[key]).view(shapes[key]) if key in spans else wire[key])
 
 
-def _codec(federation: Federation, size: int) -> Int8 | TopK:
+def _codec(federation: FederationSettings, size: int) -> Int8 | TopK:
     return Int8(size) if federation.compression == "int8" else TopK(size, federation.topk_fraction)
 
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 
 from sitefold.errors import InputError
-from sitefold.settings.schema import Federation
+from sitefold.settings.schema import FederationSettings
 from sitefold.strategies.base import Strategy
 from sitefold.strategies.fedavg import FedAvg
 from sitefold.strategies.fedopt import FedOpt
@@ -14,7 +14,9 @@ from sitefold.strategies.scaffold import Scaffold
 from sitefold.usercode import load_object
 
 
-def create_strategy(federation: Federation, parameters: Sequence[str], site_samples: Mapping[str, int]) -> Strategy:
+def create_strategy(
+    federation: FederationSettings, parameters: Sequence[str], site_samples: Mapping[str, int]
+) -> Strategy:
     """`site_samples` is live: the caller adds each site's number of training samples as it learns of it."""
     strategy: Strategy
     match federation.strategy:

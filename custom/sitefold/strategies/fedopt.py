@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sitefold.settings.schema import Federation
+from sitefold.settings.schema import FederationSettings
 from sitefold.strategies.fedavg import FedAvg
 from sitefold.tensors import Weights
 
@@ -18,7 +18,7 @@ USUAL_LR = {"momentum": 1.0, "nesterov": 0.7, "adam": 0.01, "yogi": 0.01}
 
 
 class FedOpt(FedAvg):
-    def __init__(self, parameters: Sequence[str], federation: Federation) -> None:
+    def __init__(self, parameters: Sequence[str], federation: FederationSettings) -> None:
         super().__init__(parameters)
         self.federation = federation
         self.lr = federation.server_lr or USUAL_LR[federation.server_optimizer]

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from torch import nn
 
-from sitefold.data.chance import globals_restored, seed_globals
+from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.errors import InputError
+from sitefold.models.first_weights import load_weights, read_checkpoint
+from sitefold.models.networks import NETWORKS
+from sitefold.models.zoos import build_timm, build_torchvision, nearest
 from sitefold.seeds import derive_seed
 from sitefold.settings import schema
 from sitefold.usercode import load_object
-from sitefold.workloads.first_weights import load_weights, read_checkpoint
-from sitefold.workloads.networks import NETWORKS
-from sitefold.workloads.zoos import build_timm, build_torchvision, nearest
 
 
 def build_model(model: schema.Model, outputs: int, seed: int, initial: bool) -> nn.Module:

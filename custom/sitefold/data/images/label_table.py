@@ -12,9 +12,9 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from sitefold.data.listing import PARTS, Groups
+from sitefold.data.images.listing import PARTS, Groups
+from sitefold.data.images.walking import IMAGE_ENDINGS, Tree
 from sitefold.data.names import folded, name_key, some_of
-from sitefold.data.walking import IMAGE_ENDINGS, Tree
 from sitefold.errors import InputError
 
 _DELIMITERS = ",;\t|"

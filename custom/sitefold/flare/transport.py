@@ -20,7 +20,7 @@ from sitefold.errors import BadUpdate
 from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, received_tensors, serialised_size, to_slices
 from sitefold.messages import ERROR_TEXT
 from sitefold.server.exchange import Exchange
-from sitefold.settings.schema import Federation
+from sitefold.settings.schema import FederationSettings
 from sitefold.strategies.lazy import LazyTensors
 
 _LOOK_EVERY = 0.25
@@ -28,8 +28,10 @@ _HOLD_SECONDS = 2.0
 _TASK_NAMES = {"train": "train", "evaluate": "validate", "hello": "hello", "weights": "submit_model"}
 
 
-class Courier:
-    def __init__(self, controller: Controller, limits: Federation, simulated: bool, extra_meta: dict[str, Any]) -> None:
+class Transport:
+    def __init__(
+        self, controller: Controller, limits: FederationSettings, simulated: bool, extra_meta: dict[str, Any]
+    ) -> None:
         self._controller, self._limits, self._simulated = controller, limits, simulated
         self._extra_meta = extra_meta
         self._changed = threading.Condition()

@@ -10,10 +10,10 @@ from torch.nn import functional
 from data_support import CPU, read, whole
 from sitefold.data.base import Request
 from sitefold.errors import InputError
+from sitefold.models.building import build_model
+from sitefold.models.objective import Objective
 from sitefold.settings.schema import Data, Model
 from sitefold.tensors import Batch
-from sitefold.workloads.objective import Objective
-from sitefold.workloads.workload import build_model
 
 
 def build(name="lenet", outputs=10, seed=0, initial=True, **settings):
@@ -68,7 +68,7 @@ def test_lenet_gives_the_same_outputs_and_gradients_in_channels_last():
     ],
 )
 def test_every_kind_of_model_gets_a_head_of_the_right_size(name, shape):
-    batch = Batch((torch.randn(2, *shape).contiguous(memory_format=torch.channels_last),), torch.tensor([0, 6]))
+    batch = Batch.of((torch.randn(2, *shape).contiguous(memory_format=torch.channels_last),), torch.tensor([0, 6]))
     model, objective = build(name, outputs=7).eval(), Objective(Model(name=name))
     outputs = objective.outputs(model, batch.inputs)
     assert outputs.shape == (2, 7)
@@ -85,11 +85,11 @@ def test_every_kind_of_model_gets_a_head_of_the_right_size(name, shape):
 def test_the_small_models_learn(name, data, optimizer, epochs, least):
     site, objective = whole(Data(name=data)), Objective(Model(name=name))
     model = build(name, outputs=10 if data == "digits" else 2)
-    optimizer, chance = optimizer(model.parameters()), torch.Generator().manual_seed(0)
+    optimizer, rng = optimizer(model.parameters()), torch.Generator().manual_seed(0)
     requests = (
         Request(rows, epoch)
         for epoch in range(epochs)
-        for rows in torch.randperm(len(site.train), generator=chance).split(32)
+        for rows in torch.randperm(len(site.train), generator=rng).split(32)
     )
     for batch in site.train.batches(requests, CPU):
         optimizer.zero_grad()
@@ -139,7 +139,7 @@ def test_a_checkpoint_loads_once_and_a_head_of_another_size_is_replaced(tmp_path
     save_file(trained.state_dict(), path)
     assert all(same_weights(build(checkpoint=path), trained).values())
     assert not any(same_weights(build(checkpoint=path, initial=False), trained).values())
-    with caplog.at_level("INFO", "sitefold.workloads"):
+    with caplog.at_level("INFO", "sitefold.models"):
         smaller = build(outputs=3, checkpoint=path)
     assert [key for key, same in same_weights(smaller, trained).items() if not same] == ["fc3.weight", "fc3.bias"]
     assert "head of 10 outputs" in caplog.text
@@ -181,7 +181,7 @@ def test_a_users_model_may_flatten_with_view(theirs):
 
 def test_score_sums_over_samples_in_one_call():
     calls, scores = [], torch.tensor([[2.0, 0], [0, 1], [3, 0]], dtype=torch.bfloat16)
-    batch = Batch((scores,), torch.tensor([0, 0, 0]))
+    batch = Batch.of((scores,), torch.tensor([0, 0, 0]))
     sums, predicted = Objective(Model()).score(lambda x: calls.append(x) or x, batch)
     assert (len(calls), predicted.tolist(), sums["accuracy"], sums["loss"].dtype) == (1, [0, 1, 0], 2, torch.float32)
     assert sums["loss"].item() == pytest.approx(0.126928 + 1.313262 + 0.048587)
@@ -194,20 +194,20 @@ def test_regression_never_broadcasts(theirs, label_shape, output_shape, loss, ex
     theirs.each = lambda outputs, labels: (outputs - labels) ** 2
     theirs.mean = lambda outputs, labels: theirs.each(outputs, labels).mean()
     theirs.metrics = lambda outputs, labels: {"mae": (outputs - labels).abs(), "top": 2.0}
-    batch = Batch((torch.tensor([1.0, 2, 3]).view(output_shape),), torch.tensor([1.0, 3, 5]).view(label_shape))
+    batch = Batch.of((torch.tensor([1.0, 2, 3]).view(output_shape),), torch.tensor([1.0, 3, 5]).view(label_shape))
     sums, predicted = Objective(Model(loss=loss, metrics="theirs:metrics")).score(nn.Identity(), batch)
     assert {name: value.item() for name, value in sums.items()} == pytest.approx({"loss": expected, "mae": 3, "top": 6})
     assert predicted is None
 
 
 def test_a_models_own_loss_with_or_without_outputs():
-    objective, batch = Objective(Model(loss="own")), Batch((torch.eye(2),), torch.tensor([0, 0]))
+    objective, batch = Objective(Model(loss="own")), Batch.of((torch.eye(2),), torch.tensor([0, 0]))
     assert objective.score(lambda x, y: torch.tensor(1.5), batch) == ({"loss": 3}, None)
     assert objective.score(lambda x, y: (torch.tensor(1.5), x), batch)[0] == {"loss": 3, "accuracy": 1}
 
 
 def test_a_loss_that_does_not_fit_is_explained(theirs):
-    batch = Batch((torch.zeros(4, 3),), torch.zeros(4))
+    batch = Batch.of((torch.zeros(4, 3),), torch.zeros(4))
     with pytest.raises(InputError, match=r"outputs of shape \[4, 3\].*labels of shape \[4\]"):
         Objective(Model()).loss_sum(nn.Identity(), batch)
     theirs.loss = lambda outputs, labels: outputs.sum(0)

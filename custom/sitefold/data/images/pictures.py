@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 from torch.nn import functional
 
-from sitefold.data.recipe import Recipe
+from sitefold.data.images.recipe import Recipe
 
 Box = tuple[float, float, float, float]  # left, top, width, height
 Framing = Callable[[int, int], Box]  # from the upright picture's width and height
@@ -39,8 +39,8 @@ def read_picture(path: str, recipe: Recipe, max_pixels: int, seed: int | None = 
     framing: Framing = partial(_centre, 1.0 if recipe.small else _EVALUATION_CROP)
     flip = False
     if seed is not None:
-        chance = random.Random(seed)
-        framing, flip = partial(_random_box, chance), chance.random() < 0.5
+        rng = random.Random(seed)
+        framing, flip = partial(_random_box, rng), rng.random() < 0.5
     picture = _decode(path, framing, recipe.size, max_pixels)
     mode = "RGB" if recipe.channels == 3 else "L"
     pixels = torch.from_numpy(np.atleast_3d(np.array(picture if picture.mode == mode else picture.convert(mode))))
@@ -114,11 +114,11 @@ def _centre(fraction: float, width: int, height: int) -> Box:
     return (width - side) / 2, (height - side) / 2, side, side
 
 
-def _random_box(chance: random.Random, width: int, height: int) -> Box:
+def _random_box(rng: random.Random, width: int, height: int) -> Box:
     """The usual ImageNet crop: 8% to all of the area, with sides between 3:4 and 4:3."""
     for _ in range(10):
-        area, ratio = width * height * chance.uniform(0.08, 1), (4 / 3) ** chance.uniform(-1, 1)
+        area, ratio = width * height * rng.uniform(0.08, 1), (4 / 3) ** rng.uniform(-1, 1)
         box_width, box_height = math.sqrt(area * ratio), math.sqrt(area / ratio)
         if box_width <= width and box_height <= height:
-            return chance.uniform(0, width - box_width), chance.uniform(0, height - box_height), box_width, box_height
+            return rng.uniform(0, width - box_width), rng.uniform(0, height - box_height), box_width, box_height
     return _centre(1.0, width, height)

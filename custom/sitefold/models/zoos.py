@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from sitefold.data.places import offline
+from sitefold.data.directories import offline
 from sitefold.errors import InputError
-from sitefold.workloads.first_weights import load_weights
+from sitefold.models.first_weights import load_weights
 
 
 def build_torchvision(name: str, outputs: int, pretrained: bool, load: bool) -> nn.Module:

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sitefold.data.base import Holdings, Pool
-from sitefold.data.cache import decode_once
+from sitefold.data.base import LoadedData, Pool
 from sitefold.data.catalog import Survey
-from sitefold.data.listing import PARTS, Groups, Listing, list_class_folders
+from sitefold.data.images.cache import decode_once
+from sitefold.data.images.listing import PARTS, Groups, Listing, list_class_folders
+from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.walking import Tree, walk
 from sitefold.data.names import counted, name_key, some_of
-from sitefold.data.recipe import Recipe
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import choose
-from sitefold.data.walking import Tree, walk
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
@@ -22,7 +22,7 @@ RESIDENT_BYTES = 2 * 2**30
 _TABLE_ENDINGS = (".csv", ".tsv")
 
 
-def read_folder(root: Path, data: Data, seed: int) -> Holdings:
+def read_folder(root: Path, data: Data, seed: int) -> LoadedData:
     listing = list_folder(root, data.labels)
     train, test = choose(listing.labels, listing.is_test, data, seed)
     # Without a limit every file is read, so that one cache serves every seed and hold-out.
@@ -52,13 +52,13 @@ def read_folder(root: Path, data: Data, seed: int) -> Holdings:
     if decoded.pixels is not None:
         pool = ResidentSamples.of((decoded.pixels,), labels, recipe)
     else:
-        from sitefold.data.streamed import StreamedImages  # a warm start from the cache needs no Pillow
+        from sitefold.data.images.streamed import StreamedImages  # a warm start from the cache needs no Pillow
 
         pool = StreamedImages(root, files, labels, torch.arange(len(files)), recipe, data.max_pixels, data.workers)
     train, test = (np.flatnonzero(np.isin(chosen, part)) for part in (train, test))
     if not len(train):
         raise InputError(f"None of the training images in {root} can be read. {notes[-1]}")
-    return Holdings(
+    return LoadedData(
         pool, train, test, Survey.of(listing.classes), notes, len(decoded.unreadable), not listing.is_test.any()
     )
 
@@ -83,7 +83,7 @@ def list_folder(root: Path, labels: str | None) -> Listing:
 
 
 def _list_with_tables(root: Path, tree: Tree, tables: list[str], named: bool) -> Listing:
-    from sitefold.data.label_table import FileIndex, NotALabelTable, read_label_table
+    from sitefold.data.images.label_table import FileIndex, NotALabelTable, read_label_table
 
     index = FileIndex(tree)
     if named:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.data.images.walking import Tree
 from sitefold.data.names import class_list, counted, name_key, some_of, spellings
 from sitefold.data.splits import Indices
-from sitefold.data.walking import Tree
 
 PARTS = {  # what people call the parts of a data set
     **dict.fromkeys(("train", "training"), "train"),

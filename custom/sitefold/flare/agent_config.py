@@ -11,10 +11,10 @@ from sitefold.settings.shipped_code import check_no_code_job
 from sitefold.site.devices import Placement, place, usable_cores, visible_gpus
 from sitefold.site.spec import SiteSpec
 
-BRIEFING_FILE = "sitefold_briefing.json"
+AGENT_CONFIG_FILE = "sitefold_agent.json"
 
 
-class Briefing(BaseModel):
+class AgentConfig(BaseModel):
     site: str
     site_index: int
     site_count: int

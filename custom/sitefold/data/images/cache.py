@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from sitefold.data.directories import cache_root, locked
+from sitefold.data.images.recipe import Recipe
 from sitefold.data.names import counted
-from sitefold.data.places import cache_root, locked
-from sitefold.data.recipe import Recipe
 from sitefold.data.splits import Indices
 from sitefold.errors import RunError
 from sitefold.files import replacing
@@ -77,7 +77,7 @@ def stamp_files(root: Path, files: list[str]) -> Indices:
 
 
 def _read_files(root: Path, files: list[str], pixels: Tensor, keep: Recipe | None, max_pixels: int) -> dict[int, str]:
-    from sitefold.data.pictures import Unreadable, check_picture, read_picture  # a warm start needs no Pillow
+    from sitefold.data.images.pictures import Unreadable, check_picture, read_picture  # a warm start needs no Pillow
 
     failed: dict[int, str] = {}
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sitefold.data.chance import sample_bits
 from sitefold.data.loading import put, take
+from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.splits import Indices
 from sitefold.settings.schema import Data
 

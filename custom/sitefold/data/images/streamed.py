@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from sitefold.data.base import Request
-from sitefold.data.chance import sample_bits
+from sitefold.data.images.pictures import Unreadable, read_picture
+from sitefold.data.images.recipe import Recipe
 from sitefold.data.loading import read_ahead, send
-from sitefold.data.pictures import Unreadable, read_picture
-from sitefold.data.recipe import Recipe
+from sitefold.data.sample_seeds import sample_bits
 from sitefold.errors import InputError
 from sitefold.tensors import Batch
 
@@ -55,7 +55,7 @@ class StreamedImages:
         read = partial(_read_order, self.recipe, self.max_pixels)
         for pixels, rows, seed in read_ahead(read, map(self._order, requests), workers, device):
             inputs = self.recipe.inputs(send(pixels, device), rows.numpy(), seed)
-            yield Batch((inputs,), send(self.labels[rows], device))
+            yield Batch.of((inputs,), send(self.labels[rows], device))
 
     def _order(self, request: Request) -> _Order:
         rows = self.rows[request.indices].tolist()

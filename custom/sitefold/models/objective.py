@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
+from sitefold.models.building import is_users_own
 from sitefold.settings import schema
 from sitefold.tensors import Batch
 from sitefold.usercode import load_object
-from sitefold.workloads.workload import is_users_own
 
 Forward = Callable[..., Any]
 

@@ -21,7 +21,7 @@ def choose_folder(job: Job, out: PathLike | None, resume: bool) -> RunFolder:
 
 
 @contextmanager
-def claimed(folder: RunFolder, job: Job, request: RunRequest) -> Iterator[RunRequest]:
+def locked_for_run(folder: RunFolder, job: Job, request: RunRequest) -> Iterator[RunRequest]:
     """Yield the request with the run's own id. However the block ends, result.json is not left at `running`."""
     if request.resume:
         folder.read_resumable()  # before the lock makes a folder of a mistyped name
