@@ -16,8 +16,8 @@ from in_memory import federate
 from job_folders import write_job
 from sitefold.data.source import open_source
 from sitefold.models.building import build_model
-from sitefold.models.objective import Objective
 from sitefold.settings.schema import PrivateFile, Settings
+from sitefold.tasks.catalog import task_for
 
 ROOT = Path(__file__).parents[1]
 SETTINGS_PAGE = (ROOT / "docs/settings.md").read_text("utf-8")
@@ -64,13 +64,13 @@ def test_the_regression_example_learns(monkeypatch):
     settings = Settings.model_validate(tomllib.loads(examples("models.md", "toml")[0]))
     source = open_source(settings.data, 0)
     site = source.site_data(source.survey(), 0, 1)
-    model, objective = build_model(settings.model, source.survey().outputs, 0, True), Objective(settings.model)
+    model, task = build_model(settings.model, source.survey().outputs, 0, True), task_for(settings.model, site.train)
     optimizer, batch = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), read(site.train)
     for _ in range(100):
         optimizer.zero_grad()
-        (objective.loss_sum(model, batch) / len(batch)).backward()
+        (task.run(model, batch)[0].sum / len(batch)).backward()
         optimizer.step()
-    assert objective.score(model, read(site.test))[0]["mae"] / len(site.test) < 0.1
+    assert task.score(model, read(site.test)).sums["mae"].sum / len(site.test) < 0.1
 
 
 def test_the_strategy_example_is_fedavg_on_equal_sites(tmp_path):

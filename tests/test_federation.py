@@ -12,7 +12,7 @@ from saboteur import SPOILERS
 from sitefold.data.base import Request
 from sitefold.data.source import open_source
 from sitefold.launch.trained import TrainedModel
-from sitefold.messages import Score
+from sitefold.metrics.score import Score
 from sitefold.models.building import build_model
 from sitefold.runs.tensor_files import save_tensors
 from sitefold.settings.job import open_job
@@ -170,7 +170,7 @@ def test_the_best_model_is_kept_with_its_own_score(tmp_path):
     assert best["round"] == 2
     assert best["accuracy"] == metrics(run)[1]["global"]["accuracy"] > final["accuracy"]
     for use_best, stored in ((True, best), (False, final)):
-        scored = Score.total(TrainedModel(run, use_best, {}).scores().values()).means()
+        scored = Score.total(TrainedModel(run, use_best, {}).scores().values()).figures()
         assert (scored["accuracy"], scored["samples"]) == (stored["accuracy"], stored["samples"])
 
 
@@ -267,7 +267,7 @@ def test_sites_with_different_classes_agree_on_one_list(tmp_path):
 
     unseen = write_images(tmp_path / "unseen", {"green": "green", "red": "red"})
     scored = {path: TrainedModel(run, False, {"data.path": str(path)}).scores()["local"] for path in (unseen, north)}
-    assert (scored[unseen].samples, scored[unseen].sums["accuracy"], scored[north].samples) == (20, 20, 4)
+    assert (scored[unseen].samples, scored[unseen].figures()["accuracy"], scored[north].samples) == (20, 1, 4)
 
 
 def test_the_regression_job_learns_with_its_own_loss_and_metrics(tmp_path):

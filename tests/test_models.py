@@ -10,14 +10,20 @@ from torch.nn import functional
 from data_support import CPU, read, whole
 from sitefold.data.base import Request
 from sitefold.errors import InputError
+from sitefold.evaluate import as_score
 from sitefold.models.building import build_model
-from sitefold.models.objective import Objective
 from sitefold.settings.schema import Data, Model
+from sitefold.tasks.catalog import choose_task, task_for
 from sitefold.tensors import Batch
 
 
 def build(name="lenet", outputs=10, seed=0, initial=True, **settings):
     return build_model(Model(name=name, **settings), outputs, seed, initial)
+
+
+def figures(forward, batch, **settings):
+    with torch.no_grad():
+        return as_score(len(batch), choose_task(Model(**settings), batch.labels).score(forward, batch)).figures()
 
 
 def same_weights(first, second):
@@ -69,10 +75,10 @@ def test_lenet_gives_the_same_outputs_and_gradients_in_channels_last():
 )
 def test_every_kind_of_model_gets_a_head_of_the_right_size(name, shape):
     batch = Batch.of((torch.randn(2, *shape).contiguous(memory_format=torch.channels_last),), torch.tensor([0, 6]))
-    model, objective = build(name, outputs=7).eval(), Objective(Model(name=name))
-    outputs = objective.outputs(model, batch.inputs)
+    model, task = build(name, outputs=7).eval(), choose_task(Model(name=name), batch.labels)
+    outputs = task.call(model, batch.inputs)
     assert outputs.shape == (2, 7)
-    torch.testing.assert_close(objective.loss_sum(model, batch), functional.cross_entropy(outputs, batch.labels) * 2)
+    torch.testing.assert_close(task.run(model, batch)[0].sum, functional.cross_entropy(outputs, batch.labels) * 2)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +89,8 @@ def test_every_kind_of_model_gets_a_head_of_the_right_size(name, shape):
     ],
 )
 def test_the_small_models_learn(name, data, optimizer, epochs, least):
-    site, objective = whole(Data(name=data)), Objective(Model(name=name))
+    site = whole(Data(name=data))
+    task = task_for(Model(name=name), site.train)
     model = build(name, outputs=10 if data == "digits" else 2)
     optimizer, rng = optimizer(model.parameters()), torch.Generator().manual_seed(0)
     requests = (
@@ -93,10 +100,10 @@ def test_the_small_models_learn(name, data, optimizer, epochs, least):
     )
     for batch in site.train.batches(requests, CPU):
         optimizer.zero_grad()
-        (objective.loss_sum(model, batch) / len(batch)).backward()
+        (task.run(model, batch)[0].sum / len(batch)).backward()
         optimizer.step()
     trained = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-    assert objective.score(model, read(site.test))[0]["accuracy"] >= least * len(site.test)
+    assert figures(model, read(site.test), name=name)["accuracy"] >= least
     torch.testing.assert_close(model.state_dict(), trained, rtol=0, atol=0)
 
 
@@ -175,16 +182,16 @@ def test_a_users_model_may_flatten_with_view(theirs):
     theirs.build = lambda outputs: nn.Linear(12, outputs, dtype=torch.float64)
     model, images = build("theirs:build", outputs=3), torch.randn(5, 3, 2, 2)
     inputs = (images.contiguous(memory_format=torch.channels_last),)
-    outputs = Objective(Model(name="theirs:build")).outputs(lambda x: model(x.view(5, 12)), inputs)
+    outputs = choose_task(Model(name="theirs:build"), images).call(lambda x: model(x.view(5, 12)), inputs)
     assert torch.equal(outputs, model(images.flatten(1)))
 
 
 def test_score_sums_over_samples_in_one_call():
     calls, scores = [], torch.tensor([[2.0, 0], [0, 1], [3, 0]], dtype=torch.bfloat16)
     batch = Batch.of((scores,), torch.tensor([0, 0, 0]))
-    sums, predicted = Objective(Model()).score(lambda x: calls.append(x) or x, batch)
-    assert (len(calls), predicted.tolist(), sums["accuracy"], sums["loss"].dtype) == (1, [0, 1, 0], 2, torch.float32)
-    assert sums["loss"].item() == pytest.approx(0.126928 + 1.313262 + 0.048587)
+    found = figures(lambda x: calls.append(x) or x, batch)
+    assert len(calls) == 1
+    assert found == pytest.approx({"accuracy": 2 / 3, "loss": (0.126928 + 1.313262 + 0.048587) / 3, "samples": 3})
 
 
 @pytest.mark.parametrize("label_shape", [(3,), (3, 1)])
@@ -195,21 +202,20 @@ def test_regression_never_broadcasts(theirs, label_shape, output_shape, loss, ex
     theirs.mean = lambda outputs, labels: theirs.each(outputs, labels).mean()
     theirs.metrics = lambda outputs, labels: {"mae": (outputs - labels).abs(), "top": 2.0}
     batch = Batch.of((torch.tensor([1.0, 2, 3]).view(output_shape),), torch.tensor([1.0, 3, 5]).view(label_shape))
-    sums, predicted = Objective(Model(loss=loss, metrics="theirs:metrics")).score(nn.Identity(), batch)
-    assert {name: value.item() for name, value in sums.items()} == pytest.approx({"loss": expected, "mae": 3, "top": 6})
-    assert predicted is None
+    found = figures(nn.Identity(), batch, loss=loss, metrics="theirs:metrics")
+    assert found == pytest.approx({"loss": expected / 3, "mae": 1, "top": 2, "samples": 3})
 
 
 def test_a_models_own_loss_with_or_without_outputs():
-    objective, batch = Objective(Model(loss="own")), Batch.of((torch.eye(2),), torch.tensor([0, 0]))
-    assert objective.score(lambda x, y: torch.tensor(1.5), batch) == ({"loss": 3}, None)
-    assert objective.score(lambda x, y: (torch.tensor(1.5), x), batch)[0] == {"loss": 3, "accuracy": 1}
+    batch, expected = Batch.of((torch.eye(2),), torch.tensor([0, 0])), {"loss": 1.5, "samples": 2}
+    assert figures(lambda x, y: torch.tensor(1.5), batch, loss="own") == expected
+    assert figures(lambda x, y: (torch.tensor(1.5), x), batch, loss="own") == expected | {"accuracy": 0.5}
 
 
 def test_a_loss_that_does_not_fit_is_explained(theirs):
     batch = Batch.of((torch.zeros(4, 3),), torch.zeros(4))
     with pytest.raises(InputError, match=r"outputs of shape \[4, 3\].*labels of shape \[4\]"):
-        Objective(Model()).loss_sum(nn.Identity(), batch)
+        figures(nn.Identity(), batch)
     theirs.loss = lambda outputs, labels: outputs.sum(0)
     with pytest.raises(InputError, match=r"shape \[3\] for 4 samples"):
-        Objective(Model(loss="theirs:loss")).loss_sum(nn.Identity(), batch)
+        figures(nn.Identity(), batch, loss="theirs:loss")

@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Forward
-from sitefold.messages import Score
-from sitefold.models.objective import Objective
+from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
+from sitefold.tasks.base import Scored, Task
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Evaluation:
 def evaluate(
     model: nn.Module,
     forward: Forward,
-    objective: Objective,
+    task: Task,
     samples: Samples,
     ranks: Ranks,
     batch_size: int,
@@ -38,21 +38,25 @@ def evaluate(
         for batch in torch.arange(len(samples)).split(batch_size * ranks.count)
     ]
     requests = (Request(part if len(part) else torch.zeros(1, dtype=torch.int64)) for part in parts)
-    sums: dict[str, Tensor] = {}
+    scored: list[tuple[int, Scored]] = []  # left on the device, so that the host never waits for it
     pairs: Counter[tuple[int, int]] = Counter()
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         for part, batch in zip(parts, samples.batches(requests, ranks.device), strict=True):
-            values, predicted = objective.score(forward, batch)
+            one = task.score(forward, batch)
             if len(part):
-                sums |= {name: value.double() + sums.get(name, 0) for name, value in values.items()}
-                if confusion and predicted is not None:
-                    pairs.update(zip(batch.labels.tolist(), predicted.tolist(), strict=True))
+                scored.append((len(part), one))
+                if confusion and one.classes is not None:
+                    pairs.update(zip(batch.labels.tolist(), one.classes.tolist(), strict=True))
     finally:
         for module, training in modes.items():
             module.training = training
-    own = Score(samples=sum(map(len, parts)), sums={name: float(value) for name, value in sums.items()})
-    everyone = ranks.gather((own, pairs))
+    everyone = ranks.gather((Score.total(as_score(*one) for one in scored), pairs))
     cells = sum((counts for _, counts in everyone), Counter[tuple[int, int]]())
     return Evaluation(Score.total(score for score, _ in everyone), [(*cell, n) for cell, n in cells.items()] or None)
+
+
+def as_score(samples: int, scored: Scored) -> Score:
+    sums, weights = ({name: float(pair[side]) for name, pair in scored.sums.items()} for side in (0, 1))
+    return Score(samples=samples, sums=sums, weights=weights, states={k: s.tolist() for k, s in scored.states.items()})

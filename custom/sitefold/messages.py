@@ -1,14 +1,12 @@
 """All that travels between the server and a site beside the tensors. docs/privacy.md lists the same fields."""
 
-import math
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from sitefold.metrics.score import Amount, Score
 from sitefold.version import PROTOCOL, __version__
 
-Amount = Annotated[int, Field(ge=0, lt=2**53)]
 ErrorKind = Literal["input", "crashed", "timeout", "version", "state", "private"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
 
@@ -20,31 +18,6 @@ ERROR_TEXT: dict[str, str] = {
     "state": "it cannot read or write its saved state",
     "private": "it does not share a model trained on its data alone",
 }
-
-
-class Score(BaseModel):
-    """Metrics as sums, so that scores add up exactly over ranks and sites and are divided once."""
-
-    samples: Amount = 0
-    sums: dict[str, float] = {}
-
-    @classmethod
-    def total(cls, scores: Iterable["Score"]) -> "Score":
-        total = cls()
-        for score in scores:
-            total.samples += score.samples
-            total.sums = total.sums | {name: total.sums.get(name, 0.0) + value for name, value in score.sums.items()}
-        return total
-
-    def means(self) -> dict[str, Any] | None:
-        if not self.samples:
-            return None
-        return {name: finite(value / self.samples) for name, value in self.sums.items()} | {"samples": self.samples}
-
-
-def finite(value: float | None) -> float | None:
-    """JSON has no NaN."""
-    return value if value is not None and math.isfinite(value) else None
 
 
 class Labels(BaseModel):

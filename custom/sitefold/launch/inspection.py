@@ -11,10 +11,10 @@ from sitefold.data.catalog import agree, known_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.models.building import build_model
-from sitefold.models.objective import Objective
 from sitefold.settings.job import Job
 from sitefold.settings.schema import Settings
 from sitefold.strategies.factory import create_strategy
+from sitefold.tasks.catalog import task_for
 from sitefold.usercode import add_code_folder
 
 
@@ -50,12 +50,14 @@ def inspect_job(job: Job, sites: Mapping[str, Settings]) -> Findings:
     sources = open_sources(sites)
     survey = known_survey(job.settings.data) or agree([source.survey() for source in sources.values()])
     model = build_model(job.settings.model, survey.outputs, job.settings.seed, initial=True).eval()
-    objective, cpu = Objective(job.settings.model), torch.device("cpu")
+    cpu = torch.device("cpu")
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
         data, train = source.site_data(survey, index, len(sources)), sites[site].train
         with torch.no_grad():
-            objective.score(model, next(data.train.batches([Request(torch.arange(min(2, len(data.train))))], cpu)))
+            task_for(job.settings.model, data.train).score(
+                model, next(data.train.batches([Request(torch.arange(min(2, len(data.train))))], cpu))
+            )
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
         notes = source.notes()
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()

@@ -12,13 +12,13 @@ from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.errors import InputError
 from sitefold.evaluate import evaluate
 from sitefold.launch.inspection import open_sources
-from sitefold.messages import Score
+from sitefold.metrics.score import Score
 from sitefold.models.building import build_model
-from sitefold.models.objective import Objective
 from sitefold.ranks import Ranks
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.tensor_files import load_tensors
 from sitefold.settings.job import LOCAL_SITE, open_job
+from sitefold.tasks.catalog import choose_task, task_for
 from sitefold.usercode import add_code_folder
 
 
@@ -52,7 +52,6 @@ class TrainedModel:
         self._forward = autocasting(
             self._model, runnable_precision(settings.train.precision, self._device), self._device
         )
-        self._objective = Objective(settings.model)
         self._batch_size = settings.train.site_batch_size(1)
 
     def scores(self) -> dict[str, Score]:
@@ -63,16 +62,17 @@ class TrainedModel:
                 test = source.all_to_score(self.survey)
             else:
                 test = source.site_data(self.survey, index, len(self._sites)).test
-            scores[site] = evaluate(self._model, self._forward, self._objective, test, ranks, self._batch_size).score
+            task = task_for(self._settings.model, test)
+            scores[site] = evaluate(self._model, self._forward, task, test, ranks, self._batch_size).score
         return scores
 
     @torch.no_grad()
     def predict(self, files: list[Path]) -> list[dict[str, float]]:
         """For each file, each class's probability, the likeliest first."""
-        predictions = []
+        predictions, task = [], choose_task(self._settings.model, torch.zeros(1, dtype=torch.int64))
         for start in range(0, len(files), self._batch_size):
             inputs = prepare_files(self._settings.data, files[start : start + self._batch_size]).to(self._device)
-            for row in self._objective.outputs(self._forward, (inputs,)).softmax(1).tolist():
+            for row in task.predict(self._forward, (inputs,)).tolist():
                 named = zip(self.survey.classes or map(str, range(len(row))), row, strict=False)
                 predictions.append(dict(sorted(named, key=lambda pair: -pair[1])))
         return predictions

@@ -2,6 +2,8 @@
 
 import json
 
+from sitefold.metrics.catalog import metric_named
+
 UNKNOWN = "–"
 
 
@@ -18,7 +20,7 @@ def number(value: float | None) -> str:
 
 
 def metric(name: str, value: float | None) -> str:
-    return percent(value) if name == "accuracy" else number(value)
+    return percent(value) if metric_named(name).percent else number(value)
 
 
 def size(value: float | None) -> str:

@@ -7,9 +7,13 @@ from jinja2 import Environment, FileSystemLoader
 
 from sitefold.errors import InputError
 from sitefold.files import replacing
+from sitefold.metrics.catalog import METRICS, metric_names
 from sitefold.report import classes, formats, progress, tables
 from sitefold.report.charts import INK, colour
-from sitefold.report.records import StoredRun, dig, flatten, metric_names, read_run
+from sitefold.report.records import StoredRun, dig, read_run
+from sitefold.settings.reading import flatten
+
+_CLASS_METRICS = [name for name, metric in METRICS.items() if "classify" in metric.tasks]
 
 
 def write_report(folder: Path) -> Path:
@@ -94,7 +98,7 @@ def _settings_by_section(run: StoredRun) -> dict[str, dict[str, str]]:
 def _write(path: Path, template: str, **content: Any) -> Path:
     templates = FileSystemLoader(Path(__file__).with_name("templates"))
     environment = Environment(loader=templates, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.globals.update(formats=formats, colour=colour, INK=INK)
+    environment.globals.update(formats=formats, colour=colour, INK=INK, CLASS_METRICS=_CLASS_METRICS)
     page = environment.get_template(template).render(content)
     with replacing(path) as scratch:
         scratch.write_text(page, "utf-8", errors="replace")  # a class folder's name need not be valid Unicode

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from itertools import groupby
 
+from sitefold.metrics.catalog import metric_named, metric_names
 from sitefold.report import formats
 from sitefold.report.charts import INK, Chart, Series, bar_chart, colour, line_chart
-from sitefold.report.records import Record, StoredRun, dig, metric_names
+from sitefold.report.records import Record, StoredRun, dig
 
 PHASE_COLOURS = {
     "train": "#2f6fde",
@@ -106,6 +107,6 @@ def _site_sum(record: Record, key: str) -> int:
 
 
 def _label(metric: str) -> Callable[[float], str]:
-    if metric == "accuracy":
+    if metric_named(metric).percent:
         return lambda value: f"{value * 100:.5g}%"
     return lambda value: f"{value:.5g}"

@@ -1,17 +1,15 @@
 """Reading a run's folder."""
 
 import json
-import re
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sitefold.errors import InputError
 from sitefold.files import check_format, read_json
+from sitefold.settings.job import in_order
 
 NEWEST_FORMAT = 1
-NOT_METRICS = ("samples", "sites", "round")
 
 Record = dict[str, Any]
 
@@ -26,7 +24,7 @@ class StoredRun:
         names = set(self.result.get("sites") or {})
         for record in self.rounds:
             names.update(record.get("sites") or {}, record.get("missed") or {})
-        return in_natural_order(names)
+        return in_order(list(names))
 
     def series(self, *path: str) -> dict[int, float]:
         """One number of each round that has it."""
@@ -62,22 +60,3 @@ def dig(record: Any, *path: str) -> Any:
     for key in path:
         record = record.get(key) if isinstance(record, dict) else None
     return record
-
-
-def metric_names(scores: Iterable[Record | None]) -> list[str]:
-    """Every metric of any of the scores: accuracy, loss, then the user's own."""
-    names = dict.fromkeys(name for score in scores for name in score or {} if name not in NOT_METRICS)
-    return sorted(names, key=lambda name: (name != "accuracy", name != "loss"))
-
-
-def in_natural_order(names: Iterable[str]) -> list[str]:
-    """Sorted, with site-2 before site-10."""
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(12), name), name))
-
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> Record:
-    """Nested settings under the dotted keys that `--set` takes."""
-    flat: Record = {}
-    for key, value in settings.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
-    return flat

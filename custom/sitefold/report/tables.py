@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 
+from sitefold.metrics.catalog import metric_named, metric_names
 from sitefold.report import formats
-from sitefold.report.records import Record, StoredRun, dig, flatten, in_natural_order, metric_names
+from sitefold.report.records import Record, StoredRun, dig
+from sitefold.settings.job import in_order
+from sitefold.settings.reading import flatten
 
 Table = tuple[list[str], list[list[str]]]
 
@@ -19,9 +22,9 @@ def comparison_table(result: Record) -> Table:
     if metric is None:
         return [], []
     comparison = result["comparison"]
-    sites = in_natural_order({site for row in comparison.values() for site in row})
+    sites = in_order(list({site for row in comparison.values() for site in row}))
     labels = {"global": "federated"} | {
-        site: f"{site} alone" for site in in_natural_order(set(comparison) - {"global"})
+        site: f"{site} alone" for site in in_order(list(comparison)) if site != "global"
     }
     rows = []
     for model, label in labels.items():
@@ -33,10 +36,10 @@ def comparison_table(result: Record) -> Table:
 
 def comparison_verdict(result: Record) -> str | None:
     metric = comparison_metric(result)
-    if metric not in ("accuracy", "loss"):
+    if metric is None or not (sign := metric_named(metric).direction):
         return None  # only the user knows which way their own metric improves
     comparison = result["comparison"]
-    sign, sites = 1 if metric == "accuracy" else -1, list(comparison["global"])
+    sites = list(comparison["global"])
 
     def wins(pairs: list[tuple[float | None, float | None]]) -> str | None:
         gains = [sign * (shared - own) for shared, own in pairs if shared is not None and own is not None]

@@ -2,18 +2,23 @@
 
 from typing import Any
 
+from sitefold.metrics.catalog import metric_named, metric_names
+
 Event = dict[str, Any]
 
 
 def describe_score(score: dict[str, Any] | None) -> str:
     if not score:
         return "no test data"
-    metrics = {name: value for name, value in score.items() if name not in ("samples", "sites", "round")}
     parts = [
-        f"{name} " + ("not finite" if value is None else f"{value:.2%}" if name == "accuracy" else f"{value:.4f}")
-        for name, value in sorted(metrics.items(), key=lambda item: item[0] != "accuracy")
+        f"{name} {'not finite' if score[name] is None else format(score[name], _style(name))}"
+        for name in metric_names([score])
     ]
     return f"{', '.join(parts)} on {score['samples']:,} samples"
+
+
+def _style(metric: str) -> str:
+    return ".2%" if metric_named(metric).percent else ".4f"
 
 
 def describe_speed(samples_per_second: float) -> str:

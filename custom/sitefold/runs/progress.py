@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from sitefold.messages import Labels, Score, Setup
+from sitefold.messages import Labels, Setup
+from sitefold.metrics.score import Score
 
 
 class SiteRecord(BaseModel):

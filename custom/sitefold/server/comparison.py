@@ -17,7 +17,7 @@ def all_exchanges(federation: Federation, connected: Sequence[str]) -> Iterator[
     yield from federation.exchanges(connected)
     if federation.settings.federation.compare_alone:
         run = federation.run
-        table: dict[str, Any] = {"global": {site: score.means() for site, score in run.final_scores.items()}}
+        table: dict[str, Any] = {"global": {site: score.figures() for site, score in run.final_scores.items()}}
         start = load_tensors(run.checkpoints.start)[0]
         models = {site: {key: start[key] for key in federation.layout.shared} for site in run.final_scores}
         yield from _train_alone(federation, models)
@@ -27,7 +27,7 @@ def all_exchanges(federation: Federation, connected: Sequence[str]) -> Iterator[
             exchange = federation.exchange(tasks, dict.fromkeys(tasks, weights))
             exchange.needed = 1
             yield exchange
-            table[owner] = {site: answer.reply.received.means() for site, answer in exchange.in_order()}
+            table[owner] = {site: answer.reply.received.figures() for site, answer in exchange.in_order()}
         run.findings["comparison"] = table
 
 

@@ -81,7 +81,9 @@ class Exchange:
         self.answers[site] = answer
         if task.kind == "train" and not task.alone:
             seconds = answer.reply.seconds.get("train", 0.0)
-            self.journal.emit("update", site=site, round=task.round, score=answer.reply.local.means(), seconds=seconds)
+            self.journal.emit(
+                "update", site=site, round=task.round, score=answer.reply.local.figures(), seconds=seconds
+            )
         return None
 
     def miss(self, site: str, cause: str) -> None:

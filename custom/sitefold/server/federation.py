@@ -11,7 +11,8 @@ from torch import Tensor
 
 from sitefold.data.catalog import Survey, agree, known_survey
 from sitefold.errors import BadUpdate, RunError
-from sitefold.messages import EXTRA, Instruction, Labels, Reply, Score, finite
+from sitefold.messages import EXTRA, Instruction, Labels, Reply
+from sitefold.metrics.score import Score, finite
 from sitefold.models.building import build_model
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.progress import Best
@@ -183,7 +184,7 @@ class Federation:
                 record.joined_before, record.last_joined = record.last_joined, progress.round
                 record.finished = reply.finished
                 rows[site] |= {
-                    "local": reply.local.means(),
+                    "local": reply.local.figures(),
                     "train_loss": finite(reply.train_loss),
                     "steps": reply.steps,
                 }
@@ -237,9 +238,9 @@ class Federation:
         scores = {site: answer.reply.received for site, answer in exchange.in_order()}
         self.run.journal.emit("score", round=progress.round, score=scoring.overall(scores))
         if record := progress.unscored:
-            record["global"] = Score.total(scores.values()).means()
+            record["global"] = Score.total(scores.values()).figures()
             for site, score in scores.items():
-                record["sites"].setdefault(site, {"joined": False})["global"] = score.means()
+                record["sites"].setdefault(site, {"joined": False})["global"] = score.figures()
             self.run.journal.add_round(record)
             progress.unscored = None
             if scoring.beats(scores, progress.best.scores if progress.best else None):

@@ -8,7 +8,8 @@ from typing import Any
 
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
-from sitefold.messages import Score
+from sitefold.metrics.catalog import METRICS
+from sitefold.metrics.score import Score
 from sitefold.report.page import write_report
 from sitefold.runs.admission import admit, check_no_new_site
 from sitefold.runs.checkpoints import Checkpoint, Checkpoints
@@ -126,10 +127,11 @@ class Run:
         return {"round": notes["round"], **notes["score"]}
 
     def _site_result(self, site: str, record: SiteRecord) -> dict[str, Any]:
-        score = self.final_scores.get(site, Score()).means()
+        score = self.final_scores.get(site, Score()).figures()
         counts = record.model_dump(exclude={"setup", "last_joined", "joined_before", "finished"})
         setup = record.setup.model_dump(exclude={"precision_asked"})
-        return setup | counts | {"accuracy": score and score.get("accuracy"), "score": score}
+        first = next(iter(METRICS))  # format 1 repeats it beside the score
+        return setup | counts | {first: score and score.get(first), "score": score}
 
     def close(self, error: BaseException | None = None) -> None:
         status = "completed" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"

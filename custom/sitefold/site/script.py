@@ -17,13 +17,14 @@ from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.engines.factory import attach
 from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate
-from sitefold.messages import Instruction, Reply, Score
-from sitefold.models.objective import Objective
+from sitefold.messages import Instruction, Reply
+from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
 from sitefold.seeds import derive_seed
 from sitefold.site.session import SiteSession
 from sitefold.site.spec import SiteSpec
 from sitefold.site.worker import Connection, agree_on_spec
+from sitefold.tasks.catalog import task_for
 from sitefold.tensors import Layout
 
 T = TypeVar("T")
@@ -84,8 +85,8 @@ class Session:
         site = self._site
         if self._alone:
             site.access.read(site.layout.buffers)
-            return site.evaluate(confusion=False).score.means() or {}
-        return site.send_update(int(samples)).local.means() or {}
+            return site.evaluate(confusion=False).score.figures() or {}
+        return site.send_update(int(samples)).local.figures() or {}
 
 
 class _ScriptSession(SiteSession):
@@ -117,7 +118,7 @@ class _ScriptSession(SiteSession):
         def forward(*inputs: Tensor) -> Any:
             return self._callable(*(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs))
 
-        objective = Objective(self.settings.model)
+        objective = task_for(self.settings.model, self._test)
         return evaluate(
             self.model, forward, objective, self._test, self.ranks, self.settings.train.batch_size, confusion
         )

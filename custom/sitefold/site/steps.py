@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Engine, Forward, Loss
-from sitefold.models.objective import Objective
 from sitefold.ranks import Ranks
 from sitefold.seeds import derive_seed
 from sitefold.site.plan import Plan
+from sitefold.tasks.base import Task
 from sitefold.tensors import Batch, frozen_modules
 
 
@@ -21,7 +21,7 @@ from sitefold.tensors import Batch, frozen_modules
 class Stepper:
     model: nn.Module
     engine: Engine
-    objective: Objective
+    task: Task
     samples: Samples
     plan: Plan
     ranks: Ranks
@@ -54,10 +54,10 @@ class Stepper:
     def _loss(self, batch: Batch, counts: bool, site_samples: int, sums: list[Tensor]) -> Loss:
         def loss(forward: Forward) -> Tensor:
             if len(batch) > 1:
-                total = self.objective.loss_sum(forward, batch)
+                total = self.task.run(forward, batch)[0].sum
             else:
                 with _lone_sample(self.model, filler=not counts):
-                    total = self.objective.loss_sum(forward, batch) * counts
+                    total = self.task.run(forward, batch)[0].sum * counts
             sums.append(total.detach())
             return total / site_samples
 

@@ -12,15 +12,16 @@ from sitefold.data.catalog import Survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.factory import create_engine, preload
 from sitefold.evaluate import Evaluation, evaluate
-from sitefold.messages import EXTRA, Instruction, Labels, Reply, StepLog, finite
+from sitefold.messages import EXTRA, Instruction, Labels, Reply, StepLog
+from sitefold.metrics.score import finite
 from sitefold.models.building import build_model
-from sitefold.models.objective import Objective
 from sitefold.runs.tensor_files import under_prefix, with_prefix
 from sitefold.seeds import derive_seed
 from sitefold.site.plan import Plan
 from sitefold.site.session import SiteSession
 from sitefold.site.steps import Stepper
 from sitefold.strategies.scaffold import SiteControl
+from sitefold.tasks.catalog import task_for
 from sitefold.tensors import Layout, Weights
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class Trainer(SiteSession):
         self.layout = Layout.of(self.model)
         self.shapes = {key: tensor.shape for key, tensor in self.model.state_dict().items()}
         self.access = self.engine = create_engine(lambda: self.model, settings, self.ranks)
-        self.objective = Objective(settings.model)
+        self.objective = task_for(settings.model, self.data.train)
         seed = derive_seed(settings.seed, "site", task.site_index)
         self.plan = Plan(settings.train, len(self.data.train), self.ranks.count, settings.federation.rounds, seed)
         self._prepared = True

@@ -1,0 +1,25 @@
+"""The share of samples whose highest score is their class's."""
+
+from typing import TYPE_CHECKING
+
+from sitefold.metrics.base import Metric
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Accuracy(Metric):
+    tasks = ("classify", "own_loss")
+    direction = 1
+    percent = True
+
+    def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor | None":
+        if not are_classes(scores, labels):
+            return None
+        state = labels.new_full((2,), len(labels))
+        state[0] = (scores.argmax(1) == labels).sum()
+        return state
+
+
+def are_classes(scores: "Tensor", labels: "Tensor") -> bool:
+    return not labels.is_floating_point() and labels.ndim == 1 and scores.ndim == 2 and scores.shape[1] > 1

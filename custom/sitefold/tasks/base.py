@@ -1,0 +1,133 @@
+"""What a model learns: how a batch becomes a loss, metrics and predictions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sitefold.errors import InputError
+from sitefold.metrics.catalog import METRICS, NOT_METRICS
+from sitefold.models.building import is_users_own
+from sitefold.settings import schema
+from sitefold.tensors import Batch
+from sitefold.usercode import load_object
+
+Forward = Callable[..., Any]
+
+
+class WeightedSum(NamedTuple):
+    """A mean before its division, so that the parts of a batch can be added up first."""
+
+    sum: Tensor
+    weight: Tensor | int  # samples, pixels or tokens
+
+
+class Scored(NamedTuple):
+    sums: dict[str, WeightedSum]  # the loss, and the user's own metrics
+    states: dict[str, Tensor]  # the built-in metrics
+    classes: Tensor | None  # each sample's likeliest, where it has one
+
+
+class Task(ABC):
+    """The user's own `model.loss` takes the place of a task's `built_in_loss`."""
+
+    def __init__(self, name: str, model: schema.Model, loss: str | None) -> None:
+        self.loss_name = loss
+        self._metrics = {key: metric for key, metric in METRICS.items() if name in metric.tasks}
+        self._users_loss = load_object(loss, "model.loss") if loss and ":" in loss else None
+        self._users_metrics = load_object(model.metrics, "model.metrics") if model.metrics else None
+        self._plain_layout = is_users_own(model)
+
+    @staticmethod
+    @abstractmethod
+    def fits(loss: str | None, labels: Tensor) -> bool:
+        """Whether a job with this `model.loss` and such labels means this task."""
+
+    @abstractmethod
+    def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum: ...
+
+    @abstractmethod
+    def predict(self, forward: Forward, inputs: tuple[Tensor, ...]) -> Tensor:
+        """For each sample, each class's probability."""
+
+    def run(self, forward: Forward, batch: Batch) -> tuple[WeightedSum, Any]:
+        """The loss, and the model's outputs."""
+        outputs = self.call(forward, batch.inputs)
+        if self._users_loss:
+            return as_loss(self._users_loss(*_aligned(outputs, batch.labels)), batch, str(self.loss_name)), outputs
+        return self.built_in_loss(required_tensor(outputs), batch.labels), outputs
+
+    def call(self, forward: Forward, inputs: tuple[Tensor, ...]) -> Any:
+        # Users' models often flatten with `view`, which fails on channels_last.
+        return forward(*(tensor.contiguous() if self._plain_layout else tensor for tensor in inputs))
+
+    def score(self, forward: Forward, batch: Batch) -> Scored:
+        loss, outputs = self.run(forward, batch)
+        scores = main_tensor(outputs)
+        states = {} if scores is None else {key: m.update(scores, batch.labels) for key, m in self._metrics.items()}
+        sums = {"loss": loss} | self._users_sums(outputs, batch)
+        classes = None if scores is None else self.likeliest(scores, batch.labels)
+        return Scored(sums, {key: state for key, state in states.items() if state is not None}, classes)
+
+    def likeliest(self, scores: Tensor, labels: Tensor) -> Tensor | None:
+        return None
+
+    def _users_sums(self, outputs: Any, batch: Batch) -> dict[str, WeightedSum]:
+        if not self._users_metrics:
+            return {}
+        if outputs is None:
+            raise InputError("model.metrics needs the model's outputs. Return (loss, outputs) from the model.")
+        values = self._users_metrics(*_aligned(outputs, batch.labels))
+        if not isinstance(values, Mapping):
+            raise InputError(f"model.metrics returned a {type(values).__name__}. Return a dict of names and values.")
+        if taken := [name for name in ("loss", *NOT_METRICS) if name in values]:
+            raise InputError(f"model.metrics returns {taken[0]!r}, which Sitefold reports itself. Rename it.")
+        return {str(name): _summed(value, batch, f"The metric {name!r}") for name, value in values.items()}
+
+    def misfit(self, name: str, scores: Tensor, labels: Tensor, cure: str) -> InputError:
+        return InputError(
+            f"The loss {name} cannot compare outputs of shape {list(scores.shape)} "
+            f"with {labels.dtype} labels of shape {list(labels.shape)}. {cure}."
+        )
+
+
+def as_loss(loss: Any, batch: Batch, origin: str) -> WeightedSum:
+    if not isinstance(loss, Tensor):
+        raise InputError(f"{origin} gave a {type(loss).__name__} as the loss. It must be a tensor.")
+    return _summed(loss, batch, origin)
+
+
+def _summed(given: Any, batch: Batch, origin: str) -> WeightedSum:
+    """From the batch's mean, or from values for each sample. Several for one sample count as their mean."""
+    values, count = torch.as_tensor(given, device=batch.labels.device).float(), len(batch)
+    if values.numel() != 1 and values.shape[0] != count:
+        raise InputError(
+            f"{origin} gave shape {list(values.shape)} for {count} samples. Give their mean, or one value each."
+        )
+    return WeightedSum(values.sum() if values.numel() == count else values.mean() * count, count)
+
+
+def _aligned(outputs: Any, labels: Tensor) -> tuple[Any, Tensor]:
+    """For the user's functions: fp32 outputs, and labels that will not broadcast (N, 1) against (N,) to (N, N)."""
+    if not isinstance(outputs, Tensor):
+        return outputs, labels
+    if {outputs.shape[1:], labels.shape[1:]} == {(), (1,)}:
+        labels = labels.reshape(outputs.shape)
+    return outputs.float(), labels
+
+
+def main_tensor(outputs: Any) -> Tensor | None:
+    """The outputs themselves, their `logits`, or the first of several."""
+    if isinstance(outputs, Mapping):
+        outputs = outputs.get("logits")
+    elif isinstance(outputs, tuple | list) and outputs:
+        outputs = outputs[0]
+    return outputs.float() if isinstance(outputs, Tensor) else None
+
+
+def required_tensor(outputs: Any) -> Tensor:
+    if (tensor := main_tensor(outputs)) is None:
+        raise InputError(f"The model returned a {type(outputs).__name__}. Return a tensor, or give a model.loss.")
+    return tensor

@@ -1,0 +1,20 @@
+"""A model that is given the labels too, and returns its own loss."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sitefold.tasks.base import Forward, WeightedSum, as_loss
+from sitefold.tasks.classify import Classify
+from sitefold.tensors import Batch
+
+
+class OwnLoss(Classify):
+    @staticmethod
+    def fits(loss: str | None, labels: Tensor) -> bool:
+        return loss == "own"
+
+    def run(self, forward: Forward, batch: Batch) -> tuple[WeightedSum, Any]:
+        result = self.call(lambda *inputs: forward(*inputs, batch.labels), batch.inputs)
+        loss, outputs = result[:2] if isinstance(result, tuple | list) and len(result) > 1 else (result, None)
+        return as_loss(loss, batch, 'With model.loss = "own", the model'), outputs
