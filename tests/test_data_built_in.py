@@ -119,7 +119,7 @@ def test_a_bad_download_leaves_nothing_and_the_next_one_works(serve, tmp_path):
     images, labels = idx(np.full((2, 28, 28), 255, np.uint8)), idx(np.array([7, 3], np.uint8))
     files = {f"{name}.gz": images if "images" in name else labels for name in catalog.MNIST_FILES}
     serve(files)["t10k-labels-idx1-ubyte.gz"] = labels[:-3]
-    with pytest.raises(InputError, match=r"wrong checksum.*jobs/digits_ddp"):
+    with pytest.raises(InputError, match=r"does not match the known hash.*jobs/digits_ddp"):
         whole(Data(name="mnist"))
     assert catalog.find_built_in(Data(name="mnist")) is None
     serve(files)
