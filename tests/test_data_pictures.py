@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 import torch
@@ -67,6 +69,14 @@ def test_exif_rotation_is_undone(tmp_path, ending, orientation, stored):
     exif[0x0112] = orientation
     Image.fromarray(stored(upright)).save(path := tmp_path / f"turned.{ending}", exif=exif)
     np.testing.assert_allclose(seen(path)[1::5, 1::5], [[RED, GREEN], [BLUE, WHITE]], atol=12)
+
+
+def test_a_turned_photograph_with_a_malformed_tag_is_read(tmp_path):
+    orientation, resolution_as_text = struct.pack("<HHII", 0x112, 3, 1, 3), struct.pack("<HHI4s", 0x11A, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    stored = np.array([[RED], [BLUE]], np.uint8).repeat(32, 0).repeat(64, 1)
+    Image.fromarray(stored).save(path := tmp_path / "odd.jpg", exif=exif, dpi=(72, 72))
+    np.testing.assert_allclose(seen(path)[1::5, 0], [BLUE, RED], atol=12)
 
 
 def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path):

@@ -73,6 +73,7 @@ def _mnist(folder: Path) -> Arrays:
 
 
 def _read_idx(path: Path) -> NDArray[np.uint8]:
+    """Not torchvision's reader, whose import alone takes 1.6 s of CPU time."""
     try:
         content = np.fromfile(path, np.uint8)
         start = 4 + 4 * int(content[3])
