@@ -1,5 +1,8 @@
 """Small real image files, and reading samples back as pixels."""
 
+import sys
+import types
+
 import numpy as np
 import torch
 from PIL import Image
@@ -34,8 +37,13 @@ def folder_data(root, **settings):
     return Data(**{"name": "folder", "path": str(root), "image_size": 8, "normalize": "unit", **settings})
 
 
-def whole(data, seed=0):
-    source = open_source(data, seed)
+def user_data(monkeypatch, load, **settings):
+    monkeypatch.setitem(sys.modules, "their_data", types.SimpleNamespace(load=load))
+    return Data(name="their_data:load", **settings)
+
+
+def whole(data, seed=0, hold_out="identity"):
+    source = open_source(data, seed, hold_out)
     return source.site_data(source.survey(), 0, 1)
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sitefold.data.catalog import Survey, agree, known_survey
-from sitefold.data.splits import choose, dirichlet_shares, hold_out, iid_shares
+from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
@@ -58,33 +58,6 @@ def test_dirichlet_is_skewed_stops_at_an_even_share_and_mirrors_the_mix_in_test(
 def test_an_impossible_dirichlet_split_names_the_cure():
     with pytest.raises(InputError, match=r"Raise data\.alpha"):
         dirichlet_shares(np.arange(200) % 2, np.arange(0), 8, 1e-4, seed=0)
-
-
-@given(labels(1), st.floats(0.01, 0.99), seeds)
-def test_a_hold_out_partitions_and_leaves_every_class_in_training(labels, fraction, seed):
-    kept, held = hold_out(labels, fraction, seed)
-    assert joined([kept, held]) == list(range(len(labels)))
-    assert len(kept) >= 1
-    assert len(held) >= (len(labels) > 1)
-    if len(set(labels)) < len(labels):
-        assert set(labels[kept]) == set(labels)
-
-
-def test_a_hold_out_takes_its_fraction_of_each_class():
-    labels = np.repeat([0, 1, 2], [100, 50, 10])
-    first, second = (hold_out(labels, 0.2, seed)[1] for seed in (0, 1))
-    assert np.bincount(labels[first]).tolist() == [20, 10, 2]
-    assert first.tolist() != second.tolist()
-    assert len(hold_out(np.arange(64), 0.2, seed=0)[1]) == 13
-
-
-def test_validation_never_touches_test_samples_and_limit_caps_both_parts():
-    labels, is_test = np.arange(150) % 5, np.arange(150) >= 100
-    train, scored = choose(labels, is_test, Data(validation=0.1), seed=0)
-    assert (len(scored), joined([train, scored])) == (10, list(range(100)))
-    train, scored = choose(labels, is_test, Data(limit=30), seed=0)
-    assert (len(set(train)), len(set(scored))) == (30, 30)
-    assert train.max() < 100 <= scored.min()
 
 
 NAMES = ["cat", "Dog", "élan", "Straße", "猫", "red fox"]

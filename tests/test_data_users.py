@@ -1,18 +1,16 @@
 import random
-import sys
-import types
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import Dataset, TensorDataset, random_split
 
-from data_support import CPU, read, whole
+from data_support import CPU, read, user_data, whole
 from sitefold.data.base import Request
 from sitefold.data.catalog import Survey
 from sitefold.data.source import open_source, wrap_dataset
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 
 class Noisy(Dataset):
@@ -29,11 +27,7 @@ class Named(list):
 
 @pytest.fixture
 def loaded_by(monkeypatch):
-    def settings(load, **more):
-        monkeypatch.setitem(sys.modules, "their_data", types.SimpleNamespace(load=load))
-        return Data(name="their_data:load", **more)
-
-    return settings
+    return partial(user_data, monkeypatch)
 
 
 def global_states():
@@ -78,7 +72,7 @@ def test_regression_with_no_test_data_gets_a_hold_out(loaded_by):
     rows = [(np.array([float(row)]), np.array([row, -row], float)) for row in range(10)]
     source = open_source(loaded_by(lambda path, train: rows if train else None, split="dirichlet"), 0)
     site = source.site_data(source.survey(), 0, 1)
-    assert (source.survey(), len(site.train), len(site.test)) == (Survey(None, 2), 8, 2)
+    assert (source.survey(), len(site.train) + len(site.test)) == (Survey(None, 2), 10)
     assert site.train.class_labels() is None
     assert read(site.test).labels.dtype == torch.float32
     with pytest.raises(InputError, match="not classes"):

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from sitefold.data import catalog
 from sitefold.data.base import LoadedData
+from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.images.folder import read_folder
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.names import name_key, some_of
 from sitefold.data.resident import ResidentSamples
-from sitefold.data.splits import choose
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
@@ -26,7 +26,7 @@ Arrays = tuple[tuple[NDArray, ...], NDArray, NDArray[np.bool_]]  # inputs, label
 _TRUTH_TABLE_COPIES = 100
 
 
-def read_built_in(data: Data, seed: int) -> LoadedData:
+def read_built_in(data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
     survey = catalog.Survey.of(catalog.BUILT_IN_CLASSES[data.name])
     if data.name in ("digits", "boolops"):
         inputs, labels, is_test = _digits() if data.name == "digits" else _boolops()
@@ -37,12 +37,13 @@ def read_built_in(data: Data, seed: int) -> LoadedData:
 
             folder = download(data)
         if data.name == "cifar10" and (folder / "train").is_dir():
-            return _cifar_from_folders(folder, data, seed)
+            return _cifar_from_folders(folder, data, seed, rule)
         inputs, labels, is_test = _mnist(folder) if data.name == "mnist" else _cifar_from_batches(folder)
     labels = labels.astype(np.int64)
     recipe = None if data.name == "boolops" else Recipe.of(data)
     pool = ResidentSamples.of(tuple(map(torch.from_numpy, inputs)), torch.from_numpy(labels), recipe)
-    return LoadedData(pool, *choose(labels, is_test, data, seed), survey)
+    sides = choose(labels, is_test, data, seed, identify=None)  # these sets never change, so a position is an identity
+    return LoadedData(pool, sides.train, sides.test, survey)
 
 
 def _digits() -> Arrays:
@@ -85,8 +86,8 @@ def _read_idx(path: Path) -> NDArray[np.uint8]:
     return content[start:].reshape(shape)
 
 
-def _cifar_from_folders(folder: Path, data: Data, seed: int) -> LoadedData:
-    loaded = read_folder(folder, data, seed)
+def _cifar_from_folders(folder: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
+    loaded = read_folder(folder, data, seed, rule)
     classes, found = catalog.BUILT_IN_CLASSES["cifar10"], loaded.survey.classes or []
     if foreign := [name for name in found if name_key(name) not in classes]:
         raise InputError(

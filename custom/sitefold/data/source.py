@@ -10,6 +10,7 @@ from sitefold.data import catalog
 from sitefold.data.base import LoadedData, Pool, Samples, SiteData
 from sitefold.data.built_in import read_built_in
 from sitefold.data.catalog import Survey
+from sitefold.data.holdout import HoldOutRule
 from sitefold.data.images.folder import read_folder
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.names import counted, name_key, some_of
@@ -98,15 +99,15 @@ class Source:
         return dirichlet_shares(labels.numpy()[train], labels.numpy()[test], sites, self._data.alpha, seed)
 
 
-def open_source(data: Data, seed: int) -> Source:
+def open_source(data: Data, seed: int, hold_out: HoldOutRule = "identity") -> Source:
     """List, read and check this site's data. Any number of processes may do so at once."""
     catalog.preflight(data)
     if data.name in BUILT_IN_DATA:
-        loaded = read_built_in(data, seed)
+        loaded = read_built_in(data, seed, hold_out)
     elif data.name == "folder":
-        loaded = read_folder(Path(data.path or ""), data, seed)
+        loaded = read_folder(Path(data.path or ""), data, seed, hold_out)
     else:
-        loaded = read_user_data(data, seed)
+        loaded = read_user_data(data, seed, hold_out)
     return Source(loaded, data, seed)
 
 

@@ -1,54 +1,14 @@
-"""Which samples go where: hold-outs, limits and the sites' shares. Pure functions of labels and a seed."""
+"""The sites' shares of one data set. Pure functions of labels and a seed."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sitefold.errors import InputError
-from sitefold.seeds import derive_seed
-from sitefold.settings.schema import Data
 
 Indices = NDArray[np.int64]
 
 SMALLEST_DIRICHLET_SHARE = 10
 _DIRICHLET_DRAWS = 1000
-
-
-def sample(count: int, limit: int | None, seed: int) -> Indices:
-    """At most `limit` of `count` indices, sorted."""
-    if limit is None or limit >= count:
-        return np.arange(count)
-    return np.sort(np.random.default_rng(seed).permutation(count)[:limit])
-
-
-def hold_out(labels: Indices, fraction: float, seed: int) -> tuple[Indices, Indices]:
-    """`(kept, held)`: the same fraction of each class. A class keeps a sample, unless every class has only one."""
-    count = len(labels)
-    rng = np.random.default_rng(seed)
-    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    order = np.lexsort((rng.random(count), classes))
-    classes = classes[order]
-    place_in_class = np.arange(count) - (np.cumsum(sizes) - sizes)[classes]
-    turn = (place_in_class + rng.random(len(sizes))[classes]) / sizes[classes]
-    wanted = min(max(round(fraction * count), 1), count - 1)
-    spare = place_in_class < sizes[classes] - 1
-    if spare.any():
-        turn[~spare] = np.inf
-        wanted = min(wanted, int(spare.sum()))
-    queue = order[np.argsort(turn, kind="stable")]
-    return np.sort(queue[wanted:]), np.sort(queue[:wanted])
-
-
-def choose(labels: Indices, is_test: NDArray[np.bool_], data: Data, seed: int) -> tuple[Indices, Indices]:
-    """The samples to train on and to score on, after `data.holdout`, `data.validation` and `data.limit`."""
-    train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
-    for purpose, fraction in (("holdout", None if len(test) else data.holdout), ("validation", data.validation)):
-        if fraction is not None:
-            kept, held = hold_out(labels[train], fraction, derive_seed(seed, purpose))
-            train, test = train[kept], train[held]
-    return (
-        train[sample(len(train), data.limit, derive_seed(seed, "limit", "train"))],
-        test[sample(len(test), data.limit, derive_seed(seed, "limit", "test"))],
-    )
 
 
 def iid_shares(count: int, sites: int, seed: int) -> list[Indices]:

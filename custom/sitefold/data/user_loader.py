@@ -1,5 +1,6 @@
 """`data.name = "my_file:load"`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from torch.utils.data import ConcatDataset, Subset
 from sitefold.data.base import LoadedData
 from sitefold.data.catalog import Survey
 from sitefold.data.directories import cache_root, locked
+from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.sample_seeds import globals_restored, seed_globals
-from sitefold.data.splits import choose
+from sitefold.data.user_identities import identify_samples
 from sitefold.data.wrapped import Contents, checked_length, wrap_dataset
 from sitefold.errors import InputError
 from sitefold.seeds import derive_seed
@@ -18,7 +20,7 @@ from sitefold.settings.schema import Data
 from sitefold.usercode import load_object
 
 
-def read_user_data(data: Data, seed: int) -> LoadedData:
+def read_user_data(data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
     train, test = _load(data, seed)
     train_count = checked_length(train, f"What {data.name} returns for train=True")
     test_count = 0 if test is None else checked_length(test, f"What {data.name} returns for train=False")
@@ -30,13 +32,13 @@ def read_user_data(data: Data, seed: int) -> LoadedData:
     pool = wrap_dataset(ConcatDataset([train, test]) if test_count else train, data.workers or 0)
     labels = pool.class_labels()
     strata = np.zeros(len(pool), np.int64) if labels is None else labels.numpy()
-    chosen = choose(strata, np.arange(len(pool)) >= train_count, data, seed)
-    notes = []
+    notes: list[str] = []
+    identify = partial(identify_samples, train, data.path, notes) if rule == "identity" else None
+    sides = choose(strata, np.arange(len(pool)) >= train_count, data, seed, identify)
     if not test_count and data.validation is None:
         notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
-    return LoadedData(
-        pool, *chosen, _survey(pool.contents, names or data.classes, data), notes, held_out=not test_count
-    )
+    survey = _survey(pool.contents, names or data.classes, data)
+    return LoadedData(pool, sides.train, sides.test, survey, notes + sides.notes, held_out=not test_count)
 
 
 def _load(data: Data, seed: int) -> list[Any]:

@@ -104,6 +104,19 @@ def _read(dataset: Any, task: tuple[list[int], int | None]) -> list[Tensor]:
     return [*(tensor.float() if tensor.dtype == torch.float64 else tensor for tensor in inputs), labels]
 
 
+def read_inputs(dataset: Any, rows: list[int]) -> Iterator[list[Tensor]]:
+    """Each sample's inputs, with the same random transforms for all, so that its number makes no difference."""
+    for start in range(0, len(rows), _SCAN_BATCH):
+        inner, places = _innermost(dataset, rows[start : start + _SCAN_BATCH])
+        samples = []
+        with globals_restored():
+            for place in places:
+                if type(inner) is not TensorDataset:
+                    seed_globals(0)
+                samples.append(_fields(inner[place], place)[:-1])
+        yield from samples
+
+
 def _innermost(dataset: Any, places: list[int]) -> tuple[Any, list[int]]:
     """Look through torch's own wrappers, so that plain tensors beneath are indexed a batch at a time."""
     if type(dataset) is Subset:

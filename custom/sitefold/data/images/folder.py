@@ -1,6 +1,7 @@
 """A folder of images, from its listing to samples."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +9,14 @@ import torch
 
 from sitefold.data.base import LoadedData, Pool
 from sitefold.data.catalog import Survey
+from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.identities import of_names
 from sitefold.data.images.cache import decode_once
 from sitefold.data.images.listing import PARTS, Groups, Listing, list_class_folders
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.images.walking import Tree, walk
 from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.resident import ResidentSamples
-from sitefold.data.splits import choose
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
@@ -22,18 +24,19 @@ RESIDENT_BYTES = 2 * 2**30
 _TABLE_ENDINGS = (".csv", ".tsv")
 
 
-def read_folder(root: Path, data: Data, seed: int) -> LoadedData:
+def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
     listing = list_folder(root, data.labels)
-    train, test = choose(listing.labels, listing.is_test, data, seed)
+    identify = partial(of_names, listing.files) if rule == "identity" else None
+    sides = choose(listing.labels, listing.is_test, data, seed, identify)
     # Without a limit every file is read, so that one cache serves every seed and hold-out.
-    chosen = np.union1d(train, test) if data.limit else np.arange(len(listing.files))
+    chosen = np.union1d(sides.train, sides.test) if data.limit else np.arange(len(listing.files))
     files = [listing.files[index] for index in chosen] if data.limit else listing.files
     selection = repr((data.labels, data.limit and (data.limit, seed, data.holdout, data.validation)))
     recipe = Recipe.of(data)
     fits = recipe.small and len(files) * recipe.size**2 * recipe.channels <= RESIDENT_BYTES
     decoded = decode_once(root, files, recipe if fits else None, data.max_pixels, selection)
 
-    notes = list(listing.notes)
+    notes = listing.notes + sides.notes
     if not listing.is_test.any() and data.validation is None:
         notes.append(f"There are no test images, so a seeded {data.holdout:.0%} is held out (data.holdout).")
     if decoded.unreadable:
@@ -55,7 +58,7 @@ def read_folder(root: Path, data: Data, seed: int) -> LoadedData:
         from sitefold.data.images.streamed import StreamedImages  # a warm start from the cache needs no Pillow
 
         pool = StreamedImages(root, files, labels, torch.arange(len(files)), recipe, data.max_pixels, data.workers)
-    train, test = (np.flatnonzero(np.isin(chosen, part)) for part in (train, test))
+    train, test = (np.flatnonzero(np.isin(chosen, part)) for part in (sides.train, sides.test))
     if not len(train):
         raise InputError(f"None of the training images in {root} can be read. {notes[-1]}")
     return LoadedData(

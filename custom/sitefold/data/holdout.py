@@ -1,0 +1,93 @@
+"""Which samples are trained on and which are scored: `data.holdout`, `data.validation` and `data.limit`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sitefold.data.identities import Identities
+from sitefold.data.sample_seeds import sample_bits
+from sitefold.data.splits import Indices
+from sitefold.seeds import derive_seed
+from sitefold.settings.schema import Data
+
+HoldOutRule = Literal["identity", "position"]  # "position" is for stored runs that began with it
+Identify = Callable[[], Identities]  # called only where something is held out, since it may read every sample
+
+
+@dataclass(frozen=True)
+class Sides:
+    train: Indices
+    test: Indices
+    notes: list[str]
+
+
+def choose(labels: Indices, is_test: NDArray[np.bool_], data: Data, seed: int, identify: Identify | None) -> Sides:
+    """By the samples' identities or, with no `identify`, by their positions."""
+    train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
+    asked = {"holdout": None if len(test) else data.holdout, "validation": data.validation}
+    fractions = {purpose: fraction for purpose, fraction in asked.items() if fraction is not None}
+    identities = identify() if identify and fractions else None
+    notes = []
+    for purpose, fraction in fractions.items():
+        if identities is None:
+            kept, held = hold_out_by_position(labels[train], fraction, derive_seed(seed, purpose))
+        else:
+            kept, held, forced = hold_out_by_identity(identities[train], fraction, derive_seed(seed, purpose))
+            if forced:
+                notes.append(
+                    f"With so few samples, data.{purpose} would leave one side empty, so a sample was moved there. "
+                    "That choice can change when samples are added or removed."
+                )
+        train, test = train[kept], train[held]
+    return Sides(
+        _limited(train, data.limit, derive_seed(seed, "limit", "train"), identities),
+        _limited(test, data.limit, derive_seed(seed, "limit", "test"), identities),
+        notes,
+    )
+
+
+def hold_out_by_identity(identities: Identities, fraction: float, seed: int) -> tuple[Indices, Indices, bool]:
+    """`(kept, held, forced)`. Each sample draws its own lot: an exact share would make its side depend on others."""
+    lots = _lots(identities, seed)
+    is_held = lots < fraction
+    forced = bool(is_held.all() or not is_held.any())
+    if is_held.all():
+        is_held = lots < lots.max()
+    elif forced and lots.min() < lots.max():
+        is_held = lots == lots.min()
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held), forced and bool(is_held.any())
+
+
+def hold_out_by_position(labels: Indices, fraction: float, seed: int) -> tuple[Indices, Indices]:
+    """`(kept, held)`: the same fraction of each class. A class keeps a sample, unless every class has only one."""
+    count = len(labels)
+    rng = np.random.default_rng(seed)
+    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    order = np.lexsort((rng.random(count), classes))
+    classes = classes[order]
+    place_in_class = np.arange(count) - (np.cumsum(sizes) - sizes)[classes]
+    turn = (place_in_class + rng.random(len(sizes))[classes]) / sizes[classes]
+    wanted = min(max(round(fraction * count), 1), count - 1)
+    spare = place_in_class < sizes[classes] - 1
+    if spare.any():
+        turn[~spare] = np.inf
+        wanted = min(wanted, int(spare.sum()))
+    queue = order[np.argsort(turn, kind="stable")]
+    return np.sort(queue[wanted:]), np.sort(queue[:wanted])
+
+
+def _limited(rows: Indices, limit: int | None, seed: int, identities: Identities | None) -> Indices:
+    """At most `limit` of the rows, sorted. By identity, a new sample takes the place of one other at most."""
+    if limit is None or limit >= len(rows):
+        return rows
+    if identities is None:
+        return np.sort(rows[np.random.default_rng(seed).permutation(len(rows))[:limit]])
+    return np.sort(rows[np.argsort(_lots(identities[rows], seed), kind="stable")[:limit]])
+
+
+def _lots(identities: Identities, seed: int) -> NDArray[np.float64]:
+    """A number from 0 to 1 for each."""
+    return (sample_bits(seed, identities) >> 11) / 2.0**53
