@@ -79,6 +79,32 @@ def test_regression_with_no_test_data_gets_a_hold_out(loaded_by):
         source.site_data(source.survey(), 0, 2)
 
 
+@pytest.mark.parametrize(
+    ("values", "named", "outputs", "noted"),
+    [
+        ([0, 2, 255], 0, 3, True),
+        ([-100, 1, -1], 0, 2, False),
+        ([0, 255], 0, 1, True),
+        ([-100], 0, 1, False),
+        ([0, 254, 255], 0, 256, False),
+        ([255, 300], 0, 301, False),
+        ([3, 255], 256, 256, False),
+    ],
+)
+def test_void_pixels_are_no_class(loaded_by, values, named, outputs, noted):
+    def load(path, train):
+        masks = Named((0.0, torch.full((2, 2 + train), value)) for value in (values[:1] if train else values))
+        masks.classes = list(range(named))
+        return masks
+
+    source = open_source(loaded_by(load), 0)
+    assert (source.survey(), "void" in "".join(source.notes())) == (Survey(None, outputs), noted)
+
+
+def test_a_lone_label_255_is_a_class(loaded_by):
+    assert open_source(loaded_by(lambda path, train: [(0.0, 0), (1.0, 255)]), 0).survey() == Survey(None, 256)
+
+
 def test_a_random_split_inside_load_stays_disjoint(loaded_by):
     everything = TensorDataset(torch.arange(20.0), torch.zeros(20))
     site = whole(loaded_by(lambda path, train: random_split(everything, [15, 5])[not train]))

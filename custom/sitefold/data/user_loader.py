@@ -13,11 +13,13 @@ from sitefold.data.directories import cache_root, locked
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.data.user_identities import identify_samples
-from sitefold.data.wrapped import Contents, checked_length, wrap_dataset
+from sitefold.data.wrapped import Contents, checked_length, label_batches, wrap_dataset
 from sitefold.errors import InputError
 from sitefold.seeds import derive_seed
 from sitefold.settings.schema import Data
 from sitefold.usercode import load_object
+
+VOID = 255  # in a mask, as negative values are: a pixel with no label
 
 
 def read_user_data(data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
@@ -37,7 +39,7 @@ def read_user_data(data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
     sides = choose(strata, np.arange(len(pool)) >= train_count, data, seed, identify)
     if not test_count and data.validation is None:
         notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
-    survey = _survey(pool.contents, names or data.classes, data)
+    survey = _survey(pool.contents, names or data.classes, data, notes)
     return LoadedData(pool, sides.train, sides.test, survey, notes + sides.notes, held_out=not test_count)
 
 
@@ -62,12 +64,12 @@ def _class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names]
 
 
-def _survey(contents: Contents, names: list[str] | None, data: Data) -> Survey:
+def _survey(contents: Contents, names: list[str] | None, data: Data, notes: list[str]) -> Survey:
     if contents.first_label.is_floating_point():
         return Survey(None, contents.first_label.numel())
-    smallest, largest = (int(label) for label in contents.largest_labels.aminmax())
     if not contents.has_classes:
-        return Survey(None, largest + 1)
+        return Survey(None, _mask_classes(contents.dataset, len(names or []), notes))
+    smallest, largest = (int(label) for label in contents.class_labels.aminmax())
     if smallest < 0:
         raise InputError(f"{data.name} gives the label {smallest}. Number classes from 0; for regression give floats.")
     if names and largest >= len(names):
@@ -75,3 +77,19 @@ def _survey(contents: Contents, names: list[str] | None, data: Data) -> Survey:
             f"{data.name} gives the label {largest}, but only {len(names)} classes are named. Number them from 0."
         )
     return Survey.of(names) if names else Survey(None, largest + 1)
+
+
+def _mask_classes(dataset: Any, named: int, notes: list[str]) -> int:
+    """255 is a class only where the other labels, or the named classes, reach that far."""
+    largest, has_void = 0, False
+    for masks in label_batches(dataset):
+        is_void = masks == VOID
+        largest, has_void = max(largest, int(masks.masked_fill(is_void, 0).max())), has_void or bool(is_void.any())
+    if has_void and (largest >= VOID - 1 or named > VOID):
+        return max(largest, VOID) + 1
+    if has_void:
+        notes.append(
+            f"The masks' value {VOID} is taken as void, not as a class. If it is one, number the classes from 0 with "
+            "no gaps."
+        )
+    return largest + 1

@@ -30,9 +30,8 @@ class Contents:
         return _read(self.dataset, ([0], None))[-1][0]
 
     @cached_property
-    def largest_labels(self) -> Tensor:
-        """Each sample's class; where a label holds many, as a mask does, its largest."""
-        return _largest_labels(self.dataset)
+    def class_labels(self) -> Tensor:
+        return _class_labels(self.dataset)
 
     @property
     def has_classes(self) -> bool:
@@ -52,7 +51,7 @@ class WrappedDataset:
     def class_labels(self) -> Tensor | None:
         if not len(self.contents.dataset) or not self.contents.has_classes:
             return None
-        return self._mapped(self.contents.largest_labels[self.rows])
+        return self._mapped(self.contents.class_labels[self.rows])
 
     def subset(self, indices: Tensor) -> "WrappedDataset":
         return replace(self, rows=self.rows[indices])
@@ -158,18 +157,27 @@ def _stack(column: tuple[Tensor, ...], places: list[int]) -> Tensor:
     return torch.stack(column)
 
 
-def _largest_labels(dataset: Any) -> Tensor:
+def _class_labels(dataset: Any) -> Tensor:
     count = len(dataset)
     if count == 0:
         return torch.empty(0, dtype=torch.int64)
     if type(dataset) is ConcatDataset:
-        return torch.cat([_largest_labels(part) for part in dataset.datasets])
+        return torch.cat([_class_labels(part) for part in dataset.datasets])
     if type(dataset) is Subset and (declared := _declared_labels(dataset.dataset)) is not None:
         return declared[torch.as_tensor(dataset.indices)]
     if (declared := _declared_labels(dataset)) is not None:
         return declared
-    batches = (_read(dataset, (rows.tolist(), None))[-1] for rows in torch.arange(count).split(_SCAN_BATCH))
-    return torch.cat([labels.reshape(len(labels), -1).amax(1) for labels in batches])
+    return torch.cat(list(label_batches(dataset)))
+
+
+def label_batches(dataset: Any) -> Iterator[Tensor]:
+    """All labels, in order. No batch spans two parts, whose shapes may differ."""
+    if type(dataset) is ConcatDataset:
+        for part in dataset.datasets:
+            yield from label_batches(part)
+        return
+    for start in range(0, count := len(dataset), _SCAN_BATCH):
+        yield _read(dataset, (list(range(start, min(start + _SCAN_BATCH, count))), None))[-1]
 
 
 def _declared_labels(dataset: Any) -> Tensor | None:
