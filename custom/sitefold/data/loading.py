@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from sitefold.data.inherited import used_cut_connection
 from sitefold.data.splits import Indices
-from sitefold.errors import SitefoldError
+from sitefold.errors import InputError, SitefoldError
 
 Task = TypeVar("Task")
 
@@ -35,7 +36,13 @@ def put(tensor: Tensor, rows: Indices, values: Tensor) -> None:
         tensor.index_copy_(0, send(torch.from_numpy(rows), tensor.device), values)
 
 
-def read_ahead(read: Callable[[Task], Any], tasks: Iterable[Task], workers: int, device: torch.device) -> Iterator[Any]:
+def read_ahead(
+    read: Callable[[Task], Any],
+    tasks: Iterable[Task],
+    workers: int,
+    device: torch.device,
+    start_worker: Callable[[int], None] | None = None,
+) -> Iterator[Any]:
     """`map(read, tasks)` over worker processes, which end when the iterator is finished or dropped."""
     if workers == 0:
         yield from map(read, tasks)
@@ -45,6 +52,7 @@ def read_ahead(read: Callable[[Task], Any], tasks: Iterable[Task], workers: int,
         batch_size=None,
         sampler=tasks,
         num_workers=workers,
+        worker_init_fn=start_worker,
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting it would draw from the global one, and change dropout
@@ -64,6 +72,13 @@ class _Reader(Dataset):
             return self._read(task)
         except SitefoldError as error:
             return error  # raised here, DataLoader would bury the message in a traceback
+        except Exception:
+            if not used_cut_connection():
+                raise
+            return InputError(
+                "The data set reads through one connection, and several workers would get each other's replies. "
+                "Set data.workers to 0 or 1, or connect anew in __getitem__ whenever os.getpid() has changed."
+            )
 
 
 def _unchanged(result: Any) -> Any:

@@ -1,5 +1,6 @@
 """`data.name = "my_file:load"`."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from sitefold.data.base import LoadedData
 from sitefold.data.catalog import Survey
 from sitefold.data.directories import cache_root, locked
 from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.inherited import open_sockets
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.data.user_identities import identify_samples
 from sitefold.data.wrapped import Contents, checked_length, label_batches, wrap_dataset
@@ -23,6 +25,7 @@ VOID = 255  # in a mask, as negative values are: a pixel with no label
 
 
 def read_user_data(data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
+    earlier_sockets = open_sockets()
     train, test = _load(data, seed)
     train_count = checked_length(train, f"What {data.name} returns for train=True")
     test_count = 0 if test is None else checked_length(test, f"What {data.name} returns for train=False")
@@ -40,6 +43,7 @@ def read_user_data(data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
     if not test_count and data.validation is None:
         notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
     survey = _survey(pool.contents, names or data.classes, data, notes)
+    pool = replace(pool, connections=open_sockets() - earlier_sockets)  # last, as some connect at the first sample
     return LoadedData(pool, sides.train, sides.test, survey, notes + sides.notes, held_out=not test_count)
 
 

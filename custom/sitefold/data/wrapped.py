@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from sitefold.data.base import Request
+from sitefold.data.inherited import detach_worker
 from sitefold.data.loading import read_ahead, send
 from sitefold.data.sample_seeds import globals_restored, sample_bits, seed_globals
 from sitefold.errors import InputError
@@ -44,6 +45,7 @@ class WrappedDataset:
     rows: Tensor  # those of the data set that belong to this subset
     workers: int
     mapping: Tensor | None = None
+    connections: frozenset[int] = frozenset()  # the sockets that the data set's code opened
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -61,7 +63,9 @@ class WrappedDataset:
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         tasks = ((self.rows[request.indices].tolist(), request.seed) for request in requests)
-        for *inputs, labels in read_ahead(partial(_read, self.contents.dataset), tasks, self.workers, device):
+        read = partial(_read, self.contents.dataset)
+        detach = partial(detach_worker, self.connections if self.workers > 1 else frozenset())
+        for *inputs, labels in read_ahead(read, tasks, self.workers, device, detach):
             yield Batch.of(tuple(send(tensor, device) for tensor in inputs), send(self._mapped(labels), device))
 
     def _mapped(self, labels: Tensor) -> Tensor:
