@@ -1,9 +1,12 @@
+import os
 import time
 
 import pytest
 
 from data_support import contents, folder_data, whole, write_images
-from sitefold.data.images.label_table import FileIndex, read_label_table
+from sitefold.data import delimited
+from sitefold.data.images.file_index import FileIndex
+from sitefold.data.images.label_table import read_label_table
 from sitefold.data.images.walking import Tree
 from sitefold.errors import InputError
 
@@ -56,6 +59,9 @@ def test_the_encodings_that_spreadsheets_write(tmp_path, encoding):
         ("file,colour,kind\na.png,red,cat\n", "any of 'colour', 'kind'"),
         ("file,label,split\na.png,cat,dev\n", "line 2: the split 'dev'"),
         ("", "names no image"),
+        (PLAIN.replace("c.jpg,cat", 'c.jpg,"cat'), "line 4: a quote is not closed"),
+        ('file,label,note\na.png,cat,"5 cm\nc.jpg,cat,\nd.png,dog,2"\n', "line 2: a quote is not closed"),
+        (",file\n0,a.png\n1,c.jpg\n2,d.png\n", "no column holds labels"),
     ],
 )
 def test_a_table_that_could_be_misread_is_refused(tmp_path, text, message):
@@ -134,3 +140,87 @@ def test_many_folders_that_each_hold_the_same_file_name_are_read_quickly(tmp_pat
     start = time.process_time()
     assert read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): files}))) == {("train", "well"): files}
     assert time.process_time() - start < 10  # comparing each row with each file takes minutes
+
+
+NUMBERED = [f"{number}.png" for number in range(20)]
+IDS = [number * 7 % 20 for number in range(20)]
+
+
+def numbered(tmp_path, header, row):
+    lines = [row.format(row=place, id=number, label="ab"[number < 10]) for place, number in enumerate(IDS)]
+    (tmp_path / "labels.csv").write_text("\n".join([header, *lines]))
+    return read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): NUMBERED})))
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("Unnamed: 0,image_id,label", "{row},{id},{label}"),
+        ("Unnamed: 0,id,breed", "{row},{id},{label}"),
+        (",id,label", "{row},{id},{label}"),
+        ("Scans;;\n#;Nummer;label", "{row};{id};{label}"),
+        ("patient,label,Image ID", "{row},{label},{id}"),
+        ("id,copy,label", "{id},{id},{label}"),
+        ("id,name,label", "{row},{id}.png,{label}"),
+        ("mask,image,label", "{row}.png,{id}.png,{label}"),
+    ],
+)
+def test_other_numbers_are_not_taken_for_numeric_file_names(tmp_path, header, row):
+    assert numbered(tmp_path, header, row) == {("train", "b"): NUMBERED[:10], ("train", "a"): NUMBERED[10:]}
+
+
+@pytest.mark.parametrize("header", ["", "id,code,label"])
+def test_two_columns_that_could_name_the_files_need_a_heading(tmp_path, header):
+    with pytest.raises(InputError, match=r'file names could be in any of .* heading "file"'):
+        numbered(tmp_path, header, "{row},{id},{label}")
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        (lambda: "\n" * delimited.MOST_LINES, "5,000,000 lines"),
+        (lambda: "a.png,cat" + "," * delimited.MOST_COLUMNS, "line 6 has more than 16,384 columns"),
+        (lambda: "a.png,cat," + "x" * delimited.LONGEST_LINE, "line 6 has more than 131,072 characters"),
+        (lambda: "x/" * 60_000 + "a.png,cat", "line 6 has more than 1,000 characters"),
+        (lambda: "a.png," + "x" * 1001, "line 6 has more than 1,000 characters"),
+    ],
+    ids=["lines", "columns", "line", "path", "label"],
+)
+def test_a_table_past_a_limit_is_refused_quickly_and_briefly(tmp_path, rest, message):
+    start = time.process_time()
+    with pytest.raises(InputError, match=message) as caught:
+        labelled(tmp_path, PLAIN + rest())
+    assert len(str(caught.value)) < 300
+    assert time.process_time() - start < 5
+
+
+def test_a_huge_file_a_pipe_and_endless_folders_are_refused_unread(tmp_path):
+    labelled(tmp_path, PLAIN)
+    os.mkfifo(tmp_path / "pipe.csv")
+    assert sum(map(len, contents(tmp_path))) == 4
+    os.truncate(tmp_path / "labels.csv", delimited.MOST_BYTES + 1)
+    with pytest.raises(InputError, match=r"more than 256 MiB.*data\.labels"):
+        contents(tmp_path)
+    (tmp_path / ("x/" * 101)).mkdir(parents=True)
+    with pytest.raises(InputError, match=rf"in {tmp_path}/x are nested more than 100 deep"):
+        contents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (lambda: "scan,well\n" * 10_000, "could be patient"),
+        (lambda: "scan.jpg,well\n" * 10_000 + "scan.jpg,", "has no label"),
+        (lambda: "file" + ",c" * 16_000 + "\npatient-1/scan" + ",x" * 16_000, "labels could be in any"),
+    ],
+    ids=["ambiguous", "absent", "wide"],
+)
+def test_no_step_is_quadratic(tmp_path, text, message):
+    (tmp_path / "labels.csv").write_text(text())
+    index, start = (
+        FileIndex(Tree({(): [f"patient-{number}/scan.png" for number in range(10_000)]})),
+        time.process_time(),
+    )
+    with pytest.raises(InputError, match=message):
+        read_label_table(tmp_path / "labels.csv", index)
+    assert time.process_time() - start < 3

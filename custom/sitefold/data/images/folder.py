@@ -86,7 +86,10 @@ def list_folder(root: Path, labels: str | None) -> Listing:
 
 
 def _list_with_tables(root: Path, tree: Tree, tables: list[str], named: bool) -> Listing:
-    from sitefold.data.images.label_table import FileIndex, NotALabelTable, read_label_table
+    from sitefold.data.delimited import NotText, PastLimit
+    from sitefold.data.images.file_index import FileIndex
+    from sitefold.data.images.label_columns import NotALabelTable
+    from sitefold.data.images.label_table import read_label_table
 
     index = FileIndex(tree)
     if named:
@@ -100,7 +103,10 @@ def _list_with_tables(root: Path, tree: Tree, tables: list[str], named: bool) ->
         try:
             found[table] = read_label_table(root / table, index, parts[table])
         except InputError as error:
-            if not has_classes and not isinstance(error, NotALabelTable):
+            is_stranger = isinstance(error, NotALabelTable | NotText)
+            if not has_classes and not is_stranger:
+                if isinstance(error, PastLimit) and len(tables) > 1:
+                    raise InputError(f"{error} If the labels are in another table, name it in data.labels.") from None
                 raise
             passed_over.append(f"Not used for labels: {error}")
     if not found:

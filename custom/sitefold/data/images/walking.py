@@ -11,6 +11,7 @@ IMAGE_ENDINGS = (
     *(".jpg", ".jpeg", ".png", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".jxl"),
 )
+DEEPEST_FOLDER = 100
 _HIDDEN_STARTS = (".", "~$")
 _LITTER = {
     *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found", "paxheader"),
@@ -36,6 +37,9 @@ def _visit(folder: Path, parts: tuple[str, ...], ancestors: frozenset[Path], tre
     real = folder.resolve()
     if real in ancestors:  # a link back up
         return
+    if len(parts) > DEEPEST_FOLDER:
+        top = folder.parents[len(parts) - 2]
+        raise InputError(f"The folders in {top} are nested more than {DEEPEST_FOLDER} deep, the limit. Flatten them.")
     prefix = "".join(f"{part}/" for part in parts)
     images, others, folders = [], [], []
     try:
