@@ -47,6 +47,25 @@ def test_test_wins_over_val_unless_it_has_no_labels(root):
     assert "1 validation image" in notes(root)
 
 
+@pytest.mark.parametrize("folders", [["test/images"], ["Test/part1", "Test/part2"], ["test/unknown", "val/images"]])
+def test_a_folder_of_unlabelled_images_is_no_class(root, folders):
+    write_images(root, [f"{folder}/{number}.png" for folder in ["train/a", "train/b", *folders] for number in range(5)])
+    train, test = contents(root)
+    assert train | test == {shade: "ab"[shade > 5] for shade in range(1, 11)}
+    assert open_source(folder_data(root), 0).survey().classes == ["a", "b"]
+    assert f"unlabelled, and not used: {5 * len(folders)} images" in notes(root)
+    write_image(root / "valid/b/1.png", 99)
+    assert contents(root)[1] == {99: "b"}
+
+
+def test_a_class_may_be_in_the_test_part_alone(root):
+    write_images(root, ["train/good/1.png", "test/cracked/1.png"])
+    assert contents(root, classes=["good", "cracked"])[1] == {2: "cracked"}
+    write_image(root / "test/good/1.png", 3)
+    write_image(root / "test/unlabeled/1.png", 4)
+    assert contents(root)[1] == {2: "cracked", 3: "good"}
+
+
 @pytest.mark.parametrize("classes", [("cat", "dog"), ("invalid", "valid"), ("car", "train")])
 def test_class_folders_alone_get_a_seeded_hold_out(root, classes):
     write_images(root, [f"{name}/{number}.png" for name in classes for number in range(10)])

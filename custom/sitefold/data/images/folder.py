@@ -1,5 +1,6 @@
 """A folder of images, from its listing to samples."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from sitefold.data.base import LoadedData, Pool
-from sitefold.data.catalog import Survey
+from sitefold.data.catalog import Survey, known_survey
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.identities import of_names
 from sitefold.data.images.cache import decode_once
@@ -25,7 +26,8 @@ _TABLE_ENDINGS = (".csv", ".tsv")
 
 
 def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
-    listing = list_folder(root, data.labels)
+    known = known_survey(data)
+    listing = list_folder(root, data.labels, (known and known.classes) or [])
     identify = partial(of_names, listing.files) if rule == "identity" else None
     sides = choose(listing.labels, listing.is_test, data, seed, identify)
     # Without a limit every file is read, so that one cache serves every seed and hold-out.
@@ -66,13 +68,13 @@ def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedD
     )
 
 
-def list_folder(root: Path, labels: str | None) -> Listing:
+def list_folder(root: Path, labels: str | None, known: Sequence[str] = ()) -> Listing:
     """By the CSV file `labels`; with "" by class folders; with None by whichever of the two the folder offers."""
     tree = walk(root)
     tables = [labels] if labels else []
     if labels is None:
         tables = [file for file in tree.others if "/" not in file and file.lower().endswith(_TABLE_ENDINGS)]
-    listing = _list_with_tables(root, tree, tables, bool(labels)) if tables else list_class_folders(tree)
+    listing = _list_with_tables(root, tree, tables, bool(labels), known) if tables else list_class_folders(tree, known)
     others = [file for file in tree.others if file not in tables]
     if others:
         note = f"Not images, and ignored: {counted(len(others), 'file')} ({some_of(others, 3)})."
@@ -85,7 +87,7 @@ def list_folder(root: Path, labels: str | None) -> Listing:
     return listing
 
 
-def _list_with_tables(root: Path, tree: Tree, tables: list[str], named: bool) -> Listing:
+def _list_with_tables(root: Path, tree: Tree, tables: list[str], named: bool, known: Sequence[str]) -> Listing:
     from sitefold.data.delimited import NotText, PastLimit
     from sitefold.data.images.file_index import FileIndex
     from sitefold.data.images.label_columns import NotALabelTable
@@ -93,8 +95,8 @@ def _list_with_tables(root: Path, tree: Tree, tables: list[str], named: bool) ->
 
     index = FileIndex(tree)
     if named:
-        return _listing_of(read_label_table(root / tables[0], index), tree, tables)
-    by_folders = list_class_folders(tree)
+        return _listing_of(read_label_table(root / tables[0], index), tree, tables, known)
+    by_folders = list_class_folders(tree, known)
     has_classes = len(by_folders.classes) > 1
     parts = {table: PARTS.get(name_key(Path(table).stem)) if len(tables) > 1 else None for table in tables}
     found: dict[str, Groups] = {}
@@ -117,7 +119,7 @@ def _list_with_tables(root: Path, tree: Tree, tables: list[str], named: bool) ->
     for table_groups in found.values():
         for group, files in table_groups.items():
             groups.setdefault(group, []).extend(files)
-    by_table = _listing_of(groups, tree, list(found))
+    by_table = _listing_of(groups, tree, list(found), known)
     if not has_classes:
         return by_table
     if not _group_alike(by_folders, by_table):
@@ -129,12 +131,12 @@ def _list_with_tables(root: Path, tree: Tree, tables: list[str], named: bool) ->
     return replace(by_folders, notes=[*by_folders.notes, f"The class folders are used, not {some_of(list(found))}."])
 
 
-def _listing_of(groups: Groups, tree: Tree, tables: list[str]) -> Listing:
+def _listing_of(groups: Groups, tree: Tree, tables: list[str], known: Sequence[str]) -> Listing:
     listed = {file for files in groups.values() for file in files}
     notes = [f"Labels come from {' and '.join(tables)}."]
     if unlisted := [file for images in tree.images.values() for file in images if file not in listed]:
         notes.append(f"Not used, as no row names them: {counted(len(unlisted), 'image')} ({some_of(unlisted, 3)}).")
-    return Listing.of(groups, notes)
+    return Listing.of(groups, notes, known)
 
 
 def _group_alike(first: Listing, second: Listing) -> bool:

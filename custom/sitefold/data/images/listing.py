@@ -1,5 +1,6 @@
 """A site's image files with their labels, and how class folders give them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,6 +15,7 @@ PARTS = {  # what people call the parts of a data set
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
 }
+_NOT_CLASSES = ("images", "image", "imgs", "img", "test", "unlabeled", "unlabelled")
 Groups = dict[tuple[str, str], list[str]]  # a part and a class as it is spelt, to its files
 
 
@@ -26,7 +28,14 @@ class Listing:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, groups: Groups, notes: list[str]) -> "Listing":
+    def of(cls, groups: Groups, notes: list[str], known: Sequence[str]) -> "Listing":
+        """`known` are the classes that the settings name."""
+        if unlabelled := _unlabelled(groups, known):
+            count = counted(sum(len(groups[group]) for group in unlabelled), "image")
+            names = some_of([f"{name!r} in the {part} part" for part, name in unlabelled], 3)
+            cure = "If it is a class, name it as the training data does, or list it in data.classes."
+            notes = [*notes, f"Taken as unlabelled, and not used: {count} ({names}). {cure}"]
+            groups = {group: groups[group] for group in sorted(groups.keys() - unlabelled)}
         if any(part == "test" for part, _ in groups):
             if unused := sum(len(files) for (part, _), files in groups.items() if part == "val"):
                 notes = [*notes, f"Scores come from the test images; not used: {counted(unused, 'validation image')}."]
@@ -47,7 +56,16 @@ class Listing:
         )
 
 
-def list_class_folders(tree: Tree) -> Listing:
+def _unlabelled(groups: Groups, known: Sequence[str]) -> list[tuple[str, str]]:
+    """Groups such as test/images/: in a part that shares no class with training, or named as no class would be."""
+    trained = {name_key(name) for part, name in groups if part == "train"}
+    classes = trained | set(map(name_key, known))
+    labelled_parts = {part for part, name in groups if name_key(name) in classes}
+    strangers = [(part, name) for part, name in groups if trained and name_key(name) not in classes]
+    return sorted(group for group in strangers if group[0] not in labelled_parts or name_key(group[1]) in _NOT_CLASSES)
+
+
+def list_class_folders(tree: Tree, known: Sequence[str]) -> Listing:
     """Class folders alone, or under train/ and its siblings. Folders within a class belong to it."""
     depth = _depth_of_parts(tree)
     groups: Groups = {}
@@ -68,7 +86,9 @@ def list_class_folders(tree: Tree) -> Listing:
     filled = {group: files for group, files in groups.items() if files}
     if empty := sorted({name for _, name in groups} - {name for _, name in filled}):
         notes.append(f"Folders with no images are not classes: {some_of(empty)}.")
-    return Listing.of(filled, notes)
+    if odd := sorted(name for part, name in filled if part == "train" and name_key(name) in _NOT_CLASSES):
+        notes.append(f"The folder {odd[0]!r} is taken as a class. If its images have no labels, move it away.")
+    return Listing.of(filled, notes, known)
 
 
 def _depth_of_parts(tree: Tree) -> int | None:
