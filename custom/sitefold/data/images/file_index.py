@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 
 from sitefold.data.images.walking import IMAGE_ENDINGS, Tree
-from sitefold.data.names import folded
+from sitefold.data.names import folded, name_key
 
 _LAST_CHARACTER = "\U0010ffff"
 
@@ -27,7 +27,8 @@ class FileIndex:
         for start in range(max(0, len(wanted) - self._deepest), len(wanted)):
             if files := self._find(_backwards(wanted[start:]), ending, whole=start > 0):
                 return files
-        return []
+        number = name_key(cell)  # an export may write the id 3 as 3.0
+        return self._find(f"{number}/", "", whole=False) if number.isdigit() and not cell.isdigit() else []
 
     def _find(self, key: str, ending: str, whole: bool) -> list[str]:
         """The files whose whole path is `key` or, failing those and `whole`, whose path ends in it."""

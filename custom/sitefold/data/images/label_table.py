@@ -1,5 +1,6 @@
 """Labels from a CSV file, as a spreadsheet saves it."""
 
+import re
 from itertools import compress
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from sitefold.data.names import name_key, some_of
 from sitefold.errors import InputError
 
 LONGEST_NAME = 1000  # characters of a file's name or a label
-_NO_VALUE = ("", "#n/a", "n/a", "nan", "null", "#ref!", "#value!", "#name?")
+_NO_VALUE = re.compile(r"|#?n/a|nan|null|#name\?|#[a-z/0]+!")  # the last: a spreadsheet's errors, such as #DIV/0!
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
 def read_label_table(path: Path, index: FileIndex, whole_part: str | None = None) -> Groups:
@@ -38,10 +40,12 @@ def read_label_table(path: Path, index: FileIndex, whole_part: str | None = None
                 continue
             if names.has_endings or not cell:
                 raise InputError(f"{where}: {cell!r} is not the name of an image. Correct the row, or delete it.")
-        if label.lower() in _NO_VALUE:
+        if _NO_VALUE.fullmatch(label.lower()):
             raise InputError(
                 f"{where}: {cell} has no label{f' ({label})' if label else ''}. Give one, or delete the row."
             )
+        if _CONTROL_CHARACTER.search(label):
+            raise InputError(f"{where}: the label {label[:40]!r} holds a control character. Remove it.")
         if header and any(cells[len(header) :]):
             raise InputError(
                 f"{where} has more cells than the header. Put a name that holds {names.delimiter!r} in quotes."
