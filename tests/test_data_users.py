@@ -1,18 +1,16 @@
 import random
-import sys
-import types
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import Dataset, TensorDataset, random_split
 
-from data_support import CPU, read, whole
+from data_support import CPU, read, user_data, whole
 from sitefold.data.base import Request
 from sitefold.data.catalog import Survey
 from sitefold.data.source import open_source, wrap_dataset
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 
 class Noisy(Dataset):
@@ -29,11 +27,7 @@ class Named(list):
 
 @pytest.fixture
 def loaded_by(monkeypatch):
-    def settings(load, **more):
-        monkeypatch.setitem(sys.modules, "their_data", types.SimpleNamespace(load=load))
-        return Data(name="their_data:load", **more)
-
-    return settings
+    return partial(user_data, monkeypatch)
 
 
 def global_states():
@@ -78,11 +72,37 @@ def test_regression_with_no_test_data_gets_a_hold_out(loaded_by):
     rows = [(np.array([float(row)]), np.array([row, -row], float)) for row in range(10)]
     source = open_source(loaded_by(lambda path, train: rows if train else None, split="dirichlet"), 0)
     site = source.site_data(source.survey(), 0, 1)
-    assert (source.survey(), len(site.train), len(site.test)) == (Survey(None, 2), 8, 2)
+    assert (source.survey(), len(site.train) + len(site.test)) == (Survey(None, 2), 10)
     assert site.train.class_labels() is None
     assert read(site.test).labels.dtype == torch.float32
     with pytest.raises(InputError, match="not classes"):
         source.site_data(source.survey(), 0, 2)
+
+
+@pytest.mark.parametrize(
+    ("values", "named", "outputs", "noted"),
+    [
+        ([0, 2, 255], 0, 3, True),
+        ([-100, 1, -1], 0, 2, False),
+        ([0, 255], 0, 1, True),
+        ([-100], 0, 1, False),
+        ([0, 254, 255], 0, 256, False),
+        ([255, 300], 0, 301, False),
+        ([3, 255], 256, 256, False),
+    ],
+)
+def test_void_pixels_are_no_class(loaded_by, values, named, outputs, noted):
+    def load(path, train):
+        masks = Named((0.0, torch.full((2, 2 + train), value)) for value in (values[:1] if train else values))
+        masks.classes = list(range(named))
+        return masks
+
+    source = open_source(loaded_by(load), 0)
+    assert (source.survey(), "void" in "".join(source.notes())) == (Survey(None, outputs), noted)
+
+
+def test_a_lone_label_255_is_a_class(loaded_by):
+    assert open_source(loaded_by(lambda path, train: [(0.0, 0), (1.0, 255)]), 0).survey() == Survey(None, 256)
 
 
 def test_a_random_split_inside_load_stays_disjoint(loaded_by):

@@ -1,5 +1,7 @@
 """`data.name = "my_file:load"`."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,21 @@ from torch.utils.data import ConcatDataset, Subset
 from sitefold.data.base import LoadedData
 from sitefold.data.catalog import Survey
 from sitefold.data.directories import cache_root, locked
+from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.inherited import open_sockets
 from sitefold.data.sample_seeds import globals_restored, seed_globals
-from sitefold.data.splits import choose
-from sitefold.data.wrapped import Contents, checked_length, wrap_dataset
+from sitefold.data.user_identities import identify_samples
+from sitefold.data.wrapped import Contents, checked_length, label_batches, wrap_dataset
 from sitefold.errors import InputError
 from sitefold.seeds import derive_seed
 from sitefold.settings.schema import Data
 from sitefold.usercode import load_object
 
+VOID = 255  # in a mask, as negative values are: a pixel with no label
 
-def read_user_data(data: Data, seed: int) -> LoadedData:
+
+def read_user_data(data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
+    earlier_sockets = open_sockets()
     train, test = _load(data, seed)
     train_count = checked_length(train, f"What {data.name} returns for train=True")
     test_count = 0 if test is None else checked_length(test, f"What {data.name} returns for train=False")
@@ -30,13 +37,14 @@ def read_user_data(data: Data, seed: int) -> LoadedData:
     pool = wrap_dataset(ConcatDataset([train, test]) if test_count else train, data.workers or 0)
     labels = pool.class_labels()
     strata = np.zeros(len(pool), np.int64) if labels is None else labels.numpy()
-    chosen = choose(strata, np.arange(len(pool)) >= train_count, data, seed)
-    notes = []
+    notes: list[str] = []
+    identify = partial(identify_samples, train, data.path, notes) if rule == "identity" else None
+    sides = choose(strata, np.arange(len(pool)) >= train_count, data, seed, identify)
     if not test_count and data.validation is None:
         notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
-    return LoadedData(
-        pool, *chosen, _survey(pool.contents, names or data.classes, data), notes, held_out=not test_count
-    )
+    survey = _survey(pool.contents, names or data.classes, data, notes)
+    pool = replace(pool, connections=open_sockets() - earlier_sockets)  # last, as some connect at the first sample
+    return LoadedData(pool, sides.train, sides.test, survey, notes + sides.notes, held_out=not test_count)
 
 
 def _load(data: Data, seed: int) -> list[Any]:
@@ -60,12 +68,12 @@ def _class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names]
 
 
-def _survey(contents: Contents, names: list[str] | None, data: Data) -> Survey:
+def _survey(contents: Contents, names: list[str] | None, data: Data, notes: list[str]) -> Survey:
     if contents.first_label.is_floating_point():
         return Survey(None, contents.first_label.numel())
-    smallest, largest = (int(label) for label in contents.largest_labels.aminmax())
     if not contents.has_classes:
-        return Survey(None, largest + 1)
+        return Survey(None, _mask_classes(contents.dataset, len(names or []), notes))
+    smallest, largest = (int(label) for label in contents.class_labels.aminmax())
     if smallest < 0:
         raise InputError(f"{data.name} gives the label {smallest}. Number classes from 0; for regression give floats.")
     if names and largest >= len(names):
@@ -73,3 +81,19 @@ def _survey(contents: Contents, names: list[str] | None, data: Data) -> Survey:
             f"{data.name} gives the label {largest}, but only {len(names)} classes are named. Number them from 0."
         )
     return Survey.of(names) if names else Survey(None, largest + 1)
+
+
+def _mask_classes(dataset: Any, named: int, notes: list[str]) -> int:
+    """255 is a class only where the other labels, or the named classes, reach that far."""
+    largest, has_void = 0, False
+    for masks in label_batches(dataset):
+        is_void = masks == VOID
+        largest, has_void = max(largest, int(masks.masked_fill(is_void, 0).max())), has_void or bool(is_void.any())
+    if has_void and (largest >= VOID - 1 or named > VOID):
+        return max(largest, VOID) + 1
+    if has_void:
+        notes.append(
+            f"The masks' value {VOID} is taken as void, not as a class. If it is one, number the classes from 0 with "
+            "no gaps."
+        )
+    return largest + 1

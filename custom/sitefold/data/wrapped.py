@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from sitefold.data.base import Request
+from sitefold.data.inherited import detach_worker
 from sitefold.data.loading import read_ahead, send
 from sitefold.data.sample_seeds import globals_restored, sample_bits, seed_globals
 from sitefold.errors import InputError
@@ -30,9 +31,8 @@ class Contents:
         return _read(self.dataset, ([0], None))[-1][0]
 
     @cached_property
-    def largest_labels(self) -> Tensor:
-        """Each sample's class; where a label holds many, as a mask does, its largest."""
-        return _largest_labels(self.dataset)
+    def class_labels(self) -> Tensor:
+        return _class_labels(self.dataset)
 
     @property
     def has_classes(self) -> bool:
@@ -45,6 +45,7 @@ class WrappedDataset:
     rows: Tensor  # those of the data set that belong to this subset
     workers: int
     mapping: Tensor | None = None
+    connections: frozenset[int] = frozenset()  # the sockets that the data set's code opened
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -52,7 +53,7 @@ class WrappedDataset:
     def class_labels(self) -> Tensor | None:
         if not len(self.contents.dataset) or not self.contents.has_classes:
             return None
-        return self._mapped(self.contents.largest_labels[self.rows])
+        return self._mapped(self.contents.class_labels[self.rows])
 
     def subset(self, indices: Tensor) -> "WrappedDataset":
         return replace(self, rows=self.rows[indices])
@@ -62,7 +63,9 @@ class WrappedDataset:
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         tasks = ((self.rows[request.indices].tolist(), request.seed) for request in requests)
-        for *inputs, labels in read_ahead(partial(_read, self.contents.dataset), tasks, self.workers, device):
+        read = partial(_read, self.contents.dataset)
+        detach = partial(detach_worker, self.connections if self.workers > 1 else frozenset())
+        for *inputs, labels in read_ahead(read, tasks, self.workers, device, detach):
             yield Batch.of(tuple(send(tensor, device) for tensor in inputs), send(self._mapped(labels), device))
 
     def _mapped(self, labels: Tensor) -> Tensor:
@@ -102,6 +105,19 @@ def _read(dataset: Any, task: tuple[list[int], int | None]) -> list[Tensor]:
     else:
         labels = labels.long().squeeze(1) if labels.shape[1:] == (1,) else labels.long()
     return [*(tensor.float() if tensor.dtype == torch.float64 else tensor for tensor in inputs), labels]
+
+
+def read_inputs(dataset: Any, rows: list[int]) -> Iterator[list[Tensor]]:
+    """Each sample's inputs, with the same random transforms for all, so that its number makes no difference."""
+    for start in range(0, len(rows), _SCAN_BATCH):
+        inner, places = _innermost(dataset, rows[start : start + _SCAN_BATCH])
+        samples = []
+        with globals_restored():
+            for place in places:
+                if type(inner) is not TensorDataset:
+                    seed_globals(0)
+                samples.append(_fields(inner[place], place)[:-1])
+        yield from samples
 
 
 def _innermost(dataset: Any, places: list[int]) -> tuple[Any, list[int]]:
@@ -145,18 +161,27 @@ def _stack(column: tuple[Tensor, ...], places: list[int]) -> Tensor:
     return torch.stack(column)
 
 
-def _largest_labels(dataset: Any) -> Tensor:
+def _class_labels(dataset: Any) -> Tensor:
     count = len(dataset)
     if count == 0:
         return torch.empty(0, dtype=torch.int64)
     if type(dataset) is ConcatDataset:
-        return torch.cat([_largest_labels(part) for part in dataset.datasets])
+        return torch.cat([_class_labels(part) for part in dataset.datasets])
     if type(dataset) is Subset and (declared := _declared_labels(dataset.dataset)) is not None:
         return declared[torch.as_tensor(dataset.indices)]
     if (declared := _declared_labels(dataset)) is not None:
         return declared
-    batches = (_read(dataset, (rows.tolist(), None))[-1] for rows in torch.arange(count).split(_SCAN_BATCH))
-    return torch.cat([labels.reshape(len(labels), -1).amax(1) for labels in batches])
+    return torch.cat(list(label_batches(dataset)))
+
+
+def label_batches(dataset: Any) -> Iterator[Tensor]:
+    """All labels, in order. No batch spans two parts, whose shapes may differ."""
+    if type(dataset) is ConcatDataset:
+        for part in dataset.datasets:
+            yield from label_batches(part)
+        return
+    for start in range(0, count := len(dataset), _SCAN_BATCH):
+        yield _read(dataset, (list(range(start, min(start + _SCAN_BATCH, count))), None))[-1]
 
 
 def _declared_labels(dataset: Any) -> Tensor | None:
