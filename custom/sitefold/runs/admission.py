@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from sitefold.errors import InputError
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
-from sitefold.settings.checks import check_resumable
 from sitefold.settings.job import Job
+from sitefold.settings.resuming import check_resumable
 
 
 def admit(folder: RunFolder, job: Job, request: RunRequest) -> str:

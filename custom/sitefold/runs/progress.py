@@ -27,7 +27,7 @@ class Best(BaseModel):
 
 
 class Progress(BaseModel):
-    settings: dict[str, Any]  # as `settings.checks.fingerprint` gives them
+    settings: dict[str, Any]  # as `settings.resuming.fingerprint` gives them
     sites: dict[str, SiteRecord]  # in the order that numbers their shares
     round: int = 0
     origin: str = ""

@@ -20,8 +20,9 @@ from sitefold.runs.progress import Progress, SiteRecord
 from sitefold.runs.request import RunRequest
 from sitefold.runs.tensor_files import DamagedFile, load_notes
 from sitefold.server.scoring import overall
-from sitefold.settings.checks import check_resumable, check_site_count, fingerprint
+from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import Job, in_order
+from sitefold.settings.resuming import check_resumable, fingerprint
 from sitefold.version import __version__
 
 
