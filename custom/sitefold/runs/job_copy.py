@@ -9,6 +9,8 @@ import tomli_w
 
 from sitefold.errors import InputError
 from sitefold.settings.job import BUNDLED, SETTINGS_FILE, Job
+from sitefold.settings.json_file import read_json_object
+from sitefold.settings.limits import read_text
 from sitefold.settings.reading import as_table
 
 REQUEST_FILE = Path("config/run.json")
@@ -16,6 +18,11 @@ REQUEST_FILE = Path("config/run.json")
 
 def copy_files(job: Job, folder: Path, name: str) -> None:
     """The job's files as they are, with real files for its links."""
+    meta_file = job.app.parent / "meta.json"
+    has_meta = meta_file.exists() and job.app.name == "app"
+    meta = read_json_object(meta_file, repeats_allowed=True) if has_meta else {}
+    for file in job.app.glob("config/config_fed_*.json"):
+        read_text(file)  # NVFlare parses these, with no limit of its own
     app = folder / "app"
     litter = shutil.ignore_patterns("__pycache__", REQUEST_FILE.name)
     # A job with its own NVFlare configuration and no custom/ stays without: sites may forbid shipped code.
@@ -23,18 +30,17 @@ def copy_files(job: Job, folder: Path, name: str) -> None:
     for source in (job.app,) if complete else (BUNDLED / "app", job.app):
         for part in ("config", "custom"):
             if (source / part).is_dir():
-                shutil.copytree(
-                    source / part, app / part, ignore=litter, copy_function=shutil.copyfile, dirs_exist_ok=True
-                )
+                shutil.copytree(source / part, app / part, ignore=litter, copy_function=_copy_file, dirs_exist_ok=True)
                 for inner in (app, *app.rglob("*/")):
                     inner.chmod(inner.stat().st_mode | 0o700)  # copytree copies the modes of a read-only install
-    meta_file = job.app.parent / "meta.json"
-    try:
-        meta = json.loads(meta_file.read_text("utf-8-sig")) if meta_file.is_file() and job.app.name == "app" else {}
-    except ValueError as error:
-        raise InputError(f"{meta_file} is not valid JSON: {error}.") from None
     meta = {"min_clients": 1} | meta | {"name": name, "deploy_map": {"app": ["@ALL"]}}
     (folder / "meta.json").write_text(json.dumps(meta, indent=2) + "\n", "utf-8")
+
+
+def _copy_file(source: str, target: str) -> None:
+    if not Path(source).is_file():
+        raise InputError(f"{source} is a pipe, a device or a broken link. A job holds only plain files: remove it.")
+    shutil.copyfile(source, target)
 
 
 def own_code(job: Job) -> list[str]:

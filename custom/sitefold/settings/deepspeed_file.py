@@ -9,6 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from sitefold.errors import InputError
+from sitefold.settings.json_file import read_json_object
+from sitefold.settings.limits import check_settings, shortened
 from sitefold.settings.schema import Settings, Train
 
 _TOTAL, _MICRO, _PARTS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -48,7 +50,7 @@ _OPTIMIZER_DEFAULTS = {"lr": 1e-3, "momentum": 0.0}  # DeepSpeed's, where they a
 class DeepSpeedFile:
     def __init__(self, path: str) -> None:
         self.path = path
-        self._written = self._parse()
+        self._written = read_json_object(Path(path), "Correct deepspeed.config.")
         self._content = _without_unset(self._written)
         if "bfloat16" in self._content and "bf16" not in self._content:  # DeepSpeed's older name
             self._content["bf16"] = self._content.pop("bfloat16")
@@ -82,32 +84,10 @@ class DeepSpeedFile:
         return config
 
     def says(self, key: str) -> str:
-        return f"{key} = {json.dumps(self.get(key))}"
+        return f"{shortened(key)} = {shortened(json.dumps(self.get(key)))}"
 
     def error(self, key: str, cure: str) -> InputError:
         return InputError(f"{self.path} has {self.says(key)}. {cure}")
-
-    def _parse(self) -> dict[str, Any]:
-        try:
-            content = json.loads(Path(self.path).read_text("utf-8-sig"), object_pairs_hook=self._refuse_repeats)
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror}. Correct deepspeed.config.") from None
-        except UnicodeDecodeError:
-            raise InputError(f"{self.path} is not UTF-8 text. Save it as UTF-8.") from None
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{self.path}, line {error.lineno}, column {error.colno}: {error.msg}. "
-                "It should be plain JSON, with no comments and no comma before a closing bracket."
-            ) from None
-        if not isinstance(content, dict):
-            raise InputError(f"{self.path} should hold one JSON object: {{...}}.")
-        return content
-
-    def _refuse_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise InputError(f'{self.path} has the key "{repeated[0]}" twice in one object. Keep one.')
-        return dict(pairs)
 
     def _check(self) -> None:
         for key in _SECTIONS:
@@ -119,9 +99,9 @@ class DeepSpeedFile:
         known = (*_TAKEN, *_PASSED_THROUGH)
         for key, value in self._content.items():
             if key not in known and value != {} and self.get(f"{key}.enabled") is not False:
-                close = difflib.get_close_matches(key, known, 1)
+                close = difflib.get_close_matches(shortened(key), known, 1)
                 cure = f'Did you mean "{close[0]}"?' if close else "Remove it."
-                raise InputError(f'{self.path} has the key "{key}", which Sitefold does not run. {cure}')
+                raise InputError(f'{self.path} has the key "{shortened(key)}", which Sitefold does not run. {cure}')
         for key in self.get("optimizer") or {}:
             if key not in ("type", "params"):
                 raise self.error(f"optimizer.{key}", 'An optimizer has only "type" and "params".')
@@ -170,10 +150,12 @@ class _Merge:
 
     def settings(self) -> Settings:
         try:
-            return Settings.model_validate(self.values)
+            settings = Settings.model_validate(self.values)
         except ValidationError as error:
             problem = error.errors()[0]
             raise self.file.error(self._sources[".".join(map(str, problem["loc"][:2]))], f"{problem['msg']}.") from None
+        check_settings(self.values, self.file.path)
+        return settings
 
 
 def merge_deepspeed_file(settings: Settings) -> Settings:

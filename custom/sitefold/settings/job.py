@@ -11,8 +11,9 @@ from typing import Any
 from sitefold.errors import InputError
 from sitefold.settings.checks import check_combination
 from sitefold.settings.deepspeed_file import merge_deepspeed_file
+from sitefold.settings.limits import shown
 from sitefold.settings.reading import Table, as_table, nest, overlay, read_toml, validate
-from sitefold.settings.schema import BUILT_IN_DATA, PrivateFile, Settings
+from sitefold.settings.schema import BUILT_IN_DATA, PrivateFile, Settings, SiteSection
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries app/ and jobs/ inside the package; a checkout has them at its root.
@@ -34,8 +35,9 @@ class Job:
 
     def site_settings(self, site: str, private: PrivateFile | None = None, one_host: bool = True) -> Settings:
         """The job, then its section for this site, then the site's own file."""
-        table = as_table(self.settings)
-        own = overlay(table.pop("sites", {}).get(site, {}), as_table(private) if private else {})
+        table = as_table(self.settings.model_copy(update={"sites": {}}))
+        del table["sites"]
+        own = overlay(as_table(self.settings.sites.get(site, SiteSection())), as_table(private) if private else {})
         table = overlay(table, {key: own[key] for key in ("data", "train", "deepspeed") if key in own})
         data = table.setdefault("data", {})
         name, own_data = data.get("name", self.settings.data.name), own.get("data", {})
@@ -76,7 +78,7 @@ def bundled_jobs() -> list[str]:
 
 def find_job(reference: str | os.PathLike[str]) -> Path:
     for folder in (Path(reference).expanduser(), BUNDLED / "jobs" / str(reference).removeprefix("jobs/")):
-        if (folder / "app" / SETTINGS_FILE).is_file():
+        if os.path.lexists(folder / "app" / SETTINGS_FILE):
             return folder.resolve()
     names = bundled_jobs()
     guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(Path(reference).name, names, n=1))
@@ -131,8 +133,12 @@ def _resolve_paths(table: Table, bases: Sequence[Path], data_is_here: bool, firs
     for scope in (table, *table.get("sites", {}).values()):
         for section, key in keys:
             if value := scope.get(section, {}).get(key):
-                candidates = list(dict.fromkeys((base / Path(value).expanduser()).resolve() for base in bases))
-                found = [path for path in candidates if path.exists()]
+                try:
+                    candidates = list(dict.fromkeys((base / Path(value).expanduser()).resolve() for base in bases))
+                    found = [path for path in candidates if path.exists()]
+                except (OSError, ValueError, RuntimeError) as error:  # too long, a NUL, a loop of links, ~nobody
+                    cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+                    raise InputError(f"{section}.{key} = {shown(value)} is no usable path: {cause}.") from None
                 if len(found) > 1 and not first_wins:
                     raise InputError(
                         f'{section}.{key} = "{value}" could mean {found[0]} or {found[1]}. Write the whole path.'

@@ -10,41 +10,58 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from sitefold.errors import InputError
+from sitefold.settings import limits
+from sitefold.settings.limits import shortened, shown
 from sitefold.settings.schema import EXCLUSIVE_TRAIN_KEYS, PrivateFile, Settings, SiteSection
 
 Table = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
+_MOST_PROBLEMS = 10
 
 
 def read_toml(path: Path) -> Table:
+    text = limits.read_text(path)
     try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        return _parse(text, str(path))
     except tomllib.TOMLDecodeError as error:
-        hint = " Put a path with backslashes in 'single quotes'." if "\\" in path.read_text("utf-8-sig") else ""
-        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+        hint = " Put a path with backslashes in 'single quotes'." if "\\" in text else ""
+        raise InputError(f"{path} is not valid TOML: {shortened(str(error))}.{hint}") from None
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
     """`KEY=VALUE`, where the value is TOML or else a plain string."""
     key, equals, value = text.partition("=")
-    if not equals or not key.strip():
-        raise InputError(f"--set {text}: write it as KEY=VALUE, for example --set train.lr=0.05.")
+    if not equals or not (key := key.strip()):
+        raise InputError(f"--set {shortened(text)}: write it as KEY=VALUE, for example --set train.lr=0.05.")
+    source = f"--set {shortened(key)}"
+    limits.check_nesting(value, source)
     try:
-        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+        return key, _parse(f"value = {value}", source)["value"]
     except tomllib.TOMLDecodeError:
-        return key.strip(), value
+        return key, value
+
+
+def _parse(text: str, source: str) -> Table:
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        raise
+    except ValueError:  # Python's own limit on an integer's digits
+        raise limits.too_many_digits(source) from None
+    limits.check_values(table, source)
+    return table
 
 
 def nest(dotted: Mapping[str, Any]) -> Table:
+    limits.check_values(dict(dotted), "--set")
     table: Table = {}
     for key, value in dotted.items():
-        for part in reversed(key.split(".")):
+        if not isinstance(key, str):
+            raise InputError(f'A setting\'s key should be text, such as "train.lr", not {shown(key)}.')
+        limits.check_nesting(key, "--set")
+        for part in reversed(key.split(".", limits.MOST_LEVELS)):
             value = {part: value}
-        table = overlay(table, value)
+        _lay_on(table, value)
     return table
 
 
@@ -57,43 +74,53 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
 
 def overlay(below: Table, above: Table) -> Table:
     """`above` wins. It also displaces another way to say the same thing, as `steps` does `epochs`."""
-    merged = dict(below)
+    return _lay_on(_lay_on({}, below), above)
+
+
+def _lay_on(table: Table, above: Table) -> Table:
+    """In place, so that many small layers cost no more than one large one. `above`'s own tables are copied."""
     for pair in EXCLUSIVE_TRAIN_KEYS:
         if any(key in above for key in pair):
-            merged = {key: value for key, value in merged.items() if key not in pair}
+            for key in pair:
+                table.pop(key, None)
     for key, value in above.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = overlay(merged[key], value) if both_tables else value
-    return merged
+        if isinstance(value, dict):
+            value = _lay_on(table[key] if isinstance(table.get(key), dict) else {}, value)
+        table[key] = value
+    return table
 
 
 def validate(schema: type[S], table: Table, source: str) -> S:
     try:
-        return schema.model_validate(table)
+        settings = schema.model_validate(table)
     except ValidationError as error:
-        problems = [_explain(detail, schema) for detail in error.errors()]
+        problems = [_explain(detail, schema) for detail in error.errors(include_url=False)[:_MOST_PROBLEMS]]
+        if error.error_count() > _MOST_PROBLEMS:
+            problems.append(f"and {error.error_count() - _MOST_PROBLEMS:,} more.")
         raise InputError("\n".join(f"{source}: {problem}" for problem in problems)) from None
+    limits.check_settings(table, source)
+    return settings
 
 
 def _explain(detail: ErrorDetails, schema: type[BaseModel]) -> str:
-    key = ".".join(map(str, detail["loc"]))
+    key, value = shortened(".".join(map(str, detail["loc"]))), shown(detail["input"])
     if detail["type"] == "extra_forbidden":
         return f"unknown key `{key}`. The nearest valid key is `{_nearest(key, schema)}`."
     if key == "format":
-        return f"format = {detail['input']!r} is newer than this Sitefold. Upgrade Sitefold."
+        return f"format = {value} is newer than this Sitefold. Upgrade Sitefold."
     if detail["type"] == "model_type":
-        return f"`{key}` should be a section, [{key}], not {detail['input']!r}."
+        return f"`{key}` should be a section, [{key}], not {value}."
     message = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if isinstance(detail["input"], dict) and detail["type"] == "value_error":
         return f"in [{key}], {message}."
-    return f"`{key}` is {detail['input']!r}, but {message[0].lower()}{message[1:]}."
+    return f"`{key}` is {value}, but {message[0].lower()}{message[1:]}."
 
 
 _USUAL_NAMES = {"learning_rate": "lr", "num_rounds": "rounds", "num_clients": "sites", "clients": "sites"}
 
 
 def _nearest(key: str, schema: type[BaseModel]) -> str:
-    parts = key.split(".")
+    parts = key.split(".", 4)
     if schema is Settings and parts[0] == "sites" and len(parts) > 2:
         return ".".join([*parts[:2], _nearest(".".join(parts[2:]), SiteSection)])
     name = _USUAL_NAMES.get(parts[-1], parts[-1])

@@ -1,0 +1,34 @@
+"""A JSON file that a user wrote."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from sitefold.errors import InputError
+from sitefold.settings.limits import check_values, read_text, shortened, too_many_digits
+
+
+def read_json_object(path: Path, cure: str = "", repeats_allowed: bool = False) -> dict[str, Any]:
+    """`cure` is for a file that cannot be opened."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(section := dict(pairs)) < len(pairs) and not repeats_allowed:
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f'{path} has the key "{shortened(key)}" twice in one object. Keep one.')
+        return section
+
+    text = read_text(path, cure)
+    try:
+        content = json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. "
+            "It should be plain JSON, with no comments and no comma before a closing bracket."
+        ) from None
+    except ValueError:  # Python's own limit on an integer's digits
+        raise too_many_digits(str(path)) from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold one JSON object: {{...}}.")
+    check_values(content, str(path))
+    return content

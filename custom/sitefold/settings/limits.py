@@ -1,0 +1,105 @@
+"""How large and how deep settings may be. Far above real use, so that a wrong file is refused at once."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from sitefold.errors import InputError
+
+MOST_BYTES = 2_000_000
+MOST_LEVELS = 32
+MOST_DIGITS = 40
+MOST_CHARACTERS = 1_000
+# Each of these multiplies processes or memory before the first step, by a setting's last name.
+MOST_OF = {
+    **dict.fromkeys(("sites", "ranks", "nodes", "threads", "workers"), 10_000),
+    **dict.fromkeys(("image_size", "accumulation"), 100_000),
+    "outputs": 10_000_000,
+}
+_MOST_OF_ANY_OTHER = 10**18  # torch and NumPy count in 64 bits
+
+# The strings and comments of TOML, and so JSON's strings too. An unclosed one matches, so that no text is read twice.
+_QUOTED = re.compile(
+    r'''"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|'''
+    r"""'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+""",
+    re.DOTALL,
+)
+
+
+def read_text(path: Path, cure: str = "") -> str:
+    """A user's TOML or JSON file, once it is known to be safe to parse."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe would block, and a device may never end
+            raise InputError(f"{path} is a folder, a pipe or a device. It should be a plain file.")
+        if path.stat().st_size > MOST_BYTES:
+            raise _too_large(str(path))
+        text = path.read_text("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {cure}".rstrip()) from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    check_nesting(text, str(path))
+    return text
+
+
+def check_nesting(text: str, source: str) -> None:
+    """Before parsing: the parsers recurse into brackets, and take quadratic time over a dotted key."""
+    bare = _QUOTED.sub("", text)
+    depths = accumulate(1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", bare))
+    dots = max(piece.count(".") for piece in re.split(r"[=,\n]", bare))
+    if max(depths, default=0) > MOST_LEVELS or dots >= MOST_LEVELS:
+        raise _too_deep(source)
+
+
+def check_values(values: Any, source: str) -> None:
+    """After parsing, and for values that come from Python: what passes can be walked by recursion, and printed."""
+    waiting, size = [(values, 0)], 0
+    while waiting:
+        value, level = waiting.pop()
+        size += 1 + len(value) if isinstance(value, str) else 1
+        if size > MOST_BYTES:
+            raise _too_large(source)
+        if isinstance(value, int) and abs(value) >= 10**MOST_DIGITS:
+            raise too_many_digits(source)
+        if isinstance(value, dict | list | tuple):
+            if level >= MOST_LEVELS:
+                raise _too_deep(source)
+            inner = [*value, *value.values()] if isinstance(value, dict) else value
+            waiting += [(item, level + 1) for item in inner]
+
+
+def check_settings(table: Mapping[str, Any], source: str, prefix: str = "") -> None:
+    """The texts and counts in a table that fits the schema."""
+    for name, value in table.items():
+        key = prefix + shortened(name)
+        most = MOST_OF.get(name, _MOST_OF_ANY_OTHER)
+        if isinstance(value, int) and value > most and name != "seed":
+            raise InputError(f"{source}: `{key}` is {value:,}, and the limit is {most:,}. Lower it.")
+        texts = [name, *(value if isinstance(value, list) else [value])]
+        if any(isinstance(text, str) and len(text) > MOST_CHARACTERS for text in texts):
+            raise InputError(f"{source}: `{key}` has a text past the limit of {MOST_CHARACTERS:,} characters.")
+        if isinstance(value, dict):
+            check_settings(value, source, f"{key}.")
+
+
+def shortened(text: str, most: int = 120) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-(most // 2) :]}"
+
+
+def shown(value: Any) -> str:
+    return shortened(repr(value) if isinstance(value, str) else reprlib.repr(value))
+
+
+def too_many_digits(source: str) -> InputError:
+    return InputError(f"{source} has a number past the limit of {MOST_DIGITS} digits. Correct it.")
+
+
+def _too_large(source: str) -> InputError:
+    return InputError(f"{source} is past the limit of {MOST_BYTES // 10**6} MB. It should hold settings, not data.")
+
+
+def _too_deep(source: str) -> InputError:
+    return InputError(f"{source} is nested past the limit of {MOST_LEVELS} levels. Check its brackets and dotted keys.")
