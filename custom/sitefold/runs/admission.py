@@ -20,7 +20,7 @@ def admit(folder: RunFolder, job: Job, request: RunRequest) -> str:
         return request.id
     earlier = folder.read_resumable()
     if "fingerprint" in earlier:
-        check_resumable(earlier["fingerprint"], job.settings, earlier["rounds_completed"])
+        check_resumable(earlier["fingerprint"], job, folder.path, earlier["rounds_completed"])
     if earlier["sites"]:
         check_no_new_site(request.sites or (), earlier["sites"])
     folder.check_job_is_ours()

@@ -53,10 +53,10 @@ class Run:
         checkpoint = self.checkpoints.load_latest(self.tell) if self.request.resume else None
         progress = checkpoint.progress if checkpoint else Progress(settings={}, sites={s: SiteRecord() for s in sites})
         if checkpoint:
-            check_resumable(progress.settings, settings, progress.round)
+            check_resumable(progress.settings, self.job, self.folder.path, progress.round)
             check_no_new_site(sites, progress.sites)
         check_site_count(settings, len(progress.sites))
-        progress.settings = fingerprint(settings)
+        progress.settings = fingerprint(self.job)
         self._progress = progress
         self._started -= progress.seconds
         if not checkpoint:

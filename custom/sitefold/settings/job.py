@@ -28,6 +28,7 @@ class Job:
     name: str
     app: Path
     settings: Settings
+    data_is_here: bool = True  # else data paths are as written, for each site to resolve
 
     @property
     def code(self) -> Path:
@@ -111,7 +112,7 @@ def load_job(
         validate(Settings, overlay(table, above), "--set")
         _resolve_paths(above, [Path.cwd(), *bases, file.parent], data_is_here, first_wins=True)
         table = overlay(table, above)
-    return Job(name, app, Settings.model_validate(table))
+    return Job(name, app, Settings.model_validate(table), data_is_here)
 
 
 def read_private_file(file: Path) -> PrivateFile:

@@ -1,7 +1,11 @@
 """Whether settings may continue a stored run."""
 
+from pathlib import Path
+
 from sitefold.errors import InputError
 from sitefold.settings.deepspeed_file import merge_deepspeed_file
+from sitefold.settings.job import Job
+from sitefold.settings.moved_data import SAMPLE, data_paths, sample_of, stored_data
 from sitefold.settings.reading import Table, flatten
 from sitefold.settings.schema import Settings
 
@@ -29,26 +33,43 @@ _HOW_IT_RUNS = {
 }
 
 
-def fingerprint(settings: Settings) -> Table:
+def fingerprint(job: Job) -> Table:
+    """What a run stores of its job, to judge a later one by."""
+    flat = _flat(job.settings)
+    paths = data_paths(flat) if job.data_is_here else {}
+    return flat | {key + SAMPLE: sample_of(path) for key, path in paths.items()}
+
+
+def _flat(settings: Settings) -> Table:
     """All settings as one flat table, defaults and the DeepSpeed file's values included."""
     merged = merge_deepspeed_file(settings) if settings.deepspeed.config else settings
     sites = {name: section.model_dump(exclude_unset=True) for name, section in settings.sites.items()}
     return flatten(merged.model_dump() | {"sites": sites})
 
 
-def check_resumable(before: Table, settings: Settings, rounds_done: int) -> None:
-    now = fingerprint(settings)
+def check_resumable(before: Table, job: Job, run: Path, rounds_done: int) -> None:
+    """`before` is the fingerprint of the run whose folder is now at `run`."""
+    settings = job.settings
+    now = _flat(settings)
     # A key that an older release did not know had its default.
-    before = fingerprint(Settings()) | before
+    before = _flat(Settings()) | before | _moved_paths(before, now, job, run)
     tied = any(value and key.endswith(("keep_optimizer", "rank_batch_size")) for key, value in now.items())
     free = tuple(_FREE_TO_CHANGE if tied else _FREE_TO_CHANGE | _HOW_IT_RUNS)
     changes = [
         f"  {key} was {before.get(key)!r} and is now {now.get(key)!r}"
         for key in sorted(before | now)
-        if before.get(key) != now.get(key) and not key.endswith(free)
+        if before.get(key) != now.get(key) and not key.endswith((*free, SAMPLE))
     ]
     if changes:
         lines = ["Cannot resume with these settings changed:", *changes]
         raise InputError("\n".join([*lines, "Give the earlier values again, or start a new run with another --out."]))
     if settings.federation.rounds < rounds_done:
         raise InputError(f"federation.rounds is {settings.federation.rounds}, but {rounds_done} are already done.")
+
+
+def _moved_paths(before: Table, now: Table, job: Job, run: Path) -> Table:
+    changed = {key: path for key, path in data_paths(now).items() if job.data_is_here and now[key] != before.get(key)}
+    stored = stored_data(before) if changed else {}
+    return {
+        key: now[key] for key, path in changed.items() if key in stored and stored[key].moved_to(path, [run, job.app])
+    }
