@@ -9,6 +9,7 @@ import pytest
 
 from commands import ROOT, sitefold
 from job_folders import write_images, write_job
+from sitefold.cli.tables import print_table
 from sitefold.errors import InputError
 from sitefold.runs.folder import RunFolder
 from sitefold.settings.job import bundled_jobs, numbered_sites, open_job
@@ -147,3 +148,13 @@ def test_an_empty_settings_file_is_not_taken_for_the_defaults(tmp_path):
     (write_job(tmp_path / "job") / "app/config/job.toml").write_text("")
     with pytest.raises(InputError, match="holds no settings"):
         open_job(tmp_path / "job")
+
+
+@pytest.mark.parametrize("terminal", [{}, {"FORCE_COLOR": "1", "TERM": "xterm"}, {"FORCE_COLOR": "1", "TERM": "dumb"}])
+def test_a_table_shows_users_text_whole_and_as_it_is(capsys, monkeypatch, terminal):
+    for name, value in (terminal | {"COLUMNS": "20"}).items():
+        monkeypatch.setenv(name, value)
+    long = "a long name " * 20 + "ends"
+    print_table(["[/b]", ":cat:"], [["猫", "1"], ["[red]", long]])
+    lines = [f"[/b]   {':cat:':>{len(long)}}", f"猫     {'1':>{len(long)}}", f"[red]  {long}"]
+    assert capsys.readouterr().out.splitlines() == lines

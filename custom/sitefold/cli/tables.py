@@ -1,13 +1,13 @@
-"""Tables as plain aligned text, the same on a terminal and in a pipe."""
+"""Tables as plain aligned text, never wrapped or cut, the same on a terminal and in a pipe."""
 
 from collections.abc import Sequence
 
-from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Column, Table
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """The first column is aligned to the left, the others to the right."""
-    widths = [max(map(cell_len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows):
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        print("  ".join([row[0] + gaps[0], *(gap + cell for gap, cell in zip(gaps[1:], row[1:], strict=True))]))
+    table = Table(header[0], *(Column(name, justify="right") for name in header[1:]), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    Console(width=10**6, height=1, color_system=None, markup=False, emoji=False).print(table)
