@@ -61,11 +61,15 @@ def test_a_hung_rank_is_ended_and_a_slow_one_is_waited_for(tmp_path):
 
 
 def test_a_site_that_hangs_on_its_data_does_not_hang_the_run(tmp_path):
-    load = "import time\n\ndef load(path, train):\n    time.sleep(3600)\n"
-    write_job(
-        tmp_path / "job", QUICK | {"data.name": "stuck:load", "federation.start_timeout": 5}, code={"stuck.py": load}
-    )
-    assert "site-1: it " in sitefold("run", "job", "--sites", 1, cwd=tmp_path, status=1)
+    load = "import pathlib, time\n\ndef load(path, train):\n    pathlib.Path('loading').touch()\n    time.sleep(3600)\n"
+    write_job(tmp_path / "job", QUICK | {"data.name": "stuck:load"}, code={"stuck.py": load})
+    for seconds in (15, 45, 135):  # on a busy machine, the deadline may pass before the site has reached its data
+        settings = {"federation.start_timeout": seconds}
+        output = sitefold("run", "job", "--sites", 1, cwd=tmp_path, settings=settings, status=1)
+        if (tmp_path / "loading").exists():
+            break
+    assert (tmp_path / "loading").exists()
+    assert "site-1: it was not ready in time" in output
 
 
 def test_too_few_sites_fail_the_run_with_the_ranks_own_traceback(tmp_path):
