@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from sitefold.errors import InputError
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
-from sitefold.settings.checks import check_resumable
 from sitefold.settings.job import Job
+from sitefold.settings.resuming import check_resumable
 
 
 def admit(folder: RunFolder, job: Job, request: RunRequest) -> str:
@@ -20,7 +20,7 @@ def admit(folder: RunFolder, job: Job, request: RunRequest) -> str:
         return request.id
     earlier = folder.read_resumable()
     if "fingerprint" in earlier:
-        check_resumable(earlier["fingerprint"], job.settings, earlier["rounds_completed"])
+        check_resumable(earlier["fingerprint"], job, folder.path, earlier["rounds_completed"])
     if earlier["sites"]:
         check_no_new_site(request.sites or (), earlier["sites"])
     folder.check_job_is_ours()

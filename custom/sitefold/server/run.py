@@ -21,8 +21,9 @@ from sitefold.runs.progress import Progress, SiteRecord
 from sitefold.runs.request import RunRequest
 from sitefold.runs.tensor_files import DamagedFile, load_notes
 from sitefold.server.scoring import overall
-from sitefold.settings.checks import check_resumable, check_site_count, fingerprint
+from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import Job, in_order
+from sitefold.settings.resuming import check_resumable, fingerprint
 from sitefold.version import __version__
 
 
@@ -53,10 +54,10 @@ class Run:
         checkpoint = self.checkpoints.load_latest(self.tell) if self.request.resume else None
         progress = checkpoint.progress if checkpoint else Progress(settings={}, sites={s: SiteRecord() for s in sites})
         if checkpoint:
-            check_resumable(progress.settings, settings, progress.round)
+            check_resumable(progress.settings, self.job, self.folder.path, progress.round)
             check_no_new_site(sites, progress.sites)
         check_site_count(settings, len(progress.sites))
-        progress.settings = fingerprint(settings)
+        progress.settings = fingerprint(self.job)
         self._progress = progress
         self._started -= progress.seconds
         if not checkpoint:

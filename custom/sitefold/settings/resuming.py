@@ -1,0 +1,75 @@
+"""Whether settings may continue a stored run."""
+
+from pathlib import Path
+
+from sitefold.errors import InputError
+from sitefold.settings.deepspeed_file import merge_deepspeed_file
+from sitefold.settings.job import Job
+from sitefold.settings.moved_data import SAMPLE, data_paths, sample_of, stored_data
+from sitefold.settings.reading import Table, flatten
+from sitefold.settings.schema import Settings
+
+_FREE_TO_CHANGE = {
+    *(f"federation.{key}" for key in ("sites", "rounds", "min_sites", "round_timeout", "site_timeout", "patience")),
+    *(f"train.{key}" for key in ("log_every", "checkpoint_every", "threads", "backend", "rendezvous")),
+    *(
+        "federation.compare_alone",
+        "federation.start_timeout",
+        "train.compile",
+        "data.workers",
+        "deepspeed.config",
+        "wandb.project",
+    ),
+    "model.checkpoint",  # read only at the start, and a deployment gives each job's copy another path
+}
+# These leave the maths as it is, unless optimizer state or the batch size hangs on them.
+_HOW_IT_RUNS = {
+    "train.device",
+    "train.ranks",
+    "train.nodes",
+    "train.engine",
+    "deepspeed.zero_stage",
+    "deepspeed.offload_optimizer",
+}
+
+
+def fingerprint(job: Job) -> Table:
+    """What a run stores of its job, to judge a later one by."""
+    flat = _flat(job.settings)
+    paths = data_paths(flat) if job.data_is_here else {}
+    return flat | {key + SAMPLE: sample_of(path) for key, path in paths.items()}
+
+
+def _flat(settings: Settings) -> Table:
+    """All settings as one flat table, defaults and the DeepSpeed file's values included."""
+    merged = merge_deepspeed_file(settings) if settings.deepspeed.config else settings
+    sites = {name: section.model_dump(exclude_unset=True) for name, section in settings.sites.items()}
+    return flatten(merged.model_dump() | {"sites": sites})
+
+
+def check_resumable(before: Table, job: Job, run: Path, rounds_done: int) -> None:
+    """`before` is the fingerprint of the run whose folder is now at `run`."""
+    settings = job.settings
+    now = _flat(settings)
+    # A key that an older release did not know had its default.
+    before = _flat(Settings()) | before | _moved_paths(before, now, job, run)
+    tied = any(value and key.endswith(("keep_optimizer", "rank_batch_size")) for key, value in now.items())
+    free = tuple(_FREE_TO_CHANGE if tied else _FREE_TO_CHANGE | _HOW_IT_RUNS)
+    changes = [
+        f"  {key} was {before.get(key)!r} and is now {now.get(key)!r}"
+        for key in sorted(before | now)
+        if before.get(key) != now.get(key) and not key.endswith((*free, SAMPLE))
+    ]
+    if changes:
+        lines = ["Cannot resume with these settings changed:", *changes]
+        raise InputError("\n".join([*lines, "Give the earlier values again, or start a new run with another --out."]))
+    if settings.federation.rounds < rounds_done:
+        raise InputError(f"federation.rounds is {settings.federation.rounds}, but {rounds_done} are already done.")
+
+
+def _moved_paths(before: Table, now: Table, job: Job, run: Path) -> Table:
+    changed = {key: path for key, path in data_paths(now).items() if job.data_is_here and now[key] != before.get(key)}
+    stored = stored_data(before) if changed else {}
+    return {
+        key: now[key] for key, path in changed.items() if key in stored and stored[key].moved_to(path, [run, job.app])
+    }
