@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def launch(folder, count, cases, device="cpu", backend="gloo", force_fp16=False, compiler=False):
-    """Each case's outcome on each rank. A case is (the name of a function of engine_checks, its arguments)."""
+    """Each case's outcome on each rank. A case is (the name of a check, its arguments)."""
     plan = {"cases": cases, "device": device, "backend": backend, "force_fp16": force_fp16}
     (folder / "plan.json").write_text(json.dumps(plan))
     environment = os.environ | {"WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
@@ -55,6 +55,7 @@ def main(folder):
     import torch.distributed as dist
 
     import engine_checks
+    import engine_oddities
     from sitefold.ranks import Ranks
 
     plan = json.loads((folder / "plan.json").read_text())
@@ -68,12 +69,12 @@ def main(folder):
     dist.init_process_group(plan["backend"], store, timedelta(seconds=120), count, rank)
     if plan["force_fp16"]:
         allow_fp16_on_cpu()
-    outcomes = {}
+    checks, outcomes = vars(engine_oddities) | vars(engine_checks), {}
     for name, (check, arguments) in plan["cases"].items():
         gc.freeze()  # stage 3 collects garbage as it starts, which is slow with all of torch to look through
         started = time.monotonic()
         try:
-            outcomes[name] = {"value": getattr(engine_checks, check)(Ranks(rank, count, device), **arguments)}
+            outcomes[name] = {"value": checks[check](Ranks(rank, count, device), **arguments)}
         except BaseException:  # pytest's own failures are not Exceptions
             outcomes[name] = {"error": traceback.format_exc()}
         print(f"rank {rank}, {name}, {time.monotonic() - started:.1f} s: {outcomes[name]}", flush=True)

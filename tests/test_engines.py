@@ -1,10 +1,11 @@
-"""Both engines on real ranks, against a plain PyTorch loop. The checks themselves are in engine_checks.py."""
+"""Both engines on real ranks, against a plain PyTorch loop. The checks are in engine_checks and engine_oddities."""
 
 import shutil
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from engine_ranks import launch
 from sitefold.engines.factory import attach, create_engine
@@ -50,7 +51,17 @@ def resuming(engines, recipes, **arguments):
     return [case("resumes_and_resets", recipe, engine=engine, **arguments) for engine in engines for recipe in recipes]
 
 
+def checkpointing(engines, kinds, uses, **arguments):
+    return [
+        case("checkpoints", engine=engine, kind=kind, use=use, **arguments)
+        for engine in engines
+        for kind in kinds
+        for use in uses
+    ]
+
+
 FP16 = cases(
+    checkpointing(["ddp"], ["reentrant"], ["twice"], train={"precision": "fp16"}, tolerance=0.2),
     exactness(ENGINES, ["fp16"]),
     [case("survives_overflow", engine=engine) for engine in ENGINES],
     resuming(ENGINES, ["adamw"], train={"precision": "fp16"}),
@@ -84,6 +95,12 @@ TWO_RANKS = cases(
     [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ("ddp", "zero3")],
     [case("counts_elements", engine=engine) for engine in ENGINES],
     [case("refuses_uneven_paths", engine=engine) for engine in ("zero2", "zero3")],
+    checkpointing(["ddp"], ["reentrant", "not reentrant", "own"], ["last", "also outside", "late", "one rank"]),
+    checkpointing(["zero0", "zero1"], ["reentrant"], ["twice"]),
+    checkpointing(["zero2", "zero3"], ["reentrant"], ["last"]),
+    checkpointing(["zero2", "zero3"], ["not reentrant"], ["twice"]),
+    [case("refuses_two_gradients", engine="zero2", use="late"), case("overlaps")],
+    [case("refuses_two_gradients", engine=engine, use="also outside", overlap=True) for engine in ("zero1", "zero3")],
     [case("runs_a_file"), case("refuses", engine="ddp", train={}, words="max_norm", max_norm=1.0)],
 )
 THREE_RANKS = cases(
@@ -138,6 +155,10 @@ def test_two_ranks(two_ranks, name):
 def test_slow_imports_wait_until_they_are_needed(one_rank, two_ranks):
     assert values(one_rank, "imported-names") == [[]]
     assert values(two_ranks, "imported-names") == [[], []]
+
+
+def test_ddp_sends_gradients_while_the_backward_pass_goes_on(two_ranks):
+    assert values(two_ranks, "overlaps") == [["sent", "backward", "sent"]] * 2
 
 
 def test_zero_halves_the_optimizer_on_two_ranks(one_rank, two_ranks):
@@ -245,3 +266,12 @@ def test_bf16_convolutions_give_torchs_own_values_on_any_cpu():
     found = autocasting(convolution, "bf16", torch.device("cpu"))(images)
     assert torch.equal(found, found.bfloat16().float())
     torch.testing.assert_close(found, expected, rtol=2**-7, atol=2**-9)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_convolutions_train_on_a_cpu_without_bf16(monkeypatch, reentrant):
+    monkeypatch.setattr("sitefold.engines.precision.cpu_has_bf16", lambda: False)
+    convolution, images = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 8, 8, requires_grad=True)
+    forward = autocasting(lambda x: checkpoint(convolution, x, use_reentrant=reentrant), "bf16", torch.device("cpu"))
+    forward(images).mean().backward()
+    torch.testing.assert_close(convolution.bias.grad, torch.full((4,), 0.25), rtol=0, atol=0.01)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sitefold.engines.base import Forward, Loss
+from sitefold.engines.nested_backward import NestedBackward
 from sitefold.engines.optimizers import Correction, FusedOptimizer
 from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.engines.weights import PlainWeights, saved, take_first_ranks
@@ -39,6 +40,7 @@ class DdpEngine(PlainWeights):
         self._forward = autocasting(compiled, precision, ranks.device)
         self._eager_forward = autocasting(model, precision, ranks.device)
         self._ddp = _distribute(model, self._forward) if ranks.count > 1 else None
+        self._nested = NestedBackward(self._trainable)
 
     def step(self, parts: Sequence[Loss], lr: float) -> None:
         if self._cuda_graphs:
@@ -64,9 +66,25 @@ class DdpEngine(PlainWeights):
             parameter.grad = None
 
     def _backward(self, part: Loss, last: bool) -> None:
-        with self._ddp.no_sync() if self._ddp and not last else nullcontext():
-            loss = self._ddp(part) * self.ranks.count if self._ddp else part(self._forward)  # DDP averages
-            (self._scaler.scale(loss) if self._scaler else loss).backward()
+        if not self._ddp:
+            self._scaled(part(self._forward)).backward()
+            return
+
+        def loss_left_to_ddp(forward: Forward) -> Tensor:
+            loss = self._scaled(part(forward) * self.ranks.count)  # DDP averages
+            if not last or not (suspects := self._nested.suspects(loss)):
+                return loss
+            # DDP sends a gradient as soon as it gets one, and listens only once this call returns. It then finds
+            # them whole. The collectives are the same either way, so each rank chooses for itself.
+            with self._nested.watching(suspects):
+                loss.backward()
+            return loss.detach()
+
+        with nullcontext() if last else self._ddp.no_sync():
+            self._ddp(loss_left_to_ddp).backward()
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss) if self._scaler else loss
 
     def evaluating(self) -> AbstractContextManager[Forward]:
         return nullcontext(self._eager_forward)

@@ -13,6 +13,7 @@ from sitefold.engines.base import Forward, Loss
 from sitefold.engines.deepspeed_setup import initialize
 from sitefold.engines.deepspeed_weights import DeepSpeedWeights
 from sitefold.engines.lockstep import same_layers_on_all_ranks
+from sitefold.engines.nested_backward import NestedBackward
 from sitefold.engines.optimizers import Correction, moment_names
 from sitefold.engines.precision import runnable_precision, with_16_bit_weights
 from sitefold.engines.weights import saved, take_first_ranks
@@ -52,6 +53,7 @@ class DeepSpeedEngine(DeepSpeedWeights):
         self._shards = internals.master_shards(self._engine)
         self._correction_hook: Any = None
         self._steps_to_watch = _STEPS_TO_WATCH if self._stage > 1 and ranks.count > 1 else 0
+        self._nested = NestedBackward(self._trainable) if internals.reduces_during_backward(self._engine) else None
         self._create_optimizer_state()
 
     def _create_optimizer_state(self) -> None:
@@ -78,7 +80,8 @@ class DeepSpeedEngine(DeepSpeedWeights):
         for part in parts:
             with same_layers_on_all_ranks(self.model, self.ranks) if self._steps_to_watch else nullcontext():
                 loss = self._engine(part)
-            self._engine.backward(loss * self.ranks.count, scale_wrt_gas=False)  # DeepSpeed averages
+            with self._nested.one_gradient_each(loss) if self._nested else nullcontext():
+                self._engine.backward(loss * self.ranks.count, scale_wrt_gas=False)  # DeepSpeed averages
             self._engine.step()
         self._steps_to_watch = max(0, self._steps_to_watch - 1)
 

@@ -60,6 +60,12 @@ def full_shape(tensor: Tensor) -> torch.Size:
     return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
+def reduces_during_backward(engine: Any) -> bool:
+    """Whether a gradient is sent as soon as it exists. A user's file may ask that of stage 1."""
+    stage = engine.zero_optimization_stage()
+    return stage > 1 or (stage == 1 and engine.zero_overlap_comm())
+
+
 def loss_scale(engine: Any) -> list[float]:
     """What dynamic loss scaling has learned; empty without it. DeepSpeed offers it only inside a whole checkpoint."""
     scaler = _dynamic_scaler(engine)

@@ -54,11 +54,20 @@ class _Bf16OnFp32Kernels(TorchFunctionMode):
     """What a bf16 convolution does, bf16 in and out and fp32 sums, without torch's very slow fallback kernels."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in (torch.conv1d, torch.conv2d, torch.conv3d) and torch.is_autocast_enabled("cpu"):
+        if function in (torch.conv1d, torch.conv2d, torch.conv3d) and _may_swap_kernels():
             rounded, named = cast_floats(cast_floats((args, kwargs or {}), torch.bfloat16), torch.float32)
             with torch.autocast("cpu", enabled=False):
                 return function(*rounded, **named).bfloat16()
         return function(*args, **(kwargs or {}))
+
+
+def _may_swap_kernels() -> bool:
+    """Not in a checkpointed block: the backward pass runs it again without us, and must save the same tensors."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):  # raises if checkpointing has set some
+            return torch.is_autocast_enabled("cpu")
+    except RuntimeError:
+        return False
 
 
 class _Fp32Norm(TorchFunctionMode):

@@ -1,0 +1,138 @@
+"""Checks for engine_ranks.py on models that an engine could train wrongly without a word."""
+
+import tempfile
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils.checkpoint import checkpoint
+
+from engine_checks import assert_same, settings_for
+from sitefold.engines.factory import create_engine
+from sitefold.errors import InputError
+
+
+def rows(step, rank, part):
+    return torch.randn(3, 8, generator=torch.Generator().manual_seed(100 * step + 10 * rank + part))
+
+
+def part_of(ranks, step, rank, part, device="cpu"):
+    return lambda forward: (forward(rows(step, rank, part).to(device), step, rank) - 1).square().mean() / ranks.count
+
+
+def seeded(kind, *arguments):
+    torch.manual_seed(0)
+    return kind(*arguments)
+
+
+def plain_weights(ranks, model, steps, parts):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    for step in range(steps):
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        for rank in range(ranks.count):
+            for part in range(parts):
+                part_of(ranks, step, rank, part)(model).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+def evaluate(ranks, engine):
+    engine.model.eval()
+    with torch.no_grad(), engine.evaluating() as forward:
+        for part in range(2):
+            part_of(ranks, 0, 0, part, ranks.device)(forward)
+    engine.model.train()
+
+
+def assert_trains_as_plain(ranks, engine, build, parts=1, steps=6, evaluated=False, train=None, tolerance=1e-5):
+    trainer = create_engine(build, settings_for(engine, {"accumulation": parts} | (train or {})), ranks)
+    trainer.load(build().state_dict())
+    for step in range(steps):
+        if evaluated and step % 4 == 0:
+            evaluate(ranks, trainer)
+        trainer.step([part_of(ranks, step, ranks.rank, part, ranks.device) for part in range(parts)], 0.05)
+    expected = plain_weights(ranks, build(), steps, parts)
+    assert_same(trainer.read(list(expected)), expected, tolerance)
+
+
+class Recompute(torch.autograd.Function):
+    """Reentrant checkpointing under another name, as reversible networks write it."""
+
+    @staticmethod
+    def forward(context, block, inputs):
+        context.block, context.inputs = block, inputs.detach()
+        return block(inputs)
+
+    @staticmethod
+    def backward(context, gradient):
+        with torch.enable_grad():
+            context.block(inputs := context.inputs.requires_grad_()).backward(gradient)
+        return None, inputs.grad
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, kind, use):
+        super().__init__()
+        self.kind, self.use = kind, use
+        self.stem, self.head, self.never = nn.Linear(8, 8), nn.Linear(8, 2), nn.Linear(2, 2)
+        self.block = nn.Sequential(nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten(), nn.Tanh())
+
+    def saving(self, block, inputs):
+        if self.kind == "own":
+            return Recompute.apply(block, inputs)
+        return checkpoint(block, inputs, use_reentrant=self.kind == "reentrant")
+
+    def forward(self, inputs, step, rank):
+        features = self.stem(inputs)
+        if (self.use == "late" and step < 4) or (self.use == "one rank" and rank):
+            return self.head(self.block(features))
+        features = self.saving(self.block, features)
+        if self.use in ("twice", "late"):
+            features = self.saving(self.block, features)
+        if self.use == "also outside":
+            features = self.block(features)
+        return self.saving(self.head, features) if self.use == "last" else self.head(features)
+
+
+def checkpoints(ranks, engine, kind, use, parts=2, **options):
+    assert_trains_as_plain(ranks, engine, lambda: seeded(Checkpointed, kind, use), parts, **options)
+
+
+def refuses_two_gradients(ranks, engine, use, overlap=False):
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        print('{"zero_optimization": {"overlap_comm": true}}', file=file, flush=True)
+        settings = settings_for(engine, {}, file.name if overlap else None)
+        trainer = create_engine(lambda: seeded(Checkpointed, "reentrant", use), settings, ranks)
+    with pytest.raises(InputError, match=r"block\.1\.\w+ under reentrant .*use_reentrant=False"):
+        for step in range(6):
+            trainer.step([part_of(ranks, step, ranks.rank, 0, ranks.device)], 0.05)
+
+
+def overlaps(ranks):
+    """DDP sends the head's gradients before the stem has any, also past a harmless function of the user's own."""
+    events = []
+
+    class Noted(torch.autograd.Function):
+        @staticmethod
+        def forward(context, inputs):
+            return inputs.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            events.append("backward")
+            return gradient
+
+    def send(_, bucket):
+        events.append("sent")
+        return allreduce_hook(None, bucket)
+
+    model = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600))  # the first bucket closes at 1 MB
+    model[0].register_forward_hook(lambda _, inputs, outputs: Noted.apply(outputs))
+    trainer = create_engine(lambda: model, settings_for("ddp", {}), ranks)
+    trainer._ddp.register_comm_hook(None, send)
+    for _ in range(2):
+        events.clear()
+        trainer.step([lambda forward: forward(rows(0, 0, 0)).sum()], 0.0)
+    return events
