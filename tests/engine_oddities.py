@@ -136,3 +136,78 @@ def overlaps(ranks):
         events.clear()
         trainer.step([lambda forward: forward(rows(0, 0, 0)).sum()], 0.0)
     return events
+
+
+PENALTIES = {
+    "parameters": lambda model: sum(parameter.square().sum() for parameter in model.parameters()),
+    "data": lambda model: sum(parameter.data.abs().sum() for parameter in model.parameters()),
+    "foreach": lambda model: sum(torch._foreach_norm(list(model.parameters()))),
+    "keyword": lambda model: torch.linalg.vector_norm(x=model.listed[0].detach()),
+    "size": lambda model: sum(parameter.numel() for parameter in model.parameters()),
+    "attribute": lambda model: model.stem.weight.norm() + model.never.weight.square().sum(),
+    "facts": lambda model: (
+        torch.ones(1).to(next(model.parameters())).to(next(model.parameters()).device).sum()
+        + next(model.parameters()).data.new(2).zero_().type_as(model.listed[0]).sum()
+    ),
+}
+
+
+class Penalised(nn.Module):
+    def __init__(self, penalty, since=0):
+        super().__init__()
+        self.penalty, self.since = PENALTIES[penalty], since
+        self.stem, self.head, self.never = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(400, 300)  # too big to persist
+        self.attention = nn.MultiheadAttention(8, 2)
+        self.head.weight = self.stem.weight
+        self.listed = [self.never.weight]
+
+    def forward(self, inputs, step, rank):
+        penalty = 0.01 * self.penalty(self) if self.training and step >= self.since else 0
+        features = self.stem(inputs)
+        return self.head(self.attention(features, features, features)[0]) + penalty
+
+
+def trains_with_penalty(ranks, engine, penalty):
+    assert_trains_as_plain(ranks, engine, lambda: seeded(Penalised, penalty), evaluated=True)
+
+
+def refuses_stand_ins(ranks, penalty, since=0):
+    trainer = create_engine(lambda: seeded(Penalised, penalty, since), settings_for("zero3", {}), ranks)
+    evaluate(ranks, trainer)
+    for step in range(since):
+        trainer.step([part_of(ranks, step, ranks.rank, 0, ranks.device)], 0.05)
+    key = "never" if since or penalty == "keyword" else "stem"
+    with pytest.raises(InputError, match=rf"uses {key}\.weight .*zero_stage = 2"):
+        trainer.step([part_of(ranks, since, ranks.rank, 0, ranks.device)], 0.05)
+
+
+def refuses_stand_ins_in_a_score(ranks):
+    trainer = create_engine(lambda: seeded(Penalised, "facts"), settings_for("zero3", {}), ranks)
+    with pytest.raises(InputError, match=r"uses never\.weight"), torch.no_grad(), trainer.evaluating() as forward:
+        part_of(ranks, 0, 0, 0, ranks.device)(forward) + trainer.model.never.weight.norm()
+    assert trainer.read(["never.weight"])  # the watch has ended
+
+
+def trains_library_model(ranks, name, precision="fp32"):
+    library, _, name = name.partition(":")
+    build = timm_model if library == "timm" else torchvision_model
+    trainer = create_engine(lambda: seeded(build, name), settings_for("zero3", {"precision": precision}), ranks)
+    images = torch.randn(2, 3, 32, 32, device=ranks.device)
+    for _ in range(2):
+        with torch.no_grad(), trainer.evaluating() as forward:
+            trainer.model.eval()
+            forward(images)
+        trainer.model.train()
+        trainer.step([lambda forward: forward(images).square().mean()], 0.01)
+
+
+def timm_model(name):
+    import timm
+
+    return timm.create_model(name, num_classes=2, **({"img_size": 32} if "vit" in name else {}))
+
+
+def torchvision_model(name):
+    import torchvision
+
+    return torchvision.models.get_model(name, num_classes=2)

@@ -77,6 +77,9 @@ ONE_RANK = cases(
     [case("refuses", engine="zero1", train={}, words="max_norm", max_norm=1.0)],
     [case("refuses", engine="zero1", train={"compile": True}, words="train.compile")],
     [case("refuses", engine="zero0+offload", train={}, words="zero_stage")],
+    [case("refuses_stand_ins", penalty=penalty) for penalty in ("data", "foreach", "keyword", "size")],
+    [case("refuses_stand_ins", penalty="data", since=7), case("refuses_stand_ins_in_a_score")],
+    [case("trains_library_model", name=name) for name in ("torchvision:squeezenet1_1", "timm:test_vit")],
 )
 TWO_RANKS = cases(
     [case("attaches", wrapper="ddp"), case("imported", names=["deepspeed"])],
@@ -101,6 +104,11 @@ TWO_RANKS = cases(
     checkpointing(["zero2", "zero3"], ["not reentrant"], ["twice"]),
     [case("refuses_two_gradients", engine="zero2", use="late"), case("overlaps")],
     [case("refuses_two_gradients", engine=engine, use="also outside", overlap=True) for engine in ("zero1", "zero3")],
+    [
+        case("refuses_stand_ins", penalty="parameters"),
+        case("trains_with_penalty", engine="zero2", penalty="parameters"),
+    ],
+    [case("trains_with_penalty", engine="zero3", penalty=penalty) for penalty in ("attribute", "facts")],
     [case("runs_a_file"), case("refuses", engine="ddp", train={}, words="max_norm", max_norm=1.0)],
 )
 THREE_RANKS = cases(

@@ -16,6 +16,7 @@ from sitefold.engines.lockstep import same_layers_on_all_ranks
 from sitefold.engines.nested_backward import NestedBackward
 from sitefold.engines.optimizers import Correction, moment_names
 from sitefold.engines.precision import runnable_precision, with_16_bit_weights
+from sitefold.engines.stand_ins import StandInWatch
 from sitefold.engines.weights import saved, take_first_ranks
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
@@ -54,6 +55,7 @@ class DeepSpeedEngine(DeepSpeedWeights):
         self._correction_hook: Any = None
         self._steps_to_watch = _STEPS_TO_WATCH if self._stage > 1 and ranks.count > 1 else 0
         self._nested = NestedBackward(self._trainable) if internals.reduces_during_backward(self._engine) else None
+        self._stand_ins = StandInWatch(model, self._engine) if self._stage == 3 else None
         self._create_optimizer_state()
 
     def _create_optimizer_state(self) -> None:
@@ -77,8 +79,10 @@ class DeepSpeedEngine(DeepSpeedWeights):
             # Stage 1 reduces only the gradients that a rank has, and ranks may have used different parameters.
             for parameter in self._trainable.values():
                 parameter.grad = torch.zeros_like(parameter)
+        stand_ins = self._stand_ins.step() if self._stand_ins else nullcontext()
         for part in parts:
-            with same_layers_on_all_ranks(self.model, self.ranks) if self._steps_to_watch else nullcontext():
+            lockstep = same_layers_on_all_ranks(self.model, self.ranks) if self._steps_to_watch else nullcontext()
+            with lockstep, stand_ins:
                 loss = self._engine(part)
             with self._nested.one_gradient_each(loss) if self._nested else nullcontext():
                 self._engine.backward(loss * self.ranks.count, scale_wrt_gas=False)  # DeepSpeed averages
@@ -86,7 +90,10 @@ class DeepSpeedEngine(DeepSpeedWeights):
         self._steps_to_watch = max(0, self._steps_to_watch - 1)
 
     def evaluating(self) -> AbstractContextManager[Forward]:
-        return nullcontext(lambda *inputs: self._engine(lambda forward: forward(*inputs)))
+        def call(*inputs: Any) -> Any:
+            return self._engine(lambda forward: forward(*inputs))
+
+        return self._stand_ins.evaluation(call) if self._stand_ins else nullcontext(call)
 
     @torch.no_grad()
     def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None) -> None:

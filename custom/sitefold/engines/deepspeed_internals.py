@@ -1,10 +1,12 @@
 """Every use of a DeepSpeed name that its documentation does not promise, with the reason for it."""
 
+import inspect
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -58,6 +60,29 @@ def parameters_with_sharded_masters(engine: Any) -> set[int]:
 def full_shape(tensor: Tensor) -> torch.Size:
     """Stage 3 empties a parameter between uses."""
     return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def is_stand_in(parameter: Any) -> bool:
+    """Whether stage 3 has emptied it, or is still filling it. Nothing public tells."""
+    return parameter.ds_status != ZeroParamStatus.AVAILABLE and parameter.ds_numel > 0
+
+
+def forget_gathered_parameters(engine: Any) -> None:
+    """Make stage 3's next pass like its first: no parameter kept from the last, and none fetched ahead of its use."""
+    engine.optimizer.empty_partition_cache()  # the engine's own method also collects garbage, which is slow
+    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
+
+
+def called_by_deepspeed() -> bool:
+    """For a `__torch_function__`. Stage 3's hooks handle stand-ins in the midst of a pass, and only the stack tells."""
+    frame = inspect.currentframe()
+    while frame and (frame := frame.f_back):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "torch" and frame.f_code.co_name != "__torch_function__":
+            return package == "deepspeed"
+    return False
 
 
 def reduces_during_backward(engine: Any) -> bool:
