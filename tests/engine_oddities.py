@@ -1,5 +1,6 @@
 """Checks for engine_ranks.py on models that an engine could train wrongly without a word."""
 
+import copy
 import tempfile
 
 import pytest
@@ -26,14 +27,18 @@ def seeded(kind, *arguments):
     return kind(*arguments)
 
 
+def plain_backward(ranks, model, step, parts):
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for rank in range(ranks.count):
+        for part in range(parts):
+            part_of(ranks, step, rank, part)(model).backward()
+
+
 def plain_weights(ranks, model, steps, parts):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     for step in range(steps):
-        for parameter in model.parameters():
-            parameter.grad = torch.zeros_like(parameter)
-        for rank in range(ranks.count):
-            for part in range(parts):
-                part_of(ranks, step, rank, part)(model).backward()
+        plain_backward(ranks, model, step, parts)
         optimizer.step()
     return model.state_dict()
 
@@ -211,3 +216,51 @@ def torchvision_model(name):
     import torchvision
 
     return torchvision.models.get_model(name, num_classes=2)
+
+
+class Fourier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.filter, self.mirrored, self.never = (nn.Parameter(torch.randn(5, dtype=torch.cfloat)) for _ in range(3))
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, inputs, step, rank):
+        return self.head(torch.fft.irfft(torch.fft.rfft(inputs) * self.filter * self.mirrored.conj()))
+
+
+def real_pairs(tensor):
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def trains_complex(ranks, train, tolerance=1e-5):
+    """With both corrections, and a new engine that takes over the optimizer's state halfway."""
+    plain, model = seeded(Fourier), seeded(Fourier)
+    offsets = {key: 0.05 * torch.randn_like(parameter) for key, parameter in plain.named_parameters()}
+    settings = settings_for("ddp", train)
+    train, state = settings.train, None
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[train.optimizer]
+    options = {"momentum": train.momentum} if train.optimizer == "sgd" else {"betas": train.betas, "eps": train.eps}
+    optimizer = kind(plain.parameters(), lr=0.02, weight_decay=train.weight_decay, **options)
+    for steps in (range(5), range(5, 10)):
+        model, anchors = copy.deepcopy(model), copy.deepcopy(plain.state_dict())
+        trainer = create_engine(lambda model=model: model, settings, ranks)
+        if state is not None:
+            trainer.load_state(state, buffers=True)
+        trainer.correct_gradients(0.5, {key: real_pairs(offset) for key, offset in offsets.items()})
+        for step in steps:
+            parts = range(train.accumulation)
+            trainer.step([part_of(ranks, step, ranks.rank, part, ranks.device) for part in parts], 0.02)
+            plain_backward(ranks, plain, step, len(parts))
+            if train.clip:
+                nn.utils.clip_grad_norm_(plain.parameters(), train.clip)
+            for key, parameter in plain.named_parameters():
+                parameter.grad += 0.5 * (parameter.detach() - anchors[key]) + offsets[key]
+            optimizer.step()
+        state = trainer.state()
+        assert not any(tensor.is_complex() for tensor in state.values())
+    assert_same({key: value.cpu() for key, value in model.state_dict().items()}, plain.state_dict(), tolerance)
+
+
+def refuses_complex(ranks):
+    with pytest.raises(InputError, match=r'filter is complex.*"ddp"'):
+        create_engine(Fourier, settings_for("zero1", {}), ranks)

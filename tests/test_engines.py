@@ -61,6 +61,7 @@ def checkpointing(engines, kinds, uses, **arguments):
 
 
 FP16 = cases(
+    [case("trains_complex", "plain sgd", train={"precision": "fp16"}, tolerance=0.05)],
     checkpointing(["ddp"], ["reentrant"], ["twice"], train={"precision": "fp16"}, tolerance=0.2),
     exactness(ENGINES, ["fp16"]),
     [case("survives_overflow", engine=engine) for engine in ENGINES],
@@ -72,7 +73,8 @@ ONE_RANK = cases(
     parity(["ddp"], RECIPES),
     parity(["ddp", "zero1", "zero3"], ["sgd"], pull=0.5, offset=True),
     resuming(["ddp"], ["sgd", "adam"]),
-    [case("counts_elements", engine="zero1")],
+    [case("trains_complex", "adamw")],
+    [case("counts_elements", engine="zero1"), case("refuses_complex")],
     [case("reports_precision", engine=engine) for engine in ("ddp", "zero1")],
     [case("refuses", engine="zero1", train={}, words="max_norm", max_norm=1.0)],
     [case("refuses", engine="zero1", train={"compile": True}, words="train.compile")],
@@ -109,6 +111,7 @@ TWO_RANKS = cases(
         case("trains_with_penalty", engine="zero2", penalty="parameters"),
     ],
     [case("trains_with_penalty", engine="zero3", penalty=penalty) for penalty in ("attribute", "facts")],
+    [case("trains_complex", recipe) for recipe in RECIPES],
     [case("runs_a_file"), case("refuses", engine="ddp", train={}, words="max_norm", max_norm=1.0)],
 )
 THREE_RANKS = cases(

@@ -1,6 +1,6 @@
 """The DDP engine: DistributedDataParallel over several ranks, and the bare model on one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -28,7 +28,7 @@ class DdpEngine(PlainWeights):
         if settings.model.name in BUILT_IN_MODELS or settings.model.name.startswith(("torchvision:", "timm:")):
             _make_convolutions_channels_last(model)
         self._trainable = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
-        self._optimizer = FusedOptimizer(list(self._trainable.values()), train)
+        self._optimizer = FusedOptimizer([_real(parameter) for parameter in self._trainable.values()], train)
         self._scaler = self._new_scaler()
         self._correction: Correction | None = None
 
@@ -49,7 +49,8 @@ class DdpEngine(PlainWeights):
             self._backward(part, last=index == len(parts) - 1)
         optimizer: Any = self._optimizer
         parameters = self._optimizer.parameters
-        gradients = [_gradient(parameter) for parameter in parameters]
+        # Anew at each step, since a view would not follow a model that assigns to `.data`.
+        parameters[:], gradients = _real_with_gradients(self._trainable.values())
         if self._scaler and (self._train.clip or self._correction):
             self._scaler.unscale_(optimizer)
         if self._train.clip:
@@ -62,7 +63,7 @@ class DdpEngine(PlainWeights):
             self._scaler.update()
         else:
             optimizer.step(gradients, lr)
-        for parameter in parameters:
+        for parameter in (*parameters, *self._trainable.values()):
             parameter.grad = None
 
     def _backward(self, part: Loss, last: bool) -> None:
@@ -90,7 +91,7 @@ class DdpEngine(PlainWeights):
         return nullcontext(self._eager_forward)
 
     def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None) -> None:
-        trainable = self._trainable.items()
+        trainable = [(key, _real(parameter)) for key, parameter in self._trainable.items()]
         anchors = [parameter.detach().clone() for _, parameter in trainable] if pull else []
         offsets = [torch.empty_like(parameter).copy_(offset[key]) for key, parameter in trainable] if offset else []
         self._correction = Correction(pull, anchors, offsets) if anchors or offsets else None
@@ -136,11 +137,23 @@ class DdpEngine(PlainWeights):
         return torch.amp.GradScaler(self.ranks.device.type) if self.precision == "fp16" else None
 
 
-def _gradient(parameter: Tensor) -> Tensor:
-    """Zeros for a parameter that the batch did not use, as under ZeRO."""
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad
+def _real(parameter: Tensor) -> Tensor:
+    """A complex parameter is stepped as its real pairs, as torch.optim does. The fused kernels take no other form."""
+    return torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter
+
+
+def _real_with_gradients(parameters: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """A parameter that the batch did not use gets zeros, as under ZeRO."""
+    reals, gradients = [], []
+    for parameter in parameters:
+        real, gradient = _real(parameter), parameter.grad
+        if gradient is None:
+            real.grad = gradient = torch.zeros_like(real)
+        elif real is not parameter:
+            real.grad = gradient = torch.view_as_real(gradient.resolve_conj())
+        reals.append(real)
+        gradients.append(gradient)
+    return reals, gradients
 
 
 def _make_convolutions_channels_last(model: nn.Module) -> None:
@@ -183,6 +196,6 @@ def _distribute(model: nn.Module, forward: Forward) -> DistributedDataParallel:
     ddp = DistributedDataParallel(objective, init_sync=False, gradient_as_bucket_view=True)  # `load` syncs
     # DDP lays its buckets out anew after its first backward pass, which changes the order in which three or more
     # ranks' gradients are added. With that pass spent here, a relaunched trainer gives a long-lived one's bits.
-    ddp(lambda _: sum(parameter.sum() for parameter in objective.trainable)).backward()
+    ddp(lambda _: sum(parameter.sum().real for parameter in objective.trainable)).backward()
     model.zero_grad()
     return ddp

@@ -44,6 +44,7 @@ class DeepSpeedEngine(DeepSpeedWeights):
             raise InputError('train.compile works only with train.engine = "ddp". Turn it off for this site.')
         precision = runnable_precision(settings.train.precision, ranks.device)
         model = build()
+        _refuse_complex(model, settings.deepspeed.zero_stage)
         caller = _Caller(model, with_16_bit_weights(model, precision, ranks.device))
         super().__init__(model, ranks, initialize(caller, settings, precision, ranks))
         self.precision: str = precision
@@ -159,3 +160,12 @@ class DeepSpeedEngine(DeepSpeedWeights):
             for role, name in moment_names(self._train).items()
             for index, shard in enumerate(self._shards)
         }
+
+
+def _refuse_complex(model: nn.Module, stage: int) -> None:
+    for key, parameter in model.named_parameters():
+        if parameter.is_complex() and (parameter.requires_grad or stage == 3):
+            raise InputError(
+                f"The model's {key} is complex, and DeepSpeed's master weights and shards are real. Set train.engine = "
+                '"ddp", or store it as real pairs of shape (..., 2) and call torch.view_as_complex in forward.'
+            )
