@@ -123,6 +123,8 @@ def resumes_and_resets(ranks, engine, train):
     for step in range(3):
         old.engine.step([old.part(step, index, parts, False) for index in range(parts)], lr_at(step, train))
     state = safetensors.torch.load(safetensors.torch.save(old.engine.state()))
+    if "step" in state and train.get("precision") != "fp16":  # which skips steps
+        assert state["step"] == 3
     halfway = old.engine.read(old.layout.parameters)
     old.engine.load_state(state, buffers=True)
     new.engine.load(halfway)
@@ -300,6 +302,28 @@ def reports_precision(ranks, engine):
 
 def reports_optimizer(ranks):
     return type(Site(ranks, "zero1", {"optimizer": "adam"}).engine._optimizer).__name__
+
+
+def counts_fused_adams_steps(ranks):
+    """FusedAdam's own `step`, on a CPU. Its kernel needs a GPU, so here it only notes the count that it is given."""
+    from deepspeed.ops.adam import FusedAdam
+
+    engine, given = Site(ranks, "zero0", {"optimizer": "adam"}).engine, []
+    fused = FusedAdam.__new__(FusedAdam)
+    torch.optim.Optimizer.__init__(fused, engine._shards, engine._optimizer.defaults | {"bias_correction": True})
+    fused.adam_w_mode, fused._dummy_overflow_buf = 0, None
+    fused.multi_tensor_adam = lambda *arguments: given.append(arguments[7])
+    engine._optimizer = fused
+    engine._create_optimizer_state()
+    for shard in engine._shards:
+        shard.grad = torch.zeros_like(shard)
+    fused.step()
+    fused.step()
+    state = engine.state()
+    engine._create_optimizer_state()
+    engine.load_state(state, buffers=False)
+    fused.step()
+    assert given == [1, 2, 3]
 
 
 def refuses(ranks, engine, train, words, max_norm=None):

@@ -74,7 +74,7 @@ ONE_RANK = cases(
     parity(["ddp", "zero1", "zero3"], ["sgd"], pull=0.5, offset=True),
     resuming(["ddp"], ["sgd", "adam"]),
     [case("trains_complex", "adamw")],
-    [case("counts_elements", engine="zero1"), case("refuses_complex")],
+    [case("counts_elements", engine="zero1"), case("refuses_complex"), case("counts_fused_adams_steps")],
     [case("reports_precision", engine=engine) for engine in ("ddp", "zero1")],
     [case("refuses", engine="zero1", train={}, words="max_norm", max_norm=1.0)],
     [case("refuses", engine="zero1", train={"compile": True}, words="train.compile")],
@@ -126,7 +126,9 @@ ON_GPU = FP16 | cases(
     exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
     parity(ENGINES + OFFLOADED, ["sgd", "adamw"], pull=0.5, offset=True, tolerance=1e-4),
     [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ENGINES],
-    [case("reports_optimizer")],
+    resuming(ENGINES + OFFLOADED, ["adam"]),
+    checkpointing(["ddp", "zero1"], ["reentrant"], ["twice"]),
+    [case("trains_complex", "adamw", tolerance=1e-4), case("reports_optimizer")],
 )
 COMPILED = cases(
     parity(["ddp"], ["sgd"], train={"compile": True}, tolerance=1e-4), [case("attaches", wrapper="compiled")]

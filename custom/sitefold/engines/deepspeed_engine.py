@@ -127,7 +127,7 @@ class DeepSpeedEngine(DeepSpeedWeights):
         if self._stage > 0 or self.ranks.first:  # at stage 0 the other ranks hold the same
             state |= {key: to_weight(tensor) for key, tensor in self._moments().items()}
         if self._train.optimizer != "sgd":
-            state["step"] = torch.tensor(int(self._optimizer.state[self._shards[0]]["step"]))
+            state["step"] = torch.tensor(internals.adam_steps(self._optimizer, self._shards))
         if loss_scale := internals.loss_scale(self._engine):
             state["loss_scale"] = torch.tensor(loss_scale, dtype=torch.float32)
         return state

@@ -28,6 +28,11 @@ def inner_optimizer(engine: Any) -> torch.optim.Optimizer | None:
     return optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
 
 
+def adam_steps(optimizer: torch.optim.Optimizer, shards: list[Tensor]) -> int:
+    """FusedAdam counts steps only in the state of a group's last tensor. torch's Adam counts in every one."""
+    return int(optimizer.state[shards[-1]]["step"])
+
+
 def master_shards(engine: Any) -> list[Tensor]:
     """The tensors that the inner optimizer steps on this rank. Stage 3 lists them there only during a step."""
     if engine.zero_optimization_stage() == 3:
