@@ -294,8 +294,8 @@ def survives_overflow(ranks, engine):
     assert_same(site.engine.state(), lowered)
 
 
-def reports_precision(ranks, engine):
-    site = Site(ranks, engine, {"precision": "fp16"})
+def reports_precision(ranks, engine, precision="fp16"):
+    site = Site(ranks, engine, {"precision": precision})
     assert site.steps([0])["head.bias"].isfinite().all()
     return site.engine.precision
 

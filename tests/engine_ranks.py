@@ -64,7 +64,7 @@ def main(folder):
     if plan["device"] == "cuda":
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+        torch.backends.cudnn.deterministic = True
     store = (folder / "store").as_uri()
     dist.init_process_group(plan["backend"], store, timedelta(seconds=120), count, rank)
     if plan["force_fp16"]:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from engine_ranks import launch
 from sitefold.engines.factory import attach, create_engine
-from sitefold.engines.precision import autocasting, cpu_has_bf16
+from sitefold.engines.precision import autocasting, cpu_has_bf16, runnable_precision, with_16_bit_weights
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
 from sitefold.settings.schema import Settings
@@ -76,6 +76,7 @@ ONE_RANK = cases(
     [case("trains_complex", "adamw")],
     [case("counts_elements", engine="zero1"), case("refuses_complex"), case("counts_fused_adams_steps")],
     [case("reports_precision", engine=engine) for engine in ("ddp", "zero1")],
+    [case("reports_precision", engine=engine, precision="tf32") for engine in ("ddp", "zero1")],
     [case("refuses", engine="zero1", train={}, words="max_norm", max_norm=1.0)],
     [case("refuses", engine="zero1", train={"compile": True}, words="train.compile")],
     [case("refuses", engine="zero0+offload", train={}, words="zero_stage")],
@@ -126,6 +127,7 @@ ON_GPU = FP16 | cases(
     exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
     parity(ENGINES + OFFLOADED, ["sgd", "adamw"], pull=0.5, offset=True, tolerance=1e-4),
     [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ENGINES],
+    parity(["ddp", "zero1"], ["sgd"], train={"precision": "tf32"}, tolerance=0.02),
     resuming(ENGINES + OFFLOADED, ["adam"]),
     checkpointing(["ddp", "zero1"], ["reentrant"], ["twice"]),
     [case("trains_complex", "adamw", tolerance=1e-4), case("reports_optimizer")],
@@ -183,8 +185,27 @@ def test_zero_halves_the_optimizer_on_two_ranks(one_rank, two_ranks):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero1"])
-def test_a_cpu_runs_fp16_as_another_precision(one_rank, engine):
+def test_a_cpu_runs_fp16_and_tf32_as_another_precision(one_rank, engine):
     assert values(one_rank, f"reports_precision-{engine}") == ["bf16" if cpu_has_bf16() else "fp32"]
+    assert values(one_rank, f"reports_precision-{engine}-tf32") == ["fp32"]
+
+
+@pytest.mark.parametrize("prepare", [autocasting, with_16_bit_weights])
+def test_only_tf32_lets_a_gpu_round_to_tf32(monkeypatch, prepare):
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    for backend in backends:
+        monkeypatch.setattr(backend, "allow_tf32", backend.allow_tf32)
+    for precision in ("tf32", "fp32"):
+        prepare(nn.Identity(), precision, torch.device("cuda"))
+        assert [backend.allow_tf32 for backend in backends] == [precision == "tf32"] * 2
+        kernels = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
+        assert [kernel.fp32_precision == "tf32" for kernel in kernels] == [precision == "tf32"] * 3
+
+
+@pytest.mark.parametrize(("capability", "runs"), [((7, 5), "fp32"), ((8, 0), "tf32"), ((10, 0), "tf32")])
+def test_tf32_needs_ampere(monkeypatch, capability, runs):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert runnable_precision("tf32", torch.device("cuda")) == runs
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,13 @@ from torch.overrides import TorchFunctionMode
 
 from sitefold.settings.schema import Precision
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def runnable_precision(wanted: Precision, device: torch.device) -> Precision:
-    """`wanted`, except for fp16 on a CPU: that is bf16 where the CPU has instructions for it, or else fp32."""
+    """`wanted`, except that tf32 is fp32 before Ampere, and fp16 on a CPU is bf16 with its instructions, or fp32."""
+    if wanted == "tf32":
+        return "tf32" if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) else "fp32"
     if wanted != "fp16" or device.type != "cpu":
         return wanted
     return "bf16" if cpu_has_bf16() else "fp32"
@@ -26,8 +28,14 @@ def cpu_has_bf16() -> bool:
 
 
 def autocasting(model: Callable[..., Any], precision: Precision, device: torch.device) -> Callable[..., Any]:
-    """`model` under autocast. Its outputs are fp32, so that a loss is summed in full precision."""
-    if precision == "fp32":
+    """`model` under autocast. Its outputs are fp32, so that a loss is summed in full precision.
+
+    fp32 and tf32 are switches for the whole process, since the backward pass needs them too.
+    """
+    if DTYPES[precision] == torch.float32:
+        if device.type == "cuda":
+            # Not the newer `fp32_precision`: once that is set, reading these raises, and torch.compile reads them.
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision == "tf32"
         return model
 
     emulated = precision == "bf16" and device.type == "cpu" and not cpu_has_bf16()
@@ -41,12 +49,12 @@ def autocasting(model: Callable[..., Any], precision: Precision, device: torch.d
 
 def with_16_bit_weights(model: nn.Module, precision: Precision, device: torch.device) -> Callable[..., Any]:
     """As `autocasting`, for a model whose parameters will be rounded to `precision` while its buffers stay fp32."""
-    if precision == "fp32":
-        return model
+    forward = autocasting(model, precision, device)
+    if DTYPES[precision] == torch.float32:
+        return forward
     for module in model.modules():
         if getattr(module, "track_running_stats", False):
             module.forward = _under_fp32_norm(module.forward)
-    forward = autocasting(model, precision, device)
     return lambda *inputs: forward(*cast_floats(inputs, DTYPES[precision]))
 
 

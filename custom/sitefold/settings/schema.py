@@ -16,7 +16,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Betas = Annotated[list[Decay], Field(min_length=2, max_length=2)]
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
 
 def _one_of(*names: str, other: str) -> AfterValidator:
