@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from sitefold.engines import deepspeed_internals as internals
 from sitefold.engines.base import Forward, Loss
-from sitefold.engines.deepspeed_setup import initialize
+from sitefold.engines.deepspeed_setup import initialize, local_rank_of
 from sitefold.engines.deepspeed_weights import DeepSpeedWeights
 from sitefold.engines.lockstep import same_layers_on_all_ranks
 from sitefold.engines.nested_backward import NestedBackward
@@ -84,15 +84,19 @@ class DeepSpeedEngine(DeepSpeedWeights):
         for part in parts:
             lockstep = same_layers_on_all_ranks(self.model, self.ranks) if self._steps_to_watch else nullcontext()
             with lockstep, stand_ins:
-                loss = self._engine(part)
+                loss = self._run(part)
             with self._nested.one_gradient_each(loss) if self._nested else nullcontext():
                 self._engine.backward(loss * self.ranks.count, scale_wrt_gas=False)  # DeepSpeed averages
             self._engine.step()
         self._steps_to_watch = max(0, self._steps_to_watch - 1)
 
+    def _run(self, use: Callable[[Forward], Any]) -> Any:
+        with local_rank_of(self.ranks.device):  # stage 3 reads it again whenever it records the order of the layers
+            return self._engine(use)
+
     def evaluating(self) -> AbstractContextManager[Forward]:
         def call(*inputs: Any) -> Any:
-            return self._engine(lambda forward: forward(*inputs))
+            return self._run(lambda forward: forward(*inputs))
 
         return self._stand_ins.evaluation(call) if self._stand_ins else nullcontext(call)
 

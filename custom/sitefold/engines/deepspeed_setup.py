@@ -28,6 +28,7 @@ _LARGEST_BUCKET = 50_000_000
 
 def initialize(module: nn.Module, settings: Settings, precision: Precision, ranks: Ranks) -> Any:
     _choose_accelerator(ranks.device)
+    _check_gpu_can_run(precision, ranks.device)
     _quieten()
     internals.forbid_shared_memory_op()
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
@@ -44,7 +45,7 @@ def initialize(module: nn.Module, settings: Settings, precision: Precision, rank
         except Exception as error:  # DeepSpeed raises anything from AssertionError to pydantic's own
             raise InputError(f"DeepSpeed refuses {file.path}. Correct what it names: {error}") from None
     optimizer = _optimizer(trainable, settings, ranks, torch_adam=bool(file and file.torch_adam))
-    with _local_rank_of(ranks.device):
+    with local_rank_of(ranks.device):
         return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
 
 
@@ -118,8 +119,15 @@ def _choose_accelerator(device: torch.device) -> None:
     set_accelerator(CPU_Accelerator())
 
 
+def _check_gpu_can_run(precision: Precision, device: torch.device) -> None:
+    accelerator = get_accelerator()
+    supported = {"fp16": accelerator.is_fp16_supported, "bf16": accelerator.is_bf16_supported}.get(precision)
+    if device.type == "cuda" and supported and not supported():
+        raise InputError(f'DeepSpeed cannot run {precision} on this GPU. Set train.precision = "fp32" for this site.')
+
+
 @contextmanager
-def _local_rank_of(device: torch.device) -> Iterator[None]:
+def local_rank_of(device: torch.device) -> Iterator[None]:
     """DeepSpeed takes LOCAL_RANK for the GPU's index, which it is not when ranks share a GPU."""
     before = os.environ["LOCAL_RANK"]
     if device.type == "cuda":
