@@ -264,3 +264,19 @@ def trains_complex(ranks, train, tolerance=1e-5):
 def refuses_complex(ranks):
     with pytest.raises(InputError, match=r'filter is complex.*"ddp"'):
         create_engine(Fourier, settings_for("zero1", {}), ranks)
+
+
+class DerivedWeights(nn.Module):
+    """Layers that keep a list of their weights, or compute them from others."""
+
+    def __init__(self):
+        super().__init__()
+        self.recurrent, self.normed = nn.LSTM(8, 8), nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+        self.scales = nn.ParameterList([torch.ones(8), torch.ones(8)])
+
+    def forward(self, inputs, step, rank):
+        return self.normed(self.recurrent(inputs)[0]) * sum(self.scales)
+
+
+def trains_derived_weights(ranks, engine):
+    assert_trains_as_plain(ranks, engine, lambda: seeded(DerivedWeights), evaluated=True)

@@ -1,6 +1,7 @@
 """Both engines on real ranks, against a plain PyTorch loop. The checks are in engine_checks and engine_oddities."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -82,6 +83,7 @@ ONE_RANK = cases(
     [case("refuses", engine="zero0+offload", train={}, words="zero_stage")],
     [case("refuses_stand_ins", penalty=penalty) for penalty in ("data", "foreach", "keyword", "size")],
     [case("refuses_stand_ins", penalty="data", since=7), case("refuses_stand_ins_in_a_score")],
+    [case("trains_derived_weights", engine="zero3")],
     [case("trains_library_model", name=name) for name in ("torchvision:squeezenet1_1", "timm:test_vit")],
 )
 TWO_RANKS = cases(
@@ -191,10 +193,10 @@ def test_a_cpu_runs_fp16_and_tf32_as_another_precision(one_rank, engine):
 
 
 @pytest.mark.parametrize("prepare", [autocasting, with_16_bit_weights])
-def test_only_tf32_lets_a_gpu_round_to_tf32(monkeypatch, prepare):
+def test_only_tf32_lets_a_gpu_round_to_tf32(request, prepare):
     backends = (torch.backends.cuda.matmul, torch.backends.cudnn)
     for backend in backends:
-        monkeypatch.setattr(backend, "allow_tf32", backend.allow_tf32)
+        request.addfinalizer(partial(setattr, backend, "allow_tf32", backend.allow_tf32))
     for precision in ("tf32", "fp32"):
         prepare(nn.Identity(), precision, torch.device("cuda"))
         assert [backend.allow_tf32 for backend in backends] == [precision == "tf32"] * 2
