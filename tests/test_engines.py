@@ -1,14 +1,16 @@
-"""Both engines on real ranks, against a plain PyTorch loop. The checks themselves are in engine_checks.py."""
+"""Both engines on real ranks, against a plain PyTorch loop. The checks are in engine_checks and engine_oddities."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from engine_ranks import launch
 from sitefold.engines.factory import attach, create_engine
-from sitefold.engines.precision import autocasting, cpu_has_bf16
+from sitefold.engines.precision import autocasting, cpu_has_bf16, runnable_precision, with_16_bit_weights
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
 from sitefold.settings.schema import Settings
@@ -50,7 +52,18 @@ def resuming(engines, recipes, **arguments):
     return [case("resumes_and_resets", recipe, engine=engine, **arguments) for engine in engines for recipe in recipes]
 
 
+def checkpointing(engines, kinds, uses, **arguments):
+    return [
+        case("checkpoints", engine=engine, kind=kind, use=use, **arguments)
+        for engine in engines
+        for kind in kinds
+        for use in uses
+    ]
+
+
 FP16 = cases(
+    [case("trains_complex", "plain sgd", train={"precision": "fp16"}, tolerance=0.05)],
+    checkpointing(["ddp"], ["reentrant"], ["twice"], train={"precision": "fp16"}, tolerance=0.2),
     exactness(ENGINES, ["fp16"]),
     [case("survives_overflow", engine=engine) for engine in ENGINES],
     resuming(ENGINES, ["adamw"], train={"precision": "fp16"}),
@@ -61,11 +74,17 @@ ONE_RANK = cases(
     parity(["ddp"], RECIPES),
     parity(["ddp", "zero1", "zero3"], ["sgd"], pull=0.5, offset=True),
     resuming(["ddp"], ["sgd", "adam"]),
-    [case("counts_elements", engine="zero1")],
+    [case("trains_complex", "adamw")],
+    [case("counts_elements", engine="zero1"), case("refuses_complex"), case("counts_fused_adams_steps")],
     [case("reports_precision", engine=engine) for engine in ("ddp", "zero1")],
+    [case("reports_precision", engine=engine, precision="tf32") for engine in ("ddp", "zero1")],
     [case("refuses", engine="zero1", train={}, words="max_norm", max_norm=1.0)],
     [case("refuses", engine="zero1", train={"compile": True}, words="train.compile")],
     [case("refuses", engine="zero0+offload", train={}, words="zero_stage")],
+    [case("refuses_stand_ins", penalty=penalty) for penalty in ("data", "foreach", "keyword", "size")],
+    [case("refuses_stand_ins", penalty="data", since=7), case("refuses_stand_ins_in_a_score")],
+    [case("trains_derived_weights", engine="zero3")],
+    [case("trains_library_model", name=name) for name in ("torchvision:squeezenet1_1", "timm:test_vit")],
 )
 TWO_RANKS = cases(
     [case("attaches", wrapper="ddp"), case("imported", names=["deepspeed"])],
@@ -84,6 +103,18 @@ TWO_RANKS = cases(
     [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ("ddp", "zero3")],
     [case("counts_elements", engine=engine) for engine in ENGINES],
     [case("refuses_uneven_paths", engine=engine) for engine in ("zero2", "zero3")],
+    checkpointing(["ddp"], ["reentrant", "not reentrant", "own"], ["last", "also outside", "late", "one rank"]),
+    checkpointing(["zero0", "zero1"], ["reentrant"], ["twice"]),
+    checkpointing(["zero2", "zero3"], ["reentrant"], ["last"]),
+    checkpointing(["zero2", "zero3"], ["not reentrant"], ["twice"]),
+    [case("refuses_two_gradients", engine="zero2", use="late"), case("overlaps")],
+    [case("refuses_two_gradients", engine=engine, use="also outside", overlap=True) for engine in ("zero1", "zero3")],
+    [
+        case("refuses_stand_ins", penalty="parameters"),
+        case("trains_with_penalty", engine="zero2", penalty="parameters"),
+    ],
+    [case("trains_with_penalty", engine="zero3", penalty=penalty) for penalty in ("attribute", "facts")],
+    [case("trains_complex", recipe) for recipe in RECIPES],
     [case("runs_a_file"), case("refuses", engine="ddp", train={}, words="max_norm", max_norm=1.0)],
 )
 THREE_RANKS = cases(
@@ -98,7 +129,10 @@ ON_GPU = FP16 | cases(
     exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
     parity(ENGINES + OFFLOADED, ["sgd", "adamw"], pull=0.5, offset=True, tolerance=1e-4),
     [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ENGINES],
-    [case("reports_optimizer")],
+    parity(["ddp", "zero1"], ["sgd"], train={"precision": "tf32"}, tolerance=0.02),
+    resuming(ENGINES + OFFLOADED, ["adam"]),
+    checkpointing(["ddp", "zero1"], ["reentrant"], ["twice"]),
+    [case("trains_complex", "adamw", tolerance=1e-4), case("reports_optimizer")],
 )
 COMPILED = cases(
     parity(["ddp"], ["sgd"], train={"compile": True}, tolerance=1e-4), [case("attaches", wrapper="compiled")]
@@ -140,6 +174,10 @@ def test_slow_imports_wait_until_they_are_needed(one_rank, two_ranks):
     assert values(two_ranks, "imported-names") == [[], []]
 
 
+def test_ddp_sends_gradients_while_the_backward_pass_goes_on(two_ranks):
+    assert values(two_ranks, "overlaps") == [["sent", "backward", "sent"]] * 2
+
+
 def test_zero_halves_the_optimizer_on_two_ranks(one_rank, two_ranks):
     whole = dict.fromkeys(["master", "momentum", "variance"], 32 * 33)
     half = dict.fromkeys(whole, 16 * 33)
@@ -149,8 +187,27 @@ def test_zero_halves_the_optimizer_on_two_ranks(one_rank, two_ranks):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero1"])
-def test_a_cpu_runs_fp16_as_another_precision(one_rank, engine):
+def test_a_cpu_runs_fp16_and_tf32_as_another_precision(one_rank, engine):
     assert values(one_rank, f"reports_precision-{engine}") == ["bf16" if cpu_has_bf16() else "fp32"]
+    assert values(one_rank, f"reports_precision-{engine}-tf32") == ["fp32"]
+
+
+@pytest.mark.parametrize("prepare", [autocasting, with_16_bit_weights])
+def test_only_tf32_lets_a_gpu_round_to_tf32(request, prepare):
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    for backend in backends:
+        request.addfinalizer(partial(setattr, backend, "allow_tf32", backend.allow_tf32))
+    for precision in ("tf32", "fp32"):
+        prepare(nn.Identity(), precision, torch.device("cuda"))
+        assert [backend.allow_tf32 for backend in backends] == [precision == "tf32"] * 2
+        kernels = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)
+        assert [kernel.fp32_precision == "tf32" for kernel in kernels] == [precision == "tf32"] * 3
+
+
+@pytest.mark.parametrize(("capability", "runs"), [((7, 5), "fp32"), ((8, 0), "tf32"), ((10, 0), "tf32")])
+def test_tf32_needs_ampere(monkeypatch, capability, runs):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert runnable_precision("tf32", torch.device("cuda")) == runs
 
 
 @pytest.mark.parametrize(
@@ -245,3 +302,12 @@ def test_bf16_convolutions_give_torchs_own_values_on_any_cpu():
     found = autocasting(convolution, "bf16", torch.device("cpu"))(images)
     assert torch.equal(found, found.bfloat16().float())
     torch.testing.assert_close(found, expected, rtol=2**-7, atol=2**-9)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_convolutions_train_on_a_cpu_without_bf16(monkeypatch, reentrant):
+    monkeypatch.setattr("sitefold.engines.precision.cpu_has_bf16", lambda: False)
+    convolution, images = nn.Conv2d(3, 4, 3), torch.randn(2, 3, 8, 8, requires_grad=True)
+    forward = autocasting(lambda x: checkpoint(convolution, x, use_reentrant=reentrant), "bf16", torch.device("cpu"))
+    forward(images).mean().backward()
+    torch.testing.assert_close(convolution.bias.grad, torch.full((4,), 0.25), rtol=0, atol=0.01)

@@ -1,6 +1,6 @@
 """The DDP engine: DistributedDataParallel over several ranks, and the bare model on one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sitefold.engines.base import Forward, Loss
+from sitefold.engines.nested_backward import NestedBackward
 from sitefold.engines.optimizers import Correction, FusedOptimizer
 from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.engines.weights import PlainWeights, saved, take_first_ranks
@@ -27,7 +28,7 @@ class DdpEngine(PlainWeights):
         if settings.model.name in BUILT_IN_MODELS or settings.model.name.startswith(("torchvision:", "timm:")):
             _make_convolutions_channels_last(model)
         self._trainable = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
-        self._optimizer = FusedOptimizer(list(self._trainable.values()), train)
+        self._optimizer = FusedOptimizer([_real(parameter) for parameter in self._trainable.values()], train)
         self._scaler = self._new_scaler()
         self._correction: Correction | None = None
 
@@ -39,6 +40,7 @@ class DdpEngine(PlainWeights):
         self._forward = autocasting(compiled, precision, ranks.device)
         self._eager_forward = autocasting(model, precision, ranks.device)
         self._ddp = _distribute(model, self._forward) if ranks.count > 1 else None
+        self._nested = NestedBackward(self._trainable)
 
     def step(self, parts: Sequence[Loss], lr: float) -> None:
         if self._cuda_graphs:
@@ -47,7 +49,8 @@ class DdpEngine(PlainWeights):
             self._backward(part, last=index == len(parts) - 1)
         optimizer: Any = self._optimizer
         parameters = self._optimizer.parameters
-        gradients = [_gradient(parameter) for parameter in parameters]
+        # Anew at each step, since a view would not follow a model that assigns to `.data`.
+        parameters[:], gradients = _real_with_gradients(self._trainable.values())
         if self._scaler and (self._train.clip or self._correction):
             self._scaler.unscale_(optimizer)
         if self._train.clip:
@@ -60,19 +63,35 @@ class DdpEngine(PlainWeights):
             self._scaler.update()
         else:
             optimizer.step(gradients, lr)
-        for parameter in parameters:
+        for parameter in (*parameters, *self._trainable.values()):
             parameter.grad = None
 
     def _backward(self, part: Loss, last: bool) -> None:
-        with self._ddp.no_sync() if self._ddp and not last else nullcontext():
-            loss = self._ddp(part) * self.ranks.count if self._ddp else part(self._forward)  # DDP averages
-            (self._scaler.scale(loss) if self._scaler else loss).backward()
+        if not self._ddp:
+            self._scaled(part(self._forward)).backward()
+            return
+
+        def loss_left_to_ddp(forward: Forward) -> Tensor:
+            loss = self._scaled(part(forward) * self.ranks.count)  # DDP averages
+            if not last or not (suspects := self._nested.suspects(loss)):
+                return loss
+            # DDP sends a gradient as soon as it gets one, and listens only once this call returns. It then finds
+            # them whole. The collectives are the same either way, so each rank chooses for itself.
+            with self._nested.watching(suspects):
+                loss.backward()
+            return loss.detach()
+
+        with nullcontext() if last else self._ddp.no_sync():
+            self._ddp(loss_left_to_ddp).backward()
+
+    def _scaled(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss) if self._scaler else loss
 
     def evaluating(self) -> AbstractContextManager[Forward]:
         return nullcontext(self._eager_forward)
 
     def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None) -> None:
-        trainable = self._trainable.items()
+        trainable = [(key, _real(parameter)) for key, parameter in self._trainable.items()]
         anchors = [parameter.detach().clone() for _, parameter in trainable] if pull else []
         offsets = [torch.empty_like(parameter).copy_(offset[key]) for key, parameter in trainable] if offset else []
         self._correction = Correction(pull, anchors, offsets) if anchors or offsets else None
@@ -118,11 +137,23 @@ class DdpEngine(PlainWeights):
         return torch.amp.GradScaler(self.ranks.device.type) if self.precision == "fp16" else None
 
 
-def _gradient(parameter: Tensor) -> Tensor:
-    """Zeros for a parameter that the batch did not use, as under ZeRO."""
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad
+def _real(parameter: Tensor) -> Tensor:
+    """A complex parameter is stepped as its real pairs, as torch.optim does. The fused kernels take no other form."""
+    return torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter
+
+
+def _real_with_gradients(parameters: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """A parameter that the batch did not use gets zeros, as under ZeRO."""
+    reals, gradients = [], []
+    for parameter in parameters:
+        real, gradient = _real(parameter), parameter.grad
+        if gradient is None:
+            real.grad = gradient = torch.zeros_like(real)
+        elif real is not parameter:
+            real.grad = gradient = torch.view_as_real(gradient.resolve_conj())
+        reals.append(real)
+        gradients.append(gradient)
+    return reals, gradients
 
 
 def _make_convolutions_channels_last(model: nn.Module) -> None:
@@ -165,6 +196,6 @@ def _distribute(model: nn.Module, forward: Forward) -> DistributedDataParallel:
     ddp = DistributedDataParallel(objective, init_sync=False, gradient_as_bucket_view=True)  # `load` syncs
     # DDP lays its buckets out anew after its first backward pass, which changes the order in which three or more
     # ranks' gradients are added. With that pass spent here, a relaunched trainer gives a long-lived one's bits.
-    ddp(lambda _: sum(parameter.sum() for parameter in objective.trainable)).backward()
+    ddp(lambda _: sum(parameter.sum().real for parameter in objective.trainable)).backward()
     model.zero_grad()
     return ddp

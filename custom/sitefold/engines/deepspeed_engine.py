@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from sitefold.engines import deepspeed_internals as internals
 from sitefold.engines.base import Forward, Loss
-from sitefold.engines.deepspeed_setup import initialize
+from sitefold.engines.deepspeed_setup import initialize, local_rank_of
 from sitefold.engines.deepspeed_weights import DeepSpeedWeights
 from sitefold.engines.lockstep import same_layers_on_all_ranks
+from sitefold.engines.nested_backward import NestedBackward
 from sitefold.engines.optimizers import Correction, moment_names
 from sitefold.engines.precision import runnable_precision, with_16_bit_weights
+from sitefold.engines.stand_ins import StandInWatch
 from sitefold.engines.weights import saved, take_first_ranks
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
@@ -42,6 +44,7 @@ class DeepSpeedEngine(DeepSpeedWeights):
             raise InputError('train.compile works only with train.engine = "ddp". Turn it off for this site.')
         precision = runnable_precision(settings.train.precision, ranks.device)
         model = build()
+        _refuse_complex(model, settings.deepspeed.zero_stage)
         caller = _Caller(model, with_16_bit_weights(model, precision, ranks.device))
         super().__init__(model, ranks, initialize(caller, settings, precision, ranks))
         self.precision: str = precision
@@ -52,6 +55,8 @@ class DeepSpeedEngine(DeepSpeedWeights):
         self._shards = internals.master_shards(self._engine)
         self._correction_hook: Any = None
         self._steps_to_watch = _STEPS_TO_WATCH if self._stage > 1 and ranks.count > 1 else 0
+        self._nested = NestedBackward(self._trainable) if internals.reduces_during_backward(self._engine) else None
+        self._stand_ins = StandInWatch(model, self._engine) if self._stage == 3 else None
         self._create_optimizer_state()
 
     def _create_optimizer_state(self) -> None:
@@ -75,15 +80,25 @@ class DeepSpeedEngine(DeepSpeedWeights):
             # Stage 1 reduces only the gradients that a rank has, and ranks may have used different parameters.
             for parameter in self._trainable.values():
                 parameter.grad = torch.zeros_like(parameter)
+        stand_ins = self._stand_ins.step() if self._stand_ins else nullcontext()
         for part in parts:
-            with same_layers_on_all_ranks(self.model, self.ranks) if self._steps_to_watch else nullcontext():
-                loss = self._engine(part)
-            self._engine.backward(loss * self.ranks.count, scale_wrt_gas=False)  # DeepSpeed averages
+            lockstep = same_layers_on_all_ranks(self.model, self.ranks) if self._steps_to_watch else nullcontext()
+            with lockstep, stand_ins:
+                loss = self._run(part)
+            with self._nested.one_gradient_each(loss) if self._nested else nullcontext():
+                self._engine.backward(loss * self.ranks.count, scale_wrt_gas=False)  # DeepSpeed averages
             self._engine.step()
         self._steps_to_watch = max(0, self._steps_to_watch - 1)
 
+    def _run(self, use: Callable[[Forward], Any]) -> Any:
+        with local_rank_of(self.ranks.device):  # stage 3 reads it again whenever it records the order of the layers
+            return self._engine(use)
+
     def evaluating(self) -> AbstractContextManager[Forward]:
-        return nullcontext(lambda *inputs: self._engine(lambda forward: forward(*inputs)))
+        def call(*inputs: Any) -> Any:
+            return self._run(lambda forward: forward(*inputs))
+
+        return self._stand_ins.evaluation(call) if self._stand_ins else nullcontext(call)
 
     @torch.no_grad()
     def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None) -> None:
@@ -116,7 +131,7 @@ class DeepSpeedEngine(DeepSpeedWeights):
         if self._stage > 0 or self.ranks.first:  # at stage 0 the other ranks hold the same
             state |= {key: to_weight(tensor) for key, tensor in self._moments().items()}
         if self._train.optimizer != "sgd":
-            state["step"] = torch.tensor(int(self._optimizer.state[self._shards[0]]["step"]))
+            state["step"] = torch.tensor(internals.adam_steps(self._optimizer, self._shards))
         if loss_scale := internals.loss_scale(self._engine):
             state["loss_scale"] = torch.tensor(loss_scale, dtype=torch.float32)
         return state
@@ -149,3 +164,12 @@ class DeepSpeedEngine(DeepSpeedWeights):
             for role, name in moment_names(self._train).items()
             for index, shard in enumerate(self._shards)
         }
+
+
+def _refuse_complex(model: nn.Module, stage: int) -> None:
+    for key, parameter in model.named_parameters():
+        if parameter.is_complex() and (parameter.requires_grad or stage == 3):
+            raise InputError(
+                f"The model's {key} is complex, and DeepSpeed's master weights and shards are real. Set train.engine = "
+                '"ddp", or store it as real pairs of shape (..., 2) and call torch.view_as_complex in forward.'
+            )

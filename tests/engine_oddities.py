@@ -1,0 +1,282 @@
+"""Checks for engine_ranks.py on models that an engine could train wrongly without a word."""
+
+import copy
+import tempfile
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils.checkpoint import checkpoint
+
+from engine_checks import assert_same, settings_for
+from sitefold.engines.factory import create_engine
+from sitefold.errors import InputError
+
+
+def rows(step, rank, part):
+    return torch.randn(3, 8, generator=torch.Generator().manual_seed(100 * step + 10 * rank + part))
+
+
+def part_of(ranks, step, rank, part, device="cpu"):
+    return lambda forward: (forward(rows(step, rank, part).to(device), step, rank) - 1).square().mean() / ranks.count
+
+
+def seeded(kind, *arguments):
+    torch.manual_seed(0)
+    return kind(*arguments)
+
+
+def plain_backward(ranks, model, step, parts):
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for rank in range(ranks.count):
+        for part in range(parts):
+            part_of(ranks, step, rank, part)(model).backward()
+
+
+def plain_weights(ranks, model, steps, parts):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    for step in range(steps):
+        plain_backward(ranks, model, step, parts)
+        optimizer.step()
+    return model.state_dict()
+
+
+def evaluate(ranks, engine):
+    engine.model.eval()
+    with torch.no_grad(), engine.evaluating() as forward:
+        for part in range(2):
+            part_of(ranks, 0, 0, part, ranks.device)(forward)
+    engine.model.train()
+
+
+def assert_trains_as_plain(ranks, engine, build, parts=1, steps=6, evaluated=False, train=None, tolerance=1e-5):
+    trainer = create_engine(build, settings_for(engine, {"accumulation": parts} | (train or {})), ranks)
+    trainer.load(build().state_dict())
+    for step in range(steps):
+        if evaluated and step % 4 == 0:
+            evaluate(ranks, trainer)
+        trainer.step([part_of(ranks, step, ranks.rank, part, ranks.device) for part in range(parts)], 0.05)
+    expected = plain_weights(ranks, build(), steps, parts)
+    assert_same(trainer.read(list(expected)), expected, tolerance)
+
+
+class Recompute(torch.autograd.Function):
+    """Reentrant checkpointing under another name, as reversible networks write it."""
+
+    @staticmethod
+    def forward(context, block, inputs):
+        context.block, context.inputs = block, inputs.detach()
+        return block(inputs)
+
+    @staticmethod
+    def backward(context, gradient):
+        with torch.enable_grad():
+            context.block(inputs := context.inputs.requires_grad_()).backward(gradient)
+        return None, inputs.grad
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, kind, use):
+        super().__init__()
+        self.kind, self.use = kind, use
+        self.stem, self.head, self.never = nn.Linear(8, 8), nn.Linear(8, 2), nn.Linear(2, 2)
+        self.block = nn.Sequential(nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 2, 3, padding=1), nn.Flatten(), nn.Tanh())
+
+    def saving(self, block, inputs):
+        if self.kind == "own":
+            return Recompute.apply(block, inputs)
+        return checkpoint(block, inputs, use_reentrant=self.kind == "reentrant")
+
+    def forward(self, inputs, step, rank):
+        features = self.stem(inputs)
+        if (self.use == "late" and step < 4) or (self.use == "one rank" and rank):
+            return self.head(self.block(features))
+        features = self.saving(self.block, features)
+        if self.use in ("twice", "late"):
+            features = self.saving(self.block, features)
+        if self.use == "also outside":
+            features = self.block(features)
+        return self.saving(self.head, features) if self.use == "last" else self.head(features)
+
+
+def checkpoints(ranks, engine, kind, use, parts=2, **options):
+    assert_trains_as_plain(ranks, engine, lambda: seeded(Checkpointed, kind, use), parts, **options)
+
+
+def refuses_two_gradients(ranks, engine, use, overlap=False):
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        print('{"zero_optimization": {"overlap_comm": true}}', file=file, flush=True)
+        settings = settings_for(engine, {}, file.name if overlap else None)
+        trainer = create_engine(lambda: seeded(Checkpointed, "reentrant", use), settings, ranks)
+    with pytest.raises(InputError, match=r"block\.1\.\w+ under reentrant .*use_reentrant=False"):
+        for step in range(6):
+            trainer.step([part_of(ranks, step, ranks.rank, 0, ranks.device)], 0.05)
+
+
+def overlaps(ranks):
+    """DDP sends the head's gradients before the stem has any, also past a harmless function of the user's own."""
+    events = []
+
+    class Noted(torch.autograd.Function):
+        @staticmethod
+        def forward(context, inputs):
+            return inputs.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            events.append("backward")
+            return gradient
+
+    def send(_, bucket):
+        events.append("sent")
+        return allreduce_hook(None, bucket)
+
+    model = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600))  # the first bucket closes at 1 MB
+    model[0].register_forward_hook(lambda _, inputs, outputs: Noted.apply(outputs))
+    trainer = create_engine(lambda: model, settings_for("ddp", {}), ranks)
+    trainer._ddp.register_comm_hook(None, send)
+    for _ in range(2):
+        events.clear()
+        trainer.step([lambda forward: forward(rows(0, 0, 0)).sum()], 0.0)
+    return events
+
+
+PENALTIES = {
+    "parameters": lambda model: sum(parameter.square().sum() for parameter in model.parameters()),
+    "data": lambda model: sum(parameter.data.abs().sum() for parameter in model.parameters()),
+    "foreach": lambda model: sum(torch._foreach_norm(list(model.parameters()))),
+    "keyword": lambda model: torch.linalg.vector_norm(x=model.listed[0].detach()),
+    "size": lambda model: sum(parameter.numel() for parameter in model.parameters()),
+    "attribute": lambda model: model.stem.weight.norm() + model.never.weight.square().sum(),
+    "facts": lambda model: (
+        torch.ones(1).to(next(model.parameters())).to(next(model.parameters()).device).sum()
+        + next(model.parameters()).data.new(2).zero_().type_as(model.listed[0]).sum()
+    ),
+}
+
+
+class Penalised(nn.Module):
+    def __init__(self, penalty, since=0):
+        super().__init__()
+        self.penalty, self.since = PENALTIES[penalty], since
+        self.stem, self.head, self.never = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(400, 300)  # too big to persist
+        self.attention = nn.MultiheadAttention(8, 2)
+        self.head.weight = self.stem.weight
+        self.listed = [self.never.weight]
+
+    def forward(self, inputs, step, rank):
+        penalty = 0.01 * self.penalty(self) if self.training and step >= self.since else 0
+        features = self.stem(inputs)
+        return self.head(self.attention(features, features, features)[0]) + penalty
+
+
+def trains_with_penalty(ranks, engine, penalty):
+    assert_trains_as_plain(ranks, engine, lambda: seeded(Penalised, penalty), evaluated=True)
+
+
+def refuses_stand_ins(ranks, penalty, since=0):
+    trainer = create_engine(lambda: seeded(Penalised, penalty, since), settings_for("zero3", {}), ranks)
+    evaluate(ranks, trainer)
+    for step in range(since):
+        trainer.step([part_of(ranks, step, ranks.rank, 0, ranks.device)], 0.05)
+    key = "never" if since or penalty == "keyword" else "stem"
+    with pytest.raises(InputError, match=rf"uses {key}\.weight .*zero_stage = 2"):
+        trainer.step([part_of(ranks, since, ranks.rank, 0, ranks.device)], 0.05)
+
+
+def refuses_stand_ins_in_a_score(ranks):
+    trainer = create_engine(lambda: seeded(Penalised, "facts"), settings_for("zero3", {}), ranks)
+    with pytest.raises(InputError, match=r"uses never\.weight"), torch.no_grad(), trainer.evaluating() as forward:
+        part_of(ranks, 0, 0, 0, ranks.device)(forward) + trainer.model.never.weight.norm()
+    assert trainer.read(["never.weight"])  # the watch has ended
+
+
+def trains_library_model(ranks, name, precision="fp32"):
+    library, _, name = name.partition(":")
+    build = timm_model if library == "timm" else torchvision_model
+    trainer = create_engine(lambda: seeded(build, name), settings_for("zero3", {"precision": precision}), ranks)
+    images = torch.randn(2, 3, 32, 32, device=ranks.device)
+    for _ in range(2):
+        with torch.no_grad(), trainer.evaluating() as forward:
+            trainer.model.eval()
+            forward(images)
+        trainer.model.train()
+        trainer.step([lambda forward: forward(images).square().mean()], 0.01)
+
+
+def timm_model(name):
+    import timm
+
+    return timm.create_model(name, num_classes=2, **({"img_size": 32} if "vit" in name else {}))
+
+
+def torchvision_model(name):
+    import torchvision
+
+    return torchvision.models.get_model(name, num_classes=2)
+
+
+class Fourier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.filter, self.mirrored, self.never = (nn.Parameter(torch.randn(5, dtype=torch.cfloat)) for _ in range(3))
+        self.head = nn.Linear(8, 2)
+
+    def forward(self, inputs, step, rank):
+        return self.head(torch.fft.irfft(torch.fft.rfft(inputs) * self.filter * self.mirrored.conj()))
+
+
+def real_pairs(tensor):
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def trains_complex(ranks, train, tolerance=1e-5):
+    """With both corrections, and a new engine that takes over the optimizer's state halfway."""
+    plain, model = seeded(Fourier), seeded(Fourier)
+    offsets = {key: 0.05 * torch.randn_like(parameter) for key, parameter in plain.named_parameters()}
+    settings = settings_for("ddp", train)
+    train, state = settings.train, None
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[train.optimizer]
+    options = {"momentum": train.momentum} if train.optimizer == "sgd" else {"betas": train.betas, "eps": train.eps}
+    optimizer = kind(plain.parameters(), lr=0.02, weight_decay=train.weight_decay, **options)
+    for steps in (range(5), range(5, 10)):
+        model, anchors = copy.deepcopy(model), copy.deepcopy(plain.state_dict())
+        trainer = create_engine(lambda model=model: model, settings, ranks)
+        if state is not None:
+            trainer.load_state(state, buffers=True)
+        trainer.correct_gradients(0.5, {key: real_pairs(offset) for key, offset in offsets.items()})
+        for step in steps:
+            parts = range(train.accumulation)
+            trainer.step([part_of(ranks, step, ranks.rank, part, ranks.device) for part in parts], 0.02)
+            plain_backward(ranks, plain, step, len(parts))
+            if train.clip:
+                nn.utils.clip_grad_norm_(plain.parameters(), train.clip)
+            for key, parameter in plain.named_parameters():
+                parameter.grad += 0.5 * (parameter.detach() - anchors[key]) + offsets[key]
+            optimizer.step()
+        state = trainer.state()
+        assert not any(tensor.is_complex() for tensor in state.values())
+    assert_same({key: value.cpu() for key, value in model.state_dict().items()}, plain.state_dict(), tolerance)
+
+
+def refuses_complex(ranks):
+    with pytest.raises(InputError, match=r'filter is complex.*"ddp"'):
+        create_engine(Fourier, settings_for("zero1", {}), ranks)
+
+
+class DerivedWeights(nn.Module):
+    """Layers that keep a list of their weights, or compute them from others."""
+
+    def __init__(self):
+        super().__init__()
+        self.recurrent, self.normed = nn.LSTM(8, 8), nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+        self.scales = nn.ParameterList([torch.ones(8), torch.ones(8)])
+
+    def forward(self, inputs, step, rank):
+        return self.normed(self.recurrent(inputs)[0]) * sum(self.scales)
+
+
+def trains_derived_weights(ranks, engine):
+    assert_trains_as_plain(ranks, engine, lambda: seeded(DerivedWeights), evaluated=True)
