@@ -9,8 +9,9 @@ from safetensors.torch import load, save
 
 from sitefold.errors import BadUpdate
 from sitefold.settings.schema import FederationSettings
-from sitefold.strategies.compression import decode, encode
-from sitefold.strategies.validate import check_tensors
+from sitefold.tensors import under_prefix
+from sitefold.updates.chain import UP, Chain
+from sitefold.updates.validate import check_tensors
 
 INT8, TOPK = FederationSettings(compression="int8"), FederationSettings(compression="topk")
 each_codec = pytest.mark.parametrize("federation", [INT8, TOPK], ids=["int8", "topk"])
@@ -19,6 +20,15 @@ SEEDS = st.integers(0, 2**31)
 SHAPES = st.lists(st.sampled_from([(), (0,), (7,), (256,), (3, 100), (2**15,), (200, 201)]), max_size=4).map(
     lambda shapes: [*shapes, (5,)]
 )
+
+
+def encode(delta, parameters, federation):
+    wire, keep = Chain(UP, federation, parameters).encode(delta)
+    return wire, under_prefix("residual/", keep)
+
+
+def decode(wire, like, parameters, federation):
+    return Chain(UP, federation, parameters).decode(wire, like)
 
 
 def random_delta(shapes, seed=0, scale=1.0):

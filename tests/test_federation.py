@@ -16,7 +16,7 @@ from sitefold.metrics.score import Score
 from sitefold.models.building import build_model
 from sitefold.runs.tensor_files import save_tensors
 from sitefold.settings.job import open_job
-from sitefold.strategies.compression import decode
+from sitefold.updates.compression import Compression
 
 SMOOTH = """
 from torch import nn
@@ -117,7 +117,7 @@ def test_a_site_trains_on_from_what_compression_left_unsent(tmp_path, compressio
             drift = sum((weight - shared[key]).square().sum() for key, weight in model.named_parameters())
             (torch.nn.functional.cross_entropy(model(inputs), labels) + mu / 2 * drift).backward()
             optimizer.step()
-        sent = decode(wires[number], shared, list(shared), federation)
+        sent = Compression(federation, list(shared)).decode(wires[number], shared)
         shared = {key: shared[key] + sent[key] for key in shared}
     torch.testing.assert_close(weights(run), shared, rtol=0, atol=1e-6)
     kept = load_file(run / "sites/site-1/state/round-000003.safetensors")
@@ -207,7 +207,9 @@ def test_too_few_good_updates_fail_the_run_and_leave_the_checkpoint(tmp_path):
 
 
 def test_the_result_says_whose_test_data_the_final_score_covers(tmp_path):
-    run = federate(tmp_path, {"federation.min_sites": 1}, absent=lambda site, task: site == "site-1" and task.details)
+    run = federate(
+        tmp_path, {"federation.min_sites": 1}, absent=lambda site, task: site == "site-1" and task.kind == "evaluate"
+    )
     final, sites = result(run)["final"], result(run)["sites"]
     assert final["sites"] == ["site-2"]
     assert final["samples"] == sites["site-2"]["test_samples"]
@@ -254,13 +256,15 @@ def test_frozen_tensors_travel_once_and_are_in_the_saved_model(tmp_path):
 
 
 def test_sites_with_different_classes_agree_on_one_list(tmp_path):
-    north = write_images(tmp_path / "nörth site", {"Red": "red", "blue": "blue"})
-    south = write_images(tmp_path / "south", {"green": "green", "RED ": "red"})
+    north, south = tmp_path / "nörth site", tmp_path / "south"
+    for part, count in (("train", 8), ("test", 2)):
+        write_images(north / part, {"Red": "red", "blue": "blue"}, count)
+        write_images(south / part, {"green": "green", "RED ": "red"}, count)
     settings = {"data.name": "folder", "data.image_size": 8, "federation.rounds": 12, "federation.compare_alone": True}
     settings |= {"sites.site-1.data.path": str(north), "sites.site-2.data.path": str(south)}
     run = federate(tmp_path / "run", settings, "starter")
     assert [name.lower() for name in result(run)["classes"]] == ["blue", "green", "red"]
-    files = [north / "blue/patient-0.png", south / "green/patient-0.png", south / "RED /patient-0.png"]
+    files = [folder / "patient-0.png" for folder in (north / "test/blue", south / "test/green", south / "test/RED ")]
     assert [next(iter(p)).lower() for p in TrainedModel(run, False, {}).predict(files)] == ["blue", "green", "red"]
     accuracy = {model: [s["accuracy"] for s in row.values()] for model, row in result(run)["comparison"].items()}
     assert accuracy == {"global": [1, 1], "site-1": [1, 0.5], "site-2": [0.5, 1]}

@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save
 
 from data_support import read, whole
+from sitefold.algorithms import median
+from sitefold.algorithms.loading import load_algorithm
+from sitefold.algorithms.scaffold import SiteControl
 from sitefold.errors import BadUpdate, InputError
-from sitefold.settings.schema import Data, FederationSettings
-from sitefold.strategies import median
-from sitefold.strategies.factory import create_strategy
-from sitefold.strategies.scaffold import SiteControl
-from sitefold.strategies.validate import check_size, check_tensors
+from sitefold.settings.schema import Data, FederationSettings, Settings, Train
 from sitefold.tensors import Update
+from sitefold.updates.chain import UP, Chain
+from sitefold.updates.validate import CheckedUpdate, check_size, check_tensors
 
 SEEDS = st.integers(0, 2**31)
 SAMPLES = st.lists(st.integers(1, 100_000), min_size=1, max_size=6)
@@ -28,8 +29,16 @@ EVERY_STRATEGY = [
 ]
 
 
-def make(site_samples=None, **settings):
-    return create_strategy(FederationSettings(**settings), ["w"], {} if site_samples is None else site_samples)
+def make(**settings):
+    federation = FederationSettings(**settings)
+    strategy = load_algorithm(federation.strategy).server(["w"], federation)
+    strategy.chain = Chain(UP, federation, ["w"])
+    return strategy
+
+
+def site_control(server, own, momentum):
+    control = SiteControl(Settings(train=Train(momentum=momentum)))
+    return control, control.correction(server, own)[1]
 
 
 def random_weights(rng):
@@ -44,7 +53,8 @@ def random_updates(rng, samples):
 
 
 def play(strategy, weights, updates):
-    for update in updates:
+    checked = [CheckedUpdate(**vars(update), norms=check_tensors(update.delta, weights)) for update in updates]
+    for update in strategy.chain.review(checked, weights):
         strategy.add(update)
     return strategy.finish(weights)
 
@@ -137,7 +147,7 @@ def test_buffers_keep_their_type_and_their_infinities(settings):
         Update(site, 1, still | moved | {"counter": torch.tensor(2**25 + steps)}, {"w": torch.zeros(1)})
         for site, steps in (("a", 2), ("b", 3), ("c", 3))
     ]
-    after = play(make(dict.fromkeys("abc", 1), **settings), weights, updates)
+    after = play(make(**settings), weights, updates)
     assert {key: (t.dtype, t.shape) for key, t in after.items()} == {k: (t.dtype, t.shape) for k, t in weights.items()}
     assert after["counter"].item() == 2**60 + 2**25 + 3
     assert after["small"].tolist() == [255, 3]
@@ -147,10 +157,10 @@ def test_buffers_keep_their_type_and_their_infinities(settings):
 
 @pytest.mark.parametrize("settings", EVERY_STRATEGY, ids=str)
 def test_a_resumed_strategy_gives_the_same_bits_and_inputs_stay_untouched(settings):
-    rng, sites = np.random.default_rng(0), {"site-0": 3, "site-1": 7, "site-2": 5}
-    unbroken, weights = make(sites, **settings), random_weights(rng)
+    rng = np.random.default_rng(0)
+    unbroken, weights = make(**settings), random_weights(rng)
     for _ in range(4):
-        resumed = make(sites, **settings)
+        resumed = make(**settings)
         resumed.load_state_dict(load(save(unbroken.state_dict())))
         updates = random_updates(rng, [3, 7])
         before = save(weights), save(updates[0].delta)
@@ -176,11 +186,11 @@ def train_site(start, target, offset, lrs, momentum):
 @given(SEEDS, st.lists(st.floats(0.01, 0.2), min_size=1, max_size=8), st.sampled_from([0.0, 0.5, 0.9]))
 def test_a_sites_control_is_its_mean_gradient_weighted_by_each_steps_effect(seed, lrs, momentum):
     start, target, server, own = torch.tensor(np.random.default_rng(seed).normal(size=(4, 6)))
-    control = SiteControl({"w": server}, {"w": own})
-    delta, gradients = train_site(start, target, control.offset(), lrs, momentum)
+    control, offset = site_control({"w": server}, {"w": own}, momentum)
+    delta, gradients = train_site(start, target, offset, lrs, momentum)
     effects = [sum(lr * momentum**later for later, lr in enumerate(lrs[step:])) for step in range(len(lrs))]
-    new, change = control.finish(delta | {"buffer": torch.ones(1)}, lrs, momentum)
-    close(control.offset()["w"], server - own)
+    change, new = control.finish(delta, lrs)
+    close(offset["w"], server - own)
     close(new["w"], np.average(gradients, 0, effects))
     close(change["w"], new["w"] - own)
     assert list(new) == list(change) == ["w"]
@@ -188,21 +198,20 @@ def test_a_sites_control_is_its_mean_gradient_weighted_by_each_steps_effect(seed
 
 @pytest.mark.parametrize("lrs", [[], [0.0, 0.0]])
 def test_a_site_that_did_not_move_keeps_its_control(lrs):
-    new, change = SiteControl({"w": torch.ones(2)}, {"w": torch.full((2,), 3.0)}).finish(
-        {"w": torch.zeros(2)}, lrs, 0.9
-    )
+    control, _ = site_control({"w": torch.ones(2)}, {"w": torch.full((2,), 3.0)}, 0.9)
+    change, new = control.finish({"w": torch.zeros(2)}, lrs)
     assert (new["w"].tolist(), change["w"].tolist()) == ([3, 3], [0, 0])
 
 
 @given(SEEDS, st.lists(st.sets(st.sampled_from("abcd"), min_size=1), min_size=2, max_size=6))
 def test_scaffold_follows_the_paper_with_absent_and_late_sites(seed, rounds):
-    rng, samples, known = np.random.default_rng(seed), {"a": 10, "b": 30, "c": 5, "d": 80}, {"a": 10, "b": 30}
+    rng, samples, known = np.random.default_rng(seed), {"a": 10, "b": 30, "c": 5, "d": 80}, {}
     targets = {site: torch.tensor(rng.normal(size=3)).float() for site in samples}
-    strategy, weights, own = make(known, strategy="scaffold"), {"w": torch.zeros(3)}, {}
+    strategy, weights, own = make(strategy="scaffold"), {"w": torch.zeros(3)}, {}
     x, controls = np.zeros(3), {site: np.zeros(3) for site in samples}
     for present in map(sorted, rounds):
+        c = np.average([controls[site] for site in known], 0, list(known.values())) if known else np.zeros(3)
         known.update({site: samples[site] for site in present})
-        c = np.average([controls[site] for site in known], 0, list(known.values()))
         close(strategy.broadcast().get("w", np.zeros(3)), c)
         ends, updates = [], []
         for site in present:
@@ -212,9 +221,9 @@ def test_scaffold_follows_the_paper_with_absent_and_late_sites(seed, rounds):
             controls[site] = controls[site] - c + (x - y) / (4 * 0.1)
             ends.append(y)
 
-            control = SiteControl(strategy.broadcast(), own.get(site))
-            delta, _ = train_site(weights["w"], targets[site], control.offset(), [0.1] * 4, 0.0)
-            own[site], change = control.finish(delta, [0.1] * 4, 0.0)
+            control, offset = site_control(strategy.broadcast(), own.get(site, {}), 0.0)
+            delta, _ = train_site(weights["w"], targets[site], offset, [0.1] * 4, 0.0)
+            change, own[site] = control.finish(delta, [0.1] * 4)
             updates.append(Update(site, samples[site], delta, change))
         x = np.average(ends, 0, [samples[site] for site in present])
         weights = play(strategy, weights, updates)
@@ -251,7 +260,7 @@ def test_the_cap_lets_honest_statistics_move_and_keeps_variances_positive():
 @pytest.fixture
 def own_strategies(tmp_path, monkeypatch):
     (tmp_path / "own_strategies.py").write_text(
-        "from sitefold.strategies.base import Strategy\n"
+        "from sitefold.algorithms.base import Strategy\n"
         "class Unfinished(Strategy):\n"
         "    def add(self, update): self.last = update\n"
         "class Last(Unfinished):\n"

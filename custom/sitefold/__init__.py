@@ -10,10 +10,10 @@ from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.version import __version__
 
 if TYPE_CHECKING:
+    from sitefold.algorithms.base import Strategy
     from sitefold.launch.federated import run
     from sitefold.runs.result import Result, Scores, SiteResult
     from sitefold.site.script import Round, Session, data_path, share
-    from sitefold.strategies.base import Strategy
     from sitefold.tensors import Update
 
 __all__ = [
@@ -38,7 +38,7 @@ _HOMES = {
     "run": "launch.federated",
     **dict.fromkeys(("Result", "Scores", "SiteResult"), "runs.result"),
     **dict.fromkeys(("Round", "Session", "data_path", "share"), "site.script"),
-    "Strategy": "strategies.base",
+    "Strategy": "algorithms.base",
     "Update": "tensors",
 }
 

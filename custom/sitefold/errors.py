@@ -5,12 +5,14 @@ class SitefoldError(Exception):
     """An expected failure. The message names the cause and the cure."""
 
     exit_status = 1
+    kind = "crashed"  # all that the server learns of it, when it happens at a site
 
 
 class InputError(SitefoldError):
     """Bad settings, data or arguments."""
 
     exit_status = 2
+    kind = "input"
 
 
 class RunError(SitefoldError):
@@ -19,3 +21,15 @@ class RunError(SitefoldError):
 
 class BadUpdate(SitefoldError):
     """A site's update that must not reach the sum."""
+
+
+class StateError(RunError):
+    """A site cannot read or write its saved state."""
+
+    kind = "state"
+
+
+class NotShared(SitefoldError):
+    """A site's own file does not allow what it is asked for."""
+
+    kind = "private"

@@ -1,10 +1,10 @@
-"""All that travels between the server and a site beside the tensors. docs/privacy.md lists the same fields."""
+"""What all messages between the server and a site have. Each file in rounds/ adds its own; see docs/privacy.md."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from sitefold.metrics.score import Amount, Score
+from sitefold.metrics.score import Amount
 from sitefold.version import PROTOCOL, __version__
 
 ErrorKind = Literal["input", "crashed", "timeout", "version", "state", "private"]
@@ -25,23 +25,6 @@ class Labels(BaseModel):
     outputs: Amount
 
 
-class Instruction(BaseModel):
-    kind: Literal["hello", "weights", "train", "evaluate"]
-    protocol: int = PROTOCOL
-    version: str = __version__
-    run: Annotated[str, Field(pattern=r"^[\w-]+$")]
-    site_index: int
-    site_count: int
-    round: int = 0
-    labels: Labels | None = None  # None in a hello: tell me yours
-    timeout: float | None = None
-    origin: str = ""  # names the weights that this round starts from
-    last_joined: int = 0  # the round whose site state to go on from
-    keep_from: int = 0  # no checkpoint needs site state older than this round
-    alone: bool = False  # the weights are the site's own, not the federation's
-    details: bool = False  # add per-class counts, if the site shares them
-
-
 class Setup(BaseModel):
     """What ran. A value that the site's own file sets is left out unless the site shares it."""
 
@@ -56,20 +39,30 @@ class Reply(BaseModel):
     round: int
     error: ErrorKind | None = None
     version: str = __version__
-    samples: int = 0  # the update's weight
-    test_samples: Amount = 0
-    skipped_files: Amount = 0
-    steps: Amount = 0
-    finished: bool = False  # train.max_steps is reached
-    train_loss: float | None = None
-    received: Score = Score()
-    local: Score = Score()
     seconds: dict[str, Annotated[float, Field(allow_inf_nan=False)]] = {}
-    setup: Setup | None = None
-    labels: Labels | None = None
-    layout: dict[str, Any] | None = None
-    class_counts: list[Amount] | None = None
-    confusion: list[tuple[Amount, Amount, Amount]] | None = None  # true class, predicted class, count
+
+
+class Instruction(BaseModel):
+    """One phase of a round. A subclass names its `kind` and its type of reply, and says how a site answers."""
+
+    model_config = ConfigDict(extra="allow")  # a site's agent passes on the fields of kinds that it does not know
+    reply: ClassVar[type[Reply]] = Reply
+    flare_task: ClassVar[str]  # the name by which NVFlare's filters know it
+    starts_up: ClassVar[bool] = False  # it runs under federation.start_timeout
+
+    kind: str
+    protocol: int = PROTOCOL
+    version: str = __version__
+    run: Annotated[str, Field(pattern=r"^[\w-]+$")]
+    site_index: int
+    site_count: int
+    round: int = 0
+    labels: Labels | None = None  # None in a hello: tell me yours
+    timeout: float | None = None
+
+    def answer(self, site: Any, tensors: Any) -> Any:
+        """On every rank: reply, or return a `LocalRound` that will once it is trained."""
+        raise NotImplementedError
 
 
 class StepLog(BaseModel):

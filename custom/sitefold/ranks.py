@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -41,3 +42,16 @@ class Ranks:
         values: list[Any] = [None] * self.count
         dist.all_gather_object(values, value)
         return values
+
+    def share(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The first rank's CPU tensors, on every rank, a tensor at a time."""
+        if self.count == 1:
+            return tensors
+        via = torch.device("cpu") if "cpu:" in dist.get_backend_config() else self.device
+        shared = tensors if self.first else {}
+        for key, (shape, dtype) in self.broadcast({key: (t.shape, t.dtype) for key, t in shared.items()}).items():
+            shared[key] = tensors[key].contiguous() if self.first else torch.empty(shape, dtype=dtype)
+            raw = shared[key].reshape(-1).view(torch.uint8)
+            dist.broadcast(staged := raw.to(via), src=0)
+            raw.copy_(staged)
+        return shared

@@ -92,4 +92,12 @@ class Update:
     site: str
     samples: int
     delta: Mapping[str, Tensor]  # trained minus received weights, as `difference` gives it
-    extra: Mapping[str, Tensor] = field(default_factory=dict)  # SCAFFOLD's change in control variates
+    extra: Mapping[str, Tensor] = field(default_factory=dict)  # what the algorithm's site half sends along
+
+
+def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Weights:
+    return {prefix + key: tensor for key, tensor in tensors.items()}
+
+
+def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Weights:
+    return {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}

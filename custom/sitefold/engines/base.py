@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from sitefold.tensors import Weights
 
@@ -25,6 +25,9 @@ class WeightAccess(Protocol):
 
     def read(self, keys: Sequence[str]) -> Weights:
         """Copies of the fp32 masters, the same on every rank. Every rank first takes rank 0's buffers."""
+
+    def shapes(self) -> dict[str, Size]:
+        """Of each tensor as `read` gives it."""
 
     def reset_optimizer(self) -> None:
         """Make the next step equal a new optimizer's first."""

@@ -44,6 +44,9 @@ class PlainWeights:
             for key, tensor in self._find(keys).items()
         }
 
+    def shapes(self) -> dict[str, torch.Size]:
+        return {key: self._shape(tensor) for key, tensor in self.model.state_dict(keep_vars=True).items()}
+
     def reset_optimizer(self) -> None:
         if self._torch_optimizer is not None:
             reset_torch_optimizer(self._torch_optimizer)

@@ -65,14 +65,12 @@ class Agent:
 
                 register_tensor_transport()
                 params = {name: torch.from_numpy(piece) for name, piece in params.items()}
-            kind = flare.ParamsType.DIFF if task.kind == "train" else flare.ParamsType.FULL
+            kind = flare.ParamsType.DIFF if flare.get_task_name() == "train" else flare.ParamsType.FULL
             flare.send(flare.FLModel(params_type=kind, params=params, meta={FIELDS: reply, SHAPES: shapes}))
             del arrays, params
 
     def _answer(self, task: Instruction, arrays: Arrays, stream: Any) -> tuple[dict[str, Any], Arrays]:
         outcome: Any = self._start()
-        if not outcome and task.alone and not self._spec.share.own_model:
-            outcome = Failure("private", "The job compares sites' own models. Allow it with share.own_model = true.")
         if not outcome and self._supervisor:
             outcome = self._supervisor.perform(task, arrays, stream)
         if not isinstance(outcome, Failure):

@@ -83,7 +83,7 @@ class FederationController(ModelController):
         self._first_event = folder.end_of_events()
         # These import torch, which takes seconds. Here, the sites are starting meanwhile.
         from sitefold.flare.transport import Transport
-        from sitefold.server.comparison import all_exchanges
+        from sitefold.rounds.schedule import all_exchanges
         from sitefold.server.federation import Federation
         from sitefold.server.run import Run
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sitefold.errors import BadUpdate
-from sitefold.strategies.lazy import LazyTensors
+from sitefold.updates.lazy import LazyTensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,11 +82,17 @@ def serialised_size(slices: Mapping[str, Any], meta: Mapping[str, Any]) -> int:
     """The bytes of a message as NVFlare encodes it, without its routing headers and TLS."""
     import msgpack
     from nvflare.app_common.np.np_downloader import ArrayDownloadable
+    from safetensors import safe_open
 
     size = len(msgpack.packb(dict(meta), default=str))
     for name, piece in slices.items():
-        if not isinstance(piece, np.ndarray):
-            piece = (piece.materialize() if hasattr(piece, "materialize") else piece).numpy()
+        if hasattr(piece, "file_path"):  # spooled to disk: its header says enough
+            with safe_open(piece.file_path, "np") as file:
+                stored = file.get_slice(piece.key)
+                bits = int("".join(filter(str.isdigit, stored.get_dtype()))[:2] or 8)
+                piece = np.broadcast_to(np.zeros((), f"u{min(bits, 64) // 8}"), stored.get_shape())
+        elif not isinstance(piece, np.ndarray):
+            piece = piece.numpy()
         # The framing does not depend on the length, so an empty array measures it.
         size += piece.nbytes + len(ArrayDownloadable({name: np.empty(0, piece.dtype)}, 1).produce_item(0))
     return size

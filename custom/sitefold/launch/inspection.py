@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from sitefold.algorithms.loading import load_algorithm
 from sitefold.data.base import Request, Samples
 from sitefold.data.catalog import agree, known_survey
 from sitefold.data.source import Source, open_source
@@ -13,7 +14,6 @@ from sitefold.engines.precision import runnable_precision
 from sitefold.models.building import build_model
 from sitefold.settings.job import Job
 from sitefold.settings.schema import Settings
-from sitefold.strategies.factory import create_strategy
 from sitefold.tasks.catalog import task_for
 from sitefold.usercode import add_code_folder
 
@@ -46,7 +46,7 @@ def open_sources(sites: Mapping[str, Settings]) -> dict[str, Source]:
 
 def inspect_job(job: Job, sites: Mapping[str, Settings]) -> Findings:
     add_code_folder(job.code)
-    create_strategy(job.settings.federation, [], {})
+    load_algorithm(job.settings.federation.strategy).server([], job.settings.federation)
     sources = open_sources(sites)
     survey = known_survey(job.settings.data) or agree([source.survey() for source in sources.values()])
     model = build_model(job.settings.model, survey.outputs, job.settings.seed, initial=True).eval()

@@ -7,8 +7,8 @@ from pathlib import Path
 from sitefold.errors import InputError
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.progress import Progress
-from sitefold.runs.tensor_files import DamagedFile, load_tensors, save_tensors, under_prefix, with_prefix
-from sitefold.tensors import Weights
+from sitefold.runs.tensor_files import DamagedFile, load_tensors, save_tensors
+from sitefold.tensors import Weights, under_prefix, with_prefix
 
 KEPT = 2
 

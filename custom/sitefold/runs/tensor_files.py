@@ -66,11 +66,3 @@ def _checksum(tensors: Weights) -> int:
         if tensors[key].numel():
             checksum = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, checksum)
     return checksum
-
-
-def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Weights:
-    return {prefix + key: tensor for key, tensor in tensors.items()}
-
-
-def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Weights:
-    return {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}

@@ -37,6 +37,7 @@ class Run:
         self.findings: dict[str, Any] = {"confusion": None, "comparison": None}
         self._progress: Progress | None = None
         self._job_is_kept = False
+        self._told: set[str] = set()
         self._lock = folder.lock("server")
         self.id = admit(folder, job, request)
         self.journal = Journal(folder, listener)
@@ -85,7 +86,9 @@ class Run:
         self._job_is_kept = True
 
     def tell(self, text: str) -> None:
-        self.journal.emit("note", text=text)
+        if text not in self._told:
+            self._told.add(text)
+            self.journal.emit("note", text=text)
 
     def save(self, checkpoint: Checkpoint) -> None:
         checkpoint.progress.seconds = time.monotonic() - self._started

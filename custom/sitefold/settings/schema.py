@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from sitefold.settings.algorithms import ALGORITHMS
+
 BUILT_IN_MODELS = ("lenet", "mnist_cnn", "digits_cnn", "boolops", "resnet9")
 BUILT_IN_DATA = ("cifar10", "mnist", "digits", "boolops")
 BUILT_IN_LOSSES = ("cross_entropy", "nll", "mse", "l1", "own")
-BUILT_IN_STRATEGIES = ("fedavg", "fedprox", "fedopt", "scaffold", "median")
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -131,7 +132,7 @@ class DeepSpeed(Section):
 class FederationSettings(Section):
     sites: Count = 2
     rounds: Count = 5
-    strategy: Annotated[str, _one_of(*BUILT_IN_STRATEGIES, other="my_file:MyStrategy")] = "fedavg"
+    strategy: Annotated[str, _one_of(*ALGORITHMS, other="my_file:MyStrategy")] = "fedavg"
     mu: NonNegative = 0.01
     server_optimizer: Literal["momentum", "nesterov", "adam", "yogi"] = "momentum"
     server_lr: Positive | None = None  # None: the usual one for the server optimizer

@@ -3,13 +3,12 @@
 import select
 import socket
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from sitefold.messages import Instruction, Reply, StepLog
+from sitefold.messages import Reply, StepLog
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
@@ -18,19 +17,14 @@ from sitefold.site.channel import SOCKET_NAME, receive_message, send_message
 from sitefold.site.spec import SiteSpec
 from sitefold.tensors import Weights
 
-
-@dataclass(frozen=True)
-class Assignment:
-    task: Instruction
-    tensors: Weights
+Received = tuple[dict[str, Any] | None, Weights]  # an instruction's fields, or None when the run is over
 
 
 class Link(Protocol):
     def ready(self, seconds: float) -> bool:
         """Wait this long at most; True when `receive` would not wait."""
 
-    def receive(self) -> Assignment | None:
-        """None when the run is over."""
+    def receive(self) -> Received: ...
 
     def send(self, reply: Reply, tensors: Mapping[str, Tensor]) -> None: ...
 
@@ -46,13 +40,9 @@ class AgentLink:
     def ready(self, seconds: float) -> bool:
         return bool(select.select([self._socket], [], [], seconds)[0])
 
-    def receive(self) -> Assignment | None:
+    def receive(self) -> Received:
         fields, arrays = receive_message(self._socket)
-        if fields["task"] is None:
-            return None
-        return Assignment(
-            Instruction(**fields["task"]), {key: torch.from_numpy(array) for key, array in arrays.items()}
-        )
+        return fields["task"], {key: torch.from_numpy(array) for key, array in arrays.items()}
 
     def send(self, reply: Reply, tensors: Mapping[str, Tensor]) -> None:
         send_message(self._socket, {"reply": reply.model_dump()}, {key: t.numpy() for key, t in tensors.items()})
@@ -65,7 +55,7 @@ class LocalLink:
     """A federation of one, so that a local run is the same loop and writes the same folder."""
 
     def __init__(self, spec: SiteSpec, listener: Callable[[Event], None] | None = None) -> None:
-        from sitefold.server.comparison import all_exchanges
+        from sitefold.rounds.schedule import all_exchanges
         from sitefold.server.federation import Federation
         from sitefold.server.run import Run
 
@@ -78,13 +68,13 @@ class LocalLink:
     def ready(self, seconds: float) -> bool:
         return True
 
-    def receive(self) -> Assignment | None:
+    def receive(self) -> Received:
         exchange = next(self._exchanges, None)
         if exchange is None:
             self.run.close()
-            return None
+            return None, {}
         self._exchange = exchange
-        return Assignment(exchange.tasks[self._site], dict(exchange.tensors[self._site]))
+        return exchange.instructions[self._site].model_dump(), dict(exchange.tensors[self._site])
 
     def send(self, reply: Reply, tensors: Mapping[str, Tensor]) -> None:
         self._exchange.deliver(self._site, reply.model_dump(), tensors)

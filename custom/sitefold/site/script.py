@@ -14,18 +14,23 @@ from torch.utils.data import Dataset, Subset
 
 from sitefold.data.source import wrap_dataset
 from sitefold.data.splits import dirichlet_shares, iid_shares
+from sitefold.engines.base import WeightAccess
 from sitefold.engines.factory import attach
 from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate
-from sitefold.messages import Instruction, Reply
+from sitefold.messages import Instruction
 from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
+from sitefold.rounds.train import LocalRound
 from sitefold.seeds import derive_seed
-from sitefold.site.session import SiteSession
+from sitefold.settings.schema import Settings
+from sitefold.site.learner import Work
+from sitefold.site.loop import training_rounds
+from sitefold.site.site import Site
 from sitefold.site.spec import SiteSpec
 from sitefold.site.worker import Connection, agree_on_spec
 from sitefold.tasks.catalog import task_for
-from sitefold.tensors import Layout
+from sitefold.tensors import Weights
 
 T = TypeVar("T")
 
@@ -51,64 +56,68 @@ class Session:
         if ranks.device.type == "cuda":
             torch.cuda.set_device(ranks.device)  # collectives on objects use the current device
         spec = SiteSpec.from_environment()
-        self._alone = spec is None
-        if spec is None:
-            here = Path.cwd()
-            self._site = _ScriptSession(
-                SiteSpec(role="local", site="local", table={}, app=here, folder=here), ranks, None
-            )
-        else:
-            spec = agree_on_spec(spec, ranks)
-            self._site = _ScriptSession(spec, ranks, Connection.open(spec, ranks))
-        self._site.adopt(model, optimizer, test_data)
+        self._site: Site | None = None
+        self._round: LocalRound | None = None
+        spec = spec and agree_on_spec(spec, ranks)
+        self._learner = _ScriptModel(spec.settings if spec else Settings(), ranks, model, optimizer, test_data)
+        if spec:
+            self._site = Site(spec, ranks, Connection.open(spec, ranks), self._learner)
 
     def rounds(self) -> Iterator[Round]:
         """Yield each round with the global weights, plus what compression left unsent, on every rank. Then `send`."""
-        if self._alone:
+        if not (site := self._site):
             yield Round(1, 1)
             return
-        site = self._site
-        for task in site.training_tasks():
-            site.add_residual()
-            site.access.reset_optimizer()
+        for local in training_rounds(site):
+            self._round, instruction = local, local.instruction
             # Else a relaunched script would draw the same order and dropout in every round.
-            seed = derive_seed(site.settings.seed, "script", task.site_index, task.round) % 2**32
+            seed = derive_seed(site.settings.seed, "script", instruction.site_index, instruction.round) % 2**32
             for set_seed in (torch.manual_seed, random.seed, np.random.seed):
                 set_seed(seed)
-            yield Round(task.round, site.settings.federation.rounds)
+            yield Round(instruction.round, site.settings.federation.rounds)
 
     def send(self, samples: int) -> dict[str, Any]:
         """End the round. `samples`, the size of the whole site's training set, is the update's weight.
 
         Returns the trained model's score on `test_data`.
         """
-        site = self._site
-        if self._alone:
-            site.access.read(site.layout.buffers)
-            return site.evaluate(confusion=False).score.figures() or {}
-        return site.send_update(int(samples)).local.figures() or {}
+        if not self._site:
+            self._learner.access.read([])  # for every rank to take rank 0's buffers
+            return self._learner.evaluate(confusion=False).score.figures() or {}
+        if not self._round or self._round.sent:
+            raise InputError("session.send() belongs inside `for ... in session.rounds()`, once in each round.")
+        return self._round.send(Work(int(samples))).local.figures() or {}
 
 
-class _ScriptSession(SiteSession):
-    def adopt(self, model: nn.Module, optimizer: torch.optim.Optimizer | None, test_data: Dataset[Any] | None) -> None:
-        self.model, self.access = attach(model, optimizer, self.ranks)
-        self.layout = Layout.of(self.model)
-        state = self.model.state_dict(keep_vars=True)
-        # Under ZeRO-3 a parameter is an empty stand-in that carries its real shape.
-        self.shapes = {key: torch.Size(getattr(tensor, "ds_shape", tensor.shape)) for key, tensor in state.items()}
+class _ScriptModel:
+    """A `Learner`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        ranks: Ranks,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        test_data: Dataset[Any] | None,
+    ) -> None:
+        self.settings, self.ranks = settings, ranks
+        self.model, self.access = attach(model, optimizer, ranks)
         self._deepspeed = type(model).__module__.startswith("deepspeed")
         self._callable = model.module if isinstance(model, DistributedDataParallel) else model
         self._test = None if test_data is None else wrap_dataset(test_data)
 
-    def greet(self, task: Instruction) -> Reply:
-        return Reply(round=task.round)
+    def greet(self, instruction: Instruction) -> None:
+        return None
 
-    def prepare(self, task: Instruction) -> None:
-        pass
+    def prepare(self, instruction: Instruction) -> WeightAccess:
+        return self.access
 
-    def describe(self, task: Instruction) -> Reply:
-        setup = self.setup(engine="deepspeed" if self._deepspeed else "ddp", ranks=self.ranks.count)
-        return Reply(round=task.round, test_samples=len(self._test or ()), setup=setup)
+    def facts(self, details: bool) -> dict[str, Any]:
+        setup = {"engine": "deepspeed" if self._deepspeed else "ddp", "ranks": self.ranks.count}
+        return {"test_samples": len(self._test or ()), "setup": setup}
+
+    def correct_gradients(self, pull: float, offset: Weights) -> None:
+        assert not pull and not offset, "the settings' checks refuse such an algorithm for a script"
 
     def evaluate(self, confusion: bool) -> Evaluation:
         if self._test is None:
@@ -118,10 +127,8 @@ class _ScriptSession(SiteSession):
         def forward(*inputs: Tensor) -> Any:
             return self._callable(*(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs))
 
-        objective = task_for(self.settings.model, self._test)
-        return evaluate(
-            self.model, forward, objective, self._test, self.ranks, self.settings.train.batch_size, confusion
-        )
+        task = task_for(self.settings.model, self._test)
+        return evaluate(self.model, forward, task, self._test, self.ranks, self.settings.train.batch_size, confusion)
 
 
 def share(train: Dataset[T], test: Dataset[T]) -> tuple[Dataset[T], Dataset[T]]:

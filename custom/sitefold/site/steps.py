@@ -19,7 +19,6 @@ from sitefold.tensors import Batch, frozen_modules
 
 @dataclass
 class Stepper:
-    model: nn.Module
     engine: Engine
     task: Task
     samples: Samples
@@ -29,8 +28,8 @@ class Stepper:
 
     def run(self, steps: range) -> Iterator[tuple[int, int, Tensor]]:
         """After each step: its number, the site's samples in it, and this rank's summed loss, still on the device."""
-        self.model.train()
-        for module in frozen_modules(self.model):
+        self.engine.model.train()
+        for module in frozen_modules(self.engine.model):
             module.eval()
         device = self.ranks.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
@@ -56,7 +55,7 @@ class Stepper:
             if len(batch) > 1:
                 total = self.task.run(forward, batch)[0].sum
             else:
-                with _lone_sample(self.model, filler=not counts):
+                with _lone_sample(self.engine.model, filler=not counts):
                     total = self.task.run(forward, batch)[0].sum * counts
             sums.append(total.detach())
             return total / site_samples

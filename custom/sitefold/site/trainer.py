@@ -3,33 +3,45 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 
 from sitefold.data.catalog import Survey
 from sitefold.data.source import Source, open_source
+from sitefold.engines.base import Engine
 from sitefold.engines.factory import create_engine, preload
 from sitefold.evaluate import Evaluation, evaluate
-from sitefold.messages import EXTRA, Instruction, Labels, Reply, StepLog
+from sitefold.messages import Instruction, Labels, StepLog
 from sitefold.metrics.score import finite
 from sitefold.models.building import build_model
-from sitefold.runs.tensor_files import under_prefix, with_prefix
+from sitefold.ranks import Ranks
+from sitefold.rounds.train import Train
 from sitefold.seeds import derive_seed
+from sitefold.site.learner import Work
 from sitefold.site.plan import Plan
-from sitefold.site.session import SiteSession
+from sitefold.site.spec import SiteSpec
+from sitefold.site.state import Shelf
 from sitefold.site.steps import Stepper
-from sitefold.strategies.scaffold import SiteControl
 from sitefold.tasks.catalog import task_for
-from sitefold.tensors import Layout, Weights
+from sitefold.tensors import Layout, Weights, under_prefix, with_prefix
 
 log = logging.getLogger(__name__)
 _EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the same memory
 
 
-class Trainer(SiteSession):
-    _prepared = False
+class Trainer:
+    """A `Learner`."""
+
+    engine: Engine
+
+    def __init__(self, spec: SiteSpec, ranks: Ranks) -> None:
+        self.settings, self.ranks = spec.settings, ranks
+        self._prepared = False
+        self._elements: list[dict[str, int]] | None = None
 
     @cached_property
     def source(self) -> Source:
@@ -38,93 +50,75 @@ class Trainer(SiteSession):
             log.warning(note)
         return source
 
-    def greet(self, task: Instruction) -> Reply:
+    def greet(self, instruction: Instruction) -> Labels | None:
         survey = self.source.survey()
         preload(self.settings.train.engine)
-        if task.labels:
-            self.prepare(task)
-        return Reply(round=task.round, labels=None if task.labels else Labels(**asdict(survey)))
+        if not instruction.labels:
+            return Labels(**asdict(survey))
+        self.prepare(instruction)
+        return None
 
-    def prepare(self, task: Instruction) -> None:
+    def prepare(self, instruction: Instruction) -> Engine:
         if self._prepared:
-            return
-        assert task.labels
-        settings, self.outputs = self.settings, task.labels.outputs
-        self.data = self.source.site_data(Survey(**task.labels.model_dump()), task.site_index, task.site_count)
-        self.model = build_model(settings.model, self.outputs, settings.seed, initial=False)
-        self.layout = Layout.of(self.model)
-        self.shapes = {key: tensor.shape for key, tensor in self.model.state_dict().items()}
-        self.access = self.engine = create_engine(lambda: self.model, settings, self.ranks)
-        self.objective = task_for(settings.model, self.data.train)
-        seed = derive_seed(settings.seed, "site", task.site_index)
-        self.plan = Plan(settings.train, len(self.data.train), self.ranks.count, settings.federation.rounds, seed)
+            return self.engine
+        assert instruction.labels
+        settings, survey = self.settings, Survey(**instruction.labels.model_dump())
+        self.outputs = survey.outputs
+        self.data = data = self.source.site_data(survey, instruction.site_index, instruction.site_count)
+        build = partial(build_model, settings.model, survey.outputs, settings.seed, initial=False)
+        self.engine = create_engine(build, settings, self.ranks)
+        self.layout, self.task = Layout.of(self.engine.model), task_for(settings.model, data.train)
+        seed = derive_seed(settings.seed, "site", instruction.site_index)
+        self.plan = Plan(settings.train, len(data.train), self.ranks.count, settings.federation.rounds, seed)
+        self._setup: dict[str, Any] = {"engine": settings.train.engine, "ranks": self.ranks.count}
+        self._setup |= {"precision": self.engine.precision, "precision_asked": settings.train.precision}
         self._prepared = True
-        log.info(
-            "%d training and %d test samples, in %s", len(self.data.train), len(self.data.test), self.engine.precision
-        )
+        log.info("%d training and %d test samples, in %s", len(data.train), len(data.test), self.engine.precision)
+        return self.engine
 
     def evaluate(self, confusion: bool) -> Evaluation:
-        part = math.ceil(self.plan.batch_size / self.ranks.count / self.settings.train.accumulation)
+        size = (
+            math.ceil(self.plan.batch_size / self.ranks.count / self.settings.train.accumulation) * _EVALUATION_BATCHES
+        )
         with self.engine.evaluating() as forward:
-            return evaluate(
-                self.model, forward, self.objective, self.data.test, self.ranks, part * _EVALUATION_BATCHES, confusion
-            )
+            return evaluate(self.engine.model, forward, self.task, self.data.test, self.ranks, size, confusion)
 
-    def describe(self, task: Instruction) -> Reply:
+    def facts(self, details: bool) -> dict[str, Any]:
+        labels = self.data.train.class_labels() if details else None
+        return {
+            "test_samples": len(self.data.test),
+            "skipped_files": self.data.skipped,
+            "setup": self._setup | {"optimizer_elements": self._elements},
+            "class_counts": None if labels is None else torch.bincount(labels, minlength=self.outputs).tolist(),
+        }
+
+    def correct_gradients(self, pull: float, offset: Weights) -> None:
+        self.engine.correct_gradients(pull, offset or None)
+
+    def train(self, instruction: Train, shelf: Shelf, log_step: Callable[[StepLog], None] | None) -> Work:
+        """With no `log_step`, steps are neither logged nor saved."""
         train = self.settings.train
-        self._facts: dict[str, str | int] = {"engine": train.engine, "ranks": self.ranks.count}
-        self._facts |= {"precision": self.engine.precision, "precision_asked": train.precision}
-        labels = self.data.train.class_labels() if self.spec.share.class_counts and task.details else None
-        return Reply(
-            round=task.round,
-            test_samples=len(self.data.test),
-            skipped_files=self.data.skipped,
-            setup=self.setup(**self._facts),
-            class_counts=None if labels is None else torch.bincount(labels, minlength=self.outputs).tolist(),
-        )
+        if train.keep_optimizer and instruction.last_joined:
+            self._load_engine_state(shelf.kept("engine/"), buffers=False)
+        steps = self.plan.steps(instruction.round)
+        loss = self._take_steps(instruction, steps, shelf, log_step)
+        self._elements = self.ranks.gather(self.engine.optimizer_elements())
+        if instruction.round == 1:
+            log.info("optimizer elements on this rank: %s", self._elements[self.ranks.rank])
+        finished = train.max_steps is not None and steps.stop >= train.max_steps
+        keep = self._engine_state() if train.keep_optimizer else {}
+        return Work(len(self.data.train), [self.plan.lr(step) for step in steps], finished, loss, keep)
 
-    def run(self) -> None:
-        for task in self.training_tasks():
-            self._train_round(task)
-
-    def _train_round(self, task: Instruction) -> None:
-        train, federation = self.settings.train, self.settings.federation
-        strategy = "fedavg" if task.alone else federation.strategy
-        stateful = train.keep_optimizer or strategy == "scaffold"
-        carried = self.state.carried(task) if stateful and self.ranks.first else {}
-        self._control = None
-        if strategy == "scaffold":
-            self._control = SiteControl(self.extras, self.share_tensors(under_prefix("control/", carried)) or None)
-        self.engine.correct_gradients(
-            federation.mu if strategy == "fedprox" else 0.0, (self._control.offset() or None) if self._control else None
-        )
-        self.add_residual()  # after FedProx has taken the global weights for its anchor
-        self.engine.reset_optimizer()
-        if train.keep_optimizer and task.last_joined:
-            self._load_engine_state(carried, buffers=False)
-        steps = self.plan.steps(task.round)
-        loss = self._take_steps(task, steps)
-        elements = self.ranks.gather(self.engine.optimizer_elements())
-        if task.round == 1:
-            log.info("optimizer elements on this rank: %s", elements[self.ranks.rank])
-        self.send_update(
-            len(self.data.train),
-            steps=len(steps),
-            finished=train.max_steps is not None and steps.stop >= train.max_steps,
-            train_loss=loss,
-            setup=self.setup(**self._facts, optimizer_elements=elements),
-        )
-
-    def _take_steps(self, task: Instruction, steps: range) -> float | None:
+    def _take_steps(
+        self, instruction: Train, steps: range, shelf: Shelf, log_step: Callable[[StepLog], None] | None
+    ) -> float | None:
         """The mean training loss."""
         train = self.settings.train
         horizon = self.plan.total_steps if train.schedule != "constant" else None
-        tag = f"{task.origin} {self._facts} {self.settings.deepspeed.zero_stage} {horizon}"
-        checkpointing = train.checkpoint_every if not task.alone else None
-        first, loss_sum, seen = self._resume_steps(tag) or (steps.start, 0.0, 0)
-        stepper = Stepper(
-            self.model, self.engine, self.objective, self.data.train, self.plan, self.ranks, self.settings.data.augment
-        )
+        tag = f"{instruction.origin} {self._setup} {self.settings.deepspeed.zero_stage} {horizon}"
+        checkpointing = train.checkpoint_every if log_step else None
+        first, loss_sum, seen = self._resume_steps(shelf, tag) or (steps.start, 0.0, 0)
+        stepper = Stepper(self.engine, self.task, self.data.train, self.plan, self.ranks, self.settings.data.augment)
         recent_loss, recent_samples, since = torch.zeros((), device=self.ranks.device), 0, time.monotonic()
         for step, samples, loss in stepper.run(range(first, steps.stop)):
             recent_loss += loss
@@ -135,17 +129,17 @@ class Trainer(SiteSession):
             if logging_now or saving_now:  # the only places where the host waits for the device
                 recent = sum(self.ranks.gather(float(recent_loss)))
                 loss_sum, seen = loss_sum + recent, seen + recent_samples
-                if logging_now and self.link and not task.alone:
+                if logging_now and log_step:
                     speed = recent_samples / (time.monotonic() - since)
-                    self.link.log(self._step_log(task, steps, done, recent / recent_samples, speed))
+                    log_step(self._step_log(instruction, steps, done, recent / recent_samples, speed))
                 if saving_now:
-                    self._save_steps(tag, [done, loss_sum, seen])
+                    self._save_steps(shelf, tag, [done, loss_sum, seen])
                 recent_loss, recent_samples, since = recent_loss.zero_(), 0, time.monotonic()
         return loss_sum / seen if seen else None
 
-    def _step_log(self, task: Instruction, steps: range, step: int, loss: float, speed: float) -> StepLog:
+    def _step_log(self, instruction: Train, steps: range, step: int, loss: float, speed: float) -> StepLog:
         return StepLog(
-            round=task.round,
+            round=instruction.round,
             step=step,
             done=step - steps.start,
             steps=len(steps),
@@ -155,21 +149,20 @@ class Trainer(SiteSession):
             samples_per_second=speed,
         )
 
-    def _save_steps(self, tag: str, position: list[float]) -> None:
+    def _save_steps(self, shelf: Shelf, tag: str, position: list[float]) -> None:
         # Buffers are in the engine's state; reading them as weights would give every rank those of rank 0.
         state = self._engine_state()
-        weights = self.access.read(self.layout.parameters)
+        weights = self.engine.read(self.layout.parameters)
         self.engine.load_state(under_prefix(f"engine/{self.ranks.rank}/", state), buffers=True)
-        if self.ranks.first:
-            self.state.save_steps(tag, {"position": position}, with_prefix("weights/", weights) | state)
+        shelf.save_steps(tag, {"position": position}, with_prefix("weights/", weights) | state)
 
-    def _resume_steps(self, tag: str) -> tuple[int, float, int] | None:
-        saved = self.state.saved_steps(tag) if self.ranks.first and not self.task.alone else None
+    def _resume_steps(self, shelf: Shelf, tag: str) -> tuple[int, float, int] | None:
+        saved = shelf.saved_steps(tag)
         position = self.ranks.broadcast(saved and saved[1]["position"])
         if position:
             tensors = saved[0] if saved else {}
-            self.engine.load(self.share_tensors(under_prefix("weights/", tensors)))
-            self._load_engine_state(tensors, buffers=True)
+            self.engine.load(self.ranks.share(under_prefix("weights/", tensors)))
+            self._load_engine_state(under_prefix("engine/", tensors), buffers=True)
             log.info("Going on from the checkpoint after step %d.", position[0])
         return position
 
@@ -178,18 +171,4 @@ class Trainer(SiteSession):
         return {f"engine/{rank}/{key}": tensor for rank, state in states for key, tensor in state.items()}
 
     def _load_engine_state(self, tensors: Weights, buffers: bool) -> None:
-        everyone = self.share_tensors(under_prefix("engine/", tensors))
-        self.engine.load_state(under_prefix(f"{self.ranks.rank}/", everyone), buffers)
-
-    def state_to_keep(self) -> Weights:
-        return self._engine_state() if self.settings.train.keep_optimizer else {}
-
-    def pack(self, delta: Weights, keep: Weights) -> Weights:
-        wire = super().pack(delta, keep)
-        if not self._control:
-            return wire
-        lrs = [self.plan.lr(step) for step in self.plan.steps(self.task.round)]
-        moved = {key: delta[key] for key in self.layout.parameters}
-        own, change = self._control.finish(moved, lrs, self.settings.train.momentum)
-        keep |= with_prefix("control/", own)
-        return wire | with_prefix(EXTRA, change)
+        self.engine.load_state(under_prefix(f"{self.ranks.rank}/", self.ranks.share(tensors)), buffers)

@@ -7,19 +7,22 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import torch
 import torch.distributed as dist
 
 from sitefold.errors import InputError, RunError, SitefoldError
+from sitefold.messages import ErrorKind
 from sitefold.ranks import Ranks
 from sitefold.runs.events import Event
 from sitefold.settings.schema import Train
 from sitefold.site.group import Failure, leave_last_words
 from sitefold.site.links import AgentLink, Link, LocalLink
+from sitefold.site.loop import training_rounds
+from sitefold.site.site import Site
 from sitefold.site.spec import SiteSpec
-from sitefold.site.state import StateError
+from sitefold.site.trainer import Trainer
 from sitefold.usercode import add_code_folder
 
 log = logging.getLogger("sitefold.rank")
@@ -92,6 +95,12 @@ class Connection:
         return cls.link
 
 
+def train_all_rounds(site: Site, trainer: Trainer) -> None:
+    for local in training_rounds(site):
+        log_step = site.link.log if site.link else lambda _: None
+        local.send(trainer.train(local.instruction, local.shelf, log_step if local.observed else None))
+
+
 def run_rank(spec: SiteSpec) -> None:
     add_code_folder(spec.app / "custom")
     train = spec.settings.train
@@ -104,11 +113,10 @@ def run_rank(spec: SiteSpec) -> None:
                 if leaving.code:
                     raise RunError(f"The script exited with {leaving.code!r}.") from None
         else:
-            from sitefold.site.trainer import Trainer
-
             ranks = join_ranks(train)
             spec = agree_on_spec(spec, ranks)
-            Trainer(spec, ranks, Connection.open(spec, ranks)).run()
+            link, trainer = Connection.open(spec, ranks), Trainer(spec, ranks)
+            train_all_rounds(Site(spec, ranks, link, trainer), trainer)
             if dist.is_initialized():
                 dist.barrier()
                 dist.destroy_process_group()
@@ -122,10 +130,7 @@ def run_rank(spec: SiteSpec) -> None:
 
 def describe_failure(error: BaseException) -> Failure:
     if isinstance(error, SitefoldError):
-        return Failure(
-            "input" if isinstance(error, InputError) else "state" if isinstance(error, StateError) else "crashed",
-            str(error),
-        )
+        return Failure(cast(ErrorKind, error.kind), str(error))
     return Failure("crashed", f"Rank {os.environ.get('RANK', 0)} failed:\n{''.join(traceback.format_exception(error))}")
 
 

@@ -1,11 +1,13 @@
-"""The interface of a strategy: plain tensor maths, with no transport types."""
+"""An algorithm is a pair of halves, a `Strategy` at the server and a `SiteHalf`: plain tensor maths."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from sitefold.settings.schema import FederationSettings, Settings
 from sitefold.tensors import Update, Weights
 
 
@@ -35,6 +37,31 @@ class Strategy(ABC):
     def load_state_dict(self, state: Weights) -> None:
         if state:
             raise NotImplementedError(f"{type(self).__name__} defines state_dict(), so it needs load_state_dict() too")
+
+
+class SiteHalf:
+    """For one round. As it stands, it changes nothing."""
+
+    keeps: str | None = None  # the prefix of what it stores between rounds
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def correction(self, sent: Weights, kept: Weights) -> tuple[float, Weights]:
+        """`pull` and `offset`: each gradient gains `pull * (w - received) + offset`. `sent` is the broadcast."""
+        return 0.0, {}
+
+    def finish(self, delta: Weights, lrs: Sequence[float]) -> tuple[Weights, Weights]:
+        """What to send as the update's `extra`, and what to keep, from the parameters' change and each step's rate."""
+        return {}, {}
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    server: Callable[[Sequence[str], FederationSettings], Strategy]
+    site: type[SiteHalf] = SiteHalf
+    sends_extras: bool = False  # one for each parameter
+    fewest_sites: int = 1  # for it to work as meant
 
 
 def advance(weight: Tensor, step: Tensor) -> Tensor:

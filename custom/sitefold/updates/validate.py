@@ -1,23 +1,44 @@
 """Checks that an update passes before any of it reaches a strategy."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from sitefold.errors import BadUpdate
+from sitefold.tensors import Update
+
+_CHUNK = 2**20
 
 
-def check_tensors(tensors: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> None:
-    """Raise `BadUpdate` unless `tensors` is a finite delta for the weights `like`. Reads one tensor at a time."""
+@dataclass(frozen=True)
+class CheckedUpdate(Update):
+    norms: Mapping[str, float] = field(default_factory=dict)  # of each float tensor, noted as it was checked
+
+    def norm(self, keys: Iterable[str]) -> float:
+        return math.hypot(*(self.norms.get(key, 0.0) for key in keys))
+
+
+def check_tensors(tensors: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, float]:
+    """Raise `BadUpdate` unless `tensors` is a finite delta for the weights `like`. Reads each once, for its norm."""
     check_keys(tensors.keys(), like.keys())
+    norms = {}
     for key, weight in like.items():
         tensor = tensors[key]
         check_form(key, tensor, weight.shape, torch.float32 if weight.is_floating_point() else torch.int64)
-        if tensor.is_floating_point() and tensor.numel():
-            extremes = torch.stack(tensor.aminmax())  # NaN reaches both, and no mask is allocated
-            if not extremes.isfinite().all():
-                raise BadUpdate(f"{key} holds {'NaN' if extremes.isnan().any() else 'infinity'}")
+        if tensor.is_floating_point():
+            norms[key] = norm(tensor)
+            if not math.isfinite(norms[key]):
+                raise BadUpdate(f"{key} holds {'NaN' if tensor.isnan().any() else 'infinity'}")
+    return norms
+
+
+def norm(tensor: Tensor) -> float:
+    """In fp64, a piece at a time: the square of an fp32 value overflows from 2e19."""
+    chunks = tensor.reshape(-1).split(_CHUNK)
+    return math.hypot(*(float(torch.linalg.vector_norm(chunk, dtype=torch.float64)) for chunk in chunks))
 
 
 def check_size(size: int, like: Iterable[Tensor]) -> None:

@@ -3,20 +3,20 @@
 A control variate that is absent is zero: the server's before the first round, and a site's before its first.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from sitefold.strategies.fedavg import FedAvg
+from sitefold.algorithms.base import Algorithm, SiteHalf
+from sitefold.algorithms.fedavg import FedAvg
 from sitefold.tensors import Weights
 
 
 class Scaffold(FedAvg):
     """The server's half. It keeps the weighted sum of all c_i, so c stays their mean when a new site appears."""
 
-    def __init__(self, parameters: Sequence[str], site_samples: Mapping[str, int]) -> None:
+    def __init__(self, parameters: Sequence[str]) -> None:
         super().__init__(parameters)
-        self.site_samples = site_samples
         self.control_sum: Weights = {}
         self.counted_samples: dict[str, int] = {}  # the weight that each site has in the sum, fixed at its first update
 
@@ -24,13 +24,13 @@ class Scaffold(FedAvg):
         if not self.control_sum:
             self.control_sum = {key: torch.zeros_like(weights[key]) for key in self.parameters}
         for update in self.updates:
-            samples = self.counted_samples.setdefault(update.site, self.site_samples[update.site])
+            samples = self.counted_samples.setdefault(update.site, update.samples)
             for key, total in self.control_sum.items():
                 total.add_(update.extra[key], alpha=samples)
         return super().finish(weights)
 
     def broadcast(self) -> Weights:
-        samples = sum({**self.site_samples, **self.counted_samples}.values())
+        samples = sum(self.counted_samples.values())
         return {key: total / samples for key, total in self.control_sum.items()}
 
     def state_dict(self) -> Weights:
@@ -47,26 +47,23 @@ class Scaffold(FedAvg):
                 self.counted_samples[key] = int(tensor)
 
 
-class SiteControl:
-    """A site's half, for one round: `server` is c, and `own` is the c_i of its last accepted update."""
+class SiteControl(SiteHalf):
+    """A site's half: it is sent c, and keeps the c_i of its last accepted update."""
 
-    def __init__(self, server: Weights, own: Weights | None) -> None:
-        self.server = server
-        self.own = own or {}
+    keeps = "control/"
 
-    def offset(self) -> Weights:
-        """c - c_i, to add to each gradient before momentum. Empty in the first round."""
-        return {key: control - self.own.get(key, 0) for key, control in self.server.items()}
+    def correction(self, sent: Weights, kept: Weights) -> tuple[float, Weights]:
+        self._server, self._own = sent, kept
+        return 0.0, {key: control - kept.get(key, 0) for key, control in sent.items()}
 
-    def finish(self, delta: Weights, lrs: Sequence[float], momentum: float) -> tuple[Weights, Weights]:
-        """The new c_i and its change, from the parameters' deltas and the learning rate of each step taken."""
-        reach = gradient_reach(lrs, momentum)
+    def finish(self, delta: Weights, lrs: Sequence[float]) -> tuple[Weights, Weights]:
+        reach = gradient_reach(lrs, self.settings.train.momentum)
         change = {
             # With no movement there is nothing to learn the gradient from, so c_i stays.
-            key: -delta[key] / reach - self.server.get(key, 0) if reach else torch.zeros_like(delta[key])
-            for key in self.server or delta
+            key: -moved / reach - self._server.get(key, 0) if reach else torch.zeros_like(moved)
+            for key, moved in delta.items()
         }
-        return {key: moved + self.own.get(key, 0) for key, moved in change.items()}, change
+        return change, {key: moved + self._own.get(key, 0) for key, moved in change.items()}
 
 
 def gradient_reach(lrs: Sequence[float], momentum: float) -> float:
@@ -79,3 +76,6 @@ def gradient_reach(lrs: Sequence[float], momentum: float) -> float:
         velocity = momentum * velocity + 1
         reach += lr * velocity
     return reach
+
+
+ALGORITHM = Algorithm(lambda parameters, _: Scaffold(parameters), SiteControl, sends_extras=True)

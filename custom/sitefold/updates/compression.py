@@ -4,6 +4,7 @@ All parameters travel as one flat vector, because each tensor of a message costs
 Buffers travel exactly. The names of the packed arrays start with a dot, which no key of a model can.
 """
 
+import logging
 import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -16,11 +17,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sitefold.errors import BadUpdate
-from sitefold.settings.schema import FederationSettings
-from sitefold.strategies.lazy import LazyTensors
-from sitefold.strategies.validate import check_form, check_keys
 from sitefold.tensors import Weights
+from sitefold.updates.base import UpdateStep
+from sitefold.updates.lazy import LazyTensors
+from sitefold.updates.validate import check_form, check_keys, norm
 
+log = logging.getLogger(__name__)
 Reader = Callable[[int, int], Tensor]
 """Gives the elements `start:stop` of the decoded flat vector."""
 _LARGEST_LOG = math.log(torch.finfo(torch.float32).max)
@@ -127,35 +129,37 @@ class TopK:
         raise BadUpdate("its top-k mask is damaged, or is for a model of another size")
 
 
-def encode(delta: Weights, parameters: Sequence[str], federation: FederationSettings) -> tuple[Weights, Weights]:
-    """The tensors to send, and the residual: the part of `delta` that they leave out."""
-    if federation.compression == "none":
-        return delta, {}
-    spans = _spans(delta, parameters)
-    flat = torch.cat([delta[key].reshape(-1) for key in spans])
-    codec = _codec(federation, len(flat))
-    packed = codec.pack(flat)
-    wire = packed | {key: tensor for key, tensor in delta.items() if key not in spans}
-    read = codec.open(packed)
-    return wire, {key: delta[key] - read(*span).view(delta[key].shape) for key, span in spans.items()}
+class Compression(UpdateStep):
+    keeps = "residual/"
 
+    def resume(self, kept: Weights, received: Weights) -> Weights:
+        """Train on from what was left unsent: a site that is set back would learn it twice."""
+        if not math.hypot(*map(norm, kept.values())) <= math.hypot(*(norm(received[key]) for key in kept)):
+            # Every later round would start from that wreck, since a refused update does not replace it.
+            log.warning("Training diverged in this site's last round, so what compression left unsent is dropped.")
+            return {}
+        return {key: left + received[key] for key, left in kept.items()}
 
-def decode(
-    wire: Mapping[str, Tensor], like: Weights, parameters: Sequence[str], federation: FederationSettings
-) -> Mapping[str, Tensor]:
-    """The delta, expanded a key at a time when read; pass it to `check_tensors`. All sizes come from `like`."""
-    if federation.compression == "none":
-        return wire
-    spans = _spans(like, parameters)
-    codec = _codec(federation, sum(like[key].numel() for key in spans))
-    check_keys(wire.keys(), [*codec.KEYS, *(key for key in like if key not in spans)])
-    read = codec.open(wire)
-    shapes = {key: weight.shape for key, weight in like.items()}
-    return LazyTensors(shapes, lambda key: read(*spans[key]).view(shapes[key]) if key in spans else wire[key])
+    def encode(self, tensors: Weights) -> tuple[Weights, Weights]:
+        spans = _spans(tensors, self.parameters)
+        flat = torch.cat([tensors[key].reshape(-1) for key in spans])
+        codec = self._codec(len(flat))
+        packed = codec.pack(flat)
+        wire = packed | {key: tensor for key, tensor in tensors.items() if key not in spans}
+        read = codec.open(packed)
+        return wire, {key: tensors[key] - read(*span).view(tensors[key].shape) for key, span in spans.items()}
 
+    def decode(self, wire: Mapping[str, Tensor], like: Weights) -> Mapping[str, Tensor]:
+        """Expanded a key at a time, when read."""
+        spans = _spans(like, self.parameters)
+        codec = self._codec(sum(like[key].numel() for key in spans))
+        check_keys(wire.keys(), [*codec.KEYS, *(key for key in like if key not in spans)])
+        read = codec.open(wire)
+        shapes = {key: weight.shape for key, weight in like.items()}
+        return LazyTensors(shapes, lambda key: read(*spans[key]).view(shapes[key]) if key in spans else wire[key])
 
-def _codec(federation: FederationSettings, size: int) -> Int8 | TopK:
-    return Int8(size) if federation.compression == "int8" else TopK(size, federation.topk_fraction)
+    def _codec(self, size: int) -> Int8 | TopK:
+        return Int8(size) if self.federation.compression == "int8" else TopK(size, self.federation.topk_fraction)
 
 
 def _spans(tensors: Weights, parameters: Sequence[str]) -> dict[str, tuple[int, int]]:

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sitefold.algorithms.base import Algorithm
+from sitefold.algorithms.fedavg import FedAvg
 from sitefold.settings.schema import FederationSettings
-from sitefold.strategies.fedavg import FedAvg
 from sitefold.tensors import Weights
 
 USUAL_LR = {"momentum": 1.0, "nesterov": 0.7, "adam": 0.01, "yogi": 0.01}
@@ -60,3 +61,6 @@ class FedOpt(FedAvg):
 
     def load_state_dict(self, state: Weights) -> None:
         self.moments = {name: moment.clone() for name, moment in state.items()}
+
+
+ALGORITHM = Algorithm(FedOpt)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sitefold.strategies.base import step_type
-from sitefold.strategies.fedavg import FedAvg
+from sitefold.algorithms.base import Algorithm, step_type
+from sitefold.algorithms.fedavg import FedAvg
 
 STACKED_ELEMENTS = 2**24
 
@@ -26,3 +26,6 @@ class Median(FedAvg):
             # Halving first keeps two huge values from overflowing.
             torch.add(stack[(sites - 1) // 2] / 2, stack[sites // 2], alpha=0.5, out=part)
         return median.view(weight.shape)
+
+
+ALGORITHM = Algorithm(lambda parameters, _: Median(parameters), fewest_sites=3)

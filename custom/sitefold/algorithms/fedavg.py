@@ -1,11 +1,11 @@
-"""Federated averaging (McMahan et al., 2017). FedProx differs only at the sites."""
+"""Federated averaging (McMahan et al., 2017)."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from sitefold.strategies.base import Strategy, advance, step_type
+from sitefold.algorithms.base import Algorithm, Strategy, advance, step_type
 from sitefold.tensors import Update, Weights
 
 
@@ -33,3 +33,6 @@ class FedAvg(Strategy):
         for update in self.updates:
             mean.add_(update.delta[key], alpha=update.samples / total)
         return mean
+
+
+ALGORITHM = Algorithm(lambda parameters, _: FedAvg(parameters))

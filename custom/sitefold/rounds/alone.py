@@ -1,0 +1,68 @@
+"""Was federating worth it? Each site trains alone on the same budget, and every model is scored at every site."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from sitefold.algorithms.fedavg import FedAvg
+from sitefold.errors import NotShared
+from sitefold.rounds.score import Evaluate
+from sitefold.rounds.train import LocalRound, Train
+from sitefold.runs.tensor_files import load_tensors
+from sitefold.server.exchange import Exchange
+from sitefold.server.inbox import Inbox
+from sitefold.server.model import GlobalModel
+from sitefold.settings.schema import FederationSettings
+from sitefold.tensors import Weights
+
+if TYPE_CHECKING:
+    from sitefold.server.federation import Federation
+    from sitefold.site.site import Site
+
+_PLAIN = FederationSettings()
+
+
+class TrainAlone(Train):
+    kind: str = "alone"
+
+    def answer(self, site: "Site", tensors: Weights) -> LocalRound:
+        if not site.spec.share.own_model:
+            raise NotShared("The job compares sites' own models. Allow it with share.own_model = true.")
+        return LocalRound(site, self, tensors, _PLAIN, site.state.shelf("alone", self), observed=False)
+
+
+def compare(federation: "Federation") -> Iterator[Exchange]:
+    run, sites = federation.run, list(federation.run.final_scores)
+    table: dict[str, Any] = {"global": {site: score.figures() for site, score in run.final_scores.items()}}
+    models = dict.fromkeys(sites, GlobalModel.of(federation.model.layout, load_tensors(run.checkpoints.start)[0]))
+    yield from _train_alone(federation, models)
+    for owner, model in models.items():
+        run.journal.emit("phase", text=f"scoring the model of {owner} at every site")
+        instructions = {site: federation.instruct(site, Evaluate, round=run.progress.round) for site in sites}
+        exchange = federation.exchange(instructions, federation.outgoing(model, sites))
+        exchange.needed = 1
+        yield exchange
+        table[owner] = {site: answer.reply.received.figures() for site, answer in exchange.in_order()}
+    run.findings["comparison"] = table
+
+
+def _train_alone(federation: "Federation", models: dict[str, GlobalModel]) -> Iterator[Exchange]:
+    """Each site gets as many rounds as it joined. One that fails a round is dropped: its budget would be short."""
+    records = federation.run.progress.sites
+    for number in range(1, federation.run.progress.round + 1):
+        instructions = {
+            site: federation.instruct(site, TrainAlone, round=number, last_joined=number - 1, keep_from=number - 1)
+            for site in models
+            if number <= records[site].rounds_joined
+        }
+        if not instructions:
+            return
+        federation.run.journal.emit("phase", text=f"training each site alone, round {number}")
+        exchange = federation.exchange(instructions, {s: federation.outgoing(models[s], [s])[s] for s in instructions})
+        exchange.needed = 0
+        inbox = Inbox(exchange, models, _PLAIN)
+        yield exchange
+        for site in exchange.answers:
+            models[site] = inbox.combine(FedAvg([]), [site])
+        for site in exchange.faults:
+            del models[site]
+        exchange.release()

@@ -1,0 +1,100 @@
+"""The start: sites read their data and agree on the classes, and the server gets the weights to go on from."""
+
+import uuid
+from collections.abc import Generator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from sitefold.algorithms.base import Strategy
+from sitefold.algorithms.loading import load_algorithm
+from sitefold.data.catalog import Survey, agree, known_survey
+from sitefold.errors import RunError
+from sitefold.messages import Instruction, Labels, Reply
+from sitefold.models.building import build_model
+from sitefold.runs.checkpoints import Checkpoint
+from sitefold.runs.tensor_files import load_tensors, save_tensors
+from sitefold.server.exchange import Exchange
+from sitefold.server.model import GlobalModel
+from sitefold.tensors import Layout, Weights, to_weight
+from sitefold.usercode import add_code_folder
+
+if TYPE_CHECKING:
+    from sitefold.server.federation import Federation
+    from sitefold.site.site import Site
+
+
+class HelloReply(Reply):
+    labels: Labels | None = None  # the site's own, if it was told none
+
+
+class Hello(Instruction):
+    kind: str = "hello"
+    flare_task, reply, starts_up = "hello", HelloReply, True
+
+    def answer(self, site: "Site", tensors: Weights) -> None:
+        site.reply(HelloReply(round=self.round, labels=site.learner.greet(self)))
+
+
+class WeightsReply(Reply):
+    layout: dict[str, Any]
+
+
+class FirstWeights(Instruction):
+    kind: str = "weights"
+    flare_task, reply = "submit_model", WeightsReply
+
+    def answer(self, site: "Site", tensors: Weights) -> None:
+        model = site.model(self)
+        weights = model.access.read(model.layout.shared + model.layout.frozen)
+        site.reply(WeightsReply(round=self.round, layout=asdict(model.layout)), weights)
+
+
+def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Exchange, None, Strategy]:
+    run, settings = federation.run, federation.settings
+    add_code_folder(run.job.code)
+    checkpoint = run.open(connected)
+    progress = run.progress
+    if not progress.labels and not settings.train.script and (survey := known_survey(settings.data)):
+        progress.labels = Labels(**asdict(survey))
+    hello = federation.exchange({site: federation.instruct(site, Hello) for site in federation.sites})
+    yield hello
+    hello.require_quorum("The run")
+    if surveys := [Survey(**a.reply.labels.model_dump()) for _, a in hello.in_order() if a.reply.labels]:
+        progress.labels = progress.labels or Labels(**asdict(agree(surveys)))
+    if checkpoint:
+        layout = Layout(**progress.layout)
+        start = (load_tensors(run.checkpoints.start)[0] if layout.frozen else {}) | checkpoint.weights
+    else:
+        layout, start = (yield from _ask_for_model(federation, hello)) if settings.train.script else _build(federation)
+        progress.layout, progress.origin = asdict(layout), uuid.uuid4().hex
+    federation.model = GlobalModel.of(layout, start)
+    algorithm = load_algorithm(settings.federation.strategy)
+    strategy = algorithm.server(layout.parameters, settings.federation)
+    if hello.needed < algorithm.fewest_sites:
+        run.tell(
+            f"With under {algorithm.fewest_sites} updates, {settings.federation.strategy} cannot outvote a bad site."
+        )
+    if not checkpoint:
+        save_tensors(run.checkpoints.start, start)
+        run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict()))
+    elif progress.round:
+        strategy.load_state_dict(checkpoint.strategy)
+    return strategy
+
+
+def _build(federation: "Federation") -> tuple[Layout, Weights]:
+    labels, settings = federation.run.progress.labels, federation.settings
+    assert labels
+    model = build_model(settings.model, labels.outputs, settings.seed, initial=True)
+    layout, state = Layout.of(model), model.state_dict()
+    return layout, {key: to_weight(state[key]) for key in layout.shared + layout.frozen}
+
+
+def _ask_for_model(federation: "Federation", hello: Exchange) -> Generator[Exchange, None, tuple[Layout, Weights]]:
+    """A user's script builds its own model, so the first site that can gives the first weights."""
+    for site, _ in hello.in_order():
+        exchange = federation.exchange({site: federation.instruct(site, FirstWeights)})
+        yield exchange
+        if answer := exchange.answers.get(site):
+            return Layout(**answer.reply.layout), {key: to_weight(t) for key, t in answer.tensors.items()}
+    raise RunError("No site could send the model's first weights.")

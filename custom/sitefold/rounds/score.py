@@ -1,0 +1,69 @@
+"""Scoring: each site loads a model and scores it on its own test data."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from sitefold.messages import Instruction, Reply, Setup
+from sitefold.metrics.score import Amount, Score
+from sitefold.server import scoring
+from sitefold.server.exchange import Exchange
+from sitefold.tensors import Weights
+
+if TYPE_CHECKING:
+    from sitefold.server.federation import Federation
+    from sitefold.site.site import Site
+
+
+class ScoreReply(Reply):
+    received: Score = Score()  # of the weights that came with the instruction
+    test_samples: Amount = 0
+    skipped_files: Amount = 0
+    setup: Setup | None = None
+    class_counts: list[Amount] | None = None
+    confusion: list[tuple[Amount, Amount, Amount]] | None = None  # true class, predicted class, count
+
+
+class Evaluate(Instruction):
+    kind: str = "evaluate"
+    flare_task, reply = "validate", ScoreReply
+    details: bool = False  # add counts by class, if the site shares them
+
+    def answer(self, site: "Site", tensors: Weights) -> None:
+        site.load(self, tensors)
+        details = self.details and site.spec.share.class_counts
+        found = site.evaluate(details)
+        site.reply(ScoreReply(round=self.round, received=found.score, confusion=found.confusion, **site.facts(details)))
+
+
+def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score]:
+    """The sites scored the weights that they received: those of the round before this exchange."""
+    run, scores = federation.run, {}
+    federation.have_base = set(exchange.answers)
+    for site, answer in exchange.in_order():
+        reply, record = answer.reply, run.progress.sites[site]
+        scores[site] = reply.received
+        record.test_samples, record.skipped_files = reply.test_samples, reply.skipped_files
+        record.class_counts = reply.class_counts or record.class_counts
+        if setup := reply.setup:
+            setup.optimizer_elements = setup.optimizer_elements or record.setup.optimizer_elements
+            record.setup = setup
+            if setup.precision != setup.precision_asked:
+                run.tell(f"This device cannot do {setup.precision_asked}: training in {setup.precision}.")
+        if reply.skipped_files:
+            run.tell(f"{site} skipped {reply.skipped_files} unreadable file(s); its log names them.")
+    scoring.record(run, federation.model, scores)
+    return scores
+
+
+def final(federation: "Federation") -> Iterator[Exchange]:
+    run, sites = federation.run, federation.sites
+    instructions = {site: federation.instruct(site, Evaluate, round=run.progress.round, details=True) for site in sites}
+    exchange = federation.exchange(instructions, federation.outgoing(federation.model, sites))
+    run.journal.emit("phase", text="scoring the final model")
+    yield exchange
+    exchange.require_quorum("Scoring the final model")
+    run.final_scores = take_scores(federation, exchange)
+    scoring.save_model(run, federation.model, run.final_scores, run.folder.model)
+    if run.progress.labels:
+        cells = {site: answer.reply.confusion for site, answer in exchange.in_order()}
+        run.findings["confusion"] = scoring.confusion(cells, run.progress.labels.outputs)

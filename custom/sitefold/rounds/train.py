@@ -1,0 +1,170 @@
+"""A round of training: the global model goes out, sites score it and train, and their updates become the next one."""
+
+import random
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from sitefold.algorithms.base import Strategy
+from sitefold.algorithms.loading import load_site_half
+from sitefold.messages import EXTRA, Instruction, Reply
+from sitefold.metrics.score import Amount, Score
+from sitefold.rounds.score import Evaluate, ScoreReply, take_scores
+from sitefold.runs.checkpoints import Checkpoint
+from sitefold.runs.journal import Journal
+from sitefold.seeds import derive_seed
+from sitefold.server.bookkeeping import progress_after
+from sitefold.server.exchange import Exchange
+from sitefold.server.inbox import Inbox
+from sitefold.server.scoring import out_of_patience
+from sitefold.settings.schema import FederationSettings
+from sitefold.tensors import Weights, under_prefix, with_prefix
+from sitefold.updates.chain import UP, Chain
+
+if TYPE_CHECKING:
+    from sitefold.server.federation import Federation
+    from sitefold.site.learner import Work
+    from sitefold.site.site import Site
+    from sitefold.site.state import Shelf
+
+
+class TrainReply(ScoreReply):
+    samples: int = 0  # the update's weight
+    steps: Amount = 0
+    finished: bool = False  # train.max_steps is reached
+    train_loss: float | None = None
+    local: Score = Score()  # of the site's model after training
+
+
+class Train(Instruction):
+    kind: str = "train"
+    flare_task, reply = "train", TrainReply
+    origin: str = ""  # names the weights that this round starts from
+    last_joined: int = 0  # the round whose site state to go on from
+    keep_from: int = 0  # no checkpoint needs site state older than this round
+
+    def answer(self, site: "Site", tensors: Weights) -> "LocalRound":
+        return LocalRound(site, self, tensors, site.settings.federation, site.state.shelf("round", self))
+
+
+# The server's half
+
+
+def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
+    run, settings = federation.run, federation.settings.federation
+    if run.progress.stopped_by == "patience" and not out_of_patience(run.progress, settings):
+        run.progress.stopped_by = None
+    while (progress := run.progress).round < settings.rounds and not progress.stopped_by:
+        number, trainers = progress.round + 1, _choose_trainers(federation)
+        instructions = {
+            site: federation.instruct(
+                site, Train, round=number, origin=progress.origin, last_joined=r.last_joined, keep_from=r.joined_before
+            )
+            if site in trainers
+            else federation.instruct(site, Evaluate, round=number)
+            for site, r in progress.sites.items()
+        }
+        exchange = federation.exchange(instructions, federation.outgoing(federation.model, federation.sites), trainers)
+        _send_along(exchange, with_prefix(EXTRA, strategy.broadcast()))
+        inbox = Inbox(exchange, dict.fromkeys(trainers, federation.model), settings)
+        if settings.min_sites:  # a site that has taken all its steps has done its part
+            finished = sum(record.finished for record in progress.sites.values())
+            exchange.needed = min(exchange.needed, max(0, settings.min_sites - finished))
+        exchange.accepted = lambda site, reply: _announce(run.journal, site, reply)
+        run.journal.emit("round", round=number, trainers=trainers)
+        yield exchange
+        exchange.require_quorum(f"Round {number}")
+        if not exchange.voters & exchange.answers.keys():
+            progress.stopped_by = "max_steps"
+            return
+        take_scores(federation, exchange)
+        _aggregate(federation, strategy, exchange, inbox)
+
+
+def _choose_trainers(federation: "Federation") -> list[str]:
+    progress = federation.run.progress
+    able = [site for site, record in progress.sites.items() if not record.finished]
+    count = min(federation.settings.federation.sites_per_round or len(able), len(able))
+    return random.Random(derive_seed(federation.settings.seed, "sites", progress.round + 1)).sample(able, count)
+
+
+def _send_along(exchange: Exchange, extras: Weights) -> None:
+    for site in exchange.voters:
+        exchange.tensors[site] |= extras
+
+
+def _announce(journal: Journal, site: str, reply: Reply) -> None:
+    if isinstance(reply, TrainReply):
+        seconds = reply.seconds.get("train", 0.0)
+        journal.emit("update", site=site, round=reply.round, score=reply.local.figures(), seconds=seconds)
+
+
+def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange, inbox: Inbox) -> None:
+    run, settings, started = federation.run, federation.settings.federation, time.monotonic()
+    federation.model = inbox.combine(strategy, list(exchange.instructions))
+    exchange.release()
+    progress = progress_after(run.progress, exchange, time.monotonic() - started)
+    if all(record.finished for record in progress.sites.values()):
+        progress.stopped_by = "max_steps"
+    elif out_of_patience(progress, settings):
+        progress.stopped_by = "patience"
+    run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict()))
+    if progress.stopped_by and progress.round < settings.rounds:
+        run.tell(f"Stopping after round {progress.round}: {progress.stopped_by} is reached.")
+
+
+# A site's half
+
+
+class LocalRound:
+    """From the received weights to the update sent. Whoever trains does so in between. All of it is collective.
+
+    A round that is not `observed` is neither scored nor logged, and saves no steps.
+    """
+
+    def __init__(
+        self,
+        site: "Site",
+        instruction: Train,
+        tensors: Weights,
+        federation: FederationSettings,
+        shelf: "Shelf",
+        observed: bool = True,
+    ) -> None:
+        self._site, self.instruction, self.shelf, self.observed = site, instruction, shelf, observed
+        self.sent = False
+        extras = under_prefix(EXTRA, tensors)
+        self._model = model = site.load(instruction, tensors)
+        self._received = site.evaluate().score if observed else Score()
+        self._began = time.monotonic()
+        settings = site.settings.model_copy(update={"federation": federation})
+        self._half = half = load_site_half(federation.strategy)(settings)
+        self._chain = Chain(UP, federation, model.layout.parameters)
+        kept = site.ranks.share(shelf.kept(half.keeps)) if half.keeps else {}
+        site.learner.correct_gradients(*half.correction(extras, kept))  # first, so that a pull is to the global model
+        model.access.load(site.ranks.share(self._chain.resume(shelf.kept, model.received)))
+        model.access.reset_optimizer()
+
+    def send(self, work: "Work") -> TrainReply:
+        site, self.sent = self._site, True
+        site.seconds["train"] = time.monotonic() - self._began
+        delta = self._model.take_change()
+        local = site.evaluate().score if self.observed else Score()
+        wire: Weights = {}
+        if site.ranks.first:
+            extras, kept = self._half.finish({key: delta[key] for key in self._model.layout.parameters}, work.lrs)
+            wire, keep = self._chain.encode(delta)
+            wire |= with_prefix(EXTRA, extras)
+            self.shelf.keep(keep | with_prefix(self._half.keeps or "", kept) | work.keep)
+        reply = TrainReply(
+            round=self.instruction.round,
+            received=self._received,
+            local=local,
+            samples=work.samples,
+            steps=len(work.lrs),
+            finished=work.finished,
+            train_loss=work.loss,
+            **site.facts(details=False),
+        )
+        site.reply(reply, wire)
+        return reply

@@ -1,0 +1,77 @@
+"""When to stop waiting for a site."""
+
+import time
+from collections.abc import Callable
+
+from sitefold.messages import ERROR_TEXT
+from sitefold.server.exchange import Exchange
+from sitefold.settings.schema import FederationSettings
+
+
+class Liveness:
+    """With `take_turns`, as in the simulator, a site may be silent because another holds the thread that it needs."""
+
+    def __init__(
+        self, limits: FederationSettings, take_turns: bool, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._limits, self._take_turns, self._clock = limits, take_turns, clock
+        self._fetched: set[str] = set()
+        self._heard: dict[str, float] = {}
+        self._lost: set[str] = set()
+        self._overdue: dict[str, float] = {}  # since when, for the sites that have fetched nothing after a deadline
+        self._began = self._last_answer = clock()
+        self._quorate_since: float | None = None
+
+    def new_exchange(self) -> None:
+        self._fetched, self._quorate_since = set(), None
+
+    def heard(self, site: str) -> None:
+        self._heard[site] = self._clock()
+        self._lost.discard(site)
+
+    def fetched(self, site: str) -> None:
+        self._heard[site] = self._clock()
+        self._fetched.add(site)
+        self._overdue.pop(site, None)
+
+    def answered(self, site: str) -> None:
+        self._heard[site] = self._last_answer = self._clock()
+
+    def others_await_a_turn(self, exchange: Exchange) -> bool:
+        return self._take_turns and bool(set(exchange.pending) - self._fetched - self._lost)
+
+    def give_up_on_late_sites(self, exchange: Exchange) -> None:
+        now, patience = self._clock(), self._limits.site_timeout
+        for site in exchange.pending:
+            if self.remaining(exchange, site) == 0:
+                late = "it was not ready in time" if exchange.instructions[site].starts_up else ERROR_TEXT["timeout"]
+                exchange.miss(site, late if site in self._fetched else "it did not come in time")
+                self._overdue.setdefault(site, now)
+            elif now - self._last_sign(exchange, site) > patience:
+                self._lost.add(site)
+                if site in self._heard:  # its signs of life may come back long before it can take a task
+                    self._overdue.setdefault(site, now - patience)
+                silent = f"nothing was heard from it for {patience:g} s (federation.site_timeout)"
+                exchange.miss(site, silent if site in self._heard else "it never started")
+            elif now - self._overdue.get(site, now) > patience and exchange.quorate and not self._take_turns:
+                exchange.miss(site, "it is still busy with an earlier task")
+
+    def remaining(self, exchange: Exchange, site: str) -> float | None:
+        """Start-up has a deadline of its own. That of a round runs in it only once enough sites are ready."""
+        timeout, now = self._limits.round_timeout, self._clock()
+        if not exchange.instructions[site].starts_up:
+            return None if timeout is None else max(0.0, exchange.started + timeout - now)
+        deadline = exchange.started + self._limits.start_timeout
+        if timeout is not None and exchange.quorate:
+            self._quorate_since = self._quorate_since or now
+            deadline = min(deadline, self._quorate_since + timeout)
+        return max(0.0, deadline - now)
+
+    def _last_sign(self, exchange: Exchange, site: str) -> float:
+        heard = self._heard.get(site, self._began)
+        if site in self._lost:  # it is waited for again only if the round cannot do without it
+            return exchange.started if exchange.spare == 0 and site in exchange.voters else heard
+        if self._take_turns and site not in self._fetched:
+            working = (self._heard[other] for other in exchange.pending if other in self._fetched)
+            return max(heard, exchange.started, self._last_answer, *working)
+        return heard

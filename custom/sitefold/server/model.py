@@ -1,0 +1,44 @@
+"""The model as the server holds it: tensors and their roles."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from sitefold.errors import BadUpdate, RunError
+from sitefold.tensors import Layout, Weights
+from sitefold.updates.validate import check_tensors
+
+
+@dataclass(frozen=True)
+class GlobalModel:
+    layout: Layout
+    weights: Weights  # the shared tensors
+    base: Weights  # the fixed ones
+
+    @classmethod
+    def of(cls, layout: Layout, tensors: Mapping[str, Tensor]) -> "GlobalModel":
+        return cls(layout, {key: tensors[key] for key in layout.shared}, {key: tensors[key] for key in layout.frozen})
+
+    @property
+    def parameters(self) -> Weights:
+        return {key: self.weights[key] for key in self.layout.parameters}
+
+    def state_dict(self) -> Weights:
+        whole = self.weights | self.base
+        return whole | {alias: whole[key] for alias, key in self.layout.aliases.items()}
+
+    def advanced(self, weights: Weights, strategy: str) -> "GlobalModel":
+        """A user's strategy may be wrong, and finite updates may still overflow."""
+        problem = f"The strategy {strategy} gave weights that cannot be kept"
+        if weights.keys() != self.weights.keys():
+            raise RunError(f"{problem}: the keys {sorted(weights.keys() ^ self.weights.keys())} are missing or new.")
+        for key, old in self.weights.items():
+            if (weights[key].shape, weights[key].dtype) != (old.shape, old.dtype):
+                raise RunError(f"{problem}: {key} changed its shape or type.")
+        new = replace(self, weights=weights)
+        try:
+            check_tensors(new.parameters, self.parameters)
+        except BadUpdate as error:
+            raise RunError(f"{problem}: {error}.") from None
+        return new

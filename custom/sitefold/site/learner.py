@@ -1,0 +1,39 @@
+"""What a site asks of whoever has the model and the data: the built-in trainer, or a user's script."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from sitefold.engines.base import WeightAccess
+from sitefold.evaluate import Evaluation
+from sitefold.messages import Instruction, Labels
+from sitefold.tensors import Weights
+
+
+class Learner(Protocol):
+    """It is only called, and calls nothing back. Every method is collective."""
+
+    def greet(self, instruction: Instruction) -> Labels | None:
+        """Get ready, so that bad data shows before training starts. Return its own labels if it was told none."""
+
+    def prepare(self, instruction: Instruction) -> WeightAccess:
+        """The same model each time."""
+
+    def facts(self, details: bool) -> dict[str, Any]:
+        """What it holds and runs, as fields of a `ScoreReply`."""
+
+    def evaluate(self, confusion: bool) -> Evaluation: ...
+
+    def correct_gradients(self, pull: float, offset: Weights) -> None:
+        """As `Engine.correct_gradients`."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a round's training was."""
+
+    samples: int
+    lrs: Sequence[float] = ()  # of each step; a script does not tell
+    finished: bool = False
+    loss: float | None = None
+    keep: Weights = field(default_factory=dict)  # for the next round

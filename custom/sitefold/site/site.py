@@ -1,0 +1,63 @@
+"""What every kind of round has at a site, on every rank. Only rank 0 has a link to the server."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sitefold.evaluate import Evaluation
+from sitefold.messages import Instruction, Reply, Setup
+from sitefold.ranks import Ranks
+from sitefold.site.learner import Learner
+from sitefold.site.links import Link
+from sitefold.site.model import SiteModel
+from sitefold.site.spec import SiteSpec
+from sitefold.site.state import SiteState
+from sitefold.tensors import Weights
+
+
+class Site:
+    def __init__(self, spec: SiteSpec, ranks: Ranks, link: Link | None, learner: Learner) -> None:
+        self.spec, self.settings, self.ranks, self.link, self.learner = spec, spec.settings, ranks, link, learner
+        self.state = SiteState(spec.folder, ranks)
+        self._model: SiteModel | None = None
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._began = time.monotonic()
+
+    def model(self, instruction: Instruction) -> SiteModel:
+        self._model = self._model or SiteModel(self.learner.prepare(instruction), self.ranks, self.state)
+        return self._model
+
+    def load(self, instruction: Instruction, tensors: Weights) -> SiteModel:
+        model = self.model(instruction)
+        with self._timed("load"):
+            model.load(tensors, self.settings.federation)
+        return model
+
+    def evaluate(self, confusion: bool = False) -> Evaluation:
+        with self._timed("evaluate"):
+            return self.learner.evaluate(confusion)
+
+    def facts(self, details: bool) -> dict[str, Any]:
+        """The learner's, less what the site's own file set and does not share."""
+        facts, hidden = self.learner.facts(details), set() if self.spec.share.setup else set(self.spec.private_keys)
+        if hidden & {"engine", "ranks", "nodes"}:
+            hidden |= {"optimizer_elements"} | ({"ranks"} if "nodes" in hidden else set())
+        if hidden & {"precision", "device"}:
+            hidden |= {"precision", "precision_asked"}
+        return facts | {"setup": Setup(**{name: fact for name, fact in facts["setup"].items() if name not in hidden})}
+
+    def reply(self, reply: Reply, tensors: Weights | None = None) -> None:
+        seconds = self.seconds | {"total": time.monotonic() - self._began}
+        reply.seconds = {name: round(value, 3) for name, value in seconds.items()}
+        if self.link:
+            self.link.send(reply, tensors or {})
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.seconds[name] = self.seconds.get(name, 0.0) + time.monotonic() - started
