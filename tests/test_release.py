@@ -121,7 +121,6 @@ def test_a_finished_run_still_loads_reports_scores_and_predicts(project):
     assert (STORED / "predicted.txt").read_text() in predicted
 
 
-@pytest.mark.xfail(strict=True, reason="launch/trained.py does not use settings/moved_data.py yet")
 def test_a_finished_run_that_has_moved_is_scored_on_its_own_hold_out(project):
     run = project / "runs/holdout-finished"
     assert_scores(command("evaluate", run, cwd=project), result(run)["final"])

@@ -58,6 +58,7 @@ class Instruction(BaseModel):
     site_count: int
     round: int = 0
     labels: Labels | None = None  # None in a hello: tell me yours
+    hold_out: Literal["identity", "position"] = "identity"  # the rule that the run began with
     timeout: float | None = None
 
     def answer(self, site: Any, tensors: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from sitefold.algorithms.loading import load_algorithm
 from sitefold.data.base import Request, Samples
 from sitefold.data.catalog import agree, known_survey
+from sitefold.data.holdout import HoldOutRule
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.models.building import build_model
@@ -35,12 +36,12 @@ class Findings:
     notes: list[str]
 
 
-def open_sources(sites: Mapping[str, Settings]) -> dict[str, Source]:
+def open_sources(sites: Mapping[str, Settings], hold_out: HoldOutRule = "identity") -> dict[str, Source]:
     """Sites that share one data set read it once."""
     opened: dict[str, Source] = {}
     for settings in sites.values():
         if (key := settings.data.model_dump_json()) not in opened:
-            opened[key] = open_source(settings.data, settings.seed)
+            opened[key] = open_source(settings.data, settings.seed, hold_out)
     return {site: opened[settings.data.model_dump_json()] for site, settings in sites.items()}
 
 

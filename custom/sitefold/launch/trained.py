@@ -18,6 +18,7 @@ from sitefold.ranks import Ranks
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.tensor_files import load_tensors
 from sitefold.settings.job import LOCAL_SITE, open_job
+from sitefold.settings.moved_data import is_own_data, with_moved_data
 from sitefold.tasks.catalog import choose_task, task_for
 from sitefold.usercode import add_code_folder
 
@@ -30,7 +31,8 @@ class TrainedModel:
         if not self.file.exists():
             cure = "Finish it with --resume" + (", or give --best" if folder.best.exists() else "")
             raise InputError(f"{run} has no {self.file.name}: the run is {result['status']}. {cure}.")
-        job = open_job(folder.job, overrides)
+        job = with_moved_data(open_job(folder.job, overrides), result["fingerprint"], run, overrides)
+        self._hold_out = result.get("hold_out", "position")
         if job.settings.train.script:
             raise InputError(f"This run's model is built by its own script. Load {self.file} there.")
         add_code_folder(job.code)
@@ -38,7 +40,7 @@ class TrainedModel:
         self.round, self.survey = notes["round"], Survey(notes["classes"], notes["outputs"])
         other_data = any(key.startswith("data.") for key in overrides)
         self._sites = {site: job.site_settings(site) for site in ([LOCAL_SITE] if other_data else result["sites"])}
-        self._unseen = "data.path" in overrides and job.settings.data.path not in _paths_of(result)
+        self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, result["fingerprint"], run)
         if self._unseen:  # the run's own sampling says nothing about these files
             own = self._sites[LOCAL_SITE]
             whole = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
@@ -57,7 +59,7 @@ class TrainedModel:
     def scores(self) -> dict[str, Score]:
         """On each site's test data, as far as the job's settings say where that is."""
         scores, ranks = {}, Ranks(device=self._device)
-        for index, (site, source) in enumerate(open_sources(self._sites).items()):
+        for index, (site, source) in enumerate(open_sources(self._sites, self._hold_out).items()):
             if self._unseen:
                 test = source.all_to_score(self.survey)
             else:
@@ -76,8 +78,3 @@ class TrainedModel:
                 named = zip(self.survey.classes or map(str, range(len(row))), row, strict=False)
                 predictions.append(dict(sorted(named, key=lambda pair: -pair[1])))
         return predictions
-
-
-def _paths_of(result: Mapping[str, Any]) -> list[str]:
-    """The data folders that the run's settings name. On those, only what it held out is fair to score."""
-    return [path for key, path in result["fingerprint"].items() if key.endswith("data.path")]

@@ -7,7 +7,7 @@ from pathlib import Path
 from sitefold.errors import InputError
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.progress import Progress
-from sitefold.runs.tensor_files import DamagedFile, load_tensors, save_tensors
+from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_tensors, save_tensors
 from sitefold.tensors import Weights, under_prefix, with_prefix
 
 KEPT = 2
@@ -33,7 +33,8 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint) -> None:
         tensors = with_prefix("weights/", checkpoint.weights) | with_prefix("strategy/", checkpoint.strategy)
-        save_tensors(self._file(checkpoint.progress.round), tensors, {"progress": checkpoint.progress.model_dump()})
+        notes = {"format": NEWEST_FORMAT, "progress": checkpoint.progress.model_dump()}
+        save_tensors(self._file(checkpoint.progress.round), tensors, notes)
         for path in self._newest_first():
             if path <= self._file(checkpoint.progress.round - KEPT):
                 path.unlink()

@@ -36,5 +36,6 @@ class Progress(BaseModel):
     layout: dict[str, Any] = {}
     unscored: dict[str, Any] | None = None  # this round's line of metrics.jsonl, until the next task scores its model
     best: Best | None = None
+    hold_out: Literal["identity", "position"] = "position"  # a checkpoint of format 1 does not say
     stopped_by: Literal["patience", "max_steps"] | None = None
     seconds: float = 0.0

@@ -16,6 +16,7 @@ from sitefold.files import check_format, replacing
 from sitefold.tensors import Weights
 
 FORMAT = 1
+NEWEST_FORMAT = 2  # of checkpoints, which name the rule for hold-outs
 
 
 class DamagedFile(InputError):
@@ -47,7 +48,7 @@ def load_notes(path: Path) -> dict[str, Any]:
             notes = json.loads(file.metadata()["sitefold"])
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedFile(f"{path} is missing or damaged ({error}).") from None
-    check_format(path, notes.get("format"), FORMAT)
+    check_format(path, notes.get("format"), NEWEST_FORMAT)
     return notes
 
 

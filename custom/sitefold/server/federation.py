@@ -27,7 +27,8 @@ class Federation:
 
     def instruct(self, site: str, phase: type[Phase], **fields: Any) -> Phase:
         place = {"run": self.run.id, "site_index": self.sites.index(site), "site_count": len(self.sites)}
-        defaults = {"labels": self.run.progress.labels, "timeout": self.settings.federation.round_timeout}
+        progress, timeout = self.run.progress, self.settings.federation.round_timeout
+        defaults = {"labels": progress.labels, "hold_out": progress.hold_out, "timeout": timeout}
         return phase.model_validate(place | defaults | fields)
 
     def outgoing(self, model: GlobalModel, sites: Sequence[str]) -> dict[str, Weights]:

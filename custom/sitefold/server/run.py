@@ -53,7 +53,8 @@ class Run:
         settings = self.job.settings
         sites = in_order(self.request.sites or connected)
         checkpoint = self.checkpoints.load_latest(self.tell) if self.request.resume else None
-        progress = checkpoint.progress if checkpoint else Progress(settings={}, sites={s: SiteRecord() for s in sites})
+        new = Progress(settings={}, sites={site: SiteRecord() for site in sites}, hold_out="identity")
+        progress = checkpoint.progress if checkpoint else new
         if checkpoint:
             check_resumable(progress.settings, self.job, self.folder.path, progress.round)
             check_no_new_site(sites, progress.sites)
@@ -115,6 +116,7 @@ class Run:
             "sites": {site: self._site_result(site, record) for site, record in progress.sites.items()},
             "classes": labels and labels.classes,
             "outputs": labels and labels.outputs,
+            "hold_out": progress.hold_out,
             **self.findings,
             "settings": self.job.settings.model_dump()
             | {"sites": {site: own.model_dump(exclude_unset=True) for site, own in self.job.settings.sites.items()}},

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from sitefold.data.catalog import Survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine
 from sitefold.engines.factory import create_engine, preload
+from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate
 from sitefold.messages import Instruction, Labels, StepLog
 from sitefold.metrics.score import finite
@@ -40,18 +41,19 @@ class Trainer:
 
     def __init__(self, spec: SiteSpec, ranks: Ranks) -> None:
         self.settings, self.ranks = spec.settings, ranks
+        self._source: Source | None = None
         self._prepared = False
         self._elements: list[dict[str, int]] | None = None
 
-    @cached_property
-    def source(self) -> Source:
-        source = open_source(self.settings.data, self.settings.seed)
-        for note in source.notes() if self.ranks.first else ():
-            log.warning(note)
-        return source
+    def _open(self, instruction: Instruction) -> Source:
+        if not self._source:
+            self._source = open_source(self.settings.data, self.settings.seed, instruction.hold_out)
+            for note in self._source.notes() if self.ranks.first else ():
+                log.warning(note)
+        return self._source
 
     def greet(self, instruction: Instruction) -> Labels | None:
-        survey = self.source.survey()
+        survey = self._open(instruction).survey()
         preload(self.settings.train.engine)
         if not instruction.labels:
             return Labels(**asdict(survey))
@@ -64,7 +66,9 @@ class Trainer:
         assert instruction.labels
         settings, survey = self.settings, Survey(**instruction.labels.model_dump())
         self.outputs = survey.outputs
-        self.data = data = self.source.site_data(survey, instruction.site_index, instruction.site_count)
+        self.data = data = self._open(instruction).site_data(survey, instruction.site_index, instruction.site_count)
+        if len(set(self.ranks.gather((len(data.train), len(data.test))))) > 1:
+            raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
         build = partial(build_model, settings.model, survey.outputs, settings.seed, initial=False)
         self.engine = create_engine(build, settings, self.ranks)
         self.layout, self.task = Layout.of(self.engine.model), task_for(settings.model, data.train)
