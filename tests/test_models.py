@@ -10,7 +10,6 @@ from torch.nn import functional
 from data_support import CPU, read, whole
 from sitefold.data.base import Request
 from sitefold.errors import InputError
-from sitefold.evaluate import as_score
 from sitefold.models.building import build_model
 from sitefold.settings.schema import Data, Model
 from sitefold.tasks.catalog import choose_task, task_for
@@ -23,7 +22,7 @@ def build(name="lenet", outputs=10, seed=0, initial=True, **settings):
 
 def figures(forward, batch, **settings):
     with torch.no_grad():
-        return as_score(len(batch), choose_task(Model(**settings), batch.labels).score(forward, batch)).figures()
+        return choose_task(Model(**settings), batch.labels).score(forward, batch).as_score(len(batch)).figures()
 
 
 def same_weights(first, second):

@@ -1,6 +1,8 @@
 """The one `evaluate()`: for every engine, for received and trained models, in a run and after it."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +19,17 @@ from sitefold.tasks.base import Scored, Task
 class Evaluation:
     score: Score
     confusion: list[tuple[int, int, int]] | None = None  # true class, predicted class, count
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 @torch.no_grad()
@@ -40,23 +53,13 @@ def evaluate(
     requests = (Request(part if len(part) else torch.zeros(1, dtype=torch.int64)) for part in parts)
     scored: list[tuple[int, Scored]] = []  # left on the device, so that the host never waits for it
     pairs: Counter[tuple[int, int]] = Counter()
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
+    with in_eval_mode(model):
         for part, batch in zip(parts, samples.batches(requests, ranks.device), strict=True):
             one = task.score(forward, batch)
             if len(part):
                 scored.append((len(part), one))
                 if confusion and one.classes is not None:
                     pairs.update(zip(batch.labels.tolist(), one.classes.tolist(), strict=True))
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    everyone = ranks.gather((Score.total(as_score(*one) for one in scored), pairs))
+    everyone = ranks.gather((Score.total(one.as_score(size) for size, one in scored), pairs))
     cells = sum((counts for _, counts in everyone), Counter[tuple[int, int]]())
     return Evaluation(Score.total(score for score, _ in everyone), [(*cell, n) for cell, n in cells.items()] or None)
-
-
-def as_score(samples: int, scored: Scored) -> Score:
-    sums, weights = ({name: float(pair[side]) for name, pair in scored.sums.items()} for side in (0, 1))
-    return Score(samples=samples, sums=sums, weights=weights, states={k: s.tolist() for k, s in scored.states.items()})

@@ -7,7 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from sitefold.metrics.score import Amount
 from sitefold.version import PROTOCOL, __version__
 
-ErrorKind = Literal["input", "crashed", "timeout", "version", "state", "private"]
+ErrorKind = Literal["input", "crashed", "timeout", "version", "state", "private", "classes"]
+BAD_INPUT = ("input", "classes")
+Note = Literal["batch_loss", "regression"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
 
 ERROR_TEXT: dict[str, str] = {
@@ -17,6 +19,13 @@ ERROR_TEXT: dict[str, str] = {
     "version": "its Sitefold version is incompatible",
     "state": "it cannot read or write its saved state",
     "private": "it does not share a model trained on its data alone",
+    "classes": "it has a class that the run began without. To take it in, start a new run with all in data.classes",
+}
+NOTE_TEXT: dict[str, str] = {
+    "batch_loss": "The loss is not a mean over samples, so the reported one is its mean over batches of test data. "
+    "For the exact figure, let it return a sum and a weight.",
+    "regression": "The labels are floats between 0 and 1, and train as a regression. If they are classes or masks, "
+    'give integers or a model.loss of your own; if not, model.loss = "mse" ends this note.',
 }
 
 

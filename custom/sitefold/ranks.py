@@ -43,6 +43,13 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def sum(self, value: Tensor | int) -> Tensor:
+        """Over all ranks, on the device, which the host does not wait for."""
+        total = torch.as_tensor(value, device=self.device).to(torch.float32, copy=True)
+        if self.count > 1:
+            dist.all_reduce(total)
+        return total
+
     def share(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The first rank's CPU tensors, on every rank, a tensor at a time."""
         if self.count == 1:

@@ -31,6 +31,10 @@ class Batch:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def split(self, size: int) -> list["Batch"]:
+        pieces = zip(*(tensor.split(size) for tensor in self.tensors.values()), strict=True)
+        return [Batch(dict(zip(self.tensors, piece, strict=True))) for piece in pieces]
+
 
 @dataclass(frozen=True)
 class Layout:

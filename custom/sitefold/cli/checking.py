@@ -35,7 +35,8 @@ def check(arguments: Namespace) -> None:
 
     from sitefold.launch.inspection import inspect_job
 
-    found = inspect_job(job, {site: settings for site, (settings, _) in plans.items()})
+    ranks = {site: placement.ranks for site, (_, placement) in plans.items()}
+    found = inspect_job(job, {site: settings for site, (settings, _) in plans.items()}, ranks)
     print(f"model: {job.settings.model.name}, {found.trainable:,} parameters to train, {found.frozen:,} frozen\n")
     columns = found.sites.values()
     rows = [

@@ -12,7 +12,7 @@ Forward = Callable[..., Any]
 """Calls the model as the engine needs it called: wrapped, under autocast, with inputs in the right type."""
 
 Loss = Callable[[Forward], Tensor]
-"""One part of a batch. It returns this rank's summed loss divided by the samples of the site's whole batch."""
+"""One part of a batch. It returns this rank's summed loss divided by the weight of the site's whole batch."""
 
 
 class WeightAccess(Protocol):

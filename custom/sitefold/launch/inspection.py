@@ -7,15 +7,18 @@ from dataclasses import dataclass
 import torch
 
 from sitefold.algorithms.loading import load_algorithm
-from sitefold.data.base import Request, Samples
+from sitefold.data.base import Samples
 from sitefold.data.catalog import agree, known_survey
 from sitefold.data.holdout import HoldOutRule
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
+from sitefold.messages import NOTE_TEXT
 from sitefold.models.building import build_model
 from sitefold.settings.job import Job
 from sitefold.settings.schema import Settings
+from sitefold.site.plan import planned_use
 from sitefold.tasks.catalog import task_for
+from sitefold.tasks.trial import try_task
 from sitefold.usercode import add_code_folder
 
 
@@ -45,22 +48,20 @@ def open_sources(sites: Mapping[str, Settings], hold_out: HoldOutRule = "identit
     return {site: opened[settings.data.model_dump_json()] for site, settings in sites.items()}
 
 
-def inspect_job(job: Job, sites: Mapping[str, Settings]) -> Findings:
+def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int]) -> Findings:
     add_code_folder(job.code)
     load_algorithm(job.settings.federation.strategy).server([], job.settings.federation)
     sources = open_sources(sites)
     survey = known_survey(job.settings.data) or agree([source.survey() for source in sources.values()])
-    model = build_model(job.settings.model, survey.outputs, job.settings.seed, initial=True).eval()
+    model = build_model(job.settings.model, survey.outputs, job.settings.seed, initial=True).float().eval()
     cpu = torch.device("cpu")
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
         data, train = source.site_data(survey, index, len(sources)), sites[site].train
-        with torch.no_grad():
-            task_for(job.settings.model, data.train).score(
-                model, next(data.train.batches([Request(torch.arange(min(2, len(data.train))))], cpu))
-            )
+        use = planned_use(train, ranks[site] * train.nodes, len(sites), len(data.test), survey.outputs)
+        found = try_task(task_for(job.settings.model, data.train), model, data.train, cpu, use)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
-        notes = source.notes()
+        notes = source.notes() + [NOTE_TEXT[note] for note in found]
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()
         if on_cpu and (precision := runnable_precision(train.precision, cpu)) != train.precision:
             notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")

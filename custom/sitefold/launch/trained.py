@@ -19,6 +19,7 @@ from sitefold.runs.folder import RunFolder
 from sitefold.runs.tensor_files import load_tensors
 from sitefold.settings.job import LOCAL_SITE, open_job
 from sitefold.settings.moved_data import is_own_data, with_moved_data
+from sitefold.site.plan import scoring_batch_size
 from sitefold.tasks.catalog import choose_task, task_for
 from sitefold.usercode import add_code_folder
 
@@ -54,7 +55,7 @@ class TrainedModel:
         self._forward = autocasting(
             self._model, runnable_precision(settings.train.precision, self._device), self._device
         )
-        self._batch_size = settings.train.site_batch_size(1)
+        self._batch_size = scoring_batch_size(settings.train, 1)
 
     def scores(self) -> dict[str, Score]:
         """On each site's test data, as far as the job's settings say where that is."""
@@ -74,7 +75,7 @@ class TrainedModel:
         predictions, task = [], choose_task(self._settings.model, torch.zeros(1, dtype=torch.int64))
         for start in range(0, len(files), self._batch_size):
             inputs = prepare_files(self._settings.data, files[start : start + self._batch_size]).to(self._device)
-            for row in task.predict(self._forward, (inputs,)).tolist():
+            for row in task.predict(self._forward, (inputs,), self.survey.outputs).tolist():
                 named = zip(self.survey.classes or map(str, range(len(row))), row, strict=False)
                 predictions.append(dict(sorted(named, key=lambda pair: -pair[1])))
         return predictions

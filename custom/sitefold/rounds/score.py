@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from sitefold.messages import Instruction, Reply, Setup
+from sitefold.messages import NOTE_TEXT, Instruction, Note, Reply, Setup
 from sitefold.metrics.score import Amount, Score
 from sitefold.server import scoring
 from sitefold.server.exchange import Exchange
@@ -18,6 +18,7 @@ class ScoreReply(Reply):
     received: Score = Score()  # of the weights that came with the instruction
     test_samples: Amount = 0
     skipped_files: Amount = 0
+    notes: tuple[Note, ...] = ()
     setup: Setup | None = None
     class_counts: list[Amount] | None = None
     confusion: list[tuple[Amount, Amount, Amount]] | None = None  # true class, predicted class, count
@@ -49,6 +50,8 @@ def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score
             record.setup = setup
             if setup.precision != setup.precision_asked:
                 run.tell(f"This device cannot do {setup.precision_asked}: training in {setup.precision}.")
+        for note in reply.notes:
+            run.warn(NOTE_TEXT[note])
         if reply.skipped_files:
             run.tell(f"{site} skipped {reply.skipped_files} unreadable file(s); its log names them.")
     scoring.record(run, federation.model, scores)

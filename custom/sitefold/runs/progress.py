@@ -38,4 +38,5 @@ class Progress(BaseModel):
     best: Best | None = None
     hold_out: Literal["identity", "position"] = "position"  # a checkpoint of format 1 does not say
     stopped_by: Literal["patience", "max_steps"] | None = None
+    warnings: list[str] = []
     seconds: float = 0.0

@@ -91,6 +91,12 @@ class Run:
             self._told.add(text)
             self.journal.emit("note", text=text)
 
+    def warn(self, text: str) -> None:
+        """A note that stays with the result."""
+        if text not in self.progress.warnings:
+            self.progress.warnings.append(text)
+        self.tell(text)
+
     def save(self, checkpoint: Checkpoint) -> None:
         checkpoint.progress.seconds = time.monotonic() - self._started
         self._keep_job()  # on a resume only now, when its code has shown that it fits the model
@@ -116,6 +122,7 @@ class Run:
             "sites": {site: self._site_result(site, record) for site, record in progress.sites.items()},
             "classes": labels and labels.classes,
             "outputs": labels and labels.outputs,
+            "warnings": progress.warnings,
             "hold_out": progress.hold_out,
             **self.findings,
             "settings": self.job.settings.model_dump()

@@ -17,7 +17,7 @@ class Learner(Protocol):
         """Get ready, so that bad data shows before training starts. Return its own labels if it was told none."""
 
     def prepare(self, instruction: Instruction) -> WeightAccess:
-        """The same model each time."""
+        """Called once, before anything but `greet`, which may have done it already."""
 
     def facts(self, details: bool) -> dict[str, Any]:
         """What it holds and runs, as fields of a `ScoreReply`."""

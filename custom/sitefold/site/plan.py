@@ -9,6 +9,21 @@ from torch import Tensor
 
 from sitefold.seeds import derive_seed
 from sitefold.settings.schema import Train
+from sitefold.tasks.trial import Use
+
+_SCORING_BATCHES = 4  # without gradients, this many training batches fit in the same memory
+
+
+def scoring_batch_size(train: Train, ranks: int) -> int:
+    """For each rank."""
+    return math.ceil(train.site_batch_size(ranks) / ranks / train.accumulation) * _SCORING_BATCHES
+
+
+def planned_use(train: Train, ranks: int, sites: int, test_samples: int, outputs: int) -> Use:
+    size = scoring_batch_size(train, ranks)
+    cuts_scoring = test_samples > 0 and (ranks > 1 or sites > 1 or test_samples > size)
+    rounding = 1e-3 if train.precision == "fp32" else 3e-2
+    return Use(size, ranks > 1 or train.accumulation > 1, cuts_scoring, outputs, rounding)
 
 
 @dataclass(frozen=True)

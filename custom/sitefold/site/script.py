@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +18,8 @@ from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.engines.base import WeightAccess
 from sitefold.engines.factory import attach
 from sitefold.errors import InputError
-from sitefold.evaluate import Evaluation, evaluate
-from sitefold.messages import Instruction
+from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
+from sitefold.messages import Instruction, Note
 from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound
@@ -29,7 +30,9 @@ from sitefold.site.loop import training_rounds
 from sitefold.site.site import Site
 from sitefold.site.spec import SiteSpec
 from sitefold.site.worker import Connection, agree_on_spec
+from sitefold.tasks.base import Task
 from sitefold.tasks.catalog import task_for
+from sitefold.tasks.trial import Use, try_task
 from sitefold.tensors import Weights
 
 T = TypeVar("T")
@@ -104,17 +107,24 @@ class _ScriptModel:
         self.model, self.access = attach(model, optimizer, ranks)
         self._deepspeed = type(model).__module__.startswith("deepspeed")
         self._callable = model.module if isinstance(model, DistributedDataParallel) else model
+        self._notes: list[Note] = []
         self._test = None if test_data is None else wrap_dataset(test_data)
 
     def greet(self, instruction: Instruction) -> None:
         return None
 
     def prepare(self, instruction: Instruction) -> WeightAccess:
+        if self._test:
+            size = self.settings.train.batch_size
+            cut = self.ranks.count > 1 or instruction.site_count > 1 or len(self._test) > size
+            use = Use(size, cuts_training=False, cuts_scoring=cut, rounding=3e-2)
+            with in_eval_mode(self.model):
+                self._notes = try_task(self._task, self._forward, self._test, self.ranks.device, use)
         return self.access
 
     def facts(self, details: bool) -> dict[str, Any]:
         setup = {"engine": "deepspeed" if self._deepspeed else "ddp", "ranks": self.ranks.count}
-        return {"test_samples": len(self._test or ()), "setup": setup}
+        return {"test_samples": len(self._test or ()), "notes": self._notes, "setup": setup}
 
     def correct_gradients(self, pull: float, offset: Weights) -> None:
         assert not pull and not offset, "the settings' checks refuse such an algorithm for a script"
@@ -122,13 +132,17 @@ class _ScriptModel:
     def evaluate(self, confusion: bool) -> Evaluation:
         if self._test is None:
             return Evaluation(Score())
-        dtype = next(self.model.parameters()).dtype
+        size = self.settings.train.batch_size
+        return evaluate(self.model, self._forward, self._task, self._test, self.ranks, size, confusion)
 
-        def forward(*inputs: Tensor) -> Any:
-            return self._callable(*(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs))
+    @cached_property
+    def _task(self) -> Task:
+        assert self._test is not None
+        return task_for(self.settings.model, self._test)
 
-        task = task_for(self.settings.model, self._test)
-        return evaluate(self.model, forward, task, self._test, self.ranks, self.settings.train.batch_size, confusion)
+    def _forward(self, *inputs: Tensor) -> Any:
+        dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
+        return self._callable(*(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs))
 
 
 def share(train: Dataset[T], test: Dataset[T]) -> tuple[Dataset[T], Dataset[T]]:

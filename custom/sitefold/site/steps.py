@@ -1,7 +1,7 @@
 """Taking optimizer steps on a plan's batches, so that the gradient is the same however many ranks share one."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import tee
 
@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Engine, Forward, Loss
+from sitefold.evaluate import in_eval_mode
 from sitefold.ranks import Ranks
 from sitefold.seeds import derive_seed
 from sitefold.site.plan import Plan
-from sitefold.tasks.base import Task
+from sitefold.tasks.base import Task, WeightedSum
 from sitefold.tensors import Batch, frozen_modules
 
 
@@ -26,8 +27,8 @@ class Stepper:
     ranks: Ranks
     augment: bool
 
-    def run(self, steps: range) -> Iterator[tuple[int, int, Tensor]]:
-        """After each step: its number, the site's samples in it, and this rank's summed loss, still on the device."""
+    def run(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
+        """After each step: its number, the site's samples in it, and this rank's share of the loss, on the device."""
         self.engine.model.train()
         for module in frozen_modules(self.engine.model):
             module.eval()
@@ -44,21 +45,43 @@ class Stepper:
         )
         loaded = self.samples.batches(requests, device)
         for step, (batch, _, parts) in zip(steps, for_steps, strict=True):
-            sums: list[Tensor] = []
-            losses = [self._loss(next(loaded), len(part) > 0, len(batch), sums) for part in parts]
+            own = [(next(loaded), len(part) > 0) for part in parts]
+            weight = len(batch) if self.task.weighs_samples else self._site_weight(own)
+            shares: list[WeightedSum] = []
             generator.manual_seed(derive_seed(self.plan.seed, "dropout", step, self.ranks.rank))
-            self.engine.step(losses, self.plan.lr(step))
-            yield step, len(batch), sum(sums[1:], sums[0])
+            with ExitStack() as until_backward:
+                losses = [self._loss(part, counts, weight, shares, until_backward) for part, counts in own]
+                self.engine.step(losses, self.plan.lr(step))
+            yield step, len(batch), WeightedSum(*(sum(side[1:], side[0]) for side in zip(*shares, strict=True)))
 
-    def _loss(self, batch: Batch, counts: bool, site_samples: int, sums: list[Tensor]) -> Loss:
+    @torch.no_grad()
+    def _site_weight(self, parts: list[tuple[Batch, bool]]) -> Tensor | None:
+        """What the site's whole loss is divided by. None where each rank's only forward pass will tell in time."""
+        weights = [weight for part, _ in parts if (weight := self.task.weight_from_labels(part)) is not None]
+        if not weights:
+            if len(parts) == 1:
+                return None
+            with in_eval_mode(self.engine.model), self.engine.evaluating() as forward:
+                weights = [torch.as_tensor(self.task.run(forward, part)[0].weight) for part, _ in parts]
+        return self.ranks.sum(sum(weight * counts for weight, (_, counts) in zip(weights, parts, strict=True)))
+
+    def _loss(
+        self,
+        batch: Batch,
+        counts: bool,
+        weight: Tensor | int | None,
+        shares: list[WeightedSum],
+        until_backward: ExitStack,
+    ) -> Loss:
         def loss(forward: Forward) -> Tensor:
-            if len(batch) > 1:
-                total = self.task.run(forward, batch)[0].sum
-            else:
-                with _lone_sample(self.engine.model, filler=not counts):
-                    total = self.task.run(forward, batch)[0].sum * counts
-            sums.append(total.detach())
-            return total / site_samples
+            until_backward.close()  # the part before has had its backward pass, in which a checkpoint runs again
+            if len(batch) == 1:
+                until_backward.enter_context(_lone_sample(self.engine.model, filler=not counts))
+            own = self.task.run(forward, batch)[0]
+            own = own if counts else WeightedSum(own.sum * 0, own.weight * 0)
+            shares.append(WeightedSum(own.sum.detach(), own.weight))
+            divisor = self.ranks.sum(own.weight) if weight is None else weight
+            return own.sum / (divisor if isinstance(divisor, int) else divisor.where(divisor != 0, 1))
 
         return loss
 

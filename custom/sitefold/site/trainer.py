@@ -1,7 +1,6 @@
 """The built-in trainer: one local round, the same for every job and engine."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -15,7 +14,7 @@ from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine
 from sitefold.engines.factory import create_engine, preload
 from sitefold.errors import InputError
-from sitefold.evaluate import Evaluation, evaluate
+from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
 from sitefold.messages import Instruction, Labels, StepLog
 from sitefold.metrics.score import finite
 from sitefold.models.building import build_model
@@ -23,15 +22,16 @@ from sitefold.ranks import Ranks
 from sitefold.rounds.train import Train
 from sitefold.seeds import derive_seed
 from sitefold.site.learner import Work
-from sitefold.site.plan import Plan
+from sitefold.site.plan import Plan, planned_use, scoring_batch_size
 from sitefold.site.spec import SiteSpec
 from sitefold.site.state import Shelf
 from sitefold.site.steps import Stepper
+from sitefold.tasks.base import WeightedSum
 from sitefold.tasks.catalog import task_for
+from sitefold.tasks.trial import try_task
 from sitefold.tensors import Layout, Weights, under_prefix, with_prefix
 
 log = logging.getLogger(__name__)
-_EVALUATION_BATCHES = 4  # without gradients, this many training batches fit in the same memory
 
 
 class Trainer:
@@ -74,6 +74,9 @@ class Trainer:
         self.layout, self.task = Layout.of(self.engine.model), task_for(settings.model, data.train)
         seed = derive_seed(settings.seed, "site", instruction.site_index)
         self.plan = Plan(settings.train, len(data.train), self.ranks.count, settings.federation.rounds, seed)
+        use = planned_use(settings.train, self.ranks.count, instruction.site_count, len(data.test), survey.outputs)
+        with in_eval_mode(self.engine.model), self.engine.evaluating() as forward:
+            self._notes = try_task(self.task, forward, data.train, self.ranks.device, use)
         self._setup: dict[str, Any] = {"engine": settings.train.engine, "ranks": self.ranks.count}
         self._setup |= {"precision": self.engine.precision, "precision_asked": settings.train.precision}
         self._prepared = True
@@ -81,9 +84,7 @@ class Trainer:
         return self.engine
 
     def evaluate(self, confusion: bool) -> Evaluation:
-        size = (
-            math.ceil(self.plan.batch_size / self.ranks.count / self.settings.train.accumulation) * _EVALUATION_BATCHES
-        )
+        size = scoring_batch_size(self.settings.train, self.ranks.count)
         with self.engine.evaluating() as forward:
             return evaluate(self.engine.model, forward, self.task, self.data.test, self.ranks, size, confusion)
 
@@ -92,6 +93,7 @@ class Trainer:
         return {
             "test_samples": len(self.data.test),
             "skipped_files": self.data.skipped,
+            "notes": self._notes,
             "setup": self._setup | {"optimizer_elements": self._elements},
             "class_counts": None if labels is None else torch.bincount(labels, minlength=self.outputs).tolist(),
         }
@@ -123,25 +125,25 @@ class Trainer:
         checkpointing = train.checkpoint_every if log_step else None
         first, loss_sum, seen = self._resume_steps(shelf, tag) or (steps.start, 0.0, 0)
         stepper = Stepper(self.engine, self.task, self.data.train, self.plan, self.ranks, self.settings.data.augment)
-        recent_loss, recent_samples, since = torch.zeros((), device=self.ranks.device), 0, time.monotonic()
+        recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
         for step, samples, loss in stepper.run(range(first, steps.stop)):
-            recent_loss += loss
+            recent = WeightedSum(recent.sum + loss.sum, recent.weight + loss.weight)
             recent_samples += samples
             done = step + 1
             logging_now = done % train.log_every == 0 or done == steps.stop
             saving_now = checkpointing and done % checkpointing == 0 and done != steps.stop
             if logging_now or saving_now:  # the only places where the host waits for the device
-                recent = sum(self.ranks.gather(float(recent_loss)))
-                loss_sum, seen = loss_sum + recent, seen + recent_samples
+                total, weight = map(sum, zip(*self.ranks.gather(tuple(map(float, recent))), strict=True))
+                loss_sum, seen = loss_sum + total, seen + weight
                 if logging_now and log_step:
                     speed = recent_samples / (time.monotonic() - since)
-                    log_step(self._step_log(instruction, steps, done, recent / recent_samples, speed))
+                    log_step(self._step_log(instruction, steps, done, total / weight if weight else None, speed))
                 if saving_now:
                     self._save_steps(shelf, tag, [done, loss_sum, seen])
-                recent_loss, recent_samples, since = recent_loss.zero_(), 0, time.monotonic()
+                recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
         return loss_sum / seen if seen else None
 
-    def _step_log(self, instruction: Train, steps: range, step: int, loss: float, speed: float) -> StepLog:
+    def _step_log(self, instruction: Train, steps: range, step: int, loss: float | None, speed: float) -> StepLog:
         return StepLog(
             round=instruction.round,
             step=step,

@@ -1,14 +1,17 @@
 """What a model learns: how a batch becomes a loss, metrics and predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sitefold.errors import InputError
+from sitefold.messages import Note
 from sitefold.metrics.catalog import METRICS, NOT_METRICS
+from sitefold.metrics.score import Score
 from sitefold.models.building import is_users_own
 from sitefold.settings import schema
 from sitefold.tensors import Batch
@@ -29,6 +32,12 @@ class Scored(NamedTuple):
     states: dict[str, Tensor]  # the built-in metrics
     classes: Tensor | None  # each sample's likeliest, where it has one
 
+    def as_score(self, samples: int) -> Score:
+        sums, weights = ({name: float(pair[side]) for name, pair in self.sums.items()} for side in (0, 1))
+        return Score(
+            samples=samples, sums=sums, weights=weights, states={k: s.tolist() for k, s in self.states.items()}
+        )
+
 
 class Task(ABC):
     """The user's own `model.loss` takes the place of a task's `built_in_loss`."""
@@ -39,6 +48,9 @@ class Task(ABC):
         self._users_loss = load_object(loss, "model.loss") if loss and ":" in loss else None
         self._users_metrics = load_object(model.metrics, "model.metrics") if model.metrics else None
         self._plain_layout = is_users_own(model)
+        self.has_users_loss = loss == "own" or bool(self._users_loss)
+        self.has_users_code = self.has_users_loss or bool(self._users_metrics)
+        self.weighs_samples = True  # every loss's weight is its batch's size; `examine` finds out
 
     @staticmethod
     @abstractmethod
@@ -49,8 +61,30 @@ class Task(ABC):
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum: ...
 
     @abstractmethod
-    def predict(self, forward: Forward, inputs: tuple[Tensor, ...]) -> Tensor:
+    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
         """For each sample, each class's probability."""
+
+    @abstractmethod
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
+        """Refuse labels that the built-in loss would misread. `needed` is how many outputs all the labels need."""
+
+    def examine(self, forward: Forward, batch: Batch, needed: int | None) -> list[Note]:
+        """Once, before any training."""
+        outputs = self.outputs_for_users_code(forward, batch)
+        notes = [] if outputs is None or self.has_users_loss else self.check_labels(outputs, batch.labels, needed)
+        with _explaining_a_misfit_head(outputs, batch.labels) if self.has_users_loss else nullcontext():
+            weight = self.score(forward, batch).sums["loss"].weight
+        self.weighs_samples = isinstance(weight, int) and weight == len(batch)
+        return notes
+
+    def outputs_for_users_code(self, forward: Forward, batch: Batch) -> Tensor | None:
+        """The model's outputs, where they are all that the loss and the metrics see of it."""
+        outputs = self.call(forward, batch.inputs)
+        return (outputs if isinstance(outputs, Tensor) else None) if self.has_users_code else main_tensor(outputs)
+
+    def weight_from_labels(self, batch: Batch) -> Tensor | None:
+        """The loss's weight, where it can be told without running the model."""
+        return None
 
     def run(self, forward: Forward, batch: Batch) -> tuple[WeightedSum, Any]:
         """The loss, and the model's outputs."""
@@ -94,19 +128,47 @@ class Task(ABC):
 
 
 def as_loss(loss: Any, batch: Batch, origin: str) -> WeightedSum:
-    if not isinstance(loss, Tensor):
-        raise InputError(f"{origin} gave a {type(loss).__name__} as the loss. It must be a tensor.")
+    if not isinstance(loss[0] if _is_pair(loss) else loss, Tensor):
+        raise InputError(f"{origin} gave a {type(loss).__name__} as the loss. Give a tensor, or (sum, weight).")
     return _summed(loss, batch, origin)
 
 
 def _summed(given: Any, batch: Batch, origin: str) -> WeightedSum:
-    """From the batch's mean, or from values for each sample. Several for one sample count as their mean."""
+    """From a sum and a weight, the batch's mean, or values for each sample. Several for one count as their mean."""
+    if _is_pair(given):
+        total, weight = (torch.as_tensor(one, device=batch.labels.device).float().sum() for one in given)
+        return WeightedSum(total, weight.detach())
     values, count = torch.as_tensor(given, device=batch.labels.device).float(), len(batch)
     if values.numel() != 1 and values.shape[0] != count:
         raise InputError(
             f"{origin} gave shape {list(values.shape)} for {count} samples. Give their mean, or one value each."
         )
     return WeightedSum(values.sum() if values.numel() == count else values.mean() * count, count)
+
+
+def _is_pair(given: Any) -> bool:
+    return isinstance(given, tuple) and len(given) == 2
+
+
+def is_zero_or_one(labels: Tensor) -> bool:
+    return bool(((labels == 0) | (labels == 1)).all())
+
+
+@contextmanager
+def _explaining_a_misfit_head(outputs: Tensor | None, labels: Tensor) -> Iterator[None]:
+    """The head's size is read off the labels, as classes or as numbers. Masks and multi-hot rows are neither."""
+    shape = () if outputs is None else outputs.shape[1:]
+    if len(shape) > 1 and labels.ndim > 2 and labels.is_floating_point() and 1 < shape[0] == labels[0].numel():
+        raise InputError(f"The model has a channel for each of a mask's {shape[0]} pixels. Set model.outputs.")
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if labels.ndim == 2 and len(shape) == 1 and shape != labels.shape[1:] and is_zero_or_one(labels):
+            raise InputError(
+                f"The labels are {labels.shape[1]} flags a sample, the model gives {shape[0]} scores, and the loss "
+                f"fails ({error}). Set model.outputs = {labels.shape[1]}."
+            ) from None
+        raise
 
 
 def _aligned(outputs: Any, labels: Tensor) -> tuple[Any, Tensor]:

@@ -1,29 +1,96 @@
 """A class for each sample, or for each of its pixels."""
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sitefold.errors import InputError
+from sitefold.messages import Note
 from sitefold.metrics.accuracy import are_classes
 from sitefold.tasks.base import Forward, Task, WeightedSum, required_tensor
+from sitefold.tensors import Batch
+
+_VOID, _IGNORED = 255, -100
+_OWN_BCE = "give a model.loss of your own, such as binary_cross_entropy_with_logits"
 
 
 class Classify(Task):
+    _classes = 0  # as `examine` found
+
     @staticmethod
     def fits(loss: str | None, labels: Tensor) -> bool:
         return loss in ("cross_entropy", "nll") or not labels.is_floating_point()
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         name = self.loss_name or "cross_entropy"
+        weight: Tensor | int = len(labels)
         if labels.is_floating_point():
             if name == "nll" or labels.shape != scores.shape or labels.ndim < 2:
                 raise self.misfit(name, scores, labels, 'Give classes as integers, or set model.loss = "mse"')
+            weight = len(labels) * scores.shape[2:].numel()
         elif scores.ndim < 2 or scores.shape[:1] + scores.shape[2:] != labels.shape:
-            raise self.misfit(name, scores, labels, "The model must give one score for each class")
-        total = (functional.nll_loss if name == "nll" else functional.cross_entropy)(scores, labels, reduction="sum")
-        return WeightedSum(total / scores.shape[2:].numel(), len(labels))
+            several = f". For several labels a sample, set model.outputs and {_OWN_BCE}" * (labels.ndim == 2)
+            raise self.misfit(name, scores, labels, f"The model must give one score for each class{several}")
+        elif labels.ndim > 1:
+            counted = _counted(labels, scores.shape[1])
+            labels, weight = labels.where(counted, _IGNORED), counted.sum()
+        loss = functional.nll_loss if name == "nll" else functional.cross_entropy
+        return WeightedSum(loss(scores, labels, reduction="sum"), weight)
+
+    def weight_from_labels(self, batch: Batch) -> Tensor | None:
+        built_in = not self.has_users_loss and not batch.labels.is_floating_point()
+        return _counted(batch.labels, self._classes).sum() if built_in else None
+
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
+        self._classes = scores.shape[1] if scores.ndim > 1 else 0
+        if labels.is_floating_point():
+            if labels.shape == scores.shape and labels.ndim > 1 and (labels.sum(1) - 1).abs().max() > 0.01:
+                raise InputError(
+                    "cross_entropy takes float labels as probabilities, and these do not add up to 1. "
+                    f"For several labels a sample, or a mask of 0 and 1, {_OWN_BCE}."
+                )
+        elif labels.ndim > 1 and (needed == 1 or self._classes == 1) and (labels == _VOID).any():
+            raise InputError(
+                f"The masks hold only 0 and {_VOID}, and {_VOID} marks void pixels. If it is the foreground, make it 1."
+            )
+        elif needed and 0 < self._classes < needed:
+            raise InputError(
+                f"The labels have {needed} classes, and the model gives {self._classes} score(s). "
+                f"Correct model.outputs or the model; for a single score, {_OWN_BCE}."
+            )
+        return []
 
     def likeliest(self, scores: Tensor, labels: Tensor) -> Tensor | None:
         return scores.argmax(1) if are_classes(scores, labels) else None
 
-    def predict(self, forward: Forward, inputs: tuple[Tensor, ...]) -> Tensor:
-        return required_tensor(self.call(forward, inputs)).softmax(1)
+    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
+        scores = required_tensor(self.call(forward, inputs))
+        scores = scores.unsqueeze(1) if scores.ndim == 1 else scores
+        if scores.shape[1:] == (1,) and classes == 2 and self._loss_takes_a_logit():
+            return torch.cat([-scores, scores], 1).sigmoid()
+        if scores.ndim != 2 or scores.shape[1] < classes:
+            raise InputError(
+                f"The model gives {list(scores.shape[1:])} values for {classes} classes, and Sitefold cannot tell what "
+                "they mean. Load model.safetensors in a script of your own."
+            )
+        are_probabilities = self.has_users_loss and scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 1e-3
+        return scores if are_probabilities else scores.softmax(1)
+
+    def _loss_takes_a_logit(self) -> bool:
+        """Only then is a far-out score on the right side better than 0 and 1, which a probability would be."""
+        if not self._users_loss:
+            return False
+
+        def loss(score: float, label: int) -> float:
+            batch = Batch.of([torch.full((2, 1), score)], torch.full((2,), label))
+            return float(self.run(lambda given: given, batch)[0].sum)
+
+        try:
+            return loss(-8.0, 0) < loss(0.0, 0) and loss(8.0, 1) <= loss(1.0, 1)
+        except Exception:  # as binary_cross_entropy does, outside 0 to 1
+            return False
+
+
+def _counted(labels: Tensor, classes: int) -> Tensor:
+    """A mask's pixels but the void ones: negative, or 255 where that is no class."""
+    return (labels >= 0) & (labels != _VOID) if classes <= _VOID else labels >= 0

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sitefold.errors import InputError
 from sitefold.tasks.base import Forward, WeightedSum, as_loss
 from sitefold.tasks.classify import Classify
 from sitefold.tensors import Batch
@@ -18,3 +19,12 @@ class OwnLoss(Classify):
         result = self.call(lambda *inputs: forward(*inputs, batch.labels), batch.inputs)
         loss, outputs = result[:2] if isinstance(result, tuple | list) and len(result) > 1 else (result, None)
         return as_loss(loss, batch, 'With model.loss = "own", the model'), outputs
+
+    def outputs_for_users_code(self, forward: Forward, batch: Batch) -> None:
+        return None
+
+    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
+        try:
+            return super().predict(forward, inputs, classes)
+        except TypeError as error:
+            raise InputError(f"To predict, the model must give its outputs without labels ({error}).") from None

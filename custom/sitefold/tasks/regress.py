@@ -4,7 +4,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
-from sitefold.tasks.base import Forward, Task, WeightedSum
+from sitefold.messages import Note
+from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one
+
+_MOST_CLASSES = 32
 
 
 class Regress(Task):
@@ -18,5 +21,19 @@ class Regress(Task):
         distance = functional.l1_loss if self.loss_name == "l1" else functional.mse_loss
         return WeightedSum(distance(scores, labels.float().reshape(scores.shape)) * len(labels), len(labels))
 
-    def predict(self, forward: Forward, inputs: tuple[Tensor, ...]) -> Tensor:
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
+        if self.loss_name:
+            return []
+        values, is_map = labels.unique(), labels.ndim > 2 and labels[0].numel() > 1
+        flags = is_zero_or_one(values)
+        class_map = is_map and len(values) <= _MOST_CLASSES and bool((values == values.round()).all())
+        if len(values) > 1 and (class_map or (flags and labels[0].numel() > 1)):
+            raise InputError(
+                f"The labels are floats that look like {'masks' if is_map else 'several classes a sample'}, and floats "
+                "mean a regression. Give a model.loss of your own, such as binary_cross_entropy_with_logits, with "
+                'model.outputs; or give class numbers as integers; or, for a regression, set model.loss = "mse".'
+            )
+        return ["regression"] if flags or (is_map and values[0] >= 0 and values[-1] <= 1) else []
+
+    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
         raise InputError("This model gives numbers, not classes. Load model.safetensors in a script of your own.")
