@@ -1,5 +1,6 @@
 """What can be known about data without reading it. The command line and the server use this, so no torch here."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,11 +38,11 @@ def known_survey(data: Data) -> Survey | None:
     """The survey where the settings alone decide it."""
     if data.classes is None:
         return Survey.of(BUILT_IN_CLASSES[data.name]) if data.name in BUILT_IN_CLASSES else None
-    keys = [name_key(name) for name in data.classes]
+    keys = Counter(map(name_key, data.classes))
     if "" in keys:
         raise InputError("data.classes holds an empty name: remove it.")
-    if len(set(keys)) < len(keys):
-        twice = next(ways for key, ways in spellings(data.classes).items() if keys.count(key) > 1)
+    if len(keys) < len(data.classes):
+        twice = next(ways for key, ways in spellings(data.classes).items() if keys[key] > 1)
         raise InputError(f"data.classes names one class twice ({' and '.join(map(repr, twice))}): keep one.")
     return Survey.of([tidy(name) for name in data.classes])
 
