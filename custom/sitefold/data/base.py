@@ -1,8 +1,8 @@
 """What the trainer asks of data."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
@@ -42,6 +42,26 @@ class Pool(Samples, Protocol):
 
     def relabelled(self, mapping: Tensor) -> "Pool":
         """The same samples, with class `i` become `mapping[i]`."""
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledRows:
+    """All of a `Pool` but its batches, where the labels are known beforehand."""
+
+    labels: Tensor
+    rows: Tensor  # those that belong to this subset
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def class_labels(self) -> Tensor:
+        return self.labels[self.rows]
+
+    def subset(self, indices: Tensor) -> Self:
+        return replace(self, rows=self.rows[indices])
+
+    def relabelled(self, mapping: Tensor) -> Self:
+        return replace(self, labels=mapping[self.labels])
 
 
 @dataclass(frozen=True)

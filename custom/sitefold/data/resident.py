@@ -1,40 +1,26 @@
 """Samples that lie whole in tensors, on the training device."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from sitefold.data.base import Request
+from sitefold.data.base import LabelledRows, Request
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.loading import take
 from sitefold.tensors import Batch
 
 
 @dataclass(frozen=True, eq=False)
-class ResidentSamples:
+class ResidentSamples(LabelledRows):
     inputs: tuple[Tensor, ...]  # with a recipe: one uint8 NHWC tensor
-    labels: Tensor
-    rows: Tensor  # those of the tensors that belong to this subset
     recipe: Recipe | None = None
     _uploaded: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, inputs: tuple[Tensor, ...], labels: Tensor, recipe: Recipe | None = None) -> "ResidentSamples":
-        return cls(inputs, labels, torch.arange(len(labels)), recipe)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def class_labels(self) -> Tensor:
-        return self.labels[self.rows]
-
-    def subset(self, indices: Tensor) -> "ResidentSamples":
-        return replace(self, rows=self.rows[indices])
-
-    def relabelled(self, mapping: Tensor) -> "ResidentSamples":
-        return replace(self, labels=mapping[self.labels])
+        return cls(labels, torch.arange(len(labels)), inputs, recipe)
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         # The CPU reads the mapped cache in place, so that all ranks share one copy. A GPU gets this subset alone.

@@ -59,7 +59,7 @@ def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedD
     else:
         from sitefold.data.images.streamed import StreamedImages  # a warm start from the cache needs no Pillow
 
-        pool = StreamedImages(root, files, labels, torch.arange(len(files)), recipe, data.max_pixels, data.workers)
+        pool = StreamedImages(labels, torch.arange(len(files)), root, files, recipe, data.max_pixels, data.workers)
     train, test = (np.flatnonzero(np.isin(chosen, part)) for part in (sides.train, sides.test))
     if not len(train):
         raise InputError(f"None of the training images in {root} can be read. {notes[-1]}")

@@ -1,14 +1,14 @@
 """Images that are decoded from disk for each batch, so that the set may be far larger than memory."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from sitefold.data.base import Request
+from sitefold.data.base import LabelledRows, Request
 from sitefold.data.images.pictures import Unreadable, read_picture
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.loading import read_ahead, send
@@ -29,26 +29,12 @@ class _Order:
 
 
 @dataclass(frozen=True, eq=False)
-class StreamedImages:
+class StreamedImages(LabelledRows):
     root: Path
     files: list[str]
-    labels: Tensor
-    rows: Tensor  # those of the files that belong to this subset
     recipe: Recipe
     max_pixels: int
     workers: int | None
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def class_labels(self) -> Tensor:
-        return self.labels[self.rows]
-
-    def subset(self, indices: Tensor) -> "StreamedImages":
-        return replace(self, rows=self.rows[indices])
-
-    def relabelled(self, mapping: Tensor) -> "StreamedImages":
-        return replace(self, labels=mapping[self.labels])
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         workers = min(torch.get_num_threads(), MOST_DEFAULT_WORKERS) if self.workers is None else self.workers
