@@ -27,15 +27,12 @@ def locked(path: Path, variable: str) -> Iterator[None]:
     """Hold the lock beside `path`, whose folder the environment `variable` can move. A killed holder frees it."""
     from filelock import FileLock  # it imports asyncio, which a warm start never needs
 
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        held = FileLock(path.with_name(f".{path.name}.lock")).acquire()
     except OSError as error:
         raise InputError(
             f"Cannot write in {path.parent}: {error.strerror or error}. Set {variable} to a folder that you can write."
         ) from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()

@@ -1,7 +1,7 @@
 """Which precision a device can run, and how a model is called in it."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ContextDecorator, nullcontext
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ def with_16_bit_weights(model: nn.Module, precision: Precision, device: torch.de
         return forward
     for module in model.modules():
         if getattr(module, "track_running_stats", False):
-            module.forward = _under_fp32_norm(module.forward)
+            module.forward = _Fp32Norm()(module.forward)
     return lambda *inputs: forward(*cast_floats(inputs, DTYPES[precision]))
 
 
@@ -78,21 +78,13 @@ def _may_swap_kernels() -> bool:
         return False
 
 
-class _Fp32Norm(TorchFunctionMode):
+class _Fp32Norm(TorchFunctionMode, ContextDecorator):
     """Norm kernels take 16-bit inputs with fp32 running statistics only if the scale and shift are fp32 too."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (nn.functional.batch_norm, nn.functional.instance_norm):
             return function(args[0], *cast_floats(args[1:], torch.float32), **cast_floats(kwargs or {}, torch.float32))
         return function(*args, **(kwargs or {}))
-
-
-def _under_fp32_norm(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with _Fp32Norm():
-            return forward(*args, **kwargs)
-
-    return call
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
