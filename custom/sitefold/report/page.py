@@ -10,7 +10,7 @@ from sitefold.files import replacing
 from sitefold.metrics.catalog import METRICS, metric_names
 from sitefold.report import classes, formats, progress, tables
 from sitefold.report.charts import INK, colour
-from sitefold.report.records import StoredRun, dig, read_run
+from sitefold.report.records import StoredRun, dig, read_run, site_total
 from sitefold.settings.reading import flatten
 
 _CLASS_METRICS = [name for name, metric in METRICS.items() if "classify" in metric.tasks]
@@ -77,7 +77,7 @@ def _headline_figures(run: StoredRun) -> list[tuple[str, str, str]]:
     planned = f"of {formats.count(result.get('rounds_planned'))}{stopped}"
     seconds = run.series("seconds").values()
     pace = f"{formats.duration(sum(seconds) / len(seconds))} a round" if seconds else ""
-    sent, received = (formats.size(tables.site_total(result, key)) for key in ("bytes_sent", "bytes_received"))
+    sent, received = (formats.size(site_total(result, key)) for key in ("bytes_sent", "bytes_received"))
     return [
         *figures,
         ("Rounds", formats.count(result.get("rounds_completed")), planned),

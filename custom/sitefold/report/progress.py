@@ -6,7 +6,7 @@ from itertools import groupby
 from sitefold.metrics.catalog import metric_named, metric_names
 from sitefold.report import formats
 from sitefold.report.charts import INK, Chart, Series, bar_chart, colour, line_chart
-from sitefold.report.records import Record, StoredRun, dig
+from sitefold.report.records import Record, StoredRun, dig, site_total
 
 PHASE_COLOURS = {
     "train": "#2f6fde",
@@ -59,7 +59,7 @@ def cost_charts(run: StoredRun) -> list[tuple[Chart, Callable[[float], str]]]:
         for phase, shade in PHASE_COLOURS.items()
     ]
     traffic = [
-        Series(name, shade, {record["round"]: _site_sum(record, key) for record in run.rounds})
+        Series(name, shade, {record["round"]: site_total(record, key) for record in run.rounds})
         for name, shade, key in (("sent by sites", "#2f6fde", "bytes_sent"), ("received", "#a9c4f2", "bytes_received"))
     ]
     charts = [
@@ -100,10 +100,6 @@ def attendance(run: StoredRun) -> dict[str, list[tuple[str, list[int]]]]:
 def _metrics(run: StoredRun, model: str) -> list[str]:
     holders = (holder for record in run.rounds for holder in (record, *(record.get("sites") or {}).values()))
     return metric_names(holder.get(model) for holder in holders)
-
-
-def _site_sum(record: Record, key: str) -> int:
-    return sum(site.get(key) or 0 for site in (record.get("sites") or {}).values())
 
 
 def _label(metric: str) -> Callable[[float], str]:

@@ -55,6 +55,11 @@ def _read_rounds(path: Path) -> list[Record]:
     return rounds
 
 
+def site_total(record: Record, key: str) -> int:
+    """Over the sites of one round, or of the whole result."""
+    return sum(site.get(key) or 0 for site in (record.get("sites") or {}).values())
+
+
 def dig(record: Any, *path: str) -> Any:
     """The value at `path`, or None if any step is absent or null."""
     for key in path:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from sitefold.metrics.catalog import metric_named, metric_names
 from sitefold.report import formats
-from sitefold.report.records import Record, StoredRun, dig
+from sitefold.report.records import Record, StoredRun, dig, site_total
 from sitefold.settings.job import in_order
 from sitefold.settings.reading import flatten
 
@@ -115,10 +115,6 @@ def missed_table(run: StoredRun) -> Table:
     rows = [[site, cause, _ranges(numbers)] for (site, cause), numbers in rounds.items()]
     sites = run.sites
     return ["site", "cause", "missed rounds"], sorted(rows, key=lambda row: sites.index(row[0]))
-
-
-def site_total(result: Record, key: str) -> int:
-    return sum(site.get(key) or 0 for site in (result.get("sites") or {}).values())
 
 
 def _ranges(numbers: list[int]) -> str:
