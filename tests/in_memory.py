@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
+from sitefold.errors import ForeignClass, NotShared
+from sitefold.messages import Reply
 from sitefold.ranks import Ranks
 from sitefold.rounds.schedule import all_exchanges
 from sitefold.runs.folder import RunFolder
@@ -25,6 +27,7 @@ QUICK = {"train.ranks": 1, "train.threads": 1, "train.device": "cpu", "train.ste
 
 class OneTask:
     def __init__(self, task, tensors):
+        self.received = list(tensors)
         self._waiting = [(task.model_dump(), {key: tensor.clone() for key, tensor in tensors.items()})]
 
     def ready(self, seconds):
@@ -57,10 +60,20 @@ def open_site(job, site, folder, share):
     return Site(spec, Ranks(), None, Trainer(spec, Ranks()))
 
 
-def federate(out, settings=None, job="digits_ddp", resume=False, tamper=None, absent=None, backwards=False, share=None):
+def federate(
+    out,
+    settings=None,
+    job="digits_ddp",
+    resume=False,
+    tamper=None,
+    absent=None,
+    backwards=False,
+    share=None,
+    sites=None,
+):
     """`tamper(site, task, reply)` may edit a reply or raise. `absent(site, task)` makes a site miss a task."""
     job, folder = open_job(job, QUICK | (settings or {})), RunFolder(out)
-    sites = numbered_sites(job.settings.federation.sites)
+    sites = sites or numbered_sites(job.settings.federation.sites)
     parties = {site: open_site(job, site, folder, (share or {}).get(site, {})) for site in sites}
     run = Run(job, folder, RunRequest(resume=resume, sites=sites))
     try:
@@ -71,7 +84,10 @@ def federate(out, settings=None, job="digits_ddp", resume=False, tamper=None, ab
                         exchange.miss(site, "it is away")
                         continue
                     reply = parties[site].link = OneTask(task, exchange.tensors[site])
-                    train_all_rounds(parties[site], parties[site].learner)
+                    try:
+                        train_all_rounds(parties[site], parties[site].learner)
+                    except (ForeignClass, NotShared) as error:  # a real site's agent answers for its ranks
+                        reply.send(Reply(round=task.round, error=error.kind), {})
                     if tamper:
                         tamper(site, task, reply)
                     exchange.deliver(site, reply.fields, reply.tensors)

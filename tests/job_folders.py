@@ -1,7 +1,9 @@
 """Job folders and image folders for tests."""
 
 import shutil
+import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
@@ -10,6 +12,22 @@ from sitefold.runs.job_copy import copy_job
 from sitefold.settings.job import open_job
 
 COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 200)}
+PREAMBLE = """
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+def noise(train, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(int(train)))
+
+def load(path, train):
+    x = noise(train, 24, 8)
+    return TensorDataset(x, (x[:, 0] > 0).long() + (x[:, 1] > 0).long())
+
+def build(n):
+    return nn.Linear(8, n)
+"""
 NORMED_MODEL = """
 from torch import nn
 
@@ -41,3 +59,12 @@ def write_images(folder, classes, count=10):
             pixels = np.clip(COLOURS[colour] + rng.integers(-30, 30, (12, 12, 3)), 0, 255).astype(np.uint8)
             Image.fromarray(pixels).save(folder / name / f"patient-{number}.png")
     return folder
+
+
+def write_own_job(folder, code, settings=None):
+    """`code` has `build` and `load`. "MINE" in a setting stands for its module, which no other test has imported."""
+    name = f"mine_{uuid.uuid4().hex}"
+    settings = {"model.name": "MINE:build", "data.name": "MINE:load"} | (settings or {})
+    named = {key: value.replace("MINE", name) if isinstance(value, str) else value for key, value in settings.items()}
+    exec(PREAMBLE + code, namespace := {})
+    return write_job(folder, named, code={f"{name}.py": PREAMBLE + code}), SimpleNamespace(**namespace)

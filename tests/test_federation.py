@@ -1,5 +1,7 @@
 """The server's logic with real trainers, in memory: the maths of a run, its records, and refused updates."""
 
+from collections import Counter
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -243,13 +245,16 @@ def test_the_step_limit_ends_a_run_whose_last_site_is_gone(tmp_path):
 
 
 def test_frozen_tensors_travel_once_and_are_in_the_saved_model(tmp_path):
-    sent = {}
+    sent, received = {}, []
 
     def note(site, task, reply):
         sent[task.round] = set(reply.tensors) or sent.get(task.round)
+        received.extend((site, key) for key in reply.received)
 
     run = federate(tmp_path, {"model.freeze": ["features"]}, "starter", tamper=note)
     assert sent[1] == sent[3] == {"head.weight", "head.bias"}
+    times = {key: 4 if key in sent[1] else 1 for key in weights(run)}
+    assert Counter(received) == {(site, key): n for site in ("site-1", "site-2") for key, n in times.items()}
     start = load_file(run / "checkpoints/start.safetensors")
     unchanged = {key for key, tensor in weights(run).items() if torch.equal(tensor, start[key])}
     assert unchanged == start.keys() - sent[1]

@@ -23,6 +23,16 @@ class BadUpdate(SitefoldError):
     """A site's update that must not reach the sum."""
 
 
+class NotFinite(BadUpdate):
+    pass
+
+
+class ForeignClass(InputError):
+    """A site has a class that the run's list lacks."""
+
+    kind = "classes"
+
+
 class StateError(RunError):
     """A site cannot read or write its saved state."""
 

@@ -4,10 +4,13 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from sitefold.errors import InputError, RunError
+
+PRIVATE = 0o600
 
 
 @contextmanager
@@ -26,6 +29,23 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         if scratch.exists():
             scratch.unlink()
+
+
+def make_private_folder(folder: Path) -> None:
+    """For its owner alone, also if it is there already."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError as error:
+        raise write_error(folder, error) from error
+
+
+def open_private(path: Path, mode: str) -> IO[str]:
+    return open(path, mode, encoding="utf-8", opener=lambda name, flags: os.open(name, flags, PRIVATE))
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def write_error(path: Path, error: OSError) -> RunError:

@@ -11,6 +11,7 @@ ErrorKind = Literal["input", "crashed", "timeout", "version", "state", "private"
 BAD_INPUT = ("input", "classes")
 Note = Literal["batch_loss", "regression"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
+MOVED = "sitefold.moved/"  # and that of the change in a tensor that was held to be fixed
 
 ERROR_TEXT: dict[str, str] = {
     "input": "its settings or data are wrong",
@@ -68,6 +69,7 @@ class Instruction(BaseModel):
     round: int = 0
     labels: Labels | None = None  # None in a hello: tell me yours
     hold_out: Literal["identity", "position"] = "identity"  # the rule that the run began with
+    unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`
     timeout: float | None = None
 
     def answer(self, site: Any, tensors: Any) -> Any:

@@ -61,7 +61,7 @@ class ProcessTree:
         cwd: Path | None = None,
     ) -> subprocess.Popen[bytes]:
         """Without a `log`, the child prints where we do."""
-        output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666) if log else None
+        output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600) if log else None
         try:
             child = subprocess.Popen(
                 command,

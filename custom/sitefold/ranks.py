@@ -17,11 +17,15 @@ class Ranks:
     rank: int = 0
     count: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    # Gloo, for all but `sum`: a rank that waits in an NCCL collective keeps its GPU spinning.
+    host: Any = None
 
     @classmethod
     def current(cls, device: torch.device) -> "Ranks":
-        """The default process group, if there is one."""
-        return cls(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else cls(device=device)
+        """Collective. The default process group, if there is one."""
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return cls(device=device)
+        return cls(dist.get_rank(), dist.get_world_size(), device, dist.new_group(backend="gloo"))
 
     @property
     def first(self) -> bool:
@@ -32,7 +36,7 @@ class Ranks:
         if self.count == 1:
             return value
         box = [value]
-        dist.broadcast_object_list(box, src=0)
+        dist.broadcast_object_list(box, src=0, group=self.host)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
@@ -40,7 +44,7 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group=self.host)
         return values
 
     def sum(self, value: Tensor | int) -> Tensor:
@@ -54,11 +58,8 @@ class Ranks:
         """The first rank's CPU tensors, on every rank, a tensor at a time."""
         if self.count == 1:
             return tensors
-        via = torch.device("cpu") if "cpu:" in dist.get_backend_config() else self.device
         shared = tensors if self.first else {}
         for key, (shape, dtype) in self.broadcast({key: (t.shape, t.dtype) for key, t in shared.items()}).items():
             shared[key] = tensors[key].contiguous() if self.first else torch.empty(shape, dtype=dtype)
-            raw = shared[key].reshape(-1).view(torch.uint8)
-            dist.broadcast(staged := raw.to(via), src=0)
-            raw.copy_(staged)
+            dist.broadcast(shared[key].reshape(-1).view(torch.uint8), src=0, group=self.host)
         return shared

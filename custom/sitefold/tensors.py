@@ -1,13 +1,15 @@
 """The plain types that all layers share."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
+from sitefold.errors import InputError
+
 Weights = dict[str, Tensor]
-"""CPU tensors under the plain model's own key names; the floating-point ones are fp32."""
+"""CPU tensors under the plain model's own key names; floats are fp32 or fp64, and complex ones real pairs."""
 
 
 @dataclass(frozen=True)
@@ -38,17 +40,30 @@ class Batch:
 
 @dataclass(frozen=True)
 class Layout:
-    """The role of each key of a model's `state_dict()`. Every key is in exactly one field."""
+    """The role of each key of a model's `state_dict()`. Every key has exactly one."""
 
-    parameters: list[str]
-    buffers: list[str]
-    frozen: list[str] = field(default_factory=list)
+    parameters: list[str]  # shared: they travel each round
+    buffers: list[str]  # shared too, but no optimizer steps them
+    frozen: list[str] = field(default_factory=list)  # the base: fixed, and checked to be
+    local: list[str] = field(default_factory=list)  # they never leave a site: extra state that is no tensor
     aliases: dict[str, str] = field(default_factory=dict)  # a tied key, to the first key of its tensor
+    # Not roles:
+    unfrozen: dict[str, bool] = field(default_factory=dict)  # shared since they moved; True for a parameter
+    complex: list[str] = field(default_factory=list)
 
     @property
     def shared(self) -> list[str]:
-        """The keys that travel each round."""
         return self.parameters + self.buffers
+
+    def unfreezing(self, moved: Mapping[str, bool]) -> "Layout":
+        moved = {key: moved[key] for key in self.frozen if key in moved}
+        return replace(
+            self,
+            parameters=self.parameters + [key for key, trainable in moved.items() if trainable],
+            buffers=self.buffers + [key for key, trainable in moved.items() if not trainable],
+            frozen=[key for key in self.frozen if key not in moved],
+            unfrozen=self.unfrozen | moved,
+        )
 
     @classmethod
     def of(cls, model: nn.Module) -> "Layout":
@@ -56,13 +71,28 @@ class Layout:
         held_still = {id(buffer) for module in frozen_modules(model) for buffer in module.buffers(recurse=False)}
         first_key: dict[int, str] = {}
         for key, tensor in model.state_dict(keep_vars=True).items():
+            if not isinstance(tensor, Tensor):
+                layout.local.append(key)
+                continue
+            _check_storable(key, tensor)
             if first_key.setdefault(id(tensor), key) != key:
                 layout.aliases[key] = first_key[id(tensor)]
-            elif isinstance(tensor, nn.Parameter):
+                continue
+            if isinstance(tensor, nn.Parameter):
                 (layout.parameters if tensor.requires_grad else layout.frozen).append(key)
             else:
                 (layout.frozen if id(tensor) in held_still else layout.buffers).append(key)
+            if tensor.is_complex():
+                layout.complex.append(key)
         return layout
+
+
+def _check_storable(key: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.dtype == torch.complex128:
+        raise InputError(
+            f"The model's {key} is sparse, quantised or complex128, which a .safetensors file cannot hold. Keep it as "
+            "a dense tensor of another type or, if it is a constant, register it with persistent=False."
+        )
 
 
 def frozen_modules(model: nn.Module) -> list[nn.Module]:
@@ -78,15 +108,27 @@ def frozen_modules(model: nn.Module) -> list[nn.Module]:
 
 def to_weight(tensor: Tensor) -> Tensor:
     """A copy in the form that `Weights` holds."""
-    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-    return tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    tensor = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
+    dtype = torch.float32 if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor.dtype
+    return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def delta_type(weight: Tensor) -> torch.dtype:
+    return weight.dtype if weight.is_floating_point() else torch.int64
 
 
 def difference(new: Tensor, old: Tensor) -> Tensor:
-    """`new - old`: fp32 for floats, int64 for the rest. An unchanged infinity, as in a mask, gives 0."""
-    if not new.is_floating_point():
+    """`new - old`, in the `delta_type` of `old`. An unchanged infinity or NaN, as in a mask, gives 0."""
+    if not old.is_floating_point():
         return new.long() - old.long()
-    return (new - old).masked_fill_(new == old, 0)
+    held = old.to(new.dtype)
+    return (new - held).masked_fill_((new == held) | (new.isnan() & held.isnan()), 0).to(old.dtype)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """For a checksum. A dense CPU tensor is not copied."""
+    dense = tensor.detach().cpu().resolve_conj().contiguous()
+    return dense.reshape(-1).view(torch.uint8).numpy().data if dense.numel() else memoryview(b"")
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class Algorithm:
     server: Callable[[Sequence[str], FederationSettings], Strategy]
     site: type[SiteHalf] = SiteHalf
     sends_extras: bool = False  # one for each parameter
+    averages: bool = True  # so that one enormous update would decide the result
     fewest_sites: int = 1  # for it to work as meant
 
 
@@ -72,9 +73,9 @@ def advance(weight: Tensor, step: Tensor) -> Tensor:
     if weight.dtype == torch.bool:
         return moved > 0
     limits = torch.iinfo(weight.dtype)
-    return moved.clamp(limits.min, limits.max).to(weight.dtype)
+    return (moved.clamp(limits.min, limits.max) if limits.bits < 64 else moved).to(weight.dtype)
 
 
 def step_type(weight: Tensor) -> torch.dtype:
     """The type to combine deltas in. fp32 would miscount integers above 2**24."""
-    return torch.float32 if weight.is_floating_point() else torch.float64
+    return weight.dtype if weight.is_floating_point() else torch.float64

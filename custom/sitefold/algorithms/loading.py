@@ -18,7 +18,7 @@ def load_algorithm(name: str) -> Algorithm:
     if inspect.isabstract(found):
         missing = " and ".join(f"{method}()" for method in sorted(found.__abstractmethods__))
         raise InputError(f'federation.strategy = "{name}": the class must define {missing}.')
-    return Algorithm(lambda parameters, _: found(parameters))
+    return Algorithm(lambda parameters, _: found(parameters), averages=False)
 
 
 def load_site_half(name: str) -> type[SiteHalf]:

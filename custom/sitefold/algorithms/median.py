@@ -28,4 +28,4 @@ class Median(FedAvg):
         return median.view(weight.shape)
 
 
-ALGORITHM = Algorithm(lambda parameters, _: Median(parameters), fewest_sites=3)
+ALGORITHM = Algorithm(lambda parameters, _: Median(parameters), averages=False, fewest_sites=3)

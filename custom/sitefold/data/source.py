@@ -17,7 +17,7 @@ from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
 from sitefold.data.user_loader import read_user_data
 from sitefold.data.wrapped import wrap_dataset
-from sitefold.errors import InputError
+from sitefold.errors import ForeignClass, InputError
 from sitefold.seeds import derive_seed
 from sitefold.settings.schema import BUILT_IN_DATA, Data
 
@@ -53,7 +53,7 @@ class Source:
 
     def site_data(self, agreed: Survey, site_index: int, site_count: int) -> SiteData:
         """The share of site `site_index`, counted from 0, with labels that index the agreed classes."""
-        pool = self._pool_for(agreed)
+        pool = self._pool_for(agreed, ForeignClass)
         train, test = self._loaded.train, self._loaded.test
         if self._data.split in ("iid", "dirichlet") and site_count > 1:
             train_shares, test_shares = self._shares(pool, site_count)
@@ -66,18 +66,18 @@ class Source:
         rows = np.union1d(loaded.train, loaded.test) if loaded.held_out else loaded.test
         return self._pool_for(agreed).subset(torch.from_numpy(rows))
 
-    def _pool_for(self, agreed: Survey) -> Pool:
+    def _pool_for(self, agreed: Survey, refusal: type[InputError] = InputError) -> Pool:
         own, pool = self._loaded.survey, self._loaded.pool
         if own.classes is None or agreed.classes is None:
             if own.outputs > agreed.outputs:
-                raise InputError(
+                raise refusal(
                     f"This site's labels need {own.outputs} outputs, and the model has {agreed.outputs}. "
                     "Correct the labels, data.classes or model.outputs."
                 )
             return pool
         label_of = {name_key(name): label for label, name in enumerate(agreed.classes)}
         if foreign := [repr(name) for name in own.classes if name_key(name) not in label_of]:
-            raise InputError(
+            raise refusal(
                 f"This site has classes that are not in the run's list: {some_of(foreign)}. The list is "
                 f"{some_of(agreed.classes, 12)}. Rename or remove them, or list them in data.classes for a new run."
             )

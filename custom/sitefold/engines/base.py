@@ -26,6 +26,9 @@ class WeightAccess(Protocol):
     def read(self, keys: Sequence[str]) -> Weights:
         """Copies of the fp32 masters, the same on every rank. Every rank first takes rank 0's buffers."""
 
+    def checksums(self, keys: Sequence[str]) -> dict[str, int]:
+        """Of the values that this rank's model holds, tensors or not."""
+
     def shapes(self) -> dict[str, Size]:
         """Of each tensor as `read` gives it."""
 

@@ -39,7 +39,7 @@ class DeepSpeedWeights(PlainWeights):
             parameter.copy_(value)
         if id(parameter) in self._sharded or id(parameter) in self._masters:
             self._write_master(parameter, value)
-        elif parameter.dtype != torch.float32:
+        elif parameter.dtype in (torch.float16, torch.bfloat16):
             self._unrounded[id(parameter)] = to_weight(value)
 
     def _write_master(self, parameter: nn.Parameter, value: Tensor) -> None:
@@ -56,7 +56,9 @@ class DeepSpeedWeights(PlainWeights):
     def _read_parameter(self, parameter: nn.Parameter) -> Tensor:
         if id(parameter) in self._sharded:
             return safe_get_full_fp32_param(parameter)
-        if (exact := self._masters.get(id(parameter), self._unrounded.get(id(parameter)))) is not None:
-            return exact
+        if id(parameter) in self._masters:
+            return self._masters[id(parameter)]
         with deepspeed.zero.GatheredParameters(parameter):
-            return parameter.detach().clone()
+            held = parameter.detach().clone()
+        exact = self._unrounded.get(id(parameter))
+        return exact if exact is not None and exact.to(held).equal(held) else held

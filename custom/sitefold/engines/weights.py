@@ -1,6 +1,9 @@
 """Weights in and out of a model that every rank holds in full."""
 
+import json
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,7 +12,7 @@ from torch import Tensor, nn
 from sitefold.engines.optimizers import reset_torch_optimizer
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
-from sitefold.tensors import Weights, to_weight
+from sitefold.tensors import Weights, raw_bytes, to_weight
 
 BUFFER_PREFIX = "buffer."
 
@@ -24,32 +27,55 @@ class PlainWeights:
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
+        own = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
+        made_up = {}  # by get_extra_state or a state_dict hook, so that only its counterpart can take them back
         for key, target in self._find(weights).items():
-            value, shape = weights[key], self._shape(target)
+            value, shape = weights[key], self._weight_shape(target)
             if value.shape != shape:  # copy_ would broadcast it
                 raise InputError(
                     f"The weights give {key} the shape {list(value.shape)}, and the model has {list(shape)}. "
                     "Build the same model at every site and on the server."
                 )
-            if isinstance(target, nn.Parameter):
-                self._write_parameter(target, value)
+            if id(target) not in own:
+                made_up[key] = _like(target, value).to(target, copy=True)
+            elif isinstance(target, nn.Parameter):
+                self._write_parameter(target, _like(target, value))
             else:
-                target.copy_(value)
+                target.copy_(_like(target, value))
+        for key, value in made_up.items():
+            owner, _, name = key.rpartition(".")
+            if name == "_extra_state":
+                self.model.get_submodule(owner).set_extra_state(value)
+            else:
+                self.model.load_state_dict({key: value}, strict=False)
 
     @torch.no_grad()
     def read(self, keys: Sequence[str]) -> Weights:
         take_first_ranks(self._buffers().values(), self.ranks)
-        return {
-            key: to_weight(self._read_parameter(tensor) if isinstance(tensor, nn.Parameter) else tensor)
-            for key, tensor in self._find(keys).items()
-        }
+        return {key: to_weight(self._current(tensor)) for key, tensor in self._find(keys).items()}
+
+    @torch.no_grad()
+    def checksums(self, keys: Sequence[str]) -> dict[str, int]:
+        def content(value: Any) -> bytes | memoryview:
+            if isinstance(value, Tensor):
+                return raw_bytes(self._current(value))
+            return json.dumps(value, skipkeys=True, default=_plain).encode()
+
+        return {key: zlib.crc32(content(value)) for key, value in self._find(keys).items()} if keys else {}
 
     def shapes(self) -> dict[str, torch.Size]:
-        return {key: self._shape(tensor) for key, tensor in self.model.state_dict(keep_vars=True).items()}
+        state = self.model.state_dict(keep_vars=True)
+        return {key: self._weight_shape(tensor) for key, tensor in state.items() if isinstance(tensor, Tensor)}
 
     def reset_optimizer(self) -> None:
         if self._torch_optimizer is not None:
             reset_torch_optimizer(self._torch_optimizer)
+
+    def _current(self, tensor: Tensor) -> Tensor:
+        return self._read_parameter(tensor) if isinstance(tensor, nn.Parameter) else tensor
+
+    def _weight_shape(self, tensor: Tensor) -> torch.Size:
+        return torch.Size([*self._shape(tensor), 2]) if tensor.is_complex() else self._shape(tensor)
 
     def _shape(self, tensor: Tensor) -> torch.Size:
         return tensor.shape
@@ -79,7 +105,15 @@ class PlainWeights:
     @torch.no_grad()
     def _load_buffer_state(self, state: Mapping[str, Tensor]) -> None:
         for key, buffer in self._buffers().items():
-            buffer.copy_(saved(state, BUFFER_PREFIX + key, buffer.shape))
+            buffer.copy_(_like(buffer, saved(state, BUFFER_PREFIX + key, self._weight_shape(buffer))))
+
+
+def _like(target: Tensor, weight: Tensor) -> Tensor:
+    return torch.view_as_complex(weight.contiguous()) if target.is_complex() else weight
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
 def saved(state: Mapping[str, Tensor], key: str, shape: Sequence[int]) -> Tensor:

@@ -4,23 +4,36 @@ So a rank can crash or hang at any moment without taking the site out of the job
 ranks print passes through here, because NVFlare streams a site's error log to the server.
 """
 
+import json
 import os
 import sys
 import traceback
+from collections.abc import Mapping
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from sitefold.errors import InputError
+from sitefold.files import make_private_folder, open_private, timestamp
 from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
-from sitefold.flare.wire import FIELDS, LARGE, SHAPES, from_slices, register_tensor_transport, to_slices
+from sitefold.flare.wire import (
+    FIELDS,
+    LARGE,
+    SHAPES,
+    from_slices,
+    register_tensor_transport,
+    serialised_size,
+    to_slices,
+)
 from sitefold.messages import Instruction
 from sitefold.site.channel import Arrays
 from sitefold.site.group import Failure
 from sitefold.site.spec import SiteSpec
-from sitefold.site.supervisor import Supervisor, record_failure
+from sitefold.site.supervisor import Supervisor, record_failure, write_to_log
 
 STEP_LOG = "sitefold.step"
+SENT_FILE = "sent.jsonl"
 
 
 class Agent:
@@ -35,7 +48,7 @@ class Agent:
         """Planned again after a failed task, so that an operator can correct the site's file while the run goes on."""
         try:
             if self._plan_again:
-                self._config.folder.mkdir(parents=True, exist_ok=True)
+                make_private_folder(self._config.folder)
                 spec, placement = self._config.plan()
                 if not self._supervisor or spec != self._spec:
                     self.close()
@@ -51,6 +64,7 @@ class Agent:
         import nvflare.client as flare  # after the ranks are started, so that their imports run beside this one
 
         def stream(log: dict[str, Any]) -> None:
+            self._note_sent("step log", log["round"], {}, log, list(log))
             flare.log(STEP_LOG, log, flare.AnalyticsDataType.PARAMETERS)
 
         flare.init(rank=0)
@@ -66,13 +80,28 @@ class Agent:
                 register_tensor_transport()
                 params = {name: torch.from_numpy(piece) for name, piece in params.items()}
             kind = flare.ParamsType.DIFF if flare.get_task_name() == "train" else flare.ParamsType.FULL
-            flare.send(flare.FLModel(params_type=kind, params=params, meta={FIELDS: reply, SHAPES: shapes}))
+            meta = {FIELDS: reply, SHAPES: shapes}
+            with suppress(OSError) if reply["error"] else nullcontext():  # the error may be that the disk is full
+                self._note_sent("error" if reply["error"] else task.kind, task.round, params, meta, _filled(reply))
+            flare.send(flare.FLModel(params_type=kind, params=params, meta=meta))
             del arrays, params
+
+    def _note_sent(self, kind: str, number: int, arrays: Mapping[str, Any], meta: Any, fields: list[str]) -> None:
+        """Before it is sent, so that nothing leaves unrecorded."""
+        size = {"bytes": serialised_size(arrays, meta), "arrays": len(arrays)}
+        line = {"format": 1, "time": timestamp(), "round": number, "kind": kind, **size, "fields": fields}
+        with open_private(self._config.folder / SENT_FILE, "a") as file:
+            print(json.dumps(line), file=file)
 
     def _answer(self, task: Instruction, arrays: Arrays, stream: Any) -> tuple[dict[str, Any], Arrays]:
         outcome: Any = self._start()
         if not outcome and self._supervisor:
-            outcome = self._supervisor.perform(task, arrays, stream)
+            try:
+                outcome = self._supervisor.perform(task, arrays, stream)
+            except Exception:  # as when there is no room to start the ranks again
+                outcome = Failure("crashed", traceback.format_exc())
+                with suppress(Exception):
+                    self.close()
         if not isinstance(outcome, Failure):
             return outcome
         self._plan_again = True
@@ -81,20 +110,30 @@ class Agent:
         return record_failure(self._config.folder, task, outcome).model_dump(), {}
 
     def close(self) -> None:
-        if self._supervisor:
-            self._supervisor.close()
-        self._supervisor = None
+        supervisor, self._supervisor = self._supervisor, None
+        if supervisor:
+            supervisor.close()
 
 
-def main() -> None:
-    parse_on_one_thread_at_a_time()
-    agent = Agent(AgentConfig.model_validate_json(Path(AGENT_CONFIG_FILE).read_bytes()))
+def _filled(reply: dict[str, Any]) -> list[str]:
+    return [name for name, value in reply.items() if value not in (None, {}, [], ())]
+
+
+def main() -> NoReturn:
+    """It never unwinds: NVFlare's threads would keep the process alive, and the executor waiting for it."""
+    status = 1
     try:
-        agent.serve()
+        parse_on_one_thread_at_a_time()
+        config = AgentConfig.model_validate_json(Path(AGENT_CONFIG_FILE).read_bytes())
+        try:
+            with closing(Agent(config)) as agent:
+                agent.serve()
+            status = 0
+        except Exception:
+            write_to_log(config.folder, f"The agent failed:\n{traceback.format_exc()}")
+        sys.stdout.flush()
     finally:
-        agent.close()
-    sys.stdout.flush()
-    os._exit(0)  # NVFlare's threads would keep the executor waiting
+        os._exit(status)
 
 
 if __name__ == "__main__":

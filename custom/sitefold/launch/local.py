@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sitefold.errors import InputError, RunError
+from sitefold.files import make_private_folder
 from sitefold.launch.display import open_display, print_plainly
 from sitefold.launch.folder_lock import PathLike, choose_folder, locked_for_run
 from sitefold.launch.preflight import plan_sites
@@ -47,7 +48,7 @@ def train(job: Job, out: PathLike | None, resume: bool) -> Result | None:
             request.id,
             resume,
         )
-        spec.folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(spec.folder)
         if under_launcher():
             _be_a_rank(spec)
         else:

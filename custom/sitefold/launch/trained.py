@@ -21,6 +21,7 @@ from sitefold.settings.job import LOCAL_SITE, open_job
 from sitefold.settings.moved_data import is_own_data, with_moved_data
 from sitefold.site.plan import scoring_batch_size
 from sitefold.tasks.catalog import choose_task, task_for
+from sitefold.tensors import Layout
 from sitefold.usercode import add_code_folder
 
 
@@ -50,7 +51,8 @@ class TrainedModel:
         on_gpu = settings.train.device != "cpu" and torch.cuda.is_available()
         self._device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         self._model = build_model(settings.model, self.survey.outputs, settings.seed, initial=False)
-        self._model.load_state_dict(weights)
+        built = self._model.state_dict()
+        self._model.load_state_dict({key: built[key] for key in Layout.of(self._model).local} | weights)
         self._model.to(self._device).eval()
         self._forward = autocasting(
             self._model, runnable_precision(settings.train.precision, self._device), self._device

@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field, field_validator
 
 from sitefold.metrics.catalog import METRICS
 
-Amount = Annotated[int, Field(ge=0, lt=2**53)]
+MOST_SAMPLES = 10**12  # at one site, even of tokens
+Amount = Annotated[int, Field(ge=0, le=MOST_SAMPLES)]
 
 
 class Score(BaseModel):

@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from sitefold.data.sample_seeds import globals_restored, seed_globals
@@ -19,7 +20,11 @@ def build_model(model: schema.Model, outputs: int, seed: int, initial: bool) -> 
     """On the CPU in fp32. Only the `initial` one loads pretrained weights or a checkpoint: sites are sent theirs."""
     outputs = model.outputs or outputs
     with globals_restored():
-        module = _construct(model, outputs, derive_seed(seed, "model"), initial).cpu().float()
+        module = _construct(model, outputs, derive_seed(seed, "model"), initial).cpu()
+    wide = {key: buffer for key, buffer in module.named_buffers() if initial and buffer.dtype == torch.float64}
+    module.float()
+    for key, buffer in wide.items():  # sites compute in fp32, and the run stores these whole
+        module.get_buffer(key).data = buffer
     if initial and model.checkpoint:
         load_weights(module, read_checkpoint(Path(model.checkpoint)), outputs, model.checkpoint)
     _freeze(module, model.freeze)

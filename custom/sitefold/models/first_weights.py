@@ -31,6 +31,8 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
         ) from None
     if isinstance(content, Mapping):
         content = next((content[key] for key in _NESTS if isinstance(content.get(key), Mapping)), content)
+    if isinstance(content, Mapping):  # extra state that is no tensor stays as the model builds it
+        content = {k: v for k, v in content.items() if isinstance(v, Tensor) or not str(k).endswith("_extra_state")}
     if not isinstance(content, Mapping) or not content or not all(isinstance(t, Tensor) for t in content.values()):
         raise InputError(
             f"model.checkpoint: {path} is not a state dict. Save it with torch.save(model.state_dict(), path)."
@@ -40,7 +42,7 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
 
 def load_weights(model: nn.Module, weights: dict[str, Tensor], outputs: int, origin: str) -> None:
     """Every tensor must fit, except a head for another number of outputs: the model keeps its own."""
-    own = model.state_dict()
+    own = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
     for prefix in _WRAPPER_PREFIXES * 2:
         if all(key.startswith(prefix) for key in weights) and not any(key in own for key in weights):
             weights = {key.removeprefix(prefix): tensor for key, tensor in weights.items()}

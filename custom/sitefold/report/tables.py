@@ -5,6 +5,7 @@ from collections import defaultdict
 from sitefold.metrics.catalog import metric_named, metric_names
 from sitefold.report import formats
 from sitefold.report.records import Record, StoredRun, dig, site_total
+from sitefold.runs.folder import beside_global
 from sitefold.settings.job import in_order
 from sitefold.settings.reading import flatten
 
@@ -45,8 +46,18 @@ def comparison_verdict(result: Record) -> str | None:
         gains = [sign * (shared - own) for shared, own in pairs if shared is not None and own is not None]
         return f"{sum(gain > 0 for gain in gains)} of {len(gains)} sites" if gains else None
 
-    at_home = wins([(dig(comparison, "global", site, metric), dig(comparison, site, site, metric)) for site in sites])
-    overall = wins([(_mean(comparison, "global", sites, metric), _mean(comparison, s, sites, metric)) for s in sites])
+    at_home = wins(
+        [
+            (dig(comparison, "global", site, metric), dig(comparison, beside_global(site), site, metric))
+            for site in sites
+        ]
+    )
+    overall = wins(
+        [
+            (_mean(comparison, "global", sites, metric), _mean(comparison, beside_global(s), sites, metric))
+            for s in sites
+        ]
+    )
     if not at_home:
         return None
     verdict = f"On their own test data, {at_home} do better with the federated model than alone"

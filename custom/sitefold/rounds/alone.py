@@ -7,6 +7,7 @@ from sitefold.algorithms.fedavg import FedAvg
 from sitefold.errors import NotShared
 from sitefold.rounds.score import Evaluate
 from sitefold.rounds.train import LocalRound, Train
+from sitefold.runs.folder import GLOBAL, beside_global
 from sitefold.runs.tensor_files import load_tensors
 from sitefold.server.exchange import Exchange
 from sitefold.server.inbox import Inbox
@@ -31,18 +32,18 @@ class TrainAlone(Train):
 
 
 def compare(federation: "Federation") -> Iterator[Exchange]:
-    run, sites = federation.run, list(federation.run.final_scores)
-    table: dict[str, Any] = {"global": {site: score.figures() for site, score in run.final_scores.items()}}
+    run, sites = federation.run, list(federation.run.outcome.scores)
+    table: dict[str, Any] = {GLOBAL: run.outcome.scores}
     models = dict.fromkeys(sites, GlobalModel.of(federation.model.layout, load_tensors(run.checkpoints.start)[0]))
     yield from _train_alone(federation, models)
     for owner, model in models.items():
         run.journal.emit("phase", text=f"scoring the model of {owner} at every site")
-        instructions = {site: federation.instruct(site, Evaluate, round=run.progress.round) for site in sites}
+        instructions = {site: federation.instruct(site, Evaluate, model, round=run.progress.round) for site in sites}
         exchange = federation.exchange(instructions, federation.outgoing(model, sites))
         exchange.needed = 1
         yield exchange
-        table[owner] = {site: answer.reply.received.figures() for site, answer in exchange.in_order()}
-    run.findings["comparison"] = table
+        table[beside_global(owner)] = {site: answer.reply.received.figures() for site, answer in exchange.in_order()}
+    run.outcome.comparison = table
 
 
 def _train_alone(federation: "Federation", models: dict[str, GlobalModel]) -> Iterator[Exchange]:
@@ -50,8 +51,8 @@ def _train_alone(federation: "Federation", models: dict[str, GlobalModel]) -> It
     records = federation.run.progress.sites
     for number in range(1, federation.run.progress.round + 1):
         instructions = {
-            site: federation.instruct(site, TrainAlone, round=number, last_joined=number - 1, keep_from=number - 1)
-            for site in models
+            site: federation.instruct(site, TrainAlone, model, round=number, last_joined=number - 1, keep_from=number)
+            for site, model in models.items()
             if number <= records[site].rounds_joined
         }
         if not instructions:

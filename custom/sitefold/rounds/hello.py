@@ -11,6 +11,7 @@ from sitefold.data.catalog import Survey, agree, known_survey
 from sitefold.errors import RunError
 from sitefold.messages import Instruction, Labels, Reply
 from sitefold.models.building import build_model
+from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.tensor_files import load_tensors, save_tensors
 from sitefold.server.exchange import Exchange
@@ -61,6 +62,10 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
     hello.require_quorum("The run")
     if surveys := [Survey(**a.reply.labels.model_dump()) for _, a in hello.in_order() if a.reply.labels]:
         progress.labels = progress.labels or Labels(**asdict(agree(surveys)))
+        if hello.faults:
+            run.warn(
+                f"The classes were fixed without {', '.join(hello.faults)}, which cannot bring in a new one later."
+            )
     if checkpoint:
         layout = Layout(**progress.layout)
         start = (load_tensors(run.checkpoints.start)[0] if layout.frozen else {}) | checkpoint.weights
@@ -79,6 +84,10 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
         run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict()))
     elif progress.round:
         strategy.load_state_dict(checkpoint.strategy)
+    versions = {site: answer.reply.version for site, answer in hello.in_order()}
+    audit.write(
+        run.folder, "ready", round=progress.round, site_versions=versions, model_sha256=federation.model.sha256()
+    )
     return strategy
 
 

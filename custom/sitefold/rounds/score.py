@@ -7,6 +7,7 @@ from sitefold.messages import NOTE_TEXT, Instruction, Note, Reply, Setup
 from sitefold.metrics.score import Amount, Score
 from sitefold.server import scoring
 from sitefold.server.exchange import Exchange
+from sitefold.server.runaways import check_the_model_sent, is_finite
 from sitefold.tensors import Weights
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Evaluate(Instruction):
     def answer(self, site: "Site", tensors: Weights) -> None:
         site.load(self, tensors)
         details = self.details and site.spec.share.class_counts
-        found = site.evaluate(details)
+        found = site.score_received(details)
         site.reply(ScoreReply(round=self.round, received=found.score, confusion=found.confusion, **site.facts(details)))
 
 
@@ -43,6 +44,9 @@ def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score
     for site, answer in exchange.in_order():
         reply, record = answer.reply, run.progress.sites[site]
         scores[site] = reply.received
+        record.scored_finite = is_finite(reply)
+        for name in (name for name, value in (reply.received.figures() or {}).items() if value is None):
+            run.warn(f"At {site}, {name} was not finite. Check that site's test data, and the job's {name}.")
         record.test_samples, record.skipped_files = reply.test_samples, reply.skipped_files
         record.class_counts = reply.class_counts or record.class_counts
         if setup := reply.setup:
@@ -60,13 +64,18 @@ def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score
 
 def final(federation: "Federation") -> Iterator[Exchange]:
     run, sites = federation.run, federation.sites
-    instructions = {site: federation.instruct(site, Evaluate, round=run.progress.round, details=True) for site in sites}
-    exchange = federation.exchange(instructions, federation.outgoing(federation.model, sites))
+    model, number = federation.model, run.progress.round
+    instructions = {site: federation.instruct(site, Evaluate, model, round=number, details=True) for site in sites}
+    exchange = federation.exchange(instructions, federation.outgoing(model, sites))
     run.journal.emit("phase", text="scoring the final model")
     yield exchange
+    check_the_model_sent(run, exchange)
+    for site, answer in exchange.in_order():
+        if not is_finite(answer.reply):
+            exchange.refuse(site, "the loss on its test data is not finite")
     exchange.require_quorum("Scoring the final model")
-    run.final_scores = take_scores(federation, exchange)
-    scoring.save_model(run, federation.model, run.final_scores, run.folder.model)
-    if run.progress.labels:
-        cells = {site: answer.reply.confusion for site, answer in exchange.in_order()}
-        run.findings["confusion"] = scoring.confusion(cells, run.progress.labels.outputs)
+    scores = take_scores(federation, exchange)
+    scoring.save_model(run, model, scores, run.folder.model)
+    cells = {site: answer.reply.confusion for site, answer in exchange.in_order()}
+    confusion = scoring.confusion(cells, run.progress.labels.outputs) if run.progress.labels else None
+    run.finish({site: score.figures() for site, score in scores.items()}, scoring.overall(scores), confusion)

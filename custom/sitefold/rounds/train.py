@@ -2,20 +2,24 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_site_half
-from sitefold.messages import EXTRA, Instruction, Reply
+from sitefold.data.names import some_of
+from sitefold.messages import EXTRA, MOVED, Instruction, Reply
 from sitefold.metrics.score import Amount, Score
 from sitefold.rounds.score import Evaluate, ScoreReply, take_scores
+from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.journal import Journal
 from sitefold.seeds import derive_seed
 from sitefold.server.bookkeeping import progress_after
 from sitefold.server.exchange import Exchange
 from sitefold.server.inbox import Inbox
+from sitefold.server.runaways import SUSPECT_FROM, check_the_model_sent, runaway
 from sitefold.server.scoring import out_of_patience
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Weights, under_prefix, with_prefix
@@ -27,10 +31,17 @@ if TYPE_CHECKING:
     from sitefold.site.site import Site
     from sitefold.site.state import Shelf
 
+_STUCK = (
+    "no weight changed at any site, although they trained. Check that the loss depends on the model's parameters, "
+    "that the optimizer holds them, and that the learning rate is not too small."
+)
+
 
 class TrainReply(ScoreReply):
     samples: int = 0  # the update's weight
-    steps: Amount = 0
+    steps: Amount | None = None  # a script does not tell
+    stuck: bool = False  # it trained, and no parameter changed
+    moved: Mapping[str, bool] = {}  # as `Layout.unfrozen`, for base tensors that this update changes
     finished: bool = False  # train.max_steps is reached
     train_loss: float | None = None
     local: Score = Score()  # of the site's model after training
@@ -41,7 +52,7 @@ class Train(Instruction):
     flare_task, reply = "train", TrainReply
     origin: str = ""  # names the weights that this round starts from
     last_joined: int = 0  # the round whose site state to go on from
-    keep_from: int = 0  # no checkpoint needs site state older than this round
+    keep_from: int = 0  # the oldest round that the server has a checkpoint of
 
     def answer(self, site: "Site", tensors: Weights) -> "LocalRound":
         return LocalRound(site, self, tensors, site.settings.federation, site.state.shelf("round", self))
@@ -56,13 +67,12 @@ def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
         run.progress.stopped_by = None
     while (progress := run.progress).round < settings.rounds and not progress.stopped_by:
         number, trainers = progress.round + 1, _choose_trainers(federation)
+        own = {"round": number, "origin": progress.origin, "keep_from": run.checkpoints.oldest_kept(progress.round)}
         instructions = {
-            site: federation.instruct(
-                site, Train, round=number, origin=progress.origin, last_joined=r.last_joined, keep_from=r.joined_before
-            )
+            site: federation.instruct(site, Train, federation.model, last_joined=record.last_joined, **own)
             if site in trainers
-            else federation.instruct(site, Evaluate, round=number)
-            for site, r in progress.sites.items()
+            else federation.instruct(site, Evaluate, federation.model, round=number)
+            for site, record in progress.sites.items()
         }
         exchange = federation.exchange(instructions, federation.outgoing(federation.model, federation.sites), trainers)
         _send_along(exchange, with_prefix(EXTRA, strategy.broadcast()))
@@ -73,6 +83,8 @@ def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
         exchange.accepted = lambda site, reply: _announce(run.journal, site, reply)
         run.journal.emit("round", round=number, trainers=trainers)
         yield exchange
+        check_the_model_sent(run, exchange)
+        inbox.refuse_runaways(federation.model)
         exchange.require_quorum(f"Round {number}")
         if not exchange.voters & exchange.answers.keys():
             progress.stopped_by = "max_steps"
@@ -101,14 +113,22 @@ def _announce(journal: Journal, site: str, reply: Reply) -> None:
 
 def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange, inbox: Inbox) -> None:
     run, settings, started = federation.run, federation.settings.federation, time.monotonic()
-    federation.model = inbox.combine(strategy, list(exchange.instructions))
+    before, federation.model = federation.model, inbox.combine(strategy, list(exchange.instructions))
     exchange.release()
-    progress = progress_after(run.progress, exchange, time.monotonic() - started)
+    if inbox.norms and all(exchange.answers[site].reply.stuck for site in inbox.norms):
+        run.warn(f"Warning: in round {exchange.round} {_STUCK}")
+    if moved := [key for key in federation.model.layout.unfrozen if key in before.base]:
+        run.tell(f"Held to be fixed, these moved in round {exchange.round} and are shared from now: {some_of(moved)}.")
+    progress = progress_after(run.progress, exchange, inbox.norms, time.monotonic() - started)
+    progress.layout, progress.suspect = asdict(federation.model.layout), runaway(inbox.norms, before, SUSPECT_FROM)
+    del before
     if all(record.finished for record in progress.sites.values()):
         progress.stopped_by = "max_steps"
     elif out_of_patience(progress, settings):
         progress.stopped_by = "patience"
     run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict()))
+    took_part = {"sites": {site: progress.sites[site].train_samples for site in inbox.norms}, "missed": exchange.faults}
+    audit.write(run.folder, "round", round=progress.round, **took_part, model_sha256=federation.model.sha256())
     if progress.stopped_by and progress.round < settings.rounds:
         run.tell(f"Stopping after round {progress.round}: {progress.stopped_by} is reached.")
 
@@ -134,8 +154,8 @@ class LocalRound:
         self._site, self.instruction, self.shelf, self.observed = site, instruction, shelf, observed
         self.sent = False
         extras = under_prefix(EXTRA, tensors)
-        self._model = model = site.load(instruction, tensors)
-        self._received = site.evaluate().score if observed else Score()
+        self.model = model = site.load(instruction, tensors)
+        self._received = site.score_received().score if observed else Score()
         self._began = time.monotonic()
         settings = site.settings.model_copy(update={"federation": federation})
         self._half = half = load_site_half(federation.strategy)(settings)
@@ -148,20 +168,26 @@ class LocalRound:
     def send(self, work: "Work") -> TrainReply:
         site, self.sent = self._site, True
         site.seconds["train"] = time.monotonic() - self._began
-        delta = self._model.take_change()
+        change = self.model.take_change()
         local = site.evaluate().score if self.observed else Score()
+        learned = {key: change.shared[key] for key in self.model.layout.parameters if site.ranks.first}
+        stuck = work.could_learn and not change.base and not any(delta.any() for delta in learned.values())
         wire: Weights = {}
+        keep: Weights = {}
         if site.ranks.first:
-            extras, kept = self._half.finish({key: delta[key] for key in self._model.layout.parameters}, work.lrs)
-            wire, keep = self._chain.encode(delta)
-            wire |= with_prefix(EXTRA, extras)
-            self.shelf.keep(keep | with_prefix(self._half.keeps or "", kept) | work.keep)
+            extras, kept = self._half.finish(learned, work.lrs or ())
+            wire, keep = self._chain.encode(change.shared)
+            wire |= with_prefix(EXTRA, extras) | with_prefix(MOVED, change.base)
+            keep |= with_prefix(self._half.keeps or "", kept)
+        self.shelf.keep(keep, work.engine_state)
         reply = TrainReply(
             round=self.instruction.round,
             received=self._received,
             local=local,
             samples=work.samples,
-            steps=len(work.lrs),
+            steps=None if work.lrs is None else len(work.lrs),
+            stuck=stuck,
+            moved=change.trainable,
             finished=work.finished,
             train_loss=work.loss,
             **site.facts(details=False),

@@ -1,6 +1,7 @@
 """Whether a run may write to a folder. The command asks before it starts anything, and the server asks again."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from sitefold.errors import InputError
 from sitefold.runs.folder import RunFolder
@@ -9,7 +10,7 @@ from sitefold.settings.job import Job
 from sitefold.settings.resuming import check_resumable
 
 
-def admit(folder: RunFolder, job: Job, request: RunRequest) -> str:
+def admit(folder: RunFolder, job: Job, request: RunRequest, as_server: bool = False) -> str:
     """Mark the folder as running, and return the run's id. A refusal changes nothing. Hold the server's lock."""
     if not request.resume:
         # Its own command has marked the folder. With checkpoints, this is the same job submitted once more.
@@ -21,11 +22,24 @@ def admit(folder: RunFolder, job: Job, request: RunRequest) -> str:
     earlier = folder.read_resumable()
     if "fingerprint" in earlier:
         check_resumable(earlier["fingerprint"], job, folder.path, earlier["rounds_completed"])
+    if job.data_is_here or as_server:  # else the folder is a copy, and a deployment's server has its own
+        _check_checkpoints(folder, earlier)
     if earlier["sites"]:
         check_no_new_site(request.sites or (), earlier["sites"])
     folder.check_job_is_ours()
     folder.begin(earlier["id"], job.name, request.sites)
     return str(earlier["id"])
+
+
+def _check_checkpoints(folder: RunFolder, earlier: Mapping[str, Any]) -> None:
+    """Without them a resume would begin at round 0, and replace the best model and the metrics."""
+    has_trained = earlier["rounds_completed"] or folder.best.exists()
+    names = {path.name.partition("-")[0] for path in folder.checkpoints.glob("*.safetensors")}
+    if has_trained and not names >= {"round", "start.safetensors"}:
+        raise InputError(
+            f"Cannot resume: checkpoints are missing from {folder.checkpoints}. Restore them, or start a new run "
+            "with another --out; model.checkpoint lets it begin from this run's best.safetensors."
+        )
 
 
 def check_no_new_site(sites: Iterable[str], earlier: Collection[str]) -> None:

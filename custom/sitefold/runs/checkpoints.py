@@ -1,4 +1,4 @@
-"""The server's checkpoints: one whole file a round, the newest two kept."""
+"""The server's checkpoints: one whole file a round, the newest few kept."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +10,6 @@ from sitefold.runs.progress import Progress
 from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_tensors, save_tensors
 from sitefold.tensors import Weights, under_prefix, with_prefix
 
-KEPT = 2
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -21,22 +19,30 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, kept: int = 2) -> None:
+        self._kept = kept
         self._folder = folder.checkpoints
         self.start = self._folder / "start.safetensors"  # the first weights; the frozen ones are stored only here
 
-    def _file(self, round_number: int) -> Path:
+    def file(self, round_number: int) -> Path:
         return self._folder / f"round-{round_number:06d}.safetensors"
 
     def _newest_first(self) -> list[Path]:
         return sorted(self._folder.glob("round-*.safetensors"), reverse=True)
 
+    def oldest_kept(self, newest: int) -> int:
+        return max(0, newest + 1 - self._kept)
+
+    def set_aside(self, round_number: int) -> None:
+        """So that no resume takes it."""
+        self.file(round_number).replace(self._folder / f"ruined-{round_number:06d}.safetensors")
+
     def save(self, checkpoint: Checkpoint) -> None:
         tensors = with_prefix("weights/", checkpoint.weights) | with_prefix("strategy/", checkpoint.strategy)
         notes = {"format": NEWEST_FORMAT, "progress": checkpoint.progress.model_dump()}
-        save_tensors(self._file(checkpoint.progress.round), tensors, notes)
+        save_tensors(self.file(checkpoint.progress.round), tensors, notes)
         for path in self._newest_first():
-            if path <= self._file(checkpoint.progress.round - KEPT):
+            if path < self.file(self.oldest_kept(checkpoint.progress.round)):
                 path.unlink()
 
     def load_latest(self, tell: Callable[[str], None]) -> Checkpoint | None:

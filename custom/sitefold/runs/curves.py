@@ -7,7 +7,7 @@ from typing import Any
 
 from sitefold.errors import InputError
 from sitefold.files import write_error
-from sitefold.runs.folder import RunFolder
+from sitefold.runs.folder import GLOBAL, RunFolder, beside_global
 
 
 def check_wandb(project: str | None) -> None:
@@ -41,13 +41,13 @@ class Curves:
 
     def add_step(self, log: Mapping[str, Any]) -> None:
         values = {name: log[name] for name in ("loss", "lr", "epoch", "samples_per_second")}
-        self._add(log["site"], "train", values, "step", log["step"])
+        self._add(beside_global(log["site"]), "train", values, "step", log["step"])
 
     def add_round(self, record: Mapping[str, Any]) -> None:
-        self._add("global", "global_model", record["global"], "round", record["round"])
+        self._add(GLOBAL, "global_model", record["global"], "round", record["round"])
         for site, row in record["sites"].items():
-            self._add(site, "global_model", row.get("global"), "round", record["round"])
-            self._add(site, "local_model", row.get("local"), "round", record["round"])
+            self._add(beside_global(site), "global_model", row.get("global"), "round", record["round"])
+            self._add(beside_global(site), "local_model", row.get("local"), "round", record["round"])
         for writer in self._writers.values():
             writer.flush()
 

@@ -17,10 +17,11 @@ from sitefold.errors import InputError, RunError
 from sitefold.files import read_json, write_json
 
 FORMAT = 1
+GLOBAL = "global"  # the federated model, where it stands among the sites
 _JOB_MARK = "RUN_COPY.txt"
 _OUR_NAMES = (
     *("result.json", "metrics.jsonl", "model.safetensors", "best.safetensors", "report.html"),
-    *("tensorboard", "checkpoints", "logs", "sites", "job"),
+    *("tensorboard", "checkpoints", "logs", "sites", "job", "audit.jsonl"),
 )
 
 
@@ -32,6 +33,7 @@ class RunFolder:
     metrics = property(lambda self: self.path / "metrics.jsonl")
     model = property(lambda self: self.path / "model.safetensors")
     best = property(lambda self: self.path / "best.safetensors")
+    audit = property(lambda self: self.path / "audit.jsonl")
     tensorboard = property(lambda self: self.path / "tensorboard")
     checkpoints = property(lambda self: self.path / "checkpoints")
     job = property(lambda self: self.path / "job")
@@ -158,6 +160,10 @@ class RunFolder:
         """Record the end of a run whose server could not."""
         if self.read_result()["status"] == "running":
             self.amend_result(status=status, error=error)
+
+
+def beside_global(site: str) -> str:
+    return f"{site} (site)" if site.lower() == GLOBAL else site
 
 
 def read_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:

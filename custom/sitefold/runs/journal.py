@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sitefold.errors import RunError
-from sitefold.files import append_line, replacing
+from sitefold.files import append_line, replacing, timestamp
 from sitefold.messages import StepLog
 from sitefold.runs.curves import Curves
 from sitefold.runs.events import Event
@@ -33,7 +33,7 @@ class Journal:
             os.truncate(folder.events, folder.end_of_events())  # a torn line would swallow the next
 
     def emit(self, kind: str, **fields: Any) -> None:
-        event = {"format": FORMAT, "kind": kind, **fields}
+        event = {"format": FORMAT, "kind": kind, "time": timestamp(), **fields}
         with self._lock:
             with suppress(RunError):  # progress is not worth a run; the next checkpoint reports a full disk
                 append_line(self._folder.events, event)
@@ -56,7 +56,7 @@ class Journal:
         self._curves.add_wandb(project, run_id, settings)
 
     def add_step(self, site: str, log: StepLog) -> None:
-        record = {"format": FORMAT, "site": site, **log.model_dump()}
+        record = {"format": FORMAT, "time": timestamp(), "site": site, **log.model_dump()}
         with self._lock, suppress(RunError):
             self.emit("step", **record)
             # A curve only goes forwards: a restarted site repeats steps, and NVFlare may deliver two logs swapped.
@@ -67,7 +67,7 @@ class Journal:
 
     def add_round(self, record: dict[str, Any]) -> None:
         with self._lock:
-            append_line(self._folder.metrics, {"format": FORMAT, **record}, durable=True)
+            append_line(self._folder.metrics, {"format": FORMAT, "time": timestamp(), **record}, durable=True)
             if self._curves:
                 self._curves.add_round(record)
 

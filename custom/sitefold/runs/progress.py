@@ -15,7 +15,7 @@ class SiteRecord(BaseModel):
     skipped_files: int = 0
     rounds_joined: int = 0
     last_joined: int = 0
-    joined_before: int = 0  # the round before `last_joined` that it joined
+    scored_finite: bool = True  # the last model that it scored
     finished: bool = False
     bytes_sent: int = 0
     bytes_received: int = 0
@@ -35,6 +35,7 @@ class Progress(BaseModel):
     labels: Labels | None = None
     layout: dict[str, Any] = {}
     unscored: dict[str, Any] | None = None  # this round's line of metrics.jsonl, until the next task scores its model
+    suspect: str | None = None  # the site whose update dwarfed all else in this round
     best: Best | None = None
     hold_out: Literal["identity", "position"] = "position"  # a checkpoint of format 1 does not say
     stopped_by: Literal["patience", "max_steps"] | None = None

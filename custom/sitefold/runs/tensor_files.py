@@ -6,24 +6,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from sitefold.errors import InputError
 from sitefold.files import check_format, replacing
-from sitefold.tensors import Weights
+from sitefold.tensors import Weights, raw_bytes
 
 FORMAT = 1
-NEWEST_FORMAT = 2  # of checkpoints, which name the rule for hold-outs
+NEWEST_FORMAT = 2  # checkpoints, which name the rule for hold-outs, and a site's state, which has a file a rank
 
 
 class DamagedFile(InputError):
     pass
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> None:
+def save_tensors(
+    path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None, mode: int = 0o666
+) -> None:
     own: Weights = {}
     storages = set()
     for key, tensor in tensors.items():
@@ -33,7 +34,7 @@ def save_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, 
         storages.add(storage)
     header = json.dumps({"format": FORMAT, "crc32": _checksum(own), **(notes or {})})
     with replacing(path) as scratch:
-        scratch.touch()
+        scratch.touch(mode)
         usual_mode = scratch.stat().st_mode
         try:
             save_file(own, scratch, {"sitefold": header})
@@ -64,6 +65,5 @@ def load_tensors(path: Path) -> tuple[Weights, dict[str, Any]]:
 def _checksum(tensors: Weights) -> int:
     checksum = 0
     for key in sorted(tensors):
-        if tensors[key].numel():
-            checksum = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, checksum)
+        checksum = zlib.crc32(raw_bytes(tensors[key]), checksum)
     return checksum

@@ -1,5 +1,6 @@
 """Instructions sent to some sites, and what comes back. Whoever carries it calls `deliver` or `miss` for each site."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -8,8 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 from torch import Tensor
 
-from sitefold.errors import BadUpdate, InputError, RunError
-from sitefold.messages import ERROR_TEXT, Instruction, Reply
+from sitefold.errors import BadUpdate, InputError, NotFinite, RunError
+from sitefold.messages import BAD_INPUT, ERROR_TEXT, Instruction, Reply
 from sitefold.runs.journal import Journal
 from sitefold.version import __version__
 
@@ -31,6 +32,8 @@ class Exchange:
     check: Callable[[str, Answer], None] = lambda site, answer: None  # raises BadUpdate
     accepted: Callable[[str, Reply], None] = lambda site, reply: None
     answers: dict[str, Answer] = field(default_factory=dict)
+    replies: dict[str, Any] = field(default_factory=dict)  # also those whose tensors were refused
+    diverged: list[str] = field(default_factory=list)  # the sites whose tensors were not finite
     faults: dict[str, str] = field(default_factory=dict)
     downloads: dict[str, int] = field(default_factory=dict)  # bytes
     started: float = field(default_factory=time.monotonic)
@@ -64,10 +67,16 @@ class Exchange:
             if reply.round != self.round:
                 raise BadUpdate(f"it is for round {reply.round}, not {self.round}")
             answer = Answer(self.instructions[site].reply.model_validate(fields), tensors, size)
+            self.replies[site] = answer.reply
             self.check(site, answer)
         except ValidationError as error:
             problem = error.errors()[0]
             return self.miss(site, f"its reply was refused: {'.'.join(map(str, problem['loc']))}: {problem['msg']}")
+        except NotFinite as error:
+            self.diverged.append(site)
+            if not math.isfinite(answer.reply.received.sums.get("loss", 0.0)):
+                return self.miss(site, "the loss of the model that it received was already not finite")
+            return self.miss(site, f"its update was refused: {error}")
         except BadUpdate as error:
             return self.miss(site, f"its update was refused: {error}")
         self.answers[site] = answer
@@ -77,6 +86,11 @@ class Exchange:
         if site in self.pending:
             self.faults[site] = cause
             self.journal.emit("fault", site=site, round=self.round, cause=cause)
+
+    def refuse(self, site: str, cause: str) -> None:
+        """An answer that was accepted, and does not hold up beside the others."""
+        del self.answers[site]
+        self.miss(site, cause)
 
     def in_order(self) -> list[tuple[str, Answer]]:
         """The answers in the sites' fixed order, so that no sum depends on who was quickest."""
@@ -88,7 +102,7 @@ class Exchange:
         faults = {site: self.faults[site] for site in self.instructions if site in self.faults}
         lines = [f"{what} needs {self.needed} good site{'s' * (self.needed > 1)} (federation.min_sites), but:"]
         lines += [f"  {site}: {cause}" for site, cause in faults.items()]
-        only_input = set(faults.values()) == {ERROR_TEXT["input"]}
+        only_input = set(faults.values()) <= {ERROR_TEXT[kind] for kind in BAD_INPUT}
         raise (InputError if only_input else RunError)("\n".join(lines))
 
     def release(self) -> None:

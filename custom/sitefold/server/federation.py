@@ -25,11 +25,12 @@ class Federation:
     def sites(self) -> list[str]:
         return list(self.run.progress.sites)
 
-    def instruct(self, site: str, phase: type[Phase], **fields: Any) -> Phase:
+    def instruct(self, site: str, phase: type[Phase], model: GlobalModel | None = None, **fields: Any) -> Phase:
+        """`model` is the one that goes with it."""
         place = {"run": self.run.id, "site_index": self.sites.index(site), "site_count": len(self.sites)}
         progress, timeout = self.run.progress, self.settings.federation.round_timeout
         defaults = {"labels": progress.labels, "hold_out": progress.hold_out, "timeout": timeout}
-        return phase.model_validate(place | defaults | fields)
+        return phase.model_validate(place | defaults | {"unfrozen": model.layout.unfrozen if model else {}} | fields)
 
     def outgoing(self, model: GlobalModel, sites: Sequence[str]) -> dict[str, Weights]:
         """The model as it travels. The base goes only to the sites that lack it."""

@@ -1,54 +1,99 @@
 """A round's updates at the server. Each is read twice: to be checked as it arrives, and to be combined."""
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_algorithm
 from sitefold.errors import BadUpdate
-from sitefold.messages import EXTRA
+from sitefold.messages import EXTRA, MOVED
+from sitefold.metrics.score import MOST_SAMPLES
 from sitefold.server.exchange import Answer, Exchange
 from sitefold.server.model import GlobalModel
+from sitefold.server.runaways import REFUSED_FROM, runaway
 from sitefold.settings.schema import FederationSettings
+from sitefold.tensors import delta_type
 from sitefold.updates.chain import UP, Chain
 from sitefold.updates.lazy import LazyTensors
-from sitefold.updates.validate import CheckedUpdate, check_size, check_tensors
+from sitefold.updates.validate import CheckedUpdate, check_keys, check_size, check_tensors
 
 
 class Inbox:
     def __init__(self, exchange: Exchange, models: Mapping[str, GlobalModel], federation: FederationSettings) -> None:
         """`models` are what the sites that train were sent."""
-        self._models, self._federation = dict(models), federation
+        self._exchange, self._models, self._federation = exchange, dict(models), federation
         self._algorithm = load_algorithm(federation.strategy)
         self.updates: dict[str, CheckedUpdate] = {}
+        self.norms: dict[str, float] = {}  # of the updates that were combined, as they were
         exchange.check = self._check
 
     def _check(self, site: str, answer: Answer) -> None:
-        if not (model := self._models.get(site)):
+        reply = answer.reply
+        if not (model := self._models.get(site)) or reply.steps == 0:  # no steps, no weight
             return
-        if not 0 < answer.reply.samples < 2**53:
-            raise BadUpdate(f"its weight, {answer.reply.samples} samples, is not a positive count")
+        if not 0 < reply.samples <= MOST_SAMPLES:
+            raise BadUpdate(f"its weight, {reply.samples} samples, is not a count from 1 to {MOST_SAMPLES:.0e}")
+        moved = {key: model.base[key] for key in reply.moved if key in model.base}
+        check_keys(reply.moved.keys(), moved.keys())
         expected = model.parameters if self._algorithm.sends_extras else {}
-        check_size(answer.size, [*model.weights.values(), *expected.values()])
-        delta = self._chain(model).decode(_select(answer.tensors, extras=False), model.weights)
-        norms = check_tensors(delta, model.weights)
-        check_tensors(extra := _select(answer.tensors, extras=True), expected)
-        self.updates[site] = CheckedUpdate(site, answer.reply.samples, delta, extra, norms)
+        check_size(answer.size, [*model.weights.values(), *moved.values(), *expected.values()])
+        shared, base, extra = (_select(answer.tensors, prefix) for prefix in ("", MOVED, EXTRA))
+        delta = self._chain(model).decode(shared, model.weights)
+        norms = check_tensors(delta, model.weights) | check_tensors(base, moved)
+        check_tensors(extra, expected)
+        self.updates[site] = CheckedUpdate(site, reply.samples, ChainMap(delta, base), extra, norms)  # type: ignore[arg-type]
+
+    def refuse_runaways(self, model: GlobalModel) -> None:
+        """Finite, and still no update: it would replace the model. A robust algorithm, or a cap, copes by itself."""
+        while self._algorithm.averages and len(self.updates) > 1:
+            norms = {
+                update.site: update.norm(model.layout.parameters) for update in self._reviewed(model, self.updates)
+            }
+            if not (site := runaway(norms, model, REFUSED_FROM)):
+                return
+            del self.updates[site]
+            cause = f"its norm, {norms[site]:.3g}, is over {REFUSED_FROM:,} times the model's and the other updates'"
+            self._exchange.refuse(site, f"its update was refused: {cause}")
 
     def combine(self, strategy: Strategy, sites: Sequence[str]) -> GlobalModel:
         """The next model from the updates of these sites, which all had the same one. Their order fixes the sum's."""
-        model = [self._models.pop(site) for site in sites if site in self._models][0]  # noqa: RUF015
-        updates = [self.updates.pop(site) for site in sites if site in self.updates]
-        for update in self._chain(model).review(updates, model.weights):
+        model = [self._models.pop(site) for site in sites if site in self._models][0]  # noqa: RUF015 (pops all)
+        updates = {site: self.updates.pop(site) for site in sites if site in self.updates}
+        if not updates:
+            return model
+        replies = [self._exchange.answers[site].reply for site in updates]
+        if moved := {key: trainable for reply in replies for key, trainable in reply.moved.items()}:
+            model = model.unfreezing(moved)
+            strategy.parameters = list(model.layout.parameters)
+            updates = {site: _with_zeros(update, model) for site, update in updates.items()}
+        for update in self._reviewed(model, updates):
+            self.norms[update.site] = update.norm(model.weights)
             strategy.add(update)
-        return model.advanced(strategy.finish(model.weights), self._federation.strategy)
+        return model.advanced(strategy.finish(model.weights), self._federation.strategy, self.norms)
 
     def _chain(self, model: GlobalModel) -> Chain:
         return Chain(UP, self._federation, model.layout.parameters)
 
+    def _reviewed(self, model: GlobalModel, updates: Mapping[str, CheckedUpdate]) -> list[CheckedUpdate]:
+        return self._chain(model).review(list(updates.values()), model.weights)
 
-def _select(tensors: Mapping[str, Tensor], extras: bool) -> LazyTensors:
-    """The weights, or the extras, among a reply's tensors, without reading any."""
-    names = {key.removeprefix(EXTRA): key for key in tensors if key.startswith(EXTRA) == extras}
+
+def _select(tensors: Mapping[str, Tensor], prefix: str) -> LazyTensors:
+    """Some of a reply's tensors, without reading any. The shared weights have no prefix."""
+    wanted = (key for key in tensors if key.startswith(prefix) and (prefix or not key.startswith((EXTRA, MOVED))))
+    names = {key.removeprefix(prefix): key for key in wanted}
     return LazyTensors(names, lambda key: tensors[names[key]])
+
+
+def _with_zeros(update: CheckedUpdate, model: GlobalModel) -> CheckedUpdate:
+    """For the tensors that moved only at other sites."""
+
+    def read(key: str) -> Tensor:
+        weight = model.weights[key]
+        return update.delta[key] if key in update.delta else torch.zeros_like(weight, dtype=delta_type(weight))
+
+    return replace(update, delta=LazyTensors(model.weights, read))

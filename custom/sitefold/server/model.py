@@ -1,13 +1,16 @@
 """The model as the server holds it: tensors and their roles."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from sitefold.errors import BadUpdate, RunError
+from sitefold.runs.audit import model_hash
 from sitefold.tensors import Layout, Weights
-from sitefold.updates.validate import check_tensors
+from sitefold.updates.validate import check_tensors, norm
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,19 @@ class GlobalModel:
 
     def state_dict(self) -> Weights:
         whole = self.weights | self.base
+        whole |= {key: torch.view_as_complex(whole[key].contiguous()) for key in self.layout.complex}
         return whole | {alias: whole[key] for alias, key in self.layout.aliases.items()}
 
-    def advanced(self, weights: Weights, strategy: str) -> "GlobalModel":
+    def sha256(self) -> str:
+        return model_hash(self.state_dict())
+
+    def norm(self) -> float:
+        return math.hypot(*map(norm, self.parameters.values()))
+
+    def unfreezing(self, moved: Mapping[str, bool]) -> "GlobalModel":
+        return self.of(self.layout.unfreezing(moved), self.weights | self.base)
+
+    def advanced(self, weights: Weights, strategy: str, norms: Mapping[str, float]) -> "GlobalModel":
         """A user's strategy may be wrong, and finite updates may still overflow."""
         problem = f"The strategy {strategy} gave weights that cannot be kept"
         if weights.keys() != self.weights.keys():
@@ -40,5 +53,6 @@ class GlobalModel:
         try:
             check_tensors(new.parameters, self.parameters)
         except BadUpdate as error:
-            raise RunError(f"{problem}: {error}.") from None
+            largest = max(norms, key=norms.__getitem__)
+            raise RunError(f"{problem}: {error}. The largest update, {norms[largest]:.3g}, is {largest}'s.") from None
         return new

@@ -4,13 +4,16 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
+
+import psutil
 
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
 from sitefold.metrics.catalog import METRICS
-from sitefold.metrics.score import Score
 from sitefold.report.page import write_report
+from sitefold.runs import audit
 from sitefold.runs.admission import admit, check_no_new_site
 from sitefold.runs.checkpoints import Checkpoint, Checkpoints
 from sitefold.runs.events import Event
@@ -20,11 +23,26 @@ from sitefold.runs.journal import Journal
 from sitefold.runs.progress import Progress, SiteRecord
 from sitefold.runs.request import RunRequest
 from sitefold.runs.tensor_files import DamagedFile, load_notes
-from sitefold.server.scoring import overall
 from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import Job, in_order
 from sitefold.settings.resuming import check_resumable, fingerprint
 from sitefold.version import __version__
+
+
+@dataclass
+class Outcome:
+    """What is known of the final model, as result.json gives it."""
+
+    round: int = -1
+    scores: dict[str, Any] = field(default_factory=dict)  # by site
+    final: dict[str, Any] | None = None
+    confusion: dict[str, Any] | None = None
+    comparison: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, result: dict[str, Any]) -> "Outcome":
+        scores = {site: facts["score"] for site, facts in result["sites"].items() if facts["score"]}
+        return cls(result["rounds_completed"], scores, *map(result.get, ("final", "confusion", "comparison")))
 
 
 class Run:
@@ -32,14 +50,14 @@ class Run:
         self, job: Job, folder: RunFolder, request: RunRequest, listener: Callable[[Event], None] | None = None
     ) -> None:
         self.job, self.folder, self.request = job, folder, request
-        self.checkpoints = Checkpoints(folder)
-        self.final_scores: dict[str, Score] = {}
-        self.findings: dict[str, Any] = {"confusion": None, "comparison": None}
+        self.checkpoints = Checkpoints(folder, job.settings.federation.keep_checkpoints)
         self._progress: Progress | None = None
+        self.submitter: dict[str, str] = {"name": psutil.Process().username()}  # a deployment knows better
         self._job_is_kept = False
         self._told: set[str] = set()
         self._lock = folder.lock("server")
-        self.id = admit(folder, job, request)
+        self.id = admit(folder, job, request, as_server=True)
+        self.outcome = Outcome.of(folder.read_result())  # a resume keeps it until a further round is saved
         self.journal = Journal(folder, listener)
         self._started = time.monotonic()
 
@@ -64,6 +82,11 @@ class Run:
         self._started -= progress.seconds
         if not checkpoint:
             self._keep_job()
+        job = audit.describe_job(self.job, progress.settings)
+        who = {"submitter": self.submitter, "sites": list(progress.sites), "resumed": bool(checkpoint)}
+        audit.write(
+            self.folder, "start", id=self.id, **who, **job, settings=progress.settings, versions=audit.versions()
+        )
         self.journal.rewind(progress.round)
         if settings.wandb.project:
             self.journal.add_wandb(settings.wandb.project, self.id, progress.settings)
@@ -104,8 +127,26 @@ class Run:
         self._progress = checkpoint.progress
         self.write_result("running")
 
+    def take_back(self) -> bool:
+        """Give up the last round for the one before it, if that is still there."""
+        if not self.checkpoints.file(self.progress.round - 1).exists():
+            return False
+        audit.write(self.folder, "taken_back", round=self.progress.round)
+        self.checkpoints.set_aside(self.progress.round)
+        checkpoint = self.checkpoints.load_latest(self.tell)
+        assert checkpoint
+        self._progress = checkpoint.progress.model_copy(update={"unscored": None})  # its line is already written
+        return True
+
+    def finish(self, scores: dict[str, Any], final: dict[str, Any] | None, confusion: dict[str, Any] | None) -> None:
+        """The final model is saved. Its score is stored at once, whatever happens to what follows."""
+        earlier = self.outcome.comparison if self.outcome.round == self.progress.round else None
+        self.outcome = Outcome(self.progress.round, scores, final, confusion, earlier)
+        self.write_result("running")
+
     def write_result(self, status: str, error: str | None = None) -> None:
         progress, labels = self.progress, self.progress.labels
+        outcome = self.outcome if self.outcome.round == progress.round else Outcome()
         result = {
             "format": FORMAT,
             "status": status,
@@ -117,14 +158,15 @@ class Run:
             "rounds_planned": self.job.settings.federation.rounds,
             "stopped_by": progress.stopped_by,
             "seconds": round(time.monotonic() - self._started, 2),
-            "final": overall(self.final_scores),
+            "final": outcome.final,
             "best": self._best(),
-            "sites": {site: self._site_result(site, record) for site, record in progress.sites.items()},
+            "sites": {site: _site_result(record, outcome.scores.get(site)) for site, record in progress.sites.items()},
             "classes": labels and labels.classes,
             "outputs": labels and labels.outputs,
             "warnings": progress.warnings,
             "hold_out": progress.hold_out,
-            **self.findings,
+            "confusion": outcome.confusion,
+            "comparison": outcome.comparison,
             "settings": self.job.settings.model_dump()
             | {"sites": {site: own.model_dump(exclude_unset=True) for site, own in self.job.settings.sites.items()}},
             "fingerprint": progress.settings,
@@ -139,13 +181,6 @@ class Run:
             return None
         return {"round": notes["round"], **notes["score"]}
 
-    def _site_result(self, site: str, record: SiteRecord) -> dict[str, Any]:
-        score = self.final_scores.get(site, Score()).figures()
-        counts = record.model_dump(exclude={"setup", "last_joined", "joined_before", "finished"})
-        setup = record.setup.model_dump(exclude={"precision_asked"})
-        first = next(iter(METRICS))  # format 1 repeats it beside the score
-        return setup | counts | {first: score and score.get(first), "score": score}
-
     def close(self, error: BaseException | None = None) -> None:
         status = "completed" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         expected = isinstance(error, SitefoldError | KeyboardInterrupt)
@@ -157,6 +192,8 @@ class Run:
             self.journal.close(failed=error is not None)
             if self._progress:
                 self.write_result(status, message)
+                models = {file.name: audit.file_hash(file) for file in self.folder.path.glob("*.safetensors")}
+                audit.write(self.folder, "end", status=status, round=self._progress.round, file_sha256=models)
                 write_report(self.folder.path)
             else:
                 self.folder.abandon(status, message or "")
@@ -165,3 +202,10 @@ class Run:
         finally:
             self._lock.release()
             self.journal.emit("end", status=status, error=message, bad_input=isinstance(error, InputError))
+
+
+def _site_result(record: SiteRecord, score: dict[str, Any] | None) -> dict[str, Any]:
+    counts = record.model_dump(exclude={"setup", "last_joined", "scored_finite", "finished"})
+    setup = record.setup.model_dump(exclude={"precision_asked"})
+    first = next(iter(METRICS))  # format 1 repeats it beside the score
+    return setup | counts | {first: score and score.get(first), "score": score}

@@ -20,6 +20,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
 SETTINGS_FILE = Path("config/job.toml")
 LOCAL_SITE = "local"
+_APPLY_ALONE = ("rounds", "patience", "keep_checkpoints")
 _NEED_NO_FILES = ("digits", "boolops")
 
 
@@ -69,7 +70,7 @@ class Job:
     def alone(self) -> "Job":
         """The job as one site runs it with no server."""
         table = as_table(self.settings)
-        kept = {key: value for key, value in table.get("federation", {}).items() if key in ("rounds", "patience")}
+        kept = {key: value for key, value in table.get("federation", {}).items() if key in _APPLY_ALONE}
         return replace(self, settings=Settings.model_validate(table | {"federation": kept | {"sites": 1}, "sites": {}}))
 
 

@@ -148,6 +148,7 @@ class FederationSettings(Section):
     round_timeout: Positive | None = None
     site_timeout: Annotated[float, Field(ge=5)] = 60.0
     start_timeout: Positive = 3600.0
+    keep_checkpoints: Annotated[int, Field(ge=2)] = 2  # the one before the newest may be needed to fall back on
     compare_alone: bool = False
 
 

@@ -1,7 +1,7 @@
 """What a site asks of whoever has the model and the data: the built-in trainer, or a user's script."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sitefold.engines.base import WeightAccess
@@ -33,7 +33,8 @@ class Work:
     """What a round's training was."""
 
     samples: int
-    lrs: Sequence[float] = ()  # of each step; a script does not tell
+    could_learn: bool  # it took steps at a rate above zero, as far as is known
+    lrs: Sequence[float] | None = None  # of each step; a script does not tell
     finished: bool = False
     loss: float | None = None
-    keep: Weights = field(default_factory=dict)  # for the next round
+    engine_state: Weights | None = None  # this rank's, for the next round

@@ -1,6 +1,11 @@
-"""The model as a site holds it: which tensors come and go, and which stay."""
+"""The model as a site holds it: each tensor in its role, and checked to have stayed in it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from sitefold.engines.base import WeightAccess
 from sitefold.errors import InputError
@@ -12,35 +17,99 @@ from sitefold.tensors import Layout, Weights, difference
 from sitefold.updates.chain import DOWN, Chain
 
 
+class Change(NamedTuple):
+    """What training did. The tensors are on rank 0 alone."""
+
+    shared: Weights
+    base: Weights  # of the tensors that were held to be fixed, and moved
+    trainable: dict[str, bool]  # for each of those
+
+
 class SiteModel:
     """Every method is collective."""
 
     def __init__(self, access: WeightAccess, ranks: Ranks, state: SiteState) -> None:
         self.access, self._ranks, self._state = access, ranks, state
-        self.layout = Layout.of(access.model)
-        self._like = {key: torch.empty(shape, device="meta") for key, shape in access.shapes().items()}
+        self.layout = self._as_built = Layout.of(access.model)
         self.received: Weights = {}  # on rank 0
-        self._has_base = False
+        self._shapes = access.shapes()
+        self._base_sums: dict[str, int] = {}  # of the base tensors that hold the base's values
+        self._local_sums = access.checksums(self.layout.local)
+        self._unsaved = {key: buffer.clone() for key, buffer in self._unsaved_buffers().items()}
 
-    def load(self, tensors: Weights, federation: FederationSettings) -> None:
+    def load(self, tensors: Weights, unfrozen: Mapping[str, bool], federation: FederationSettings) -> None:
         """It empties `tensors`, so that no other rank goes on holding them."""
-        base = {key: tensors.pop(key) for key in self.layout.frozen if key in tensors}
+        self.layout = layout = self._as_built.unfreezing(unfrozen)
+        base = {key: tensors.pop(key) for key in layout.frozen if key in tensors}
         wire = {key: tensor for key, tensor in tensors.items() if not key.startswith(EXTRA)}
         tensors.clear()
-        like = {key: self._like[key] for key in self.layout.shared}
-        weights = {**Chain(DOWN, federation, self.layout.parameters).decode(wire, like), **base}
         if base:
             self._state.keep_base(base)
-        elif self.layout.frozen and not self._has_base:
-            weights |= self._ranks.share(self._state.base())
-        self._has_base = True
-        for key in dict.fromkeys([*self.layout.shared, *weights]):
-            if key not in weights or key not in self._like or weights[key].shape != self._like[key].shape:
+        # A base tensor may have moved in an update that was lost, or between rounds.
+        intact = set() if base else self._base_sums.keys() - set(self.moved())
+        stale = [key for key in layout.frozen if key not in intact]
+        if stale and not base:
+            base = self._ranks.share(self._state.base(stale))
+        like = {key: torch.empty(self._shapes[key], device="meta") for key in layout.shared}
+        weights = {**Chain(DOWN, federation, layout.parameters).decode(wire, like), **base}
+        for key in dict.fromkeys([*layout.shared, *stale, *weights]):
+            if key not in weights or weights[key].shape != self._shapes.get(key):
                 raise InputError(f"This site's model differs from the federation's at {key}. All must build the same.")
         self.access.load(weights)
-        self.received = {key: weights[key] for key in self.layout.shared} if self._ranks.first else {}
+        kept = {key: self._base_sums[key] for key in layout.frozen if key in intact}
+        self._base_sums = kept | self.access.checksums(stale)
+        self.received = {key: weights[key] for key in layout.shared} if self._ranks.first else {}
 
-    def take_change(self) -> Weights:
-        """On rank 0, the shared tensors less those received."""
-        trained = self.access.read(self.layout.shared)
-        return {key: difference(trained.pop(key), self.received.pop(key)) for key in list(self.received)}
+    def moved(self) -> list[str]:
+        """The base tensors that have changed on any rank, whoever changed them."""
+        if not self._base_sums:
+            return []
+        now = self.access.checksums(list(self._base_sums))
+        anywhere = self._ranks.gather({key for key, checksum in now.items() if checksum != self._base_sums[key]})
+        return [key for key in now if any(key in keys for keys in anywhere)]
+
+    def take_change(self) -> Change:
+        now = Layout.of(self.access.model)
+        self._check_form(now)
+        moved = self.moved()
+        trained, base = self.access.read(self.layout.shared + moved), self._state.base(moved)
+        return Change(
+            {key: difference(trained.pop(key), self.received.pop(key)) for key in list(self.received)},
+            {key: difference(trained.pop(key), tensor) for key, tensor in base.items()},
+            {key: key in now.parameters for key in moved},
+        )
+
+    def _check_form(self, now: Layout) -> None:
+        """Else the site would score a model that the saved tensors do not describe."""
+        before, after = (
+            {**s, **layout.aliases} for s, layout in ((self._shapes, self.layout), (self.access.shapes(), now))
+        )
+        if changed := [key for key in before | after if before.get(key) != after.get(key)]:
+            raise InputError(
+                f"The model's {changed[0]} appeared, went, was untied or changed its shape during training. "
+                "Give every parameter and buffer its final shape when the model is built."
+            )
+        sums = self.access.checksums(self.layout.local)
+        if changed := [key for key, checksum in sums.items() if checksum != self._local_sums[key]]:
+            raise InputError(
+                f"The model's {changed[0]} changed during training, and only tensors can travel and be saved. "
+                "Keep that value with register_buffer, or let get_extra_state return a tensor."
+            )
+
+    @contextmanager
+    def as_saved(self) -> Iterator[None]:
+        """Buffers that no file holds take the values they were built with, as in a model loaded from one."""
+        swapped = [
+            (buffer, buffer.clone(), built)
+            for key, buffer in self._unsaved_buffers().items()
+            if (built := self._unsaved.get(key)) is not None and built.shape == buffer.shape and not built.equal(buffer)
+        ]
+        for buffer, _, built in swapped:
+            buffer.data = built.clone()
+        yield
+        for buffer, own, _ in swapped:
+            buffer.data = own
+
+    def _unsaved_buffers(self) -> dict[str, Tensor]:
+        buffers = self.access.model.named_buffers()
+        return {key: buffer for key, buffer in buffers if key not in self._shapes and buffer.layout == torch.strided}

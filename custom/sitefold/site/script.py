@@ -89,7 +89,7 @@ class Session:
             return self._learner.evaluate(confusion=False).score.figures() or {}
         if not self._round or self._round.sent:
             raise InputError("session.send() belongs inside `for ... in session.rounds()`, once in each round.")
-        return self._round.send(Work(int(samples))).local.figures() or {}
+        return self._round.send(Work(int(samples), self._learner.could_learn())).local.figures() or {}
 
 
 class _ScriptModel:
@@ -107,6 +107,7 @@ class _ScriptModel:
         self.model, self.access = attach(model, optimizer, ranks)
         self._deepspeed = type(model).__module__.startswith("deepspeed")
         self._callable = model.module if isinstance(model, DistributedDataParallel) else model
+        self._optimizer = optimizer or getattr(model, "optimizer", None)
         self._notes: list[Note] = []
         self._test = None if test_data is None else wrap_dataset(test_data)
 
@@ -125,6 +126,10 @@ class _ScriptModel:
     def facts(self, details: bool) -> dict[str, Any]:
         setup = {"engine": "deepspeed" if self._deepspeed else "ddp", "ranks": self.ranks.count}
         return {"test_samples": len(self._test or ()), "notes": self._notes, "setup": setup}
+
+    def could_learn(self) -> bool:
+        groups = getattr(self._optimizer, "param_groups", None)
+        return not groups or any(group.get("lr", 1) != 0 for group in groups)
 
     def correct_gradients(self, pull: float, offset: Weights) -> None:
         assert not pull and not offset, "the settings' checks refuse such an algorithm for a script"

@@ -34,8 +34,13 @@ class Site:
     def load(self, instruction: Instruction, tensors: Weights) -> SiteModel:
         model = self.model(instruction)
         with self._timed("load"):
-            model.load(tensors, self.settings.federation)
+            model.load(tensors, instruction.unfrozen, self.settings.federation)
         return model
+
+    def score_received(self, confusion: bool = False) -> Evaluation:
+        assert self._model
+        with self._model.as_saved():
+            return self.evaluate(confusion)
 
     def evaluate(self, confusion: bool = False) -> Evaluation:
         with self._timed("evaluate"):

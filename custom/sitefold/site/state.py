@@ -1,89 +1,150 @@
-"""What a site keeps on its own disk, so that nothing is lost when its ranks are relaunched. Only rank 0 stores."""
+"""What a site keeps on its own disk, so that nothing is lost when its ranks are relaunched.
+
+Rank 0 stores what is the whole site's. Each rank stores its own engine state, which no other rank ever holds.
+"""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from sitefold.errors import RunError, StateError
+from sitefold.files import PRIVATE, make_private_folder
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import Train
-from sitefold.runs.tensor_files import DamagedFile, load_notes, load_tensors, save_tensors
-from sitefold.tensors import Weights, under_prefix
+from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_notes, load_tensors, save_tensors
+from sitefold.seeds import derive_seed
+from sitefold.tensors import Weights, under_prefix, with_prefix
 
 log = logging.getLogger(__name__)
+_ENGINE = "engine/"
 
 
 class SiteState:
     def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self._folder, self._first = folder / "state", ranks.first
+        first = ranks.broadcast(folder.resolve())
+        # A further node that does not see the first one's disk has a folder of its own for each run.
+        own = first if ranks.first or first.is_dir() else folder / f"sitefold-{derive_seed(str(first)):016x}"
+        self._folder, self._ranks = own / "state", ranks
 
     def shelf(self, series: str, instruction: Train) -> "Shelf":
-        return Shelf(self._folder, self._first, series, instruction)
+        return Shelf(self._folder, self._ranks, series, instruction)
 
-    def base(self) -> Weights:
-        return _load(self._folder / "frozen.safetensors") if self._first else {}
+    def base(self, keys: Sequence[str]) -> Weights:
+        stored = _load(self._folder / "frozen.safetensors")[0] if keys and self._ranks.first else {}
+        return {key: stored[key] for key in keys if key in stored}
 
-    def keep_base(self, tensors: Mapping[str, Tensor]) -> None:
-        if self._first:
+    def keep_base(self, tensors: Weights) -> None:
+        if self._ranks.first:
             _save(self._folder / "frozen.safetensors", tensors)
 
 
 @dataclass
 class Shelf:
-    """One round's view of what passes from round to round. Each `series` of rounds has its own."""
+    """One round's view of what passes from round to round. Each `series` of rounds has its own.
+
+    It goes on from the last update that the server accepted, so a refused or lost one leaves no trace.
+    """
 
     folder: Path
-    first: bool
+    ranks: Ranks
     series: str
     instruction: Train
 
-    def _file(self, number: int) -> Path:
-        return self.folder / f"{self.series}-{number:06d}.safetensors"
+    def _file(self, series: str, number: int, rank: int = 0) -> Path:
+        return self.folder / f"{series}-{number:06d}{f'.rank{rank}' if rank else ''}.safetensors"
+
+    def _own_files(self, series: str) -> dict[int, Path]:
+        numbers = {int(path.name.split("-")[1].partition(".")[0]) for path in self.folder.glob(f"{series}-[0-9]*")}
+        return {number: path for number in numbers if (path := self._file(series, number, self.ranks.rank)).exists()}
 
     @cached_property
-    def _stored(self) -> Weights:
-        return _load(self._file(self.instruction.last_joined)) if self.first and self.instruction.last_joined else {}
+    def _stored(self) -> tuple[Weights, dict[str, Any]]:
+        last = self.instruction.last_joined
+        return _load(self._file(self.series, last)) if self.ranks.first and last else ({}, {})
 
     def kept(self, prefix: str) -> Weights:
-        """From the last update that the server accepted. A refused or lost update leaves no trace."""
-        return {key: self._stored.pop(prefix + key) for key in under_prefix(prefix, self._stored)}
+        """On rank 0."""
+        tensors = self._stored[0]
+        return {key: tensors.pop(prefix + key) for key in under_prefix(prefix, tensors)}
 
-    def keep(self, tensors: Mapping[str, Tensor]) -> None:
-        if not tensors:
-            return
-        _save(self._file(self.instruction.round), tensors)
-        needed = map(self._file, (self.instruction.round, self.instruction.last_joined, self.instruction.keep_from))
-        for path in set(self.folder.glob(f"{self.series}-*.safetensors")).difference(needed):
-            path.unlink()
+    def kept_engine_state(self) -> Weights:
+        """Collective."""
+        own_file = self._file(self.series, self.instruction.last_joined, self.ranks.rank)
+        return self._engine_state(self.kept(_ENGINE), self._stored[1], own_file)
 
-    def save_steps(self, tag: str, notes: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        if self.first:
-            _save(self.folder / "steps.safetensors", tensors, {"tag": tag, **notes})
+    def keep(self, tensors: Weights, engine_state: Weights | None) -> None:
+        """Collective. `tensors` are rank 0's."""
+        number, last = self.instruction.round, self.instruction.last_joined
+        if engine_state is not None:
+            tensors = tensors | self._store_engine_state(engine_state, self._file(self.series, number, self.ranks.rank))
+        if self.ranks.first and (tensors or engine_state is not None):
+            _save(self._file(self.series, number), tensors)
+        files = self._own_files(self.series)
+        accepted = [n for n in files if n <= last]
+        oldest = max((n for n in accepted if n <= self.instruction.keep_from), default=0)
+        for n, path in files.items():
+            if n != number and not oldest <= n <= last:
+                path.unlink()
 
-    def saved_steps(self, tag: str) -> tuple[Weights, dict[str, Any]] | None:
-        """The checkpoint from inside a round, if it began from the same weights with the same set-up."""
+    def save_steps(self, tag: str, position: list[float], weights: Weights, engine_state: Weights) -> None:
+        """Collective. Rank 0's file comes last, and names the step whose files are then whole."""
+        done = int(position[0])
+        first = self._store_engine_state(engine_state, self._file("steps", done, self.ranks.rank), tag)
+        if self.ranks.first:
+            tensors = with_prefix("weights/", weights) | first
+            _save(self.folder / "steps.safetensors", tensors, {"tag": tag, "position": position})
+        self.ranks.gather(None)
+        for step, path in self._own_files("steps").items():
+            if step != done:
+                path.unlink()
+
+    def saved_steps(self, tag: str) -> tuple[list[Any], Weights, Weights] | None:
+        """Collective. What `save_steps` was given, if it began from the same weights with the same set-up."""
         path = self.folder / "steps.safetensors"
-        try:
-            return load_tensors(path) if self.first and path.exists() and load_notes(path).get("tag") == tag else None
-        except DamagedFile as error:
-            log.warning("%s Starting the round again.", error)
+        tensors, notes = (self.ranks.first and _load_if_tagged(path, tag)) or ({}, {})
+        if not (notes := self.ranks.broadcast(notes)):
             return None
+        own_file = self._file("steps", notes["position"][0], self.ranks.rank)
+        whole = self.ranks.first or notes["format"] == 1 or bool(_load_if_tagged(own_file, tag))
+        if not all(self.ranks.gather(whole)):
+            return None
+        weights = self.ranks.share(under_prefix("weights/", tensors))
+        return notes["position"], weights, self._engine_state(under_prefix(_ENGINE, tensors), notes, own_file)
+
+    def _store_engine_state(self, state: Weights, own_file: Path, tag: str = "") -> Weights:
+        """Returns what rank 0 should add to its file, once the others have stored theirs."""
+        if not self.ranks.first:
+            _save(own_file, state, {"tag": tag})
+        self.ranks.gather(None)
+        return with_prefix(f"{_ENGINE}0/", state) if self.ranks.first else {}
+
+    def _engine_state(self, in_first_file: Weights, notes: dict[str, Any], own_file: Path) -> Weights:
+        if self.ranks.broadcast(notes.get("format")) == 1:  # every rank's state lies in rank 0's file
+            return under_prefix(f"{self.ranks.rank}/", self.ranks.share(in_first_file))
+        return under_prefix("0/", in_first_file) if self.ranks.first else _load(own_file)[0]
 
 
-def _save(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> None:
+def _save(path: Path, tensors: Weights, notes: Mapping[str, Any] | None = None) -> None:
     try:
-        save_tensors(path, tensors, notes)
+        make_private_folder(path.parent)
+        save_tensors(path, tensors, {"format": NEWEST_FORMAT, **(notes or {})}, PRIVATE)
     except RunError as error:
         raise StateError(str(error)) from None
 
 
-def _load(path: Path) -> Weights:
+def _load(path: Path) -> tuple[Weights, dict[str, Any]]:
     try:
-        return load_tensors(path)[0]
+        return load_tensors(path)
     except DamagedFile as error:
         raise StateError(f"{error} The site cannot go on without it: restore it, or start a new run.") from None
+
+
+def _load_if_tagged(path: Path, tag: str) -> tuple[Weights, dict[str, Any]] | None:
+    try:
+        return load_tensors(path) if path.exists() and load_notes(path).get("tag") == tag else None
+    except DamagedFile as error:
+        log.warning("%s Starting the round again.", error)
+        return None

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sitefold.errors import RunError
+from sitefold.files import make_private_folder, open_private
 from sitefold.messages import Instruction, Reply
 from sitefold.site.channel import SOCKET_NAME, Arrays, receive_message, send_message
 from sitefold.site.devices import Placement
@@ -25,13 +27,18 @@ def failure_file(folder: Path, round_number: int) -> Path:
 
 def record_failure(folder: Path, task: Instruction, failure: Failure) -> Reply:
     """The detail stays in the site's own folder; the reply holds only its kind."""
-    with suppress(OSError):
+    with suppress(OSError, RunError):
         path = failure_file(folder, task.round)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(failure.detail.rstrip() + "\n", "utf-8")
-        with (folder / LOG_NAME).open("a", encoding="utf-8") as log:
-            log.write(f"{time.strftime('%F %T')} round {task.round} failed ({failure.kind}): {failure.detail}\n")
+        make_private_folder(path.parent)
+        with open_private(path, "w") as file:
+            print(failure.detail.rstrip(), file=file)
+    write_to_log(folder, f"round {task.round} failed ({failure.kind}): {failure.detail}")
     return Reply(round=task.round, error=failure.kind)
+
+
+def write_to_log(folder: Path, text: str) -> None:
+    with suppress(OSError), open_private(folder / LOG_NAME, "a") as log:
+        print(time.strftime("%F %T"), text, file=log)
 
 
 class _RunningRanks:

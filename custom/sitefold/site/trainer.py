@@ -13,13 +13,14 @@ from sitefold.data.catalog import Survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine
 from sitefold.engines.factory import create_engine, preload
+from sitefold.engines.optimizers import moment_names
 from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
 from sitefold.messages import Instruction, Labels, StepLog
 from sitefold.metrics.score import finite
 from sitefold.models.building import build_model
 from sitefold.ranks import Ranks
-from sitefold.rounds.train import Train
+from sitefold.rounds.train import LocalRound, Train
 from sitefold.seeds import derive_seed
 from sitefold.site.learner import Work
 from sitefold.site.plan import Plan, planned_use, scoring_batch_size
@@ -29,7 +30,7 @@ from sitefold.site.steps import Stepper
 from sitefold.tasks.base import WeightedSum
 from sitefold.tasks.catalog import task_for
 from sitefold.tasks.trial import try_task
-from sitefold.tensors import Layout, Weights, under_prefix, with_prefix
+from sitefold.tensors import Layout, Weights
 
 log = logging.getLogger(__name__)
 
@@ -101,29 +102,33 @@ class Trainer:
     def correct_gradients(self, pull: float, offset: Weights) -> None:
         self.engine.correct_gradients(pull, offset or None)
 
-    def train(self, instruction: Train, shelf: Shelf, log_step: Callable[[StepLog], None] | None) -> Work:
-        """With no `log_step`, steps are neither logged nor saved."""
-        train = self.settings.train
-        if train.keep_optimizer and instruction.last_joined:
-            self._load_engine_state(shelf.kept("engine/"), buffers=False)
+    def train(self, local: LocalRound, log_step: Callable[[StepLog], None]) -> Work:
+        train, instruction = self.settings.train, local.instruction
+        has_state = moment_names(train) or self.engine.precision == "fp16"
+        if train.keep_optimizer and has_state and instruction.last_joined:
+            self.engine.load_state(local.shelf.kept_engine_state(), buffers=False)
         steps = self.plan.steps(instruction.round)
-        loss = self._take_steps(instruction, steps, shelf, log_step)
+        loss = self._take_steps(local, steps, log_step)
+        if late := [key for key in Layout.of(self.engine.model).parameters if key not in self.layout.parameters]:
+            raise InputError(
+                f"The model's {late[0]} began to require a gradient during training, and the optimizer does not hold "
+                "it. Let it train from the start, or unfreeze it in a train.script."
+            )
         self._elements = self.ranks.gather(self.engine.optimizer_elements())
         if instruction.round == 1:
             log.info("optimizer elements on this rank: %s", self._elements[self.ranks.rank])
+        lrs = [self.plan.lr(step) for step in steps]
         finished = train.max_steps is not None and steps.stop >= train.max_steps
-        keep = self._engine_state() if train.keep_optimizer else {}
-        return Work(len(self.data.train), [self.plan.lr(step) for step in steps], finished, loss, keep)
+        state = self.engine.state() if train.keep_optimizer else None
+        return Work(len(self.data.train), any(lrs), lrs, finished, loss, state)
 
-    def _take_steps(
-        self, instruction: Train, steps: range, shelf: Shelf, log_step: Callable[[StepLog], None] | None
-    ) -> float | None:
+    def _take_steps(self, local: LocalRound, steps: range, log_step: Callable[[StepLog], None]) -> float | None:
         """The mean training loss."""
-        train = self.settings.train
+        train, instruction = self.settings.train, local.instruction
         horizon = self.plan.total_steps if train.schedule != "constant" else None
         tag = f"{instruction.origin} {self._setup} {self.settings.deepspeed.zero_stage} {horizon}"
-        checkpointing = train.checkpoint_every if log_step else None
-        first, loss_sum, seen = self._resume_steps(shelf, tag) or (steps.start, 0.0, 0)
+        checkpointing = train.checkpoint_every if local.observed else None
+        first, loss_sum, seen = self._resume_steps(local.shelf, tag) or (steps.start, 0.0, 0)
         stepper = Stepper(self.engine, self.task, self.data.train, self.plan, self.ranks, self.settings.data.augment)
         recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
         for step, samples, loss in stepper.run(range(first, steps.stop)):
@@ -135,11 +140,11 @@ class Trainer:
             if logging_now or saving_now:  # the only places where the host waits for the device
                 total, weight = map(sum, zip(*self.ranks.gather(tuple(map(float, recent))), strict=True))
                 loss_sum, seen = loss_sum + total, seen + weight
-                if logging_now and log_step:
+                if logging_now and local.observed:
                     speed = recent_samples / (time.monotonic() - since)
                     log_step(self._step_log(instruction, steps, done, total / weight if weight else None, speed))
                 if saving_now:
-                    self._save_steps(shelf, tag, [done, loss_sum, seen])
+                    self._save_steps(local, tag, [done, loss_sum, seen])
                 recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
         return loss_sum / seen if seen else None
 
@@ -155,26 +160,17 @@ class Trainer:
             samples_per_second=speed,
         )
 
-    def _save_steps(self, shelf: Shelf, tag: str, position: list[float]) -> None:
-        # Buffers are in the engine's state; reading them as weights would give every rank those of rank 0.
-        state = self._engine_state()
-        weights = self.engine.read(self.layout.parameters)
-        self.engine.load_state(under_prefix(f"engine/{self.ranks.rank}/", state), buffers=True)
-        shelf.save_steps(tag, {"position": position}, with_prefix("weights/", weights) | state)
+    def _save_steps(self, local: LocalRound, tag: str, position: list[float]) -> None:
+        state = self.engine.state()
+        weights = self.engine.read(local.model.layout.shared + local.model.moved())
+        self.engine.load_state(state, buffers=True)  # reading gave every rank the buffers of rank 0
+        local.shelf.save_steps(tag, position, weights, state)
 
-    def _resume_steps(self, shelf: Shelf, tag: str) -> tuple[int, float, int] | None:
-        saved = shelf.saved_steps(tag)
-        position = self.ranks.broadcast(saved and saved[1]["position"])
-        if position:
-            tensors = saved[0] if saved else {}
-            self.engine.load(self.ranks.share(under_prefix("weights/", tensors)))
-            self._load_engine_state(under_prefix("engine/", tensors), buffers=True)
-            log.info("Going on from the checkpoint after step %d.", position[0])
+    def _resume_steps(self, shelf: Shelf, tag: str) -> list[Any] | None:
+        if not (saved := shelf.saved_steps(tag)):
+            return None
+        position, weights, state = saved
+        self.engine.load(weights)
+        self.engine.load_state(state, buffers=True)
+        log.info("Going on from the checkpoint after step %d.", position[0])
         return position
-
-    def _engine_state(self) -> Weights:
-        states = enumerate(self.ranks.gather(self.engine.state()))
-        return {f"engine/{rank}/{key}": tensor for rank, state in states for key, tensor in state.items()}
-
-    def _load_engine_state(self, tensors: Weights, buffers: bool) -> None:
-        self.engine.load_state(under_prefix(f"{self.ranks.rank}/", self.ranks.share(tensors)), buffers)

@@ -97,8 +97,7 @@ class Connection:
 
 def train_all_rounds(site: Site, trainer: Trainer) -> None:
     for local in training_rounds(site):
-        log_step = site.link.log if site.link else lambda _: None
-        local.send(trainer.train(local.instruction, local.shelf, log_step if local.observed else None))
+        local.send(trainer.train(local, site.link.log if site.link else lambda _: None))
 
 
 def run_rank(spec: SiteSpec) -> None:

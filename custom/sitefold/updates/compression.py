@@ -142,7 +142,7 @@ class Compression(UpdateStep):
 
     def encode(self, tensors: Weights) -> tuple[Weights, Weights]:
         spans = _spans(tensors, self.parameters)
-        flat = torch.cat([tensors[key].reshape(-1) for key in spans])
+        flat = torch.cat([tensors[key].reshape(-1).float() for key in spans])
         codec = self._codec(len(flat))
         packed = codec.pack(flat)
         wire = packed | {key: tensor for key, tensor in tensors.items() if key not in spans}
@@ -155,8 +155,8 @@ class Compression(UpdateStep):
         codec = self._codec(sum(like[key].numel() for key in spans))
         check_keys(wire.keys(), [*codec.KEYS, *(key for key in like if key not in spans)])
         read = codec.open(wire)
-        shapes = {key: weight.shape for key, weight in like.items()}
-        return LazyTensors(shapes, lambda key: read(*spans[key]).view(shapes[key]) if key in spans else wire[key])
+        forms = {key: (like[key].shape, like[key].dtype) for key in spans}
+        return LazyTensors(like, lambda k: read(*spans[k]).view(forms[k][0]).to(forms[k][1]) if k in spans else wire[k])
 
     def _codec(self, size: int) -> Int8 | TopK:
         return Int8(size) if self.federation.compression == "int8" else TopK(size, self.federation.topk_fraction)

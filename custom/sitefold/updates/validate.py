@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from sitefold.errors import BadUpdate
-from sitefold.tensors import Update
+from sitefold.errors import BadUpdate, NotFinite
+from sitefold.tensors import Update, delta_type
 
 _CHUNK = 2**20
 
@@ -27,11 +27,11 @@ def check_tensors(tensors: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> 
     norms = {}
     for key, weight in like.items():
         tensor = tensors[key]
-        check_form(key, tensor, weight.shape, torch.float32 if weight.is_floating_point() else torch.int64)
+        check_form(key, tensor, weight.shape, delta_type(weight))
         if tensor.is_floating_point():
             norms[key] = norm(tensor)
             if not math.isfinite(norms[key]):
-                raise BadUpdate(f"{key} holds {'NaN' if tensor.isnan().any() else 'infinity'}")
+                raise NotFinite(f"{key} holds {'NaN' if tensor.isnan().any() else 'infinity'}")
     return norms
 
 
@@ -43,7 +43,7 @@ def norm(tensor: Tensor) -> float:
 
 def check_size(size: int, like: Iterable[Tensor]) -> None:
     """Refuse a message of `size` bytes before any of it is read back, if a whole delta for `like` is smaller."""
-    whole = sum(weight.numel() * (4 if weight.is_floating_point() else 8) + 1024 for weight in like)
+    whole = sum(weight.numel() * delta_type(weight).itemsize + 1024 for weight in like)
     if size > 1.01 * whole + 2**20:  # with room for framing and scores
         raise BadUpdate(f"its {size:,} bytes are more than an update of this model can take")
 

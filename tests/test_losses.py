@@ -1,0 +1,271 @@
+"""Losses and metrics that are not a mean over samples: right against a plain loop, or refused before training."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import sitefold
+from commands import events, metrics, result, weights
+from commands import sitefold as command
+from in_memory import federate
+from job_folders import write_images, write_own_job
+from sitefold.launch.trained import TrainedModel
+from sitefold.metrics.score import Score
+from sitefold.settings.schema import Model
+from sitefold.tasks.catalog import choose_task
+from sitefold.tensors import Batch
+
+WHOLE_BATCH = {"federation.sites": 1, "federation.rounds": 1, "train.steps": 5, "train.batch_size": 24}
+WHOLE_BATCH |= {"train.lr": 0.3, "train.momentum": 0.0, "train.clip": 0.4}
+MASKS = """
+def load(path, train):
+    x = noise(train, 24, 2, 4, 4)
+    mask = (x[:, 0] > 0).long() + (x[:, 1] > 0).long()
+    mask[noise(2, 24, 4, 4) < torch.linspace(-2, 4, 24).view(-1, 1, 1)] = {void}  # from few void pixels to all
+    return TensorDataset(x, mask)
+
+def build(n):
+    return nn.Conv2d(2, n, 1)
+
+def plain(model, x, y):
+    return F.cross_entropy(model(x), y, ignore_index={void})
+"""
+WEIGHTED = """
+W = torch.tensor([1.0, 1.0, 20.0])
+
+def mean(outputs, labels):
+    return F.cross_entropy(outputs, labels, weight=W)
+
+def pair(outputs, labels):
+    return F.cross_entropy(outputs, labels, weight=W, reduction="sum"), W[labels].sum()
+
+def plain(model, x, y):
+    return mean(nn.Linear.forward(model, x), y)
+
+class OwnMean(nn.Linear):
+    def forward(self, x, y):
+        return mean(super().forward(x), y)
+
+class OwnPair(nn.Linear):
+    def forward(self, x, y):
+        return pair(outputs := super().forward(x), y), outputs
+
+def own_mean(n):
+    return OwnMean(8, n)
+
+def own_pair(n):
+    return OwnPair(8, n)
+
+def blank(n):
+    model = nn.Linear(8, n)
+    nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
+    return model
+
+def recall(outputs, labels):
+    return {"recall": (((outputs.argmax(1) == 1) & (labels == 1)).sum(), (labels == 1).sum())}
+
+def root(outputs, labels):
+    return {"fine": outputs[:, 0], "rmse": (outputs[:, 0] - labels).square().mean().sqrt()}
+
+def noisy(outputs, labels):
+    return F.cross_entropy(outputs + torch.randn_like(outputs), labels) + 0.1
+"""
+WEIGHTED_CASES = {
+    "ignored pixels": (MASKS.format(void=-100), {}),
+    "void pixels": (MASKS.format(void=255), {}),
+    "a sum and a weight": (WEIGHTED, {"model.loss": "MINE:pair"}),
+    "the model's own": (WEIGHTED, {"model.loss": "own", "model.name": "MINE:own_pair"}),
+}
+
+
+def assert_as_plain_pytorch(run, mine):
+    model = mine.build(3)
+    model.load_state_dict(weights(run, "checkpoints/start"))
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.3), []
+    for _ in range(5):
+        optimizer.zero_grad()
+        losses.append(mine.plain(model, *mine.load(None, True).tensors))
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.4)
+        optimizer.step()
+    torch.testing.assert_close(weights(run), dict(model.state_dict()), rtol=0, atol=1e-5)
+    assert result(run)["final"]["loss"] == pytest.approx(
+        mine.plain(model, *mine.load(None, False).tensors).item(), 1e-5
+    )
+    (site,) = metrics(run)[0]["sites"].values()
+    assert site["train_loss"] == pytest.approx(torch.stack(losses).mean().item(), 1e-5)
+
+
+@pytest.mark.parametrize("accumulation", [1, 5, 30])
+@pytest.mark.parametrize("case", WEIGHTED_CASES)
+def test_a_weighted_loss_is_divided_once_for_the_whole_batch(tmp_path, case, accumulation):
+    job, mine = write_own_job(tmp_path / "job", *WEIGHTED_CASES[case])
+    assert_as_plain_pytorch(federate(tmp_path / "run", WHOLE_BATCH | {"train.accumulation": accumulation}, job), mine)
+
+
+@pytest.mark.parametrize(
+    ("case", "setup"),
+    [
+        ("a sum and a weight", {}),
+        pytest.param(
+            "the model's own",
+            {"train.engine": "deepspeed", "deepspeed.zero_stage": 3, "train.accumulation": 2},
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["ddp", "zero3"],
+)
+def test_ranks_add_their_weights_up(tmp_path, case, setup):
+    job, mine = write_own_job(tmp_path / "job", *WEIGHTED_CASES[case])
+    settings = WHOLE_BATCH | setup | {"train.ranks": 2, "train.device": "cpu"}
+    command("train", job, "--out", "run", cwd=tmp_path, settings=settings)
+    assert_as_plain_pytorch(tmp_path / "run", mine)
+
+
+@given(st.integers(0, 2**31), st.integers(1, 9), st.sampled_from([-100, -1, 255]))
+def test_a_masks_score_is_the_same_however_it_is_cut(seed, size, void):
+    rng = torch.Generator().manual_seed(seed)
+    scores, masks = torch.randn(9, 3, 5, generator=rng), torch.randint(4, (9, 5), generator=rng)
+    masks[masks == 3] = void
+    task = choose_task(Model(), masks)
+    pieces = (task.score(lambda x: x, piece).as_score(len(piece)) for piece in Batch.of([scores], masks).split(size))
+    expected = functional.cross_entropy(scores, masks, ignore_index=void).item()
+    assert Score.total(pieces).figures()["loss"] == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model.loss": "MINE:mean"},
+        {"model.loss": "MINE:mean", "model.name": "MINE:blank"},
+        {"model.loss": "own", "model.name": "MINE:own_mean"},
+    ],
+    ids=["function", "equal outputs", "own"],
+)
+def test_a_loss_that_depends_on_the_cut_is_refused_where_batches_are_cut(tmp_path, settings):
+    job, _ = write_own_job(tmp_path / "job", WEIGHTED, settings)
+    with pytest.raises(sitefold.InputError, match=r"not a mean over samples.*sum and its weight"):
+        federate(tmp_path / "cut", WHOLE_BATCH | {"train.accumulation": 2}, job)
+    assert result(tmp_path / "cut")["rounds_completed"] == 0
+
+
+def test_such_a_loss_trains_on_whole_batches_and_its_score_is_explained(tmp_path):
+    job, mine = write_own_job(tmp_path / "job", WEIGHTED, {"model.loss": "MINE:mean"})
+    assert_as_plain_pytorch(run := federate(tmp_path / "whole", WHOLE_BATCH, job), mine)
+    assert result(run)["warnings"] == []
+    (warning,) = result(federate(tmp_path / "small", WHOLE_BATCH | {"train.batch_size": 4}, job))["warnings"]
+    assert "mean over batches" in warning
+    assert "mean over batches" in (tmp_path / "small/report.html").read_text()
+
+
+def test_a_loss_that_draws_random_numbers_is_not_taken_for_one(tmp_path):
+    job, _ = write_own_job(tmp_path / "job", WEIGHTED, {"model.loss": "MINE:noisy"})
+    assert result(federate(tmp_path / "run", {"train.accumulation": 2}, job))["warnings"] == []
+
+
+def test_a_metric_may_be_a_sum_and_a_weight_and_a_root_is_refused(tmp_path):
+    job, mine = write_own_job(tmp_path / "job", WEIGHTED, {"model.metrics": "MINE:recall"})
+    run, model = federate(tmp_path / "run", {"train.batch_size": 2}, job), mine.build(3)
+    model.load_state_dict(weights(run))
+    x, y = mine.load(None, False).tensors
+    assert 0 < result(run)["final"]["recall"] == pytest.approx((model(x).argmax(1)[y == 1] == 1).float().mean().item())
+    job, _ = write_own_job(tmp_path / "root", WEIGHTED, {"model.metrics": "MINE:root"})
+    with pytest.raises(sitefold.InputError, match=r"metric 'rmse'.*not a mean over samples"):
+        federate(tmp_path / "refused", job=job)
+
+
+LABELS = """
+def load(path, train):
+    x = noise(train, 24, 8)
+    return TensorDataset(x, {labels})
+
+class Maps(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x.view(-1, 2, 2, 2))
+
+def maps(n):
+    return Maps(2, n, 1)
+
+def bce(outputs, labels):
+    return F.binary_cross_entropy_with_logits(outputs, labels.float())
+
+def overlap(outputs, labels):
+    return -(outputs.sigmoid() * labels).mean()
+"""
+MAPS, MASK = {"model.name": "MINE:maps"}, "(x[:, :4] > 0).view(-1, 1, 2, 2)"
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings", "cause"),
+    [
+        ("(x[:, :3] > 0).float()", {}, "several classes a sample"),
+        ("(x[:, :3] > 0).float()", {"model.loss": "cross_entropy"}, "do not add up to 1"),
+        ("(x[:, :3] > 0).long()", {}, "several labels a sample"),
+        ("(x[:, :3] > 0).long()", {"model.loss": "MINE:bce"}, "model.outputs = 3"),
+        (f"{MASK}.float()", MAPS | {"model.outputs": 1}, "look like masks"),
+        (f"{MASK}.float()", MAPS | {"model.loss": "MINE:overlap"}, "channel for each of a mask's 4 pixels"),
+        (f"{MASK}[:, 0].long() * 255", MAPS | {"model.outputs": 2}, "only 0 and 255"),
+        ("(x[:, 0] > 0).long()", {"model.outputs": 1}, "2 classes, and the model gives 1"),
+    ],
+)
+def test_labels_that_the_loss_would_misread_are_refused(tmp_path, labels, settings, cause):
+    job, _ = write_own_job(tmp_path / "job", LABELS.format(labels=labels), settings)
+    with pytest.raises(sitefold.InputError, match=cause):
+        federate(tmp_path / "run", job=job)
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings", "noted"),
+    [
+        ("(x[:, 0] > 0).float()", {}, True),
+        ("(x[:, :3] > 0).float()", {"model.loss": "mse"}, False),
+        ("(x[:, :3] > 0).float()", {"model.loss": "MINE:bce"}, False),
+        ("(x[:, 0] * 9).round()", {}, False),
+    ],
+)
+def test_other_float_labels_train_with_a_note_where_in_doubt(tmp_path, labels, settings, noted):
+    job, _ = write_own_job(tmp_path / "job", LABELS.format(labels=labels), settings)
+    notes = [event["text"] for event in events(federate(tmp_path / "run", job=job), "note")]
+    assert any("train as a regression" in note for note in notes) == noted
+
+
+HEADS = """
+def logit(n):
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 1))
+
+def probability(n):
+    return logit(n).append(nn.Sigmoid())
+
+def softmax(n):
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, n), nn.Softmax(1))
+
+def logit_loss(outputs, labels):
+    return F.binary_cross_entropy_with_logits(outputs, labels.float())
+
+def probability_loss(outputs, labels):
+    return F.binary_cross_entropy(outputs, labels.float())
+
+def softmax_loss(outputs, labels):
+    return F.nll_loss(outputs.log(), labels)
+"""
+
+
+@pytest.mark.parametrize("head", ["logit", "softmax", "probability"])
+def test_predict_gives_the_probabilities_that_the_loss_meant_or_refuses(tmp_path, head):
+    for part in ("train", "test"):
+        write_images(tmp_path / "images" / part, {"benign": "green", "malignant": "red"}, 1 if part == "test" else 4)
+    settings = {"model.name": f"MINE:{head}", "model.loss": f"MINE:{head}_loss", "data.name": "folder"}
+    job, _ = write_own_job(
+        tmp_path / "job", HEADS, settings | {"data.path": str(tmp_path / "images"), "data.image_size": 8}
+    )
+    run = federate(tmp_path / "run", {"federation.sites": 1, "train.lr": 1e-3}, job)
+    model, files = TrainedModel(run, False, {}), sorted(tmp_path.glob("images/test/*/*.png"))
+    if head == "probability":
+        with pytest.raises(sitefold.InputError, match="cannot tell what they mean"):
+            model.predict(files)
+        return
+    right = torch.tensor([found[file.parent.name] for file, found in zip(files, model.predict(files), strict=True)])
+    assert right.min() > 0.5
+    assert -right.log().mean().item() == pytest.approx(result(run)["final"]["loss"], abs=1e-5)
