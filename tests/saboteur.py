@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -33,6 +34,9 @@ def _send(link, reply, tensors):
     deed = json.loads(os.environ.get("SABOTAGE", "{}")).get(spec.site, {}).get(str(reply.round)) if tensors else None
     if deed == "crash":
         raise ZeroDivisionError(f"cannot read {Path('/scans/patient-0042.png')}")
+    if deed == "block the record":
+        (spec.folder / "sent.jsonl").unlink()
+        (spec.folder / "sent.jsonl").mkdir()
     if deed == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
     if deed == "hang" or isinstance(deed, int):
@@ -47,3 +51,5 @@ def _send(link, reply, tensors):
 _honest_send = AgentLink.send
 if SiteSpec.from_environment():
     AgentLink.send = _send
+    with suppress(OSError):  # ranks that start again find the way clear
+        (SiteSpec.from_environment().folder / "sent.jsonl").rmdir()

@@ -79,7 +79,18 @@ def test_too_few_sites_fail_the_run_with_the_ranks_own_traceback(tmp_path):
     stored = result(tmp_path / "run")
     assert (stored["status"], stored["rounds_completed"]) == ("failed", 1)
     assert "site-2: its trainer crashed" in stored["error"]
+    assert not (tmp_path / "run/sites/site-2/errors/round-2.txt").stat().st_mode & 0o077
     assert "patient" not in (tmp_path / "run/logs/events.jsonl").read_text() + stored["error"]
+
+
+def test_an_exception_in_the_agent_costs_one_round_and_stays_at_the_site(tmp_path):
+    """Its record cannot be written in round 2. A stalled agent would instead be waited for until round_timeout."""
+    settings = QUICK | {"federation.min_sites": 1, "federation.round_timeout": 100.0}
+    write_saboteur_job(tmp_path / "job", settings)
+    sitefold("run", "job", "--out", "run", cwd=tmp_path, env=sabotage({2: "block the record"}))
+    assert [record["missed"] for record in metrics(tmp_path / "run")] == [{}, {"site-2": "its trainer crashed"}, {}]
+    assert "IsADirectoryError" in (tmp_path / "run/sites/site-2/site.log").read_text()
+    assert "IsADirectoryError" not in (tmp_path / "run/logs/nvflare.log").read_text()
 
 
 def kill_command(command, run):

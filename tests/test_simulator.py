@@ -12,6 +12,7 @@ from commands import ROOT, Command, assert_same_bits, metrics, result, sitefold,
 from in_memory import QUICK, federate
 from job_folders import write_job, write_saboteur_job
 from sitefold.models.networks import NETWORKS
+from sitefold.runs.folder import read_lines
 
 with_demo = pytest.mark.xdist_group("demo")
 
@@ -60,6 +61,22 @@ def test_the_run_folder_has_curves_a_report_and_plain_weights(demo):
     assert "site-2" in (run / "report.html").read_text()
     for name in ("model", "best"):
         NETWORKS["digits_cnn"](10).load_state_dict(weights(run, name))
+
+
+@with_demo
+def test_each_site_keeps_a_private_record_of_what_it_sent(demo):
+    run, _ = demo
+    for name, site in result(run)["sites"].items():
+        folder = run / "sites" / name
+        sent = [line for line in read_lines(folder / "sent.jsonl")[0] if line["kind"] != "step log"]
+        assert [line["kind"] for line in sent] == ["hello", *["train"] * 5, "evaluate"]
+        assert sum(line["bytes"] for line in sent[1:6]) == site["bytes_sent"]
+        assert (sent[-1]["arrays"], "confusion" in sent[-1]["fields"], "confusion" in sent[1]["fields"]) == (
+            0,
+            True,
+            False,
+        )
+        assert [path.name for path in (folder, *folder.rglob("*")) if path.stat().st_mode & 0o077] == []
 
 
 @with_demo
