@@ -1,4 +1,4 @@
-"""Which samples each rank gets, how devices are shared out, and how tensors cross the wire."""
+"""Which samples each rank gets, and how tensors cross the wire."""
 
 import ast
 import gc
@@ -12,11 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nvflare.app_common.np.np_downloader import ArrayDownloadable
 
-from sitefold.errors import InputError
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.wire import from_slices, received_tensors, serialised_size, to_slices
 from sitefold.settings.schema import Train
-from sitefold.site.devices import place
 from sitefold.site.plan import Plan
 
 
@@ -44,16 +42,6 @@ def test_the_cosine_schedule_is_torchs_over_the_whole_run():
         assert plan.lr(step) == pytest.approx(schedule.get_last_lr()[0])
         optimizer.step()
         schedule.step()
-
-
-def test_sites_on_one_host_share_its_gpus_and_cores():
-    first, second = (place(Train(), list("0123"), 16, slot, 2) for slot in range(2))
-    assert (first.gpus, second.gpus, first.ranks, first.threads) == (["0", "1"], ["2", "3"], 2, 4)
-    crowded = place(Train(ranks=2), ["0"], 2, 1, 3)
-    assert (crowded.gpus, crowded.ranks, crowded.threads) == (["0"], 2, 1)
-    assert place(Train(), [], 8).ranks == 2
-    with pytest.raises(InputError, match="none is visible"):
-        place(Train(device="cuda"), [], 8)
 
 
 def test_large_tensors_cross_the_wire_in_slices():

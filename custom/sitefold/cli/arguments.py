@@ -67,6 +67,7 @@ def build_parser() -> ArgumentParser:
 
     join = command("join", "training", "add this machine to a site of several nodes", "job", "--set", "--site-file")
     join.add_argument("--node", metavar="N", type=_count, required=True, help="this machine's number, from 1")
+    command("node", "training", "be a further node of a site, when NVFlare's Slurm launcher starts it")
     return parser
 
 

@@ -1,4 +1,4 @@
-"""`run`, `train` and `join`."""
+"""`run`, `train`, `join` and `node`."""
 
 from argparse import Namespace
 
@@ -25,3 +25,9 @@ def join(arguments: Namespace) -> None:
     from sitefold.launch import node
 
     node.join(open_job(arguments.job, overrides(arguments)), arguments.node, arguments.site_file)
+
+
+def node(arguments: Namespace) -> None:
+    from sitefold.launch.node import serve_allocation
+
+    serve_allocation()

@@ -1,14 +1,16 @@
 """What Sitefold needs to know about the NVFlare party that it runs in. It relies on NVFlare's insides."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 from nvflare.apis.fl_constant import FLContextKey, FLMetaKey
 from nvflare.apis.fl_context import FLContext
+from nvflare.apis.job_def import JobMetaKey
+from nvflare.utils.job_launcher_utils import get_resource_manager_spec
+
+from sitefold.flare.allocation import started_by_slurm_launcher
 
 PRESENCE_TOPIC = "sitefold.presence"
 EVENTS_TOPIC = "sitefold.events"
@@ -30,7 +32,8 @@ class Party:
     simulated: bool
     bases: list[Path]  # where a relative path in the settings may start
     start_folder: Path  # where a relative path in the environment starts
-    own_gpus: bool  # `nvflare simulator -gpu` has already shared the GPUs out
+    sites: list[str]  # those that took the job; only a site is told
+    gpus_assigned_by: str | None  # what has already chosen this site's GPUs
 
     @classmethod
     def of(cls, fl_ctx: FLContext) -> "Party":
@@ -41,6 +44,12 @@ class Party:
         job_folder = getattr(args, "job_folder", None)
         start = _folder_of_command(root.parent) if job_folder else root
         meta = fl_ctx.get_prop(FLContextKey.JOB_META) or {}
+        asked = get_resource_manager_spec(meta, fl_ctx.get_identity_name())
+        assigners = {
+            "`nvflare simulator -gpu`": job_folder and getattr(args, "gpu", None),
+            "the job's resource_spec": not job_folder and asked.get("num_of_gpus"),  # the simulator ignores it
+            "Slurm": started_by_slurm_launcher(),
+        }
         return cls(
             name=fl_ctx.get_identity_name(),
             job_id=job_id,
@@ -51,7 +60,8 @@ class Party:
             simulated=job_folder is not None,
             bases=[Path(job_folder), start] if job_folder else [root],
             start_folder=start,
-            own_gpus=bool(getattr(args, "gpu", None)),
+            sites=[client["name"] for client in meta.get(JobMetaKey.JOB_CLIENTS, [])],
+            gpus_assigned_by=next((name for name, has in assigners.items() if has), None),
         )
 
     def path_from_environment(self, name: str) -> Path | None:
@@ -68,14 +78,6 @@ class Party:
         """NVFlare fails the whole job if a site's job process dies, unless this file gives its exit status as 0."""
         if not self.simulated:
             (self.job_dir / FLMetaKey.PROCESS_RC_FILE).write_text("0\n", "utf-8")
-
-    def shares_host_with_server(self) -> bool:
-        """True in the simulator and in a POC, where all sites are taken to share this machine."""
-        if self.simulated:
-            return True
-        kit = json.loads((self.workspace / "startup/fed_client.json").read_text("utf-8"))
-        target = kit["servers"][0]["service"].get("target", "")
-        return urlsplit(f"//{target}").hostname in ("localhost", "127.0.0.1", "::1")
 
 
 def _folder_of_command(workspace: Path) -> Path:

@@ -18,11 +18,15 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
+from sitefold.files import write_json
 from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
+from sitefold.flare.allocation import tell_further_nodes
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TOPIC, Party
 from sitefold.flare.wire import FIELDS, LARGE, register_tensor_transport
 from sitefold.messages import Instruction, Reply
+from sitefold.runs.request import RunRequest
+from sitefold.settings.job import in_order
 from sitefold.version import PROTOCOL, __version__
 
 log = logging.getLogger("sitefold")
@@ -58,6 +62,7 @@ class SiteExecutor(ClientAPIExecutor):
             self._party, self._flare = Party.of(fl_ctx), fl_ctx.get_engine()
             self._party.anchor_environment()
             self._party.leave_failure_to_the_server()
+            tell_further_nodes(self._party.app, "running")
             # Not `add_component`, which is lost on a site that has no other component, as in the simulator.
             self._flare.get_all_components()["sitefold_take_results"] = _TakeResults()
             threading.Thread(target=self._beat, daemon=True).start()
@@ -67,6 +72,7 @@ class SiteExecutor(ClientAPIExecutor):
             self._wait_for_server(fl_ctx, for_task=True)
         elif event_type in (EventType.END_RUN, EventType.SWAP_OUT):
             self._ended.set()
+            tell_further_nodes(self._party.app, "over")
             if event_type == EventType.SWAP_OUT:  # the simulator is about to kill this site's processes
                 self._stop_agent(fl_ctx)
         super().handle_event(event_type, fl_ctx)
@@ -112,7 +118,6 @@ class SiteExecutor(ClientAPIExecutor):
 
     def _configure_agent(self, task: Instruction, run_folder: str | None) -> None:
         party = self._party
-        one_host = party.shares_host_with_server()
         if run_folder := run_folder if party.simulated else os.environ.get(POC_RUN_FOLDER):
             folder = Path(run_folder) / "sites" / party.name
         else:
@@ -127,10 +132,11 @@ class SiteExecutor(ClientAPIExecutor):
             folder=folder,
             work_folder=party.path_from_environment(POC_START_FOLDER) or party.start_folder,
             simulated=party.simulated,
-            one_host=one_host,
-            own_gpus=party.own_gpus,
+            in_own_poc=POC_RUN_FOLDER in os.environ,
+            sites=in_order(RunRequest.read(party.app).sites or party.sites),
+            gpus_assigned_by=party.gpus_assigned_by,
         )
-        (party.app / AGENT_CONFIG_FILE).write_text(config.model_dump_json(), "utf-8")
+        write_json(party.app / AGENT_CONFIG_FILE, config.model_dump(mode="json"))
 
     def _beat(self) -> None:
         while not self._ended.wait(_HEARTBEAT_SECONDS):

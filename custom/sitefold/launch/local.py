@@ -11,16 +11,20 @@ from pathlib import Path
 from sitefold.errors import InputError, RunError
 from sitefold.launch.display import open_display, print_plainly
 from sitefold.launch.folder_lock import PathLike, choose_folder, locked_for_run
+from sitefold.launch.node import follow_once
 from sitefold.launch.preflight import plan_sites
+from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.following import POLL_SECONDS, new_events
 from sitefold.runs.request import RunRequest
 from sitefold.runs.result import Result
 from sitefold.settings.job import LOCAL_SITE, Job
 from sitefold.settings.reading import as_table
+from sitefold.settings.schema import Train
 from sitefold.site.devices import Placement
+from sitefold.site.gpus import is_mig, visible_gpus
 from sitefold.site.group import LOG_NAME, RankGroup
-from sitefold.site.spec import SPEC_VARIABLE, SiteSpec
+from sitefold.site.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
 
 
 def under_launcher() -> bool:
@@ -30,10 +34,17 @@ def under_launcher() -> bool:
 def train(job: Job, out: PathLike | None, resume: bool) -> Result | None:
     """The result, except on a launcher's further ranks."""
     job = job.alone()
-    settings, placement = plan_sites(job, [LOCAL_SITE])[LOCAL_SITE]
+    if not under_launcher():
+        adopt_tasks_as_ranks()
+    nodes = None if under_launcher() else tasks_as_nodes()
+    private = nodes.added_to(None, job.settings.train) if nodes else None
+    settings, placement = plan_sites(job, [LOCAL_SITE], private)[LOCAL_SITE]
     spec = SiteSpec(
         role="local", site=LOCAL_SITE, table=as_table(settings), app=job.app, folder=Path(), job_name=job.name
     )
+    if nodes and nodes.number:
+        follow_once(nodes, spec.model_copy(update={"role": "joining"}), placement)
+        return None
     if under_launcher() and int(os.environ["RANK"]):
         _be_a_rank(spec)
         return None
@@ -72,6 +83,7 @@ def _start_ranks(spec: SiteSpec, placement: Placement, folder: RunFolder) -> Non
 
 
 def _be_a_rank(spec: SiteSpec) -> None:
+    _take_own_mig_instance(spec.settings.train)
     import torch
 
     from sitefold.site.worker import Connection, run_rank, start_logging
@@ -83,6 +95,14 @@ def _be_a_rank(spec: SiteSpec) -> None:
     with _told_to_scripts(spec):
         run_rank(spec)
     sys.stdout.flush()
+
+
+def _take_own_mig_instance(train: Train) -> None:
+    """A launcher shows every rank all the instances, and each would take the first."""
+    gpus = [] if train.device == "cpu" else visible_gpus()
+    if any(map(is_mig, gpus)) and int(os.environ["WORLD_SIZE"]) > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[int(os.environ["LOCAL_RANK"]) % len(gpus)]
+        os.environ[BACKEND_VARIABLE] = "gloo"
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from sitefold.runs.curves import check_wandb
 from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import Job
 from sitefold.settings.schema import PrivateFile, Settings
-from sitefold.site.devices import Placement, place, usable_cores, visible_gpus
+from sitefold.site.devices import Placement, place_here
 
 
 def plan_sites(
@@ -17,10 +17,10 @@ def plan_sites(
     if whole_federation:
         check_site_count(job.settings, len(sites))
         check_wandb(job.settings.wandb.project)
-    gpus, plans = visible_gpus(), {}
-    for slot, site in enumerate(sites):
-        settings = job.site_settings(site, private)
+    everyone, plans = {site: job.site_settings(site, private) for site in sites}, {}
+    trains = [settings.train for settings in everyone.values()]
+    for slot, (site, settings) in enumerate(everyone.items()):
         if not settings.train.script:
             preflight(settings.data)
-        plans[site] = settings, place(settings.train, gpus, usable_cores(), slot, len(sites))
+        plans[site] = settings, place_here(trains, slot)
     return plans

@@ -163,6 +163,11 @@ class Share(Section):
     own_model: bool = False
 
 
+class Host(Section):
+    shared: bool | None = None  # None: only in the simulator and in a POC
+    own_gpus: bool | None = None  # None: where NVFlare has assigned them
+
+
 class SiteSection(Section):
     data: Data = Data()
     train: Train = Train()
@@ -172,6 +177,7 @@ class SiteSection(Section):
 class PrivateFile(SiteSection):
     format: Literal[1] = 1
     share: Share = Share()
+    host: Host = Host()
 
 
 class Settings(SiteSection):

@@ -3,26 +3,23 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from sitefold.messages import ErrorKind
 from sitefold.processes import ProcessTree, reserve_port, users_temporary_folder
 from sitefold.site.devices import Placement
-from sitefold.site.spec import SPEC_VARIABLE, SiteSpec
+from sitefold.site.nodes import Failure, FurtherNodes, Seats, split_address
+from sitefold.site.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
 
 LOG_NAME = "site.log"
 _RANK_MODULE = "sitefold.site.rank"
+_ECHO_SECONDS = 1.0  # for word from another node, whose failure may have caused this one's
 _MALLOC_BYTES = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 128 * 2**20}
-
-
-@dataclass(frozen=True)
-class Failure:
-    kind: ErrorKind  # all that the server learns
-    detail: str
 
 
 def leave_last_words(scratch: Path, failure: Failure) -> None:
@@ -32,64 +29,101 @@ def leave_last_words(scratch: Path, failure: Failure) -> None:
     draft.rename(scratch / f"failure-{time.monotonic_ns():020d}")
 
 
-class RankGroup:
-    def __init__(self, spec: SiteSpec, placement: Placement, log: Path | None, node: int = 0) -> None:
+class NodeRanks:
+    """The ranks on this machine."""
+
+    def __init__(self, spec: SiteSpec, placement: Placement, log: Path | None) -> None:
+        self._spec, self._placement, self._log = spec, placement, log
         self._tree = ProcessTree()
         self.scratch = self._tree.scratch
-        self._port = reserve_port()
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(self, seats: Seats, first_node: str) -> None:
+        spec, placement = self._spec, self._placement
         spec_file = self.scratch / "spec.json"
         spec_file.write_text(spec.model_copy(update={"scratch": self.scratch}).model_dump_json(), "utf-8")
         env = {
             SPEC_VARIABLE: str(spec_file),
+            BACKEND_VARIABLE: "nccl" if seats.fits_nccl else "gloo",
             "PYTHONSAFEPATH": "1",  # the working folder holds the job's files, and only custom/ may bring code
             "TMPDIR": users_temporary_folder(),  # torch.compile's cache should outlast the run
             "OMP_NUM_THREADS": str(placement.threads),
             "MKL_NUM_THREADS": str(placement.threads),
-            "CUDA_VISIBLE_DEVICES": ",".join(placement.gpus),
             "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),  # as nvidia-smi numbers them
         }
         # Left alone, glibc returns a step's buffers to the system and faults them in again at the next.
         env |= {name: os.environ.get(name, str(size)) for name, size in _MALLOC_BYTES.items()}
-        train = spec.settings.train
-        if train.rendezvous and train.nodes > 1:
-            host, _, port = train.rendezvous.rpartition(":")
-            torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={placement.ranks}"]
-            nodes = [f"--nnodes={train.nodes}", f"--node-rank={node}", f"--master-addr={host}", f"--master-port={port}"]
-            self._processes = [self._tree.start([*torchrun, *nodes, "-m", _RANK_MODULE], log, env, spec.work_folder)]
-            return
-        # On one node, torchrun would only add a process and seconds of imports. These are its variables.
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._port.getsockname()[1])}
-        env |= {"WORLD_SIZE": str(placement.ranks), "LOCAL_WORLD_SIZE": str(placement.ranks)}
-        if sys.platform == "linux":
+        # torchrun would only add a process and seconds of imports. These are its variables.
+        env |= {"MASTER_ADDR": first_node, "MASTER_PORT": str(seats.port)}
+        env |= {"WORLD_SIZE": str(seats.world_size), "LOCAL_WORLD_SIZE": str(placement.ranks)}
+        if sys.platform == "linux" and seats.world_size == placement.ranks:
             env["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
-        self._processes = [
-            self._tree.start(
-                [sys.executable, "-m", _RANK_MODULE], log, env | {"RANK": rank, "LOCAL_RANK": rank}, spec.work_folder
-            )
-            for rank in map(str, range(placement.ranks))
-        ]
+        processes = {}
+        for local, rank in enumerate(range(seats.first_rank, seats.first_rank + placement.ranks)):
+            env |= {"RANK": str(rank), "LOCAL_RANK": str(local)}
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(placement.seen_by(local))
+            processes[rank] = self._tree.start([sys.executable, "-m", _RANK_MODULE], self._log, env, spec.work_folder)
+        self._processes = processes  # at once: another thread may be looking
 
     @property
     def finished(self) -> bool:
-        return all(process.poll() is not None for process in self._processes)
+        return bool(self._processes) and all(process.poll() is not None for process in self._processes.values())
 
     def failure(self) -> Failure | None:
         """Why the ranks cannot go on, as soon as any one of them has failed."""
-        statuses = [process.poll() for process in self._processes]
-        if not any(statuses):
+        failed = {rank: status for rank, process in self._processes.items() if (status := process.poll())}
+        if not failed:
             return None
-        for rank, status in enumerate(statuses):
-            if status and status < 0:
+        for rank, status in failed.items():
+            if status < 0:
                 hint = " It may have run out of memory." if -status == signal.SIGKILL else ""
                 return Failure("crashed", f"Rank {rank} was ended by {signal.Signals(-status).name}.{hint}")
         if words := sorted(self.scratch.glob("failure-*")):
             return Failure(*json.loads(words[0].read_text("utf-8")))
-        rank, status = next((rank, status) for rank, status in enumerate(statuses) if status)
-        return Failure("crashed", f"Rank {rank} exited with status {status}.")
+        return Failure("crashed", "Rank {} exited with status {}.".format(*next(iter(failed.items()))))
 
     def close(self) -> None:
         self._tree.close()
-        self._port.close()
+
+
+class RankGroup:
+    """All of a site's ranks, as its first node sees them."""
+
+    def __init__(self, spec: SiteSpec, placement: Placement, log: Path | None) -> None:
+        train = spec.settings.train
+        self._others: FurtherNodes | None = None
+        with ExitStack() as stack:
+            port = stack.enter_context(reserve_port()).getsockname()[1]
+            self._own = stack.enter_context(closing(NodeRanks(spec, placement, log)))
+            self.scratch = self._own.scratch
+            if train.rendezvous and train.nodes > 1:
+                start = partial(self._own.start, first_node=split_address(train.rendezvous)[0])
+                self._others = FurtherNodes(train.rendezvous, train.nodes, placement, port, start)
+                stack.callback(self._others.close)
+            else:
+                seats = Seats(port=port, first_rank=0, world_size=placement.ranks, fits_nccl=placement.fits_nccl)
+                self._own.start(seats, "127.0.0.1")
+            self._resources = stack.pop_all()
+
+    @property
+    def finished(self) -> bool:
+        others = self._others
+        return self._own.finished and (not others or others.finished or bool(others.failure))
+
+    def failure(self) -> Failure | None:
+        """Why the ranks cannot go on, as soon as any one of them has failed."""
+        own = self._own.failure()
+        if not self._others:
+            return own
+        if own and not self._others.failure:
+            time.sleep(_ECHO_SECONDS)
+        # Either may be the echo of the other, and the machines' clocks cannot say which.
+        found = [failure for failure in (self._others.failure, own) if failure]
+        found = [failure for failure in found if failure.kind != "crashed"][:1] or found
+        return Failure(found[0].kind, "\n".join(failure.detail.rstrip() for failure in found)) if found else None
+
+    def close(self) -> None:
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self

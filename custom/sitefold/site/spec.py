@@ -10,6 +10,7 @@ from sitefold.settings.reading import Table
 from sitefold.settings.schema import Settings, Share
 
 SPEC_VARIABLE = "SITEFOLD_SPEC"
+BACKEND_VARIABLE = "SITEFOLD_BACKEND"  # what `auto` means, from a launcher that sees more than one rank can
 
 
 class SiteSpec(BaseModel):

@@ -21,7 +21,7 @@ from sitefold.site.group import Failure, leave_last_words
 from sitefold.site.links import AgentLink, Link, LocalLink
 from sitefold.site.loop import training_rounds
 from sitefold.site.site import Site
-from sitefold.site.spec import SiteSpec
+from sitefold.site.spec import BACKEND_VARIABLE, SiteSpec
 from sitefold.site.trainer import Trainer
 from sitefold.usercode import add_code_folder
 
@@ -42,7 +42,9 @@ def join_ranks(train: Train) -> Ranks:
             'torch cannot use a GPU here. Install a build that fits the driver, or set train.device = "cpu".'
         )
     own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
-    backend = train.backend if train.backend != "auto" else "nccl" if own_gpu else "gloo"
+    backend: str = train.backend if train.backend != "auto" else "nccl" if own_gpu else "gloo"
+    if train.backend == "auto" and device.type == "cuda":
+        backend = os.environ.get(BACKEND_VARIABLE, backend)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 or train.engine == "deepspeed":
         if device.type == "cpu":
             _let_threads_finish()

@@ -1,0 +1,190 @@
+"""How the nodes of one site start their ranks together, and end them together.
+
+For each life of the ranks, every further node calls the first at the site's rendezvous address and says how many
+ranks it has. When all have called, each is told its place. A further node sends word of how its ranks ended, and
+ends them when the first hangs up. torchrun's nodes learn of a fault only from a broken collective, which a hung
+rank never sees.
+"""
+
+import json
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from sitefold.errors import InputError
+from sitefold.messages import ErrorKind
+from sitefold.site.devices import Placement
+
+JOIN_SECONDS = 900.0
+LOOK_EVERY = 0.1
+_LONGEST_MESSAGE = 2**20
+_LOOPBACK = ("localhost", "127.0.0.1")
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: ErrorKind  # all that the server learns
+    detail: str
+
+
+class Seats(BaseModel):
+    """A node's place among all of the site's ranks."""
+
+    port: int  # of rank 0
+    first_rank: int
+    world_size: int
+    fits_nccl: bool  # on every node: ranks that chose different backends would wait for each other
+
+
+class Report(BaseModel):
+    """From a further node: first its ranks, and at last how they ended."""
+
+    node: int
+    ranks: int = 0
+    fits_nccl: bool = False
+    done: bool = False
+    failure: Failure | None = None
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not 0 < int(port) < 2**16:
+        raise InputError(f'train.rendezvous = "{address}" needs a port from 1 to 65535.')
+    return host.strip("[]"), int(port)
+
+
+class Line:
+    """One end of a connection that carries lines of JSON."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket, self._unread, self.open = connection, b"", True
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a machine that loses power says nothing
+        for name, value in _KEEPALIVE.items():
+            with suppress(AttributeError):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    @classmethod
+    def dial(cls, address: str) -> Self | None:
+        """None while nobody listens."""
+        try:
+            return cls(socket.create_connection(split_address(address), timeout=10))
+        except socket.gaierror as error:
+            if error.errno == socket.EAI_AGAIN:
+                return None
+            raise InputError(
+                f"Cannot find the first node, {address}: {error.strerror}. See train.rendezvous."
+            ) from None
+        except OSError:
+            return None
+
+    def send(self, message: BaseModel) -> None:
+        with suppress(OSError):  # `receive` finds that the other end has gone
+            self._socket.sendall(message.model_dump_json().encode() + b"\n")
+
+    def receive(self, seconds: float = 0) -> list[Any]:
+        if not self.open or not select.select([self._socket], [], [], seconds)[0]:
+            return []
+        try:
+            arrived = self._socket.recv(_LONGEST_MESSAGE)
+            *lines, self._unread = (self._unread + arrived).split(b"\n")
+            self.open = bool(arrived) and len(self._unread) < _LONGEST_MESSAGE
+            return [json.loads(line) for line in lines]
+        except (OSError, ValueError):
+            self.open = False
+            return []
+
+    def close(self) -> None:
+        self.open = False
+        self._socket.close()
+
+
+class FurtherNodes:
+    """The first node's view of the others. A thread calls `start` with its own seats once all have called."""
+
+    def __init__(self, address: str, count: int, own: Placement, port: int, start: Callable[[Seats], None]) -> None:
+        self._address, self._count, self._own, self._port, self._start = address, count, own, port, start
+        self._listener = _listen(address)
+        self._lines: dict[Line, Report | None] = {}
+        self._started = False
+        self._closing = threading.Event()
+        self.failure: Failure | None = None
+        self.finished = False
+        self._thread = threading.Thread(target=self._attend, daemon=True)
+        self._thread.start()
+
+    def _attend(self) -> None:
+        deadline = time.monotonic() + JOIN_SECONDS
+        try:
+            while not (self.failure or self.finished or self._closing.wait(LOOK_EVERY)):
+                while not self._started and select.select([self._listener], [], [], 0)[0]:
+                    self._lines[Line(self._listener.accept()[0])] = None
+                for line in list(self._lines):
+                    self._hear(line)
+                present = {report.node: (line, report) for line, report in self._lines.items() if report}
+                absent = [str(node) for node in range(1, self._count) if node not in present]
+                if self._started:
+                    self.finished = all(report.done for _, report in present.values())
+                elif not absent and not self.failure:
+                    self._seat([present[node] for node in range(1, self._count)])
+                elif time.monotonic() > deadline:
+                    cure = "Start `sitefold join` there, and check that it can reach that address."
+                    self.failure = Failure("timeout", f"Node {', '.join(absent)} did not join {self._address}. {cure}")
+        except OSError as error:
+            self.failure = Failure("crashed", f"The ranks could not be started: {error}")
+
+    def _hear(self, line: Line) -> None:
+        try:
+            for message in line.receive():
+                self._note(line, Report.model_validate(message))
+        except ValueError:  # not one of ours
+            line.close()
+        report = self._lines[line]
+        if not line.open and not (report and report.done):
+            line.close()
+            del self._lines[line]
+            if report and self._started:
+                self.failure = self.failure or Failure("crashed", f"Node {report.node} went away.")
+
+    def _note(self, line: Line, report: Report) -> None:
+        taken = [other.node for key, other in self._lines.items() if other and key is not line and key.open]
+        if report.node in taken or not 0 < report.node < self._count:
+            cure = f"Give each further node its own --node from 1 to {self._count - 1}, and the same train.nodes."
+            self.failure = Failure("input", f"A node called as number {report.node}, which is not free. {cure}")
+        elif report.failure and not self.failure:
+            self.failure = Failure(report.failure.kind, f"On node {report.node}: {report.failure.detail}")
+        self._lines[line] = report
+
+    def _seat(self, others: list[tuple[Line, Report]]) -> None:
+        counts = [self._own.ranks, *(report.ranks for _, report in others)]
+        fits_nccl = self._own.fits_nccl and all(report.fits_nccl for _, report in others)
+        seats = Seats(port=self._port, first_rank=0, world_size=sum(counts), fits_nccl=fits_nccl)
+        self._started = True
+        self._start(seats)
+        for node, (line, _) in enumerate(others, 1):
+            line.send(seats.model_copy(update={"first_rank": sum(counts[:node])}))
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._listener.close()
+        for line in self._lines:
+            line.close()
+
+
+def _listen(address: str) -> socket.socket:
+    """On every interface: a machine's own name often means loopback to the machine itself."""
+    host, port = split_address(address)
+    try:
+        if host not in _LOOPBACK and socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        return socket.create_server((host if host in _LOOPBACK else "", port))
+    except OSError as error:
+        raise InputError(f"Cannot wait for the other nodes at {address}: {error}. Choose another port.") from None
