@@ -90,6 +90,8 @@ class FederationController(ModelController):
         self._run = Run(job, folder, request, _log_event)
         extra_meta = {"run_folder": str(folder.path)} if party.simulated else {}
         self._transport = Transport(self, job.settings.federation, party.simulated, extra_meta)
+        if not party.simulated and not request.seen_directly:
+            self._transport.allow_for_queues()
         register_tensor_transport()
         offload = setup_tensor_disk_offload(self.engine, enabled=True)
         try:

@@ -37,6 +37,10 @@ class Transport:
         self._exchange: Exchange | None = None
         self._over = False
 
+    def allow_for_queues(self) -> None:
+        took_job = [client.name for client in self._controller.engine.get_clients()]
+        self._liveness.queue.expect(took_job, self._controller.get_client_disconnect_time)
+
     def carry(self, exchange: Exchange, fl_ctx: FLContext, abort: Signal) -> None:
         """Return when every site has answered or is given up, or too few are left. Raises if the job is aborted."""
         tasks = [self._flare_task(exchange, site) for site in exchange.instructions]
@@ -52,7 +56,7 @@ class Transport:
                 self._changed.notify_all()
                 while exchange.pending and exchange.spare >= 0:
                     if abort.triggered:
-                        raise KeyboardInterrupt("NVFlare stopped the job.")
+                        raise KeyboardInterrupt("NVFlare stopped the job." + self._liveness.queue.at_stop())
                     self._changed.wait(_LOOK_EVERY)
                     self._liveness.give_up_on_late_sites(exchange)
         finally:

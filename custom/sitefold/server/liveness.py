@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from sitefold.messages import ERROR_TEXT
 from sitefold.server.exchange import Exchange
+from sitefold.server.queueing import SchedulerQueue
 from sitefold.settings.schema import FederationSettings
 
 
@@ -15,6 +16,7 @@ class Liveness:
         self, limits: FederationSettings, take_turns: bool, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._limits, self._take_turns, self._clock = limits, take_turns, clock
+        self.queue = SchedulerQueue()
         self._fetched: set[str] = set()
         self._heard: dict[str, float] = {}
         self._lost: set[str] = set()
@@ -28,6 +30,7 @@ class Liveness:
     def heard(self, site: str) -> None:
         self._heard[site] = self._clock()
         self._lost.discard(site)
+        self.queue.left(site)
 
     def fetched(self, site: str) -> None:
         self._heard[site] = self._clock()
@@ -43,7 +46,10 @@ class Liveness:
     def give_up_on_late_sites(self, exchange: Exchange) -> None:
         now, patience = self._clock(), self._limits.site_timeout
         for site in exchange.pending:
-            if self.remaining(exchange, site) == 0:
+            remaining, overdue = self.remaining(exchange, site), now - self._began > patience
+            if site not in self._heard and self.queue.holds(exchange, site, remaining, overdue):
+                continue
+            if remaining == 0:
                 late = "it was not ready in time" if exchange.instructions[site].starts_up else ERROR_TEXT["timeout"]
                 exchange.miss(site, late if site in self._fetched else "it did not come in time")
                 self._overdue.setdefault(site, now)
