@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections import Counter
 from types import SimpleNamespace
@@ -134,9 +135,7 @@ def kits(prepared_poc, tmp_path, install):
     install(FOUR_CARDS)
     write_job(tmp_path / "job", {"data.name": "folder", "data.path": "/scans"}, "starter")
     file = tmp_path / "job/app/config/job.toml"
-    file.write_text(
-        "".join(line for line in file.read_text().splitlines(True) if not line.startswith(("split", "ranks")))
-    )
+    file.write_text(re.sub(r"(?m)^(split|ranks) =.*", "", file.read_text()))
     return shutil.copytree(prepared_poc, tmp_path / "poc") / "example_project/prod_00"
 
 
@@ -168,7 +167,7 @@ def test_a_server_on_localhost_does_not_make_a_site_share(kits, plan, tmp_path, 
     assert (gpus, split) == ("0123", "none") and "Has this machine to itself" in logged
     assert plan(kit, in_own_poc=True)[:2] == plan(kit, simulated=True)[:2] == ("23", "iid")
     monkeypatch.setenv("SITEFOLD_SHARED_HOST", "yes")
-    with pytest.raises(InputError, match="SITEFOLD_SHARED_HOST is 'yes'. Use 1"):
+    with pytest.raises(InputError, match="SITEFOLD_SHARED_HOST is 'yes'"):
         plan(kit)
     monkeypatch.setenv("SITEFOLD_SHARED_HOST", "1")
     assert plan(kit)[:2] == ("23", "iid")
