@@ -13,6 +13,7 @@ from in_memory import federate
 from job_folders import write_images, write_own_job
 from sitefold.launch.trained import TrainedModel
 from sitefold.metrics.score import Score
+from sitefold.runs.tensor_files import load_tensors, save_tensors
 from sitefold.settings.schema import Model
 from sitefold.tasks.catalog import choose_task
 from sitefold.tensors import Batch
@@ -62,6 +63,39 @@ def blank(n):
     model = nn.Linear(8, n)
     nn.init.zeros_(model.weight), nn.init.zeros_(model.bias)
     return model
+
+def own_blank(n):
+    return OwnMean(8, n).apply(lambda layer: [nn.init.zeros_(tensor) for tensor in layer.parameters()])
+
+class Named(nn.Linear):
+    def forward(self, x):
+        return {"logits": super().forward(x) * 0}
+
+def named(n):
+    return Named(8, n)
+
+def named_mean(outputs, labels):
+    return mean(outputs["logits"], labels)
+
+class Masking(nn.Linear):
+    def forward(self, x, y):
+        self.calls += 1
+        counts = torch.rand(len(y)) < 0.5 if self.training else torch.ones(len(y))
+        return (super().forward(x)[:, 0] * 0 + counts, counts.sum()), None
+
+def masking(n):
+    (model := Masking(8, n)).register_buffer("calls", torch.tensor(0))
+    return model
+
+def mean_and_count(outputs, labels):
+    return F.cross_entropy(outputs, labels), len(labels)
+
+def two_terms(outputs, labels):
+    each = F.cross_entropy(outputs, labels, reduction="none")
+    return each.sum() + outputs.square().sum(), each.sum()
+
+def squeezing(outputs, labels):
+    return {"bce": F.binary_cross_entropy_with_logits(outputs[:, :1].squeeze(), (labels > 0).float())}
 
 def recall(outputs, labels):
     return {"recall": (((outputs.argmax(1) == 1) & (labels == 1)).sum(), (labels == 1).sum())}
@@ -141,8 +175,10 @@ def test_a_masks_score_is_the_same_however_it_is_cut(seed, size, void):
         {"model.loss": "MINE:mean"},
         {"model.loss": "MINE:mean", "model.name": "MINE:blank"},
         {"model.loss": "own", "model.name": "MINE:own_mean"},
+        {"model.loss": "own", "model.name": "MINE:own_blank", "train.precision": "bf16"},
+        {"model.loss": "MINE:named_mean", "model.name": "MINE:named"},
     ],
-    ids=["function", "equal outputs", "own"],
+    ids=["function", "equal outputs", "own", "own with equal outputs", "a dict of outputs"],
 )
 def test_a_loss_that_depends_on_the_cut_is_refused_where_batches_are_cut(tmp_path, settings):
     job, _ = write_own_job(tmp_path / "job", WEIGHTED, settings)
@@ -158,6 +194,46 @@ def test_such_a_loss_trains_on_whole_batches_and_its_score_is_explained(tmp_path
     (warning,) = result(federate(tmp_path / "small", WHOLE_BATCH | {"train.batch_size": 4}, job))["warnings"]
     assert "mean over batches" in warning
     assert "mean over batches" in (tmp_path / "small/report.html").read_text()
+
+
+@pytest.mark.parametrize(("loss", "cause"), [("mean_and_count", "does not add up"), ("two_terms", "has a gradient")])
+def test_a_pair_that_is_no_sum_and_weight_is_refused(tmp_path, loss, cause):
+    job, _ = write_own_job(tmp_path / "job", WEIGHTED, {"model.loss": f"MINE:{loss}"})
+    with pytest.raises(sitefold.InputError, match=cause):
+        federate(tmp_path / "run", WHOLE_BATCH, job)
+
+
+def test_a_weight_that_training_draws_at_random_is_rehearsed_exactly(tmp_path, monkeypatch):
+    divided, backward = [], torch.Tensor.backward
+    monkeypatch.setattr(torch.Tensor, "backward", lambda loss: (divided.append(loss.item()), backward(loss)))
+    job, _ = write_own_job(tmp_path / "job", WEIGHTED, {"model.loss": "own", "model.name": "MINE:masking"})
+    run = federate(tmp_path / "run", WHOLE_BATCH | {"train.accumulation": 3}, job)
+    assert torch.tensor(divided).view(5, 3).sum(1).tolist() == pytest.approx([1] * 5)
+    assert weights(run)["calls"] == 5 * 3 + 1  # and the scoring of the received model
+
+
+def test_a_true_mean_that_cannot_take_one_sample_is_not_refused(tmp_path):
+    job, _ = write_own_job(tmp_path / "job", WEIGHTED, {"model.metrics": "MINE:squeezing", "data.limit": 22})
+    assert result(federate(tmp_path / "run", job=job))["final"]["bce"] > 0
+
+
+def test_a_run_that_began_with_no_trial_goes_on_with_a_warning(tmp_path):
+    job, _ = write_own_job(tmp_path / "job", WEIGHTED, {"model.metrics": "MINE:root"})
+    with pytest.raises(sitefold.InputError):
+        federate(tmp_path / "run", job=job)
+    tensors, notes = load_tensors(file := tmp_path / "run/checkpoints/round-000000.safetensors")
+    del notes["progress"]["first_format"]
+    save_tensors(file, tensors, {"progress": notes["progress"]})
+    assert "a new one would be refused" in result(federate(tmp_path / "run", job=job, resume=True))["warnings"][0]
+
+
+def test_unlabelled_samples_do_not_count():
+    batch = Batch.of([torch.eye(4)], torch.tensor([0, 0, -100, -100]))
+    (task := choose_task(Model(), batch.labels)).examine(lambda x: x, batch, None)
+    loss = functional.cross_entropy(*batch.inputs, batch.labels).item()
+    assert task.score(lambda x: x, batch).as_score(4).figures() == pytest.approx(
+        {"accuracy": 0.5, "loss": loss, "samples": 4}
+    )
 
 
 def test_a_loss_that_draws_random_numbers_is_not_taken_for_one(tmp_path):
@@ -185,6 +261,16 @@ class Maps(nn.Conv2d):
     def forward(self, x):
         return super().forward(x.view(-1, 2, 2, 2))
 
+class Pair(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), x
+
+def pair(n):
+    return Pair(8, n)
+
+def first(outputs, labels):
+    return {{"first": outputs[0][:, 0]}}
+
 def maps(n):
     return Maps(2, n, 1)
 
@@ -202,6 +288,7 @@ MAPS, MASK = {"model.name": "MINE:maps"}, "(x[:, :4] > 0).view(-1, 1, 2, 2)"
     [
         ("(x[:, :3] > 0).float()", {}, "several classes a sample"),
         ("(x[:, :3] > 0).float()", {"model.loss": "cross_entropy"}, "do not add up to 1"),
+        ("(x[:, :3] > 0).float()", {"model.name": "MINE:pair", "model.metrics": "MINE:first"}, "several classes"),
         ("(x[:, :3] > 0).long()", {}, "several labels a sample"),
         ("(x[:, :3] > 0).long()", {"model.loss": "MINE:bce"}, "model.outputs = 3"),
         (f"{MASK}.float()", MAPS | {"model.outputs": 1}, "look like masks"),
@@ -222,6 +309,7 @@ def test_labels_that_the_loss_would_misread_are_refused(tmp_path, labels, settin
         ("(x[:, 0] > 0).float()", {}, True),
         ("(x[:, :3] > 0).float()", {"model.loss": "mse"}, False),
         ("(x[:, :3] > 0).float()", {"model.loss": "MINE:bce"}, False),
+        ("(x[:, :3] > 0) * 0.9 + 0.05", {}, True),
         ("(x[:, 0] * 9).round()", {}, False),
     ],
 )

@@ -47,6 +47,19 @@ def test_an_enormous_update_is_refused_and_its_site_named(tmp_path, change):
     assert_same_bits(run, federate(tmp_path / "reference", settings, absent=away))
 
 
+@pytest.mark.parametrize(("ending", "name"), [("running_mean", "buffers"), ("extra/5.bias", "extras")])
+def test_so_is_what_comes_beside_the_weights(tmp_path, ending, name):
+    settings = {"model.name": "normed:build", "federation.strategy": "scaffold"}
+    job = write_job(tmp_path / "job", settings, code={"normed.py": NORMED_MODEL})
+    with pytest.raises(sitefold.RunError, match=f"site-2: its update was refused: the norm of its {name}"):
+        federate(tmp_path / "run", job=job, tamper=spoil(2, fill(1e30, ending)))
+
+
+def test_a_very_large_update_is_warned_of(tmp_path):
+    (warning,) = result(federate(tmp_path, tamper=spoil(3, fill(2.0))))["warnings"]
+    assert "round 3 the update of site-2 dwarfed" in warning
+
+
 @pytest.mark.parametrize("number", [1, 2, 3])
 def test_a_round_that_ruins_the_model_is_taken_back(tmp_path, number):
     settings = {"model.name": "normed:build", "federation.compression": "int8"}

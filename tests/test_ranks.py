@@ -12,7 +12,8 @@ torch.distributed.init_process_group("cuda:gloo")
 ranks = Ranks.current(torch.device("cpu"))
 assert ranks.broadcast(ranks.rank + 7) == 7
 assert ranks.gather(ranks.rank) == [0, 1]
-assert ranks.share({"w": torch.ones(2)} if ranks.first else {})["w"].tolist() == [1, 1]
+tensors = {"none": torch.from_numpy(torch.empty(0).numpy().copy()), "w": torch.ones(2)}
+assert ranks.share(tensors if ranks.first else {})["w"].tolist() == [1, 1]
 try:
     ranks.sum(1)
 except RuntimeError:

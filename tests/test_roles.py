@@ -45,10 +45,10 @@ def own_job(tmp_path, settings=None, init="pass", training="pass", hidden="self.
 def assert_the_saved_models_have_their_scores(run, mine):
     x, y = mine.load(None, False).tensors
     for name, key in (("model", "final"), ("best", "best")):
-        model = mine.build(3).eval()
+        model = mine.build(3)
         missing, unknown = model.load_state_dict(weights(run, name), strict=False)
         assert not unknown and set(missing) <= {"_extra_state"}
-        assert result(run)[key]["loss"] == pytest.approx(functional.cross_entropy(model(x), y).item(), abs=1e-5)
+        assert result(run)[key]["loss"] == pytest.approx(functional.cross_entropy(model.eval()(x), y).item(), abs=1e-5)
     again = Score.total(TrainedModel(run, False, {}).scores().values()).figures()
     assert again["loss"] == pytest.approx(result(run)["final"]["loss"], abs=1e-5)
 
@@ -173,6 +173,13 @@ EXTRA = """
     def set_extra_state(self, state):
         self.scale = {set}
 """
+MERGING = """
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.head.bias.data += (-1 if mode else 1) * 5 * self.stem.bias[:3].detach()
+            self.merged = not mode
+        return super().train(mode)
+"""
 SCALED = {"init": "self.scale = 1.0", "hidden": "x * self.scale"}
 
 
@@ -187,8 +194,18 @@ SCALED = {"init": "self.scale = 1.0", "hidden": "x * self.scale"}
             "hidden": "x * self.scale",
             "training": "self.scale += 0.1",
         },
+        {
+            "init": "self.register_buffer('scale', None, False)",
+            "hidden": "x if self.scale is None else x * self.scale",
+            "training": "self.scale = x.new_tensor(3.0)",
+        },
+        {"init": "self.merged = False", "more": MERGING},
+        {
+            "init": "self.register_buffer('least', torch.tensor(torch.inf))",
+            "training": "self.least.clamp_(max=x.min())",
+        },
     ],
-    ids=["fixed extra state", "a tensor as extra state", "an unsaved buffer"],
+    ids=["fixed extra state", "tensor extra state", "unsaved", "unsaved from None", "merged in eval", "from infinity"],
 )
 def test_state_beside_parameters_and_buffers(tmp_path, parts):
     job, mine = own_job(tmp_path, **parts)

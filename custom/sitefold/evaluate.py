@@ -28,6 +28,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train()  # a layer may undo there what it did for eval mode, such as merging or caching weights
         for module, training in modes.items():
             module.training = training
 
@@ -62,4 +63,6 @@ def evaluate(
                     pairs.update(zip(batch.labels.tolist(), one.classes.tolist(), strict=True))
     everyone = ranks.gather((Score.total(one.as_score(size) for size, one in scored), pairs))
     cells = sum((counts for _, counts in everyone), Counter[tuple[int, int]]())
-    return Evaluation(Score.total(score for score, _ in everyone), [(*cell, n) for cell, n in cells.items()] or None)
+    return Evaluation(
+        Score.total(score for score, _ in everyone), [(*cell, n) for cell, n in cells.items() if cell[0] >= 0] or None
+    )

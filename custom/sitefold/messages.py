@@ -9,7 +9,7 @@ from sitefold.version import PROTOCOL, __version__
 
 ErrorKind = Literal["input", "crashed", "timeout", "version", "state", "private", "classes"]
 BAD_INPUT = ("input", "classes")
-Note = Literal["batch_loss", "regression"]
+Note = Literal["batch_loss", "regression", "let_pass"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
 MOVED = "sitefold.moved/"  # and that of the change in a tensor that was held to be fixed
 
@@ -25,8 +25,10 @@ ERROR_TEXT: dict[str, str] = {
 NOTE_TEXT: dict[str, str] = {
     "batch_loss": "The loss is not a mean over samples, so the reported one is its mean over batches of test data. "
     "For the exact figure, let it return a sum and a weight.",
-    "regression": "The labels are floats between 0 and 1, and train as a regression. If they are classes or masks, "
+    "regression": "The labels are floats that could be classes, and train as a regression. If they are, "
     'give integers or a model.loss of your own; if not, model.loss = "mse" ends this note.',
+    "let_pass": "This run goes on as version 0.1 began it, but a new one would be refused: its loss, metrics or labels "
+    "do not mean what they seem. `sitefold check` says why.",
 }
 
 
@@ -68,7 +70,7 @@ class Instruction(BaseModel):
     site_count: int
     round: int = 0
     labels: Labels | None = None  # None in a hello: tell me yours
-    hold_out: Literal["identity", "position"] = "identity"  # the rule that the run began with
+    first_format: int = 2  # of the run's checkpoints. A run keeps the rules that it began with.
     unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`
     timeout: float | None = None
 

@@ -61,5 +61,6 @@ class Ranks:
         shared = tensors if self.first else {}
         for key, (shape, dtype) in self.broadcast({key: (t.shape, t.dtype) for key, t in shared.items()}).items():
             shared[key] = tensors[key].contiguous() if self.first else torch.empty(shape, dtype=dtype)
-            dist.broadcast(shared[key].reshape(-1).view(torch.uint8), src=0, group=self.host)
+            if shape.numel():
+                dist.broadcast(shared[key].reshape(-1).view(torch.uint8), src=0, group=self.host)
         return shared

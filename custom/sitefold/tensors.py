@@ -33,9 +33,11 @@ class Batch:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def rows(self, which: slice) -> "Batch":
+        return Batch({name: tensor[which] for name, tensor in self.tensors.items()})
+
     def split(self, size: int) -> list["Batch"]:
-        pieces = zip(*(tensor.split(size) for tensor in self.tensors.values()), strict=True)
-        return [Batch(dict(zip(self.tensors, piece, strict=True))) for piece in pieces]
+        return [self.rows(slice(start, start + size)) for start in range(0, len(self), size)]
 
 
 @dataclass(frozen=True)
@@ -118,11 +120,18 @@ def delta_type(weight: Tensor) -> torch.dtype:
 
 
 def difference(new: Tensor, old: Tensor) -> Tensor:
-    """`new - old`, in the `delta_type` of `old`. An unchanged infinity or NaN, as in a mask, gives 0."""
+    """`new - old`, in the `delta_type` of `old`. An unchanged infinity or NaN, as in a mask, gives 0.
+
+    An infinity that has given way, as a running minimum's does, gives the new value; `advance` undoes that.
+    """
     if not old.is_floating_point():
         return new.long() - old.long()
     held = old.to(new.dtype)
-    return (new - held).masked_fill_((new == held) | (new.isnan() & held.isnan()), 0).to(old.dtype)
+    return (
+        (new - held.nan_to_num(torch.nan, 0, 0))
+        .masked_fill_((new == held) | (new.isnan() & held.isnan()), 0)
+        .to(old.dtype)
+    )
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

@@ -68,7 +68,7 @@ class Algorithm:
 def advance(weight: Tensor, step: Tensor) -> Tensor:
     """`weight + step` in the type of `weight`: rounded, and held in range, for integers and booleans."""
     if weight.is_floating_point():
-        return (weight + step).to(weight.dtype)
+        return weight.masked_fill(weight.isinf() & (step != 0), 0).add_(step)
     moved = weight.long() + step.round().long()
     if weight.dtype == torch.bool:
         return moved > 0

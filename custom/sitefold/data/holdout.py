@@ -17,6 +17,10 @@ HoldOutRule = Literal["identity", "position"]  # "position" is for stored runs t
 Identify = Callable[[], Identities]  # called only where something is held out, since it may read every sample
 
 
+def rule_of_run(first_format: int) -> HoldOutRule:
+    return "position" if first_format == 1 else "identity"
+
+
 @dataclass(frozen=True)
 class Sides:
     train: Indices

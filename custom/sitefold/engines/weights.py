@@ -131,7 +131,7 @@ def take_first_ranks(tensors: Iterable[Tensor], ranks: Ranks) -> None:
     """Overwrite each tensor with rank 0's."""
     if ranks.count == 1:
         return
-    for tensor in tensors:
+    for tensor in filter(torch.numel, tensors):
         dense = tensor.to(ranks.device).contiguous()
         dist.broadcast(dense.view(-1).view(torch.uint8), src=0)  # as bytes: no backend takes every dtype
         if dense is not tensor:

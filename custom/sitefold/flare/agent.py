@@ -28,6 +28,7 @@ from sitefold.flare.wire import (
 )
 from sitefold.messages import Instruction
 from sitefold.site.channel import Arrays
+from sitefold.site.devices import Placement
 from sitefold.site.group import Failure
 from sitefold.site.spec import SiteSpec
 from sitefold.site.supervisor import Supervisor, record_failure, write_to_log
@@ -40,7 +41,7 @@ class Agent:
     def __init__(self, config: AgentConfig) -> None:
         self._config = config
         self._supervisor: Supervisor | None = None
-        self._spec: SiteSpec
+        self._plan: tuple[SiteSpec, Placement]
         self._plan_again = True
         self._start()
 
@@ -50,9 +51,9 @@ class Agent:
             if self._plan_again:
                 make_private_folder(self._config.folder)
                 spec, placement = self._config.plan()
-                if not self._supervisor or spec != self._spec:
+                if not self._supervisor or (spec, placement) != self._plan:
                     self.close()
-                    self._spec, self._supervisor = spec, Supervisor(spec, placement)
+                    self._plan, self._supervisor = (spec, placement), Supervisor(spec, placement)
                 self._plan_again = False
         except InputError as error:
             return Failure("input", str(error))

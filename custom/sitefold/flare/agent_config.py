@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from sitefold.errors import InputError
+from sitefold.files import open_private
 from sitefold.flare.allocation import launchers_allocation
 from sitefold.flare.sharing import sees_same_gpus, shares_host
 from sitefold.settings.job import Job, load_job, read_private_file
@@ -65,7 +66,7 @@ class AgentConfig(BaseModel):
             choice = f"Shares this machine among {self.site_count} site(s) ({reason}){gpus * bool(placement.gpus)}"
         else:
             placement, choice = place_here([settings.train]), f"Has this machine to itself ({reason})"
-        with suppress(OSError), (self.folder / log_name).open("a", encoding="utf-8") as log:
+        with suppress(OSError), open_private(self.folder / log_name, "a") as log:
             data = f'data.split = "{settings.data.split}"'
             log.write(f"{time.strftime('%F %T')} {self.site}: {choice}: {placement.describe()}; {data}.\n")
         return spec, placement

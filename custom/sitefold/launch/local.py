@@ -15,6 +15,7 @@ from sitefold.launch.folder_lock import PathLike, choose_folder, locked_for_run
 from sitefold.launch.node import follow_once
 from sitefold.launch.preflight import plan_sites
 from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
+from sitefold.messages import BAD_INPUT
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.following import POLL_SECONDS, new_events
 from sitefold.runs.request import RunRequest
@@ -77,7 +78,7 @@ def _start_ranks(spec: SiteSpec, placement: Placement, folder: RunFolder) -> Non
             for event in next(events):
                 display(event)
             if failure:
-                raise (InputError if failure.kind == "input" else RunError)(failure.detail.rstrip())
+                raise (InputError if failure.kind in BAD_INPUT else RunError)(failure.detail.rstrip())
             if finished:
                 return
             time.sleep(POLL_SECONDS)

@@ -7,6 +7,7 @@ from pathlib import Path
 from sitefold.errors import InputError, RunError
 from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.allocation import launchers_allocation, state_of_first_node
+from sitefold.messages import BAD_INPUT
 from sitefold.settings.job import Job, read_private_file, site_of
 from sitefold.settings.reading import as_table
 from sitefold.site.allocation import Allocation
@@ -34,7 +35,7 @@ def join(job: Job, node: int, private_file: Path | None) -> None:
     while line := call_first_node(address, lambda: True):
         if not (failure := follow(line, address, node, lambda: (spec, placement, None))):
             return
-        if failure.kind == "input":
+        if failure.kind in BAD_INPUT:
             raise InputError(failure.detail)
         print("The ranks ended early; waiting for the first node again.", file=sys.stderr, flush=True)
 
@@ -45,7 +46,7 @@ def follow_once(nodes: Allocation, spec: SiteSpec, placement: Placement) -> None
     if not (line := call_first_node(nodes.rendezvous, lambda: time.monotonic() < deadline)):
         raise RunError(f"The first node did not answer at {nodes.rendezvous}. Set MASTER_ADDR to an address of it.")
     if failure := follow(line, nodes.rendezvous, nodes.number, lambda: (spec, placement, None)):
-        raise (InputError if failure.kind == "input" else RunError)(failure.detail.rstrip())
+        raise (InputError if failure.kind in BAD_INPUT else RunError)(failure.detail.rstrip())
 
 
 def serve_allocation() -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from sitefold.data.catalog import Survey
+from sitefold.data.holdout import rule_of_run
 from sitefold.data.source import prepare_files
 from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.errors import InputError
@@ -34,7 +35,7 @@ class TrainedModel:
             cure = "Finish it with --resume" + (", or give --best" if folder.best.exists() else "")
             raise InputError(f"{run} has no {self.file.name}: the run is {result['status']}. {cure}.")
         job = with_moved_data(open_job(folder.job, overrides), result["fingerprint"], run, overrides)
-        self._hold_out = result.get("hold_out", "position")
+        self._hold_out = rule_of_run(result.get("first_format", 1))
         if job.settings.train.script:
             raise InputError(f"This run's model is built by its own script. Load {self.file} there.")
         add_code_folder(job.code)

@@ -16,8 +16,8 @@ class Accuracy(Metric):
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor | None":
         if not are_classes(scores, labels):
             return None
-        state = labels.new_full((2,), len(labels))
-        state[0] = (scores.argmax(1) == labels).sum()
+        state = labels.new_empty(2)
+        state[0], state[1] = (scores.argmax(1) == labels).sum(), (labels >= 0).sum()  # a negative one is no label
         return state
 
 

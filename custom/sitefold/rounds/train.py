@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_site_half
-from sitefold.data.names import some_of
 from sitefold.messages import EXTRA, MOVED, Instruction, Reply
 from sitefold.metrics.score import Amount, Score
 from sitefold.rounds.score import Evaluate, ScoreReply, take_scores
@@ -16,10 +15,10 @@ from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.journal import Journal
 from sitefold.seeds import derive_seed
-from sitefold.server.bookkeeping import progress_after
+from sitefold.server.bookkeeping import progress_after, remark
 from sitefold.server.exchange import Exchange
 from sitefold.server.inbox import Inbox
-from sitefold.server.runaways import SUSPECT_FROM, check_the_model_sent, runaway
+from sitefold.server.runaways import check_the_model_sent
 from sitefold.server.scoring import out_of_patience
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Weights, under_prefix, with_prefix
@@ -30,11 +29,6 @@ if TYPE_CHECKING:
     from sitefold.site.learner import Work
     from sitefold.site.site import Site
     from sitefold.site.state import Shelf
-
-_STUCK = (
-    "no weight changed at any site, although they trained. Check that the loss depends on the model's parameters, "
-    "that the optimizer holds them, and that the learning rate is not too small."
-)
 
 
 class TrainReply(ScoreReply):
@@ -115,12 +109,10 @@ def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange,
     run, settings, started = federation.run, federation.settings.federation, time.monotonic()
     before, federation.model = federation.model, inbox.combine(strategy, list(exchange.instructions))
     exchange.release()
-    if inbox.norms and all(exchange.answers[site].reply.stuck for site in inbox.norms):
-        run.warn(f"Warning: in round {exchange.round} {_STUCK}")
-    if moved := [key for key in federation.model.layout.unfrozen if key in before.base]:
-        run.tell(f"Held to be fixed, these moved in round {exchange.round} and are shared from now: {some_of(moved)}.")
+    suspect = inbox.suspect(before)
+    remark(run, federation.model, exchange, list(inbox.norms), before.base, suspect)
     progress = progress_after(run.progress, exchange, inbox.norms, time.monotonic() - started)
-    progress.layout, progress.suspect = asdict(federation.model.layout), runaway(inbox.norms, before, SUSPECT_FROM)
+    progress.layout, progress.suspect = asdict(federation.model.layout), suspect
     del before
     if all(record.finished for record in progress.sites.values()):
         progress.stopped_by = "max_steps"
@@ -180,6 +172,7 @@ class LocalRound:
             wire |= with_prefix(EXTRA, extras) | with_prefix(MOVED, change.base)
             keep |= with_prefix(self._half.keeps or "", kept)
         self.shelf.keep(keep, work.engine_state)
+        del self._half  # it may hold tensors of the model's size, and this object outlives its round
         reply = TrainReply(
             round=self.instruction.round,
             received=self._received,

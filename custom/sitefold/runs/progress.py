@@ -37,7 +37,7 @@ class Progress(BaseModel):
     unscored: dict[str, Any] | None = None  # this round's line of metrics.jsonl, until the next task scores its model
     suspect: str | None = None  # the site whose update dwarfed all else in this round
     best: Best | None = None
-    hold_out: Literal["identity", "position"] = "position"  # a checkpoint of format 1 does not say
+    first_format: int = 1  # of its checkpoints. A run keeps the rules that it began with.
     stopped_by: Literal["patience", "max_steps"] | None = None
     warnings: list[str] = []
     seconds: float = 0.0

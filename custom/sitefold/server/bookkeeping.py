@@ -2,12 +2,22 @@
 
 import time
 import uuid
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
 
+from sitefold.data.names import some_of
 from sitefold.metrics.score import finite
 from sitefold.runs.progress import Progress
 from sitefold.server.exchange import Exchange
+from sitefold.server.model import GlobalModel
+
+if TYPE_CHECKING:
+    from sitefold.server.run import Run
+
+_STUCK = (
+    "no weight changed at any site, although they trained. Check that the loss depends on the model's parameters, "
+    "that the optimizer holds them, and that the learning rate is not too small."
+)
 
 
 def progress_after(
@@ -38,3 +48,24 @@ def progress_after(
     }
     progress.unscored = {"round": progress.round, **timing, "global": None, "sites": rows, "missed": exchange.faults}
     return progress
+
+
+def remark(
+    run: "Run",
+    model: GlobalModel,
+    exchange: Exchange,
+    counted: list[str],
+    was_fixed: Collection[str],
+    suspect: str | None,
+) -> None:
+    """What the user should hear about a round that went through."""
+    if counted and all(exchange.answers[site].reply.stuck for site in counted):
+        run.warn(f"Warning: in round {exchange.round} {_STUCK}")
+    if moved := [key for key in model.layout.unfrozen if key in was_fixed]:
+        run.tell(f"Held to be fixed, these moved in round {exchange.round} and are shared from now: {some_of(moved)}.")
+    if suspect and len(counted) > 1:
+        run.warn(f"Warning: in round {exchange.round} the update of {suspect} dwarfed the model and all the others.")
+    for site in counted:
+        had, has = run.progress.sites[site].train_samples, exchange.answers[site].reply.samples
+        if had not in (None, has) and not run.job.settings.train.script:
+            run.warn(f"Since round {exchange.round}, {site} has {has:,} training samples; it had {had:,}.")

@@ -29,7 +29,7 @@ class Federation:
         """`model` is the one that goes with it."""
         place = {"run": self.run.id, "site_index": self.sites.index(site), "site_count": len(self.sites)}
         progress, timeout = self.run.progress, self.settings.federation.round_timeout
-        defaults = {"labels": progress.labels, "hold_out": progress.hold_out, "timeout": timeout}
+        defaults = {"labels": progress.labels, "first_format": progress.first_format, "timeout": timeout}
         return phase.model_validate(place | defaults | {"unfrozen": model.layout.unfrozen if model else {}} | fields)
 
     def outgoing(self, model: GlobalModel, sites: Sequence[str]) -> dict[str, Weights]:

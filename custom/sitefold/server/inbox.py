@@ -14,7 +14,7 @@ from sitefold.messages import EXTRA, MOVED
 from sitefold.metrics.score import MOST_SAMPLES
 from sitefold.server.exchange import Answer, Exchange
 from sitefold.server.model import GlobalModel
-from sitefold.server.runaways import REFUSED_FROM, runaway
+from sitefold.server.runaways import BUFFERS_REFUSED_FROM, REFUSED_FROM, SUSPECT_FROM, runaway
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import delta_type
 from sitefold.updates.chain import UP, Chain
@@ -44,20 +44,28 @@ class Inbox:
         shared, base, extra = (_select(answer.tensors, prefix) for prefix in ("", MOVED, EXTRA))
         delta = self._chain(model).decode(shared, model.weights)
         norms = check_tensors(delta, model.weights) | check_tensors(base, moved)
-        check_tensors(extra, expected)
+        norms |= {EXTRA + key: norm for key, norm in check_tensors(extra, expected).items()}
         self.updates[site] = CheckedUpdate(site, reply.samples, ChainMap(delta, base), extra, norms)  # type: ignore[arg-type]
 
     def refuse_runaways(self, model: GlobalModel) -> None:
         """Finite, and still no update: it would replace the model. A robust algorithm, or a cap, copes by itself."""
-        while self._algorithm.averages and len(self.updates) > 1:
-            norms = {
-                update.site: update.norm(model.layout.parameters) for update in self._reviewed(model, self.updates)
-            }
-            if not (site := runaway(norms, model, REFUSED_FROM)):
-                return
-            del self.updates[site]
-            cause = f"its norm, {norms[site]:.3g}, is over {REFUSED_FROM:,} times the model's and the other updates'"
-            self._exchange.refuse(site, f"its update was refused: {cause}")
+        groups = [
+            ("weights", [*model.layout.parameters, *model.base], REFUSED_FROM),
+            ("extras", [EXTRA + key for key in model.layout.parameters], REFUSED_FROM),
+            ("buffers", model.layout.buffers, BUFFERS_REFUSED_FROM),
+        ]
+        for name, keys, times in groups if self._algorithm.averages else ():
+            while len(self.updates) > 1:
+                norms = {update.site: update.norm(keys) for update in self._reviewed(model, self.updates)}
+                if not (site := runaway(norms, model, times)):
+                    break
+                del self.updates[site]
+                cause = f"the norm of its {name}, {norms[site]:.3g}, is over {times:.0e} times the other updates'"
+                self._exchange.refuse(site, f"its update was refused: {cause}")
+
+    def suspect(self, before: GlobalModel) -> str | None:
+        """The site whose update, though it was combined, dwarfed the model and the other updates."""
+        return runaway(self.norms, before, SUSPECT_FROM) if self._algorithm.averages else None
 
     def combine(self, strategy: Strategy, sites: Sequence[str]) -> GlobalModel:
         """The next model from the updates of these sites, which all had the same one. Their order fixes the sum's."""
@@ -71,7 +79,7 @@ class Inbox:
             strategy.parameters = list(model.layout.parameters)
             updates = {site: _with_zeros(update, model) for site, update in updates.items()}
         for update in self._reviewed(model, updates):
-            self.norms[update.site] = update.norm(model.weights)
+            self.norms[update.site] = update.norm(update.norms)
             strategy.add(update)
         return model.advanced(strategy.finish(model.weights), self._federation.strategy, self.norms)
 

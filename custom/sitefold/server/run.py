@@ -22,7 +22,7 @@ from sitefold.runs.job_copy import changed_code, copy_job
 from sitefold.runs.journal import Journal
 from sitefold.runs.progress import Progress, SiteRecord
 from sitefold.runs.request import RunRequest
-from sitefold.runs.tensor_files import DamagedFile, load_notes
+from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_notes
 from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import Job, in_order
 from sitefold.settings.resuming import check_resumable, fingerprint
@@ -71,7 +71,7 @@ class Run:
         settings = self.job.settings
         sites = in_order(self.request.sites or connected)
         checkpoint = self.checkpoints.load_latest(self.tell) if self.request.resume else None
-        new = Progress(settings={}, sites={site: SiteRecord() for site in sites}, hold_out="identity")
+        new = Progress(settings={}, sites={site: SiteRecord() for site in sites}, first_format=NEWEST_FORMAT)
         progress = checkpoint.progress if checkpoint else new
         if checkpoint:
             check_resumable(progress.settings, self.job, self.folder.path, progress.round)
@@ -164,7 +164,7 @@ class Run:
             "classes": labels and labels.classes,
             "outputs": labels and labels.outputs,
             "warnings": progress.warnings,
-            "hold_out": progress.hold_out,
+            "first_format": progress.first_format,
             "confusion": outcome.confusion,
             "comparison": outcome.comparison,
             "settings": self.job.settings.model_dump()

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # How many times an update's norm is that of both the model and the other sites' updates.
 REFUSED_FROM, SUSPECT_FROM = 1000, 10
+BUFFERS_REFUSED_FROM = 10**12  # an honest running variance follows the units of a site's data
 
 
 def runaway(norms: Mapping[str, float], model: GlobalModel, times: float) -> str | None:

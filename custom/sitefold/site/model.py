@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from sitefold.engines.base import WeightAccess
 from sitefold.errors import InputError
@@ -35,7 +34,12 @@ class SiteModel:
         self._shapes = access.shapes()
         self._base_sums: dict[str, int] = {}  # of the base tensors that hold the base's values
         self._local_sums = access.checksums(self.layout.local)
-        self._unsaved = {key: buffer.clone() for key, buffer in self._unsaved_buffers().items()}
+        self._unsaved = [
+            (module, name, None if buffer is None else buffer.clone())
+            for prefix, module in access.model.named_modules()
+            for name, buffer in module._buffers.items()  # named_buffers() leaves out those that are None
+            if f"{prefix}.{name}".removeprefix(".") not in self._shapes
+        ]
 
     def load(self, tensors: Weights, unfrozen: Mapping[str, bool], federation: FederationSettings) -> None:
         """It empties `tensors`, so that no other rank goes on holding them."""
@@ -99,17 +103,12 @@ class SiteModel:
     @contextmanager
     def as_saved(self) -> Iterator[None]:
         """Buffers that no file holds take the values they were built with, as in a model loaded from one."""
-        swapped = [
-            (buffer, buffer.clone(), built)
-            for key, buffer in self._unsaved_buffers().items()
-            if (built := self._unsaved.get(key)) is not None and built.shape == buffer.shape and not built.equal(buffer)
-        ]
-        for buffer, _, built in swapped:
-            buffer.data = built.clone()
+        own = [getattr(module, name) for module, name, _ in self._unsaved]
+        for (module, name, built), now in zip(self._unsaved, own, strict=True):
+            if built is None or now is None or built.shape == now.shape:  # a cache that has grown stays
+                setattr(module, name, None if built is None else built.clone())
+        given = [getattr(module, name) for module, name, _ in self._unsaved]
         yield
-        for buffer, own, _ in swapped:
-            buffer.data = own
-
-    def _unsaved_buffers(self) -> dict[str, Tensor]:
-        buffers = self.access.model.named_buffers()
-        return {key: buffer for key, buffer in buffers if key not in self._shapes and buffer.layout == torch.strided}
+        for (module, name, _), before, during in zip(self._unsaved, own, given, strict=True):
+            if getattr(module, name) is during:  # else scoring has made it anew
+                setattr(module, name, before)

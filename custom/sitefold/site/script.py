@@ -120,7 +120,9 @@ class _ScriptModel:
             cut = self.ranks.count > 1 or instruction.site_count > 1 or len(self._test) > size
             use = Use(size, cuts_training=False, cuts_scoring=cut, rounding=3e-2)
             with in_eval_mode(self.model):
-                self._notes = try_task(self._task, self._forward, self._test, self.ranks.device, use)
+                self._notes = try_task(
+                    self._task, self._forward, self._test, self.ranks.device, use, instruction.first_format
+                )
         return self.access
 
     def facts(self, details: bool) -> dict[str, Any]:

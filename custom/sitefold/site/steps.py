@@ -1,7 +1,7 @@
 """Taking optimizer steps on a plan's batches, so that the gradient is the same however many ranks share one."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import tee
 
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Engine, Forward, Loss
-from sitefold.evaluate import in_eval_mode
 from sitefold.ranks import Ranks
 from sitefold.seeds import derive_seed
 from sitefold.site.plan import Plan
@@ -46,9 +45,10 @@ class Stepper:
         loaded = self.samples.batches(requests, device)
         for step, (batch, _, parts) in zip(steps, for_steps, strict=True):
             own = [(next(loaded), len(part) > 0) for part in parts]
+            generator.manual_seed(seed := derive_seed(self.plan.seed, "dropout", step, self.ranks.rank))
             weight = len(batch) if self.task.weighs_samples else self._site_weight(own)
+            generator.manual_seed(seed)  # a rehearsal has drawn what the step will
             shares: list[WeightedSum] = []
-            generator.manual_seed(derive_seed(self.plan.seed, "dropout", step, self.ranks.rank))
             with ExitStack() as until_backward:
                 losses = [self._loss(part, counts, weight, shares, until_backward) for part, counts in own]
                 self.engine.step(losses, self.plan.lr(step))
@@ -61,9 +61,20 @@ class Stepper:
         if not weights:
             if len(parts) == 1:
                 return None
-            with in_eval_mode(self.engine.model), self.engine.evaluating() as forward:
-                weights = [torch.as_tensor(self.task.run(forward, part)[0].weight) for part, _ in parts]
+            weights = self._rehearse(parts)
         return self.ranks.sum(sum(weight * counts for weight, (_, counts) in zip(weights, parts, strict=True)))
+
+    def _rehearse(self, parts: list[tuple[Batch, bool]]) -> list[Tensor]:
+        """Each part's weight, from a forward pass in train mode that leaves the buffers as they were."""
+        model, weights = self.engine.model, []
+        before = {key: buffer.clone() for key, buffer in model.named_buffers()}
+        with self.engine.evaluating() as forward:
+            for part, counts in parts:
+                with _lone_sample(model, filler=not counts) if len(part) == 1 else nullcontext():
+                    weights.append(torch.as_tensor(self.task.run(forward, part)[0].weight))
+        for key, buffer in before.items():
+            model.get_buffer(key).data = buffer
+        return weights
 
     def _loss(
         self,

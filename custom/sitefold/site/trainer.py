@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from sitefold.data.catalog import Survey
+from sitefold.data.holdout import rule_of_run
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine
 from sitefold.engines.factory import create_engine, preload
@@ -48,7 +49,7 @@ class Trainer:
 
     def _open(self, instruction: Instruction) -> Source:
         if not self._source:
-            self._source = open_source(self.settings.data, self.settings.seed, instruction.hold_out)
+            self._source = open_source(self.settings.data, self.settings.seed, rule_of_run(instruction.first_format))
             for note in self._source.notes() if self.ranks.first else ():
                 log.warning(note)
         return self._source
@@ -77,7 +78,7 @@ class Trainer:
         self.plan = Plan(settings.train, len(data.train), self.ranks.count, settings.federation.rounds, seed)
         use = planned_use(settings.train, self.ranks.count, instruction.site_count, len(data.test), survey.outputs)
         with in_eval_mode(self.engine.model), self.engine.evaluating() as forward:
-            self._notes = try_task(self.task, forward, data.train, self.ranks.device, use)
+            self._notes = try_task(self.task, forward, data.train, self.ranks.device, use, instruction.first_format)
         self._setup: dict[str, Any] = {"engine": settings.train.engine, "ranks": self.ranks.count}
         self._setup |= {"precision": self.engine.precision, "precision_asked": settings.train.precision}
         self._prepared = True

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sitefold.errors import InputError
 from sitefold.messages import Note
-from sitefold.metrics.catalog import METRICS, NOT_METRICS
+from sitefold.metrics.catalog import METRICS
 from sitefold.metrics.score import Score
 from sitefold.models.building import is_users_own
 from sitefold.settings import schema
@@ -70,17 +70,19 @@ class Task(ABC):
 
     def examine(self, forward: Forward, batch: Batch, needed: int | None) -> list[Note]:
         """Once, before any training."""
-        outputs = self.outputs_for_users_code(forward, batch)
-        notes = [] if outputs is None or self.has_users_loss else self.check_labels(outputs, batch.labels, needed)
-        with _explaining_a_misfit_head(outputs, batch.labels) if self.has_users_loss else nullcontext():
-            weight = self.score(forward, batch).sums["loss"].weight
-        self.weighs_samples = isinstance(weight, int) and weight == len(batch)
+        scores = main_tensor(self.outputs(forward, batch))
+        notes = [] if scores is None or self.has_users_loss else self.check_labels(scores, batch.labels, needed)
+        with _explaining_a_misfit_head(scores, batch.labels) if self.has_users_loss else nullcontext():
+            self.learn_weighing(forward, batch)
         return notes
 
-    def outputs_for_users_code(self, forward: Forward, batch: Batch) -> Tensor | None:
-        """The model's outputs, where they are all that the loss and the metrics see of it."""
-        outputs = self.call(forward, batch.inputs)
-        return (outputs if isinstance(outputs, Tensor) else None) if self.has_users_code else main_tensor(outputs)
+    def learn_weighing(self, forward: Forward, batch: Batch) -> None:
+        weight = self.score(forward, batch).sums["loss"].weight
+        self.weighs_samples = isinstance(weight, int) and weight == len(batch)
+
+    def outputs(self, forward: Forward, batch: Batch) -> Any:
+        """All that the loss and the metrics see of the model; None where they cannot be had apart from the loss."""
+        return self.call(forward, batch.inputs)
 
     def weight_from_labels(self, batch: Batch) -> Tensor | None:
         """The loss's weight, where it can be told without running the model."""
@@ -116,7 +118,7 @@ class Task(ABC):
         values = self._users_metrics(*_aligned(outputs, batch.labels))
         if not isinstance(values, Mapping):
             raise InputError(f"model.metrics returned a {type(values).__name__}. Return a dict of names and values.")
-        if taken := [name for name in ("loss", *NOT_METRICS) if name in values]:
+        if taken := [name for name in ("loss", "samples") if name in values]:
             raise InputError(f"model.metrics returns {taken[0]!r}, which Sitefold reports itself. Rename it.")
         return {str(name): _summed(value, batch, f"The metric {name!r}") for name, value in values.items()}
 
@@ -137,7 +139,12 @@ def _summed(given: Any, batch: Batch, origin: str) -> WeightedSum:
     """From a sum and a weight, the batch's mean, or values for each sample. Several for one count as their mean."""
     if _is_pair(given):
         total, weight = (torch.as_tensor(one, device=batch.labels.device).float().sum() for one in given)
-        return WeightedSum(total, weight.detach())
+        if weight.requires_grad:
+            raise InputError(
+                f"{origin} gave a pair, which means (sum, weight), and its second part has a gradient. A weight is a "
+                "count, such as of labelled pixels. For a loss with several terms, return only their total."
+            )
+        return WeightedSum(total, weight)
     values, count = torch.as_tensor(given, device=batch.labels.device).float(), len(batch)
     if values.numel() != 1 and values.shape[0] != count:
         raise InputError(

@@ -15,7 +15,7 @@ _OWN_BCE = "give a model.loss of your own, such as binary_cross_entropy_with_log
 
 
 class Classify(Task):
-    _classes = 0  # as `examine` found
+    _classes, _has_unlabelled = 0, False  # as `check_labels` found
 
     @staticmethod
     def fits(loss: str | None, labels: Tensor) -> bool:
@@ -31,7 +31,7 @@ class Classify(Task):
         elif scores.ndim < 2 or scores.shape[:1] + scores.shape[2:] != labels.shape:
             several = f". For several labels a sample, set model.outputs and {_OWN_BCE}" * (labels.ndim == 2)
             raise self.misfit(name, scores, labels, f"The model must give one score for each class{several}")
-        elif labels.ndim > 1:
+        elif labels.ndim > 1 or self._has_unlabelled:
             counted = _counted(labels, scores.shape[1])
             labels, weight = labels.where(counted, _IGNORED), counted.sum()
         loss = functional.nll_loss if name == "nll" else functional.cross_entropy
@@ -42,7 +42,7 @@ class Classify(Task):
         return _counted(batch.labels, self._classes).sum() if built_in else None
 
     def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
-        self._classes = scores.shape[1] if scores.ndim > 1 else 0
+        self._classes, self._has_unlabelled = scores.shape[1] if scores.ndim > 1 else 0, bool((labels < 0).any())
         if labels.is_floating_point():
             if labels.shape == scores.shape and labels.ndim > 1 and (labels.sum(1) - 1).abs().max() > 0.01:
                 raise InputError(
@@ -92,5 +92,5 @@ class Classify(Task):
 
 
 def _counted(labels: Tensor, classes: int) -> Tensor:
-    """A mask's pixels but the void ones: negative, or 255 where that is no class."""
-    return (labels >= 0) & (labels != _VOID) if classes <= _VOID else labels >= 0
+    """All but the void ones: negative, or 255 in a mask where that is no class."""
+    return (labels >= 0) & (labels != _VOID) if classes <= _VOID and labels.ndim > 1 else labels >= 0

@@ -20,7 +20,7 @@ class OwnLoss(Classify):
         loss, outputs = result[:2] if isinstance(result, tuple | list) and len(result) > 1 else (result, None)
         return as_loss(loss, batch, 'With model.loss = "own", the model'), outputs
 
-    def outputs_for_users_code(self, forward: Forward, batch: Batch) -> None:
+    def outputs(self, forward: Forward, batch: Batch) -> None:
         return None
 
     def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:

@@ -33,7 +33,9 @@ class Regress(Task):
                 "mean a regression. Give a model.loss of your own, such as binary_cross_entropy_with_logits, with "
                 'model.outputs; or give class numbers as integers; or, for a regression, set model.loss = "mse".'
             )
-        return ["regression"] if flags or (is_map and values[0] >= 0 and values[-1] <= 1) else []
+        within_unit = is_map and values[0] >= 0 and values[-1] <= 1
+        few_levels = labels[0].numel() > 1 and len(values) <= 3 < labels.numel() // 2  # smoothed, or -1 for unknown
+        return ["regression"] if flags or within_unit or few_levels else []
 
     def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
         raise InputError("This model gives numbers, not classes. Load model.safetensors in a script of your own.")

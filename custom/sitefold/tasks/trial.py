@@ -1,17 +1,16 @@
 """Trying a task on a few real samples before training, so that what would be silently wrong is refused."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from sitefold.data.base import Request, Samples
-from sitefold.data.sample_seeds import globals_restored, seed_globals
-from sitefold.errors import InputError, SitefoldError
+from sitefold.data.sample_seeds import globals_restored
+from sitefold.errors import InputError
 from sitefold.messages import Note
-from sitefold.metrics.score import Score
 from sitefold.tasks.base import Forward, Task
+from sitefold.tasks.cuts import depending_on_the_cut
 from sitefold.tensors import Batch
 
 _MOST_SAMPLES = 32
@@ -30,12 +29,29 @@ class Use:
 
 
 @torch.no_grad()
-def try_task(task: Task, forward: Forward, samples: Samples, device: torch.device, use: Use) -> list[Note]:
+def try_task(
+    task: Task, forward: Forward, samples: Samples, device: torch.device, use: Use, first_format: int = 2
+) -> list[Note]:
     """`forward` is in eval mode. Every rank tries the same samples. Returns what the user should be told."""
-    batch = next(samples.batches([Request(_varied(samples, min(_MOST_SAMPLES, max(4, use.batch_size))))], device))
+    count = min(_MOST_SAMPLES, use.batch_size, len(samples))
+    batch = next(samples.batches([Request(_varied(samples, count - count % 2 * (count > 1)))], device))
     with globals_restored():
-        notes = task.examine(forward, batch, use.outputs)
-        varying = _depending_on_the_cut(task, forward, batch, use.rounding) if task.has_users_code else []
+        try:
+            return task.examine(forward, batch, use.outputs) + _check_cuts(task, forward, batch, use)
+        except InputError:
+            if first_format > 1:
+                raise
+            task.learn_weighing(forward, batch)  # a run that began with no trial must still resume
+            return ["let_pass"]
+
+
+def _check_cuts(task: Task, forward: Forward, batch: Batch, use: Use) -> list[Note]:
+    varying = depending_on_the_cut(task, forward, batch, use.rounding) if task.has_users_code else []
+    if "loss" in varying and task.has_users_loss and not task.weighs_samples:
+        raise InputError(
+            f"The loss ({task.loss_name}) gives a pair, which means (sum, weight), and its sum does not add up over "
+            'the parts of a batch. Sum it, with reduction="sum", or return the mean alone.'
+        )
     if "loss" in varying and use.cuts_training:
         raise InputError(
             f"The loss ({task.loss_name}) is not a mean over samples: it changes with how a batch is cut, and ranks "
@@ -47,51 +63,14 @@ def try_task(task: Task, forward: Forward, samples: Samples, device: torch.devic
             f"The metric {metrics[0]!r} of model.metrics is not a mean over samples: it changes with how the test data "
             f"is cut into batches, ranks and sites. {_SUM_AND_WEIGHT}, or a mean such as the squared error."
         )
-    return [*notes, "batch_loss"] if "loss" in varying and use.cuts_scoring else notes
+    return ["batch_loss"] if "loss" in varying and use.cuts_scoring else []
 
 
 def _varied(samples: Samples, count: int) -> Tensor:
     """Spread over the data, with as many classes as fit, each class's samples side by side."""
     labels = samples.class_labels()
     if labels is None:
-        return torch.linspace(0, len(samples) - 1, min(count, len(samples))).long()
+        return torch.linspace(0, len(samples) - 1, count).long()
     ordered, rows = labels.sort(stable=True)
     place_in_class = torch.arange(len(labels)) - torch.searchsorted(ordered, ordered)
     return rows[place_in_class.argsort(stable=True)[:count].sort().values]
-
-
-def _depending_on_the_cut(task: Task, forward: Forward, batch: Batch, rounding: float) -> list[str]:
-    """The sums, by name, whose mean over the batch's pieces is not that of the whole."""
-    trials = [(forward, batch, rounding)]
-    if (outputs := task.outputs_for_users_code(forward, batch)) is not None:
-        # An untrained model scores all samples alike, which hides any weighting. So made-up outputs are tried too.
-        seed_globals(0)
-        made_up = (torch.rand if outputs.min() >= 0 else torch.randn)(outputs.shape).to(outputs.device)
-        trials = [(lambda given: given, Batch.of([one], batch.labels), 1e-4) for one in (outputs.float(), made_up)]
-    varying: list[str] = []
-    for call, whole, tolerance in trials:
-        first, again = (_figures(task, call, [whole], seed) for seed in (0, 1))
-        cut = _figures(task, call, whole.split(2 if len(whole) > 3 else 1), 0)
-        varying += [
-            name
-            for name, value in first.items()
-            # One that draws random numbers cannot be judged.
-            if _close(value, again.get(name), 1e-6) and not _close(value, cut.get(name), tolerance)
-        ]
-    return list(dict.fromkeys(varying))
-
-
-def _figures(task: Task, forward: Forward, pieces: list[Batch], seed: int) -> dict[str, float | None]:
-    """Empty where the user's code raises: `examine` has shown that it takes a real, whole batch."""
-    seed_globals(seed)
-    try:
-        total = Score.total(task.score(forward, piece).as_score(len(piece)) for piece in pieces)
-    except SitefoldError:
-        raise
-    except Exception:
-        return {}
-    return {name: value for name, value in (total.figures() or {}).items() if name in total.sums}
-
-
-def _close(first: float | None, second: float | None, tolerance: float) -> bool:
-    return first is not None and second is not None and math.isclose(first, second, rel_tol=tolerance, abs_tol=1e-6)
