@@ -1,5 +1,6 @@
 """Reading batches in worker processes, and moving them to the device."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -12,6 +13,10 @@ from sitefold.data.splits import Indices
 from sitefold.errors import InputError, SitefoldError
 
 Task = TypeVar("Task")
+
+# Python 3.14's default, a fork server, would pickle a user's Dataset, which may hold lambdas and open files, and would
+# import torch again for each pass over the data. Forking is safe only on Linux.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -52,6 +57,7 @@ def read_ahead(
         batch_size=None,
         sampler=tasks,
         num_workers=workers,
+        multiprocessing_context=_START_METHOD,
         worker_init_fn=start_worker,
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
