@@ -2,7 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: install demo test test-all lint
+# For test-gpu and bench-gpu; see docs/gpu.md. With GPU_PYTHON they install nothing, so they need no network.
+DEVICE = cuda
+WORKERS = 4
+TIME_LIMIT = $(if $(filter cpu,$(DEVICE)),3600,450)
+GPU_NEEDS = $(if $(GPU_PYTHON),,install)
+GPU_RUN = env PYTHONUNBUFFERED=1 PYTHONPATH="$(CURDIR)/custom$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_PYTHON),$(BIN)/python)
+
+.PHONY: install demo test test-all test-gpu bench-gpu lint
 
 install: .venv/installed
 
@@ -19,6 +26,14 @@ test: install
 
 test-all: test
 	$(PYTEST) -m slow
+
+# Interrupted, pytest still prints the failures so far.
+test-gpu: $(GPU_NEEDS)
+	timeout --foreground --verbose --signal INT --kill-after 20 $(TIME_LIMIT) $(GPU_RUN) -m pytest tests/test_gpu_*.py \
+		--gpu-tests-on $(DEVICE) --numprocesses $(WORKERS) --dist loadgroup --tb short --durations 10 $(ARGS)
+
+bench-gpu: $(GPU_NEEDS)
+	$(GPU_RUN) benchmarks/gpu.py --device $(DEVICE) --seconds $(TIME_LIMIT) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

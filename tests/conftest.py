@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,13 +11,39 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
-    if needing_gpu:
-        import torch
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu-tests-on",
+        choices=("cuda", "cpu"),
+        help="cuda: fail without a GPU; cpu: rehearse the GPU tests. By default they skip without a GPU.",
+    )
 
-        for item in needing_gpu:
-            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"))
+
+def has_gpu():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu-tests-on") == "cuda" and not has_gpu():
+        raise pytest.UsageError(
+            f"The GPU tests need a CUDA device, and the torch of {sys.executable} can use none. Check nvidia-smi, "
+            "CUDA_VISIBLE_DEVICES and torch's build. `make test-gpu DEVICE=cpu` rehearses them on the CPU."
+        )
+
+
+def pytest_collection_modifyitems(config, items):
+    rehearsing = config.getoption("--gpu-tests-on") == "cpu"
+    for item in items:
+        if item.get_closest_marker("gpu") and not (rehearsing and "device" in item.fixturenames) and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    """Where a test marked `gpu` computes: "cuda", or "cpu" in a rehearsal."""
+    return pytestconfig.getoption("--gpu-tests-on") or "cuda"
 
 
 @pytest.fixture(scope="session", autouse=True)

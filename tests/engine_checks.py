@@ -300,10 +300,6 @@ def reports_precision(ranks, engine, precision="fp16"):
     return site.engine.precision
 
 
-def reports_optimizer(ranks):
-    return type(Site(ranks, "zero1", {"optimizer": "adam"}).engine._optimizer).__name__
-
-
 def counts_fused_adams_steps(ranks):
     """FusedAdam's own `step`, on a CPU. Its kernel needs a GPU, so here it only notes the count that it is given."""
     from deepspeed.ops.adam import FusedAdam

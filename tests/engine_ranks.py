@@ -10,12 +10,18 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+# DeepSpeed builds FusedAdam with ninja, which lies beside Python in an environment that may not be activated.
+PATH_WITH_NINJA = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
 
 def launch(folder, count, cases, device="cpu", backend="gloo", force_fp16=False, compiler=False):
-    """Each case's outcome on each rank. A case is (the name of a check, its arguments)."""
+    """Each case's outcome on each rank. A case is (the name of a check, its arguments).
+
+    On "cuda", each rank has a GPU of its own over NCCL, and all share the first over gloo.
+    """
     plan = {"cases": cases, "device": device, "backend": backend, "force_fp16": force_fp16}
     (folder / "plan.json").write_text(json.dumps(plan))
-    environment = os.environ | {"WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1", "PATH": PATH_WITH_NINJA}
     if device == "cpu" and not compiler:  # any attempt to compile would fail, or leave files here
         environment |= {"CC": "/bin/false", "CXX": "/bin/false", "TORCH_EXTENSIONS_DIR": str(folder / "extensions")}
     with (folder / "log").open("w") as log:
@@ -55,6 +61,7 @@ def main(folder):
     import torch.distributed as dist
 
     import engine_checks
+    import engine_devices
     import engine_oddities
     from sitefold.ranks import Ranks
 
@@ -62,14 +69,14 @@ def main(folder):
     rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     device = torch.device("cpu")
     if plan["device"] == "cuda":
-        device = torch.device("cuda", rank % torch.cuda.device_count())
+        device = torch.device("cuda", rank if plan["backend"] == "nccl" else 0)
         torch.cuda.set_device(device)
         torch.backends.cudnn.deterministic = True
     store = (folder / "store").as_uri()
     dist.init_process_group(plan["backend"], store, timedelta(seconds=120), count, rank)
     if plan["force_fp16"]:
         allow_fp16_on_cpu()
-    checks, outcomes = vars(engine_oddities) | vars(engine_checks), {}
+    checks, outcomes = vars(engine_oddities) | vars(engine_devices) | vars(engine_checks), {}
     for name, (check, arguments) in plan["cases"].items():
         gc.freeze()  # stage 3 collects garbage as it starts, which is slow with all of torch to look through
         started = time.monotonic()

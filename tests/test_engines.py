@@ -8,6 +8,21 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from engine_cases import (
+    COMPILED,
+    ENGINES,
+    FP16,
+    OFFLOADED,
+    RECIPES,
+    STAGES,
+    case,
+    cases,
+    checkpointing,
+    exactness,
+    parity,
+    resuming,
+    values,
+)
 from engine_ranks import launch
 from sitefold.engines.factory import attach, create_engine
 from sitefold.engines.precision import autocasting, cpu_has_bf16, runnable_precision, with_16_bit_weights
@@ -15,59 +30,6 @@ from sitefold.errors import InputError
 from sitefold.ranks import Ranks
 from sitefold.settings.schema import Settings
 
-STAGES = ["zero0", "zero1", "zero2", "zero3"]
-OFFLOADED = ["zero1+offload", "zero2+offload", "zero3+offload"]
-ENGINES = ["ddp", *STAGES]
-RECIPES = {
-    "sgd": {"lr": 0.05, "weight_decay": 0.01},
-    "plain sgd": {"lr": 0.1, "momentum": 0.0, "clip": 0.3},
-    "adam": {"optimizer": "adam", "betas": [0.8, 0.99], "eps": 1e-6, "weight_decay": 0.1, "accumulation": 3},
-    "adamw": {"optimizer": "adamw", "weight_decay": 0.1, "clip": 0.3, "accumulation": 2},
-}
-
-
-def case(check, recipe=None, **arguments):
-    words = [value if isinstance(value, str) else key for key, value in arguments.items() if key != "train"]
-    name = "-".join([check, *words, *([recipe] if recipe else [])])
-    if recipe:
-        arguments["train"] = RECIPES[recipe] | arguments.get("train", {})
-    if "precision" in arguments.get("train", {}):
-        name += f"-{arguments['train']['precision']}"
-    return {name: (check, arguments)}
-
-
-def cases(*groups):
-    return {name: value for group in groups for one in group for name, value in one.items()}
-
-
-def exactness(engines, precisions):
-    return [case("loads_exactly", engine=engine, precision=precision) for engine in engines for precision in precisions]
-
-
-def parity(engines, recipes, **arguments):
-    return [case("matches_plain_loop", recipe, engine=engine, **arguments) for engine in engines for recipe in recipes]
-
-
-def resuming(engines, recipes, **arguments):
-    return [case("resumes_and_resets", recipe, engine=engine, **arguments) for engine in engines for recipe in recipes]
-
-
-def checkpointing(engines, kinds, uses, **arguments):
-    return [
-        case("checkpoints", engine=engine, kind=kind, use=use, **arguments)
-        for engine in engines
-        for kind in kinds
-        for use in uses
-    ]
-
-
-FP16 = cases(
-    [case("trains_complex", "plain sgd", train={"precision": "fp16"}, tolerance=0.05)],
-    checkpointing(["ddp"], ["reentrant"], ["twice"], train={"precision": "fp16"}, tolerance=0.2),
-    exactness(ENGINES, ["fp16"]),
-    [case("survives_overflow", engine=engine) for engine in ENGINES],
-    resuming(ENGINES, ["adamw"], train={"precision": "fp16"}),
-)
 ONE_RANK = cases(
     [case("counts_elements", engine="ddp"), case("imported", names=["deepspeed", "torch._dynamo"])],
     exactness(["ddp", "zero1", "zero3"], ["fp32", "bf16"]),
@@ -125,24 +87,6 @@ THREE_RANKS = cases(
     resuming(ENGINES + OFFLOADED, ["adam"]),
     resuming(["ddp", "zero1"], ["sgd"]),
 )
-ON_GPU = FP16 | cases(
-    exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
-    parity(ENGINES + OFFLOADED, ["sgd", "adamw"], pull=0.5, offset=True, tolerance=1e-4),
-    [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ENGINES],
-    parity(["ddp", "zero1"], ["sgd"], train={"precision": "tf32"}, tolerance=0.02),
-    resuming(ENGINES + OFFLOADED, ["adam"]),
-    checkpointing(["ddp", "zero1"], ["reentrant"], ["twice"]),
-    [case("trains_complex", "adamw", tolerance=1e-4), case("reports_optimizer")],
-)
-COMPILED = cases(
-    parity(["ddp"], ["sgd"], train={"compile": True}, tolerance=1e-4), [case("attaches", wrapper="compiled")]
-)
-
-
-def values(outcomes, name):
-    for rank, outcome in enumerate(outcomes[name]):
-        assert "error" not in outcome, f"{name}, rank {rank}: {outcome['error']}"
-    return [outcome["value"] for outcome in outcomes[name]]
 
 
 def assert_all_pass(outcomes):
@@ -273,25 +217,6 @@ def test_fp16_loss_scaling_forced_onto_a_cpu(tmp_path):
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_on_a_cpu(tmp_path):
     assert_all_pass(launch(tmp_path, 2, COMPILED, compiler=True))
-
-
-@pytest.mark.gpu
-def test_gpus_over_nccl(tmp_path):
-    from torch.utils.cpp_extension import CUDA_HOME
-
-    outcomes = launch(tmp_path, min(2, torch.cuda.device_count()), ON_GPU, "cuda", "nccl")
-    assert_all_pass(outcomes)
-    assert values(outcomes, "reports_optimizer")[0] == ("FusedAdam" if CUDA_HOME else "Adam")
-
-
-@pytest.mark.gpu
-def test_ranks_share_a_gpu_over_gloo(tmp_path):
-    assert_all_pass(launch(tmp_path, torch.cuda.device_count() + 1, cases(parity(ENGINES, ["sgd"])), "cuda"))
-
-
-@pytest.mark.gpu
-def test_compiled_with_cuda_graphs(tmp_path):
-    assert_all_pass(launch(tmp_path, min(2, torch.cuda.device_count()), COMPILED, "cuda", "nccl"))
 
 
 def test_bf16_convolutions_give_torchs_own_values_on_any_cpu():

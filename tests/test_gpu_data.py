@@ -1,0 +1,36 @@
+"""Each kind of data gives a GPU the batches that it gives the CPU."""
+
+import pytest
+import torch
+
+from data_support import folder_data, read, user_data, whole, write_noise
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_as_on_the_cpu(samples, device, seed):
+    torch.ones(1, device=device)  # as in a run, workers fork from a process that already uses the GPU
+    found, expected = read(samples, [3, 0, 2], seed, torch.device(device)), read(samples, [3, 0, 2], seed)
+    assert {found.inputs[0].device.type, found.labels.device.type} == {device}
+    torch.testing.assert_close(found.inputs[0].cpu(), expected.inputs[0])
+    assert torch.equal(found.labels.cpu(), expected.labels)
+
+
+@pytest.mark.parametrize("seed", [None, 5], ids=["plain", "augmented"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"image_size": 16}, {"image_size": 16, "padding": "reflect"}, {"image_size": 72, "workers": 2}],
+    ids=["resident", "reflected", "streamed"],
+)
+def test_images(tmp_path, device, settings, seed):
+    for number in range(12):
+        write_noise(tmp_path / "ab"[number % 2] / f"{number}.png", number, (90, 80))
+    train = whole(folder_data(tmp_path, **settings)).train
+    assert_as_on_the_cpu(train.subset(torch.tensor([6, 1, 3, 4])), device, seed)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_users_data_set(monkeypatch, device, workers):
+    samples = [(torch.full((3,), float(number)), number % 2) for number in range(8)]
+    train = whole(user_data(monkeypatch, lambda path, train: samples, workers=workers)).train
+    assert_as_on_the_cpu(train, device, seed=5)
