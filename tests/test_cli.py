@@ -70,14 +70,15 @@ def test_a_new_job_is_self_contained_and_check_shows_its_data(tmp_path):
     sitefold("new", "mön job", cwd=tmp_path)
     job = tmp_path / "mön job"
     assert not any(path.is_symlink() for path in job.rglob("*"))
-    write_images(job / "images", {"cat": "red", "dog": "blue"})
+    for part, count in (("train", 8), ("test", 2)):
+        write_images(job / "images" / part, {"cat": "red", "dog": "blue"}, count)
     settings = {"data.name": "folder", "data.path": "images", "data.image_size": 8}
     rows = [line.split() for line in sitefold("check", job, cwd=tmp_path, settings=settings).splitlines()]
     totals = next(row for row in rows if row[:1] == ["all"])
     assert totals == ["all", "8", "/", "2", "8", "/", "2"]
     assert {"cat", "dog"} <= {row[0] for row in rows if row}
 
-    (job / "images/dog/torn.png").write_bytes(b"\x89PNG")
+    (job / "images/train/dog/torn.png").write_bytes(b"\x89PNG")
     assert "torn.png" in sitefold("check", job, cwd=tmp_path, settings=settings, status=2)
 
 

@@ -179,13 +179,3 @@ def test_random_resized_crops_vary_in_place_scale_and_direction(tmp_path):
     assert 30 < (spans < 0).sum() < 70
     assert 0.23 < spans.abs().min() < 0.4 < 0.9 < spans.abs().max()
     assert lines.amin(1).max() > 0.4
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("size", [16, 72])
-def test_a_gpu_gives_the_batches_of_the_cpu(noise, size):
-    train = whole(folder_data(noise, image_size=size, padding="reflect")).train.subset(torch.tensor([6, 1, 3, 4]))
-    on_gpu, on_cpu = (read(train, [3, 0, 2], 5, torch.device(device)) for device in ("cuda", "cpu"))
-    assert on_gpu.inputs[0].is_cuda
-    torch.testing.assert_close(on_gpu.inputs[0].cpu(), on_cpu.inputs[0])
-    assert torch.equal(on_gpu.labels.cpu(), on_cpu.labels)

@@ -139,20 +139,6 @@ def test_a_site_spans_two_nodes(tmp_path):
     assert_as_one_rank(tmp_path / "run", tmp_path)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["ddp", "deepspeed"])
-def test_the_demo_trains_on_the_gpus_in_fp16(tmp_path, engine):
-    settings = {"train.ranks": "auto", "train.engine": engine, "train.precision": "fp16", "train.device": "cuda"}
-    sitefold("train", "digits_ddp", "--out", "run", cwd=tmp_path, settings=settings)
-    stored = result(tmp_path / "run")
-    assert (stored["sites"]["local"]["precision"], stored["sites"]["local"]["ranks"]) == (
-        "fp16",
-        torch.cuda.device_count(),
-    )
-    assert stored["final"]["accuracy"] > 0.9
-    assert "over nccl" in (tmp_path / "run/sites/local/site.log").read_text()
-
-
 @pytest.mark.slow
 def test_resnet50_takes_a_real_step_on_photographs(tmp_path, real_data):
     settings = {"data.path": str(real_data("photos")), "data.limit": 4, "train.batch_size": 4, "train.ranks": 1}

@@ -79,6 +79,12 @@ class FusedOptimizer:
 
 def reset_torch_optimizer(optimizer: torch.optim.Optimizer) -> None:
     """Zero the state in place where zeros are what it starts from: DeepSpeed keeps views of those tensors."""
+    if isinstance(optimizer, torch.optim.Adagrad):  # older torch makes this state only in the constructor
+        for state in optimizer.state.values():
+            start = optimizer.defaults["initial_accumulator_value"]
+            state["sum"].fill_(complex(start, start) if state["sum"].is_complex() else start)
+            state["step"].zero_()
+        return
     dampened = any(group.get("dampening") for group in optimizer.param_groups)  # the first step is not dampened
     if dampened or any(state.keys() - _ZERO_AT_FIRST for state in optimizer.state.values()):
         optimizer.state.clear()

@@ -47,6 +47,8 @@ class NodeRanks:
             BACKEND_VARIABLE: "nccl" if seats.fits_nccl else "gloo",
             "PYTHONSAFEPATH": "1",  # the working folder holds the job's files, and only custom/ may bring code
             "TMPDIR": users_temporary_folder(),  # torch.compile's cache should outlast the run
+            # DeepSpeed builds its kernels with this environment's ninja, whether or not that is activated.
+            "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]),
             "OMP_NUM_THREADS": str(placement.threads),
             "MKL_NUM_THREADS": str(placement.threads),
             "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),  # as nvidia-smi numbers them
