@@ -92,6 +92,10 @@ def sitefold(*arguments, cwd, status=0, env=None, settings=None):
     return Command("sitefold", *arguments, *flags(settings or {}), cwd=cwd, env=env).finish(status)
 
 
+def status(folder):
+    return json.loads(sitefold("status", folder, "--json", cwd=folder.parent))
+
+
 def result(folder):
     return json.loads((folder / "result.json").read_text())
 

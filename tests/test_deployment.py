@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import zipfile
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,23 +11,29 @@ from pathlib import Path
 import psutil
 import pytest
 import tomli_w
+import torch
+from safetensors.torch import load_file
 
-from commands import ROOT, Command, metrics, result, sitefold
-from in_memory import QUICK
+from commands import ROOT, Command, flags, metrics, result, sitefold, status, weights
+from in_memory import QUICK, federate
 from job_folders import write_images, write_saboteur_job
 from relay import Relay
 from sitefold.flare.admin import Admin
 from sitefold.flare.provisioning import SERVER, Kits, provision
 from sitefold.processes import ProcessTree, reserve_port
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.launch_record import open_submission, store_submission
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deployment")]
 SITES = ["north", "south", "west"]
+LEAD = "lead@example.com"
 
 
 @dataclass
 class Deployment:
     kits: Kits
     link_of_north: Relay
+    link_of_lead: Relay
     pids: dict[str, int]
     folder: Path
 
@@ -50,10 +57,15 @@ def _unzipped(path):
 @pytest.fixture(scope="module")
 def deployment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deployment")
-    with ProcessTree() as tree, reserve_port() as port, closing(Relay(port.getsockname()[1])) as relay:
-        kits = provision(folder, SITES, port.getsockname()[1])
-        address = kits.root / "north/startup/fed_client.json"
-        address.write_text(address.read_text().replace(f":{port.getsockname()[1]}", f":{relay.port}"))
+    with (
+        ProcessTree() as tree,
+        reserve_port() as port,
+        closing(Relay(port.getsockname()[1])) as relay,
+        closing(Relay(port.getsockname()[1])) as leads_relay,
+    ):
+        kits = provision(folder, SITES, port.getsockname()[1], {LEAD: "lead"})
+        leads_relay.put_before(kits.root / LEAD)
+        relay.put_before(kits.root / "north")
         for party in (SERVER, *SITES):
             local = kits.root / party / "local"
             file = local / "resources.json"
@@ -76,7 +88,7 @@ def deployment(tmp_path_factory):
         pids = {party: kits.start(party, tree, folder / f"{party}.log", env).pid for party in (SERVER, *SITES)}
         with Admin(kits.admin, 120) as admin:
             assert len(admin.wait_for_sites(lambda sites: len(sites) == 3, 120)) == 3
-        yield Deployment(kits, relay, pids, folder)
+        yield Deployment(kits, relay, leads_relay, pids, folder)
 
 
 def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment, tmp_path):
@@ -108,9 +120,12 @@ def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment,
     stored = result(tmp_path / "run")
     assert all(f"global model after round {number}" in output for number in range(1, 5))
     assert [name.lower() for name in stored["classes"]] == ["blue", "green", "red"]
-    assert stored["final"] | {"loss": 0} == {"accuracy": 1, "loss": 0, "samples": 12, "sites": SITES}
+    held_out = sum(20 - site["train_samples"] for site in stored["sites"].values())  # each image draws its own lot
+    assert stored["final"] | {"loss": 0} == {"accuracy": 1, "loss": 0, "samples": held_out, "sites": SITES}
+    blue, green, red = stored["sites"]["north"]["class_counts"]
+    assert (blue + red, green) == (stored["sites"]["north"]["train_samples"], 0)
     shown = {name: (site["engine"], site["ranks"], site["class_counts"]) for name, site in stored["sites"].items()}
-    assert shown == {"north": ("ddp", 1, [8, 0, 8]), "south": ("deepspeed", 1, None), "west": (None, None, None)}
+    assert shown == {"north": ("ddp", 1, [blue, 0, red]), "south": ("deepspeed", 1, None), "west": (None, None, None)}
     assert stored["confusion"]["sites"] == ["north"]
     assert stored["sites"]["west"]["skipped_files"] == 1
     assert all((tmp_path / "run" / name).exists() for name in ("report.html", "model.safetensors", "tensorboard/west"))
@@ -150,6 +165,53 @@ def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
         ["south", "west"],
         ["west"],
     ]
+
+
+def test_a_leads_run_outlasts_its_submitter_and_its_checkpoint_reaches_no_site(deployment, tmp_path):
+    for site in SITES:
+        deployment.set_private_file(site, {})
+    first = federate(tmp_path / "first") / "model.safetensors"
+    settings = QUICK | {"federation.rounds": 100_000, "model.checkpoint": str(first)}
+    sitefold("export", "digits_ddp", "job", "--no-code", cwd=tmp_path, settings=settings)
+    run, arguments = tmp_path / "run", ["run", "job", "--on", deployment.kits.root / LEAD, "--out", "run"]
+
+    with Command("sitefold", *arguments, cwd=tmp_path) as command:
+        deployment.link_of_lead.rate_up = min(first.stat().st_size, 2**20) / 7  # NVFlare's own limit is 5 s
+        try:
+            command.until(lambda: "Submitted as" in command.output)
+        finally:
+            deployment.link_of_lead.rate_up = None
+        command.until(lambda: "north  trained" in command.output)
+        command.process.send_signal(signal.SIGHUP)
+        assert "sitefold attach" in command.finish(1)
+    seen = status(run)
+    assert (seen["status"], result(run)["status"]) == ("running", "running")
+    assert sorted(seen["sites"]) == SITES and all(site["last_seen"] for site in seen["sites"].values())
+    apps = [app for site in SITES for app in (deployment.kits.root / site).glob(f"*/app_{site}")]
+    assert apps and not [file for app in apps for file in app.rglob("*.safetensors")]
+    assert "may still be running" in sitefold(*arguments, "--resume", cwd=tmp_path, status=2)
+
+    # As if the submitter had died before it learned the job's id.
+    submission = open_submission(RunFolder(run)).model_copy(update={"job_id": None})
+    store_submission(RunFolder(run), submission.model_copy(update={"patience": 0}))
+    with Command("sitefold", "attach", "run", cwd=tmp_path) as command:
+        command.until(lambda: "global model after round" in command.output)
+        deployment.link_of_lead.cut()
+        try:
+            assert "Cannot" in command.finish(1)
+        finally:
+            deployment.link_of_lead.mend()
+    assert result(run)["status"] == "running"
+    store_submission(RunFolder(run), submission)
+    sitefold("stop", "run", cwd=tmp_path)
+    assert result(run)["status"] == "interrupted"
+    torch.testing.assert_close(load_file(run / "checkpoints/start.safetensors"), weights(first.parent))
+
+    rounds = {"federation.rounds": result(run)["rounds_completed"] + 2}
+    with Command("sitefold", *arguments, "--resume", "--detach", *flags(rounds), cwd=tmp_path) as command:
+        assert command.process.wait(500) == 0, command.output
+    assert "Completed" in sitefold("attach", "run", cwd=tmp_path)  # its submitter was killed with the block
+    assert len(metrics(run)) == rounds["federation.rounds"] and (run / "model.safetensors").exists()
 
 
 def test_the_run_outlasts_a_cut_link_and_a_killed_site_and_stops_on_sigterm(deployment, tmp_path):

@@ -11,6 +11,7 @@ from commands import assert_same_bits, events, metrics, result
 from in_memory import federate
 from job_folders import NORMED_MODEL, write_job
 from sitefold.runs.admission import admit
+from sitefold.runs.ending import record_end
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import open_job
@@ -150,7 +151,7 @@ def test_a_run_that_only_the_server_has_keeps_its_sites_and_its_folder(tmp_path)
 def test_a_users_own_job_folder_is_never_replaced(tmp_path):
     folder = RunFolder(tmp_path)
     admit(folder, open_job("digits_ddp"), RunRequest())
-    folder.abandon("failed", "a typo")
+    record_end(folder, "failed", "a typo")
     write_job(folder.job)
     for resume in (False, True):
         with pytest.raises(sitefold.InputError, match="not this run's own copy"):

@@ -33,6 +33,11 @@ def build_parser() -> ArgumentParser:
         metavar="sim|poc|KIT_DIR",
         help="the simulator (default), a POC, or an admin start-up kit",
     )
+    run.add_argument("--detach", action="store_true", help="return once the run has started, and leave it running")
+    status = command("status", "control", "show a run's round, sites, scores and time left", "run", "--on")
+    status.add_argument("--json", action="store_true", help="print it as JSON")
+    command("attach", "control", "follow a run, and end with its exit status", "run", "--on")
+    command("stop", "control", "end a run so that it can be resumed", "run", "--on")
     command("train", "training", "train one site alone, with no server", "job", "--out", "--set", "--resume")
     command(
         "check",
@@ -99,6 +104,7 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "change a setting, as in train.lr=0.05",
     },
     "--resume": {"action": "store_true", "help": "go on with the run in --out, or with this job's latest under runs/"},
+    "--on": {"metavar": "KIT_DIR", "type": Path, "help": "the admin kit, if it has moved since the run was submitted"},
     "--best": {"action": "store_true", "help": "use the best round's model, not the final one"},
     "--site-file": {"metavar": "FILE", "type": Path, "help": "this site's local/sitefold.toml"},
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 from sitefold.cli.arguments import overrides
 from sitefold.errors import InputError
 from sitefold.flare.staging import flare_name
-from sitefold.runs.job_copy import copy_files, copy_job, own_code
+from sitefold.runs.job_copy import copy_files, copy_job, copy_server_files, own_code
 from sitefold.settings.job import SETTINGS_FILE, open_job
 
 ALLOW_LIST = ["sitefold.flare.controller.FederationController", "sitefold.flare.executor.SiteExecutor"]
@@ -19,6 +19,7 @@ def new(arguments: Namespace) -> None:
     job, folder = open_job(arguments.job, data_is_here=False), arguments.folder
     _make_empty(folder, job.app)
     copy_files(job, folder, flare_name(folder.resolve().name))
+    copy_server_files(job, folder)
     quoted = shlex.quote(str(folder))
     print(f"Wrote {folder}. Its settings are in app/{SETTINGS_FILE}, and your code goes in app/custom/. Next:")
     print(f"  sitefold check {quoted}\n  sitefold run {quoted}")

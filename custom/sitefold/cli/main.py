@@ -4,11 +4,16 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
 from sitefold.cli.arguments import build_parser
 from sitefold.errors import SitefoldError
+from sitefold.runs.holders import LetGo
+
+_RESUMABLE = "Interrupted. The same command with --resume goes on from the last checkpoint."
+_INTERRUPTED = {"run": _RESUMABLE, "train": _RESUMABLE, "attach": "No longer following. The run itself is not stopped."}
 
 
 def main() -> NoReturn:
@@ -23,8 +28,7 @@ def main() -> NoReturn:
     except SitefoldError as error:
         _fail(f"Error: {error}", error.exit_status)
     except KeyboardInterrupt:
-        resumable = arguments.command in ("run", "train")
-        _fail("Interrupted." + " The same command with --resume goes on from the last checkpoint." * resumable, 1)
+        _fail(_INTERRUPTED.get(arguments.command, "Interrupted."), 1)
     except Exception:
         _fail(traceback.format_exc(), 1)
     sys.exit(0)
@@ -33,11 +37,12 @@ def main() -> NoReturn:
 def _interrupt(number: int, frame: object) -> None:
     for again in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(again, signal.SIG_DFL)  # a second one does not wait for the clean-up
-    raise KeyboardInterrupt("Interrupted.")
+    raise (LetGo if number == signal.SIGHUP else KeyboardInterrupt)("Interrupted.")
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr, flush=True)
+    with suppress(OSError):  # the terminal may be gone
+        print(message, file=sys.stderr, flush=True)
     if "torch.distributed" in sys.modules:
         sys.stdout.flush()
         os._exit(status)  # an orderly exit would wait for ranks that are waiting for this one

@@ -1,9 +1,12 @@
 """`run`, `train`, `join` and `node`."""
 
+import shlex
 from argparse import Namespace
+from pathlib import Path
 
 from sitefold.cli.arguments import overrides
 from sitefold.cli.reports import print_summary
+from sitefold.launch.detaching import Started, detach
 from sitefold.settings.job import open_job
 
 
@@ -11,7 +14,16 @@ def run(arguments: Namespace) -> None:
     from sitefold.launch import federated
 
     options = {name: getattr(arguments, name) for name in ("sites", "on", "out", "resume")}
-    print_summary(federated.run(arguments.job, settings=overrides(arguments), **options).folder)
+
+    def to_its_end(started: Started | None = None) -> None:
+        print_summary(federated.launch(arguments.job, overrides(arguments), started=started, **options).folder)
+
+    if not arguments.detach:
+        return to_its_end()
+    folder = detach(to_its_end)
+    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    print(f"It goes on in the background. `sitefold status {shlex.quote(str(shown))}`; also `attach` and `stop`.")
+    return print(f"Run folder:  {shown}")
 
 
 def train(arguments: Namespace) -> None:

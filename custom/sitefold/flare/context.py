@@ -13,7 +13,6 @@ from nvflare.utils.job_launcher_utils import get_resource_manager_spec
 from sitefold.flare.allocation import started_by_slurm_launcher
 
 PRESENCE_TOPIC = "sitefold.presence"
-EVENTS_TOPIC = "sitefold.events"
 # What `sitefold run --on poc` tells its sites, whose kits are scratch:
 POC_RUN_FOLDER, POC_START_FOLDER = "SITEFOLD_POC_RUN", "SITEFOLD_POC_START"
 # In the job's own folder at the server, which `job download` returns:
@@ -34,6 +33,7 @@ class Party:
     start_folder: Path  # where a relative path in the environment starts
     sites: list[str]  # those that took the job; only a site is told
     gpus_assigned_by: str | None  # what has already chosen this site's GPUs
+    submitter: dict[str, str]  # as the admin's certificate says
 
     @classmethod
     def of(cls, fl_ctx: FLContext) -> "Party":
@@ -62,6 +62,7 @@ class Party:
             start_folder=start,
             sites=[client["name"] for client in meta.get(JobMetaKey.JOB_CLIENTS, [])],
             gpus_assigned_by=next((name for name, has in assigners.items() if has), None),
+            submitter={key: meta.get(f"submitter_{key}", "") for key in ("name", "org", "role")},
         )
 
     def path_from_environment(self, name: str) -> Path | None:

@@ -1,8 +1,11 @@
 """The NVFlare controller at the server: it gives a `Federation` its sites, its folder and its transport."""
 
 import logging
+import os
 import shutil
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nvflare.apis.analytix import ANALYTIC_EVENT_TYPE, AnalyticsData
@@ -12,15 +15,19 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.app_common.utils.tensor_disk_offload_context import cleanup_tensor_disk_offload, setup_tensor_disk_offload
 from nvflare.app_common.workflows.model_controller import ModelController
+from nvflare.widgets.info_collector import InfoCollector
 from pydantic import ValidationError
 
 from sitefold.errors import SitefoldError
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
-from sitefold.flare.context import DOWNLOAD_FOLDER, EVENTS_TOPIC, PRESENCE_TOPIC, REFUSAL_FILE, Party
+from sitefold.flare.bulletin import STATS_GROUP, Bulletin
+from sitefold.flare.context import DOWNLOAD_FOLDER, PRESENCE_TOPIC, REFUSAL_FILE, Party
+from sitefold.flare.job_store import unpack_submitted
+from sitefold.flare.slow_links import allow_slow_server
 from sitefold.flare.wire import register_tensor_transport
 from sitefold.messages import StepLog
 from sitefold.runs.events import Event, describe, describe_score
-from sitefold.runs.folder import RunFolder, read_lines
+from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job, load_job
 from sitefold.settings.shipped_code import check_no_code_job
@@ -30,6 +37,7 @@ if TYPE_CHECKING:
     from sitefold.server.run import Run
 
 log = logging.getLogger("sitefold")
+_UNPACKED = "sitefold_unpacked"
 
 
 class FederationController(ModelController):
@@ -41,13 +49,11 @@ class FederationController(ModelController):
         self._run: Run | None = None
         self._transport: Transport | None = None
         self._request = RunRequest()
-        self._first_event = 0
+        self._bulletin: Bulletin | None = None
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         super().start_controller(fl_ctx)
         self.engine.register_aux_message_handler(PRESENCE_TOPIC, self._presence)
-        if not Party.of(fl_ctx).simulated:
-            self.engine.register_app_command(EVENTS_TOPIC, self._events)
 
     def run(self) -> None:
         party = Party.of(self.fl_ctx)
@@ -57,6 +63,7 @@ class FederationController(ModelController):
             self._federate(party)
         except (Exception, KeyboardInterrupt) as error:
             failure = error
+        shutil.rmtree(party.job_dir / _UNPACKED, ignore_errors=True)  # or it would be downloaded
         if self._run:
             self._run.close(failure)
             if not party.simulated and not self._request.seen_directly:
@@ -79,8 +86,9 @@ class FederationController(ModelController):
         job = load_job(request.name or party.job_name, party.app, party.bases, data_is_here=party.simulated)
         if not party.simulated:
             check_no_code_job(job)
+            job = _with_submitted_checkpoint(job, party)
         folder = _choose_folder(party, job, request)
-        self._first_event = folder.end_of_events()
+        self._bulletin = None if party.simulated else Bulletin(folder)
         # These import torch, which takes seconds. Here, the sites are starting meanwhile.
         from sitefold.flare.transport import Transport
         from sitefold.rounds.schedule import all_exchanges
@@ -88,8 +96,10 @@ class FederationController(ModelController):
         from sitefold.server.run import Run
 
         self._run = Run(job, folder, request, _log_event)
-        extra_meta = {"run_folder": str(folder.path)} if party.simulated else {}
-        self._transport = Transport(self, job.settings.federation, party.simulated, extra_meta)
+        self._transport = Transport(self, job.settings.federation, party.simulated, folder)
+        if not party.simulated:
+            self._run.submitter = party.submitter
+            allow_slow_server(self.engine.get_cell(), self._transport.hear_upload)
         if not party.simulated and not request.seen_directly:
             self._transport.allow_for_queues()
         register_tensor_transport()
@@ -102,10 +112,12 @@ class FederationController(ModelController):
 
     def _offer_for_download(self, folder: RunFolder, party: Party) -> None:
         """`job download` returns the job's own folder, which NVFlare removes from the server afterwards."""
+        partial = party.job_dir / f"{DOWNLOAD_FOLDER}.partial"  # a part would pass for the whole
         try:
-            shutil.copytree(folder.path, party.job_dir / DOWNLOAD_FOLDER, ignore=shutil.ignore_patterns(".*"))
+            shutil.copytree(folder.path, partial, ignore=shutil.ignore_patterns(".*"), copy_function=_link_or_copy)
+            partial.rename(party.job_dir / DOWNLOAD_FOLDER)
         except OSError as error:
-            shutil.rmtree(party.job_dir / DOWNLOAD_FOLDER, ignore_errors=True)  # a part would pass for the whole
+            shutil.rmtree(partial, ignore_errors=True)
             log.error("Cannot copy the run for download (%s). It is whole in %s.", error, folder.path)
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
@@ -115,6 +127,8 @@ class FederationController(ModelController):
             with suppress(ValidationError):
                 step = StepLog.model_validate(AnalyticsData.from_dxo(from_shareable(streamed)).value)
                 self._run.journal.add_step(streamed.get_peer_prop(ReservedKey.IDENTITY_NAME, ""), step)
+        elif event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._run and self._bulletin:
+            fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR).set_info(STATS_GROUP, self._bulletin.latest())
 
     def _presence(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         site = fl_ctx.get_peer_context().get_identity_name()
@@ -122,17 +136,29 @@ class FederationController(ModelController):
             {"keep_waiting": bool(self._transport and self._transport.hear(site, bool(request["waiting"])))}
         )
 
-    def _events(self, topic: str, data: dict[str, int], fl_ctx: FLContext) -> dict[str, Any]:
-        if not self._run:
-            return {"events": [], "offset": 0}
-        events, offset = read_lines(self._run.folder.events, max(data["offset"], self._first_event))
-        return {"events": events, "offset": offset}
-
     def process_result_of_unknown_task(
         self, client: Any, task_name: str, client_task_id: str, result: Shareable, fl_ctx: FLContext
     ) -> None:
         log.warning("%s answered after its round had closed; its reply is dropped.", client.name)
         result.clear()
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """NVFlare kills a stopped job after ten seconds, which is too soon to copy a large model."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _with_submitted_checkpoint(job: Job, party: Party) -> Job:
+    """A relative path that leads to no file at the server may lead to one that came beside the job's app."""
+    model = job.settings.model
+    if not model.checkpoint or (wanted := Path(model.checkpoint)).exists() or party.workspace not in wanted.parents:
+        return job
+    file = unpack_submitted(party.job_id, wanted.relative_to(party.workspace), party.job_dir / _UNPACKED)
+    model = model.model_copy(update={"checkpoint": str(file or wanted)})
+    return replace(job, settings=job.settings.model_copy(update={"model": model}))
 
 
 def _choose_folder(party: Party, job: Job, request: RunRequest) -> RunFolder:

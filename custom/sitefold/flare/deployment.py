@@ -1,25 +1,21 @@
-"""A run on a deployment that others operate. The server keeps the run's folder, and a copy is brought back."""
+"""Submitting a run to a deployment that others operate."""
 
-import shutil
 import tempfile
-import time
+import uuid
 from collections.abc import Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sitefold.errors import InputError, RunError, SitefoldError
-from sitefold.files import replacing
-from sitefold.flare.admin import Admin, JobState
-from sitefold.flare.context import DOWNLOAD_FOLDER, REFUSAL_FILE
-from sitefold.flare.staging import stage
+from sitefold.errors import InputError, RunError
+from sitefold.flare.admin import Admin
+from sitefold.flare.remote_run import RemoteRun
+from sitefold.flare.staging import add_token, stage
 from sitefold.runs.events import Event
-from sitefold.runs.folder import RunFolder, read_lines
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.launch_record import Submission, open_submission, store_submission
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job, in_order
 from sitefold.settings.schema import FederationSettings
-
-_LOOK_EVERY = 0.5
-_STOP_SECONDS = 60.0
 
 
 def wait_for_sites(
@@ -43,73 +39,35 @@ def wait_for_sites(
 
 
 def run_on_deployment(admin: Admin, job: Job, folder: RunFolder, request: RunRequest) -> Generator[Event, None, None]:
+    earlier = folder.read_result()
+    if earlier.get("on_server") is False:  # it was stopped in the queue, say: the server has nothing to resume
+        request = request.model_copy(update={"resume": False})
+    patience = job.settings.federation.site_timeout
+    submission = Submission(kit=admin.kit, token=uuid.uuid4().hex, patience=patience, resumed=request.resume)
+    remote = RemoteRun(admin, folder, submission)
     with tempfile.TemporaryDirectory(prefix="sitefold-") as scratch:
-        job_id = admin.submit(stage(job, request, Path(scratch), portable=True))
+        # After its first round a run has no more use for model.checkpoint.
+        staged = stage(job, request, Path(scratch), portable=not earlier["rounds_completed"])
+        add_token(staged, submission.token)
         folder.amend_result(on_server=True)  # so that no new run takes this folder, and with it the id
-        yield {
-            "kind": "note",
-            "text": f"Submitted as NVFlare job {job_id}. The server keeps it as sitefold/{request.id}.",
-        }
+        store_submission(folder, submission)
         try:
-            state, offset = yield from _follow(admin, job_id, job.settings.federation.site_timeout)
-        except (KeyboardInterrupt, GeneratorExit):
-            with suppress(SitefoldError):
-                _stop(admin, job_id)
-                _bring_back(admin.download(job_id, Path(scratch)), folder)
+            submission.job_id = admin.submit(staged)
+        except InputError as refusal:
+            remote.never_began(str(refusal), bad_input=True)
             raise
-        if state.status in ("FINISHED:FAILED_TO_RUN", "FINISHED:CAN_NOT_SCHEDULE"):
-            folder.amend_result(on_server=request.resume)
-            raise RunError(f"The job did not start. {state.describe()}.")
-        download = admin.download(job_id, Path(scratch))
-        if (download / REFUSAL_FILE).exists():
-            folder.amend_result(on_server=request.resume)
-            raise InputError(f"The server refused the run: {(download / REFUSAL_FILE).read_text('utf-8')}")
-        if not _bring_back(download, folder):
-            raise RunError(f"The server's job ended with no run to download. {state.describe()}. Go on with --resume.")
-    # The job ends too soon after its last events for them to be asked for.
-    yield from read_lines(folder.events, offset)[0] or read_lines(folder.events)[0][-1:]
-
-
-def _follow(admin: Admin, job_id: str, patience: float) -> Generator[Event, None, tuple[JobState, int]]:
-    offset, told, last_contact = 0, set[str](), time.monotonic()
-    while True:
-        try:
-            state = admin.job(job_id)
-        except RunError as error:
-            if time.monotonic() - last_contact > patience:
-                raise RunError(f"{error} The job may still be running; if it has ended, go on with --resume.") from None
+        except RunError as error:  # the job may have arrived, and only the answer be lost
             with suppress(RunError):
-                admin.reconnect()
-            continue
-        last_contact = time.monotonic()
-        for text in [state.waiting and state.waiting.partition(": ")[2], *state.refusals]:
-            if text and text not in told and text != "scheduled":
-                told.add(text)
-                yield {"kind": "note", "text": f"NVFlare: {text}"}
-        if state.finished:
-            return state, offset
-        events, offset = admin.events(job_id, offset)
-        yield from (event for event in events if event["kind"] != "end")
-        time.sleep(_LOOK_EVERY)
+                if not remote.job_id():
+                    remote.never_began(str(error))
+            if not submission.job_id:
+                raise
+    store_submission(folder, submission)
+    text = f"Submitted as NVFlare job {submission.job_id}. The server keeps it as sitefold/{request.id}."
+    yield {"kind": "note", "text": text}
+    yield from remote.follow()
 
 
-def _stop(admin: Admin, job_id: str) -> None:
-    admin.abort(job_id)
-    deadline = time.monotonic() + _STOP_SECONDS
-    while not admin.job(job_id).finished and time.monotonic() < deadline:
-        time.sleep(_LOOK_EVERY)
-
-
-def _bring_back(download: Path, folder: RunFolder) -> bool:
-    """result.json comes last, so that it never describes files that are not here."""
-    theirs = RunFolder(download / DOWNLOAD_FOLDER)
-    if not theirs.result.exists():
-        return False
-    folder.empty_job()
-    for replaced in (folder.tensorboard, folder.checkpoints):
-        shutil.rmtree(replaced, ignore_errors=True)
-    for file in sorted(theirs.path.rglob("*"), key=lambda file: file == theirs.result):
-        if file.is_file():
-            with replacing(folder.path / file.relative_to(theirs.path)) as scratch:
-                shutil.move(file, scratch)
-    return True
+def stop_on_deployment(admin: Admin, folder: RunFolder) -> None:
+    if submission := open_submission(folder):
+        RemoteRun(admin, folder, submission).stop()

@@ -23,6 +23,7 @@ from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.allocation import tell_further_nodes
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TOPIC, Party
+from sitefold.flare.slow_links import allow_slow_site
 from sitefold.flare.wire import FIELDS, LARGE, register_tensor_transport
 from sitefold.messages import Instruction, Reply
 from sitefold.runs.request import RunRequest
@@ -65,6 +66,7 @@ class SiteExecutor(ClientAPIExecutor):
             tell_further_nodes(self._party.app, "running")
             # Not `add_component`, which is lost on a site that has no other component, as in the simulator.
             self._flare.get_all_components()["sitefold_take_results"] = _TakeResults()
+            allow_slow_site(self._flare.get_cell())
             threading.Thread(target=self._beat, daemon=True).start()
             return
         if event_type == EventType.AFTER_SEND_TASK_RESULT:

@@ -51,12 +51,16 @@ class Kits:
         return tree.start(command + [f"uid={party}"] * (party != SERVER), log, {**tree.own_temporary_files, **env})
 
 
-def provision(folder: Path, sites: Sequence[str], port: int) -> Kits:
-    """`nvflare provision`, which unlike `nvflare poc prepare` leaves the user's NVFlare configuration alone."""
+def provision(folder: Path, sites: Sequence[str], port: int, further_admins: Mapping[str, str] | None = None) -> Kits:
+    """`nvflare provision`, which unlike `nvflare poc prepare` leaves the user's NVFlare configuration alone.
+
+    `further_admins` gives a role for each name.
+    """
     participants: list[dict[str, Any]] = [
         {"name": SERVER, "type": "server", "fed_learn_port": port, "admin_port": port},
         *({"name": site, "type": "client"} for site in sites),
         {"name": _ADMIN, "type": "admin", "role": "project_admin"},
+        *({"name": name, "type": "admin", "role": role} for name, role in (further_admins or {}).items()),
     ]
     project = {
         "api_version": 3,

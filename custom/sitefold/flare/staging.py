@@ -1,5 +1,6 @@
 """What the simulator, a POC and a deployment all need: the job as one folder, and NVFlare's last complaint."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,12 +8,20 @@ from sitefold.runs.job_copy import copy_job
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job
 
+TOKEN_KEY = "sitefold_submission"
+
 
 def stage(job: Job, request: RunRequest, scratch: Path, portable: bool = False) -> Path:
     folder = scratch / "staged" / flare_name(job.name)
     copy_job(job, folder, folder.name, portable)
     request.write(folder / "app")
     return folder
+
+
+def add_token(staged: Path, token: str) -> None:
+    """To find the job by. NVFlare's own submit token is refused for a job with a file over 10 MB."""
+    file = staged / "meta.json"
+    file.write_text(json.dumps(json.loads(file.read_text("utf-8")) | {TOKEN_KEY: token}), "utf-8")
 
 
 def flare_name(name: str) -> str:

@@ -1,6 +1,7 @@
 """Carries one exchange over NVFlare's tasks."""
 
 import threading
+import time
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,9 @@ from nvflare.fuel.utils.memory_utils import cleanup_memory
 from sitefold.errors import BadUpdate
 from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, received_tensors, serialised_size, to_slices
 from sitefold.messages import ERROR_TEXT
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.holders import STOPPED, stop_request
+from sitefold.runs.presence import write_presence
 from sitefold.server.exchange import Exchange
 from sitefold.server.liveness import Liveness
 from sitefold.settings.schema import FederationSettings
@@ -25,13 +29,15 @@ from sitefold.updates.lazy import LazyTensors
 
 _LOOK_EVERY = 0.25
 _HOLD_SECONDS = 2.0
+_PUBLISH_EVERY = 1.0
 
 
 class Transport:
-    def __init__(
-        self, controller: Controller, limits: FederationSettings, simulated: bool, extra_meta: dict[str, Any]
-    ) -> None:
-        self._controller, self._limits, self._extra_meta = controller, limits, extra_meta
+    def __init__(self, controller: Controller, limits: FederationSettings, simulated: bool, folder: RunFolder) -> None:
+        self._controller, self._limits, self._folder = controller, limits, folder
+        self._extra_meta: dict[str, Any] = {"run_folder": str(folder.path)} if simulated else {}
+        self._published = 0.0
+        stop_request(folder, "server").unlink(missing_ok=True)
         self._liveness = Liveness(limits, take_turns=simulated)
         self._changed = threading.Condition()
         self._exchange: Exchange | None = None
@@ -57,6 +63,9 @@ class Transport:
                 while exchange.pending and exchange.spare >= 0:
                     if abort.triggered:
                         raise KeyboardInterrupt("NVFlare stopped the job." + self._liveness.queue.at_stop())
+                    if stop_request(self._folder, "server").exists():
+                        raise KeyboardInterrupt(STOPPED)
+                    self._publish_signs_of_life()
                     self._changed.wait(_LOOK_EVERY)
                     self._liveness.give_up_on_late_sites(exchange)
         finally:
@@ -73,6 +82,15 @@ class Transport:
         with self._changed:
             self._liveness.heard(site)
             return waiting and not self._changed.wait_for(lambda: self._should_ask(site), _HOLD_SECONDS)
+
+    def hear_upload(self, site: str) -> None:
+        """With no lock: it runs on the thread that carries the upload."""
+        self._liveness.heard(site)
+
+    def _publish_signs_of_life(self) -> None:
+        if time.monotonic() - self._published > _PUBLISH_EVERY:
+            self._published = time.monotonic()
+            write_presence(self._folder, self._liveness.silent_seconds())
 
     def _should_ask(self, site: str) -> bool:
         exchange = self._exchange

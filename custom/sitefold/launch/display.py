@@ -13,15 +13,15 @@ def print_plainly(event: Event) -> None:
         stream = sys.stderr if event["kind"] in ("fault", "account") else sys.stdout
         try:
             print(line, file=stream, flush=True)
-        except BrokenPipeError:  # `| head` is no reason to lose a run
+        except OSError:  # neither `| head` nor a closed terminal is a reason to lose a run
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager
-def open_display(quiet: bool) -> Iterator[Callable[[Event], None]]:
+def open_display(quiet: bool, plain: bool = False) -> Iterator[Callable[[Event], None]]:
     if quiet:
         yield lambda event: None
-    elif sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+    elif not plain and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         from sitefold.launch.live import live_table
 
         with live_table() as show:

@@ -3,18 +3,23 @@
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sitefold.errors import InputError
 from sitefold.flare.simulator import simulate
+from sitefold.launch import control
+from sitefold.launch.detaching import Started
 from sitefold.launch.display import open_display
 from sitefold.launch.folder_lock import PathLike, choose_folder, locked_for_run
 from sitefold.launch.preflight import plan_sites
 from sitefold.launch.watching import watch
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder
+from sitefold.runs.holders import LetGo
+from sitefold.runs.launch_record import open_submission
 from sitefold.runs.request import RunRequest
 from sitefold.runs.result import Result
 from sitefold.settings.checks import check_site_count
@@ -22,6 +27,13 @@ from sitefold.settings.job import LOCAL_SITE, Job, numbered_sites, open_job
 
 Start = Callable[[Job, RunFolder, RunRequest], Generator[Event, None, None]]
 _ON_THIS_MACHINE = ("sim", "poc")
+
+
+@dataclass(frozen=True)
+class _Environment:
+    sites: list[str]
+    start: Start
+    stop: Callable[[RunFolder], None] = lambda folder: None  # a run that closing `start` does not end
 
 
 def run(
@@ -38,46 +50,79 @@ def run(
 
     Raises InputError for bad settings or data, and RunError for a run that failed.
     """
-    overrides = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in (settings or {}).items()}
+    return launch(job, settings or {}, sites, on, out, resume, quiet)
+
+
+def launch(
+    job: PathLike,
+    settings: Mapping[str, Any],
+    sites: int | None,
+    on: PathLike,
+    out: PathLike | None,
+    resume: bool,
+    quiet: bool = False,
+    started: Started | None = None,
+) -> Result:
+    """`started` is for a detached run, and is called once the server has accepted it or put it in its queue."""
+    overrides = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
     if sites is not None:
         overrides["federation.sites"] = sites
     opened = open_job(job, overrides, data_is_here=on in _ON_THIS_MACHINE)
     resumed = choose_folder(opened, out, resume=True) if resume else None
+    if resumed and on not in _ON_THIS_MACHINE and open_submission(resumed):
+        control.catch_up(resumed, Path(on).expanduser())
     earlier = resumed.sites_to_resume() if resumed else []
     if earlier == [LOCAL_SITE]:
         raise InputError("That run was made by `sitefold train`. Resume it with the same command.")
-    with _environment(on, opened, overrides.get("federation.sites"), earlier) as (names, start):
+    with _environment(on, opened, overrides.get("federation.sites"), earlier) as environment:
         folder = resumed or choose_folder(opened, out, resume=False)
-        with (
-            locked_for_run(folder, opened, RunRequest(name=opened.name, resume=resume, sites=names)) as request,
-            open_display(quiet) as display,
-            closing(start(opened, folder, request)) as events,
-        ):
-            watch(events, folder, display)
+        request = RunRequest(name=opened.name, resume=resume, sites=environment.sites)
+        with locked_for_run(folder, opened, request, detached=bool(started)) as request:
+            try:
+                with (
+                    open_display(quiet, plain=bool(started)) as display,
+                    closing(environment.start(opened, folder, request)) as events,
+                ):
+                    watch(_announcing(events, partial(started, folder)) if started else events, folder, display)
+            except KeyboardInterrupt as interruption:
+                if not isinstance(interruption, LetGo):
+                    environment.stop(folder)
+                raise
             folder.check_completed()
     return Result.load(folder.path)
 
 
+def _announcing(events: Iterator[Event], started: Callable[[], None]) -> Iterator[Event]:
+    for event in events:
+        yield event
+        if event["kind"] == "start" or event.get("queued"):
+            started()
+            break
+    yield from events
+
+
 @contextmanager
-def _environment(on: PathLike, job: Job, count: int | None, earlier: list[str]) -> Iterator[tuple[list[str], Start]]:
+def _environment(on: PathLike, job: Job, count: int | None, earlier: list[str]) -> Iterator[_Environment]:
     """The run's sites, and how to start it. A resumed run keeps its `earlier` sites."""
     if earlier and count and count != len(earlier):
         raise InputError(f"Cannot resume with {count} sites (federation.sites): the run has {len(earlier)}.")
     if on in _ON_THIS_MACHINE:
         sites = earlier or numbered_sites(job.settings.federation.sites)
         plan_sites(job, sites)
+        if not earlier and (checkpoint := job.settings.model.checkpoint) and not Path(checkpoint).is_file():
+            raise InputError(f"model.checkpoint: there is no file {checkpoint}.")
         if on == "sim":
-            yield sites, simulate
+            yield _Environment(sites, simulate)
         else:
             from sitefold.flare.poc import run_in_poc
 
-            yield sites, run_in_poc
+            yield _Environment(sites, run_in_poc)
         return
     from sitefold.flare.admin import Admin
-    from sitefold.flare.deployment import run_on_deployment, wait_for_sites
+    from sitefold.flare.deployment import run_on_deployment, stop_on_deployment, wait_for_sites
 
     job.check_sites()
     with Admin(Path(on).expanduser()) as admin:
         sites = wait_for_sites(admin, job.settings.federation, count, earlier)
         check_site_count(job.settings, len(sites))
-        yield sites, partial(run_on_deployment, admin)
+        yield _Environment(sites, partial(run_on_deployment, admin), partial(stop_on_deployment, admin))

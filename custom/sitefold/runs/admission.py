@@ -22,7 +22,7 @@ def admit(folder: RunFolder, job: Job, request: RunRequest, as_server: bool = Fa
     earlier = folder.read_resumable()
     if "fingerprint" in earlier:
         check_resumable(earlier["fingerprint"], job, folder.path, earlier["rounds_completed"])
-    if job.data_is_here or as_server:  # else the folder is a copy, and a deployment's server has its own
+    if as_server or (job.data_is_here and "on_server" not in earlier):  # else a deployment's server has its own
         _check_checkpoints(folder, earlier)
     if earlier["sites"]:
         check_no_new_site(request.sites or (), earlier["sites"])

@@ -156,11 +156,6 @@ class RunFolder:
         write_json(self.result, blank | earlier | now)
         self.logs.mkdir(exist_ok=True)
 
-    def abandon(self, status: str, error: str) -> None:
-        """Record the end of a run whose server could not."""
-        if self.read_result()["status"] == "running":
-            self.amend_result(status=status, error=error)
-
 
 def beside_global(site: str) -> str:
     return f"{site} (site)" if site.lower() == GLOBAL else site

@@ -14,17 +14,21 @@ from sitefold.settings.limits import read_text
 from sitefold.settings.reading import as_table
 
 REQUEST_FILE = Path("config/run.json")
+SERVER_FOLDER = "server"  # beside app/, which is all that NVFlare sends to the sites
 
 
-def copy_files(job: Job, folder: Path, name: str) -> None:
-    """The job's files as they are, with real files for its links."""
+def copy_files(job: Job, folder: Path, name: str, without: Path | None = None) -> None:
+    """The job's app as it is, with real files for its links."""
     meta_file = job.app.parent / "meta.json"
     has_meta = meta_file.exists() and job.app.name == "app"
     meta = read_json_object(meta_file, repeats_allowed=True) if has_meta else {}
     for file in job.app.glob("config/config_fed_*.json"):
         read_text(file)  # NVFlare parses these, with no limit of its own
     app = folder / "app"
-    litter = shutil.ignore_patterns("__pycache__", REQUEST_FILE.name)
+
+    def litter(parent: str, names: list[str]) -> list[str]:
+        return [n for n in names if n in ("__pycache__", REQUEST_FILE.name) or _is(Path(parent, n), without)]
+
     # A job with its own NVFlare configuration and no custom/ stays without: sites may forbid shipped code.
     complete = (job.app / "config/config_fed_server.json").exists()
     for source in (job.app,) if complete else (BUNDLED / "app", job.app):
@@ -37,6 +41,20 @@ def copy_files(job: Job, folder: Path, name: str) -> None:
     (folder / "meta.json").write_text(json.dumps(meta, indent=2) + "\n", "utf-8")
 
 
+def copy_server_files(job: Job, folder: Path) -> None:
+    if (source := job.app.parent / SERVER_FOLDER).is_dir():
+        shutil.copytree(source, folder / SERVER_FOLDER, copy_function=_copy_file)
+
+
+def _checkpoint(job: Job) -> Path | None:
+    named = job.settings.model.checkpoint
+    return Path(named) if named and Path(named).is_file() else None
+
+
+def _is(path: Path, file: Path | None) -> bool:
+    return file is not None and path.is_file() and path.samefile(file)
+
+
 def _copy_file(source: str, target: str) -> None:
     if not Path(source).is_file():
         raise InputError(f"{source} is a pipe, a device or a broken link. A job holds only plain files: remove it.")
@@ -44,7 +62,8 @@ def _copy_file(source: str, target: str) -> None:
 
 
 def own_code(job: Job) -> list[str]:
-    return sorted(path.name for path in job.code.glob("*") if path.name not in ("README.md", "__pycache__"))
+    files = (path for path in job.code.glob("*") if not _is(path, _checkpoint(job)))
+    return sorted(path.name for path in files if path.name not in ("README.md", "__pycache__"))
 
 
 def changed_code(job: Job, copy: Path) -> list[str]:
@@ -54,15 +73,21 @@ def changed_code(job: Job, copy: Path) -> list[str]:
 
 
 def copy_job(job: Job, folder: Path, name: str | None = None, portable: bool = False) -> None:
-    """Write the job's files and its settings as they stand. `portable` takes a starting checkpoint along too."""
-    copy_files(job, folder, name or job.name)
+    """Write the job's files and its settings as they stand.
+
+    `model.checkpoint` is never in the app. `portable` takes it along for the server, and else it is named where it is.
+    """
+    checkpoint = _checkpoint(job)
+    copy_files(job, folder, name or job.name, without=checkpoint)
     app = folder / "app"
     table = as_table(job.settings)
-    carried = [("deepspeed", "config")] + [("model", "checkpoint")] * portable
     for owner, scope in {"job": table, **table.get("sites", {})}.items():
-        for section, key in carried:
-            if (value := scope.get(section, {}).get(key)) and Path(value).is_file():
-                scope[section][key] = _carry(Path(value), owner, job.app.resolve() / "config", app / "config")
+        if (value := scope.get("deepspeed", {}).get("config")) and Path(value).is_file():
+            scope["deepspeed"]["config"] = _carry(Path(value), owner, job.app.resolve() / "config", app / "config")
+    if checkpoint and portable:
+        table["model"]["checkpoint"] = f"{SERVER_FOLDER}/{checkpoint.name}"
+        (folder / SERVER_FOLDER).mkdir(exist_ok=True)
+        shutil.copyfile(checkpoint, folder / SERVER_FOLDER / checkpoint.name)
     (app / SETTINGS_FILE).write_text(tomli_w.dumps({"format": 1} | table), "utf-8")
 
 

@@ -40,6 +40,10 @@ class Liveness:
     def answered(self, site: str) -> None:
         self._heard[site] = self._last_answer = self._clock()
 
+    def silent_seconds(self) -> dict[str, float]:
+        """For each site that was ever heard."""
+        return {site: self._clock() - heard for site, heard in self._heard.copy().items()}
+
     def others_await_a_turn(self, exchange: Exchange) -> bool:
         return self._take_turns and bool(set(exchange.pending) - self._fetched - self._lost)
 

@@ -16,6 +16,7 @@ from sitefold.report.page import write_report
 from sitefold.runs import audit
 from sitefold.runs.admission import admit, check_no_new_site
 from sitefold.runs.checkpoints import Checkpoint, Checkpoints
+from sitefold.runs.ending import record_end
 from sitefold.runs.events import Event
 from sitefold.runs.folder import FORMAT, RunFolder
 from sitefold.runs.job_copy import changed_code, copy_job
@@ -196,7 +197,7 @@ class Run:
                 audit.write(self.folder, "end", status=status, round=self._progress.round, file_sha256=models)
                 write_report(self.folder.path)
             else:
-                self.folder.abandon(status, message or "")
+                record_end(self.folder, status, message or "", isinstance(error, InputError))
         except Exception as failure:
             self.tell(f"Could not finish writing {self.folder.path}: {failure}")
         finally:

@@ -1,0 +1,88 @@
+"""`status`, `attach` and `stop`."""
+
+import json
+import shlex
+import sys
+from argparse import Namespace
+from typing import Any
+
+from sitefold.cli.reports import print_summary
+from sitefold.cli.tables import print_table
+from sitefold.data.names import counted
+from sitefold.launch import control
+from sitefold.metrics.catalog import metric_names
+from sitefold.report import formats
+from sitefold.runs.events import describe_score
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.overview import Overview
+
+_SCORES_SHOWN = 10
+
+
+def status(arguments: Namespace) -> None:
+    seen = control.status(_folder(arguments), arguments.on)
+    if arguments.json:
+        print(json.dumps(seen, indent=2, ensure_ascii=False))
+    else:
+        _print_status(seen)
+    if seen["status"] == "unknown":
+        sys.exit(1)
+
+
+def attach(arguments: Namespace) -> None:
+    control.attach(folder := _folder(arguments), arguments.on)
+    print_summary(folder.path)
+
+
+def stop(arguments: Namespace) -> None:
+    before = (folder := _folder(arguments)).read_result()["status"]
+    control.stop(folder, arguments.on)
+    result = folder.read_result()
+    ending = "Stopped" if before == "running" and result["status"] == "interrupted" else "It had already ended"
+    print(f"{ending}: {result['status']} after {counted(result['rounds_completed'], 'round')}.")
+    if result["status"] != "completed":
+        print(f"To go on, give the run's command again with --resume --out {shlex.quote(str(arguments.run))}")
+
+
+def _folder(arguments: Namespace) -> RunFolder:
+    return RunFolder(arguments.run.expanduser().resolve())
+
+
+def _print_status(seen: Overview) -> None:
+    of_all = f" of {seen['rounds_planned']}" if seen["rounds_planned"] else ""
+    if seen["status"] == "running":
+        parts = [f"round {seen['round']}{of_all}"] if seen["round"] else []
+        if seen["phase"] != "training":
+            parts.append(seen["phase"])
+        if seen["seconds_left"]:
+            parts.append(f"about {formats.duration(max(1, round(seen['seconds_left'])))} left")
+        print(f"{seen['job']}: running, {', '.join(parts)}")
+    elif seen["status"] == "unknown":
+        print(f"{seen['job']}: unknown")
+    else:
+        print(f"{seen['job']}: {seen['status']} after round {seen['round']}{of_all}")
+    if seen["error"]:
+        print(seen["error"].rstrip())
+    if seen["sites"]:
+        print()
+        rows = [[name, _state(site), _last_sign(site)] for name, site in seen["sites"].items()]
+        print_table(["site", "state", "last sign of life"], rows)
+    if scores := seen["scores"][-_SCORES_SHOWN:]:
+        names = metric_names([{key: value for key, value in score.items() if key != "round"} for score in scores])
+        print()
+        rows = [[str(score["round"]), *(formats.metric(name, score.get(name)) for name in names)] for score in scores]
+        print_table(["after round", *names], rows)
+    if best := seen["best"]:
+        print(f"\nBest model: {describe_score(best)}, after round {best['round']}")
+
+
+def _state(site: dict[str, Any]) -> str:
+    if site["cause"]:
+        return f"{site['state']}: {site['cause']}"
+    return site["state"] + (f", step {site['step']}/{site['steps']}" if site["step"] else "")
+
+
+def _last_sign(site: dict[str, Any]) -> str:
+    if site["silent_seconds"] is None:
+        return site["last_seen"] or formats.UNKNOWN
+    return f"{formats.duration(round(site['silent_seconds']))} ago"

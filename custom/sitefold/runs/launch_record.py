@@ -1,0 +1,67 @@
+"""How a run was last started: what `status`, `attach` and `stop` need to find it again."""
+
+import os
+import socket
+from pathlib import Path
+from typing import Self
+
+import psutil
+from pydantic import BaseModel, Field, ValidationError
+
+from sitefold.errors import InputError
+from sitefold.files import read_json, write_json
+from sitefold.runs.folder import RunFolder
+
+FORMAT = 1
+_NAME = "launch.json"
+
+
+class Submission(BaseModel):
+    """A job at a deployment's server."""
+
+    kit: Path
+    token: str  # stored before the job is sent: it finds the job if the submitter dies before it learns the id
+    job_id: str | None = None
+    patience: float  # seconds without an answer, after which a command stops following
+    resumed: bool
+
+
+class LaunchRecord(BaseModel):
+    format: int = FORMAT
+    host: str = Field(default_factory=socket.gethostname)
+    pid: int = Field(default_factory=os.getpid)
+    born: float = Field(default_factory=lambda: psutil.Process().create_time())  # tells a reused pid apart
+    detached: bool = False
+    first_event: int = 0  # the offset of this attempt's events
+    submission: Submission | None = None  # until its outcome has been brought back
+
+    def write(self, folder: RunFolder) -> None:
+        write_json(folder.logs / _NAME, self.model_dump(mode="json"))
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self | None:
+        """None for a run that NVFlare's own command started, or an older Sitefold."""
+        file = folder.logs / _NAME
+        try:
+            return cls.model_validate(read_json(file, FORMAT)) if file.exists() else None
+        except ValidationError as error:
+            raise InputError(f"{file} is damaged: {error.errors()[0]['msg']}. Remove it.") from None
+
+    def is_alive_here(self) -> bool:
+        try:
+            process = psutil.Process(self.pid)
+            same = self.host == socket.gethostname() and process.create_time() == self.born
+            return same and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+
+def open_submission(folder: RunFolder) -> Submission | None:
+    """While there is one, only the server knows how the run stands."""
+    record = LaunchRecord.read(folder)
+    return record.submission if record else None
+
+
+def store_submission(folder: RunFolder, submission: Submission | None) -> None:
+    record = LaunchRecord.read(folder) or LaunchRecord()
+    record.model_copy(update={"submission": submission}).write(folder)
