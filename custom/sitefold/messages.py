@@ -1,8 +1,10 @@
 """What all messages between the server and a site have. Each file in rounds/ adds its own; see docs/privacy.md."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from sitefold.metrics.score import Amount
 from sitefold.version import PROTOCOL, __version__
@@ -32,9 +34,23 @@ NOTE_TEXT: dict[str, str] = {
 }
 
 
-class Labels(BaseModel):
-    classes: list[str] | None
-    outputs: Amount
+@dataclass(frozen=True)
+class Survey:
+    """What a site tells the server about its data, and what all then agree on, so that one model fits them all."""
+
+    classes: list[str] | None  # None where the labels have no names
+    outputs: Amount  # the classes, the largest label plus one, or the width of a regression target
+    task: str | None = None  # where the data says more than its labels' type does
+    inputs: list[Amount] | None = None  # the shape of one sample, where the model is built to fit it
+
+    @classmethod
+    def of(cls, classes: list[str], task: str | None = None) -> "Survey":
+        return cls(list(classes), len(classes), task)
+
+    @classmethod
+    def stored(cls, notes: Mapping[str, Any]) -> "Survey":
+        """From the notes of a model's file."""
+        return TypeAdapter(cls).validate_python(notes)
 
 
 class Setup(BaseModel):
@@ -69,7 +85,7 @@ class Instruction(BaseModel):
     site_index: int
     site_count: int
     round: int = 0
-    labels: Labels | None = None  # None in a hello: tell me yours
+    labels: Survey | None = None  # None in a hello: tell me yours
     first_format: int = 2  # of the run's checkpoints. A run keeps the rules that it began with.
     unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`
     timeout: float | None = None

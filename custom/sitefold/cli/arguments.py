@@ -59,8 +59,11 @@ def build_parser() -> ArgumentParser:
     export.add_argument("--no-code", action="store_true", help="leave custom/ out, for sites that forbid shipped code")
 
     command("evaluate", "models", "score a run's model on the test data", "run", "--best", "--set")
-    predict = command("predict", "models", "classify image files with a run's model", "run", "--best")
+    predict = command("predict", "models", "apply a run's model to images or a table", "run", "--best")
     predict.add_argument("files", metavar="FILE", type=Path, nargs="+")
+    predict.add_argument(
+        "--out", metavar="PATH", type=Path, help="a CSV file for a table's rows, or a folder for masks"
+    )
     predict.add_argument(
         "--top", metavar="N", type=_count, default=3, help="classes to show for each file (default: 3)"
     )

@@ -1,7 +1,7 @@
 """`evaluate` and `predict`."""
 
 from argparse import Namespace
-from itertools import islice
+from importlib import import_module
 
 from sitefold.cli.arguments import overrides
 from sitefold.errors import InputError
@@ -22,5 +22,5 @@ def evaluate(arguments: Namespace) -> None:
 
 def predict(arguments: Namespace) -> None:
     model = TrainedModel(arguments.run, arguments.best, {})
-    for file, classes in zip(arguments.files, model.predict(arguments.files), strict=True):
-        print(f"{file}: {', '.join(f'{name} {p:.1%}' for name, p in islice(classes.items(), arguments.top))}")
+    kind = "tables" if model.settings.data.name == "table" else "masks" if model.task.name == "segment" else "images"
+    import_module(f"sitefold.cli.predictions.{kind}").predict(model, arguments)

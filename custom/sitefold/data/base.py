@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sitefold.data.catalog import Survey as Survey
+from sitefold.data.identities import Identities
 from sitefold.data.splits import Indices
 from sitefold.tensors import Batch
 
@@ -75,3 +76,4 @@ class LoadedData:
     notes: list[str] = field(default_factory=list)
     skipped: int = 0
     held_out: bool = False  # the data has no test part of its own
+    groups: Identities | None = None  # each sample's patient, with `data.group`

@@ -1,26 +1,14 @@
 """What can be known about data without reading it. The command line and the server use this, so no torch here."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 from sitefold.data.directories import data_root, offline
 from sitefold.data.names import class_list, name_key, spellings, tidy
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What a site tells the server about its labels, so that one model fits all sites."""
-
-    classes: list[str] | None  # None where the labels have no names
-    outputs: int  # the classes, the largest label plus one, or the width of a regression target
-
-    @classmethod
-    def of(cls, classes: list[str]) -> "Survey":
-        return cls(list(classes), len(classes))
-
+from sitefold.messages import Survey as Survey
+from sitefold.settings.schema import SIZED_BY_THE_DATA, Data, Settings
 
 BUILT_IN_CLASSES = {
     "cifar10": ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
@@ -35,7 +23,7 @@ MNIST_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in 
 
 
 def known_survey(data: Data) -> Survey | None:
-    """The survey where the settings alone decide it."""
+    """The classes, where the settings alone decide them."""
     if data.classes is None:
         return Survey.of(BUILT_IN_CLASSES[data.name]) if data.name in BUILT_IN_CLASSES else None
     keys = Counter(map(name_key, data.classes))
@@ -47,8 +35,25 @@ def known_survey(data: Data) -> Survey | None:
     return Survey.of([tidy(name) for name in data.classes])
 
 
-def agree(surveys: list[Survey]) -> Survey:
-    """The federation's one class list: in the sites' own order where they all have the same, else sorted."""
+def settled_survey(settings: Settings) -> Survey | None:
+    """The whole survey, where no site need be asked."""
+    says_more = settings.data.name in ("folder", "table") or settings.model.name in SIZED_BY_THE_DATA
+    return None if says_more else known_survey(settings.data)
+
+
+def agree(surveys: list[Survey], known: Survey | None = None) -> Survey:
+    """What one model for all these sites must fit. `known` has the classes that the job lists."""
+    tasks = {survey.task or "classify" for survey in surveys}
+    if len(tasks) > 1:
+        raise InputError(f"The sites' labels mean different tasks: {' and '.join(sorted(tasks))}. Set model.task.")
+    shapes = [survey.inputs for survey in surveys]
+    if other := next((shape for shape in shapes if shape != shapes[0]), None):
+        raise InputError(f"The sites' samples have different shapes, {shapes[0]} and {other}. Give them one size.")
+    return replace(known or _agree_on_classes(surveys), task=surveys[0].task, inputs=shapes[0])
+
+
+def _agree_on_classes(surveys: list[Survey]) -> Survey:
+    """In the sites' own order where they all have the same, else sorted."""
     lists = [survey.classes for survey in surveys if survey.classes is not None]
     if not lists:
         return Survey(None, max(survey.outputs for survey in surveys))

@@ -1,5 +1,6 @@
 """The way in: a site's data, read and checked, then cut to this site's share."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor
 
 from sitefold.data import catalog
-from sitefold.data.base import LoadedData, Pool, Samples, SiteData
+from sitefold.data.base import LoadedData, Pool, Request, Samples, SiteData
 from sitefold.data.built_in import read_built_in
 from sitefold.data.catalog import Survey
+from sitefold.data.groups import shares_of_groups
 from sitefold.data.holdout import HoldOutRule
 from sitefold.data.images.folder import read_folder
 from sitefold.data.images.recipe import Recipe
@@ -19,21 +21,27 @@ from sitefold.data.user_loader import read_user_data
 from sitefold.data.wrapped import wrap_dataset
 from sitefold.errors import ForeignClass, InputError
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import BUILT_IN_DATA, Data
+from sitefold.settings.schema import BUILT_IN_DATA, SIZED_BY_THE_DATA, Data, Model, Share
 
 __all__ = ["Source", "open_source", "prepare_files", "wrap_dataset"]
 
 
 class Source:
-    def __init__(self, loaded: LoadedData, data: Data, seed: int) -> None:
+    def __init__(self, loaded: LoadedData, data: Data, seed: int, model: Model) -> None:
         self._loaded = loaded
         self._data = data
         self._seed = seed
-        self._survey = catalog.known_survey(data) or loaded.survey
+        self._model = model
+        known = catalog.known_survey(data) or loaded.survey
+        self._survey = replace(loaded.survey, classes=known.classes, outputs=known.outputs)
         self._pool_for(self._survey)  # a class outside data.classes is told now, not after the federation has met
 
-    def survey(self) -> Survey:
-        return self._survey
+    def survey(self, site_index: int = 0, site_count: int = 1, share: Share = Share()) -> Survey:
+        """What this site tells the server."""
+        if self._model.name not in SIZED_BY_THE_DATA:
+            return self._survey
+        first = next(self._loaded.pool.batches([Request(torch.zeros(1, dtype=torch.int64))], torch.device("cpu")))
+        return replace(self._survey, inputs=list(first.inputs[0].shape[1:]))
 
     def notes(self) -> list[str]:
         """What a user should know about this data, though it can be trained on."""
@@ -84,22 +92,28 @@ class Source:
         return pool.relabelled(torch.tensor([label_of[name_key(name)] for name in own.classes]))
 
     def _shares(self, pool: Pool, sites: int) -> tuple[list[Indices], list[Indices]]:
-        train, test = self._loaded.train, self._loaded.test
-        if len(train) < sites:
-            raise InputError(
-                f"{counted(len(train), 'training sample')} cannot be shared among {sites} sites. "
-                "Use more data (see data.limit) or fewer sites."
-            )
-        seed = derive_seed(self._seed, "shares")
-        if self._data.split == "iid":
-            return iid_shares(len(train), sites, seed), iid_shares(len(test), sites, seed + 1)
-        labels = pool.class_labels()
+        train, test, groups = self._loaded.train, self._loaded.test, self._loaded.groups
+        labels = pool.class_labels() if self._data.split == "dirichlet" else torch.zeros(len(pool), dtype=torch.int64)
         if labels is None:
             raise InputError('data.split = "dirichlet" skews classes, and these labels are not classes. Use "iid".')
-        return dirichlet_shares(labels.numpy()[train], labels.numpy()[test], sites, self._data.alpha, seed)
+        seed = derive_seed(self._seed, "shares")
+
+        def deal(train_labels: Indices, test_labels: Indices) -> tuple[list[Indices], list[Indices]]:
+            if (count := len(train_labels)) < sites:
+                raise InputError(
+                    f"{counted(count, 'training sample' if groups is None else 'training group')} cannot be shared "
+                    f"among {sites} sites. Use more data (see data.limit) or fewer sites."
+                )
+            if self._data.split == "iid":
+                return iid_shares(count, sites, seed), iid_shares(len(test_labels), sites, seed + 1)
+            return dirichlet_shares(train_labels, test_labels, sites, self._data.alpha, seed)
+
+        if groups is None:
+            return deal(labels.numpy()[train], labels.numpy()[test])
+        return shares_of_groups(deal, [(labels.numpy()[rows], groups[rows]) for rows in (train, test)])
 
 
-def open_source(data: Data, seed: int, hold_out: HoldOutRule = "identity") -> Source:
+def open_source(data: Data, seed: int, hold_out: HoldOutRule = "identity", model: Model = Model()) -> Source:
     """List, read and check this site's data. Any number of processes may do so at once."""
     catalog.preflight(data)
     if data.name in BUILT_IN_DATA:
@@ -108,7 +122,7 @@ def open_source(data: Data, seed: int, hold_out: HoldOutRule = "identity") -> So
         loaded = read_folder(Path(data.path or ""), data, seed, hold_out)
     else:
         loaded = read_user_data(data, seed, hold_out)
-    return Source(loaded, data, seed)
+    return Source(loaded, data, seed, model)
 
 
 def prepare_files(data: Data, files: list[Path]) -> Tensor:

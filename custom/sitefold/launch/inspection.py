@@ -44,7 +44,7 @@ def open_sources(sites: Mapping[str, Settings], hold_out: HoldOutRule = "identit
     opened: dict[str, Source] = {}
     for settings in sites.values():
         if (key := settings.data.model_dump_json()) not in opened:
-            opened[key] = open_source(settings.data, settings.seed, hold_out)
+            opened[key] = open_source(settings.data, settings.seed, hold_out, settings.model)
     return {site: opened[settings.data.model_dump_json()] for site, settings in sites.items()}
 
 
@@ -52,14 +52,15 @@ def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int
     add_code_folder(job.code)
     load_algorithm(job.settings.federation.strategy).server([], job.settings.federation)
     sources = open_sources(sites)
-    survey = known_survey(job.settings.data) or agree([source.survey() for source in sources.values()])
-    model = build_model(job.settings.model, survey.outputs, job.settings.seed, initial=True).float().eval()
+    surveys = [source.survey(index, len(sources)) for index, source in enumerate(sources.values())]
+    survey = agree(surveys, known_survey(job.settings.data))
+    model = build_model(job.settings.model, survey.outputs, job.settings.seed, True, survey.inputs).float().eval()
     cpu = torch.device("cpu")
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
         data, train = source.site_data(survey, index, len(sources)), sites[site].train
         use = planned_use(train, ranks[site] * train.nodes, len(sites), len(data.test), survey.outputs)
-        found = try_task(task_for(job.settings.model, data.train), model, data.train, cpu, use)
+        found = try_task(task_for(job.settings.model, data.train, survey.task), model, data.train, cpu, use)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
         notes = source.notes() + [NOTE_TEXT[note] for note in found]
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()

@@ -40,7 +40,7 @@ class TrainedModel:
             raise InputError(f"This run's model is built by its own script. Load {self.file} there.")
         add_code_folder(job.code)
         weights, notes = load_tensors(self.file)
-        self.round, self.survey = notes["round"], Survey(notes["classes"], notes["outputs"])
+        self.round, self.survey = notes["round"], Survey.stored(notes)
         other_data = any(key.startswith("data.") for key in overrides)
         self._sites = {site: job.site_settings(site) for site in ([LOCAL_SITE] if other_data else result["sites"])}
         self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, result["fingerprint"], run)
@@ -48,17 +48,20 @@ class TrainedModel:
             own = self._sites[LOCAL_SITE]
             whole = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
             self._sites[LOCAL_SITE] = own.model_copy(update={"data": own.data.model_copy(update=whole)})
-        self._settings = settings = next(iter(self._sites.values()))
+        self.settings = settings = next(iter(self._sites.values()))
         on_gpu = settings.train.device != "cpu" and torch.cuda.is_available()
         self._device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-        self._model = build_model(settings.model, self.survey.outputs, settings.seed, initial=False)
+        self._model = build_model(
+            settings.model, self.survey.outputs, settings.seed, initial=False, inputs=self.survey.inputs
+        )
         built = self._model.state_dict()
         self._model.load_state_dict({key: built[key] for key in Layout.of(self._model).local} | weights)
         self._model.to(self._device).eval()
         self._forward = autocasting(
             self._model, runnable_precision(settings.train.precision, self._device), self._device
         )
-        self._batch_size = scoring_batch_size(settings.train, 1)
+        self.batch_size = scoring_batch_size(settings.train, 1)
+        self.task = choose_task(settings.model, torch.zeros(1, dtype=torch.int64), self.survey.task)
 
     def scores(self) -> dict[str, Score]:
         """On each site's test data, as far as the job's settings say where that is."""
@@ -68,17 +71,20 @@ class TrainedModel:
                 test = source.all_to_score(self.survey)
             else:
                 test = source.site_data(self.survey, index, len(self._sites)).test
-            task = task_for(self._settings.model, test)
-            scores[site] = evaluate(self._model, self._forward, task, test, ranks, self._batch_size).score
+            task = task_for(self.settings.model, test, self.survey.task)
+            scores[site] = evaluate(self._model, self._forward, task, test, ranks, self.batch_size).score
         return scores
 
     @torch.no_grad()
+    def outputs(self, inputs: torch.Tensor) -> torch.Tensor:
+        """As `Task.predict`, for a batch of prepared samples."""
+        return self.task.predict(self._forward, (inputs.to(self._device),), self.survey.outputs).cpu()
+
     def predict(self, files: list[Path]) -> list[dict[str, float]]:
-        """For each file, each class's probability, the likeliest first."""
-        predictions, task = [], choose_task(self._settings.model, torch.zeros(1, dtype=torch.int64))
-        for start in range(0, len(files), self._batch_size):
-            inputs = prepare_files(self._settings.data, files[start : start + self._batch_size]).to(self._device)
-            for row in task.predict(self._forward, (inputs,), self.survey.outputs).tolist():
+        """For each image, each class's probability, the likeliest first."""
+        predictions = []
+        for start in range(0, len(files), self.batch_size):
+            for row in self.outputs(prepare_files(self.settings.data, files[start : start + self.batch_size])).tolist():
                 named = zip(self.survey.classes or map(str, range(len(row))), row, strict=False)
                 predictions.append(dict(sorted(named, key=lambda pair: -pair[1])))
         return predictions

@@ -1,13 +1,19 @@
 """From `[model]` to a module."""
 
+import math
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.errors import InputError
+from sitefold.models.dense import linear, mlp
 from sitefold.models.first_weights import load_weights, read_checkpoint
 from sitefold.models.networks import NETWORKS
 from sitefold.models.zoos import build_timm, build_torchvision, nearest
@@ -15,12 +21,19 @@ from sitefold.seeds import derive_seed
 from sitefold.settings import schema
 from sitefold.usercode import load_object
 
+SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp}
 
-def build_model(model: schema.Model, outputs: int, seed: int, initial: bool) -> nn.Module:
-    """On the CPU in fp32. Only the `initial` one loads pretrained weights or a checkpoint: sites are sent theirs."""
+
+def build_model(
+    model: schema.Model, outputs: int, seed: int, initial: bool, inputs: Sequence[int] | None = None
+) -> nn.Module:
+    """On the CPU in fp32. Only the `initial` one loads pretrained weights or a checkpoint: sites are sent theirs.
+
+    `inputs` is the shape of a sample, where the survey has it.
+    """
     outputs = model.outputs or outputs
     with globals_restored():
-        module = _construct(model, outputs, derive_seed(seed, "model"), initial).cpu()
+        module = _construct(model, outputs, derive_seed(seed, "model"), initial, inputs).cpu()
     wide = {key: buffer for key, buffer in module.named_buffers() if initial and buffer.dtype == torch.float64}
     module.float()
     for key, buffer in wide.items():  # sites compute in fp32, and the run stores these whole
@@ -32,12 +45,21 @@ def build_model(model: schema.Model, outputs: int, seed: int, initial: bool) -> 
 
 
 def is_users_own(model: schema.Model) -> bool:
-    return model.name not in NETWORKS and not model.name.startswith(("torchvision:", "timm:"))
+    return model.name not in schema.BUILT_IN_MODELS and not model.name.startswith(("torchvision:", "timm:"))
 
 
-def _construct(model: schema.Model, outputs: int, seed: int, initial: bool) -> nn.Module:
-    # Importing the user's file may draw random numbers, and happens only the first time.
-    build = load_object(model.name, "model.name") if is_users_own(model) else NETWORKS.get(model.name)
+def _builder(model: schema.Model, inputs: Sequence[int] | None) -> Callable[[int], Any] | None:
+    """None for a model from a zoo."""
+    if model.name in SIZED:
+        return partial(SIZED[model.name], inputs, model.widths)
+    if not is_users_own(model):
+        return NETWORKS.get(model.name)
+    build = load_object(model.name, "model.name")
+    return partial(build, inputs=math.prod(inputs)) if inputs and "inputs" in signature(build).parameters else build
+
+
+def _construct(model: schema.Model, outputs: int, seed: int, initial: bool, inputs: Sequence[int] | None) -> nn.Module:
+    build = _builder(model, inputs)  # importing the user's file may draw random numbers, and happens only once
     seed_globals(seed)
     zoo, _, name = model.name.partition(":")
     if build is None:

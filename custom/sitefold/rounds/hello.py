@@ -2,14 +2,14 @@
 
 import uuid
 from collections.abc import Generator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_algorithm
-from sitefold.data.catalog import Survey, agree, known_survey
+from sitefold.data.catalog import agree, known_survey, settled_survey
 from sitefold.errors import RunError
-from sitefold.messages import Instruction, Labels, Reply
+from sitefold.messages import Instruction, Reply, Survey
 from sitefold.models.building import build_model
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
@@ -25,15 +25,21 @@ if TYPE_CHECKING:
 
 
 class HelloReply(Reply):
-    labels: Labels | None = None  # the site's own, if it was told none
+    labels: Survey | None = None  # the site's own, if it was told none
 
 
 class Hello(Instruction):
     kind: str = "hello"
     flare_task, reply, starts_up = "hello", HelloReply, True
+    knows_classes: bool = False  # the job lists them, so no site need name its own
 
     def answer(self, site: "Site", tensors: Weights) -> None:
-        site.reply(HelloReply(round=self.round, labels=site.learner.greet(self)))
+        survey = site.learner.greet(self)
+        site.reply(
+            HelloReply(
+                round=self.round, labels=replace(survey, classes=None) if survey and self.knows_classes else survey
+            )
+        )
 
 
 class WeightsReply(Reply):
@@ -55,14 +61,15 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
     add_code_folder(run.job.code)
     checkpoint = run.open(connected)
     progress = run.progress
-    if not progress.labels and not settings.train.script and (survey := known_survey(settings.data)):
-        progress.labels = Labels(**asdict(survey))
-    hello = federation.exchange({site: federation.instruct(site, Hello) for site in federation.sites})
+    known = None if settings.train.script else known_survey(settings.data)
+    progress.labels = progress.labels or (known and settled_survey(settings))
+    greetings = {site: federation.instruct(site, Hello, knows_classes=bool(known)) for site in federation.sites}
+    hello = federation.exchange(greetings)
     yield hello
     hello.require_quorum("The run")
-    if surveys := [Survey(**a.reply.labels.model_dump()) for _, a in hello.in_order() if a.reply.labels]:
-        progress.labels = progress.labels or Labels(**asdict(agree(surveys)))
-        if hello.faults:
+    if surveys := [answer.reply.labels for _, answer in hello.in_order() if answer.reply.labels]:
+        progress.labels = progress.labels or agree(surveys, known)
+        if hello.faults and not known:
             run.warn(
                 f"The classes were fixed without {', '.join(hello.faults)}, which cannot bring in a new one later."
             )
@@ -94,7 +101,7 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
 def _build(federation: "Federation") -> tuple[Layout, Weights]:
     labels, settings = federation.run.progress.labels, federation.settings
     assert labels
-    model = build_model(settings.model, labels.outputs, settings.seed, initial=True)
+    model = build_model(settings.model, labels.outputs, settings.seed, initial=True, inputs=labels.inputs)
     layout, state = Layout.of(model), model.state_dict()
     return layout, {key: to_weight(state[key]) for key in layout.shared + layout.frozen}
 

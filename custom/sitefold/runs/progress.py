@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from sitefold.messages import Labels, Setup
+from sitefold.messages import Setup, Survey
 from sitefold.metrics.score import Score
 
 
@@ -32,7 +32,7 @@ class Progress(BaseModel):
     sites: dict[str, SiteRecord]  # in the order that numbers their shares
     round: int = 0
     origin: str = ""
-    labels: Labels | None = None
+    labels: Survey | None = None
     layout: dict[str, Any] = {}
     unscored: dict[str, Any] | None = None  # this round's line of metrics.jsonl, until the next task scores its model
     suspect: str | None = None  # the site whose update dwarfed all else in this round

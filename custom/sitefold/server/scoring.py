@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +33,7 @@ def record(run: "Run", model: GlobalModel, scores: dict[str, Score]) -> None:
 
 
 def save_model(run: "Run", model: GlobalModel, scores: Mapping[str, Score], path: Path) -> None:
-    labels = run.progress.labels.model_dump() if run.progress.labels else {}
+    labels = asdict(run.progress.labels) if run.progress.labels else {}
     save_tensors(path, model.state_dict(), {"round": run.progress.round, "score": overall(scores), **labels})
 
 

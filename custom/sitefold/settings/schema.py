@@ -7,7 +7,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from sitefold.settings.algorithms import ALGORITHMS
 
-BUILT_IN_MODELS = ("lenet", "mnist_cnn", "digits_cnn", "boolops", "resnet9")
+SIZED_BY_THE_DATA = ("linear", "mlp", "unet")
+BUILT_IN_MODELS = ("lenet", "mnist_cnn", "digits_cnn", "boolops", "resnet9", *SIZED_BY_THE_DATA)
 BUILT_IN_DATA = ("cifar10", "mnist", "digits", "boolops")
 BUILT_IN_LOSSES = ("cross_entropy", "nll", "mse", "l1", "own")
 
@@ -17,6 +18,10 @@ NonNegative = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Betas = Annotated[list[Decay], Field(min_length=2, max_length=2)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], Field(min_length=1)]
+Window = Annotated[list[float], Field(min_length=2, max_length=2)]
+TaskName = Literal["classify", "regress", "multilabel", "segment", "survival"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
 
@@ -41,12 +46,22 @@ class Section(BaseModel):
 
 class Model(Section):
     name: Annotated[str, _one_of(*BUILT_IN_MODELS, other="torchvision:NAME, timm:NAME, my_file:build")] = "lenet"
+    widths: Annotated[list[Annotated[Count, Field(le=100_000)]], Field(min_length=1, max_length=32)] | None = None
+    task: TaskName | None = None  # None: as the data says
+    best_by: Name | None = None  # None: the task's usual metric
+    class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
     loss: Annotated[str, _one_of(*BUILT_IN_LOSSES, other="my_file:loss")] | None = None  # None: the model's usual one
     metrics: Annotated[str, _one_of(other="my_file:metrics")] | None = None
     outputs: Count | None = None  # None: as the data says
     pretrained: bool = False
     checkpoint: str | None = None
     freeze: list[str] = []
+    local: list[str] = []
+
+    @property
+    def asked_task(self) -> TaskName | None:
+        """For data that could be read in several ways, such as a column of whole numbers."""
+        return self.task or ("regress" if self.loss in ("mse", "l1") else None)
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:
@@ -58,7 +73,7 @@ class Model(Section):
 
 
 class Data(Section):
-    name: Annotated[str, _one_of(*BUILT_IN_DATA, "folder", other="my_file:load")] = "cifar10"
+    name: Annotated[str, _one_of(*BUILT_IN_DATA, "folder", "table", other="my_file:load")] = "cifar10"
     path: str | None = None
     split: Literal["iid", "dirichlet", "none"] | None = None  # None until `Job.site_settings` decides
     alpha: Positive = 0.5
@@ -69,7 +84,15 @@ class Data(Section):
     normalize: Literal["symmetric", "unit", "imagenet", "mnist"] | None = None  # None: the data set's usual one
     image_size: Count | None = None  # None: 224 for folders, else the data set's own
     classes: Annotated[list[str], Field(min_length=1)] | None = None
-    labels: str | None = None  # a CSV file, relative to `path`
+    labels: str | None = None  # a table, relative to `path`
+    target: Name | Names | None = None
+    time: Name | None = None
+    event: Name | None = None
+    features: Names | None = None  # None: all columns that have no other role
+    ignore: list[Name] = []
+    categorical: list[Name] = []
+    group: Name | None = None
+    intensity: Literal["percentile"] | Window | None = None
     holdout: Fraction = 0.2
     skip_unreadable: bool = False
     max_pixels: Count = 100_000_000
@@ -133,6 +156,7 @@ class FederationSettings(Section):
     sites: Count = 2
     rounds: Count = 5
     strategy: Annotated[str, _one_of(*ALGORITHMS, other="my_file:MyStrategy")] = "fedavg"
+    weighting: Literal["samples", "sqrt", "equal"] = "samples"
     mu: NonNegative = 0.01
     server_optimizer: Literal["momentum", "nesterov", "adam", "yogi"] = "momentum"
     server_lr: Positive | None = None  # None: the usual one for the server optimizer
@@ -157,11 +181,13 @@ class Wandb(Section):
 
 
 class Share(Section):
-    """What a deployed site sends only if it chooses to."""
+    """What a deployed site chooses to send."""
 
     class_counts: bool = False
     setup: bool = False
     own_model: bool = False
+    statistics: bool = True
+    fewest_patients: Annotated[int, Field(ge=10)] = 10  # behind any figure or name in statistics
 
 
 class Host(Section):

@@ -6,14 +6,14 @@ from typing import Any, Protocol
 
 from sitefold.engines.base import WeightAccess
 from sitefold.evaluate import Evaluation
-from sitefold.messages import Instruction, Labels
+from sitefold.messages import Instruction, Survey
 from sitefold.tensors import Weights
 
 
 class Learner(Protocol):
     """It is only called, and calls nothing back. Every method is collective."""
 
-    def greet(self, instruction: Instruction) -> Labels | None:
+    def greet(self, instruction: Instruction) -> Survey | None:
         """Get ready, so that bad data shows before training starts. Return its own labels if it was told none."""
 
     def prepare(self, instruction: Instruction) -> WeightAccess:

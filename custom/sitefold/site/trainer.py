@@ -3,13 +3,11 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import torch
 
-from sitefold.data.catalog import Survey
 from sitefold.data.holdout import rule_of_run
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine
@@ -17,7 +15,7 @@ from sitefold.engines.factory import create_engine, preload
 from sitefold.engines.optimizers import moment_names
 from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
-from sitefold.messages import Instruction, Labels, StepLog
+from sitefold.messages import Instruction, StepLog, Survey
 from sitefold.metrics.score import finite
 from sitefold.models.building import build_model
 from sitefold.ranks import Ranks
@@ -42,23 +40,24 @@ class Trainer:
     engine: Engine
 
     def __init__(self, spec: SiteSpec, ranks: Ranks) -> None:
-        self.settings, self.ranks = spec.settings, ranks
+        self.settings, self.ranks, self._share = spec.settings, ranks, spec.share
         self._source: Source | None = None
         self._prepared = False
         self._elements: list[dict[str, int]] | None = None
 
     def _open(self, instruction: Instruction) -> Source:
         if not self._source:
-            self._source = open_source(self.settings.data, self.settings.seed, rule_of_run(instruction.first_format))
+            settings, rule = self.settings, rule_of_run(instruction.first_format)
+            self._source = open_source(settings.data, settings.seed, rule, settings.model)
             for note in self._source.notes() if self.ranks.first else ():
                 log.warning(note)
         return self._source
 
-    def greet(self, instruction: Instruction) -> Labels | None:
-        survey = self._open(instruction).survey()
+    def greet(self, instruction: Instruction) -> Survey | None:
+        source = self._open(instruction)
         preload(self.settings.train.engine)
         if not instruction.labels:
-            return Labels(**asdict(survey))
+            return source.survey(instruction.site_index, instruction.site_count, self._share)
         self.prepare(instruction)
         return None
 
@@ -66,14 +65,14 @@ class Trainer:
         if self._prepared:
             return self.engine
         assert instruction.labels
-        settings, survey = self.settings, Survey(**instruction.labels.model_dump())
+        settings, survey = self.settings, instruction.labels
         self.outputs = survey.outputs
         self.data = data = self._open(instruction).site_data(survey, instruction.site_index, instruction.site_count)
         if len(set(self.ranks.gather((len(data.train), len(data.test))))) > 1:
             raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
-        build = partial(build_model, settings.model, survey.outputs, settings.seed, initial=False)
+        build = partial(build_model, settings.model, survey.outputs, settings.seed, initial=False, inputs=survey.inputs)
         self.engine = create_engine(build, settings, self.ranks)
-        self.layout, self.task = Layout.of(self.engine.model), task_for(settings.model, data.train)
+        self.layout, self.task = Layout.of(self.engine.model), task_for(settings.model, data.train, survey.task)
         seed = derive_seed(settings.seed, "site", instruction.site_index)
         self.plan = Plan(settings.train, len(data.train), self.ranks.count, settings.federation.rounds, seed)
         use = planned_use(settings.train, self.ranks.count, instruction.site_count, len(data.test), survey.outputs)

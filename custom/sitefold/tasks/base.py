@@ -42,8 +42,10 @@ class Scored(NamedTuple):
 class Task(ABC):
     """The user's own `model.loss` takes the place of a task's `built_in_loss`."""
 
+    couples_samples = False  # its loss needs all of a batch's, or a test set's, scores and labels at once
+
     def __init__(self, name: str, model: schema.Model, loss: str | None) -> None:
-        self.loss_name = loss
+        self.name, self.loss_name = name, loss
         self._metrics = {key: metric for key, metric in METRICS.items() if name in metric.tasks}
         self._users_loss = load_object(loss, "model.loss") if loss and ":" in loss else None
         self._users_metrics = load_object(model.metrics, "model.metrics") if model.metrics else None
@@ -53,16 +55,16 @@ class Task(ABC):
         self.weighs_samples = True  # every loss's weight is its batch's size; `examine` finds out
 
     @staticmethod
-    @abstractmethod
     def fits(loss: str | None, labels: Tensor) -> bool:
-        """Whether a job with this `model.loss` and such labels means this task."""
+        """Whether a job with this `model.loss` and such labels means this task, though nothing names it."""
+        return False
 
     @abstractmethod
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum: ...
 
     @abstractmethod
     def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
-        """For each sample, each class's probability."""
+        """For each sample, each class's probability, or its numbers."""
 
     @abstractmethod
     def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:

@@ -1,9 +1,10 @@
-"""The tasks. A job means the first that fits it."""
+"""The tasks. A job that names none, and whose data does not, means the first that fits it."""
 
 import torch
 from torch import Tensor
 
 from sitefold.data.base import Request, Samples
+from sitefold.errors import InputError
 from sitefold.settings import schema
 from sitefold.tasks.base import Task
 from sitefold.tasks.classify import Classify
@@ -18,14 +19,17 @@ TASKS: dict[str, type[Task]] = {
 _USUAL_LOSS = {"mnist_cnn": "nll", "boolops": "own"}
 
 
-def choose_task(model: schema.Model, labels: Tensor) -> Task:
-    """`labels` are those of any batch."""
-    loss = model.loss or _USUAL_LOSS.get(model.name)
-    return next(task(name, model, loss) for name, task in TASKS.items() if task.fits(loss, labels))
+def choose_task(model: schema.Model, labels: Tensor, by_data: str | None = None) -> Task:
+    """`labels` are those of any batch, and `by_data` is the survey's task."""
+    loss, named = model.loss or _USUAL_LOSS.get(model.name), model.task or by_data
+    if loss == "own" and named not in (None, "classify"):
+        raise InputError(f'model.loss = "own" cannot serve the task {named}. Give the loss as "my_file:loss".')
+    name = named if named and loss != "own" else next(name for name, task in TASKS.items() if task.fits(loss, labels))
+    return TASKS[name](name, model, loss)
 
 
-def task_for(model: schema.Model, samples: Samples) -> Task:
+def task_for(model: schema.Model, samples: Samples, by_data: str | None = None) -> Task:
     first = (
         next(samples.batches([Request(torch.zeros(1, dtype=torch.int64))], torch.device("cpu"))) if samples else None
     )
-    return choose_task(model, first.labels if first else torch.zeros(0))
+    return choose_task(model, first.labels if first else torch.zeros(0), by_data)

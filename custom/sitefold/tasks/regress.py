@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from sitefold.errors import InputError
 from sitefold.messages import Note
-from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one
+from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one, required_tensor
 
 _MOST_CLASSES = 32
 
@@ -38,4 +38,5 @@ class Regress(Task):
         return ["regression"] if flags or within_unit or few_levels else []
 
     def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
-        raise InputError("This model gives numbers, not classes. Load model.safetensors in a script of your own.")
+        scores = required_tensor(self.call(forward, inputs))
+        return scores.reshape(len(scores), -1)

@@ -1,0 +1,1 @@
+"""What `sitefold predict` writes: one file for each kind of result."""

@@ -1,0 +1,51 @@
+"""Keeping a patient's samples together: `data.group`. To `holdout.choose`, a sample's identity is its group's."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sitefold.data.identities import Identities, of_names
+from sitefold.data.names import counted, name_key, some_of
+from sitefold.data.splits import Indices
+from sitefold.errors import InputError
+
+Shares = tuple[list[Indices], list[Indices]]
+
+_OWNER = r"(patient|subject|participant|person|case|lesion|donor|study|exam|encounter|visit|admission|pat|pt|subj)"
+_NUMBER = r"(u?id|no|nr|nbr|num|number|code|key|name|barcode)"
+_NAMES_A_PATIENT = re.compile(rf"{_OWNER}{_NUMBER}|patient|subject|participant|donor|pid|ptid|mrn|usubjid|hadmid")
+
+
+def identify_groups(names: Sequence[str], is_test: NDArray[np.bool_], where: str) -> Identities:
+    """From each sample's cell in the group's column. `is_test` is the split that the user gave."""
+    groups = of_names(map(name_key, names))
+    if torn := np.flatnonzero(is_test & np.isin(groups, groups[~is_test])).tolist():
+        both = list({name_key(names[row]): repr(names[row]) for row in torn}.values())
+        raise InputError(
+            f"{where}: {counted(len(both), 'group')} of data.group lie in both the training and the test data "
+            f"({some_of(both)}). Put each on one side, or remove the split so that whole groups are held out."
+        )
+    return groups
+
+
+def unused_group_notes(columns: Iterable[str], repeats: Callable[[str], bool]) -> list[str]:
+    """For data with no `data.group`. `repeats` says whether any of a column's values stands in several rows."""
+    likely = (name for name in columns if _NAMES_A_PATIENT.fullmatch(re.sub(r"[\W_]", "", name.lower())))
+    return [
+        f"The column {name!r} seems to name patients with several samples each, and data.group is not set: one patient "
+        f'may be both trained and scored on, which flatters the score. Set data.group = "{name}".'
+        for name in filter(repeats, likely)
+    ][:1]
+
+
+def shares_of_groups(deal: Callable[[Indices, Indices], Shares], sides: list[tuple[Indices, Identities]]) -> Shares:
+    """Deal out whole groups, each with the label of its first sample. `sides` has each side's labels and groups."""
+    found = [np.unique(groups, return_index=True, return_inverse=True)[1:] for _, groups in sides]
+    dealt = deal(*(labels[first] for (labels, _), (first, _) in zip(sides, found, strict=True)))
+    train, test = (
+        [np.flatnonzero(np.isin(group_of_row, share)) for share in shares]
+        for (_, group_of_row), shares in zip(found, dealt, strict=True)
+    )
+    return train, test
