@@ -148,6 +148,10 @@ class Update:
     samples: int
     delta: Mapping[str, Tensor]  # trained minus received weights, as `difference` gives it
     extra: Mapping[str, Tensor] = field(default_factory=dict)  # what the algorithm's site half sends along
+    weight: float = field(default=0, kw_only=True)  # in the mean, by `federation.weighting`; left out, the samples
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weight", self.weight or self.samples)
 
 
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Weights:

@@ -27,11 +27,11 @@ class FedAvg(Strategy):
         return advanced
 
     def step(self, key: str, weight: Tensor) -> Tensor:
-        """How far one tensor moves: the mean of the sites' deltas, weighted by their samples."""
-        total = sum(update.samples for update in self.updates)
+        """How far one tensor moves: the weighted mean of the sites' deltas."""
+        total = sum(update.weight for update in self.updates)
         mean = torch.zeros_like(weight, dtype=step_type(weight))
         for update in self.updates:
-            mean.add_(update.delta[key], alpha=update.samples / total)
+            mean.add_(update.delta[key], alpha=update.weight / total)
         return mean
 
 

@@ -1,4 +1,4 @@
-"""SCAFFOLD (Karimireddy et al., 2020, option II), with sites weighted by their samples.
+"""SCAFFOLD (Karimireddy et al., 2020, option II), with sites weighted as in the mean of their updates.
 
 A control variate that is absent is zero: the server's before the first round, and a site's before its first.
 """
@@ -9,7 +9,7 @@ import torch
 
 from sitefold.algorithms.base import Algorithm, SiteHalf
 from sitefold.algorithms.fedavg import FedAvg
-from sitefold.tensors import Weights
+from sitefold.tensors import Weights, with_prefix
 
 
 class Scaffold(FedAvg):
@@ -18,33 +18,34 @@ class Scaffold(FedAvg):
     def __init__(self, parameters: Sequence[str]) -> None:
         super().__init__(parameters)
         self.control_sum: Weights = {}
-        self.counted_samples: dict[str, int] = {}  # the weight that each site has in the sum, fixed at its first update
+        self.site_weights: dict[str, float] = {}  # the weight that each site has in the sum, fixed at its first update
 
     def finish(self, weights: Weights) -> Weights:
         if not self.control_sum:
             self.control_sum = {key: torch.zeros_like(weights[key]) for key in self.parameters}
         for update in self.updates:
-            samples = self.counted_samples.setdefault(update.site, update.samples)
+            weight = self.site_weights.setdefault(update.site, update.weight)
             for key, total in self.control_sum.items():
-                total.add_(update.extra[key], alpha=samples)
+                total.add_(update.extra[key], alpha=weight)
         return super().finish(weights)
 
     def broadcast(self) -> Weights:
-        samples = sum(self.counted_samples.values())
-        return {key: total / samples for key, total in self.control_sum.items()}
+        weight = sum(self.site_weights.values())
+        return {key: total / weight for key, total in self.control_sum.items()}
 
     def state_dict(self) -> Weights:
         sums = {f"sum/{key}": total for key, total in self.control_sum.items()}
-        return sums | {f"samples/{site}": torch.tensor(samples) for site, samples in self.counted_samples.items()}
+        weights = {site: torch.tensor(weight, dtype=torch.float64) for site, weight in self.site_weights.items()}
+        return sums | with_prefix("samples/", weights)  # the name that stored runs have
 
     def load_state_dict(self, state: Weights) -> None:
-        self.control_sum, self.counted_samples = {}, {}
+        self.control_sum, self.site_weights = {}, {}
         for name, tensor in state.items():
             kind, _, key = name.partition("/")
             if kind == "sum":
                 self.control_sum[key] = tensor.clone()
             else:
-                self.counted_samples[key] = int(tensor)
+                self.site_weights[key] = tensor.item()
 
 
 class SiteControl(SiteHalf):

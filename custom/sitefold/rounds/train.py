@@ -20,6 +20,7 @@ from sitefold.server.exchange import Exchange
 from sitefold.server.inbox import Inbox
 from sitefold.server.runaways import check_the_model_sent
 from sitefold.server.scoring import out_of_patience
+from sitefold.settings.algorithms import ALGORITHMS
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Weights, under_prefix, with_prefix
 from sitefold.updates.chain import UP, Chain
@@ -59,6 +60,8 @@ def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
     run, settings = federation.run, federation.settings.federation
     if run.progress.stopped_by == "patience" and not out_of_patience(run.progress, settings):
         run.progress.stopped_by = None
+    if settings.weighting != "samples" and settings.strategy not in ALGORITHMS:
+        run.tell(f"federation.weighting counts only if {settings.strategy} reads update.weight, not update.samples.")
     while (progress := run.progress).round < settings.rounds and not progress.stopped_by:
         number, trainers = progress.round + 1, _choose_trainers(federation)
         own = {"round": number, "origin": progress.origin, "keep_from": run.checkpoints.oldest_kept(progress.round)}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_algorithm
+from sitefold.algorithms.weighting import WEIGHTINGS
 from sitefold.errors import BadUpdate
 from sitefold.messages import EXTRA, MOVED
 from sitefold.metrics.score import MOST_SAMPLES
@@ -45,7 +46,8 @@ class Inbox:
         delta = self._chain(model).decode(shared, model.weights)
         norms = check_tensors(delta, model.weights) | check_tensors(base, moved)
         norms |= {EXTRA + key: norm for key, norm in check_tensors(extra, expected).items()}
-        self.updates[site] = CheckedUpdate(site, reply.samples, ChainMap(delta, base), extra, norms)  # type: ignore[arg-type]
+        weight = WEIGHTINGS[self._federation.weighting](reply.samples)
+        self.updates[site] = CheckedUpdate(site, reply.samples, ChainMap(delta, base), extra, norms, weight=weight)  # type: ignore[arg-type]
 
     def refuse_runaways(self, model: GlobalModel) -> None:
         """Finite, and still no update: it would replace the model. A robust algorithm, or a cap, copes by itself."""

@@ -27,7 +27,10 @@ _SCAFFOLD: Refusals = {
 }
 _MEDIAN: Refusals = {
     'cannot take compression = "topk": most entries of each update are zero, so nearly every median would be. '
-    'Use "int8"': lambda job: job.federation.compression == "topk"
+    'Use "int8"': lambda job: job.federation.compression == "topk",
+    "counts each site once, so federation.weighting would do nothing. Remove it": lambda job: (
+        job.federation.weighting != "samples"
+    ),
 }
 
 ALGORITHMS: dict[str, Refusals] = {
