@@ -121,7 +121,7 @@ def open_source(data: Data, seed: int, hold_out: HoldOutRule = "identity", model
     elif data.name == "folder":
         loaded = read_folder(Path(data.path or ""), data, seed, hold_out)
     else:
-        loaded = read_user_data(data, seed, hold_out)
+        loaded = read_user_data(data, seed, hold_out, model.task)
     return Source(loaded, data, seed, model)
 
 

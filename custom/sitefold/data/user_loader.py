@@ -24,7 +24,7 @@ from sitefold.usercode import load_object
 VOID = 255  # in a mask, as negative values are: a pixel with no label
 
 
-def read_user_data(data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
+def read_user_data(data: Data, seed: int, rule: HoldOutRule, task: str | None = None) -> LoadedData:
     earlier_sockets = open_sockets()
     train, test = _load(data, seed)
     train_count = checked_length(train, f"What {data.name} returns for train=True")
@@ -42,7 +42,9 @@ def read_user_data(data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
     sides = choose(strata, np.arange(len(pool)) >= train_count, data, seed, identify)
     if not test_count and data.validation is None:
         notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
-    survey = _survey(pool.contents, names or data.classes, data, notes)
+    survey = replace(
+        _survey(pool.contents, names or data.classes, data, task, notes), task=None if task == "classify" else task
+    )
     pool = replace(pool, connections=open_sockets() - earlier_sockets)  # last, as some connect at the first sample
     return LoadedData(pool, sides.train, sides.test, survey, notes + sides.notes, held_out=not test_count)
 
@@ -68,8 +70,10 @@ def _class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names]
 
 
-def _survey(contents: Contents, names: list[str] | None, data: Data, notes: list[str]) -> Survey:
-    if contents.first_label.is_floating_point():
+def _survey(contents: Contents, names: list[str] | None, data: Data, task: str | None, notes: list[str]) -> Survey:
+    if task == "survival":
+        return Survey(None, 1)
+    if contents.first_label.is_floating_point() or task in ("multilabel", "regress"):
         return Survey(None, contents.first_label.numel())
     if not contents.has_classes:
         return Survey(None, _mask_classes(contents.dataset, len(names or []), notes))

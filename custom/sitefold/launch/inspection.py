@@ -18,6 +18,7 @@ from sitefold.settings.job import Job
 from sitefold.settings.schema import Settings
 from sitefold.site.plan import planned_use
 from sitefold.tasks.catalog import task_for
+from sitefold.tasks.class_weights import for_training
 from sitefold.tasks.trial import try_task
 from sitefold.usercode import add_code_folder
 
@@ -60,7 +61,8 @@ def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int
     for index, (site, source) in enumerate(sources.items()):
         data, train = source.site_data(survey, index, len(sources)), sites[site].train
         use = planned_use(train, ranks[site] * train.nodes, len(sites), len(data.test), survey.outputs)
-        found = try_task(task_for(job.settings.model, data.train, survey.task), model, data.train, cpu, use)
+        found = try_task(task := task_for(job.settings.model, data.train, survey.task), model, data.train, cpu, use)
+        for_training(task, job.settings.model, data.train, survey, cpu)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
         notes = source.notes() + [NOTE_TEXT[note] for note in found]
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()

@@ -16,6 +16,10 @@ def check_combination(settings: Settings, code: Path) -> None:
         **{f'strategy = "{federation.strategy}" {reason}': applies(settings) for reason, applies in refusals.items()},
         "train.script builds its own model, so model.pretrained, model.checkpoint and model.freeze would do "
         "nothing. Do these in the script": train.script and (model.pretrained or model.checkpoint or model.freeze),
+        "train.script has its own loss, so model.class_weights would do nothing. Weigh the classes there": train.script
+        and model.class_weights is not None,
+        f"model.widths is for mlp and unet, and the model is {model.name}. Remove it": model.widths
+        and model.name not in ("mlp", "unet"),
         f'train.script = "{train.script}": there is no such file in {code}': train.script
         and (
             ".." in Path(train.script).parts

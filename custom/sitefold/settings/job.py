@@ -138,6 +138,8 @@ def _resolve_paths(table: Table, bases: Sequence[Path], data_is_here: bool, firs
                 try:
                     candidates = list(dict.fromkeys((base / Path(value).expanduser()).resolve() for base in bases))
                     found = [path for path in candidates if path.exists()]
+                    if not found and section == "data" and (root := os.environ.get("SITEFOLD_DATA")):
+                        found = [path for path in [Path(root, value).expanduser().resolve()] if path.exists()]
                 except (OSError, ValueError, RuntimeError) as error:  # too long, a NUL, a loop of links, ~nobody
                     cause = getattr(error, "strerror", None) or str(error).rstrip(".")
                     raise InputError(f"{section}.{key} = {shown(value)} is no usable path: {cause}.") from None

@@ -1,9 +1,11 @@
 """Taking optimizer steps on a plan's batches, so that the gradient is the same however many ranks share one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import tee
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +14,12 @@ from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Engine, Forward, Loss
 from sitefold.ranks import Ranks
 from sitefold.seeds import derive_seed
+from sitefold.site.coupled_loss import Measure, scores_of, share_coupled_loss
 from sitefold.site.plan import Plan
 from sitefold.tasks.base import Task, WeightedSum
 from sitefold.tensors import Batch, frozen_modules
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -46,13 +51,28 @@ class Stepper:
         for step, (batch, _, parts) in zip(steps, for_steps, strict=True):
             own = [(next(loaded), len(part) > 0) for part in parts]
             generator.manual_seed(seed := derive_seed(self.plan.seed, "dropout", step, self.ranks.rank))
-            weight = len(batch) if self.task.weighs_samples else self._site_weight(own)
+            measures, weight = self._objective(own, len(batch))
             generator.manual_seed(seed)  # a rehearsal has drawn what the step will
             shares: list[WeightedSum] = []
             with ExitStack() as until_backward:
-                losses = [self._loss(part, counts, weight, shares, until_backward) for part, counts in own]
+                losses = [
+                    self._loss(measure, len(part), counts, weight, shares, until_backward)
+                    for measure, (part, counts) in zip(measures, own, strict=True)
+                ]
                 self.engine.step(losses, self.plan.lr(step))
             yield step, len(batch), WeightedSum(*(sum(side[1:], side[0]) for side in zip(*shares, strict=True)))
+
+    def _objective(self, parts: list[tuple[Batch, bool]], samples: int) -> tuple[list[Measure], Tensor | int | None]:
+        """How each part's loss is taken, and what their sum over all ranks is divided by."""
+        if self.task.couples_samples and self.ranks.count * len(parts) > 1:
+            return share_coupled_loss(
+                self.task, parts, self._rehearse(parts, partial(scores_of, self.task)), self.ranks
+            )
+        measures: list[Measure] = [partial(self._plain_loss, batch=part) for part, _ in parts]
+        return measures, samples if self.task.weighs_samples else self._site_weight(parts)
+
+    def _plain_loss(self, forward: Forward, batch: Batch) -> WeightedSum:
+        return self.task.run(forward, batch)[0]
 
     @torch.no_grad()
     def _site_weight(self, parts: list[tuple[Batch, bool]]) -> Tensor | None:
@@ -61,24 +81,26 @@ class Stepper:
         if not weights:
             if len(parts) == 1:
                 return None
-            weights = self._rehearse(parts)
+            weights = [torch.as_tensor(loss.weight) for loss in self._rehearse(parts, self._plain_loss)]
         return self.ranks.sum(sum(weight * counts for weight, (_, counts) in zip(weights, parts, strict=True)))
 
-    def _rehearse(self, parts: list[tuple[Batch, bool]]) -> list[Tensor]:
-        """Each part's weight, from a forward pass in train mode that leaves the buffers as they were."""
-        model, weights = self.engine.model, []
+    @torch.no_grad()
+    def _rehearse(self, parts: list[tuple[Batch, bool]], run: Callable[[Forward, Batch], T]) -> list[T]:
+        """A forward pass of each part, in train mode, that leaves the buffers as they were."""
+        model, results = self.engine.model, []
         before = {key: buffer.clone() for key, buffer in model.named_buffers()}
         with self.engine.evaluating() as forward:
             for part, counts in parts:
                 with _lone_sample(model, filler=not counts) if len(part) == 1 else nullcontext():
-                    weights.append(torch.as_tensor(self.task.run(forward, part)[0].weight))
+                    results.append(run(forward, part))
         for key, buffer in before.items():
             model.get_buffer(key).data = buffer
-        return weights
+        return results
 
     def _loss(
         self,
-        batch: Batch,
+        measure: Measure,
+        samples: int,
         counts: bool,
         weight: Tensor | int | None,
         shares: list[WeightedSum],
@@ -86,9 +108,9 @@ class Stepper:
     ) -> Loss:
         def loss(forward: Forward) -> Tensor:
             until_backward.close()  # the part before has had its backward pass, in which a checkpoint runs again
-            if len(batch) == 1:
+            if samples == 1:
                 until_backward.enter_context(_lone_sample(self.engine.model, filler=not counts))
-            own = self.task.run(forward, batch)[0]
+            own = measure(forward)
             own = own if counts else WeightedSum(own.sum * 0, own.weight * 0)
             shares.append(WeightedSum(own.sum.detach(), own.weight))
             divisor = self.ranks.sum(own.weight) if weight is None else weight

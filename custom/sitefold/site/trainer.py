@@ -28,6 +28,7 @@ from sitefold.site.state import Shelf
 from sitefold.site.steps import Stepper
 from sitefold.tasks.base import WeightedSum
 from sitefold.tasks.catalog import task_for
+from sitefold.tasks.class_weights import for_training
 from sitefold.tasks.trial import try_task
 from sitefold.tensors import Layout, Weights
 
@@ -78,6 +79,7 @@ class Trainer:
         use = planned_use(settings.train, self.ranks.count, instruction.site_count, len(data.test), survey.outputs)
         with in_eval_mode(self.engine.model), self.engine.evaluating() as forward:
             self._notes = try_task(self.task, forward, data.train, self.ranks.device, use, instruction.first_format)
+        self._training_task = for_training(self.task, settings.model, data.train, survey, self.ranks.device)
         self._setup: dict[str, Any] = {"engine": settings.train.engine, "ranks": self.ranks.count}
         self._setup |= {"precision": self.engine.precision, "precision_asked": settings.train.precision}
         self._prepared = True
@@ -129,7 +131,9 @@ class Trainer:
         tag = f"{instruction.origin} {self._setup} {self.settings.deepspeed.zero_stage} {horizon}"
         checkpointing = train.checkpoint_every if local.observed else None
         first, loss_sum, seen = self._resume_steps(local.shelf, tag) or (steps.start, 0.0, 0)
-        stepper = Stepper(self.engine, self.task, self.data.train, self.plan, self.ranks, self.settings.data.augment)
+        stepper = Stepper(
+            self.engine, self._training_task, self.data.train, self.plan, self.ranks, self.settings.data.augment
+        )
         recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
         for step, samples, loss in stepper.run(range(first, steps.stop)):
             recent = WeightedSum(recent.sum + loss.sum, recent.weight + loss.weight)

@@ -43,6 +43,9 @@ class Task(ABC):
     """The user's own `model.loss` takes the place of a task's `built_in_loss`."""
 
     couples_samples = False  # its loss needs all of a batch's, or a test set's, scores and labels at once
+    built_in_losses: tuple[str, ...] = ()  # those that `model.loss` may name
+    is_named = False  # by the job or its data, not guessed from the labels' type
+    class_weights: Tensor | None = None  # on the copy that trains
 
     def __init__(self, name: str, model: schema.Model, loss: str | None) -> None:
         self.name, self.loss_name = name, loss
@@ -89,6 +92,14 @@ class Task(ABC):
     def weight_from_labels(self, batch: Batch) -> Tensor | None:
         """The loss's weight, where it can be told without running the model."""
         return None
+
+    def count_classes(self, labels: Tensor, classes: int) -> Tensor:
+        """What `balancing` needs to know of some labels. It adds up over batches."""
+        raise InputError(f"model.class_weights needs classes, and the task is {self.name}. Remove it.")
+
+    def balancing(self, counts: Tensor) -> Tensor:
+        """Weights by which every class that is there counts the same."""
+        return (counts.sum() / (counts * counts.count_nonzero())).where(counts > 0, 1)
 
     def run(self, forward: Forward, batch: Batch) -> tuple[WeightedSum, Any]:
         """The loss, and the model's outputs."""

@@ -8,13 +8,17 @@ from sitefold.errors import InputError
 from sitefold.settings import schema
 from sitefold.tasks.base import Task
 from sitefold.tasks.classify import Classify
+from sitefold.tasks.multilabel import Multilabel
 from sitefold.tasks.own_loss import OwnLoss
 from sitefold.tasks.regress import Regress
+from sitefold.tasks.survival import Survival
 
 TASKS: dict[str, type[Task]] = {
     "own_loss": OwnLoss,
     "regress": Regress,
     "classify": Classify,
+    "multilabel": Multilabel,
+    "survival": Survival,
 }
 _USUAL_LOSS = {"mnist_cnn": "nll", "boolops": "own"}
 
@@ -22,10 +26,12 @@ _USUAL_LOSS = {"mnist_cnn": "nll", "boolops": "own"}
 def choose_task(model: schema.Model, labels: Tensor, by_data: str | None = None) -> Task:
     """`labels` are those of any batch, and `by_data` is the survey's task."""
     loss, named = model.loss or _USUAL_LOSS.get(model.name), model.task or by_data
-    if loss == "own" and named not in (None, "classify"):
-        raise InputError(f'model.loss = "own" cannot serve the task {named}. Give the loss as "my_file:loss".')
+    if named and loss in schema.BUILT_IN_LOSSES and loss not in TASKS[named].built_in_losses:
+        raise InputError(f'The loss "{loss}" cannot serve the task {named}. Remove model.loss, or give "my_file:loss".')
     name = named if named and loss != "own" else next(name for name, task in TASKS.items() if task.fits(loss, labels))
-    return TASKS[name](name, model, loss)
+    task = TASKS[name](name, model, loss)
+    task.is_named = bool(named)
+    return task
 
 
 def task_for(model: schema.Model, samples: Samples, by_data: str | None = None) -> Task:

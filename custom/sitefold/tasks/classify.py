@@ -15,6 +15,7 @@ _OWN_BCE = "give a model.loss of your own, such as binary_cross_entropy_with_log
 
 
 class Classify(Task):
+    built_in_losses = ("cross_entropy", "nll", "own")
     _classes, _has_unlabelled = 0, False  # as `check_labels` found
 
     @staticmethod
@@ -34,12 +35,23 @@ class Classify(Task):
         elif labels.ndim > 1 or self._has_unlabelled:
             counted = _counted(labels, scores.shape[1])
             labels, weight = labels.where(counted, _IGNORED), counted.sum()
+        if self.class_weights is not None:
+            weight = self._weight_of(labels)
         loss = functional.nll_loss if name == "nll" else functional.cross_entropy
-        return WeightedSum(loss(scores, labels, reduction="sum"), weight)
+        return WeightedSum(loss(scores, labels, self.class_weights, reduction="sum"), weight)
 
     def weight_from_labels(self, batch: Batch) -> Tensor | None:
         built_in = not self.has_users_loss and not batch.labels.is_floating_point()
-        return _counted(batch.labels, self._classes).sum() if built_in else None
+        return self._weight_of(batch.labels) if built_in else None
+
+    def _weight_of(self, labels: Tensor) -> Tensor:
+        counted = _counted(labels, self._classes)
+        return (counted if self.class_weights is None else self.class_weights[labels * counted] * counted).sum()
+
+    def count_classes(self, labels: Tensor, classes: int) -> Tensor:
+        if labels.is_floating_point():
+            raise InputError("model.class_weights needs labels that are class numbers, not probabilities. Remove it.")
+        return torch.bincount(labels[_counted(labels, classes)], minlength=classes)
 
     def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
         self._classes, self._has_unlabelled = scores.shape[1] if scores.ndim > 1 else 0, bool((labels < 0).any())

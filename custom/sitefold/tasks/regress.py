@@ -11,6 +11,8 @@ _MOST_CLASSES = 32
 
 
 class Regress(Task):
+    built_in_losses = ("mse", "l1")
+
     @staticmethod
     def fits(loss: str | None, labels: Tensor) -> bool:
         return loss in ("mse", "l1") or (labels.is_floating_point() and loss not in ("cross_entropy", "nll"))
@@ -22,7 +24,7 @@ class Regress(Task):
         return WeightedSum(distance(scores, labels.float().reshape(scores.shape)) * len(labels), len(labels))
 
     def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
-        if self.loss_name:
+        if self.loss_name or self.is_named:
             return []
         values, is_map = labels.unique(), labels.ndim > 2 and labels[0].numel() > 1
         flags = is_zero_or_one(values)

@@ -47,6 +47,8 @@ def try_task(
 
 def _check_cuts(task: Task, forward: Forward, batch: Batch, use: Use) -> list[Note]:
     varying = depending_on_the_cut(task, forward, batch, use.rounding) if task.has_users_code else []
+    if task.couples_samples:  # such a loss is never given a part
+        varying = [name for name in varying if name != "loss"]
     if "loss" in varying and task.has_users_loss and not task.weighs_samples:
         raise InputError(
             f"The loss ({task.loss_name}) gives a pair, which means (sum, weight), and its sum does not add up over "

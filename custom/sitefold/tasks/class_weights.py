@@ -1,0 +1,59 @@
+"""`model.class_weights`. They shape the training loss alone, so a reported loss means the same at every site."""
+
+import copy
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from sitefold.data.base import LabelledRows, Request, Samples
+from sitefold.data.names import name_key, some_of
+from sitefold.errors import InputError
+from sitefold.messages import Survey
+from sitefold.settings import schema
+from sitefold.tasks.base import Task
+
+_SCAN_BATCH = 64
+
+
+def for_training(task: Task, model: schema.Model, samples: Samples, survey: Survey, device: torch.device) -> Task:
+    if model.class_weights is None:
+        return task
+    if task.has_users_loss:
+        raise InputError("model.class_weights is for the built-in loss. Weigh the classes in your own model.loss.")
+    classes = model.outputs or survey.outputs
+    labels = _all_labels(samples)
+    counts = task.count_classes(next(labels), classes)  # which refuses labels that are no classes
+    if model.class_weights == "balanced":
+        weights = task.balancing(sum((task.count_classes(more, classes) for more in labels), counts))
+    else:
+        weights = _by_name(model.class_weights, survey.classes or [], classes)
+    weighted = copy.copy(task)
+    weighted.class_weights, weighted.weighs_samples = weights.to(device, torch.float32), False
+    return weighted
+
+
+def _by_name(given: Mapping[str, float], names: list[str], classes: int) -> Tensor:
+    names = names or [str(label) for label in range(classes)]
+    label_of, weights, named = {name_key(name): label for label, name in enumerate(names)}, torch.ones(classes), set()
+    for name, weight in given.items():
+        if (label := label_of.get(name_key(name))) is None:
+            raise InputError(f"model.class_weights names {name!r}, which is no class. They are {some_of(names, 12)}.")
+        if label in named:
+            raise InputError(f"model.class_weights names the class {names[label]!r} twice. Keep one.")
+        named.add(label)
+        weights[label] = weight
+    if not weights.any():
+        raise InputError("model.class_weights are all 0, so nothing would be learned. Raise one.")
+    return weights
+
+
+def _all_labels(samples: Samples) -> Iterator[Tensor]:
+    """Without reading the inputs, where that can be done."""
+    if (classes := samples.class_labels()) is not None:
+        yield classes
+    elif isinstance(samples, LabelledRows):
+        yield from (samples.labels[rows] for rows in samples.rows.split(_SCAN_BATCH))
+    else:
+        requests = map(Request, torch.arange(len(samples)).split(_SCAN_BATCH))
+        yield from (batch.labels for batch in samples.batches(requests, torch.device("cpu")))
