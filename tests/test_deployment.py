@@ -14,14 +14,14 @@ import tomli_w
 import torch
 from safetensors.torch import load_file
 
-from commands import ROOT, Command, flags, metrics, result, sitefold, status, weights
+from commands import ROOT, Command, assert_same_bits, flags, metrics, result, sitefold, status, weights
 from in_memory import QUICK, federate
 from job_folders import write_images, write_saboteur_job
 from relay import Relay
 from sitefold.flare.admin import Admin
 from sitefold.flare.provisioning import SERVER, Kits, provision
 from sitefold.processes import ProcessTree, reserve_port
-from sitefold.runs.folder import RunFolder
+from sitefold.runs.folder import RunFolder, read_lines
 from sitefold.runs.launch_record import open_submission, store_submission
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deployment")]
@@ -212,6 +212,24 @@ def test_a_leads_run_outlasts_its_submitter_and_its_checkpoint_reaches_no_site(d
         assert command.process.wait(500) == 0, command.output
     assert "Completed" in sitefold("attach", "run", cwd=tmp_path)  # its submitter was killed with the block
     assert len(metrics(run)) == rounds["federation.rounds"] and (run / "model.safetensors").exists()
+    starts = [line for line in read_lines(run / "audit.jsonl")[0] if line["kind"] == "start"]
+    assert [(line["submitter"]["name"], line["submitter"]["role"]) for line in starts] == [(LEAD, "lead")] * 2
+
+
+def test_a_fork_has_the_bits_of_its_parent_from_the_servers_and_the_sites_own_folders(deployment, tmp_path):
+    for site in SITES:
+        deployment.set_private_file(site, {})
+    settings = QUICK | {"federation.strategy": "scaffold", "federation.keep_checkpoints": 3}
+    sitefold("export", "digits_ddp", "job", "--no-code", cwd=tmp_path, settings=settings)
+    arguments = ["run", "job", "--on", deployment.kits.admin, "--out"]
+    sitefold(*arguments, "run", cwd=tmp_path)
+    (tmp_path / "bare").mkdir()
+    shutil.copy(tmp_path / "run/result.json", tmp_path / "bare")
+    refusal = sitefold(*arguments, "bare", "--resume", "--from-round", 0, cwd=tmp_path, status=2)
+    assert "The rounds that are: 1, 2, 3." in refusal
+    assert "bare-from-1" in sitefold(*arguments, "bare", "--resume", "--from-round", 1, cwd=tmp_path)
+    assert_same_bits(tmp_path / "bare-from-1", tmp_path / "run")
+    assert result(tmp_path / "bare-from-1")["id"] != result(tmp_path / "run")["id"]
 
 
 def test_the_run_outlasts_a_cut_link_and_a_killed_site_and_stops_on_sigterm(deployment, tmp_path):

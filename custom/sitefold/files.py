@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -29,6 +30,14 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         if scratch.exists():
             scratch.unlink()
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """For files that are only ever replaced whole. A link takes no time and no room."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
 
 
 def make_private_folder(folder: Path) -> None:

@@ -26,7 +26,8 @@ def build_parser() -> ArgumentParser:
             sub.add_argument(flag, **_SHARED[flag])
         return sub
 
-    run = command("run", "training", "run a federation", "job", "--sites", "--out", "--set", "--resume")
+    training = ("job", "--out", "--set", "--resume", "--from-round")
+    run = command("run", "training", "run a federation", *training, "--sites")
     run.add_argument(
         "--on",
         default="sim",
@@ -38,7 +39,7 @@ def build_parser() -> ArgumentParser:
     status.add_argument("--json", action="store_true", help="print it as JSON")
     command("attach", "control", "follow a run, and end with its exit status", "run", "--on")
     command("stop", "control", "end a run so that it can be resumed", "run", "--on")
-    command("train", "training", "train one site alone, with no server", "job", "--out", "--set", "--resume")
+    command("train", "training", "train one site alone, with no server", *training)
     command(
         "check",
         "checking",
@@ -107,6 +108,11 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "change a setting, as in train.lr=0.05",
     },
     "--resume": {"action": "store_true", "help": "go on with the run in --out, or with this job's latest under runs/"},
+    "--from-round": {
+        "metavar": "N",
+        "type": int,
+        "help": "with --resume: go on from this kept round, in a new folder beside the run",
+    },
     "--on": {"metavar": "KIT_DIR", "type": Path, "help": "the admin kit, if it has moved since the run was submitted"},
     "--best": {"action": "store_true", "help": "use the best round's model, not the final one"},
     "--site-file": {"metavar": "FILE", "type": Path, "help": "this site's local/sitefold.toml"},

@@ -13,6 +13,7 @@ from sitefold.errors import SitefoldError
 from sitefold.runs.holders import LetGo
 
 _RESUMABLE = "Interrupted. The same command with --resume goes on from the last checkpoint."
+_FORKED = "Interrupted. To go on, give --resume with the new run's folder as --out, and leave --from-round out."
 _INTERRUPTED = {"run": _RESUMABLE, "train": _RESUMABLE, "attach": "No longer following. The run itself is not stopped."}
 
 
@@ -28,7 +29,8 @@ def main() -> NoReturn:
     except SitefoldError as error:
         _fail(f"Error: {error}", error.exit_status)
     except KeyboardInterrupt:
-        _fail(_INTERRUPTED.get(arguments.command, "Interrupted."), 1)
+        forked = getattr(arguments, "from_round", None) is not None
+        _fail(_FORKED if forked else _INTERRUPTED.get(arguments.command, "Interrupted."), 1)
     except Exception:
         _fail(traceback.format_exc(), 1)
     sys.exit(0)

@@ -13,7 +13,7 @@ from sitefold.settings.job import open_job
 def run(arguments: Namespace) -> None:
     from sitefold.launch import federated
 
-    options = {name: getattr(arguments, name) for name in ("sites", "on", "out", "resume")}
+    options = {name: getattr(arguments, name) for name in ("sites", "on", "out", "resume", "from_round")}
 
     def to_its_end(started: Started | None = None) -> None:
         print_summary(federated.launch(arguments.job, overrides(arguments), started=started, **options).folder)
@@ -29,7 +29,8 @@ def run(arguments: Namespace) -> None:
 def train(arguments: Namespace) -> None:
     from sitefold.launch import local
 
-    if result := local.train(open_job(arguments.job, overrides(arguments)), arguments.out, arguments.resume):
+    job = open_job(arguments.job, overrides(arguments))
+    if result := local.train(job, arguments.out, arguments.resume, arguments.from_round):
         print_summary(result.folder)
 
 

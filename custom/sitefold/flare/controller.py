@@ -1,7 +1,6 @@
 """The NVFlare controller at the server: it gives a `Federation` its sites, its folder and its transport."""
 
 import logging
-import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +18,7 @@ from nvflare.widgets.info_collector import InfoCollector
 from pydantic import ValidationError
 
 from sitefold.errors import SitefoldError
+from sitefold.files import link_or_copy
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.bulletin import STATS_GROUP, Bulletin
 from sitefold.flare.context import DOWNLOAD_FOLDER, PRESENCE_TOPIC, REFUSAL_FILE, Party
@@ -28,6 +28,7 @@ from sitefold.flare.wire import register_tensor_transport
 from sitefold.messages import StepLog
 from sitefold.runs.events import Event, describe, describe_score
 from sitefold.runs.folder import RunFolder
+from sitefold.runs.forking import copy_run
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job, load_job
 from sitefold.settings.shipped_code import check_no_code_job
@@ -88,6 +89,8 @@ class FederationController(ModelController):
             check_no_code_job(job)
             job = _with_submitted_checkpoint(job, party)
         folder = _choose_folder(party, job, request)
+        if request.fork and folder.stored_id() != request.id:
+            copy_run(RunFolder(folder.path.with_name(request.fork.ancestors[0])), folder, request.fork, request.id)
         self._bulletin = None if party.simulated else Bulletin(folder)
         # These import torch, which takes seconds. Here, the sites are starting meanwhile.
         from sitefold.flare.transport import Transport
@@ -114,7 +117,8 @@ class FederationController(ModelController):
         """`job download` returns the job's own folder, which NVFlare removes from the server afterwards."""
         partial = party.job_dir / f"{DOWNLOAD_FOLDER}.partial"  # a part would pass for the whole
         try:
-            shutil.copytree(folder.path, partial, ignore=shutil.ignore_patterns(".*"), copy_function=_link_or_copy)
+            # NVFlare kills a stopped job after ten seconds, which is too soon to copy a large model.
+            shutil.copytree(folder.path, partial, ignore=shutil.ignore_patterns(".*"), copy_function=link_or_copy)
             partial.rename(party.job_dir / DOWNLOAD_FOLDER)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
@@ -141,14 +145,6 @@ class FederationController(ModelController):
     ) -> None:
         log.warning("%s answered after its round had closed; its reply is dropped.", client.name)
         result.clear()
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """NVFlare kills a stopped job after ten seconds, which is too soon to copy a large model."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
 
 
 def _with_submitted_checkpoint(job: Job, party: Party) -> Job:

@@ -13,7 +13,7 @@ from sitefold.flare.staging import add_token, stage
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.launch_record import Submission, open_submission, store_submission
-from sitefold.runs.request import RunRequest
+from sitefold.runs.request import Fork, RunRequest
 from sitefold.settings.job import Job, in_order
 from sitefold.settings.schema import FederationSettings
 
@@ -42,6 +42,7 @@ def run_on_deployment(admin: Admin, job: Job, folder: RunFolder, request: RunReq
     earlier = folder.read_result()
     if earlier.get("on_server") is False:  # it was stopped in the queue, say: the server has nothing to resume
         request = request.model_copy(update={"resume": False})
+    request = request.model_copy(update={"fork": Fork.read(folder)})
     patience = job.settings.federation.site_timeout
     submission = Submission(kit=admin.kit, token=uuid.uuid4().hex, patience=patience, resumed=request.resume)
     remote = RemoteRun(admin, folder, submission)

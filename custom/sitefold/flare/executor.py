@@ -18,6 +18,7 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
+from sitefold.errors import RunError
 from sitefold.files import write_json
 from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.allocation import tell_further_nodes
@@ -26,8 +27,10 @@ from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TO
 from sitefold.flare.slow_links import allow_slow_site
 from sitefold.flare.wire import FIELDS, LARGE, register_tensor_transport
 from sitefold.messages import Instruction, Reply
+from sitefold.runs.forking import inherit_state
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import in_order
+from sitefold.site.supervisor import write_to_log
 from sitefold.version import PROTOCOL, __version__
 
 log = logging.getLogger("sitefold")
@@ -119,11 +122,16 @@ class SiteExecutor(ClientAPIExecutor):
         self._agent_started = False
 
     def _configure_agent(self, task: Instruction, run_folder: str | None) -> None:
-        party = self._party
+        party, request = self._party, RunRequest.read(self._party.app)
         if run_folder := run_folder if party.simulated else os.environ.get(POC_RUN_FOLDER):
             folder = Path(run_folder) / "sites" / party.name
         else:
             folder = (party.path_from_environment("SITEFOLD_SITE_DIR") or party.workspace / "sitefold") / task.run
+        if request.fork:
+            try:
+                inherit_state(folder, [folder.with_name(run) for run in request.fork.ancestors])
+            except RunError as error:  # ranks that need the state report its absence; the path stays at the site
+                write_to_log(folder, str(error))
         config = AgentConfig(
             site=party.name,
             site_index=task.site_index,
@@ -135,7 +143,7 @@ class SiteExecutor(ClientAPIExecutor):
             work_folder=party.path_from_environment(POC_START_FOLDER) or party.start_folder,
             simulated=party.simulated,
             in_own_poc=POC_RUN_FOLDER in os.environ,
-            sites=in_order(RunRequest.read(party.app).sites or party.sites),
+            sites=in_order(request.sites or party.sites),
             gpus_assigned_by=party.gpus_assigned_by,
         )
         write_json(party.app / AGENT_CONFIG_FILE, config.model_dump(mode="json"))

@@ -12,12 +12,13 @@ from sitefold.errors import InputError
 from sitefold.flare.simulator import simulate
 from sitefold.launch import control
 from sitefold.launch.detaching import Started
-from sitefold.launch.display import open_display
+from sitefold.launch.display import open_display, print_plainly
 from sitefold.launch.folder_lock import PathLike, choose_folder, locked_for_run
 from sitefold.launch.preflight import plan_sites
 from sitefold.launch.watching import watch
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder
+from sitefold.runs.forking import describe_fork, fork_beside, plan_fork
 from sitefold.runs.holders import LetGo
 from sitefold.runs.launch_record import open_submission
 from sitefold.runs.request import RunRequest
@@ -44,13 +45,15 @@ def run(
     out: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
+    from_round: int | None = None,
     quiet: bool = False,
 ) -> Result:
     """Run a federation to its end, as `sitefold run` does. `settings` is like `--set`: `{"train.lr": 0.05}`.
 
+    With `resume`, `from_round` goes on from that round in a new folder, which the result names.
     Raises InputError for bad settings or data, and RunError for a run that failed.
     """
-    return launch(job, settings or {}, sites, on, out, resume, quiet)
+    return launch(job, settings or {}, sites, on, out, resume, from_round, quiet)
 
 
 def launch(
@@ -60,6 +63,7 @@ def launch(
     on: PathLike,
     out: PathLike | None,
     resume: bool,
+    from_round: int | None = None,
     quiet: bool = False,
     started: Started | None = None,
 ) -> Result:
@@ -74,8 +78,13 @@ def launch(
     earlier = resumed.sites_to_resume() if resumed else []
     if earlier == [LOCAL_SITE]:
         raise InputError("That run was made by `sitefold train`. Resume it with the same command.")
+    fork = plan_fork(resumed, opened, from_round)
     with _environment(on, opened, overrides.get("federation.sites"), earlier) as environment:
         folder = resumed or choose_folder(opened, out, resume=False)
+        if fork:
+            source, folder = folder, fork_beside(folder, fork, on_server=on not in _ON_THIS_MACHINE)
+            if not quiet:
+                print_plainly({"kind": "note", "text": describe_fork(source, folder, fork)})
         request = RunRequest(name=opened.name, resume=resume, sites=environment.sites)
         with locked_for_run(folder, opened, request, detached=bool(started)) as request:
             try:

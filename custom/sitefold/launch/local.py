@@ -18,6 +18,7 @@ from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
 from sitefold.messages import BAD_INPUT
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.following import POLL_SECONDS, new_events
+from sitefold.runs.forking import describe_fork, fork_beside, plan_fork
 from sitefold.runs.request import RunRequest
 from sitefold.runs.result import Result
 from sitefold.settings.job import LOCAL_SITE, Job
@@ -33,7 +34,7 @@ def under_launcher() -> bool:
     return {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
-def train(job: Job, out: PathLike | None, resume: bool) -> Result | None:
+def train(job: Job, out: PathLike | None, resume: bool, from_round: int | None = None) -> Result | None:
     """The result, except on a launcher's further ranks."""
     job = job.alone()
     if not under_launcher():
@@ -50,10 +51,9 @@ def train(job: Job, out: PathLike | None, resume: bool) -> Result | None:
     if under_launcher() and int(os.environ["RANK"]):
         _be_a_rank(spec)
         return None
-    folder = choose_folder(job, out, resume)
-    if resume and folder.sites_to_resume() not in ([], [LOCAL_SITE]):
-        raise InputError(f"{folder.path} holds a federated run. Resume it with `sitefold run`.")
-    with locked_for_run(folder, Job(job.name, job.app, settings), RunRequest(resume=resume)) as request:
+    job = Job(job.name, job.app, settings)
+    folder = _folder_for(job, out, resume, from_round)
+    with locked_for_run(folder, job, RunRequest(resume=resume)) as request:
         spec.folder, spec.run_folder, spec.run_id, spec.resume = (
             folder.site(LOCAL_SITE),
             folder.path,
@@ -68,6 +68,17 @@ def train(job: Job, out: PathLike | None, resume: bool) -> Result | None:
         if folder.read_result()["status"] != "completed":
             raise RunError("The script ended before the run did. It must loop over session.rounds().")
     return Result.load(folder.path)
+
+
+def _folder_for(job: Job, out: PathLike | None, resume: bool, from_round: int | None) -> RunFolder:
+    resumed = choose_folder(job, out, resume=True) if resume else None
+    if resumed and resumed.sites_to_resume() not in ([], [LOCAL_SITE]):
+        raise InputError(f"{resumed.path} holds a federated run. Resume it with `sitefold run`.")
+    if (fork := plan_fork(resumed, job, from_round)) and resumed:
+        folder = fork_beside(resumed, fork)
+        print_plainly({"kind": "note", "text": describe_fork(resumed, folder, fork)})
+        return folder
+    return resumed or choose_folder(job, out, resume=False)
 
 
 def _start_ranks(spec: SiteSpec, placement: Placement, folder: RunFolder) -> None:

@@ -21,7 +21,7 @@ GLOBAL = "global"  # the federated model, where it stands among the sites
 _JOB_MARK = "RUN_COPY.txt"
 _OUR_NAMES = (
     *("result.json", "metrics.jsonl", "model.safetensors", "best.safetensors", "report.html"),
-    *("tensorboard", "checkpoints", "logs", "sites", "job", "audit.jsonl"),
+    *("tensorboard", "checkpoints", "logs", "sites", "job", "audit.jsonl", "fork.json"),
 )
 
 
@@ -34,6 +34,7 @@ class RunFolder:
     model = property(lambda self: self.path / "model.safetensors")
     best = property(lambda self: self.path / "best.safetensors")
     audit = property(lambda self: self.path / "audit.jsonl")
+    fork = property(lambda self: self.path / "fork.json")
     tensorboard = property(lambda self: self.path / "tensorboard")
     checkpoints = property(lambda self: self.path / "checkpoints")
     job = property(lambda self: self.path / "job")
@@ -65,7 +66,7 @@ class RunFolder:
 
     @classmethod
     def latest(cls, parent: Path, job: str) -> "RunFolder":
-        stamped = re.compile(re.escape(job) + r"-\d{8}-\d{6}(-\d+)?")
+        stamped = re.compile(re.escape(job) + r"-\d{8}-\d{6}(-\d+)?(-from-\d+(-\d+)?)*")
         runs = [path for path in parent.glob("*/result.json") if stamped.fullmatch(path.parent.name)]
         if not runs:
             raise InputError(f"There is no run of {job} in {parent} to resume. Name its folder with --out.")

@@ -1,0 +1,150 @@
+"""Going on from an earlier round, in a new run beside the old one. The old one is only read."""
+
+import itertools
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sitefold.errors import InputError
+from sitefold.files import append_line, link_or_copy, make_private_folder, write_error, write_json
+from sitefold.runs.folder import FORMAT, RunFolder, read_lines
+from sitefold.runs.holders import holder
+from sitefold.runs.launch_record import open_submission
+from sitefold.runs.request import Fork, RunRequest
+from sitefold.settings.job import Job
+from sitefold.settings.resuming import check_resumable
+
+_STATE = "state"
+
+
+def plan_fork(source: RunFolder | None, job: Job, number: int | None) -> Fork | None:
+    """Refuse all that can be refused before a folder is made. `source` is the run to resume, if one is asked for."""
+    if number is None:
+        return None
+    if not source:
+        raise InputError("--from-round goes back to a round of an earlier run. Give --resume with it.")
+    earlier = source.read_resumable()
+    if holder(source) or open_submission(source):
+        raise InputError(f"The run in {source.path} is still going on. Wait for it, or `sitefold stop` it.")
+    if job.data_is_here or (source.checkpoints.exists() and "on_server" not in earlier):  # else its server will say
+        _check_kept(source, number)
+    if "fingerprint" in earlier:
+        check_resumable(earlier["fingerprint"], job, source.path, number)
+    before = Fork.read(source)
+    return Fork(round=number, ancestors=[earlier["id"], *(before.ancestors if before else ())])
+
+
+def fork_beside(source: RunFolder, fork: Fork, on_server: bool = False) -> RunFolder:
+    """`on_server`: a deployment's server copies from its own folder, and this one only names the new run."""
+    stem = f"{source.path.name}-from-{fork.round}"
+    paths = (source.path.with_name(stem + f"-{n}" * (n > 1)) for n in itertools.count(1))
+    folder = RunFolder(next(path for path in paths if not path.exists()))
+    if on_server:
+        with _whole_or_not_at_all(folder.path) as scratch:
+            _name_the_run(source, RunFolder(scratch), fork, RunRequest().id, on_server=True)
+    else:
+        copy_run(source, folder, fork, RunRequest().id)
+    return folder
+
+
+def describe_fork(source: RunFolder, folder: RunFolder, fork: Fork) -> str:
+    return f"Going on from round {fork.round} in a new run, {folder.path}. {source.path.name} stays as it is."
+
+
+def copy_run(source: RunFolder, target: RunFolder, fork: Fork, run_id: str) -> None:
+    """The run as it stood after that round, ready to be resumed."""
+    from sitefold.runs import audit
+
+    source.read_resumable()
+    with source.locked("server"), _whole_or_not_at_all(target.path) as scratch:
+        _check_kept(source, fork.round)
+        new = RunFolder(scratch)
+        new.logs.mkdir()
+        _copy_models(source, new, fork.round)
+        for old, file in ((source.metrics, new.metrics), (source.steps, new.steps)):
+            for line in read_lines(old)[0]:
+                if line["round"] <= fork.round:
+                    append_line(file, line)
+        if source.job.exists():
+            shutil.copytree(source.job, new.job)
+        if source.audit.exists():
+            shutil.copyfile(source.audit, new.audit)
+        audit.write(new, "fork", id=run_id, parent=fork.ancestors[0], round=fork.round)
+        for site in source.site("").glob("*/"):
+            inherit_state(new.site(site.name), [site])
+        _name_the_run(source, new, fork, run_id)
+
+
+def inherit_state(site: Path, ancestors: list[Path]) -> None:
+    """All are folders of one site. The nearest that has a state gives it: the site may have missed a whole run."""
+    state = next((folder / _STATE for folder in ancestors if (folder / _STATE).is_dir()), None)
+    if state and not (site / _STATE).exists():
+        make_private_folder(site)
+        with _whole_or_not_at_all(site / _STATE) as scratch:
+            ignore = shutil.ignore_patterns(".*")
+            shutil.copytree(state, scratch, ignore=ignore, copy_function=link_or_copy, dirs_exist_ok=True)
+
+
+def _kept_rounds(folder: RunFolder) -> dict[int, Path]:
+    files = sorted(folder.checkpoints.glob("round-*.safetensors"))
+    return {int(number): file for file in files if (number := file.stem.removeprefix("round-")).isdecimal()}
+
+
+def _check_kept(folder: RunFolder, number: int) -> None:
+    if number not in (kept := list(_kept_rounds(folder))):
+        unbroken = len(kept) > 10 and kept[-1] - kept[0] + 1 == len(kept)
+        listed = f"{kept[0]} to {kept[-1]}" if unbroken else ", ".join(map(str, kept)) or "none"
+        raise InputError(
+            f"Round {number} is not kept in {folder.checkpoints}. The rounds that are: {listed}. "
+            "federation.keep_checkpoints says how many a run keeps."
+        )
+
+
+def _copy_models(source: RunFolder, new: RunFolder, number: int) -> None:
+    from sitefold.runs.checkpoints import Checkpoints
+    from sitefold.runs.tensor_files import DamagedFile, load_notes, load_tensors, save_tensors
+
+    kept, start = _kept_rounds(source), Checkpoints(source).start
+    for needed in (start, kept[number]):
+        load_tensors(needed)  # a resume would take the round before a damaged one
+    new.checkpoints.mkdir()
+    link_or_copy(start, Checkpoints(new).start)
+    if has_best := source.best.exists() and load_notes(source.best)["round"] <= number:
+        link_or_copy(source.best, new.best)
+    for file in (file for earlier, file in kept.items() if earlier <= number):
+        try:
+            progress = load_notes(file)["progress"]
+            if has_best or not progress["best"]:
+                link_or_copy(file, new.checkpoints / file.name)
+                continue
+            # A later round's model has replaced the one that this checkpoint holds to be best.
+            tensors, notes = load_tensors(file)
+        except DamagedFile:
+            continue
+        warning = f"The best model is chosen from round {number} on: that of the rounds before was no longer kept."
+        progress |= {"best": None, "warnings": [*progress["warnings"], warning]}
+        save_tensors(new.checkpoints / file.name, tensors, notes | {"progress": progress})
+
+
+def _name_the_run(source: RunFolder, new: RunFolder, fork: Fork, run_id: str, **more: bool) -> None:
+    earlier = source.read_result()
+    same = {key: earlier[key] for key in ("job", "fingerprint", "first_format") if key in earlier}
+    own = {"id": run_id, "status": "interrupted", "error": None, "rounds_completed": fork.round, "final": None}
+    sites = {"sites": {}, "sites_asked": source.sites_to_resume()}
+    fork.write(new)
+    write_json(new.result, {"format": FORMAT} | same | own | sites | more)
+
+
+@contextmanager
+def _whole_or_not_at_all(folder: Path) -> Iterator[Path]:
+    scratch = folder.with_name(f".{folder.name}.partial")
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(parents=True)
+        yield scratch
+        scratch.rename(folder)  # which refuses a folder that holds anything
+    except OSError as error:
+        raise write_error(folder, error) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
