@@ -1,11 +1,12 @@
 """What all messages between the server and a site have. Each file in rounds/ adds its own; see docs/privacy.md."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from sitefold.errors import InputError
 from sitefold.metrics.score import Amount
 from sitefold.version import PROTOCOL, __version__
 
@@ -32,6 +33,60 @@ NOTE_TEXT: dict[str, str] = {
     "let_pass": "This run goes on as version 0.1 began it, but a new one would be refused: its loss, metrics or labels "
     "do not mean what they seem. `sitefold check` says why.",
 }
+CONCERN_TEXT: dict[str, str] = {
+    "patients": "The column {0!r} seems to name patients with several samples each, and data.group is not set: one "
+    'patient may be both trained and scored on, which flatters the score. Set data.group = "{0}".',
+    "identifier": "The feature {0!r} looks like an identifier, which says nothing of a new patient. "
+    "List it in data.ignore, or name it in data.group if a patient has several rows.",
+    "leak": "The feature {0!r} alone all but gives the target away. If it is not known at the time of a prediction, "
+    "that is a leak, which flatters the score: list it in data.ignore.",
+    "empty": "The feature {0!r} is missing in every training row.",
+}
+MOST_FEATURES, MOST_CATEGORIES, LONGEST_NAME = 100_000, 200, 200  # that one site tells
+
+
+@dataclass(frozen=True)
+class Concern:
+    """A doubt about one column, which whoever starts the run should hear of."""
+
+    kind: Literal["patients", "identifier", "leak", "empty"]
+    column: str
+
+    def __str__(self) -> str:
+        return CONCERN_TEXT[self.kind].format(self.column)
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A table's column, as a site tells of it or as all have agreed. "flags" are numbers that are 0 or 1."""
+
+    name: str
+    kind: Literal["numbers", "flags", "text", "dates", "empty"]
+    gaps: bool = False  # enough patients lack a value for a flag to say so
+    rows: Amount = 0  # behind the mean and the deviation; 0 where they are not told
+    mean: Annotated[float, Field(ge=-1e101, le=1e101)] = 0.0
+    deviation: Annotated[float, Field(ge=0, le=1e101)] = 0.0
+    categories: list[Annotated[str, Field(max_length=LONGEST_NAME)]] = field(default_factory=list)
+
+    @property
+    def holds(self) -> str:
+        return "numbers" if self.kind == "flags" else self.kind
+
+    @property
+    def width(self) -> int:
+        """How many of the model's inputs it fills."""
+        values = 1 if self.holds == "numbers" else len(self.categories)
+        return values and values + self.gaps
+
+
+@dataclass(frozen=True)
+class Features:
+    columns: Annotated[list[Feature], Field(max_length=MOST_FEATURES)]
+    format: Literal[1] = 1  # raised whenever the same figures would give other inputs
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.columns)
 
 
 @dataclass(frozen=True)
@@ -42,6 +97,8 @@ class Survey:
     outputs: Amount  # the classes, the largest label plus one, or the width of a regression target
     task: str | None = None  # where the data says more than its labels' type does
     inputs: list[Amount] | None = None  # the shape of one sample, where the model is built to fit it
+    features: Features | None = None  # a table's
+    concerns: list[Concern] = field(default_factory=list)  # a site's own; none are agreed on
 
     @classmethod
     def of(cls, classes: list[str], task: str | None = None) -> "Survey":
@@ -50,7 +107,11 @@ class Survey:
     @classmethod
     def stored(cls, notes: Mapping[str, Any]) -> "Survey":
         """From the notes of a model's file."""
-        return TypeAdapter(cls).validate_python(notes)
+        try:
+            return TypeAdapter(cls).validate_python(notes)
+        except ValidationError as error:
+            where = ".".join(map(str, error.errors()[0]["loc"]))
+            raise InputError(f"This Sitefold cannot read `{where}` in the model's file. Upgrade Sitefold.") from None
 
 
 class Setup(BaseModel):

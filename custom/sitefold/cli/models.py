@@ -15,6 +15,8 @@ def evaluate(arguments: Namespace) -> None:
     scores = model.scores()
     if not (total := Score.total(scores.values()).figures()):
         raise InputError("There is no test data to score on. Give some with --set data.path=FOLDER.")
+    for note in model.notes:
+        print(f"Note: {note}")
     for site, score in scores.items() if len(scores) > 1 else ():
         print(f"{site}: {describe_score(score.figures())}")
     print(f"{model.file.name} (round {model.round}): {describe_score(total)}")

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from sitefold.data.catalog import Survey as Survey
+from sitefold.data.disclosure import Disclosure
 from sitefold.data.identities import Identities
 from sitefold.data.splits import Indices
+from sitefold.messages import Concern
 from sitefold.tensors import Batch
 
 
@@ -36,6 +38,7 @@ class SiteData:
     train: Samples  # never empty
     test: Samples  # may be empty
     skipped: int = 0  # unreadable files
+    notes: list[str] = field(default_factory=list)  # on how the samples fit what was agreed
 
 
 class Pool(Samples, Protocol):
@@ -55,14 +58,32 @@ class LabelledRows:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def class_labels(self) -> Tensor:
-        return self.labels[self.rows]
+    def class_labels(self) -> Tensor | None:
+        return None if self.labels.is_floating_point() or self.labels.ndim > 1 else self.labels[self.rows]
 
     def subset(self, indices: Tensor) -> Self:
         return replace(self, rows=self.rows[indices])
 
     def relabelled(self, mapping: Tensor) -> Self:
         return replace(self, labels=mapping[self.labels])
+
+    def with_columns(self, mapping: Tensor, count: int) -> Self:
+        """For labels with a column for each name: `count` columns, with column `i` at `mapping[i]`. New ones are 0."""
+        columns = self.labels.reshape(len(self.labels), -1)
+        return replace(self, labels=columns.new_zeros(len(columns), count).index_copy_(1, mapping, columns))
+
+
+class Preparer(Protocol):
+    """For data that becomes a model's inputs only once the sites have agreed how. Until then its pool has none."""
+
+    def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
+        """What the site tells, from these training rows."""
+
+    def concerns(self, rows: Indices) -> list[Concern]:
+        """From one training row of each patient."""
+
+    def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
+        """The pool with its inputs, and notes for the user."""
 
 
 @dataclass(frozen=True)
@@ -77,3 +98,5 @@ class LoadedData:
     skipped: int = 0
     held_out: bool = False  # the data has no test part of its own
     groups: Identities | None = None  # each sample's patient, with `data.group`
+    concerns: list[Concern] = field(default_factory=list)  # unlike notes, they reach the server
+    preparer: Preparer | None = None

@@ -1,14 +1,17 @@
 """What can be known about data without reading it. The command line and the server use this, so no torch here."""
 
 from collections import Counter
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sitefold.data.directories import data_root, offline
 from sitefold.data.names import class_list, name_key, spellings, tidy
+from sitefold.data.tables.agreement import agree_on_features, remarks
+from sitefold.data.tables.files import table_files
 from sitefold.errors import InputError
 from sitefold.messages import Survey as Survey
-from sitefold.settings.schema import SIZED_BY_THE_DATA, Data, Settings
+from sitefold.settings.schema import BUILT_IN_DATA, SIZED_BY_THE_DATA, Data, Settings
 
 BUILT_IN_CLASSES = {
     "cifar10": ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
@@ -20,6 +23,11 @@ CIFAR_FOLDER = "cifar-10-batches-py"
 CIFAR_FILES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
 MNIST_FOLDER = "MNIST/raw"
 MNIST_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
+WITHHELD_CLASSES = (
+    "A site names only the classes that 10 of its training patients have (share.fewest_patients), and none with "
+    "share.statistics = false. To admit the others, list all the classes in data.classes."
+)
+_OPPOSITES = (("0", "1"), ("false", "true"), ("no", "yes"))
 
 
 def known_survey(data: Data) -> Survey | None:
@@ -37,19 +45,51 @@ def known_survey(data: Data) -> Survey | None:
 
 def settled_survey(settings: Settings) -> Survey | None:
     """The whole survey, where no site need be asked."""
-    says_more = settings.data.name in ("folder", "table") or settings.model.name in SIZED_BY_THE_DATA
+    says_more = kind_of(settings.data).says_more or settings.model.name in SIZED_BY_THE_DATA
     return None if says_more else known_survey(settings.data)
 
 
-def agree(surveys: list[Survey], known: Survey | None = None) -> Survey:
+def agree(surveys: list[Survey], known: Survey | None = None, sites: Sequence[str] = ()) -> Survey:
     """What one model for all these sites must fit. `known` has the classes that the job lists."""
+    offers = {
+        site: survey.features
+        for site, survey in zip(sites or [f"site-{n + 1}" for n in range(len(surveys))], surveys, strict=True)
+        if survey.features
+    }
+    if 0 < len(offers) < len(surveys):
+        raise InputError(f"The data is a table at {', '.join(offers)} alone. Give every site the same data.name.")
     tasks = {survey.task or "classify" for survey in surveys}
     if len(tasks) > 1:
         raise InputError(f"The sites' labels mean different tasks: {' and '.join(sorted(tasks))}. Set model.task.")
     shapes = [survey.inputs for survey in surveys]
     if other := next((shape for shape in shapes if shape != shapes[0]), None):
         raise InputError(f"The sites' samples have different shapes, {shapes[0]} and {other}. Give them one size.")
-    return replace(known or _agree_on_classes(surveys), task=surveys[0].task, inputs=shapes[0])
+    agreed = replace(known or _agree_on_classes(surveys), task=surveys[0].task, inputs=shapes[0])
+    if not offers:
+        return agreed
+    features = agree_on_features(offers)
+    return replace(agreed if known else _with_withheld_class(agreed), inputs=[features.width], features=features)
+
+
+def warnings_of(agreed: Survey, surveys: list[Survey], sites: Sequence[str]) -> list[str]:
+    """What the user should hear before training, each thing once."""
+    raised_by: dict[str, list[str]] = {}
+    for site, survey in zip(sites, surveys, strict=True):
+        for concern in survey.concerns:
+            raised_by.setdefault(str(concern), []).append(site)
+    concerns = [text if len(at) == len(sites) else f"{', '.join(at)}: {text}" for text, at in raised_by.items()]
+    return concerns + (remarks(agreed.features) if agreed.features else [])
+
+
+def _with_withheld_class(agreed: Survey) -> Survey:
+    """Where sites name only their common classes, a rare outcome's name may follow from its opposite's."""
+    if agreed.classes == []:
+        raise InputError(f"No site names a class. {WITHHELD_CLASSES}")
+    if agreed.classes is None or len(agreed.classes) > 1 or agreed.task not in (None, "classify"):
+        return agreed
+    pair = next((pair for pair in _OPPOSITES if name_key(agreed.classes[0]) in pair), ())
+    classes = class_list([*agreed.classes, *(name for name in pair if name != name_key(agreed.classes[0]))])
+    return replace(agreed, classes=classes, outputs=len(classes))
 
 
 def _agree_on_classes(surveys: list[Survey]) -> Survey:
@@ -70,24 +110,59 @@ def _agree_on_classes(surveys: list[Survey]) -> Survey:
 def preflight(data: Data) -> None:
     """Raise what can be told at once: bad class names, a missing path, a set that may not be downloaded."""
     known_survey(data)
-    if data.name in ("digits", "boolops"):
-        return
-    if data.name == "folder" and data.path is None:
-        raise InputError('data.name = "folder" needs data.path: the folder that holds the images.')
+    kind_of(data).check(data)
+
+
+def _check_path(data: Data) -> None:
     if data.path is not None and not Path(data.path).exists():
         raise InputError(
             f"data.path: {data.path} does not exist. Correct it, or try jobs/digits_ddp, which needs none."
         )
-    if data.name == "folder":
-        folder = Path(data.path or "")
-        if not folder.is_dir():
-            raise InputError(
-                f"data.path: {folder} is a file. Give the folder that holds the images; unpack an archive."
-            )
-        if data.labels and not (folder / data.labels).is_file():
-            raise InputError(f"data.labels: there is no file {folder / data.labels}. It is relative to data.path.")
-    elif data.name in BUILT_IN_CLASSES and offline() and find_built_in(data) is None:
+
+
+def _required_path(data: Data, meaning: str) -> Path:
+    if data.path is None:
+        raise InputError(f'data.name = "{data.name}" needs data.path: {meaning}.')
+    _check_path(data)
+    return Path(data.path)
+
+
+def _check_built_in(data: Data) -> None:
+    if data.name in ("digits", "boolops"):
+        return
+    _check_path(data)
+    if offline() and find_built_in(data) is None:
         raise absent_error(data, "SITEFOLD_OFFLINE forbids a download", "unset SITEFOLD_OFFLINE")
+
+
+def _check_folder(data: Data) -> None:
+    folder = _required_path(data, "the folder that holds the images")
+    if not folder.is_dir():
+        raise InputError(f"data.path: {folder} is a file. Give the folder that holds the images; unpack an archive.")
+    if data.labels and not (folder / data.labels).is_file():
+        raise InputError(f"data.labels: there is no file {folder / data.labels}. It is relative to data.path.")
+
+
+def _check_table(data: Data) -> None:
+    table_files(_required_path(data, "a CSV, Excel or Parquet file, or a folder with train.* and test.*"))
+
+
+@dataclass(frozen=True)
+class Kind:
+    reader: str  # (data, seed, hold_out, model) -> LoadedData. By name, so that only its own jobs import it.
+    check: Callable[[Data], None]  # what can be told without reading
+    says_more: bool = False  # than its classes, so the sites are asked even where the job lists those
+
+
+KINDS = {
+    **dict.fromkeys(BUILT_IN_DATA, Kind("sitefold.data.readers:built_in", _check_built_in)),
+    "folder": Kind("sitefold.data.readers:folder", _check_folder, says_more=True),
+    "table": Kind("sitefold.data.tables.loading:read_site_table", _check_table, says_more=True),
+}
+
+
+def kind_of(data: Data) -> Kind:
+    return KINDS.get(data.name, Kind("sitefold.data.readers:users_own", _check_path))
 
 
 def built_in_root(data: Data) -> Path:

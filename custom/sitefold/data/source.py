@@ -2,26 +2,26 @@
 
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sitefold.data import catalog
-from sitefold.data.base import LoadedData, Pool, Request, Samples, SiteData
-from sitefold.data.built_in import read_built_in
+from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples, SiteData
 from sitefold.data.catalog import Survey
+from sitefold.data.disclosure import Disclosure
 from sitefold.data.groups import shares_of_groups
 from sitefold.data.holdout import HoldOutRule
-from sitefold.data.images.folder import read_folder
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
-from sitefold.data.user_loader import read_user_data
 from sitefold.data.wrapped import wrap_dataset
 from sitefold.errors import ForeignClass, InputError
+from sitefold.messages import Concern
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import BUILT_IN_DATA, SIZED_BY_THE_DATA, Data, Model, Share
+from sitefold.settings.schema import SIZED_BY_THE_DATA, Data, Model, Share
 
 __all__ = ["Source", "open_source", "prepare_files", "wrap_dataset"]
 
@@ -36,12 +36,32 @@ class Source:
         self._survey = replace(loaded.survey, classes=known.classes, outputs=known.outputs)
         self._pool_for(self._survey)  # a class outside data.classes is told now, not after the federation has met
 
+    @property
+    def loaded(self) -> LoadedData:
+        return self._loaded
+
     def survey(self, site_index: int = 0, site_count: int = 1, share: Share = Share()) -> Survey:
         """What this site tells the server."""
-        if self._model.name not in SIZED_BY_THE_DATA:
-            return self._survey
-        first = next(self._loaded.pool.batches([Request(torch.zeros(1, dtype=torch.int64))], torch.device("cpu")))
-        return replace(self._survey, inputs=list(first.inputs[0].shape[1:]))
+        loaded, survey, concerns = self._loaded, self._survey, self._loaded.concerns
+        if loaded.preparer:
+            rows = self.rows(survey, site_index, site_count)[0]
+            rule = Disclosure.of(share, rows, loaded.groups)
+            offer = loaded.preparer.offer(loaded.survey, rows, rule)
+            survey = replace(survey, features=offer.features) if self._data.classes else offer
+            concerns = self.concerns(site_index, site_count) if rule.allows() else []
+        elif self._model.name in SIZED_BY_THE_DATA:
+            first = next(loaded.pool.batches([Request(torch.zeros(1, dtype=torch.int64))], torch.device("cpu")))
+            survey = replace(survey, inputs=list(first.inputs[0].shape[1:]))
+        return replace(survey, concerns=concerns if share.statistics else [])
+
+    def concerns(self, site_index: int = 0, site_count: int = 1) -> list[Concern]:
+        loaded = self._loaded
+        if not loaded.preparer:
+            return loaded.concerns
+        rows = self.rows(self._survey, site_index, site_count)[0]
+        if loaded.groups is not None:
+            rows = rows[np.sort(np.unique(loaded.groups[rows], return_index=True)[1])]
+        return loaded.concerns + loaded.preparer.concerns(rows)
 
     def notes(self) -> list[str]:
         """What a user should know about this data, though it can be trained on."""
@@ -59,20 +79,31 @@ class Source:
             notes.append(f"There is only one class, {classes[0]!r}. If that is not meant, check data.path.")
         return notes
 
-    def site_data(self, agreed: Survey, site_index: int, site_count: int) -> SiteData:
-        """The share of site `site_index`, counted from 0, with labels that index the agreed classes."""
-        pool = self._pool_for(agreed, ForeignClass)
-        train, test = self._loaded.train, self._loaded.test
-        if self._data.split in ("iid", "dirichlet") and site_count > 1:
-            train_shares, test_shares = self._shares(pool, site_count)
-            train, test = train[train_shares[site_index]], test[test_shares[site_index]]
-        return SiteData(pool.subset(torch.from_numpy(train)), pool.subset(torch.from_numpy(test)), self._loaded.skipped)
-
-    def all_to_score(self, agreed: Survey) -> Samples:
-        """For data that a model never trained on: its test part, or all of it where it has none."""
+    def rows(self, agreed: Survey, site_index: int, site_count: int) -> tuple[Indices, Indices]:
+        """The training and test rows of site `site_index`, counted from 0."""
         loaded = self._loaded
+        if self._data.split not in ("iid", "dirichlet") or site_count == 1:
+            return loaded.train, loaded.test
+        # What a site offers comes from its share, which therefore cannot hang on what is agreed.
+        pool = loaded.pool if loaded.preparer else self._pool_for(agreed, ForeignClass)
+        train_shares, test_shares = self._shares(pool, site_count)
+        return loaded.train[train_shares[site_index]], loaded.test[test_shares[site_index]]
+
+    def site_data(self, agreed: Survey, site_index: int, site_count: int) -> SiteData:
+        """That site's share, with labels that index the agreed classes."""
+        pool, notes = self._prepared(agreed, ForeignClass)
+        train, test = (pool.subset(torch.from_numpy(rows)) for rows in self.rows(agreed, site_index, site_count))
+        return SiteData(train, test, self._loaded.skipped, notes)
+
+    def all_to_score(self, agreed: Survey) -> tuple[Samples, list[str]]:
+        """For data that a model never trained on: its test part, or all of it where it has none. With notes."""
+        loaded, (pool, notes) = self._loaded, self._prepared(agreed, InputError)
         rows = np.union1d(loaded.train, loaded.test) if loaded.held_out else loaded.test
-        return self._pool_for(agreed).subset(torch.from_numpy(rows))
+        return pool.subset(torch.from_numpy(rows)), notes
+
+    def _prepared(self, agreed: Survey, refusal: type[InputError]) -> tuple[Pool, list[str]]:
+        pool, preparer = self._pool_for(agreed, refusal), self._loaded.preparer
+        return preparer.prepared(pool, agreed) if preparer else (pool, [])
 
     def _pool_for(self, agreed: Survey, refusal: type[InputError] = InputError) -> Pool:
         own, pool = self._loaded.survey, self._loaded.pool
@@ -88,8 +119,12 @@ class Source:
             raise refusal(
                 f"This site has classes that are not in the run's list: {some_of(foreign)}. The list is "
                 f"{some_of(agreed.classes, 12)}. Rename or remove them, or list them in data.classes for a new run."
+                + (f" {catalog.WITHHELD_CLASSES}" if agreed.features and not self._data.classes else "")
             )
-        return pool.relabelled(torch.tensor([label_of[name_key(name)] for name in own.classes]))
+        mapping = torch.tensor([label_of[name_key(name)] for name in own.classes])
+        if isinstance(pool, LabelledRows) and pool.labels.is_floating_point():
+            return pool.with_columns(mapping, len(agreed.classes))
+        return pool.relabelled(mapping)
 
     def _shares(self, pool: Pool, sites: int) -> tuple[list[Indices], list[Indices]]:
         train, test, groups = self._loaded.train, self._loaded.test, self._loaded.groups
@@ -116,12 +151,7 @@ class Source:
 def open_source(data: Data, seed: int, hold_out: HoldOutRule = "identity", model: Model = Model()) -> Source:
     """List, read and check this site's data. Any number of processes may do so at once."""
     catalog.preflight(data)
-    if data.name in BUILT_IN_DATA:
-        loaded = read_built_in(data, seed, hold_out)
-    elif data.name == "folder":
-        loaded = read_folder(Path(data.path or ""), data, seed, hold_out)
-    else:
-        loaded = read_user_data(data, seed, hold_out, model.task)
+    loaded = resolve_name(catalog.kind_of(data).reader)(data, seed, hold_out, model)
     return Source(loaded, data, seed, model)
 
 

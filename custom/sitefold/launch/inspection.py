@@ -1,17 +1,19 @@
 """Reading each site's data and trying the model on it, as a run's start would."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from sitefold.algorithms.loading import load_algorithm
 from sitefold.data.base import Samples
-from sitefold.data.catalog import agree, known_survey
+from sitefold.data.catalog import agree, known_survey, warnings_of
 from sitefold.data.holdout import HoldOutRule
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
+from sitefold.errors import InputError
 from sitefold.messages import NOTE_TEXT
 from sitefold.models.building import build_model
 from sitefold.settings.job import Job
@@ -40,31 +42,48 @@ class Findings:
     notes: list[str]
 
 
+@contextmanager
+def naming(site: str, needed: bool) -> Iterator[None]:
+    """A fault in a site's data says whose it is."""
+    try:
+        yield
+    except InputError as error:
+        if needed:
+            error.args = (f"{site}: {error}",)
+        raise
+
+
 def open_sources(sites: Mapping[str, Settings], hold_out: HoldOutRule = "identity") -> dict[str, Source]:
     """Sites that share one data set read it once."""
     opened: dict[str, Source] = {}
-    for settings in sites.values():
-        if (key := settings.data.model_dump_json()) not in opened:
-            opened[key] = open_source(settings.data, settings.seed, hold_out, settings.model)
-    return {site: opened[settings.data.model_dump_json()] for site, settings in sites.items()}
+    keys = {site: settings.data.model_dump_json() for site, settings in sites.items()}
+    for site, settings in sites.items():
+        if keys[site] not in opened:
+            with naming(site, len(set(keys.values())) > 1):
+                opened[keys[site]] = open_source(settings.data, settings.seed, hold_out, settings.model)
+    return {site: opened[key] for site, key in keys.items()}
 
 
 def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int]) -> Findings:
     add_code_folder(job.code)
     load_algorithm(job.settings.federation.strategy).server([], job.settings.federation)
     sources = open_sources(sites)
-    surveys = [source.survey(index, len(sources)) for index, source in enumerate(sources.values())]
-    survey = agree(surveys, known_survey(job.settings.data))
+    own_data, surveys = len(set(sources.values())) > 1, []
+    for index, (site, source) in enumerate(sources.items()):
+        with naming(site, own_data):
+            surveys.append(source.survey(index, len(sources)))
+    survey = agree(surveys, known_survey(job.settings.data), list(sources))
     model = build_model(job.settings.model, survey.outputs, job.settings.seed, True, survey.inputs).float().eval()
     cpu = torch.device("cpu")
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
-        data, train = source.site_data(survey, index, len(sources)), sites[site].train
+        with naming(site, own_data):
+            data, train = source.site_data(survey, index, len(sources)), sites[site].train
         use = planned_use(train, ranks[site] * train.nodes, len(sites), len(data.test), survey.outputs)
         found = try_task(task := task_for(job.settings.model, data.train, survey.task), model, data.train, cpu, use)
         for_training(task, job.settings.model, data.train, survey, cpu)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
-        notes = source.notes() + [NOTE_TEXT[note] for note in found]
+        notes = source.notes() + data.notes + [NOTE_TEXT[note] for note in found]
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()
         if on_cpu and (precision := runnable_precision(train.precision, cpu)) != train.precision:
             notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")
@@ -79,7 +98,8 @@ def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int
         sites=counts,
         trainable=sizes[True],
         frozen=sizes[False],
-        notes=[note if len(where) == len(sites) else f"{', '.join(where)}: {note}" for note, where in noted.items()],
+        notes=warnings_of(survey, surveys, list(sources))
+        + [note if len(where) == len(sites) else f"{', '.join(where)}: {note}" for note, where in noted.items()],
     )
 
 

@@ -60,6 +60,7 @@ class TrainedModel:
         self._forward = autocasting(
             self._model, runnable_precision(settings.train.precision, self._device), self._device
         )
+        self.notes: list[str] = []  # on how other data fitted the model
         self.batch_size = scoring_batch_size(settings.train, 1)
         self.task = choose_task(settings.model, torch.zeros(1, dtype=torch.int64), self.survey.task)
 
@@ -68,7 +69,8 @@ class TrainedModel:
         scores, ranks = {}, Ranks(device=self._device)
         for index, (site, source) in enumerate(open_sources(self._sites, self._hold_out).items()):
             if self._unseen:
-                test = source.all_to_score(self.survey)
+                test, notes = source.all_to_score(self.survey)
+                self.notes += notes
             else:
                 test = source.site_data(self.survey, index, len(self._sites)).test
             task = task_for(self.settings.model, test, self.survey.task)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_algorithm
-from sitefold.data.catalog import agree, known_survey, settled_survey
+from sitefold.data.catalog import agree, known_survey, settled_survey, warnings_of
 from sitefold.errors import RunError
 from sitefold.messages import Instruction, Reply, Survey
 from sitefold.models.building import build_model
@@ -67,8 +67,11 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
     hello = federation.exchange(greetings)
     yield hello
     hello.require_quorum("The run")
-    if surveys := [answer.reply.labels for _, answer in hello.in_order() if answer.reply.labels]:
-        progress.labels = progress.labels or agree(surveys, known)
+    if told := {site: answer.reply.labels for site, answer in hello.in_order() if answer.reply.labels}:
+        surveys, sites = list(told.values()), list(told)
+        progress.labels = progress.labels or agree(surveys, known, sites)
+        for warning in warnings_of(progress.labels, surveys, sites):
+            run.warn(warning)
         if hello.faults and not known:
             run.warn(
                 f"The classes were fixed without {', '.join(hello.faults)}, which cannot bring in a new one later."

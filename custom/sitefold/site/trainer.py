@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -50,9 +50,12 @@ class Trainer:
         if not self._source:
             settings, rule = self.settings, rule_of_run(instruction.first_format)
             self._source = open_source(settings.data, settings.seed, rule, settings.model)
-            for note in self._source.notes() if self.ranks.first else ():
-                log.warning(note)
+            self._tell([*self._source.notes(), *self._source.concerns(instruction.site_index, instruction.site_count)])
         return self._source
+
+    def _tell(self, notes: Sequence[object]) -> None:
+        for note in notes if self.ranks.first else ():
+            log.warning(note)
 
     def greet(self, instruction: Instruction) -> Survey | None:
         source = self._open(instruction)
@@ -69,6 +72,7 @@ class Trainer:
         settings, survey = self.settings, instruction.labels
         self.outputs = survey.outputs
         self.data = data = self._open(instruction).site_data(survey, instruction.site_index, instruction.site_count)
+        self._tell(data.notes)
         if len(set(self.ranks.gather((len(data.train), len(data.test))))) > 1:
             raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
         build = partial(build_model, settings.model, survey.outputs, settings.seed, initial=False, inputs=survey.inputs)

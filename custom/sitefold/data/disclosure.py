@@ -1,0 +1,74 @@
+"""The rule of ten: what a site may tell of its patients' values. docs/privacy.md states it for users."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sitefold.data.identities import Identities
+from sitefold.data.splits import Indices
+from sitefold.settings.schema import Share
+
+Mask = NDArray[np.bool_]
+Numbers = NDArray[np.float64]
+
+_FEW_VALUES = 6  # with no more, a count, a sum and a sum of squares can be solved for each value's count
+_FAR_OUT = 10  # times as far from the median as any figure that enough patients reach
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    """For one list of rows. Every array that it is given has an entry for each of them."""
+
+    patients: Indices  # each row's, numbered from 0
+    fewest: float  # infinite where the site shares no statistics
+    one_row_each: bool
+
+    @classmethod
+    def of(cls, share: Share, rows: Indices, groups: Identities | None) -> "Disclosure":
+        """`rows` index `groups`. With no groups, each row is a patient."""
+        patients = np.arange(len(rows)) if groups is None else np.unique(groups[rows], return_inverse=True)[1]
+        return cls(patients, share.fewest_patients if share.statistics else np.inf, groups is None)
+
+    def allows(self, rows: Mask | None = None) -> bool:
+        """Whether enough patients stand behind these rows, or behind all."""
+        patients = self.patients if rows is None else self.patients[rows]
+        return (len(patients) if self.one_row_each else np.count_nonzero(np.bincount(patients))) >= self.fewest
+
+    def common(self, codes: NDArray[np.integer]) -> Indices:
+        """The codes that enough patients have, the most widespread first. A negative code is none."""
+        known, patients = codes[codes >= 0].astype(np.int64), self.patients[codes >= 0]
+        if not self.one_row_each:
+            known = np.unique(known * len(codes) + patients) // max(len(codes), 1)
+        counts = np.bincount(known)
+        return np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= self.fewest)]
+
+    def summable(self, values: Numbers) -> Numbers | None:
+        """Values whose count, sum and sum of squares may be told; None if there are none. NaN is a missing value.
+
+        What those sums would give away is replaced by the median, which leaves no trace in them: a few missing
+        values, a few that lie far out, and the rare values of a column that has only a few.
+        """
+        missing = np.isnan(values)
+        if not self.allows(~missing):
+            return None
+        kept = ~missing & ~self._far_out(values, missing)
+        if len(np.unique(values[kept][:1000])) <= _FEW_VALUES and len(levels := np.unique(values[kept])) <= _FEW_VALUES:
+            kept = np.isin(values, levels[self.common(np.where(kept, np.searchsorted(levels, values), -1))])
+        if not self.allows(kept):
+            return None
+        told = values if kept.all() else np.where(kept, values, _median(values[kept]))
+        return told[~missing] if self.allows(missing) else told
+
+    def _far_out(self, values: Numbers, missing: Mask) -> Mask:
+        distance = np.where(missing, 0, np.abs(values - _median(values[~missing])))
+        by_patient = distance
+        if not self.one_row_each:
+            np.maximum.at(by_patient := np.zeros(self.patients.max() + 1), self.patients, distance)
+        reached = np.partition(by_patient, -int(self.fewest))[-int(self.fewest)]
+        return distance > _FAR_OUT * reached
+
+
+def _median(values: Numbers) -> float:
+    """One of the values, never a mean of two."""
+    return float(np.partition(values, len(values) // 2)[len(values) // 2])

@@ -1,0 +1,72 @@
+"""A table's columns as numbers, categories or dates, before anything is agreed with other sites."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from sitefold.data.names import name_key
+from sitefold.data.splits import Indices
+from sitefold.data.tables.reader import Table
+from sitefold.settings.limits import shown
+
+_LARGEST = 1e100  # its square must still be a float
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    name: str
+    kind: str  # "numbers", "text" or "dates"
+    values: NDArray  # numbers: float64, NaN where missing. Else indices into `levels`, and -1 where missing.
+    levels: list[str] = field(default_factory=list)  # as `name_key` spells them, sorted
+    fault: str | None = None  # an error only if the column is a feature
+
+    def missing(self, rows: Indices | slice = slice(None)) -> NDArray[np.bool_]:
+        return np.isnan(self.values[rows]) if self.kind == "numbers" else self.values[rows] < 0
+
+
+def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> Column:
+    """The rows of all these tables, in order. With no `kind`, it holds numbers if most of its values are numbers."""
+    places = [(table, table.require(name, "a feature")) for table in tables]
+    numbers = pl.concat([table.numbers(column) for table, column in places]).to_numpy()
+    words = [table.not_numbers(column) for table, column in places]
+    if kind is None and any(table.is_dates(column) for table, column in places):
+        kind = "dates"
+    elif kind is None and sum(map(len, words)) > np.count_nonzero(~np.isnan(numbers)):
+        kind = "text"
+    if kind in ("text", "dates"):
+        return Column(name, kind, *_coded(pl.concat([_spelled(table, column) for table, column in places])))
+    return Column(name, "numbers", numbers, fault=_fault(places, words, numbers))
+
+
+def _spelled(table: Table, column: str) -> pl.Series:
+    """A number has one spelling, whichever way the file writes it."""
+    return table.numbers(column).cast(pl.String).str.strip_suffix(".0").fill_null(table.text(column))
+
+
+def _coded(text: pl.Series) -> tuple[NDArray[np.int32], list[str]]:
+    spellings = text.drop_nulls().unique().to_list()
+    keys = list(map(name_key, spellings))
+    code_of = {key: code for code, key in enumerate(sorted(set(keys)))}
+    codes = text.replace_strict(spellings, [code_of[key] for key in keys], default=-1, return_dtype=pl.Int32)
+    return codes.to_numpy(), list(code_of)
+
+
+def _fault(places: list[tuple[Table, str]], words: list[pl.Series], numbers: NDArray[np.float64]) -> str | None:
+    for (table, column), rows in zip(places, words, strict=True):
+        if len(rows):
+            word, others = shown(table.text(column)[rows[0]]), f" It has {len(rows):,} such values." * (len(rows) > 1)
+            return (
+                f"{table.where(rows[0])}: the column {column!r} holds numbers, and {word} is no number.{others} "
+                "Correct it, or leave the cell empty if the value is missing. If these are "
+                "categories, list the column in data.categorical; if they are no feature, in data.ignore."
+            )
+    for table, column in places if (np.abs(numbers) > _LARGEST).any() else ():
+        if len(rows := (table.numbers(column).abs() > _LARGEST).arg_true()):
+            return (
+                f"{table.where(rows[0])}: the column {column!r} has {shown(table.text(column)[rows[0]])}, which is "
+                "too large to compute with. Correct it, or leave the cell empty if the value is missing."
+            )
+    return None

@@ -1,0 +1,68 @@
+"""Features that would flatter a score: identifiers, and columns that give the target away."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sitefold.data.groups import unused_group_notes
+from sitefold.data.splits import Indices
+from sitefold.data.tables.columns import Column
+from sitefold.messages import Concern
+
+_ENDS_IN_ID = re.compile(r"(?i:(.*[\W_])?(id|uid|uuid|guid|ssn|identifier))|.*[a-z](ID|Id)")
+_MOST_ROWS = 5000  # that are looked at
+_FEWEST_ROWS = 10  # under which a pattern may be chance
+
+
+def is_named_as_identifier(name: str) -> bool:
+    return bool(unused_group_notes([name], lambda _: True))
+
+
+def repeats(column: Column) -> bool:
+    values = column.values[~column.missing()]
+    return len(np.unique(values)) < len(values)
+
+
+def concerns_of(features: Iterable[Column], rows: Indices, outcomes: NDArray) -> list[Concern]:
+    """`rows` are in no telling order, with one for each patient. `outcomes` has a column for each target."""
+    rows, concerns = rows[:_MOST_ROWS], []
+    targets = [_ranks(outcome) for outcome in outcomes[rows].T]
+    for column in features:
+        if column.missing(rows).all():
+            concerns.append(Concern("empty", column.name))
+        elif _identifies(column, rows):
+            concerns.append(Concern("identifier", column.name))
+        elif any(_foretells(column.values[rows], target) for target in targets):
+            concerns.append(Concern("leak", column.name))
+    return concerns
+
+
+def _identifies(column: Column, rows: Indices) -> bool:
+    """By its name, or as whole numbers that never repeat, though they lie so close that measurements would."""
+    present = column.values[rows][~column.missing(rows)]
+    values = np.unique(present)
+    if column.kind == "dates" or len(values) < _FEWEST_ROWS:
+        return False
+    if is_named_as_identifier(column.name) or (_ENDS_IN_ID.fullmatch(column.name) and 2 * len(values) > len(present)):
+        return True
+    if column.kind != "numbers" or len(values) < len(present) or (values != values.round()).any():
+        return False
+    return bool(len(values) ** 2 / 2 / np.ptp(values) > 7)  # the pairs that chance alone would make equal
+
+
+def _ranks(outcome: NDArray) -> NDArray:
+    return np.unique(outcome, return_inverse=True)[1]
+
+
+def _foretells(values: NDArray, target: Indices) -> bool:
+    """Sorted by such a feature, neighbouring rows have all but the same target. Missing is a value like any other."""
+    counts = np.bincount(target)
+    if len(target) - counts.max() < _FEWEST_ROWS:
+        return False
+    in_order = target[np.argsort(values, kind="stable")]
+    if len(counts) * 5 > len(target) or len(counts) > 20:  # a measurement
+        return bool(np.mean(np.diff(in_order) ** 2.0) < 0.03 * 2 * target.var())
+    by_chance = len(target) * (1 - np.sum((counts / len(target)) ** 2))
+    return bool(np.count_nonzero(np.diff(in_order)) - (len(counts) - 1) < 0.1 * by_chance)

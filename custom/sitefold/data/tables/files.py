@@ -1,0 +1,23 @@
+"""Which files `data.path` means. The command line uses this, so no torch or polars here."""
+
+from pathlib import Path
+
+from sitefold.data.names import some_of
+from sitefold.errors import InputError
+
+
+def table_files(path: Path) -> list[Path]:
+    """The one table, or those for training and for test."""
+    if not path.is_dir():
+        return [path]
+    try:
+        files = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    train, test = ([file for file in files if file.name.lower().startswith(side)] for side in ("train.", "test."))
+    if len(train) != 1 or len(test) > 1:
+        raise InputError(
+            f"data.path: the folder {path} should hold one table named train.* and one named test.*, and it holds "
+            f"{some_of([file.name for file in train + test or files]) or 'no file'}. Or give the path of one table."
+        )
+    return train + test

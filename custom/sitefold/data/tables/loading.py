@@ -1,0 +1,134 @@
+"""`data.name = "table"`: a site's rows, with each column in its role."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sitefold.data.base import LoadedData, Pool
+from sitefold.data.disclosure import Disclosure
+from sitefold.data.groups import unused_group_notes
+from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.names import folded, some_of
+from sitefold.data.resident import ResidentSamples
+from sitefold.data.splits import Indices
+from sitefold.data.tables import row_identities
+from sitefold.data.tables.columns import Column, read_column
+from sitefold.data.tables.concerns import concerns_of, repeats
+from sitefold.data.tables.encoding import encode
+from sitefold.data.tables.files import table_files
+from sitefold.data.tables.offer import describe
+from sitefold.data.tables.reader import Table, read_table
+from sitefold.data.tables.stand_in import read_targets
+from sitefold.errors import InputError
+from sitefold.messages import MOST_FEATURES, Concern, Feature, Features, Survey
+from sitefold.settings.schema import Data, Model
+
+
+@dataclass(frozen=True, eq=False)
+class RawTable:
+    """A `Preparer`."""
+
+    features: list[Column]
+    labels: torch.Tensor
+    names_from_cells: bool  # the classes' names are the data's own, not the job's
+    reopen: Callable[[], list[Table]]
+
+    def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
+        if own.classes is not None and self.names_from_cells:
+            labels = self.labels.numpy()[rows]
+            named = (
+                rule.common(labels) if labels.ndim == 1 else np.flatnonzero([*map(rule.allows, (labels == 1).T)])
+            ).tolist()
+            own = Survey.of([own.classes[label] for label in sorted(named)], own.task)
+        return replace(own, features=Features([describe(column, rows, rule) for column in self.features]))
+
+    def concerns(self, rows: Indices) -> list[Concern]:
+        return concerns_of(self.features, rows, self.labels.numpy().reshape(len(self.labels), -1))
+
+    def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
+        assert isinstance(pool, ResidentSamples)
+        if not agreed.features:
+            raise InputError('This run did not train on a table, so data.name cannot be "table".')
+        own, tables = {folded(column.name): column for column in self.features}, cache(self.reopen)
+
+        def column_for(feature: Feature) -> Column:
+            column = own.get(folded(feature.name))
+            return column if column and column.kind == feature.holds else column_as_agreed(tables(), feature)
+
+        return encode(agreed.features, column_for, pool.labels)
+
+
+def column_as_agreed(tables: list[Table], feature: Feature) -> Column:
+    return read_column(tables, feature.name, feature.holds)
+
+
+def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> LoadedData:
+    reopen = partial(_open, table_files(Path(data.path or "")), tuple(_named(data)))
+    tables = reopen()
+    targets = read_targets(tables, data, model)
+    split = tables[0].find("split")
+    names = [name for name in tables[0].columns if name != split and not _is_unnamed(name)]
+    shared = [name for name in names if all(table.find(name) for table in tables)]
+    columns = {name: read_column(tables, name) for name in shared}
+    order = np.argsort(identities := row_identities.of_rows(columns.values(), len(targets.labels)), kind="stable")
+    if targets.groups is not None:
+        identities = targets.groups
+    # In the order of their identities, so that the order in the file changes no bit of a run.
+    sides = choose(np.zeros(len(order), np.int64), targets.is_test[order], data, seed, lambda: identities[order])
+    features, notes = _features(tables, names, columns, data)
+    patients = [] if data.group else unused_group_notes(shared, lambda name: repeats(columns[name]))
+    return LoadedData(
+        ResidentSamples.of((), targets.labels),
+        order[sides.train],
+        order[sides.test],
+        targets.survey,
+        notes + sides.notes + patients,
+        held_out=not targets.is_test.any(),
+        groups=targets.groups,
+        preparer=RawTable(features, targets.labels, targets.names_from_cells, reopen),
+    )
+
+
+def _open(files: list[Path], expected: tuple[str, ...]) -> list[Table]:
+    return [read_table(file, expected) for file in files]
+
+
+def _roles(data: Data) -> list[str]:
+    targets = data.target if isinstance(data.target, list) else [data.target]
+    return [name for name in (*targets, data.time, data.event, data.group) if name]
+
+
+def _named(data: Data) -> list[str]:
+    return [*_roles(data), *(data.features or []), *data.categorical]
+
+
+def _is_unnamed(name: str) -> bool:
+    """As pandas writes its row numbers, and reads them back."""
+    return not name or name.startswith("Unnamed: ")
+
+
+def _features(
+    tables: list[Table], names: list[str], columns: dict[str, Column], data: Data
+) -> tuple[list[Column], list[str]]:
+    first, notes = tables[0], []
+    if absent := [repr(name) for name in data.ignore if not first.find(name)]:  # another site may have them
+        notes.append(f"data.ignore names columns that {first.path} does not have: {some_of(absent)}.")
+    if data.features:
+        chosen = list(dict.fromkeys(first.require(name, "data.features") for name in data.features))
+    else:
+        taken = {first.find(name) for name in (*_roles(data), *data.ignore)}
+        chosen = [name for name in names if name not in taken]
+    if not 0 < len(chosen) <= MOST_FEATURES:
+        raise InputError(
+            f"{first.path} has {len(chosen):,} columns that could be features, and 1 to {MOST_FEATURES:,} are needed. "
+            "Check data.features and data.ignore."
+        )
+    categorical = {first.require(name, "data.categorical") for name in data.categorical}
+    return [
+        read_column(tables, name, "text") if name in categorical else columns.get(name) or read_column(tables, name)
+        for name in chosen
+    ], notes
