@@ -34,8 +34,9 @@ def run_in_poc(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Ev
         # The run's folder and the sites' states lie outside the kits, so that a later POC can resume.
         server = kits.start(SERVER, tree, log, {"SITEFOLD_OUT": str(folder.path)})
         places = {POC_RUN_FOLDER: str(folder.path), POC_START_FOLDER: str(Path.cwd())}
+        # All the sites are the user's own.
+        everything = {key: True for key, field in Share.model_fields.items() if field.annotation is bool}
         for site in sites:
-            everything = dict.fromkeys(Share.model_fields, True)  # all the sites are the user's own
             (kits.root / site / "local/sitefold.toml").write_text(tomli_w.dumps({"share": everything}), "utf-8")
             kits.start(site, tree, folder.logs / f"nvflare-{site}.log", places)
         with Admin(kits.admin, _START_SECONDS) as admin:
