@@ -23,6 +23,11 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
+def column_key(name: str) -> str:
+    """Equal for the spellings of one column. A spreadsheet's header often has a line break for a space."""
+    return " ".join(folded(name).split())
+
+
 def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sitefold.errors import InputError
 from sitefold.settings.algorithms import ALGORITHMS
+from sitefold.settings.columns import table_refusals
 from sitefold.settings.schema import Settings
 
 
@@ -13,6 +14,7 @@ def check_combination(settings: Settings, code: Path) -> None:
     train, federation, model = settings.train, settings.federation, settings.model
     refusals = ALGORITHMS.get(federation.strategy, {})
     unsound = {
+        **dict.fromkeys(table_refusals(settings), True),
         **{f'strategy = "{federation.strategy}" {reason}': applies(settings) for reason, applies in refusals.items()},
         "train.script builds its own model, so model.pretrained, model.checkpoint and model.freeze would do "
         "nothing. Do these in the script": train.script and (model.pretrained or model.checkpoint or model.freeze),

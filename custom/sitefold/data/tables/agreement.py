@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from sitefold.data.names import folded, some_of
+from sitefold.data.names import column_key, some_of
 from sitefold.errors import InputError
 from sitefold.messages import Feature, Features
 
@@ -14,7 +14,7 @@ def agree_on_features(offers: Mapping[str, Features]) -> Features:
     by_name: dict[str, dict[str, Feature]] = {}
     for site, offer in offers.items():
         for feature in offer.columns:
-            by_name.setdefault(folded(feature.name), {})[site] = feature
+            by_name.setdefault(column_key(feature.name), {})[site] = feature
     lacking = [
         f"The column {next(iter(told.values())).name!r} is missing at {some_of([s for s in offers if s not in told])}, "
         f"though {next(iter(told))} has it."

@@ -27,15 +27,17 @@ def repeats(column: Column) -> bool:
 
 def concerns_of(features: Iterable[Column], rows: Indices, outcomes: NDArray) -> list[Concern]:
     """`rows` are in no telling order, with one for each patient. `outcomes` has a column for each target."""
-    rows, concerns = rows[:_MOST_ROWS], []
+    every_row, rows, concerns = rows, rows[:_MOST_ROWS], []
     targets = [_ranks(outcome) for outcome in outcomes[rows].T]
     for column in features:
-        if column.missing(rows).all():
+        if column.missing(rows).all() and column.missing(every_row).all():
             concerns.append(Concern("empty", column.name))
         elif _identifies(column, rows):
             concerns.append(Concern("identifier", column.name))
-        elif any(_foretells(column.values[rows], target) for target in targets):
-            concerns.append(Concern("leak", column.name))
+        elif column.kind == "numbers" or (column.kind == "text" and 2 * len(column.levels) < len(column.values)):
+            order = np.argsort(column.values[rows], kind="stable")
+            if any(_is_foretold(target[order]) for target in targets):
+                concerns.append(Concern("leak", column.name))
     return concerns
 
 
@@ -56,13 +58,12 @@ def _ranks(outcome: NDArray) -> NDArray:
     return np.unique(outcome, return_inverse=True)[1]
 
 
-def _foretells(values: NDArray, target: Indices) -> bool:
-    """Sorted by such a feature, neighbouring rows have all but the same target. Missing is a value like any other."""
+def _is_foretold(target: Indices) -> bool:
+    """In the order of a feature that gives it away, missing values last, neighbours have all but the same target."""
     counts = np.bincount(target)
     if len(target) - counts.max() < _FEWEST_ROWS:
         return False
-    in_order = target[np.argsort(values, kind="stable")]
     if len(counts) * 5 > len(target) or len(counts) > 20:  # a measurement
-        return bool(np.mean(np.diff(in_order) ** 2.0) < 0.03 * 2 * target.var())
+        return bool(np.mean(np.diff(target) ** 2.0) < 0.03 * 2 * target.var())
     by_chance = len(target) * (1 - np.sum((counts / len(target)) ** 2))
-    return bool(np.count_nonzero(np.diff(in_order)) - (len(counts) - 1) < 0.1 * by_chance)
+    return bool(np.count_nonzero(np.diff(target)) - (len(counts) - 1) < 0.1 * by_chance)

@@ -12,7 +12,7 @@ from sitefold.data.base import LoadedData, Pool
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.groups import unused_group_notes
 from sitefold.data.holdout import HoldOutRule, choose
-from sitefold.data.names import folded, some_of
+from sitefold.data.names import column_key, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
 from sitefold.data.tables import row_identities
@@ -53,10 +53,10 @@ class RawTable:
         assert isinstance(pool, ResidentSamples)
         if not agreed.features:
             raise InputError('This run did not train on a table, so data.name cannot be "table".')
-        own, tables = {folded(column.name): column for column in self.features}, cache(self.reopen)
+        own, tables = {column_key(column.name): column for column in self.features}, cache(self.reopen)
 
         def column_for(feature: Feature) -> Column:
-            column = own.get(folded(feature.name))
+            column = own.get(column_key(feature.name))
             return column if column and column.kind == feature.holds else column_as_agreed(tables(), feature)
 
         return encode(agreed.features, column_for, pool.labels)

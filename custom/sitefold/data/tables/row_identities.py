@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from sitefold.data.identities import Identities, of_names
-from sitefold.data.names import folded
+from sitefold.data.names import column_key
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.tables.columns import Column
 
@@ -15,7 +15,7 @@ def of_rows(columns: Iterable[Column], count: int) -> Identities:
     sums = np.zeros(count, np.uint64)
     for column in columns:
         if column.kind != "dates":  # each format writes them in its own way
-            sums += sample_bits(int(of_names([folded(column.name)])[0]), _cells(column)) * ~column.missing()
+            sums += sample_bits(int(of_names([column_key(column.name)])[0]), _cells(column)) * ~column.missing()
     order = np.argsort(sums, kind="stable")
     copy = np.arange(count) - np.searchsorted(sums[order], sums[order])
     sums[order] += sample_bits(0, copy)
