@@ -1,0 +1,77 @@
+"""Seconds and peak memory from a table's file to a site's first batch, with the survey and the agreement between.
+
+python benchmarks/table_loading.py [--rows N] [--columns N] [--format csv|parquet] [--decimals N] [--group]
+
+A tenth of the columns are categories and a tenth are 0 or 1. A twentieth of each other column is missing.
+"""
+
+import argparse
+import multiprocessing
+import re
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+
+def write_table(file: Path, rows: int, columns: int, decimals: int) -> None:
+    import numpy as np
+    import polars as pl
+
+    rng = np.random.default_rng(0)
+    cells = {"patient": pl.Series(np.arange(rows) // 4), "outcome": pl.Series(rng.integers(0, 2, rows))}
+    for number in range(columns):
+        if number % 10 == 0:
+            column = pl.Series([f"ward {ward}" for ward in range(12)]).gather(rng.integers(0, 12, rows))
+        elif number % 10 == 1:
+            column = pl.Series(rng.integers(0, 2, rows))
+        else:
+            values = rng.normal(100, 15, rows).round(decimals)
+            column = pl.Series(np.where(rng.random(rows) < 0.05, np.nan, values), nan_to_null=True)
+        cells[f"x{number}"] = column
+    getattr(pl.DataFrame(cells), f"write_{file.suffix[1:]}")(file)
+
+
+def measure(file: Path, group: bool) -> str:
+    """It needs a fresh process, on Linux."""
+    import torch
+
+    from sitefold.data.base import Request
+    from sitefold.data.catalog import agree
+    from sitefold.data.source import open_source
+    from sitefold.settings.schema import Data, Model
+
+    patients = {"group": "patient"} if group else {"ignore": ["patient"]}
+    start, cpu_start = time.monotonic(), time.process_time()
+    source = open_source(Data(name="table", path=str(file), target="outcome", **patients), 0, model=Model(name="mlp"))
+    source.notes()
+    train = source.site_data(agree([source.survey()]), 0, 1).train
+    batch = next(train.batches([Request(torch.arange(64))], torch.device("cpu")))
+    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    return (
+        f"{len(train):,} training rows of {batch.inputs[0].shape[1]} inputs in {time.monotonic() - start:.1f} s "
+        f"({time.process_time() - cpu_start:.1f} s of CPU), with a peak of {peak / 1e9:.2f} GB, torch included"
+    )
+
+
+def in_a_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--columns", type=int, default=100)
+    parser.add_argument("--format", choices=("csv", "parquet"), default="csv")
+    parser.add_argument("--decimals", type=int, default=4)
+    parser.add_argument("--group", action="store_true", help="four rows a patient, with data.group")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, f"table.{given.format}")
+        in_a_fresh_process(write_table, file, given.rows, given.columns, given.decimals)
+        print(f"{file.stat().st_size / 1e6:,.0f} MB of {given.format}: {in_a_fresh_process(measure, file, given.group)}")
+
+
+if __name__ == "__main__":
+    main()
