@@ -28,12 +28,14 @@ def build_parser() -> ArgumentParser:
 
     training = ("job", "--out", "--set", "--resume", "--from-round")
     run = command("run", "training", "run a federation", *training, "--sites")
-    run.add_argument(
-        "--on",
-        default="sim",
-        metavar="sim|poc|KIT_DIR",
-        help="the simulator (default), a POC, or an admin start-up kit",
-    )
+    stats = command("stats", "statistics", "show the sites' data side by side", "job", "--sites", "--out", "--set")
+    for federated in (run, stats):
+        federated.add_argument(
+            "--on",
+            default="sim",
+            metavar="sim|poc|KIT_DIR",
+            help="the simulator (default), a POC, or an admin start-up kit",
+        )
     run.add_argument("--detach", action="store_true", help="return once the run has started, and leave it running")
     status = command("status", "control", "show a run's round, sites, scores and time left", "run", "--on")
     status.add_argument("--json", action="store_true", help="print it as JSON")

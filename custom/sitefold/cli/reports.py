@@ -3,6 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
+from sitefold.cli.statistics import print_statistics
 from sitefold.cli.tables import print_table
 from sitefold.data.names import counted
 from sitefold.errors import InputError
@@ -14,13 +15,17 @@ from sitefold.runs.folder import RunFolder
 
 def report(arguments: Namespace) -> None:
     from sitefold.report.page import name_runs, write_comparison, write_report
+    from sitefold.report.statistics import write_statistics_page
 
     if len(arguments.runs) == 1:
         if arguments.out:
             raise InputError("--out is for a comparison of several runs. One run's report is its own report.html.")
-        write_report(arguments.runs[0])
+        folder = RunFolder(arguments.runs[0])
+        write_statistics_page(folder) if folder.statistics.exists() else write_report(folder.path)
         print_summary(arguments.runs[0])
         return
+    for path in arguments.runs:
+        RunFolder(path).check_is_training()
     results = {name: RunFolder(folder).read_result() for name, folder in name_runs(arguments.runs).items()}
     page = write_comparison(arguments.runs, arguments.out or arguments.runs[-1] / "comparison.html")
     for header, rows in (tables.runs_table(results), tables.differences_table(results)):
@@ -31,6 +36,9 @@ def report(arguments: Namespace) -> None:
 
 
 def print_summary(folder: Path) -> None:
+    if RunFolder(folder).statistics.exists():
+        print_statistics(RunFolder(folder))
+        return
     run = read_run(folder)
     result = run.result
     for header, rows in (tables.sites_table(run), tables.comparison_table(result)):

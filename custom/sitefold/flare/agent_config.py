@@ -34,6 +34,7 @@ class AgentConfig(BaseModel):
     simulated: bool
     in_own_poc: bool
     gpus_assigned_by: str | None
+    trains: bool = True  # else one process reads the data, whatever ranks, GPUs and nodes the site has
 
     def plan(self, log_name: str = LOG_NAME) -> tuple[SiteSpec, Placement]:
         private = _read_if_there(self.private_file)
@@ -42,8 +43,10 @@ class AgentConfig(BaseModel):
             check_no_code_job(job, self.site)
         host = private.host if private else Host()
         one_host, reason = shares_host(host, self._kit(self.site), self.simulated, self.in_own_poc)
+        if private and not self.trains:
+            private = PrivateFile(data=private.data, share=private.share)
         settings = job.site_settings(self.site, private, one_host)
-        if nodes := launchers_allocation():
+        if self.trains and (nodes := launchers_allocation()):
             settings = job.site_settings(self.site, nodes.added_to(private, settings.train), one_host)
         spec = SiteSpec(
             role="federated",

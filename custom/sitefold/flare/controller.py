@@ -79,7 +79,8 @@ class FederationController(ModelController):
             )
             self.panic("The run failed." + (f" Its folder: {self._run.folder.path}" if self._run else ""))
         elif self._run:
-            log.info("Final model: %s", describe_score(self._run.folder.read_result()["final"]))
+            if final := self._run.folder.read_result()["final"]:
+                log.info("Final model: %s", describe_score(final))
             log.info("Run folder: %s", self._run.folder.path)
 
     def _federate(self, party: Party) -> None:
@@ -94,11 +95,10 @@ class FederationController(ModelController):
         self._bulletin = None if party.simulated else Bulletin(folder)
         # These import torch, which takes seconds. Here, the sites are starting meanwhile.
         from sitefold.flare.transport import Transport
-        from sitefold.rounds.schedule import all_exchanges
+        from sitefold.rounds.schedule import PURPOSES, all_exchanges
         from sitefold.server.federation import Federation
-        from sitefold.server.run import Run
 
-        self._run = Run(job, folder, request, _log_event)
+        self._run = PURPOSES[request.purpose].run(job, folder, request, _log_event)
         self._transport = Transport(self, job.settings.federation, party.simulated, folder)
         if not party.simulated:
             self._run.submitter = party.submitter

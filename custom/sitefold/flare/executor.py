@@ -145,6 +145,7 @@ class SiteExecutor(ClientAPIExecutor):
             in_own_poc=POC_RUN_FOLDER in os.environ,
             sites=in_order(request.sites or party.sites),
             gpus_assigned_by=party.gpus_assigned_by,
+            trains=request.purpose == "training",
         )
         write_json(party.app / AGENT_CONFIG_FILE, config.model_dump(mode="json"))
 

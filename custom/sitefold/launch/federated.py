@@ -25,6 +25,7 @@ from sitefold.runs.request import RunRequest
 from sitefold.runs.result import Result
 from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import LOCAL_SITE, Job, numbered_sites, open_job
+from sitefold.settings.reading_only import without_training
 
 Start = Callable[[Job, RunFolder, RunRequest], Generator[Event, None, None]]
 _ON_THIS_MACHINE = ("sim", "poc")
@@ -68,9 +69,7 @@ def launch(
     started: Started | None = None,
 ) -> Result:
     """`started` is for a detached run, and is called once the server has accepted it or put it in its queue."""
-    overrides = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
-    if sites is not None:
-        overrides["federation.sites"] = sites
+    overrides = _overrides(settings, sites)
     opened = open_job(job, overrides, data_is_here=on in _ON_THIS_MACHINE)
     resumed = choose_folder(opened, out, resume=True) if resume else None
     if resumed and on not in _ON_THIS_MACHINE and open_submission(resumed):
@@ -86,19 +85,47 @@ def launch(
             if not quiet:
                 print_plainly({"kind": "note", "text": describe_fork(source, folder, fork)})
         request = RunRequest(name=opened.name, resume=resume, sites=environment.sites)
-        with locked_for_run(folder, opened, request, detached=bool(started)) as request:
-            try:
-                with (
-                    open_display(quiet, plain=bool(started)) as display,
-                    closing(environment.start(opened, folder, request)) as events,
-                ):
-                    watch(_announcing(events, partial(started, folder)) if started else events, folder, display)
-            except KeyboardInterrupt as interruption:
-                if not isinstance(interruption, LetGo):
-                    environment.stop(folder)
-                raise
-            folder.check_completed()
+        _see_through(environment, opened, folder, request, quiet, started)
     return Result.load(folder.path)
+
+
+def gather_statistics(
+    job: PathLike, settings: Mapping[str, Any], sites: int | None, on: PathLike, out: PathLike | None
+) -> RunFolder:
+    overrides = _overrides(settings, sites)
+    opened = without_training(open_job(job, overrides, data_is_here=on in _ON_THIS_MACHINE))
+    with _environment(on, opened, overrides.get("federation.sites"), []) as environment:
+        folder = choose_folder(opened, out, resume=False, suffix="-stats")
+        request = RunRequest(name=opened.name, purpose="statistics", sites=environment.sites)
+        _see_through(environment, opened, folder, request)
+    return folder
+
+
+def _overrides(settings: Mapping[str, Any], sites: int | None) -> dict[str, Any]:
+    overrides = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
+    return overrides if sites is None else overrides | {"federation.sites": sites}
+
+
+def _see_through(
+    environment: _Environment,
+    job: Job,
+    folder: RunFolder,
+    request: RunRequest,
+    quiet: bool = False,
+    started: Started | None = None,
+) -> None:
+    with locked_for_run(folder, job, request, detached=bool(started)) as request:
+        try:
+            with (
+                open_display(quiet, plain=bool(started)) as display,
+                closing(environment.start(job, folder, request)) as events,
+            ):
+                watch(_announcing(events, partial(started, folder)) if started else events, folder, display)
+        except KeyboardInterrupt as interruption:
+            if not isinstance(interruption, LetGo):
+                environment.stop(folder)
+            raise
+        folder.check_completed()
 
 
 def _announcing(events: Iterator[Event], started: Callable[[], None]) -> Iterator[Event]:

@@ -21,10 +21,10 @@ PathLike = str | os.PathLike[str]
 _LOOK_EVERY = 0.25
 
 
-def choose_folder(job: Job, out: PathLike | None, resume: bool) -> RunFolder:
+def choose_folder(job: Job, out: PathLike | None, resume: bool, suffix: str = "") -> RunFolder:
     if out := out or os.environ.get("SITEFOLD_OUT"):
         return RunFolder(Path(out).expanduser().resolve())
-    return RunFolder.unnamed(Path.cwd(), job.name, resume)
+    return RunFolder.unnamed(Path.cwd(), job.name + suffix, resume)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ def admit(folder: RunFolder, job: Job, request: RunRequest, as_server: bool = Fa
         if folder.stored_id() != request.id or folder.checkpoints.exists():
             folder.check_unused()
         folder.check_job_is_ours()
-        folder.begin(request.id, job.name, request.sites)
+        folder.begin(request.id, job.name, request.sites, request.purpose)
         return request.id
     earlier = folder.read_resumable()
     if "fingerprint" in earlier:

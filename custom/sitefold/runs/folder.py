@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -18,10 +18,12 @@ from sitefold.files import read_json, write_json
 
 FORMAT = 1
 GLOBAL = "global"  # the federated model, where it stands among the sites
+Purpose = Literal["training", "statistics"]
 _JOB_MARK = "RUN_COPY.txt"
 _OUR_NAMES = (
     *("result.json", "metrics.jsonl", "model.safetensors", "best.safetensors", "report.html"),
     *("tensorboard", "checkpoints", "logs", "sites", "job", "audit.jsonl", "fork.json"),
+    *("statistics.json", "statistics.html"),
 )
 
 
@@ -35,6 +37,8 @@ class RunFolder:
     best = property(lambda self: self.path / "best.safetensors")
     audit = property(lambda self: self.path / "audit.jsonl")
     fork = property(lambda self: self.path / "fork.json")
+    statistics = property(lambda self: self.path / "statistics.json")
+    statistics_page = property(lambda self: self.path / "statistics.html")
     tensorboard = property(lambda self: self.path / "tensorboard")
     checkpoints = property(lambda self: self.path / "checkpoints")
     job = property(lambda self: self.path / "job")
@@ -80,7 +84,16 @@ class RunFolder:
     def read_resumable(self) -> dict[str, Any]:
         if not self.result.is_file():
             raise InputError(f"There is no run to resume in {self.path}. Check the folder, or leave --resume out.")
+        self.check_is_training()
         return self.read_result()
+
+    @property
+    def holds_statistics(self) -> bool:
+        return self.read_result().get("purpose") == "statistics"
+
+    def check_is_training(self) -> None:
+        if self.holds_statistics:
+            raise InputError(f"{self.path} is a folder of `sitefold stats`, which trains nothing. Name another folder.")
 
     def end_of_events(self) -> int:
         """The offset after the last whole line."""
@@ -129,6 +142,7 @@ class RunFolder:
         # A run that failed before it had a model holds nothing to lose, and is usually a typo being corrected.
         holds_something = result["rounds_completed"] or result.get("on_server") or self.checkpoints.exists()
         if result["status"] != "failed" or holds_something:
+            self.check_is_training()
             raise InputError(f"{self.path} holds an earlier run. Choose another folder, or continue it with --resume.")
 
     def check_job_is_ours(self) -> None:
@@ -143,17 +157,18 @@ class RunFolder:
         shutil.rmtree(self.job / "app", ignore_errors=True)
 
     def check_completed(self) -> None:
-        if self.read_result()["status"] != "completed" or not self.model.exists():
-            raise RunError(f"The run ended, but {self.path} lacks its result or its model. Is a disk full?")
+        outcome = self.statistics_page if self.holds_statistics else self.model
+        if self.read_result()["status"] != "completed" or not outcome.exists():
+            raise RunError(f"The run ended, but {self.path} lacks its result or {outcome.name}. Is a disk full?")
 
     def amend_result(self, **fields: Any) -> None:
         write_json(self.result, self.read_result() | fields)
 
-    def begin(self, run_id: str, job: str, sites: list[str] | None) -> None:
+    def begin(self, run_id: str, job: str, sites: list[str] | None, purpose: Purpose = "training") -> None:
         """Mark the folder as this run's, so that it can be resumed however early it is killed."""
         earlier = self.read_result() if self.result.exists() else {}
         blank = {"format": FORMAT, "job": job, "rounds_completed": 0, "final": None, "sites": {}}
-        now = {"id": run_id, "status": "running", "error": None, "sites_asked": sites}
+        now = {"id": run_id, "status": "running", "error": None, "sites_asked": sites, "purpose": purpose}
         write_json(self.result, blank | earlier | now)
         self.logs.mkdir(exist_ok=True)
 

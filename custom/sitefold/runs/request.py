@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from sitefold.files import read_json, write_json
-from sitefold.runs.folder import RunFolder
+from sitefold.runs.folder import Purpose, RunFolder
 from sitefold.runs.job_copy import REQUEST_FILE
 
 RunId = Annotated[str, Field(pattern=r"^[\w-]+$")]
@@ -33,6 +33,7 @@ class RunRequest(BaseModel):
     format: Literal[1] = 1
     id: RunId = Field(default_factory=lambda: uuid.uuid4().hex[:12])
     name: str | None = None  # the job's, where NVFlare's rules for names would not take it
+    purpose: Purpose = "training"
     resume: bool = False
     fork: Fork | None = None  # on a deployment, each party copies what it holds of the parent
     sites: list[str] | None = None  # None: whoever is connected

@@ -174,6 +174,9 @@ class Run:
         }
         write_json(self.folder.result, result)
 
+    def write_page(self) -> None:
+        write_report(self.folder.path)
+
     def _best(self) -> dict[str, Any] | None:
         """From the file itself, so that the score is always that model's own."""
         try:
@@ -195,7 +198,7 @@ class Run:
                 self.write_result(status, message)
                 models = {file.name: audit.file_hash(file) for file in self.folder.path.glob("*.safetensors")}
                 audit.write(self.folder, "end", status=status, round=self._progress.round, file_sha256=models)
-                write_report(self.folder.path)
+                self.write_page()
             else:
                 record_end(self.folder, status, message or "", isinstance(error, InputError))
         except Exception as failure:

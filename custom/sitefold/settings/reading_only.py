@@ -1,0 +1,23 @@
+"""A job cut down to what reading its data needs, so that `sitefold stats` asks for no GPU, engine or checkpoint."""
+
+from dataclasses import replace
+
+from sitefold.errors import InputError
+from sitefold.settings.job import Job
+from sitefold.settings.reading import as_table
+from sitefold.settings.schema import Settings
+
+_KEPT = {
+    "federation": ("sites", "min_sites", "round_timeout", "site_timeout", "start_timeout"),
+    "model": ("name", "task", "outputs", "loss", "pretrained"),  # they say what the labels mean and how images are read
+}
+
+
+def without_training(job: Job) -> Job:
+    table = as_table(job.settings)
+    if job.settings.train.script and "name" not in table.get("data", {}):
+        raise InputError("This job's train.script reads its own data. For statistics, set data.name and data.path.")
+    kept = {section: {k: v for k, v in table.get(section, {}).items() if k in keys} for section, keys in _KEPT.items()}
+    sites = {site: {"data": own["data"]} for site, own in table.get("sites", {}).items() if "data" in own}
+    data = {"seed": job.settings.seed, "data": table.get("data", {}), "sites": sites}
+    return replace(job, settings=Settings.model_validate(kept | data | {"train": {"ranks": 1, "device": "cpu"}}))
