@@ -1,56 +1,123 @@
-"""A table as a user saved it."""
+"""A table as a user saved it: CSV, TSV, Excel or Parquet."""
 
-from dataclasses import dataclass
+import re
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import polars as pl
 
-from sitefold.data.names import folded, some_of
+from sitefold.data.names import column_key, counted, some_of
+from sitefold.data.tables import parquet
+from sitefold.data.tables.endings import PARQUET_ENDINGS
+from sitefold.data.tables.layout import Body, Header, check_is_header, find_header
+from sitefold.data.tables.sheets import CELL_END, ROW_END, Record, Sheet, check_file, check_shape, open_sheets
+from sitefold.data.tables.table import Columns
+from sitefold.data.tables.table import Table as Table
 from sitefold.errors import InputError
 
-
-@dataclass(frozen=True)
-class Table:
-    path: Path
-    _frame: pl.DataFrame
-
-    def __len__(self) -> int:
-        return self._frame.height
-
-    @property
-    def columns(self) -> list[str]:
-        """As the header spells them."""
-        return self._frame.columns
-
-    def find(self, name: str) -> str | None:
-        """The column of this name, in any letter case."""
-        return next((column for column in self.columns if folded(column) == folded(name)), None)
-
-    def require(self, name: str, setting: str) -> str:
-        if (column := self.find(name)) is None:
-            raise InputError(f"{self.path} has no column {name!r} ({setting}). It has {some_of(self.columns, 12)}.")
-        return column
-
-    def text(self, column: str) -> pl.Series:
-        """Stripped strings, and null where the value is missing."""
-        return self._frame[column]
-
-    def numbers(self, column: str) -> pl.Series:
-        """Float64, and null where the value is missing or is no number."""
-        return self._frame[column].cast(pl.Float64, strict=False)
-
-    def not_numbers(self, column: str) -> pl.Series:
-        """The rows whose value is there, and is no number."""
-        return (self.numbers(column).is_null() & self.text(column).is_not_null()).arg_true()
-
-    def is_dates(self, column: str) -> bool:
-        return self._frame[column].dtype.is_temporal()
-
-    def where(self, row: int) -> str:
-        """For a message."""
-        return f"{self.path}, line {row + 2}"
+_CELLS_AT_ONCE = 2_000_000
+_INDEX = re.compile(r"unnamed: \d+(\.\d+)?|__index_level_\d+__|\.\.\.1")  # as pandas and R name one that had no name
 
 
 def read_table(path: Path, expected: tuple[str, ...] = ()) -> Table:
-    """`expected` are columns that the job names, which help to tell the header from a title."""
-    return Table(path, pl.read_csv(path, infer_schema=False, null_values=["?", "NA"]))
+    """`expected` are columns that the job names, which help to tell the header from a title, and to choose a sheet."""
+    table = _read_parquet(path) if path.name.lower().endswith(PARQUET_ENDINGS) else _read_sheet(path, expected)
+    if not len(table):
+        raise InputError(f"{path} has a header and no rows. Export it again.")
+    return table
+
+
+def table_of(sheet: Sheet, separator: str, names: Sequence[str], records: Iterable[Record]) -> Table:
+    """From rows that each have a cell for each of the distinct `names`."""
+    lines, parts, rows = array("q"), [], iter(records)
+    schema = {str(place): pl.String for place in range(len(names))}
+    while part := list(islice(rows, _CELLS_AT_ONCE // len(names))):
+        lines.extend(line for line, _ in part)
+        check_shape(sheet.path, len(lines), len(names))
+        content = ROW_END.join([CELL_END.join(schema), *(record for _, record in part), ""]).encode()
+        frame = pl.read_csv(content, separator=CELL_END, eol_char=ROW_END, quote_char=None, schema=schema)
+        # One string for a part of a column takes the room that it took in the file, not 16 bytes more for each cell.
+        parts.append(frame.select(pl.all().fill_null("").str.join(ROW_END)))
+    packed = pl.concat(parts, rechunk=False) if parts else pl.DataFrame(schema=schema)
+    columns = {name: partial(_unpacked, column) for name, column in zip(names, packed, strict=True)}
+    usual_mark = None if separator == ";" else "."  # semicolons are there because commas are taken
+    return Table(sheet.path, columns, len(lines), lambda row: sheet.where(lines[row]), usual_mark)
+
+
+def _unpacked(packed: pl.Series) -> pl.Series:
+    return packed.str.split(ROW_END).explode()
+
+
+def _read_parquet(path: Path) -> Table:
+    check_file(path)
+    rows, stored = parquet.columns_of(path)
+    columns = _named(str(path), list(stored), [partial(parquet.flat, path, read) for read in stored.values()])
+    return Table(path, columns, rows, lambda row: f"{path}, row {row + 1}")
+
+
+def _read_sheet(path: Path, expected: tuple[str, ...]) -> Table:
+    header, notes = _choose_sheet(path, expected)
+    check_is_header(header)
+    body, where = Body(header), header.sheet.where(header.line)
+    table = table_of(header.sheet, header.separator, [str(place) for place in range(len(header.names))], body)
+    if totals := _totals(table, body):
+        notes.append(f"Left out as totals: {counted(len(totals), 'row')} ({table.where(totals[0])}).")
+        table = table.take(pl.int_range(len(table), eager=True).set(_among(len(table), totals), None).drop_nulls())
+    if body.footer:
+        notes.append(
+            f"Left out as remarks: {counted(len(body.footer), 'line')} ({header.sheet.where(body.footer[0])})."
+        )
+    return replace(table, _columns=_named(where, header.names, list(table._columns.values())), notes=notes)
+
+
+def _among(count: int, rows: list[int]) -> pl.Series:
+    return pl.int_range(count, eager=True).is_in(rows)
+
+
+def _choose_sheet(path: Path, expected: tuple[str, ...]) -> tuple[Header, list[str]]:
+    headers = [header for sheet in open_sheets(path) if (header := find_header(sheet, expected))]
+    if not headers:
+        raise InputError(f"{path} is empty. Export it again.")
+    most = max(header.found for header in headers)
+    best = [header for header in headers if header.found == most]
+    best = [header for header in best if sum(map(bool, header.names)) > 1] or best  # not a cover page
+    if len(best) > 1:
+        raise InputError(
+            f"{path} has several sheets that could be the table ({some_of([repr(one.sheet.name) for one in best])}). "
+            "Hide or delete the others, or save that one alone."
+        )
+    return best[0], [f"Of the sheets in {path}, {best[0].sheet.name!r} is read."] * (len(headers) > 1)
+
+
+def _totals(table: Table, body: Body) -> list[int]:
+    """Those rows that say "Total" where other rows have numbers or nothing, or that say it only at the table's end."""
+    totals = []
+    for place in set(body.totals.values()):
+        rows = [row for row, column in body.totals.items() if column == place]
+        others = table.text(str(place)).filter(~_among(len(table), rows)).drop_nulls()
+        is_no_category = others.str.contains(r"\d").all() and len(rows) < len(table)
+        if is_no_category or 0 < body.closing <= rows[0]:
+            totals += rows
+    return sorted(totals)
+
+
+def _named(where: str, names: list[str], readers: list[Callable[[], pl.Series]]) -> Columns:
+    """Without the columns that are blank, or are an export's index."""
+    columns, seen = {}, set()
+    for place, (name, read) in enumerate(zip(names, readers, strict=True)):
+        key = column_key(name)
+        if _INDEX.fullmatch(key) or (not key and not columns):
+            continue
+        if not key:
+            if (read().cast(pl.String).str.strip_chars() != "").any():
+                raise InputError(f"{where}: column {place + 1} has values and no name. Name it, or delete it.")
+            continue
+        if key in seen:
+            raise InputError(f"{where}: two columns are named {name[:40]!r}. Rename one, or delete it.")
+        seen.add(key)
+        columns[name.strip()] = read
+    return columns

@@ -1,0 +1,158 @@
+"""A table's columns by name, as text or as numbers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import polars as pl
+
+from sitefold.data.names import column_key, some_of
+from sitefold.data.tables import cells
+from sitefold.errors import InputError
+
+Columns = Mapping[str, Callable[[], pl.Series]]  # each reads its cells as they are stored: text, or typed
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Columns are kept packed, and unpacked one at a time: ask all about one before the next.
+
+    Polars' threads do not survive a fork, so turn a table into tensors before a DataLoader's workers get any of it.
+    """
+
+    path: Path
+    _columns: Columns
+    _rows: int
+    where: Callable[[int], str]  # a row's file and line, for a message
+    _usual_mark: str | None = "."  # what 1.234 has, where no cell tells
+    notes: list[str] = field(default_factory=list)  # on what was left out
+    _last: dict[str, "_Column"] = field(default_factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return self._rows
+
+    @property
+    def columns(self) -> list[str]:
+        """As the header spells them."""
+        return list(self._columns)
+
+    def find(self, name: str) -> str | None:
+        """The column of this name, in any letter case."""
+        return self._by_key.get(column_key(name))
+
+    def require(self, name: str, setting: str) -> str:
+        if (column := self.find(name)) is None:
+            names = some_of([name[:40] for name in self.columns], 12)
+            raise InputError(f"{self.path} has no column {name!r} ({setting}). It has {names}.")
+        return column
+
+    def text(self, column: str) -> pl.Series:
+        """Stripped strings, and null where the value is missing. In a column of numbers, 1,5 is 1.5."""
+        return self._column(column).text
+
+    def as_written(self, column: str) -> pl.Series:
+        """Stripped strings with no null, for a column of names in which "NA" may be one."""
+        return cells.written(self._columns[column]()).fill_null("").str.strip_chars()
+
+    def numbers(self, column: str) -> pl.Series:
+        """Float64, and null where the value is missing or is no finite number. True is 1."""
+        read = self._column(column)
+        if read.doubtful is not None:
+            value = read.text[read.doubtful]
+            raise InputError(
+                f"{self.where(read.doubtful)}: {value} in the column {column!r} could be {value.replace(',', '.')} or "
+                f"{value.replace(',', '').replace('.', '')}, and the file's other numbers do not settle it. "
+                "Save it without thousands marks, or with another number of decimals."
+            )
+        return read.numbers
+
+    def not_numbers(self, column: str) -> pl.Series:
+        """The rows whose value is there, and is no number."""
+        read = self._column(column)
+        return (read.numbers.is_null() & read.is_present).arg_true()
+
+    def is_dates(self, column: str) -> bool:
+        return cells.is_dates(self._column(column).sample)
+
+    def take(self, rows: list[int] | pl.Series) -> "Table":
+        """Only these rows, in this order."""
+        columns = {name: partial(_gathered, read, pl.Series(rows)) for name, read in self._columns.items()}
+        return replace(self, _columns=columns, _rows=len(rows), where=lambda row: self.where(rows[int(row)]))
+
+    @cached_property
+    def _by_key(self) -> dict[str, str]:
+        return {column_key(column): column for column in self._columns}
+
+    @cached_property
+    def _file_marks(self) -> set[str]:
+        """The decimal marks of the columns that hold numbers alone. A list such as 1,2 among words says nothing."""
+        marks: set[str] = set()
+        for read in self._columns.values():
+            if (stored := read()).dtype == pl.String:
+                text = cells.without(cells.present(stored.head(10_000)), cells.MISSING_AMONG_NUMBERS).drop_nulls()
+                if text.str.contains(r"^[+\-−]?[\d.,]").all():
+                    marks |= cells.decimal_marks(text)
+        return marks
+
+    def _column(self, name: str) -> "_Column":
+        if name not in self._last:
+            self._last.clear()
+            stored = self._columns[name]().alias(name)
+            self._last[name] = _typed(stored) if stored.dtype.is_numeric() else self._parsed(cells.written(stored))
+        return self._last[name]
+
+    def _parsed(self, stored: pl.Series) -> "_Column":
+        if column := _plain(stored):
+            return column
+        text = cells.present(stored)
+        doubtful, mark = text.str.contains(cells.EITHER_MARK).arg_true(), "."
+        if len(doubtful):
+            marks = cells.decimal_marks(text) or self._file_marks
+            if len(marks) == 1:
+                mark, doubtful = min(marks), doubtful.clear()
+            elif self._usual_mark:
+                doubtful = doubtful.filter(text.gather(doubtful).str.contains(",", literal=True))
+        rest = cells.without(text, cells.MISSING_AMONG_NUMBERS)
+        pointed = cells.with_points(rest, mark)
+        numbers = cells.numbers_of(pointed)
+        if numbers.count() and numbers.count() == rest.count():
+            text = rest if len(doubtful) else pointed
+        return _Column(lambda: text, numbers, text.is_not_null(), text, doubtful[0] if len(doubtful) else None)
+
+
+@dataclass(frozen=True)
+class _Column:
+    make_text: Callable[[], pl.Series]
+    numbers: pl.Series
+    is_present: pl.Series
+    sample: pl.Series  # of its text
+    doubtful: int | None = None  # the first row such as 1,234, if nothing settles it
+
+    @cached_property
+    def text(self) -> pl.Series:
+        return self.make_text()
+
+
+def _typed(stored: pl.Series) -> _Column:
+    stored = stored.fill_nan(None) if stored.dtype.is_float() else stored
+    numbers = cells.finite(stored.cast(pl.Float64))
+    return _Column(partial(cells.written, stored), numbers, stored.is_not_null(), cells.written(stored.head(1000)))
+
+
+def _plain(stored: pl.Series) -> _Column | None:
+    """The short way, for nearly all of a large table: numbers alone, whose first rows show their decimal mark."""
+    head = stored.head(200)
+    marks = cells.decimal_marks(head)
+    if marks != {"."} and stored.str.contains(".", literal=True).any():
+        return None
+    text = stored.str.replace_all(",", ".", literal=True) if marks == {","} else stored
+    numbers = cells.finite(text.cast(pl.Float64, strict=False))
+    if not stored.filter(numbers.is_null()).is_in(cells.MISSING).all():
+        return None
+    is_present = numbers.is_not_null()
+    return _Column(lambda: text.set(~is_present, None), numbers, is_present, text.filter(is_present))
+
+
+def _gathered(read: Callable[[], pl.Series], rows: pl.Series) -> pl.Series:
+    return read().gather(rows.cast(pl.Int64))
