@@ -33,7 +33,7 @@ class Disclosure:
     def allows(self, rows: Mask | None = None) -> bool:
         """Whether enough patients stand behind these rows, or behind all."""
         patients = self.patients if rows is None else self.patients[rows]
-        return (len(patients) if self.one_row_each else np.count_nonzero(np.bincount(patients))) >= self.fewest
+        return (len(patients) if self.one_row_each else int(np.count_nonzero(np.bincount(patients)))) >= self.fewest
 
     def common(self, codes: NDArray[np.integer]) -> Indices:
         """The codes that enough patients have, the most widespread first. A negative code is none."""

@@ -10,9 +10,7 @@ def table_refusals(settings: Settings) -> list[str]:
     data, model = settings.data, settings.model.name
     if data.name != "table":
         return [f'data.{key} is for data.name = "table". Remove it' for key in _FOR_TABLES if getattr(data, key)]
-    found = [
-        f"data.{key} is for images, not for a table. Remove it" for key in _FOR_IMAGES if getattr(data, key)
-    ]
+    found = [f"data.{key} is for images, not for a table. Remove it" for key in _FOR_IMAGES if getattr(data, key)]
     is_built_in = model in BUILT_IN_MODELS or model.startswith(("torchvision:", "timm:"))
     if is_built_in and model not in ("linear", "mlp") and not settings.train.script:
         found.append(f'The model {model} cannot take a table. Set model.name to "linear", "mlp" or "my_file:build"')
