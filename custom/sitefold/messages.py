@@ -114,6 +114,15 @@ class Survey:
             raise InputError(f"This Sitefold cannot read `{where}` in the model's file. Upgrade Sitefold.") from None
 
 
+class Preprocessing(BaseModel, frozen=True):
+    """How a run treats images where its settings are silent. It is fixed at the start, and stored with the run."""
+
+    version: Literal[1, 2] = 2  # of the rules of decoding; 1 in a run that stored none
+    size: int | None = None  # these three as the first weights were trained
+    mean: list[float] | None = None
+    deviation: list[float] | None = None
+
+
 class Setup(BaseModel):
     """What ran. A value that the site's own file sets is left out unless the site shares it."""
 

@@ -14,6 +14,7 @@ from sitefold.data.catalog import Survey
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.groups import shares_of_groups
 from sitefold.data.holdout import HoldOutRule
+from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
@@ -157,9 +158,9 @@ def open_source(data: Data, seed: int, hold_out: HoldOutRule = "identity", model
 
 def prepare_files(data: Data, files: list[Path]) -> Tensor:
     """One batch of these images, treated as the run treated its test images."""
-    from sitefold.data.images.pictures import Unreadable, read_picture
+    from sitefold.data.images.pictures import read_files
 
-    if data.name not in ("cifar10", "mnist", "digits", "folder"):
+    if data.name not in IMAGE_DATA:
         raise InputError(
             f'This run\'s data is "{data.name}", so Sitefold does not know how a file becomes an input. '
             "Load model.safetensors into the model in a script of your own."
@@ -167,10 +168,5 @@ def prepare_files(data: Data, files: list[Path]) -> Tensor:
     if not files:
         raise InputError("Give at least one image file.")
     recipe = Recipe.of(data)
-    pictures = []
-    for file in files:
-        try:
-            pictures.append(read_picture(str(file), recipe, data.max_pixels))
-        except Unreadable as reason:
-            raise InputError(f"Cannot read {file} as an image: {reason}.") from None
+    pictures = read_files(files, recipe, data.max_pixels)
     return recipe.inputs(torch.stack(pictures), np.arange(len(files)), None)

@@ -10,15 +10,36 @@ from torch import nn
 
 from sitefold.data.directories import offline
 from sitefold.errors import InputError
+from sitefold.messages import Preprocessing
 from sitefold.models.first_weights import load_weights
+from sitefold.settings.schema import Model
 
 
-def build_torchvision(name: str, outputs: int, pretrained: bool, load: bool) -> nn.Module:
+def published_preprocessing(model: Model) -> Preprocessing:
+    """What the pretrained weights were trained with, as the library says today. It needs no download."""
+    zoo, _, name = model.name.partition(":")
+    if not model.pretrained:
+        return Preprocessing()
+    if zoo == "timm":
+        config = _timm_with(name).get_pretrained_cfg(name)
+        if config is None:
+            raise _no_weights(model.name, "timm publishes none")
+        return Preprocessing(size=max(config.input_size[1:]), mean=list(config.mean), deviation=list(config.std))
+    transform = _torchvision_with(name).get_model_weights(name)["DEFAULT"].transforms()
+    return Preprocessing(size=transform.crop_size[0], mean=list(transform.mean), deviation=list(transform.std))
+
+
+def _torchvision_with(name: str) -> Any:
     from torchvision import models
 
     known = models.list_models(models)
     if name not in known:
         raise InputError(f"model.name: torchvision has no classifier {name!r}.{nearest(name, known)}")
+    return models
+
+
+def build_torchvision(name: str, outputs: int, pretrained: bool, load: bool) -> nn.Module:
+    models = _torchvision_with(name)
     # Their auxiliary heads would get no loss, and their published weights expect the inputs rescaled.
     special = {"aux_logits": False, "transform_input": pretrained, "init_weights": True}
     model = models.get_model(name, num_classes=outputs, **(special if name in ("googlenet", "inception_v3") else {}))
@@ -35,7 +56,7 @@ def build_torchvision(name: str, outputs: int, pretrained: bool, load: bool) -> 
     return model
 
 
-def build_timm(name: str, outputs: int, load: bool) -> nn.Module:
+def _timm_with(name: str) -> Any:
     try:
         import timm
     except ModuleNotFoundError:
@@ -45,9 +66,14 @@ def build_timm(name: str, outputs: int, load: bool) -> nn.Module:
     tagged = timm.list_pretrained(name.partition(".")[0] + ".*")
     if "." in name and name not in tagged:
         raise InputError(f"model.name: timm has no weights {name!r}.{nearest(name, tagged)}")
+    return timm
+
+
+def build_timm(name: str, outputs: int, load: bool) -> nn.Module:
+    timm = _timm_with(name)
     if not load:
         return timm.create_model(name, num_classes=outputs)
-    if not tagged:
+    if not timm.list_pretrained(name.partition(".")[0] + ".*"):
         raise _no_weights(f"timm:{name}", "timm publishes none")
     overlay = {"file": _cached_timm_file(name, timm.get_pretrained_cfg(name))} if offline() else None
     try:

@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sitefold.data.images.decoding import Decoding, preprocessing_of
 from sitefold.data.loading import put, take
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.splits import Indices
 from sitefold.settings.schema import Data
 
 LARGEST_SMALL_SIZE = 64
-_MEAN_AND_DEVIATION = {
-    "unit": ([0.0], [1.0]),
-    "symmetric": ([0.5], [0.5]),
-    "mnist": ([0.1307], [0.3081]),
-    "imagenet": ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and the deviation: of each colour, or of all
+_MEAN_AND_DEVIATION: dict[str, Statistics] = {
+    "unit": ((0.0,), (1.0,)),
+    "symmetric": ((0.5,), (0.5,)),
+    "mnist": ((0.1307,), (0.3081,)),
+    "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 }
 _BUILT_IN = {  # size, channels, shift, flip, normalisation
     "cifar10": (32, 3, 4, True, "symmetric"),
@@ -29,23 +31,28 @@ _BUILT_IN = {  # size, channels, shift, flip, normalisation
 
 @dataclass(frozen=True)
 class Recipe:
-    """It follows from the settings alone, so every site and `sitefold predict` treat a picture alike."""
+    """It follows from the settings and what the run has stored, so every site and `predict` treat a picture alike."""
 
     size: int  # of the uint8 pictures
     channels: int
     shift: int  # the padding of the random crop of small pictures
     flip: bool
-    normalize: str
+    normalize: Statistics
     input_size: int
     augment: bool
     reflect: bool
+    decoding: Decoding
 
     @classmethod
     def of(cls, data: Data) -> "Recipe":
-        side = data.image_size or 224
+        stored = preprocessing_of(data)
+        asked = data.image_size or stored.size
+        side = asked or 224
         size, channels, shift, flip, usual = _BUILT_IN.get(data.name, (side, 3, side // 8, True, "imagenet"))
-        normalize, reflect = data.normalize or usual, data.padding == "reflect"
-        return cls(size, channels, shift, flip, normalize, data.image_size or size, data.augment, reflect)
+        normalize, reflect = _MEAN_AND_DEVIATION[data.normalize or usual], data.padding == "reflect"
+        if stored.mean and stored.deviation and not data.normalize:
+            normalize = tuple(stored.mean), tuple(stored.deviation)
+        return cls(size, channels, shift, flip, normalize, asked or size, data.augment, reflect, Decoding.of(data))
 
     @property
     def small(self) -> bool:
@@ -56,7 +63,7 @@ class Recipe:
         """fp32 NCHW in channels_last, from uint8 NHWC."""
         if seed is not None and self.augment and self.small:
             pixels = self._shift_and_flip(pixels, rows, seed)
-        if self.normalize == "imagenet":
+        if len(self.normalize[0]) == 3:
             pixels = pixels.expand(-1, -1, -1, 3)
         scale, offset = _line_factors(self.normalize, self.size, pixels.shape[3], pixels.device)
         floats = pixels.to(torch.float32, memory_format=torch.contiguous_format).mul_(scale).add_(offset)
@@ -98,9 +105,9 @@ class Recipe:
 
 
 @lru_cache
-def _line_factors(normalize: str, size: int, channels: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _line_factors(normalize: Statistics, size: int, channels: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Scale and offset, repeated along a line: broadcasting over three channels alone would not vectorise."""
-    mean, deviation = (torch.tensor(values, dtype=torch.float64) for values in _MEAN_AND_DEVIATION[normalize])
+    mean, deviation = (torch.tensor(values, dtype=torch.float64) for values in normalize)
     scale, offset = (
         factor.float().expand(size, channels).contiguous().to(device)
         for factor in (1 / (255 * deviation), -mean / deviation)

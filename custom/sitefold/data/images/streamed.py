@@ -56,7 +56,7 @@ def _read_order(recipe: Recipe, max_pixels: int, order: _Order) -> tuple[Tensor,
     pixels = torch.empty(len(rows), recipe.size, recipe.size, recipe.channels, dtype=torch.uint8)
     for slot, path, seed in zip(pixels, order.paths, seeds, strict=True):
         try:
-            slot.copy_(read_picture(path, recipe, max_pixels, seed))
+            slot.copy_(read_picture(path, recipe, max_pixels, seed)[0])
         except Unreadable as reason:
             raise InputError(f"{path} was readable when the run began, and now is not: {reason}.") from None
     return pixels, rows, order.seed

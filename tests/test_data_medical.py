@@ -1,0 +1,254 @@
+"""Deep images and DICOM. The files are written by tifffile, libtiff, libpng, OpenJPEG and pydicom."""
+
+import gzip
+import sys
+
+import imagecodecs
+import numpy as np
+import pydicom
+import pytest
+import tifffile
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from pydicom.data import get_testdata_file
+
+from data_support import folder_data, write_image
+from sitefold.data.images.cache import decode_once
+from sitefold.data.images.decoding import Decoding, in_run
+from sitefold.data.images.intensity import Scan, to_shades
+from sitefold.data.images.pictures import check_files, open_picture
+from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.walking import walk
+from sitefold.errors import InputError
+from sitefold.messages import Preprocessing
+
+RAMP = np.linspace(0, 1, 256).reshape(16, 16)
+SHADES = np.arange(256).reshape(16, 16)
+TWELVE_BITS = np.rint(RAMP * 4095).astype(np.uint16)
+HOUNSFIELD = np.rint(RAMP * 1400 - 1000).astype(np.int16)
+
+
+def seen(path, **settings):
+    data = folder_data(path.parent, **settings)
+    check_files([path], data)
+    return np.asarray(open_picture(str(path), data))[..., 1].astype(int)
+
+
+def write_dicom(path, stored, shown_as="MONOCHROME2", bits=12, **tags):
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    dataset.set_pixel_data(stored, shown_as, bits)
+    dataset.update(tags)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return path
+
+
+def encoded(encode, **options):
+    return lambda path, values: path.write_bytes(encode(values, **options))
+
+
+def netpbm(path, values):
+    path.write_bytes(b"P%d 16 16 65535\n" % (3 + values.ndim) + values.astype(">u2").tobytes())
+
+
+def in_colour(write):
+    return lambda path, values: write(path, np.dstack([values] * 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "values"),
+    [
+        ("grey.png", encoded(imagecodecs.png_encode), TWELVE_BITS),
+        ("colour.png", in_colour(encoded(imagecodecs.png_encode)), TWELVE_BITS),
+        ("grey.pgm", netpbm, TWELVE_BITS),
+        ("colour.ppm", in_colour(netpbm), TWELVE_BITS),
+        ("grey.jp2", encoded(imagecodecs.jpeg2k_encode, reversible=True), TWELVE_BITS),
+        ("signed.jp2", encoded(imagecodecs.jpeg2k_encode, reversible=True), HOUNSFIELD),
+        ("lzw.tif", lambda path, values: Image.fromarray(values).save(path, compression="tiff_lzw"), TWELVE_BITS),
+        ("colour.tif", in_colour(tifffile.imwrite), TWELVE_BITS),
+        ("signed.tif", tifffile.imwrite, HOUNSFIELD),
+        ("big_endian.tif", tifffile.imwrite, HOUNSFIELD.astype(">i4")),
+        ("half.tif", tifffile.imwrite, (RAMP * 255).astype(np.float16)),
+        ("float.tif", tifffile.imwrite, (RAMP * 255).astype(np.float32)),
+        ("centred.tif", tifffile.imwrite, (RAMP * 0.4 - 0.2).astype(np.float32)),
+        ("double.tif", tifffile.imwrite, RAMP * 1e-6),
+        ("signed.dcm", lambda path, values: write_dicom(path, values, bits=16), HOUNSFIELD),
+    ],
+)
+def test_a_deep_image_is_refused_or_keeps_its_contrast(tmp_path, name, write, values):
+    write(path := tmp_path / name, values)
+    with pytest.raises(InputError, match=rf"(?s){name}.*data\.intensity.*percentile"):
+        seen(path)
+    np.testing.assert_array_equal(seen(path, intensity=[float(values.min()), float(values.max())]), SHADES)
+    low, high = np.percentile(SHADES, [0.5, 99.5])
+    np.testing.assert_allclose(seen(path, intensity="percentile"), np.interp(SHADES, [low, high], [0, 255]), atol=1)
+
+
+def test_a_file_that_says_it_has_12_bits_needs_no_setting(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 16 16 4095\n" + TWELVE_BITS.astype(">u2").tobytes())
+    (tmp_path / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(TWELVE_BITS, reversible=True, bitspersample=12))
+    tifffile.imwrite(tmp_path / "a.tif", TWELVE_BITS, bitspersample=12)
+    write_dicom(tmp_path / "a.dcm", TWELVE_BITS)
+    for path in tmp_path.glob("a.*"):
+        np.testing.assert_array_equal(seen(path), SHADES, path.name)
+
+
+@pytest.mark.parametrize("options", [{}, {"byteorder": ">"}, {"compression": "zlib"}, {"tile": (16, 16)}])
+@pytest.mark.parametrize("photometric", ["minisblack", "miniswhite"])
+@pytest.mark.parametrize(
+    ("values", "window"),
+    [
+        (SHADES > 127, None),
+        (SHADES.astype(np.uint8), None),
+        ((SHADES * 257).astype(np.uint16), None),
+        (TWELVE_BITS, [0, 4095]),
+        (HOUNSFIELD, [-1000, 400]),
+        ((SHADES * 2**24).astype(np.uint32), [0, 255 * 2**24]),
+        (RAMP.astype(np.float32), None),
+    ],
+    ids=["1", "8", "16", "12", "signed", "32", "float"],
+)
+def test_a_tiff_says_whether_zero_is_black(tmp_path, values, window, photometric, options):
+    tifffile.imwrite(path := tmp_path / "a.tif", values, photometric=photometric, **options)
+    expected = values * 255 if values.dtype == bool else SHADES
+    np.testing.assert_array_equal(
+        seen(path, intensity=window), 255 - expected if photometric == "miniswhite" else expected
+    )
+
+
+@pytest.mark.parametrize(("dtype", "top"), [(np.uint8, 255), (np.uint16, 65535), (np.float32, 1)])
+def test_so_does_one_from_libtiff(tmp_path, dtype, top):
+    values = (SHADES * (top / 255)).astype(dtype)
+    (path := tmp_path / "a.tif").write_bytes(imagecodecs.tiff_encode(values, photometric="miniswhite"))
+    np.testing.assert_array_equal(seen(path), 255 - SHADES)
+
+
+def test_zero_is_white_in_a_bitmap_and_under_alpha(tmp_path):
+    (path := tmp_path / "a.pbm").write_bytes(b"P1 2 1 0 1")
+    assert seen(path).tolist() == [[255, 0]]
+    for dtype, step in (np.uint8, 1), (np.uint16, 257):
+        values = (np.dstack([SHADES, np.full_like(SHADES, 255)]) * step).astype(dtype)
+        tifffile.imwrite(path := tmp_path / "a.tif", values, photometric="miniswhite", extrasamples=["unassalpha"])
+        np.testing.assert_array_equal(seen(path), 255 - SHADES)
+
+
+@pytest.mark.parametrize(("stored", "bits"), [(SHADES.astype(np.uint8), 8), (TWELVE_BITS, 12)])
+@pytest.mark.parametrize("tags", [{}, {"PresentationLUTShape": "INVERSE"}])
+def test_zero_is_white_in_monochrome1(tmp_path, stored, bits, tags):
+    path = write_dicom(tmp_path / "IM0001", stored, "MONOCHROME1", bits, **tags)
+    np.testing.assert_array_equal(seen(path), 255 - SHADES)
+
+
+def test_scanners_that_store_one_slice_differently_give_one_picture(tmp_path):
+    for slope, intercept in (1, -1024), (0.5, -1000), (-1, 400):
+        stored = ((HOUNSFIELD - intercept) / slope).astype(np.uint16)
+        path = write_dicom(tmp_path / "ct.dcm", stored, RescaleSlope=slope, RescaleIntercept=intercept)
+        np.testing.assert_array_equal(seen(path, intensity=[-1000, 400]), SHADES)
+    with pytest.raises(InputError, match=r"run from -1000 to 400.*data\.intensity"):
+        seen(path)
+
+
+def test_real_dicom_is_read_as_pydicom_reads_it(tmp_path):
+    def example(name):
+        return type(tmp_path)(get_testdata_file(name, download=False))
+
+    dataset = pydicom.dcmread(example("CT_small.dcm"))
+    expected = np.interp(pydicom.pixels.apply_modality_lut(dataset.pixel_array, dataset), [-160, 240], [0, 255])
+    np.testing.assert_allclose(seen(example("CT_small.dcm"), intensity=[-160, 240]), expected, atol=0.501)
+    plain = seen(example("MR_small.dcm"), intensity="percentile")
+    for kind in ("implicit", "bigendian", "RLE", "jp2klossless"):
+        np.testing.assert_array_equal(seen(example(f"MR_small_{kind}.dcm"), intensity="percentile"), plain)
+    with pytest.raises(InputError, match="DICOM with no image"):
+        seen(example("rtplan.dcm"))
+
+
+def test_padding_and_nan_are_black_and_move_no_percentile(tmp_path):
+    tifffile.imwrite(plain := tmp_path / "plain.tif", HOUNSFIELD)
+    padded = np.pad(HOUNSFIELD, ((0, 4), (0, 0)), constant_values=-2000)
+    tifffile.imwrite(gaps := tmp_path / "gaps.tif", np.where(padded == -2000, np.nan, padded))
+    for path in gaps, write_dicom(tmp_path / "ct.dcm", padded, bits=16, PixelPaddingValue=-2000):
+        expected = np.pad(seen(plain, intensity="percentile"), ((0, 4), (0, 0)))
+        np.testing.assert_array_equal(seen(path, intensity="percentile"), expected)
+
+
+def test_a_volume_points_to_a_loader_of_ones_own(tmp_path):
+    stack = np.stack([TWELVE_BITS] * 5)
+    write_dicom(tmp_path / "frames.dcm", stack)
+    tifffile.imwrite(tmp_path / "pages.tif", stack)
+    tifffile.imwrite(tmp_path / "bytes.tif", stack.astype(np.uint8))
+    tifffile.imwrite(tmp_path / "doubles.tif", stack.astype(np.float64))
+    tifffile.imwrite(tmp_path / "large.tif", stack, imagej=True, truncate=True)
+    tifffile.imwrite(tmp_path / "bands.tif", stack, photometric="minisblack", planarconfig="separate")
+    (tmp_path / "scans").mkdir()
+    (tmp_path / "scans/brain.nii.gz").write_bytes(gzip.compress(bytes(344) + b"n+1\0"))
+    for path in tmp_path.rglob("*.*"):
+        with pytest.raises(InputError, match=rf"{path.name}.*volume.*my_file:load"):
+            seen(path, intensity="percentile")
+    with pytest.raises(InputError, match=r"1 volume \(brain\.nii\.gz\).*my_file:load"):
+        walk(tmp_path / "scans")
+
+
+def test_a_thumbnail_is_no_second_slice(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as tiff:
+        tiff.write(SHADES.astype(np.uint8))
+        tiff.write(SHADES[::4, ::4].astype(np.uint8), subfiletype=1)
+    np.testing.assert_array_equal(seen(path), SHADES)
+
+
+def test_dicom_is_found_under_the_names_that_scanners_give(tmp_path):
+    names = ["1.2.840.113619.2", "IM0001", "a.DCM", "b.ima"]
+    for name in [*names, "DICOMDIR", "copied.dcm"]:
+        write_dicom(tmp_path / name, TWELVE_BITS)
+    write_image(tmp_path / "copied.png")
+    (tmp_path / "README").write_text("Chest films")
+    assert walk(tmp_path).images[()] == [*names, "copied.png"]
+    assert walk(tmp_path, medical=False).images[()] == ["copied.png"]
+
+
+def test_without_pydicom_the_message_has_the_command(tmp_path, monkeypatch):
+    write_dicom(tmp_path / "a.dcm", TWELVE_BITS)
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    with pytest.raises(InputError, match=r"pip install .*pydicom"):
+        decode_once(tmp_path, ["a.dcm"], None, 1000, "")
+
+
+def test_the_cache_serves_nothing_that_was_made_under_another_setting(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", TWELVE_BITS)
+
+    def brightest(preprocessing=Preprocessing(), **settings):  # noqa: B008
+        recipe = Recipe.of(in_run(folder_data(tmp_path, image_size=16, **settings), preprocessing))
+        return decode_once(tmp_path, ["a.tif"], recipe, 1000, "").pixels.max()
+
+    for _ in ("cold", "warm"):
+        assert brightest(Preprocessing(version=1)) == 16
+        assert brightest(intensity=[0, 4095]) == 255
+        assert brightest(intensity=[0, 5 * 4095]) == 51
+        with pytest.raises(InputError, match=r"data\.intensity"):
+            brightest()
+
+
+def test_one_flattened_image_refuses_a_set_and_one_that_is_dim_or_empty_does_not(tmp_path):
+    files = {"a": SHADES * 250, "b": SHADES * 251, "empty": SHADES * 0, "dim": SHADES * 50, "flat": TWELVE_BITS}
+    for name, values in files.items():
+        tifffile.imwrite(tmp_path / name, values.astype(np.uint16))
+
+    def notes(names, intensity=None):
+        return " ".join(decode_once(tmp_path, names, None, 1000, "", Decoding(intensity)).notes)
+
+    assert notes(["a", "b", "empty"]) == notes(list(files), (0, 65535)) == ""
+    assert "1 of 3 images with more than 8 bits (dim)" in notes(["a", "b", "dim"])
+    for names in ["a", "b", "flat"], ["dim"]:
+        with pytest.raises(InputError, match=rf"\({names[-1]}\).*data\.intensity"):
+            notes(names)
+    with pytest.raises(InputError, match="misses nearly all pixels"):
+        notes(list(files), (-1000, -400))
+
+
+@given(st.lists(st.integers(-(2**15), 2**15 - 1), min_size=1), st.integers(-3000, 3000), st.integers(1, 5000))
+def test_a_window_is_a_straight_line_between_its_ends(values, start, width):
+    decoding, values = Decoding((start, start + width)), np.array([values], np.int16)
+    shades = to_shades(Scan(values, None), decoding)[0]
+    np.testing.assert_allclose(shades, np.interp(values, decoding.intensity, [0, 255]), atol=0.501)
+    np.testing.assert_array_equal(to_shades(Scan(values, None, zero_is_white=True), decoding)[0], 255 - shades)
