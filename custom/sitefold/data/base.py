@@ -1,6 +1,6 @@
 """What the trainer asks of data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
@@ -47,6 +47,27 @@ class Pool(Samples, Protocol):
     def relabelled(self, mapping: Tensor) -> "Pool":
         """The same samples, with class `i` become `mapping[i]`."""
 
+    def with_columns(self, mapping: Tensor, count: int, unnamed: int) -> "Pool":
+        """The same samples, with their labels as `placed_columns` has them."""
+
+
+def placed_columns(labels: Tensor, mapping: Tensor, count: int, unnamed: int) -> Tensor:
+    """`count` columns, with column `i` at `mapping[i]`. New ones are `unnamed`, or unknown in a row that is."""
+    columns = labels.reshape(len(labels), len(mapping))
+    placed = columns.new_full((len(columns), count), unnamed).index_copy_(1, mapping, columns)
+    return placed.masked_fill_((columns < 0).all(1, keepdim=True), -1) if len(mapping) else placed
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """A table's targets, read for one task."""
+
+    values: Tensor
+    survey: Survey
+    notes: list[str] = field(default_factory=list)
+    names_from_cells: bool = False  # the classes' names are the data's own, not the job's
+    unnamed: int = -1  # multilabel: what samples have for a label that only other sites name
+
 
 @dataclass(frozen=True, eq=False)
 class LabelledRows:
@@ -67,10 +88,8 @@ class LabelledRows:
     def relabelled(self, mapping: Tensor) -> Self:
         return replace(self, labels=mapping[self.labels])
 
-    def with_columns(self, mapping: Tensor, count: int) -> Self:
-        """For labels with a column for each name: `count` columns, with column `i` at `mapping[i]`. New ones are 0."""
-        columns = self.labels.reshape(len(self.labels), -1)
-        return replace(self, labels=columns.new_zeros(len(columns), count).index_copy_(1, mapping, columns))
+    def with_columns(self, mapping: Tensor, count: int, unnamed: int) -> Self:
+        return replace(self, labels=placed_columns(self.labels, mapping, count, unnamed))
 
 
 class Preparer(Protocol):
@@ -100,3 +119,5 @@ class LoadedData:
     groups: Identities | None = None  # each sample's patient, with `data.group`
     concerns: list[Concern] = field(default_factory=list)  # unlike notes, they reach the server
     preparer: Preparer | None = None
+    labels_for: Callable[[str], Labels] | None = None  # where the sites may agree on another task than `survey` has
+    unnamed_label: int = -1  # as `Labels.unnamed`

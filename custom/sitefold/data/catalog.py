@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sitefold.data.directories import data_root, offline
-from sitefold.data.names import class_list, name_key, spellings, tidy
+from sitefold.data.names import class_list, name_key, some_of, spellings, tidy
 from sitefold.data.tables.agreement import agree_on_features, remarks
 from sitefold.data.tables.files import table_files
 from sitefold.errors import InputError
@@ -51,22 +51,18 @@ def settled_survey(settings: Settings) -> Survey | None:
 
 def agree(surveys: list[Survey], known: Survey | None = None, sites: Sequence[str] = ()) -> Survey:
     """What one model for all these sites must fit. `known` has the classes that the job lists."""
-    offers = {
-        site: survey.features
-        for site, survey in zip(sites or [f"site-{n + 1}" for n in range(len(surveys))], surveys, strict=True)
-        if survey.features
-    }
+    by_site = dict(zip(sites or [f"site-{n + 1}" for n in range(len(surveys))], surveys, strict=True))
+    offers = {site: survey.features for site, survey in by_site.items() if survey.features}
     if 0 < len(offers) < len(surveys):
         raise InputError(f"The data is a table at {', '.join(offers)} alone. Give every site the same data.name.")
-    tasks = {survey.task or "classify" for survey in surveys}
-    if len(tasks) > 1:
-        raise InputError(f"The sites' labels mean different tasks: {' and '.join(sorted(tasks))}. Set model.task.")
+    task = _agree_on_task(by_site)
     shapes = [survey.inputs for survey in surveys]
     if other := next((shape for shape in shapes if shape != shapes[0]), None):
         raise InputError(f"The sites' samples have different shapes, {shapes[0]} and {other}. Give them one size.")
-    agreed = replace(known or _agree_on_classes(surveys), task=surveys[0].task, inputs=shapes[0])
+    agreed = replace(known or _agree_on_classes(surveys), task=task, inputs=shapes[0])
     if not offers:
         return agreed
+    _check_one_coding(by_site)
     features = agree_on_features(offers)
     return replace(agreed if known else _with_withheld_class(agreed), inputs=[features.width], features=features)
 
@@ -78,7 +74,42 @@ def warnings_of(agreed: Survey, surveys: list[Survey], sites: Sequence[str]) -> 
         for concern in survey.concerns:
             raised_by.setdefault(str(concern), []).append(site)
     concerns = [text if len(at) == len(sites) else f"{', '.join(at)}: {text}" for text, at in raised_by.items()]
+    if others := [site for site, survey in zip(sites, surveys, strict=True) if agreed.task and not survey.task]:
+        concerns.append(
+            f"The task is {agreed.task}, as the other sites' labels say, though each sample at {some_of(others)} has "
+            "just one. Set model.task to settle it."
+        )
     return concerns + (remarks(agreed.features) if agreed.features else [])
+
+
+def _agree_on_task(surveys: dict[str, Survey]) -> str | None:
+    """A site whose samples each happen to have one label joins those whose samples have several."""
+    readers: dict[str, list[str]] = {}
+    for site, survey in surveys.items():
+        readers.setdefault(survey.task or "classify", []).append(site)
+    if len(readers) > 1 and readers.keys() != {"classify", "multilabel"}:
+        found = " and ".join(f"{task} at {some_of(sites)}" for task, sites in sorted(readers.items()))
+        raise InputError(
+            f"The sites' labels read as different tasks: {found}. Set model.task to the one that is meant."
+        )
+    widths = {survey.outputs: site for site, survey in surveys.items() if survey.task and survey.classes is None}
+    if len(widths) > 1 and readers.keys() <= {"multilabel", "regress"}:
+        found = " and ".join(f"{width} at {site}" for width, site in widths.items())
+        raise InputError(f"The sites have different numbers of targets: {found}. Give all the same, or name them.")
+    return next((survey.task for survey in surveys.values() if survey.task), None)
+
+
+def _check_one_coding(surveys: dict[str, Survey]) -> None:
+    """Or 0 and 1 at one site, and no and yes at another, would be four classes."""
+    coders = {
+        pair: site
+        for site, survey in surveys.items()
+        for pair in _OPPOSITES
+        if survey.classes and not survey.task and set(map(name_key, survey.classes)) <= set(pair)
+    }
+    if len(coders) > 1:
+        found = " and ".join(f"{'/'.join(pair)} at {site}" for pair, site in coders.items())
+        raise InputError(f"The target is written as {found}. Write it in one way at every site.")
 
 
 def _with_withheld_class(agreed: Survey) -> Survey:

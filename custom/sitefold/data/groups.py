@@ -13,9 +13,11 @@ from sitefold.errors import InputError
 
 Shares = tuple[list[Indices], list[Indices]]
 
-_OWNER = r"(patient|subject|participant|person|case|lesion|donor|study|exam|encounter|visit|admission|pat|pt|subj)"
-_NUMBER = r"(u?id|no|nr|nbr|num|number|code|key|name|barcode)"
-_NAMES_A_PATIENT = re.compile(rf"{_OWNER}{_NUMBER}|patient|subject|participant|donor|pid|ptid|mrn|usubjid|hadmid")
+_NUMBER = r"((instance)?u?id|no|nr|nbr|num|number|code|key|name|barcode)"
+_NAMES_A_PATIENT = re.compile(
+    rf"(patient|subject|participant|person|donor|pat|pt|subj){_NUMBER}|patient|subject|participant|donor|pid|mrn|usubjid"
+)
+_NAMES_A_CASE = re.compile(rf"(case|lesion|study|exam|encounter|visit|admission|hadm){_NUMBER}")
 
 
 def identify_groups(names: Sequence[str], is_test: NDArray[np.bool_], where: str) -> Identities:
@@ -24,20 +26,16 @@ def identify_groups(names: Sequence[str], is_test: NDArray[np.bool_], where: str
     if torn := np.flatnonzero(is_test & np.isin(groups, groups[~is_test])).tolist():
         both = list({name_key(names[row]): repr(names[row]) for row in torn}.values())
         raise InputError(
-            f"{where}: {counted(len(both), 'group')} of data.group lie in both the training and the test data "
+            f"{where}: both the training and the test data have {counted(len(both), 'group')} of data.group "
             f"({some_of(both)}). Put each on one side, or remove the split so that whole groups are held out."
         )
     return groups
 
 
-def unused_group_notes(columns: Iterable[str], repeats: Callable[[str], bool]) -> list[str]:
-    """For data with no `data.group`. `repeats` says whether any of a column's values stands in several rows."""
-    likely = (name for name in columns if _NAMES_A_PATIENT.fullmatch(re.sub(r"[\W_]", "", name.lower())))
-    return [
-        f"The column {name!r} seems to name patients with several samples each, and data.group is not set: one patient "
-        f'may be both trained and scored on, which flatters the score. Set data.group = "{name}".'
-        for name in filter(repeats, likely)
-    ][:1]
+def likely_patient_columns(columns: Iterable[str]) -> list[str]:
+    """By their names. A patient's own come before those of a lesion or a visit."""
+    keys = {name: re.sub(r"[\W_]", "", name.lower()) for name in columns}
+    return [name for pattern in (_NAMES_A_PATIENT, _NAMES_A_CASE) for name in keys if pattern.fullmatch(keys[name])]
 
 
 def shares_of_groups(deal: Callable[[Indices, Indices], Shares], sides: list[tuple[Indices, Identities]]) -> Shares:

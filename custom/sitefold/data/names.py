@@ -4,6 +4,11 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+PARTS = {  # what people call the parts of a data set
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+}
 # As pandas, spreadsheets and numpy.savetxt write a whole number. Not 1.000, which may be a thousand.
 _NUMBER_AS_FLOAT = re.compile(r"-?\d{1,15}[.,]00?|-?\d([.,]\d+)?e\+0\d")
 

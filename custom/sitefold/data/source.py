@@ -107,7 +107,12 @@ class Source:
         return preparer.prepared(pool, agreed) if preparer else (pool, [])
 
     def _pool_for(self, agreed: Survey, refusal: type[InputError] = InputError) -> Pool:
-        own, pool = self._loaded.survey, self._loaded.pool
+        loaded = self._loaded
+        own, pool, unnamed = loaded.survey, loaded.pool, loaded.unnamed_label
+        if loaded.labels_for and own.task != agreed.task:
+            assert isinstance(pool, LabelledRows)
+            labels = loaded.labels_for(agreed.task or "classify")
+            own, pool, unnamed = labels.survey, replace(pool, labels=labels.values), labels.unnamed
         if own.classes is None or agreed.classes is None:
             if own.outputs > agreed.outputs:
                 raise refusal(
@@ -122,14 +127,23 @@ class Source:
                 f"{some_of(agreed.classes, 12)}. Rename or remove them, or list them in data.classes for a new run."
                 + (f" {catalog.WITHHELD_CLASSES}" if agreed.features and not self._data.classes else "")
             )
-        mapping = torch.tensor([label_of[name_key(name)] for name in own.classes])
-        if isinstance(pool, LabelledRows) and pool.labels.is_floating_point():
-            return pool.with_columns(mapping, len(agreed.classes))
+        mapping = torch.tensor([label_of[name_key(name)] for name in own.classes], dtype=torch.int64)
+        if own.task == "multilabel":
+            return pool.with_columns(mapping, len(agreed.classes), unnamed)
         return pool.relabelled(mapping)
+
+    def _strata(self, pool: Pool) -> Tensor | None:
+        """What a skewed split goes by: a sample's class or, of several labels, its rarest."""
+        classes = pool.class_labels()
+        if classes is not None or self._loaded.survey.task != "multilabel" or not isinstance(pool, LabelledRows):
+            return classes
+        has = pool.labels == 1
+        rarest = has.sum(0).where(has, len(has) + 1).argmin(1)
+        return rarest.where(has.any(1), -1)
 
     def _shares(self, pool: Pool, sites: int) -> tuple[list[Indices], list[Indices]]:
         train, test, groups = self._loaded.train, self._loaded.test, self._loaded.groups
-        labels = pool.class_labels() if self._data.split == "dirichlet" else torch.zeros(len(pool), dtype=torch.int64)
+        labels = self._strata(pool) if self._data.split == "dirichlet" else torch.zeros(len(pool), dtype=torch.int64)
         if labels is None:
             raise InputError('data.split = "dirichlet" skews classes, and these labels are not classes. Use "iid".')
         seed = derive_seed(self._seed, "shares")

@@ -13,6 +13,7 @@ from sitefold.data.catalog import Survey
 from sitefold.data.directories import cache_root, locked
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.inherited import open_sockets
+from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.data.user_identities import identify_samples
 from sitefold.data.wrapped import Contents, checked_length, label_batches, wrap_dataset
@@ -73,7 +74,9 @@ def _class_names(dataset: Any) -> list[str] | None:
 def _survey(contents: Contents, names: list[str] | None, data: Data, task: str | None, notes: list[str]) -> Survey:
     if task == "survival":
         return Survey(None, 1)
-    if contents.first_label.is_floating_point() or task in ("multilabel", "regress"):
+    if task == "multilabel":
+        return _survey_of_flags(contents.first_label.numel(), names, data)
+    if contents.first_label.is_floating_point() or task == "regress":
         return Survey(None, contents.first_label.numel())
     if not contents.has_classes:
         return Survey(None, _mask_classes(contents.dataset, len(names or []), notes))
@@ -85,6 +88,15 @@ def _survey(contents: Contents, names: list[str] | None, data: Data, task: str |
             f"{data.name} gives the label {largest}, but only {len(names)} classes are named. Number them from 0."
         )
     return Survey.of(names) if names else Survey(None, largest + 1)
+
+
+def _survey_of_flags(width: int, names: list[str] | None, data: Data) -> Survey:
+    if names and len(set(map(name_key, names))) != width:
+        raise InputError(
+            f"{data.name} gives a sample {counted(width, 'label')}, and the classes are {some_of(names, 12)}. With "
+            'model.task = "multilabel", return a row with 1, 0 or -1 (unknown) for each class.'
+        )
+    return Survey.of(names) if names else Survey(None, width)
 
 
 def _mask_classes(dataset: Any, named: int, notes: list[str]) -> int:

@@ -1,6 +1,6 @@
 """A user's own `Dataset` of `(input, label)`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
-from sitefold.data.base import Request
+from sitefold.data.base import Request, placed_columns
 from sitefold.data.inherited import detach_worker
 from sitefold.data.loading import read_ahead, send
 from sitefold.data.sample_seeds import globals_restored, sample_bits, seed_globals
@@ -46,6 +46,7 @@ class WrappedDataset:
     workers: int
     mapping: Tensor | None = None
     connections: frozenset[int] = frozenset()  # the sockets that the data set's code opened
+    place_columns: Callable[[Tensor], Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -61,6 +62,9 @@ class WrappedDataset:
     def relabelled(self, mapping: Tensor) -> "WrappedDataset":
         return replace(self, mapping=mapping if self.mapping is None else mapping[self.mapping])
 
+    def with_columns(self, mapping: Tensor, count: int, unnamed: int) -> "WrappedDataset":
+        return replace(self, place_columns=partial(placed_columns, mapping=mapping, count=count, unnamed=unnamed))
+
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         tasks = ((self.rows[request.indices].tolist(), request.seed) for request in requests)
         read = partial(_read, self.contents.dataset)
@@ -69,6 +73,8 @@ class WrappedDataset:
             yield Batch.of(tuple(send(tensor, device) for tensor in inputs), send(self._mapped(labels), device))
 
     def _mapped(self, labels: Tensor) -> Tensor:
+        if self.place_columns:
+            return self.place_columns(labels)
         return labels if self.mapping is None else self.mapping[labels]
 
 

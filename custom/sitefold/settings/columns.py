@@ -7,6 +7,43 @@ _FOR_IMAGES = ("labels", "intensity", "image_size", "normalize", "skip_unreadabl
 
 
 def table_refusals(settings: Settings) -> list[str]:
+    return _on_targets(settings) + _on_features(settings)
+
+
+def _on_targets(settings: Settings) -> list[str]:
+    data, task = settings.data, settings.model.asked_task
+    given = [key for key in ("target", "time", "event", "group") if getattr(data, key)]
+    if data.name not in ("table", "folder") or task == "segment" or data.labels == "":
+        return [
+            f"data.{key} names a column of a table, or of the label table of images, and this job reads neither. "
+            "Remove it" + " and keep each patient on one side of your own split" * (key == "group")
+            for key in given
+        ] + ['A table has no masks. Set data.name = "folder", or another model.task'] * (data.name == "table")
+    targets = data.target if isinstance(data.target, list) else [data.target]
+    names = [_key(name) for name in (*targets, data.time, data.event, data.group) if name]
+    is_survival = bool(data.time or data.event or task == "survival")
+    unsound = {
+        "Survival needs both data.time and data.event, the columns of the time and of whether the event happened": (
+            is_survival and not (data.time and data.event)
+        ),
+        "data.time and data.event stand in place of data.target. Keep them, or it": is_survival and data.target,
+        f"data.time and data.event are for survival, and the task is {task}. Remove them, or change model.task": (
+            is_survival and task not in (None, "survival")
+        ),
+        "A table needs data.target, the column to predict; or data.time and data.event for survival": (
+            data.name == "table" and not is_survival and not data.target
+        ),
+        "data.classes does nothing for survival or a regression. Remove it": (
+            data.classes and (is_survival or (data.target and task == "regress"))
+        ),
+        "One column is named twice in data.target, data.time, data.event and data.group. Give each one role": (
+            len(set(names)) < len(names)
+        ),
+    }
+    return [reason for reason, applies in unsound.items() if applies]
+
+
+def _on_features(settings: Settings) -> list[str]:
     data, model = settings.data, settings.model.name
     if data.name != "table":
         return [f'data.{key} is for data.name = "table". Remove it' for key in _FOR_TABLES if getattr(data, key)]

@@ -13,6 +13,7 @@ from sitefold.data.catalog import Survey, known_survey
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.identities import of_names
 from sitefold.data.images.cache import decode_once
+from sitefold.data.images.decoding import Decoding
 from sitefold.data.images.listing import PARTS, Groups, Listing, list_class_folders
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.images.walking import Tree, walk
@@ -27,7 +28,7 @@ _TABLE_ENDINGS = (".csv", ".tsv")
 
 def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
     known = known_survey(data)
-    listing = list_folder(root, data.labels, (known and known.classes) or [])
+    listing = list_folder(root, data.labels, (known and known.classes) or [], Decoding.of(data).medical)
     identify = partial(of_names, listing.files) if rule == "identity" else None
     sides = choose(listing.labels, listing.is_test, data, seed, identify)
     # Without a limit every file is read, so that one cache serves every seed and hold-out.
@@ -36,9 +37,9 @@ def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedD
     selection = repr((data.labels, data.limit and (data.limit, seed, data.holdout, data.validation)))
     recipe = Recipe.of(data)
     fits = recipe.small and len(files) * recipe.size**2 * recipe.channels <= RESIDENT_BYTES
-    decoded = decode_once(root, files, recipe if fits else None, data.max_pixels, selection)
+    decoded = decode_once(root, files, recipe if fits else None, data.max_pixels, selection, recipe.decoding)
 
-    notes = listing.notes + sides.notes
+    notes = listing.notes + sides.notes + decoded.notes
     if not listing.is_test.any() and data.validation is None:
         notes.append(f"There are no test images, so a seeded {data.holdout:.0%} is held out (data.holdout).")
     if decoded.unreadable:
@@ -68,13 +69,14 @@ def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedD
     )
 
 
-def list_folder(root: Path, labels: str | None, known: Sequence[str] = ()) -> Listing:
+def list_folder(root: Path, labels: str | None, known: Sequence[str] = (), medical: bool = True) -> Listing:
     """By the CSV file `labels`; with "" by class folders; with None by whichever of the two the folder offers."""
-    tree = walk(root)
+    tree = walk(root, medical)
     tables = [labels] if labels else []
     if labels is None:
         tables = [file for file in tree.others if "/" not in file and file.lower().endswith(_TABLE_ENDINGS)]
     listing = _list_with_tables(root, tree, tables, bool(labels), known) if tables else list_class_folders(tree, known)
+    listing = replace(listing, notes=listing.notes + tree.notes)
     others = [file for file in tree.others if file not in tables]
     if others:
         note = f"Not images, and ignored: {counted(len(others), 'file')} ({some_of(others, 3)})."

@@ -7,14 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sitefold.data.images.walking import Tree
+from sitefold.data.names import PARTS as PARTS
 from sitefold.data.names import class_list, counted, name_key, some_of, spellings
 from sitefold.data.splits import Indices
 
-PARTS = {  # what people call the parts of a data set
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-}
 _NOT_CLASSES = ("images", "image", "imgs", "img", "test", "unlabeled", "unlabelled")
 Groups = dict[tuple[str, str], list[str]]  # a part and a class as it is spelt, to its files
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from sitefold.data.groups import unused_group_notes
+from sitefold.data.groups import likely_patient_columns
 from sitefold.data.splits import Indices
 from sitefold.data.tables.columns import Column
 from sitefold.messages import Concern
@@ -17,12 +17,7 @@ _FEWEST_ROWS = 10  # under which a pattern may be chance
 
 
 def is_named_as_identifier(name: str) -> bool:
-    return bool(unused_group_notes([name], lambda _: True))
-
-
-def repeats(column: Column) -> bool:
-    values = column.values[~column.missing()]
-    return len(np.unique(values)) < len(values)
+    return bool(likely_patient_columns([name]))
 
 
 def concerns_of(features: Iterable[Column], rows: Indices, outcomes: NDArray) -> list[Concern]:

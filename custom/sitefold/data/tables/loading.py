@@ -7,22 +7,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from sitefold.data.base import LoadedData, Pool
+from sitefold.data.base import Labels, LoadedData, Pool
 from sitefold.data.disclosure import Disclosure
-from sitefold.data.groups import unused_group_notes
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.names import column_key, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
 from sitefold.data.tables import row_identities
 from sitefold.data.tables.columns import Column, read_column
-from sitefold.data.tables.concerns import concerns_of, repeats
+from sitefold.data.tables.concerns import concerns_of
 from sitefold.data.tables.encoding import encode
 from sitefold.data.tables.files import table_files
 from sitefold.data.tables.offer import describe
 from sitefold.data.tables.reader import Table, read_table
-from sitefold.data.tables.stand_in import read_targets
+from sitefold.data.tables.rows import Rows, given_sides
+from sitefold.data.tables.targets import Targets
 from sitefold.errors import InputError
 from sitefold.messages import MOST_FEATURES, Concern, Feature, Features, Survey
 from sitefold.settings.schema import Data, Model
@@ -67,34 +68,47 @@ def column_as_agreed(tables: list[Table], feature: Feature) -> Column:
 
 
 def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> LoadedData:
-    reopen = partial(_open, table_files(Path(data.path or "")), tuple(_named(data)))
-    tables = reopen()
-    targets = read_targets(tables, data, model)
+    open_tables = partial(_open, table_files(Path(data.path or "")), data)
+    tables, is_test, file_notes = open_tables()
+
+    def reopen() -> list[Table]:
+        return open_tables()[0]
+
+    def labels_for(task: str) -> Labels:
+        return Targets(Rows(reopen()), data.target, data).labels(task)
+
+    rows = Rows(tables)
+    labels, groups = Targets(rows, data.target, data).labels(model.asked_task), rows.groups(data.group, is_test)
     split = tables[0].find("split")
     names = [name for name in tables[0].columns if name != split and not _is_unnamed(name)]
     shared = [name for name in names if all(table.find(name) for table in tables)]
     columns = {name: read_column(tables, name) for name in shared}
-    order = np.argsort(identities := row_identities.of_rows(columns.values(), len(targets.labels)), kind="stable")
-    if targets.groups is not None:
-        identities = targets.groups
+    order = np.argsort(identities := row_identities.of_rows(columns.values(), len(is_test)), kind="stable")
+    if groups is not None:
+        identities = groups
     # In the order of their identities, so that the order in the file changes no bit of a run.
-    sides = choose(np.zeros(len(order), np.int64), targets.is_test[order], data, seed, lambda: identities[order])
+    sides = choose(np.zeros(len(order), np.int64), is_test[order], data, seed, lambda: identities[order])
     features, notes = _features(tables, names, columns, data)
-    patients = [] if data.group else unused_group_notes(shared, lambda name: repeats(columns[name]))
     return LoadedData(
-        ResidentSamples.of((), targets.labels),
+        ResidentSamples.of((), labels.values),
         order[sides.train],
         order[sides.test],
-        targets.survey,
-        notes + sides.notes + patients,
-        held_out=not targets.is_test.any(),
-        groups=targets.groups,
-        preparer=RawTable(features, targets.labels, targets.names_from_cells, reopen),
+        labels.survey,
+        file_notes + labels.notes + notes + sides.notes,
+        held_out=not is_test.any(),
+        groups=groups,
+        concerns=[] if data.group else rows.unused_patients(),
+        preparer=RawTable(features, labels.values, labels.names_from_cells, reopen),
+        labels_for=cache(labels_for),
+        unnamed_label=labels.unnamed,
     )
 
 
-def _open(files: list[Path], expected: tuple[str, ...]) -> list[Table]:
-    return [read_table(file, expected) for file in files]
+def _open(files: list[Path], data: Data) -> tuple[list[Table], NDArray[np.bool_], list[str]]:
+    tables = [read_table(file, tuple(_named(data))) for file in files]
+    has_other_role = "split" in map(column_key, [*_named(data), *data.ignore])
+    used, is_test, notes = given_sides(tables, None if has_other_role else "split")
+    return used, is_test, [note for table in tables for note in table.notes] + notes
 
 
 def _roles(data: Data) -> list[str]:

@@ -1,0 +1,212 @@
+"""What a table's target columns say, as a task's labels. For patient tables and for the label tables of images."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.typing import NDArray
+
+from sitefold.data.base import Labels
+from sitefold.data.names import counted, name_key, some_of, tidy
+from sitefold.data.tables.rows import Rows
+from sitefold.errors import InputError
+from sitefold.messages import LONGEST_NAME, Survey
+from sitefold.settings.limits import shown
+from sitefold.settings.schema import Data
+
+MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a measurement
+MOST_LABELS = 10_000
+MOST_FLAGS = 500_000_000  # rows times labels
+_LARGEST = 1e18  # its square must fit single precision
+_YES_OR_NO = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "positive", "present"), 1),
+    **dict.fromkeys(("0", "false", "f", "no", "n", "negative", "absent"), 0),
+}
+_FLAGS = _YES_OR_NO | dict.fromkeys(("-1", "unknown", "uncertain"), -1)
+_EVENTS = {
+    **_YES_OR_NO,
+    **dict.fromkeys(("event", "dead", "died", "death", "deceased", "1:deceased"), 1),
+    **dict.fromkeys(("censored", "alive", "living", "0:living"), 0),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    rows: Rows
+    target: str | list[str] | None
+    data: Data
+    most_numbered_classes: float = MOST_NUMBERED_CLASSES
+
+    def labels(self, task: str | None) -> Labels:
+        """With no `task`, the one that the cells suggest."""
+        data, target = self.data, self.target
+        if data.time and data.event:
+            return self._survival(data.time, data.event)
+        assert target
+        names = [target] if isinstance(target, str) else target
+        if task == "regress":
+            return self._measurements(names)
+        if len(names) > 1 or (task == "multilabel" and names is target and self._holds_flags(target[0])):
+            return self._of_columns(names, task)
+        if task == "multilabel" or (task is None and self._has_lists(names[0])):
+            return self._of_lists(names[0], guessed=task is None)
+        if task is None and not data.classes and self._measures(names[0]):
+            return self._guessed_measurements(names)
+        return self._of_classes(names[0], guessed=task is None and not data.classes)
+
+    def _of_classes(self, name: str, guessed: bool) -> Labels:
+        self.rows.refuse(self.rows.text(name).is_null(), name, "gives no class", _GIVE_ONE + _OR_NO_LABEL * guessed)
+        codes, classes = self._coded(self.rows.text(name), name)
+        notes = _other_separators(classes, name) if guessed else []
+        if guessed and len(classes) > 2 and not self.rows.numbers(name).has_nulls():
+            notes.append(
+                f"The {len(classes):,} numbers in the column {name!r} are taken as classes. If they are measurements, "
+                'set model.task = "regress".'
+            )
+        return Labels(torch.from_numpy(codes), Survey.of(classes), notes, names_from_cells=True)
+
+    def _of_lists(self, name: str, guessed: bool) -> Labels:
+        """An empty cell has none of the labels. One that says `?` or `NA` is unknown."""
+        text, written = self.rows.text(name), self.rows.as_written(name)
+        lists = pl.DataFrame({"label": text.str.split("|")}).with_row_index("row").explode("label")
+        found = lists.with_columns(pl.col("label").str.strip_chars()).filter(pl.col("label") != "")
+        codes, classes = self._coded(found["label"], name)
+        if not classes and not self.data.classes:
+            raise InputError(f"{self.rows.path}: no row has a label in the column {name!r}. Check data.target.")
+        if len(classes) > MOST_LABELS or len(classes) * len(text) > MOST_FLAGS:
+            raise InputError(
+                f"{self.rows.path}: the column {name!r} has {len(classes):,} labels in {len(text):,} rows. The limits "
+                f"are {MOST_LABELS:,} labels, and {MOST_FLAGS:,} for rows times labels. Check data.target."
+            )
+        if not self._has_lists(name) and (doubts := _other_separators(classes, name)):
+            raise InputError(f"{self.rows.path}: {doubts[0]}")
+        flags = np.zeros((len(text), len(classes)), np.float32)
+        flags[found["row"].to_numpy(), codes] = 1
+        unknown = (text.is_null() & (written != "")).to_numpy()
+        flags[unknown] = -1
+        notes = [f"The column {name!r} has several labels in a cell, so the task is multilabel."] * guessed
+        if empty := int((written == "").sum()):
+            notes.append(f"Taken to have none of the labels, as {name!r} is empty: {counted(empty, 'row')}.")
+        if unknown.any():
+            notes.append(f"Not learned from or scored, as {name!r} is unknown: {counted(int(unknown.sum()), 'row')}.")
+        return Labels(torch.from_numpy(flags), Survey.of(classes, "multilabel"), notes, True, unnamed=0)
+
+    def _of_columns(self, names: list[str], task: str | None) -> Labels:
+        if task is None and not self.data.classes and any(map(self._has_other_numbers, names)):
+            return self._guessed_measurements(names)
+        cure = "A label's column holds 1 or 0, and -1 or nothing where it is unknown."
+        flags = np.stack([self._flags(name, _FLAGS, cure) for name in names], 1)
+        classes, is_one_hot = list(map(tidy, names)), (flags >= 0).all(1) & (flags.sum(1) == 1)
+        if task == "classify" and not is_one_hot.all():
+            raise InputError(
+                f"{self.rows.where(int(is_one_hot.argmin()))}: to classify, one of {some_of(classes)} must be 1 and "
+                'the others 0. Correct the row, or set model.task = "multilabel".'
+            )
+        if task != "multilabel" and is_one_hot.all():
+            return Labels(torch.from_numpy(flags.argmax(1)), Survey.of(classes))
+        if (flags < 0).any() and not (flags == 0).any():
+            raise InputError(
+                f"{self.rows.path}: no cell of {some_of(classes)} is 0, and an empty one or -1 means unknown. Write 0 "
+                "where a sample does not have a label."
+            )
+        notes = []
+        if task is None:
+            notes.append(
+                f"The task is multilabel, since not every row has one 1 and else 0: {int((~is_one_hot).sum()):,} of "
+                f"{len(flags):,} do not ({self.rows.where(int(is_one_hot.argmin()))})."
+            )
+        if unknown := int((flags < 0).sum()):
+            notes.append(f"Not learned from or scored, as they are empty or -1: {unknown:,} of {flags.size:,} labels.")
+        return Labels(torch.from_numpy(flags), Survey.of(classes, "multilabel"), notes)
+
+    def _guessed_measurements(self, names: list[str]) -> Labels:
+        other = 'If they are classes, set model.task = "classify".' if len(names) == 1 else _FLAGS_ONLY
+        labels = self._measurements(names, f" {other}")
+        note = f"The numbers in {some_of(list(map(repr, names)))} are taken as measurements to regress on. {other}"
+        return replace(labels, notes=[note])
+
+    def _measurements(self, names: list[str], other_cure: str = "") -> Labels:
+        columns = [self._numbers(name, "data.target", other_cure) for name in names]
+        return Labels(torch.from_numpy(np.stack(columns, 1)), Survey(None, len(names), "regress"))
+
+    def _survival(self, time: str, event: str) -> Labels:
+        rows = self.rows
+        if any(table.is_dates(table.require(time, "data.time")) for table in rows.tables):
+            raise InputError(
+                f"{rows.path}: the column {time!r} (data.time) holds dates. Give the time from the start of follow-up "
+                "as a number, such as days."
+            )
+        times = self._numbers(time, "data.time")
+        rows.refuse(times < 0, time, "is no time", "A time counts from 0: correct it, or delete the row.")
+        rows.refuse(rows.text(event, "data.event").is_null(), event, "does not say if the event happened", _GIVE_ONE)
+        events = self._flags(event, _EVENTS, "Write 1 where the event happened, and 0 where the time is censored.")
+        notes = [] if events.any() else [f"No row has an event in {event!r}, so nothing can be learned from these."]
+        return Labels(torch.from_numpy(np.stack([times, events], 1)), Survey(None, 1, "survival"), notes)
+
+    def _numbers(self, name: str, setting: str, other_cure: str = "") -> NDArray[np.float32]:
+        rows, numbers = self.rows, self.rows.numbers(name, setting)
+        rows.refuse(rows.text(name).is_null(), name, "gives no value", _GIVE_ONE)
+        rows.refuse(numbers.is_null(), name, "is no number", f"Correct it, or delete the row.{other_cure}")
+        rows.refuse(numbers.abs() > _LARGEST, name, "is too large to compute with", "Give it in a larger unit.")
+        return numbers.to_numpy().astype(np.float32)
+
+    def _flags(self, name: str, meanings: dict[str, int], cure: str) -> NDArray[np.float32]:
+        flags = self._meanings(name, meanings)
+        self.rows.refuse(flags.is_null(), name, "is neither yes nor no", cure)
+        return flags.to_numpy()
+
+    def _meanings(self, name: str, meanings: dict[str, int]) -> pl.Series:
+        """-1 for a missing value, and null for one that has no meaning."""
+        text = self.rows.text(name)
+        spelled = self.rows.numbers(name).cast(pl.String).str.strip_suffix(".0").fill_null(text.str.to_lowercase())
+        return spelled.replace_strict(meanings, default=None, return_dtype=pl.Float32).set(text.is_null(), -1)
+
+    def _holds_flags(self, name: str) -> bool:
+        return not self._meanings(name, _FLAGS).has_nulls()
+
+    def _has_other_numbers(self, name: str) -> bool:
+        return not self.rows.numbers(name).drop_nulls().is_in([-1.0, 0.0, 1.0]).all()
+
+    def _has_lists(self, name: str) -> bool:
+        is_a_class = any("|" in known for known in self.data.classes or ())
+        return not is_a_class and bool(self.rows.text(name).str.contains("|", literal=True).any())
+
+    def _measures(self, name: str) -> bool:
+        numbers = self.rows.numbers(name).drop_nulls()
+        return 2 * len(numbers) > self.rows.text(name).count() and (
+            numbers.n_unique() > self.most_numbered_classes or bool((numbers != numbers.round()).any())
+        )
+
+    def _coded(self, cells: pl.Series, column: str) -> tuple[NDArray[np.int64], list[str]]:
+        """The classes in sorted order, each in its most common spelling."""
+        ways = cells.alias("way").value_counts().sort("count", "way", descending=[True, False])["way"].to_list()
+        if bad := next((way for way in ways if len(way) > LONGEST_NAME or re.search(r"[\x00-\x1f]", way)), None):
+            raise InputError(
+                f"{self.rows.path}: {shown(bad)} in the column {column!r} cannot be a class's name, which is one line "
+                f"of up to {LONGEST_NAME} characters. Correct it, or check data.target."
+            )
+        keys = list(map(name_key, ways))
+        spelling = {
+            key: key if key.lstrip("-").isdigit() else tidy(way)
+            for key, way in zip(keys[::-1], ways[::-1], strict=True)
+        }
+        code_of = {key: code for code, key in enumerate(sorted(spelling))}
+        codes = cells.replace_strict(ways, [code_of[key] for key in keys], default=-1, return_dtype=pl.Int64)
+        return codes.to_numpy(writable=True), [spelling[key] for key in code_of]
+
+
+_GIVE_ONE = "Fill it in, or delete the row."
+_OR_NO_LABEL = ' If a row may have any number of labels, or none, set model.task = "multilabel".'
+_FLAGS_ONLY = "Columns of labels hold only 1, 0, and -1 or nothing for unknown."
+
+
+def _other_separators(classes: Sequence[str], column: str) -> list[str]:
+    """A name that is two other names with a comma or a semicolon between."""
+    keys = set(map(name_key, classes))
+    lists = (name for name in classes if len(parts := re.split("[;,]", name)) > 1 and keys >= set(map(name_key, parts)))
+    return [f"{shown(name)} in the column {column!r} looks like several labels. Put | between them." for name in lists][
+        :1
+    ]
