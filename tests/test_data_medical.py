@@ -22,6 +22,7 @@ from sitefold.data.images.recipe import Recipe
 from sitefold.data.images.walking import walk
 from sitefold.errors import InputError
 from sitefold.messages import Preprocessing
+from sitefold.settings.schema import Settings
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 SHADES = np.arange(256).reshape(16, 16)
@@ -218,7 +219,7 @@ def test_the_cache_serves_nothing_that_was_made_under_another_setting(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", TWELVE_BITS)
 
     def brightest(preprocessing=Preprocessing(), **settings):  # noqa: B008
-        recipe = Recipe.of(in_run(folder_data(tmp_path, image_size=16, **settings), preprocessing))
+        recipe = Recipe.of(in_run(Settings(data=folder_data(tmp_path, image_size=16, **settings)), preprocessing).data)
         return decode_once(tmp_path, ["a.tif"], recipe, 1000, "").pixels.max()
 
     for _ in ("cold", "warm"):

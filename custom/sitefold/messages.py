@@ -90,6 +90,16 @@ class Features:
 
 
 @dataclass(frozen=True)
+class Preprocessing:
+    """How a run treats images where its settings are silent. It is fixed at the start, and stored with the model."""
+
+    version: Literal[1, 2] = 2  # of the rules of decoding
+    size: int | None = None  # these three as the first weights were trained
+    mean: list[float] | None = None
+    deviation: list[float] | None = None
+
+
+@dataclass(frozen=True)
 class Survey:
     """What a site tells the server about its data, and what all then agree on, so that one model fits them all."""
 
@@ -99,6 +109,7 @@ class Survey:
     inputs: list[Amount] | None = None  # the shape of one sample, where the model is built to fit it
     features: Features | None = None  # a table's
     concerns: list[Concern] = field(default_factory=list)  # a site's own; none are agreed on
+    preprocessing: Preprocessing = Preprocessing(version=1)  # the server's word; the default is for runs that had none
 
     @classmethod
     def of(cls, classes: list[str], task: str | None = None) -> "Survey":
@@ -112,15 +123,6 @@ class Survey:
         except ValidationError as error:
             where = ".".join(map(str, error.errors()[0]["loc"]))
             raise InputError(f"This Sitefold cannot read `{where}` in the model's file. Upgrade Sitefold.") from None
-
-
-class Preprocessing(BaseModel, frozen=True):
-    """How a run treats images where its settings are silent. It is fixed at the start, and stored with the run."""
-
-    version: Literal[1, 2] = 2  # of the rules of decoding; 1 in a run that stored none
-    size: int | None = None  # these three as the first weights were trained
-    mean: list[float] | None = None
-    deviation: list[float] | None = None
 
 
 class Setup(BaseModel):
@@ -156,6 +158,7 @@ class Instruction(BaseModel):
     site_count: int
     round: int = 0
     labels: Survey | None = None  # None in a hello: tell me yours
+    preprocessing: Preprocessing = Preprocessing()  # until `labels` holds it
     first_format: int = 2  # of the run's checkpoints. A run keeps the rules that it began with.
     unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`
     timeout: float | None = None

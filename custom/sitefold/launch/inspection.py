@@ -11,11 +11,13 @@ from sitefold.algorithms.loading import load_algorithm
 from sitefold.data.base import Samples
 from sitefold.data.catalog import agree, known_survey, warnings_of
 from sitefold.data.holdout import HoldOutRule
+from sitefold.data.images.decoding import in_run
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
 from sitefold.messages import NOTE_TEXT
 from sitefold.models.building import build_model
+from sitefold.server.preprocessing import notes_on, preprocessing_for
 from sitefold.settings.job import Job
 from sitefold.settings.schema import Settings
 from sitefold.site.plan import planned_use
@@ -67,7 +69,8 @@ def open_sources(sites: Mapping[str, Settings], hold_out: HoldOutRule = "identit
 def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int]) -> Findings:
     add_code_folder(job.code)
     load_algorithm(job.settings.federation.strategy).server([], job.settings.federation)
-    sources = open_sources(sites)
+    preprocessing = preprocessing_for(job.settings)
+    sources = open_sources({site: in_run(settings, preprocessing) for site, settings in sites.items()})
     own_data, surveys = len(set(sources.values())) > 1, []
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
@@ -98,7 +101,8 @@ def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int
         sites=counts,
         trainable=sizes[True],
         frozen=sizes[False],
-        notes=warnings_of(survey, surveys, list(sources))
+        notes=notes_on(preprocessing, job.settings.data)
+        + warnings_of(survey, surveys, list(sources))
         + [note if len(where) == len(sites) else f"{', '.join(where)}: {note}" for note, where in noted.items()],
     )
 

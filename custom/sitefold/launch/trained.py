@@ -8,6 +8,7 @@ import torch
 
 from sitefold.data.catalog import Survey
 from sitefold.data.holdout import rule_of_run
+from sitefold.data.images.decoding import in_run
 from sitefold.data.source import prepare_files
 from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.errors import InputError
@@ -42,7 +43,10 @@ class TrainedModel:
         weights, notes = load_tensors(self.file)
         self.round, self.survey = notes["round"], Survey.stored(notes)
         other_data = any(key.startswith("data.") for key in overrides)
-        self._sites = {site: job.site_settings(site) for site in ([LOCAL_SITE] if other_data else result["sites"])}
+        self._sites = {
+            site: in_run(job.site_settings(site), self.survey.preprocessing)
+            for site in ([LOCAL_SITE] if other_data else result["sites"])
+        }
         self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, result["fingerprint"], run)
         if self._unseen:  # the run's own sampling says nothing about these files
             own = self._sites[LOCAL_SITE]

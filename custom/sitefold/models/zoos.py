@@ -12,18 +12,15 @@ from sitefold.data.directories import offline
 from sitefold.errors import InputError
 from sitefold.messages import Preprocessing
 from sitefold.models.first_weights import load_weights
-from sitefold.settings.schema import Model
 
 
-def published_preprocessing(model: Model) -> Preprocessing:
+def published_preprocessing(full_name: str) -> Preprocessing:
     """What the pretrained weights were trained with, as the library says today. It needs no download."""
-    zoo, _, name = model.name.partition(":")
-    if not model.pretrained:
-        return Preprocessing()
+    zoo, _, name = full_name.partition(":")
     if zoo == "timm":
         config = _timm_with(name).get_pretrained_cfg(name)
         if config is None:
-            raise _no_weights(model.name, "timm publishes none")
+            raise _no_weights(full_name, "timm publishes none")
         return Preprocessing(size=max(config.input_size[1:]), mean=list(config.mean), deviation=list(config.std))
     transform = _torchvision_with(name).get_model_weights(name)["DEFAULT"].transforms()
     return Preprocessing(size=transform.crop_size[0], mean=list(transform.mean), deviation=list(transform.std))

@@ -16,6 +16,7 @@ from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.tensor_files import load_tensors, save_tensors
 from sitefold.server.exchange import Exchange
 from sitefold.server.model import GlobalModel
+from sitefold.server.preprocessing import notes_on, preprocessing_for
 from sitefold.tensors import Layout, Weights, to_weight
 from sitefold.usercode import add_code_folder
 
@@ -62,14 +63,21 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
     checkpoint = run.open(connected)
     progress = run.progress
     known = None if settings.train.script else known_survey(settings.data)
-    progress.labels = progress.labels or (known and settled_survey(settings))
-    greetings = {site: federation.instruct(site, Hello, knows_classes=bool(known)) for site in federation.sites}
+    preprocessing = progress.labels.preprocessing if progress.labels else preprocessing_for(settings)
+    for note in notes_on(preprocessing, settings.data):
+        run.tell(note)
+    if not progress.labels and known and (settled := settled_survey(settings)):
+        progress.labels = replace(settled, preprocessing=preprocessing)
+    greetings = {
+        site: federation.instruct(site, Hello, knows_classes=bool(known), preprocessing=preprocessing)
+        for site in federation.sites
+    }
     hello = federation.exchange(greetings)
     yield hello
     hello.require_quorum("The run")
     if told := {site: answer.reply.labels for site, answer in hello.in_order() if answer.reply.labels}:
         surveys, sites = list(told.values()), list(told)
-        progress.labels = progress.labels or agree(surveys, known, sites)
+        progress.labels = progress.labels or replace(agree(surveys, known, sites), preprocessing=preprocessing)
         for warning in warnings_of(progress.labels, surveys, sites):
             run.warn(warning)
         if hello.faults and not known:

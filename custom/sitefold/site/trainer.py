@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sitefold.data.holdout import rule_of_run
+from sitefold.data.images.decoding import in_run
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine
 from sitefold.engines.factory import create_engine, preload
@@ -48,7 +49,8 @@ class Trainer:
 
     def _open(self, instruction: Instruction) -> Source:
         if not self._source:
-            settings, rule = self.settings, rule_of_run(instruction.first_format)
+            settings = in_run(self.settings, (instruction.labels or instruction).preprocessing)
+            rule = rule_of_run(instruction.first_format)
             self._source = open_source(settings.data, settings.seed, rule, settings.model)
             self._tell([*self._source.notes(), *self._source.concerns(instruction.site_index, instruction.site_count)])
         return self._source

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sitefold.messages import Preprocessing
-from sitefold.settings.schema import Data
+from sitefold.settings.schema import Data, Settings
 
 IMAGE_DATA = ("cifar10", "mnist", "digits", "folder")
 VOLUME_CURE = 'Save the slices as single images, or read volumes in a loader of your own: data.name = "my_file:load"'
@@ -22,11 +22,12 @@ class _DataOfRun(Data):
     preprocessing: Preprocessing
 
 
-def in_run(data: Data, preprocessing: Preprocessing) -> Data:
-    """These settings, for a run that has stored this. Plain settings stand for a new run from random weights."""
-    if data.name not in IMAGE_DATA:
-        return data
-    return _DataOfRun.model_construct(data.model_fields_set, **dict(data) | {"preprocessing": preprocessing})
+def in_run(settings: Settings, preprocessing: Preprocessing) -> Settings:
+    """These settings, for a run that has fixed this. Plain settings stand for a new run from random weights."""
+    if settings.data.name not in IMAGE_DATA:
+        return settings
+    values = dict(settings.data) | {"preprocessing": preprocessing}
+    return settings.model_copy(update={"data": _DataOfRun.model_construct(settings.data.model_fields_set, **values)})
 
 
 def preprocessing_of(data: Data) -> Preprocessing:

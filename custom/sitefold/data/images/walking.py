@@ -9,7 +9,7 @@ from sitefold.data.names import counted, some_of
 from sitefold.errors import InputError
 
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
-VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mnc")
+VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh", ".mnc", ".hdr")
 HEADER_BYTES = 132
 # Formats that cannot be read are here too, so that such pictures are named instead of passed over.
 IMAGE_ENDINGS = (
