@@ -232,7 +232,7 @@ def test_unlabelled_samples_do_not_count():
     (task := choose_task(Model(), batch.labels)).examine(lambda x: x, batch, None)
     loss = functional.cross_entropy(*batch.inputs, batch.labels).item()
     assert task.score(lambda x: x, batch).as_score(4).figures() == pytest.approx(
-        {"accuracy": 0.5, "loss": loss, "samples": 4}
+        {"accuracy": 0.5, "f1": 1 / 3, "loss": loss, "samples": 4}
     )
 
 

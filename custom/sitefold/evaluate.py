@@ -4,15 +4,21 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Forward
 from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
 from sitefold.tasks.base import Scored, Task
+from sitefold.tasks.readings import Reading
+from sitefold.tensors import Batch
+
+# Of a site's whole test set, for the metrics that take them all at once: in any round, and where they are needed.
+_MOST_SCORES, _MOST_IF_NEEDED = 2**22, 2**27
 
 
 @dataclass(frozen=True)
@@ -41,9 +47,12 @@ def evaluate(
     samples: Samples,
     ranks: Ranks,
     batch_size: int,
-    confusion: bool = False,
+    details: bool = False,
 ) -> Evaluation:
-    """Score each sample exactly once, in eval mode, shared over the ranks. Every rank gets the whole result."""
+    """Score each sample exactly once, in eval mode, shared over the ranks. Every rank gets the whole result.
+
+    `details` adds the confusion counts, and the bulky states that `model.best_by` does not need.
+    """
     if not len(samples):
         return Evaluation(Score())
     # Every rank runs equally many batches, or ZeRO-3 would hang. One with no sample left runs a filler, uncounted.
@@ -53,16 +62,50 @@ def evaluate(
     ]
     requests = (Request(part if len(part) else torch.zeros(1, dtype=torch.int64)) for part in parts)
     scored: list[tuple[int, Scored]] = []  # left on the device, so that the host never waits for it
+    kept: list[tuple[str, Tensor, Tensor, Tensor]] = []  # a reading's task, and its rows, scores and labels
     pairs: Counter[tuple[int, int]] = Counter()
     with in_eval_mode(model):
         for part, batch in zip(parts, samples.batches(requests, ranks.device), strict=True):
             one = task.score(forward, batch)
-            if len(part):
-                scored.append((len(part), one))
-                if confusion and one.classes is not None:
-                    pairs.update(zip(batch.labels.tolist(), one.classes.tolist(), strict=True))
-    everyone = ranks.gather((Score.total(one.as_score(size) for size, one in scored), pairs))
-    cells = sum((counts for _, counts in everyone), Counter[tuple[int, int]]())
-    return Evaluation(
-        Score.total(score for score, _ in everyone), [(*cell, n) for cell, n in cells.items() if cell[0] >= 0] or None
-    )
+            if not len(part):
+                continue
+            scored.append((len(part), one._replace(reading=None)))
+            if (reading := one.reading) and _is_needed_whole(task, reading, len(samples), details):
+                outputs, labels = (tensor.to("cpu", non_blocking=True, copy=True) for tensor in reading[1:])
+                kept.append((reading.task, part, outputs, labels))
+            if details and reading and reading.task == "classify":
+                pairs.update(zip(reading.labels.tolist(), reading.scores.argmax(1).tolist(), strict=True))
+    mine = Score.total(one.as_score(size) for size, one in scored)  # this waits for the copies too
+    scores, counts, pieces = zip(*ranks.gather((mine, pairs, kept)), strict=True)
+    score = Score.total(scores)
+    if any(pieces):
+        kinds, *columns = zip(*chain(*pieces), strict=True)
+        rows, outputs, labels = map(torch.cat, columns)
+        order = rows.argsort() if ranks.count > 1 else slice(None)
+        _add_the_whole(score, task, Reading(kinds[0], outputs[order], labels[order]), ranks.device, details)
+    cells = sum(counts, Counter[tuple[int, int]]())
+    return Evaluation(score, [(*cell, n) for cell, n in cells.items() if cell[0] >= 0] or None)
+
+
+def _is_needed_whole(task: Task, reading: Reading, samples: int, details: bool) -> bool:
+    names = [name for name, metric in task.metrics_for(reading).items() if metric.whole]
+    most = _MOST_IF_NEEDED if details or task.criterion.name in names else _MOST_SCORES
+    return task.couples_samples or (bool(names) and samples * reading.scores.shape[1:].numel() <= most)
+
+
+def _add_the_whole(score: Score, task: Task, reading: Reading, device: torch.device, details: bool) -> None:
+    _, outputs, labels = reading
+    if reading.task == "classify" and task.are_probabilities(outputs):
+        outputs = outputs.log()
+    if task.couples_samples:
+        loss, _ = task.run(lambda given: given, Batch.of([outputs.to(device)], labels.to(device)))
+        # Sites count by their samples: the loss's own weight, such as a count of events, may be a secret.
+        score.weights["loss"] = weight = float(score.samples if loss.weight else 0)
+        score.sums["loss"] = weight and float(loss.sum) / float(loss.weight) * weight
+    for name, metric in task.metrics_for(reading).items():
+        if not metric.whole or name in score.sums:
+            continue
+        if not metric.bulky or details or name == task.criterion.name:
+            score.states[name] = metric.update(outputs, labels).tolist()
+        if metric.bulky and (figure := metric.exact(outputs, labels)) is not None:
+            score.site_figures[name] = figure

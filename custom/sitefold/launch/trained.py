@@ -78,7 +78,7 @@ class TrainedModel:
             else:
                 test = source.site_data(self.survey, index, len(self._sites)).test
             task = task_for(self.settings.model, test, self.survey.task)
-            scores[site] = evaluate(self._model, self._forward, task, test, ranks, self.batch_size).score
+            scores[site] = evaluate(self._model, self._forward, task, test, ranks, self.batch_size, details=True).score
         return scores
 
     @torch.no_grad()

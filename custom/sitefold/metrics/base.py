@@ -1,9 +1,15 @@
 """What a metric is. Nothing in this package imports torch when it is loaded: the command line shows metrics too."""
 
-from typing import TYPE_CHECKING
+import math
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+State = list[float]
+Interval = tuple[float, float]
+Z = 1.959964  # for intervals of 95%
 
 
 class Metric:
@@ -13,21 +19,63 @@ class Metric:
     """
 
     tasks: tuple[str, ...] = ()  # those that report it
+    decides: tuple[str, ...] = ()  # the tasks whose best model it chooses, unless the job names another
     direction = 0  # 1 where higher is better, -1 where lower is
     percent = False
+    brief = True  # it is in each round's line
     size = 2  # of the state
+    whole = False  # `update` takes a site's whole test set at once, on the CPU
+    shows_labels = False  # the state shows class counts or the like, and leaves only a site that shares those
+    bulky = False  # the state travels only when it is needed, and a site's own figure comes from `exact`
 
-    def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor | None":
-        """One batch's state; None where the metric does not apply to such scores and labels."""
-        return None
+    def applies(self, scores: "Tensor", labels: "Tensor") -> bool:
+        """By their shapes alone."""
+        return True
 
-    def merge(self, first: list[float], second: list[float]) -> list[float]:
-        return [one + other for one, other in zip(first, second, strict=True)]
+    def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
+        """One batch's state, on the batch's device."""
+        raise NotImplementedError
 
-    def compute(self, state: list[float]) -> float | None:
+    def exact(self, scores: "Tensor", labels: "Tensor") -> float | None:
+        raise NotImplementedError
+
+    def is_state(self, state: State) -> bool:
+        return len(state) == self.size
+
+    def merge(self, first: State, second: State) -> State:
+        return [one + other for one, other in zip_longest(first, second, fillvalue=0.0)]
+
+    def compute(self, state: State) -> float | None:
         """None where the figure is undefined."""
         return state[0] / state[1] if state[1] else None
+
+    def gives_counts_away(self, state: State) -> bool:
+        """Whether even the figure, beside the others, solves for the class counts."""
+        return False
+
+    def interval(self, state: State) -> Interval | None:
+        return None
+
+    def curves(self, state: State) -> dict[str, Any]:
+        """By kind of curve and then by class, the points to draw."""
+        return {}
 
 
 class Loss(Metric):
     direction = -1
+
+
+def rows(state: State, width: int) -> list[State]:
+    return [state[start : start + width] for start in range(0, len(state), width)]
+
+
+def mean(values: list[float]) -> float | None:
+    return sum(values) / len(values) if values else None
+
+
+def wilson(hits: float, trials: float) -> Interval | None:
+    """For a share. It holds up near 0 and 1, and for few trials."""
+    if not 0 <= hits <= trials or not trials:
+        return None
+    centre, half = hits + Z**2 / 2, Z * math.sqrt(hits * (trials - hits) / trials + Z**2 / 4)
+    return max(0.0, (centre - half) / (trials + Z**2)), min(1.0, (centre + half) / (trials + Z**2))

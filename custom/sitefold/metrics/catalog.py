@@ -1,16 +1,30 @@
-"""The built-in metrics. They are shown in this order, and the first that a run has decides its best model."""
+"""The built-in metrics, in the order in which they are shown."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sitefold.metrics.accuracy import Accuracy
+from sitefold.metrics.auc import Auc
 from sitefold.metrics.base import Loss, Metric
+from sitefold.metrics.by_class import F1, BalancedAccuracy, Sensitivity, Specificity
+from sitefold.metrics.concordance import Concordance
+from sitefold.metrics.errors import R2, MeanAbsoluteError, RootMeanSquaredError
 
 METRICS: dict[str, Metric] = {
     "accuracy": Accuracy(),
+    "auc": Auc(),
+    "balanced_accuracy": BalancedAccuracy(),
+    "f1": F1(),
+    "sensitivity": Sensitivity(),
+    "specificity": Specificity(),
+    "c_index": Concordance(),
+    "mae": MeanAbsoluteError(),
+    "rmse": RootMeanSquaredError(),
+    "r2": R2(),
     "loss": Loss(),
 }
-NOT_METRICS = ("samples", "sites", "round")
+MEAN_OF = "weighted_mean_of"  # beside overall figures: for each that is not pooled, the sites whose mean it is
+NOT_METRICS = ("samples", "sites", "round", MEAN_OF)
 
 
 def metric_named(name: str) -> Metric:

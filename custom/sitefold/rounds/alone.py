@@ -38,7 +38,10 @@ def compare(federation: "Federation") -> Iterator[Exchange]:
     yield from _train_alone(federation, models)
     for owner, model in models.items():
         run.journal.emit("phase", text=f"scoring the model of {owner} at every site")
-        instructions = {site: federation.instruct(site, Evaluate, model, round=run.progress.round) for site in sites}
+        instructions = {
+            site: federation.instruct(site, Evaluate, model, round=run.progress.round, is_global=False)
+            for site in sites
+        }
         exchange = federation.exchange(instructions, federation.outgoing(model, sites))
         exchange.needed = 1
         yield exchange

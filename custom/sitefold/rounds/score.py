@@ -29,12 +29,14 @@ class Evaluate(Instruction):
     kind: str = "evaluate"
     flare_task, reply = "validate", ScoreReply
     details: bool = False  # add counts by class, if the site shares them
+    is_global: bool = True  # else no histogram is of use
 
     def answer(self, site: "Site", tensors: Weights) -> None:
         site.load(self, tensors)
         details = self.details and site.spec.share.class_counts
         found = site.score_received(details)
-        site.reply(ScoreReply(round=self.round, received=found.score, confusion=found.confusion, **site.facts(details)))
+        score = found.score if self.is_global else found.score.slim()
+        site.reply(ScoreReply(round=self.round, received=score, confusion=found.confusion, **site.facts(details)))
 
 
 def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score]:
@@ -78,4 +80,4 @@ def final(federation: "Federation") -> Iterator[Exchange]:
     scoring.save_model(run, model, scores, run.folder.model)
     cells = {site: answer.reply.confusion for site, answer in exchange.in_order()}
     confusion = scoring.confusion(cells, run.progress.labels.outputs) if run.progress.labels else None
-    run.finish({site: score.figures() for site, score in scores.items()}, scoring.overall(scores), confusion)
+    run.finish({site: score.figures() for site, score in scores.items()}, scoring.summary(scores), confusion)

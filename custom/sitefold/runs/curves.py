@@ -7,6 +7,7 @@ from typing import Any
 
 from sitefold.errors import InputError
 from sitefold.files import write_error
+from sitefold.metrics.catalog import NOT_METRICS
 from sitefold.runs.folder import GLOBAL, RunFolder, beside_global
 
 
@@ -54,7 +55,7 @@ class Curves:
     def _add(self, owner: str, group: str, values: Mapping[str, Any] | None, axis: str, position: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        points = {f"{group}/{name}": v for name, v in (values or {}).items() if v is not None and name != "samples"}
+        points = {f"{group}/{k}": v for k, v in (values or {}).items() if v is not None and k not in NOT_METRICS}
         try:
             if owner not in self._writers:
                 self._writers[owner] = SummaryWriter(self._folder.tensorboard / owner, filename_suffix=".sitefold")

@@ -2,17 +2,19 @@
 
 from typing import Any
 
-from sitefold.metrics.catalog import metric_named, metric_names
+from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
 
 Event = dict[str, Any]
 
 
-def describe_score(score: dict[str, Any] | None) -> str:
+def describe_score(score: dict[str, Any] | None, names: list[str] | None = None) -> str:
+    """With no `names`, the few that fit a line."""
     if not score:
         return "no test data"
     parts = [
         f"{name} {'not finite' if score[name] is None else format(score[name], _style(name))}"
-        for name in metric_names([score])
+        + " (mean of sites)" * (name in score.get(MEAN_OF, ()))
+        for name in names or [name for name in metric_names([score]) if metric_named(name).brief]
     ]
     return f"{', '.join(parts)} on {score['samples']:,} samples"
 
@@ -40,7 +42,8 @@ def describe(event: Event) -> str | None:
         case {"kind": "update", "site": site, "round": number, "score": score, "seconds": seconds}:
             return f"round {number}  {site}  trained in {seconds:.1f} s; its own model: {describe_score(score)}"
         case {"kind": "score", "round": number, "score": score}:
-            return f"global model {f'after round {number}' if number else 'at the start'}: {describe_score(score)}"
+            when = f"after round {number}" if number else "at the start"
+            return f"global model {when}: {describe_score(score, event.get('shown'))}"
         case {"kind": "fault", "site": site, "round": number, "cause": cause}:
             return f"{f'round {number}' if number else 'start-up'}  {site} is left out: {cause}"
         case {"kind": "account", "site": site, "text": text}:

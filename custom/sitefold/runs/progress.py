@@ -24,7 +24,8 @@ class SiteRecord(BaseModel):
 
 class Best(BaseModel):
     round: int
-    scores: dict[str, Score]
+    scores: dict[str, Score]  # without their bulky states
+    figures: dict[str, Any] | None = None  # of all these sites, as pooled with those states
 
 
 class Progress(BaseModel):

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from sitefold.metrics.catalog import NOT_METRICS
 from sitefold.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Means over test samples. A value is None where it does not apply, or was not finite."""
+    """Over test samples. A value is None where it does not apply, or was not finite."""
 
     samples: int
     loss: float | None
     accuracy: float | None  # a fraction
-    metrics: dict[str, float | None]  # those of `model.metrics`
+    metrics: dict[str, float | None]  # all others, such as auc, and those of `model.metrics`
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,7 @@ class Result:
 def _scores(stored: dict[str, Any] | None) -> Scores | None:
     if not stored:
         return None
-    own = {
-        name: value for name, value in stored.items() if name not in ("samples", "loss", "accuracy", "sites", "round")
-    }
+    own = {name: value for name, value in stored.items() if name not in ("loss", "accuracy", *NOT_METRICS)}
     return Scores(stored["samples"], stored.get("loss"), stored.get("accuracy"), own)
 
 

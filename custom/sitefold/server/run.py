@@ -11,6 +11,7 @@ import psutil
 
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
+from sitefold.metrics.best_by import Criterion
 from sitefold.metrics.catalog import METRICS
 from sitefold.report.page import write_report
 from sitefold.runs import audit
@@ -66,6 +67,11 @@ class Run:
     def progress(self) -> Progress:
         assert self._progress
         return self._progress
+
+    @property
+    def criterion(self) -> Criterion:
+        model, labels = self.job.settings.model, self.progress.labels
+        return Criterion.of(model.best_by, model.task or (labels.task if labels else None))
 
     def open(self, connected: Sequence[str]) -> Checkpoint | None:
         """Settle the sites and the round to go on from. A refusal leaves the checkpoints and metrics as they were."""

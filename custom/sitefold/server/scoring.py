@@ -6,8 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sitefold.metrics.catalog import METRICS
-from sitefold.metrics.score import Score
+from sitefold.metrics.best_by import Criterion
+from sitefold.metrics.catalog import metric_named, metric_names
+from sitefold.metrics.score import Score, overall
 from sitefold.runs.progress import Best, Progress
 from sitefold.runs.tensor_files import save_tensors
 from sitefold.server.model import GlobalModel
@@ -19,22 +20,30 @@ if TYPE_CHECKING:
 
 def record(run: "Run", model: GlobalModel, scores: dict[str, Score]) -> None:
     """The scores of the last finished round's model."""
-    progress = run.progress
-    run.journal.emit("score", round=progress.round, score=overall(scores))
+    progress, by, figures = run.progress, run.criterion, overall(scores)
+    own = {by.name}.union(*(score.sums for score in scores.values()))
+    shown = [name for name in metric_names([figures]) if metric_named(name).brief or name in own]
+    run.journal.emit("score", round=progress.round, score=_with_sites(figures, scores), shown=shown)
+    if figures and run.job.settings.model.best_by and by.name not in figures:
+        run.warn(
+            f"No site reported {by.name}, so the loss chose the best model in its place. A site's test data may have "
+            "one class only, or the site may not share class counts."
+        )
     if line := progress.unscored:
-        line["global"] = Score.total(scores.values()).figures()
+        line["global"] = figures
         for site, score in scores.items():
             line["sites"].setdefault(site, {"joined": False})["global"] = score.figures()
         run.journal.add_round(line)
         progress.unscored = None
-        if beats(scores, progress.best.scores if progress.best else None):
+        if beats(scores, progress.best, by):
             save_model(run, model, scores, run.folder.best)
-            progress.best = Best(round=progress.round, scores=scores)
+            kept = {site: score.slim() for site, score in scores.items()}
+            progress.best = Best(round=progress.round, scores=kept, figures=figures)
 
 
 def save_model(run: "Run", model: GlobalModel, scores: Mapping[str, Score], path: Path) -> None:
     labels = asdict(run.progress.labels) if run.progress.labels else {}
-    save_tensors(path, model.state_dict(), {"round": run.progress.round, "score": overall(scores), **labels})
+    save_tensors(path, model.state_dict(), {"round": run.progress.round, "score": summary(scores), **labels})
 
 
 def out_of_patience(progress: Progress, federation: FederationSettings) -> bool:
@@ -42,26 +51,29 @@ def out_of_patience(progress: Progress, federation: FederationSettings) -> bool:
     return bool(federation.patience and progress.best and progress.round - progress.best.round > federation.patience)
 
 
-def overall(scores: Mapping[str, Score]) -> dict[str, Any] | None:
-    """The means over all these sites' test data, and whose data that is."""
-    means = Score.total(scores.values()).figures()
-    return means and means | {"sites": [site for site, score in scores.items() if score.samples]}
+def summary(scores: Mapping[str, Score]) -> dict[str, Any] | None:
+    """The figures over all these sites' test data, and whose data that is."""
+    return _with_sites(overall(scores), scores)
 
 
-def beats(new: Mapping[str, Score], old: Mapping[str, Score] | None) -> bool:
+def _with_sites(figures: dict[str, Any] | None, scores: Mapping[str, Score]) -> dict[str, Any] | None:
+    return figures and figures | {"sites": [site for site, score in scores.items() if score.samples]}
+
+
+def beats(new: Mapping[str, Score], best: Best | None, by: Criterion) -> bool:
     """On the sites that scored both: a hard site's absence makes no model best."""
-    if old is None:
-        return _merit(new, list(new)) is not None
-    common = [site for site in new if site in old]
-    challenger, holder = _merit(new, common), _merit(old, common)
-    return challenger is not None and (holder is None or challenger > holder)
-
-
-def _merit(scores: Mapping[str, Score], sites: list[str]) -> list[float] | None:
-    means = Score.total(scores[site] for site in sites).figures()
-    if not means or means.get("loss") is None:
-        return None
-    return [metric.direction * (means.get(name) or 0.0) for name, metric in METRICS.items()]
+    if not best or (best.figures and best.scores.keys() == new.keys()):
+        challenger, holder = overall(new) or {}, (best and best.figures) or {}
+    else:
+        common = [site for site in new if site in best.scores]
+        challenger, holder = (overall({site: one[site].slim() for site in common}) or {} for one in (new, best.scores))
+    if challenger.get("loss") is None or challenger.get(by.name, 0) is None:
+        return False
+    if holder.get("loss") is None:
+        return True
+    if by.name in challenger and holder.get(by.name) not in (None, challenger[by.name]):
+        return by.direction * (challenger[by.name] - holder[by.name]) > 0
+    return challenger["loss"] < holder["loss"]
 
 
 def confusion(by_site: Mapping[str, list[tuple[int, int, int]] | None], outputs: int) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from sitefold.errors import InputError
+from sitefold.metrics.best_by import built_in_for, check_best_by
 from sitefold.settings.algorithms import ALGORITHMS
 from sitefold.settings.columns import table_refusals
 from sitefold.settings.schema import Settings
@@ -34,6 +35,7 @@ def check_combination(settings: Settings, code: Path) -> None:
     for reason, applies in unsound.items():
         if applies:
             raise InputError(f"{reason}.")
+    check_best_by(model.best_by, built_in_for(model.task), None if model.metrics or train.script else [])
 
 
 def check_site_count(settings: Settings, sites: int) -> None:

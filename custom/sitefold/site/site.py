@@ -7,6 +7,7 @@ from typing import Any
 
 from sitefold.evaluate import Evaluation
 from sitefold.messages import Instruction, Reply, Setup
+from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
 from sitefold.site.learner import Learner
 from sitefold.site.links import Link
@@ -59,7 +60,13 @@ class Site:
         seconds = self.seconds | {"total": time.monotonic() - self._began}
         reply.seconds = {name: round(value, 3) for name, value in seconds.items()}
         if self.link:
-            self.link.send(reply, tensors or {})
+            scores = {name: value for name, value in reply if isinstance(value, Score)}
+            sent = {name: self._as_sent(score, name == "received") for name, score in scores.items()}
+            self.link.send(reply.model_copy(update=sent), tensors or {})
+
+    def _as_sent(self, score: Score, is_global: bool) -> Score:
+        score = score if is_global else score.slim()
+        return score if self.spec.share.class_counts else score.without_class_counts()
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

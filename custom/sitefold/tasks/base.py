@@ -10,10 +10,13 @@ from torch import Tensor
 
 from sitefold.errors import InputError
 from sitefold.messages import Note
+from sitefold.metrics.base import Metric
+from sitefold.metrics.best_by import Criterion, check_best_by
 from sitefold.metrics.catalog import METRICS
 from sitefold.metrics.score import Score
 from sitefold.models.building import is_users_own
 from sitefold.settings import schema
+from sitefold.tasks.readings import Meaning, Reading, meaning_of, read_as
 from sitefold.tensors import Batch
 from sitefold.usercode import load_object
 
@@ -29,8 +32,8 @@ class WeightedSum(NamedTuple):
 
 class Scored(NamedTuple):
     sums: dict[str, WeightedSum]  # the loss, and the user's own metrics
-    states: dict[str, Tensor]  # the built-in metrics
-    classes: Tensor | None  # each sample's likeliest, where it has one
+    states: dict[str, Tensor]  # the built-in metrics, but for those that take a whole test set
+    reading: Reading | None
 
     def as_score(self, samples: int) -> Score:
         sums, weights = ({name: float(pair[side]) for name, pair in self.sums.items()} for side in (0, 1))
@@ -44,18 +47,23 @@ class Task(ABC):
 
     couples_samples = False  # its loss needs all of a batch's, or a test set's, scores and labels at once
     built_in_losses: tuple[str, ...] = ()  # those that `model.loss` may name
-    is_named = False  # by the job or its data, not guessed from the labels' type
+    named: str | None = None  # the task that the job or its data names; None where the labels' type suggests it
     class_weights: Tensor | None = None  # on the copy that trains
 
     def __init__(self, name: str, model: schema.Model, loss: str | None) -> None:
         self.name, self.loss_name = name, loss
-        self._metrics = {key: metric for key, metric in METRICS.items() if name in metric.tasks}
+        self._best_by = model.best_by
+        self._meaning: Meaning | None = None
         self._users_loss = load_object(loss, "model.loss") if loss and ":" in loss else None
         self._users_metrics = load_object(model.metrics, "model.metrics") if model.metrics else None
         self._plain_layout = is_users_own(model)
         self.has_users_loss = loss == "own" or bool(self._users_loss)
         self.has_users_code = self.has_users_loss or bool(self._users_metrics)
         self.weighs_samples = True  # every loss's weight is its batch's size; `examine` finds out
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion.of(self._best_by, self.named)
 
     @staticmethod
     def fits(loss: str | None, labels: Tensor) -> bool:
@@ -78,12 +86,16 @@ class Task(ABC):
         scores = main_tensor(self.outputs(forward, batch))
         notes = [] if scores is None or self.has_users_loss else self.check_labels(scores, batch.labels, needed)
         with _explaining_a_misfit_head(scores, batch.labels) if self.has_users_loss else nullcontext():
-            self.learn_weighing(forward, batch)
+            sums, _, reading = self.learn_weighing(forward, batch)
+        built_in = [*(self.metrics_for(reading) if reading else ()), "loss"]
+        check_best_by(self._best_by, built_in, [name for name in sums if name != "loss"])
         return notes
 
-    def learn_weighing(self, forward: Forward, batch: Batch) -> None:
-        weight = self.score(forward, batch).sums["loss"].weight
+    def learn_weighing(self, forward: Forward, batch: Batch) -> Scored:
+        scored = self.score(forward, batch)
+        weight = scored.sums["loss"].weight
         self.weighs_samples = isinstance(weight, int) and weight == len(batch)
+        return scored
 
     def outputs(self, forward: Forward, batch: Batch) -> Any:
         """All that the loss and the metrics see of the model; None where they cannot be had apart from the loss."""
@@ -114,14 +126,42 @@ class Task(ABC):
 
     def score(self, forward: Forward, batch: Batch) -> Scored:
         loss, outputs = self.run(forward, batch)
-        scores = main_tensor(outputs)
-        states = {} if scores is None else {key: m.update(scores, batch.labels) for key, m in self._metrics.items()}
-        sums = {"loss": loss} | self._users_sums(outputs, batch)
-        classes = None if scores is None else self.likeliest(scores, batch.labels)
-        return Scored(sums, {key: state for key, state in states.items() if state is not None}, classes)
+        sums, scores = {"loss": loss} | self._users_sums(outputs, batch), main_tensor(outputs)
+        if scores is None or not (reading := self.read(scores, batch.labels)):
+            return Scored(sums, {}, None)
+        by_batch = {name: one for name, one in self.metrics_for(reading).items() if not one.whole and name not in sums}
+        return Scored(sums, {name: one.update(*reading[1:]) for name, one in by_batch.items()}, reading)
 
-    def likeliest(self, scores: Tensor, labels: Tensor) -> Tensor | None:
-        return None
+    def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
+        """For the built-in metrics. None where nobody knows what the scores mean."""
+        return Reading(self.name, scores, labels)
+
+    def are_probabilities(self, scores: Tensor) -> bool:
+        """Of classes, where logits are usual. Many samples' scores tell it more surely than a few."""
+        return False
+
+    def read_one_score_each(self, scores: Tensor, labels: Tensor, usual: Meaning) -> Reading | None:
+        """`usual` is what a score means unless the user's loss shows otherwise."""
+        if scores.squeeze().shape != labels.squeeze().shape or not scores.ndim:
+            return None
+        meaning = self.meaning(scores, labels)
+        if meaning == "unknown" or (self.named and (meaning == "value") != (self.named == "regress")):
+            meaning = usual
+        return read_as(meaning, scores, labels, several=self.named == "multilabel")
+
+    def meaning(self, scores: Tensor, labels: Tensor) -> Meaning:
+        def loss(made_up: Tensor, labels: Tensor) -> float:
+            return float(self.run(lambda given: given, Batch.of([made_up], labels))[0].sum)
+
+        self._meaning = self._meaning or (meaning_of(loss, scores, labels) if self._users_loss else "unknown")
+        return self._meaning
+
+    def metrics_for(self, reading: Reading) -> dict[str, Metric]:
+        task, scores, labels = reading
+        found = {name: one for name, one in METRICS.items() if task in one.tasks and one.applies(scores, labels)}
+        if self._meaning and not self.named and not self._best_by:  # such a job's best model is chosen by its loss
+            found.pop(self.criterion.name, None)
+        return found
 
     def _users_sums(self, outputs: Any, batch: Batch) -> dict[str, WeightedSum]:
         if not self._users_metrics:

@@ -30,7 +30,7 @@ def choose_task(model: schema.Model, labels: Tensor, by_data: str | None = None)
         raise InputError(f'The loss "{loss}" cannot serve the task {named}. Remove model.loss, or give "my_file:loss".')
     name = named if named and loss != "own" else next(name for name, task in TASKS.items() if task.fits(loss, labels))
     task = TASKS[name](name, model, loss)
-    task.is_named = bool(named)
+    task.named = named
     return task
 
 

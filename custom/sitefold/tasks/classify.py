@@ -8,6 +8,7 @@ from sitefold.errors import InputError
 from sitefold.messages import Note
 from sitefold.metrics.accuracy import are_classes
 from sitefold.tasks.base import Forward, Task, WeightedSum, required_tensor
+from sitefold.tasks.readings import Reading
 from sitefold.tensors import Batch
 
 _VOID, _IGNORED = 255, -100
@@ -72,35 +73,25 @@ class Classify(Task):
             )
         return []
 
-    def likeliest(self, scores: Tensor, labels: Tensor) -> Tensor | None:
-        return scores.argmax(1) if are_classes(scores, labels) else None
+    def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
+        if are_classes(scores, labels):
+            return Reading("classify", scores, labels)
+        return self.read_one_score_each(scores, labels, "unknown")
 
     def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
         scores = required_tensor(self.call(forward, inputs))
         scores = scores.unsqueeze(1) if scores.ndim == 1 else scores
-        if scores.shape[1:] == (1,) and classes == 2 and self._loss_takes_a_logit():
+        if scores.shape[1:] == (1,) and classes == 2 and self.meaning(scores, torch.zeros(1).long()) == "logit":
             return torch.cat([-scores, scores], 1).sigmoid()
         if scores.ndim != 2 or scores.shape[1] < classes:
             raise InputError(
                 f"The model gives {list(scores.shape[1:])} values for {classes} classes, and Sitefold cannot tell what "
                 "they mean. Load model.safetensors in a script of your own."
             )
-        are_probabilities = self.has_users_loss and scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 1e-3
-        return scores if are_probabilities else scores.softmax(1)
+        return scores if self.are_probabilities(scores) else scores.softmax(1)
 
-    def _loss_takes_a_logit(self) -> bool:
-        """Only then is a far-out score on the right side better than 0 and 1, which a probability would be."""
-        if not self._users_loss:
-            return False
-
-        def loss(score: float, label: int) -> float:
-            batch = Batch.of([torch.full((2, 1), score)], torch.full((2,), label))
-            return float(self.run(lambda given: given, batch)[0].sum)
-
-        try:
-            return loss(-8.0, 0) < loss(0.0, 0) and loss(8.0, 1) <= loss(1.0, 1)
-        except Exception:  # as binary_cross_entropy does, outside 0 to 1
-            return False
+    def are_probabilities(self, scores: Tensor) -> bool:
+        return self.has_users_loss and bool(scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.01)
 
 
 def _counted(labels: Tensor, classes: int) -> Tensor:

@@ -7,6 +7,7 @@ from torch.nn import functional
 from sitefold.errors import InputError
 from sitefold.messages import Note
 from sitefold.tasks.base import Forward, Task, WeightedSum, required_tensor
+from sitefold.tasks.readings import Reading
 from sitefold.tensors import Batch
 
 
@@ -39,6 +40,9 @@ class Multilabel(Task):
     def balancing(self, counts: Tensor) -> Tensor:
         """A label's positives weigh as much, together, as its negatives."""
         return (counts[0] / counts[1]).where(counts.all(0), 1)
+
+    def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
+        return self.read_one_score_each(scores.reshape(len(labels), -1), labels.reshape(len(labels), -1), "logit")
 
     def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
         scores = required_tensor(self.call(forward, inputs))

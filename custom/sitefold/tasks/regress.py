@@ -6,6 +6,7 @@ from torch.nn import functional
 from sitefold.errors import InputError
 from sitefold.messages import Note
 from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one, required_tensor
+from sitefold.tasks.readings import Reading
 
 _MOST_CLASSES = 32
 
@@ -24,7 +25,7 @@ class Regress(Task):
         return WeightedSum(distance(scores, labels.float().reshape(scores.shape)) * len(labels), len(labels))
 
     def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
-        if self.loss_name or self.is_named:
+        if self.loss_name or self.named:
             return []
         values, is_map = labels.unique(), labels.ndim > 2 and labels[0].numel() > 1
         flags = is_zero_or_one(values)
@@ -38,6 +39,11 @@ class Regress(Task):
         within_unit = is_map and values[0] >= 0 and values[-1] <= 1
         few_levels = labels[0].numel() > 1 and len(values) <= 3 < labels.numel() // 2  # smoothed, or -1 for unknown
         return ["regression"] if flags or within_unit or few_levels else []
+
+    def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
+        return self.read_one_score_each(
+            scores, labels, "unknown" if self.has_users_loss and not self.named else "value"
+        )
 
     def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
         scores = required_tensor(self.call(forward, inputs))

@@ -1,0 +1,122 @@
+"""The area under the ROC curve: of the positive class, or the mean over each class or label against the rest."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from sitefold.metrics.base import Interval, Metric, State, Z, mean
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from sitefold.metrics.histograms import Array
+
+_ALL_QUANTILES, _FEWEST_QUANTILES, _MOST_QUANTILES = 8192, 32, 512  # for all classes together; for each
+_MOST_CURVES = 16
+_SURE = 1e30  # stands for an infinite score
+
+
+class Auc(Metric):
+    """The state is histograms of log-odds: rows of the class, 1 for its own samples or 0 for the others, and a bin."""
+
+    tasks = ("classify", "multilabel")
+    decides = ("multilabel",)
+    direction = 1
+    whole = shows_labels = bulky = True
+
+    def exact(self, scores: "Tensor", labels: "Tensor") -> float | None:
+        return mean(
+            [
+                float((others.searchsorted(own) + others.searchsorted(own, "right")).mean()) / 2 / len(others)
+                for _, others, own in _log_odds(scores, labels)
+                if len(others) and len(own)
+            ]
+        )
+
+    def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
+        import numpy as np
+        import torch
+
+        from sitefold.metrics.histograms import binned
+
+        quantiles = min(_MOST_QUANTILES, max(_FEWEST_QUANTILES, _ALL_QUANTILES // scores.shape[1]))
+        parts = [
+            np.column_stack([np.tile([index, side], (len(bins), 1)), bins]).ravel()
+            for index, others, own in _log_odds(scores, labels)
+            if len(others) or len(own)
+            for side, bins in enumerate(binned(others, own, quantiles))
+        ]
+        return torch.from_numpy(np.concatenate([[], *parts]))
+
+    def is_state(self, state: State) -> bool:
+        return len(state) % 5 == 0 and all(map(math.isfinite, state)) and all(count >= 1 for count in state[4::5])
+
+    def merge(self, first: State, second: State) -> State:
+        return first + second
+
+    def compute(self, state: State) -> float | None:
+        from sitefold.metrics.histograms import area
+
+        return mean([area(*sides) for sides in _by_class(state).values()])
+
+    def interval(self, state: State) -> Interval | None:
+        """Newcombe's score interval with Hanley and McNeil's variance, which holds up near 1. For one curve only."""
+        import numpy as np
+
+        classes, found = list(_by_class(state).values()), self.compute(state)
+        if len(classes) != 1 or found is None:
+            return None
+        others, own = (side[:, 2].sum() for side in classes[0])
+        true = np.linspace(0, 1, 10_001)
+        spread = 1 + ((others + own) / 2 - 1) * ((1 - true) / (2 - true) + true / (1 + true))
+        fitting = true[(found - true) ** 2 <= Z**2 * true * (1 - true) * spread / others / own]
+        return float(fitting.min(initial=found)), float(fitting.max(initial=found))
+
+    def curves(self, state: State) -> dict[str, Any]:
+        from sitefold.metrics.histograms import calibration, roc
+
+        classes = _by_class(state)
+        kinds = {"roc": roc, "calibration": calibration} if 0 < len(classes) <= _MOST_CURVES else {}
+        return {kind: {str(index): draw(*sides) for index, sides in classes.items()} for kind, draw in kinds.items()}
+
+
+def _by_class(state: State) -> dict[int, tuple["Array", "Array"]]:
+    """The bins of the others' samples and of its own, for each class that has both."""
+    import numpy as np
+
+    table = np.array(state).reshape(-1, 5)
+    table = table[table[:, 0].argsort(kind="stable")]
+    indexes, starts = np.unique(table[:, 0], return_index=True)
+    sides = ((part[part[:, 1] == 0, 2:], part[part[:, 1] != 0, 2:]) for part in np.split(table, starts[1:]))
+    return {int(index): pair for index, pair in zip(indexes, sides, strict=False) if all(map(len, pair))}
+
+
+def _log_odds(scores: "Tensor", labels: "Tensor") -> Iterator[tuple[int, "Array", "Array"]]:
+    """Each class, with its sorted log-odds among the other samples and among its own. Probabilities would saturate."""
+    import numpy as np
+
+    if scores.isnan().any():
+        return
+    flags, true = labels.ndim == 2, labels.numpy()
+    columns = enumerate(scores.double().T) if flags else _against_the_rest(scores)
+    for index, column in columns:
+        values = column.clamp(-_SURE, _SURE).numpy()
+        own, known = (true[:, index] > 0, true[:, index] >= 0) if flags else (true == index, true >= 0)
+        yield index, np.sort(values[known & ~own]), np.sort(values[own])
+
+
+def _against_the_rest(scores: "Tensor") -> Iterator[tuple[int, "Tensor"]]:
+    """From logits or log-probabilities. A column at a time, since there may be a thousand."""
+    import torch
+
+    scores = scores.clamp(-_SURE, _SURE)
+    if scores.shape[1] == 2:
+        yield 1, scores[:, 1].double() - scores[:, 0]
+        return
+    highest, top = scores.max(1)
+    parts = zip(scores.split(1024), top.split(1024), strict=True)
+    but_top = torch.cat([part.double().scatter(1, at[:, None], -math.inf).logsumexp(1) for part, at in parts])
+    total = but_top.logaddexp(highest.double())
+    for index, column in enumerate(scores.T.contiguous()):
+        log_share = column - total
+        yield index, (log_share - (-log_share.exp()).log1p()).where(top != index, column - but_top)

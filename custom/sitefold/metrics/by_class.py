@@ -1,0 +1,93 @@
+"""Metrics of three counts for each class: its hits, how often it is true, and how often it is predicted.
+
+Of two classes, the second is the positive one.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+from sitefold.metrics.base import Interval, Metric, State, mean, rows, wilson
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class ByClass(Metric):
+    direction = 1
+    brief = False
+    shows_labels = True
+
+    def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
+        import torch
+
+        if labels.shape == scores.shape:
+            true, predicted = labels > 0, (scores > 0) & (labels >= 0)
+            return torch.stack([true & predicted, true, predicted], 2).sum(0).flatten()
+        classes, true, predicted = scores.shape[1], labels.flatten().long(), scores.max(1).indices.flatten()
+        counted = (true >= 0) & (true < classes)
+        counts, ones = true.new_zeros(3, classes + 1), true.new_ones(1).expand_as(true)
+        places = [(true, counted & (true == predicted)), (true, counted), (predicted, counted)]
+        for row, (place, wanted) in zip(counts, places, strict=True):
+            row.scatter_add_(0, place.where(wanted, classes), ones)  # bincount would make the host wait for a GPU
+        return counts[:, :classes].T.flatten()
+
+    def is_state(self, state: State) -> bool:
+        return len(state) % 3 == 0 and all(0 <= count < math.inf for count in state)
+
+
+class BalancedAccuracy(ByClass):
+    tasks = ("classify",)
+    percent = True
+
+    def compute(self, state: State) -> float | None:
+        recalls = [hits / true for hits, true, _ in rows(state, 3) if true]
+        return mean(recalls) if len(recalls) > 1 else None
+
+    def gives_counts_away(self, state: State) -> bool:
+        return sum(map(bool, state[1::3])) == 2
+
+
+class F1(ByClass):
+    """Of the positive class, or the mean over all classes or labels that are true or predicted anywhere."""
+
+    tasks = ("classify", "multilabel")
+
+    def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
+        counts = super().update(scores, labels)
+        return counts[3:] if labels.ndim == 1 and scores.shape[1] == 2 else counts
+
+    def compute(self, state: State) -> float | None:
+        return mean(overlaps(rows(state, 3))) if any(state[1::3]) else None
+
+    def gives_counts_away(self, state: State) -> bool:
+        return len(state) == 3
+
+
+class Sensitivity(ByClass):
+    tasks = ("classify",)
+    percent = True
+    recalled = 1
+
+    def applies(self, scores: "Tensor", labels: "Tensor") -> bool:
+        return scores.shape[1] == 2
+
+    def is_state(self, state: State) -> bool:
+        return len(state) == 6 and super().is_state(state)
+
+    def compute(self, state: State) -> float | None:
+        return super().compute(rows(state, 3)[self.recalled])
+
+    def gives_counts_away(self, state: State) -> bool:
+        return True
+
+    def interval(self, state: State) -> Interval | None:
+        return wilson(*rows(state, 3)[self.recalled][:2])
+
+
+class Specificity(Sensitivity):
+    recalled = 0
+
+
+def overlaps(counts: list[State]) -> list[float]:
+    """F1, which is Dice, for each class that has one."""
+    return [min(1.0, 2 * hits / (true + predicted)) for hits, true, predicted in counts if true + predicted]

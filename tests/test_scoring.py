@@ -1,0 +1,128 @@
+"""Metrics in a run: what a site sends for them, and which model they make best."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from commands import result, weights
+from in_memory import federate
+from job_folders import write_own_job
+from sitefold.cli.arguments import build_parser
+from sitefold.cli.models import evaluate
+from sitefold.errors import InputError
+from sitefold.metrics.best_by import Criterion
+from sitefold.metrics.catalog import MEAN_OF
+from sitefold.runs.folder import read_lines
+from sitefold.runs.result import Result
+
+BINARY = """
+def load(path, train):
+    x = noise(train, 90, 8)
+    return TensorDataset(x, (x[:, 0] + noise(train + 2, 90) > 0.4).long())
+
+def metrics(outputs, labels):
+    return {"margin": outputs[:, 1] - outputs[:, 0]}
+
+def own_auc(outputs, labels):
+    return {"auc": torch.full((len(labels),), 7.0)}
+"""
+SURVIVAL = """
+def load(path, train):
+    x = noise(train, 60, 8)
+    return TensorDataset(x, torch.stack([(x[:, 1] - x[:, 0]).exp(), (x[:, 2] > 0).float()], 1))
+
+def build(n):
+    return nn.Linear(8, 1)
+"""
+CLOSED = {"class_counts": False}
+
+
+def run_binary(folder, settings=None, code=BINARY, **options):
+    """The run, the job's code, and each score that was sent."""
+    sent = []
+
+    def listen(site, task, reply):
+        sent.extend((site, task, key, reply.fields[key]) for key in ("received", "local") if key in reply.fields)
+
+    job, mine = write_own_job(folder / "job", code, settings)
+    return federate(folder / "run", {"train.lr": 0.3}, job, tamper=listen, **options), mine, sent
+
+
+def test_the_final_auc_is_the_saved_models_on_all_test_data(tmp_path, capsys):
+    run, mine, sent = run_binary(tmp_path)
+    model, (x, y) = mine.build(2), mine.load(None, False).tensors
+    model.load_state_dict(weights(run))
+    expected, final = roc_auc_score(y, model(x).softmax(1)[:, 1].detach()), result(run)["final"]
+    assert final["auc"] == pytest.approx(expected, abs=0.002) and MEAN_OF not in final
+    assert Result.load(run).final.metrics["auc"] == final["auc"]
+    assert {(task.kind, key) for _, task, key, score in sent if "auc" in score["states"]} == {("evaluate", "received")}
+    assert "auc" in read_lines(run / "metrics.jsonl")[0][0]["global"][MEAN_OF]
+    arguments = build_parser().parse_args(["evaluate", str(run)])
+    evaluate(arguments)
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert f"auc {final['auc']:.4f}, " in last and f"sensitivity {final['sensitivity']:.2%}" in last
+
+
+def test_histograms_travel_each_round_only_for_the_model_that_best_by_judges(tmp_path):
+    _, _, sent = run_binary(tmp_path, {"model.best_by": "auc", "federation.compare_alone": True})
+    carrying = [(task.kind, key) for site, task, key, score in sent if site == "site-1" and "auc" in score["states"]]
+    assert carrying == [("train", "received")] * 3 + [("evaluate", "received")]
+
+
+def test_a_site_that_keeps_its_class_counts_sends_nothing_that_solves_for_them(tmp_path):
+    run, _, sent = run_binary(tmp_path, {"model.best_by": "auc"}, share={"site-2": CLOSED})
+    for score in (score for site, *_, score in sent if site == "site-2"):
+        assert score["states"].keys() == {"accuracy"} and score["site_figures"].keys() == {"auc"}
+    final, scores = result(run)["final"], [site["score"] for site in result(run)["sites"].values()]
+    assert final["auc"] == pytest.approx(np.average([s["auc"] for s in scores], weights=[s["samples"] for s in scores]))
+    assert final[MEAN_OF]["auc"] == ["site-1", "site-2"] and final[MEAN_OF]["f1"] == ["site-1"]
+
+
+def test_nor_does_it_send_its_number_of_events(tmp_path):
+    run, _, sent = run_binary(tmp_path, {"model.task": "survival"}, SURVIVAL, share={"site-2": CLOSED})
+    for score in (score for site, *_, score in sent if site == "site-2"):
+        assert not score["states"] and score["weights"] == {"loss": score["samples"]}
+    assert result(run)["final"]["c_index"] > 0.7 and "c_index" in result(run)["final"][MEAN_OF]
+
+
+@pytest.mark.parametrize("best_by", ["auc", "specificity", "loss", "max:margin", "min:margin"])
+def test_best_by_chooses_the_best_model_and_ends_patience(tmp_path, best_by):
+    job, _ = write_own_job(tmp_path / "job", BINARY, {"model.best_by": best_by, "model.metrics": "MINE:metrics"})
+    run = federate(tmp_path / "run", {"train.lr": 0.3, "federation.rounds": 12, "federation.patience": 2}, job)
+    (name, direction), stored = Criterion.of(best_by, None), result(run)
+    lines = read_lines(run / "metrics.jsonl")[0]
+    best = max(lines, key=lambda line: (direction * line["global"][name], -line["global"]["loss"]))
+    assert (stored["best"]["round"], stored["best"][name]) == (best["round"], best["global"][name])
+    assert stored["stopped_by"] == "patience" and len(lines) <= best["round"] + 3
+
+
+def test_each_task_has_its_usual_criterion():
+    usual = [Criterion.of(None, task) for task in (None, "classify", "regress", "multilabel", "survival")]
+    assert usual == [("accuracy", 1), ("accuracy", 1), ("loss", -1), ("auc", 1), ("c_index", 1)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "listed"),
+    [
+        ({"model.best_by": "auroc"}, "accuracy, auc, "),
+        ({"model.best_by": "mae"}, "specificity, loss.$"),
+        ({"model.best_by": "min:auc"}, "accuracy, auc, "),
+        ({"model.best_by": "auc", "model.task": "regress"}, "of: mae, rmse, r2, loss"),
+        ({"model.best_by": "margin", "model.metrics": "MINE:metrics"}, "max:YOUR_OWN"),
+        ({"model.best_by": "max:magrin", "model.metrics": "MINE:metrics"}, "max:margin or min:margin"),
+    ],
+)
+def test_a_best_by_that_nothing_reports_is_refused_before_training(tmp_path, settings, listed):
+    with pytest.raises(InputError, match=f"is not a metric of this job.*{listed}"):
+        run_binary(tmp_path, settings)
+    assert not list(tmp_path.glob("run/checkpoints/round-*1.*"))
+
+
+def test_a_best_by_that_every_site_withholds_is_warned_of(tmp_path):
+    run, _, _ = run_binary(tmp_path, {"model.best_by": "f1"}, share={"site-1": CLOSED, "site-2": CLOSED})
+    assert "No site reported f1" in result(run)["warnings"][0]
+
+
+def test_a_jobs_own_metric_keeps_a_built_in_name(tmp_path):
+    stored = result(run_binary(tmp_path, {"model.metrics": "MINE:own_auc"})[0])
+    assert stored["final"]["auc"] == stored["sites"]["site-1"]["score"]["auc"] == 7
