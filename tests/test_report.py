@@ -151,7 +151,7 @@ def test_a_regression_shows_its_own_metrics_and_no_classes(tmp_path):
     result["sites"]["a"] |= {"score": own, "class_counts": None}
     records[0] |= {"global": own, "sites": {"a": {"global": own, "joined": True}}}
     text = Page(write_report(save(tmp_path, result, records))).text
-    assert "Final loss – Final mae 0.2500" in text
+    assert "Final mae 0.2500 Final loss –" in text
     assert "Global model: mae" in text
     assert "accuracy" not in text
     assert "Classes" not in text
