@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 from PIL import Image
 from pydicom.data import get_testdata_file
 
-from data_support import folder_data, write_image
+from data_support import folder_data, read, whole, write_image
 from sitefold.data.images.cache import decode_once
 from sitefold.data.images.decoding import Decoding, in_run
 from sitefold.data.images.intensity import Scan, to_shades
 from sitefold.data.images.pictures import check_files, open_picture
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.images.walking import walk
+from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
 from sitefold.messages import Preprocessing
 from sitefold.settings.schema import Settings
@@ -245,6 +246,26 @@ def test_one_flattened_image_refuses_a_set_and_one_that_is_dim_or_empty_does_not
             notes(names)
     with pytest.raises(InputError, match="misses nearly all pixels"):
         notes(list(files), (-1000, -400))
+
+
+@pytest.mark.parametrize("size", [16, 72])  # kept in memory, and read for each batch
+def test_a_folder_of_dicom_is_trained_on_as_predict_sees_it(tmp_path, size):
+    files = [
+        write_dicom(tmp_path / f"train/{name}/IM0001", np.full((8, 8), units + 1024, np.uint16), RescaleIntercept=-1024)
+        for name, units in (("fat", -100), ("lung", -800))
+    ]
+    data = folder_data(tmp_path, image_size=size, intensity=[-1000, 275], augment=False, workers=0)
+    inputs = read(whole(data).train).inputs[0]
+    assert (inputs * 255).round().unique().tolist() == [40, 180]
+    assert inputs.equal(prepare_files(data, files))
+    with pytest.raises(InputError, match=r"IM0001.*data\.intensity"):
+        whole(folder_data(tmp_path, image_size=size, skip_unreadable=True))
+
+
+@pytest.mark.parametrize("window", [[400, -1000], [40, 40], [40], [0, float("nan")], [0, True], "auto", 4095])
+def test_a_window_has_a_low_and_a_high_end(window):
+    with pytest.raises(ValueError, match="from its low to its high end"):
+        folder_data("images", intensity=window)
 
 
 @given(st.lists(st.integers(-(2**15), 2**15 - 1), min_size=1), st.integers(-3000, 3000), st.integers(1, 5000))

@@ -20,7 +20,6 @@ Fraction = Annotated[float, Field(gt=0, lt=1)]
 Betas = Annotated[list[Decay], Field(min_length=2, max_length=2)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
-Window = Annotated[list[float], Field(min_length=2, max_length=2)]
 TaskName = Literal["classify", "regress", "multilabel", "segment", "survival"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
@@ -37,6 +36,13 @@ def _one_of(*names: str, other: str) -> AfterValidator:
 def _check_ranks(value: Any) -> Any:
     if value != "auto" and (type(value) is not int or value < 1):
         raise ValueError('should be "auto" or a whole number from 1')
+    return value
+
+
+def _check_intensity(value: Any) -> Any:
+    is_pair = isinstance(value, list) and len(value) == 2 and all(type(end) in (int, float) for end in value)
+    if value not in (None, "percentile") and not (is_pair and -1e38 < value[0] < value[1] < 1e38):
+        raise ValueError('should be "percentile", or a window from its low to its high end, such as [-1000, 400]')
     return value
 
 
@@ -92,7 +98,7 @@ class Data(Section):
     ignore: list[Name] = []
     categorical: list[Name] = []
     group: Name | None = None
-    intensity: Literal["percentile"] | Window | None = None
+    intensity: Annotated[Literal["percentile"] | list[float] | None, BeforeValidator(_check_intensity)] = None
     holdout: Fraction = 0.2
     skip_unreadable: bool = False
     max_pixels: Count = 100_000_000

@@ -21,7 +21,7 @@ def read_dicom(file: BinaryIO, max_pixels: int) -> Scan:
 
     # Old files have no preamble. The pixels stay on disk until the header has passed.
     dataset = pydicom.dcmread(file, defer_size="64 KB", force=True)
-    if not any(key in dataset for key in _PIXEL_KEYS):
+    if "Columns" not in dataset or not any(key in dataset for key in _PIXEL_KEYS):
         raise Unreadable("it is damaged, or DICOM with no image, such as a report or a set of contours")
     if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:
         raise volume(f"DICOM of {frames:,} frames")

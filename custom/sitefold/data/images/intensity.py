@@ -18,7 +18,7 @@ _MOST_SAMPLED = 2**20  # pixels, for a percentile or a share
 _OVERSHOOT = 0.01  # rounding pushes floats a little past 0 and 1
 _FEWEST_SHADES, _DIM_SHADES = 16, 64  # what 12 and 14 bits give, saved as 16
 _NEARLY_ALL_PIXELS, _NEARLY_ALL_IMAGES = 0.99, 0.9
-_CURE = 'Set data.intensity to a window such as [{:g}, {:g}], or to "percentile" for each image\'s own range'
+_CURE = 'Set data.intensity to a window such as {}, or to "percentile" for each image\'s own range'
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _whole_scale(scan: Scan, known: NDArray, low: float, high: float) -> tuple[f
     if scan.top is None or low < -slack or high > scan.top + slack:
         raise Refused(
             f"its values run from {low:g} to {high:g}, on no fixed scale from black to white. "
-            + _CURE.format(*_around(low, high))
+            + _CURE.format("[-1000, 400] for CT")  # one file's range would mislead
         )
     shade = scan.top / 256
     lost = 0 < ((high - low) or high) <= _FEWEST_SHADES * shade
@@ -105,10 +105,10 @@ def _is_from_eight_bits(known: NDArray, top: float) -> bool:
     return top in (1, 65535) and shades.max() >= 0.5 and bool(np.abs(shades - np.rint(shades)).max() < 1e-4)
 
 
-def _around(low: float, high: float) -> tuple[float, float]:
+def _around(low: float, high: float) -> str:
     """A window of round numbers that holds these."""
     step = 10.0 ** math.floor(math.log10((high - low) or abs(high) or 1) - 1)
-    return math.floor(low / step) * step, (math.floor(high / step) + 1) * step
+    return f"[{math.floor(low / step) * step:g}, {(math.floor(high / step) + 1) * step:g}]"
 
 
 def judge(readings: NDArray, files: Sequence[str], decoding: Decoding, whole_set: bool = True) -> list[str]:
@@ -124,7 +124,7 @@ def judge(readings: NDArray, files: Sequence[str], decoding: Decoding, whole_set
     low, high = readings[poor, 1].min(), readings[poor, 2].max()
     which = f"{len(poor):,} of {counted(len(deep), 'image')} with more than 8 bits "
     which += f"({some_of([files[index] for index in poor], 3)})"
-    values = f"Their values run from {low:g} to {high:g}. {_CURE.format(*_around(deep[:, 1].min(), deep[:, 2].max()))}."
+    values = f"Their values run from {low:g} to {high:g}. {_CURE.format(_around(deep[:, 1].min(), deep[:, 2].max()))}."
     if decoding.intensity == "percentile":
         return [f"Of one value throughout, and so blank: {which}. A window as data.intensity keeps them apart."]
     if decoding.intensity is None:
