@@ -4,10 +4,11 @@ import time
 import pytest
 
 from data_support import contents, folder_data, whole, write_images
-from sitefold.data import delimited
 from sitefold.data.images.file_index import FileIndex
-from sitefold.data.images.label_table import read_label_table
+from sitefold.data.images.label_listing import list_with_tables
+from sitefold.data.images.label_table import MOST_BYTES, read_label_table
 from sitefold.data.images.walking import Tree
+from sitefold.data.tables import sheets
 from sitefold.errors import InputError
 
 FILES = ["images/a.png", "images/é b.PNG", "images/c.jpg", "images/d.png"]
@@ -140,7 +141,9 @@ def test_many_folders_that_each_hold_the_same_file_name_are_read_quickly(tmp_pat
     files = [f"patient-{number:05}/scan.png" for number in range(10_000)]
     (tmp_path / "labels.csv").write_text("".join(f"{file},well\n" for file in files))
     start = time.process_time()
-    assert read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): files}))) == {("train", "well"): files}
+    assert read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): files}))).by_class == {
+        ("train", "well"): files
+    }
     assert time.process_time() - start < 10  # comparing each row with each file takes minutes
 
 
@@ -151,7 +154,7 @@ IDS = [number * 7 % 20 for number in range(20)]
 def numbered(tmp_path, header, row):
     lines = [row.format(row=place, id=number, label="ab"[number < 10]) for place, number in enumerate(IDS)]
     (tmp_path / "labels.csv").write_text("\n".join([header, *lines]))
-    return read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): NUMBERED})))
+    return read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): NUMBERED}))).by_class
 
 
 @pytest.mark.parametrize(
@@ -181,9 +184,9 @@ def test_two_columns_that_could_name_the_files_need_a_heading(tmp_path, header):
 @pytest.mark.parametrize(
     ("rest", "message"),
     [
-        (lambda: "\n" * delimited.MOST_LINES, "5,000,000 lines"),
-        (lambda: "a.png,cat" + "," * delimited.MOST_COLUMNS, "line 6 has more than 16,384 columns"),
-        (lambda: "a.png,cat," + "x" * delimited.LONGEST_LINE, "line 6 has more than 131,072 characters"),
+        (lambda: "\n" * sheets.MOST_LINES, "5,000,000 lines"),
+        (lambda: "a.png,cat" + "," * sheets.MOST_COLUMNS, "line 6 has more than 32,768 columns"),
+        (lambda: "a.png,cat," + "x" * sheets.LONGEST_LINE, "line 6 has more than 1,000,000 characters"),
         (lambda: "x/" * 60_000 + "a.png,cat", "line 6 has more than 1,000 characters"),
         (lambda: "a.png," + "x" * 1001, "line 6 has more than 1,000 characters"),
     ],
@@ -201,7 +204,7 @@ def test_a_huge_file_a_pipe_and_endless_folders_are_refused_unread(tmp_path):
     labelled(tmp_path, PLAIN)
     os.mkfifo(tmp_path / "pipe.csv")
     assert sum(map(len, contents(tmp_path))) == 4
-    os.truncate(tmp_path / "labels.csv", delimited.MOST_BYTES + 1)
+    os.truncate(tmp_path / "labels.csv", MOST_BYTES + 1)
     with pytest.raises(InputError, match=r"more than 256 MiB.*data\.labels"):
         contents(tmp_path)
     (tmp_path / ("x/" * 101)).mkdir(parents=True)
@@ -220,10 +223,7 @@ def test_a_huge_file_a_pipe_and_endless_folders_are_refused_unread(tmp_path):
 )
 def test_no_step_is_quadratic(tmp_path, text, message):
     (tmp_path / "labels.csv").write_text(text())
-    index, start = (
-        FileIndex(Tree({(): [f"patient-{number}/scan.png" for number in range(10_000)]})),
-        time.process_time(),
-    )
+    tree, start = Tree({(): [f"patient-{number}/scan.png" for number in range(10_000)]}), time.process_time()
     with pytest.raises(InputError, match=message):
-        read_label_table(tmp_path / "labels.csv", index)
+        list_with_tables(tmp_path, tree, ["labels.csv"], folder_data(tmp_path, labels="labels.csv"), None, [])
     assert time.process_time() - start < 3

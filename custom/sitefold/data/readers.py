@@ -15,7 +15,7 @@ def built_in(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> Load
 
 
 def folder(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> LoadedData:
-    return read_folder(Path(data.path or ""), data, seed, hold_out)
+    return read_folder(Path(data.path or ""), data, seed, hold_out, model)
 
 
 def users_own(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> LoadedData:

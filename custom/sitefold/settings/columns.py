@@ -13,7 +13,7 @@ def table_refusals(settings: Settings) -> list[str]:
 def _on_targets(settings: Settings) -> list[str]:
     data, task = settings.data, settings.model.asked_task
     given = [key for key in ("target", "time", "event", "group") if getattr(data, key)]
-    if data.name not in ("table", "folder") or task == "segment" or data.labels == "":
+    if data.name not in ("table", "folder") or task == "segment":
         return [
             f"data.{key} names a column of a table, or of the label table of images, and this job reads neither. "
             "Remove it" + " and keep each patient on one side of your own split" * (key == "group")
@@ -32,6 +32,9 @@ def _on_targets(settings: Settings) -> list[str]:
         ),
         "A table needs data.target, the column to predict; or data.time and data.event for survival": (
             data.name == "table" and not is_survival and not data.target
+        ),
+        'data.labels = "" takes the classes from the folders, so no column is a target. Remove it, or data.target': (
+            data.labels == "" and (data.target or is_survival)
         ),
         "data.classes does nothing for survival or a regression. Remove it": (
             data.classes and (is_survival or (data.target and task == "regress"))

@@ -52,14 +52,15 @@ class Rows:
                 f"{f' (the first of {len(bad):,} such rows)' * (len(bad) > 1)}. {cure}"
             )
 
-    def groups(self, name: str | None, is_test: Mask) -> Identities | None:
+    def groups(self, name: str | None, is_test: Mask, order: Sequence[int] | None = None) -> Identities | None:
+        """With `order`, of those rows, as `is_test` has them."""
         if not name:
             return None
         cells = self.text(name, "data.group")
         self.refuse(
             cells.is_null(), name, "names no group", "Fill it in; a patient with one row may have any new name."
         )
-        return identify_groups(cells.to_list(), is_test, str(self.path))
+        return identify_groups((cells if order is None else cells.gather(order)).to_list(), is_test, str(self.path))
 
     def unused_patients(self) -> list[Concern]:
         """For data with no `data.group`: the likeliest column that should be it."""

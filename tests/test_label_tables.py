@@ -1,0 +1,215 @@
+"""Label tables with data.target and data.group. The plain ones are in test_data_tables.py."""
+
+import json
+import subprocess
+import sys
+from argparse import Namespace
+
+import numpy as np
+import polars as pl
+import pytest
+from PIL import Image
+
+from data_support import contents, folder_data, read, write_image, write_images
+from in_memory import federate
+from sitefold.cli.predictions.images import predict
+from sitefold.data.catalog import agree
+from sitefold.data.source import open_source
+from sitefold.errors import InputError
+from sitefold.launch.trained import TrainedModel
+from sitefold.messages import Concern, Survey
+from sitefold.settings.schema import Model
+
+CHEST = """Image Index,Finding Labels,Follow-up #,Patient ID,Patient Age,OriginalImage[Width,Height],
+00000001_000.png,Edema|Mass,0,1,58,2682,2749,
+00000001_001.png,Mass,1,1,58,2894,2729,
+00000002_000.png,No Finding,0,2,81,2500,2048,
+00000003_000.png,Hernia|Edema,0,3,74,2582,2991,
+"""
+CHEST_FILES = [f"images_00{n // 2}/images/{line[:16]}" for n, line in enumerate(CHEST.splitlines()[1:])]
+SKIN = """lesion_id,image_id,dx,dx_type,age,sex
+HAM_01,ISIC_01,bkl,histo,80.0,male
+HAM_01,ISIC_02,bkl,histo,,male
+HAM_02,ISIC_03,nv,follow_up,45.5,female
+HAM_03,ISIC_04,mel,histo,60.0,unknown
+"""
+SKIN_FILES = [f"part_{n % 2}/ISIC_0{n}.jpg" for n in range(1, 5)]
+ONE_HOT = """image,MEL,NV,BCC,UNK
+ISIC_01,0.0,1.0,0.0,0.0
+ISIC_02,1.0,0.0,0.0,0.0
+ISIC_03,0.0,0.0,1.0,0.0
+ISIC_04,0.0,1.0,0.0,0.0
+"""
+FLAT_FILES = [f"ISIC_0{n}.jpg" for n in range(1, 5)]
+
+
+def source_of(root, text, files, task=None, name="labels.csv", **settings):
+    write_images(root, files)
+    (root / name).write_text(text)
+    return open_source(folder_data(root, **settings), 0, model=Model(task=task))
+
+
+def named_labels(source, agreed=None):
+    """In the order in which the images were written."""
+    agreed, found = agreed or source.survey(), {}
+    site = source.site_data(agreed, 0, 1)
+    for batch in map(read, filter(len, (site.train, site.test))):
+        found |= zip(batch.inputs[0][:, 0, 0, 0].tolist(), batch.labels.tolist(), strict=True)
+    labels = [found[shade] for shade in sorted(found)]
+    if agreed.task == "multilabel":
+        return ["|".join(np.array(agreed.classes)[np.array(row) == 1]) for row in labels]
+    return [agreed.classes[label] for label in labels] if agreed.classes else labels
+
+
+@pytest.mark.parametrize(
+    ("text", "files", "settings", "labels"),
+    [
+        (
+            CHEST,
+            CHEST_FILES,
+            {"target": "finding labels", "group": "Patient ID"},
+            ["Edema|Mass", "Mass", "No Finding", "Edema|Hernia"],
+        ),
+        (SKIN, SKIN_FILES, {"target": "dx", "group": "lesion_id"}, ["bkl", "bkl", "nv", "mel"]),
+        ("Study 4\n\n" + SKIN.replace(",", ";") + "Total;;;;;\n", SKIN_FILES, {"target": "DX"}, None),
+        (ONE_HOT, FLAT_FILES, {}, ["NV", "MEL", "BCC", "NV"]),
+        (ONE_HOT, SKIN_FILES, {"target": ["MEL", "NV", "BCC"]}, ["NV", "MEL", "BCC", "NV"]),
+        (ONE_HOT, FLAT_FILES, {"task": "multilabel"}, ["NV", "MEL", "BCC", "NV"]),
+        (ONE_HOT, FLAT_FILES[1:], {"skip_unreadable": True}, ["MEL", "BCC", "NV"]),
+        (ONE_HOT, FLAT_FILES, {"target": ["MEL", "NV"]}, ["NV", "MEL", "", "NV"]),
+        ("a.png,x|y\nb.png,\nc.png,y\n", ["a.png", "b.png", "c.png"], {}, ["x|y", "", "y"]),
+        ("a.png,x|y\nb.png,y\n", ["a.png", "b.png"], {"task": "classify"}, ["x|y", "y"]),
+        ("id,age,n\nb,1.5,7\na,2,9\n", ["a.png", "b.png"], {"target": "age"}, [[2], [1.5]]),
+        ("id,age,n\nb,1.5,7\na,2,9\n", ["a.png", "b.png"], {"target": "n"}, ["9", "7"]),
+        ("id,age\nb,15\na,20\n", ["a.png", "b.png"], {"task": "regress"}, [[20], [15]]),
+        ("id,T,E\nb,15,no\na,20,yes\n", ["a.png", "b.png"], {"time": "t", "event": "e"}, [[20, 1], [15, 0]]),
+        ("grade,id\n1,0\n0,1\n", ["0.png", "1.png"], {"target": "grade"}, ["1", "0"]),
+    ],
+)
+def test_each_image_gets_its_own_rows_labels(tmp_path, text, files, settings, labels):
+    assert named_labels(source_of(tmp_path, text, files, **settings)) == (labels or ["bkl", "bkl", "nv", "mel"])
+
+
+@pytest.mark.parametrize(
+    ("text", "files", "settings", "message"),
+    [
+        (SKIN, FLAT_FILES, {}, r"could be in any of .* data\.target"),
+        (SKIN, FLAT_FILES, {"target": "diagnosis"}, r"no column 'diagnosis' \(data.target\). It has lesion_id, image"),
+        (SKIN, SKIN_FILES, {"target": "dx", "group": "patient"}, r"no column 'patient' \(data.group\)"),
+        (SKIN, SKIN_FILES, {"target": "age"}, "line 3: the empty cell in the column 'age' gives no value"),
+        (SKIN.replace("dx_type", "DX"), SKIN_FILES, {"target": "dx"}, "two columns are named 'dx'"),
+        (SKIN.replace("HAM_02", ""), SKIN_FILES, {"target": "dx", "group": "lesion_id"}, "line 4: .* names no group"),
+        (SKIN + "HAM_09,ISIC_01,bkl\n", SKIN_FILES, {"target": "dx", "group": "lesion_id"}, "line 6: .* on line 2"),
+        (ONE_HOT, SKIN_FILES, {}, "give different classes"),
+        ("item,price\nfilm,3\n", ["x/a.png", "y/b.png"], {"group": "p"}, "names no image"),
+        ("file,p\na.png,1\n", ["x/a.png", "y/b.png"], {"group": "p"}, r"no row for 1 image \(y/b\.png\)"),
+        ("f,y,p,split\na,0,7,train\nb,1,7,test\n", ["a.png", "b.png"], {"group": "p"}, r"have 1 group .*'7'"),
+        ("f,y,p\na,0,7\nb,0,7\n", ["train/a.png", "test/b.png"], {"group": "p"}, r"have 1 group .*'7'"),
+        ("f,p\na,7\nb,8\nc,7\n", ["train/x/a.png", "train/y/b.png", "test/x/c.png"], {"group": "p"}, "have 1 group"),
+        ("", ["x/a.png", "y/b.png"], {"group": "p", "name": "notes.txt"}, "there is none at the top"),
+        ("", ["x/a.png", "y/b.png"], {"task": "regress", "name": "notes.txt"}, "Class folders cannot serve"),
+    ],
+)
+def test_what_could_be_misread_is_refused(tmp_path, text, files, settings, message):
+    with pytest.raises(InputError, match=message):
+        source_of(tmp_path, text, files, **settings)
+
+
+@pytest.mark.parametrize("ending", ["parquet", "xlsx"])
+def test_a_workbook_or_a_parquet_file_is_a_label_table_too(tmp_path, ending):
+    write_images(tmp_path, SKIN_FILES)
+    frame = pl.read_csv(SKIN.encode())
+    (frame.write_excel if ending == "xlsx" else frame.write_parquet)(tmp_path / f"skin.{ending}")
+    source = open_source(folder_data(tmp_path, target="dx", group="lesion_id"), 0)
+    assert named_labels(source) == ["bkl", "bkl", "nv", "mel"]
+
+
+def test_the_target_chooses_among_tables_and_two_may_give_the_sides(tmp_path):
+    (tmp_path / "test.csv").write_text("Y,id,p\nv|w,c,3\n")
+    (tmp_path / "val.csv").write_text("id,y,p\nd,z,1\n")
+    (tmp_path / "boxes.csv").write_text("image,left,top\na.png,1,2\n")
+    files = [f"{name}.png" for name in "abcd"]
+    source = source_of(tmp_path, "id,y,p\nb,v,1\na,w,2\n", files, name="train.csv", target="y", group="p")
+    assert (named_labels(source), len(source.loaded.test)) == (["w", "v", "v|w"], 1)
+
+
+@pytest.mark.parametrize("split", ["iid", "dirichlet"])
+@pytest.mark.parametrize("labels", ["cells", "folders"])
+def test_no_patients_images_lie_on_two_sides_or_at_two_sites(tmp_path, split, labels):
+    rng = np.random.default_rng(0)
+    patients, classes = rng.integers(0, 40, 120), rng.choice(["a", "b", "a|b" if labels == "cells" else "c"], 120)
+    files = [f"{name if labels == 'folders' else 'all'}/{number}.png" for number, name in enumerate(classes)]
+    rows = [f"{file},{name},{patient}\n" for file, name, patient in zip(files, classes, patients, strict=True)]
+    text = "file,label,who\n" + "".join(rng.permutation(rows))
+    source = source_of(tmp_path, text, files, group="who", split=split)
+    sites = [source.site_data(source.survey(), site, 3) for site in range(3)]
+    shades = [read(part).inputs[0][:, 0, 0, 0] * 255 for site in sites for part in (site.train, site.test) if len(part)]
+    assert sum(map(len, shades)) == 120
+    assert sum(len(set(patients[part.round().long().numpy() - 1])) for part in shades) == len(set(patients))
+
+
+def test_an_unused_patient_column_is_pointed_out(tmp_path):
+    def concerns(folder, *arguments, **settings):
+        return source_of(tmp_path / folder, *arguments, **settings).survey().concerns
+
+    assert concerns("1", CHEST, CHEST_FILES, target="Finding Labels") == [Concern("patients", "Patient ID")]
+    assert concerns("2", SKIN, SKIN_FILES) == [Concern("patients", "lesion_id")]  # beside class folders
+    assert not concerns("3", SKIN, SKIN_FILES, target="dx", group="lesion_id")
+    assert not concerns("4", SKIN.replace("HAM_01,ISIC_02", "HAM_09,ISIC_02"), SKIN_FILES, target="dx")
+
+
+def test_class_folders_take_only_their_groups_from_a_table(tmp_path):
+    source = source_of(tmp_path, SKIN, SKIN_FILES, labels="", group="lesion_id")
+    assert (named_labels(source), len(set(source.loaded.groups))) == (["part_1", "part_0"] * 2, 3)
+
+
+def test_class_folders_join_a_site_with_several_labels(tmp_path):
+    several = source_of(tmp_path / "1", "a.png,x|y\nb.png,x\n", ["a.png", "b.png"])
+    single = source_of(tmp_path / "2", "", ["z/a.png", "y/b.png"], name="notes.txt")
+    agreed = agree([single.survey(), several.survey()])
+    assert (named_labels(several, agreed), named_labels(single, agreed)) == (["x|y", "x"], ["z", "y"])
+
+
+@pytest.mark.parametrize("rule", ["identity", "position"])
+def test_a_run_that_took_each_list_for_a_class_goes_on_so_with_its_hold_out(tmp_path, rule):
+    files = [f"{number}.png" for number in range(30)]
+    text = "".join(f"{file},{('a', 'a|b', 'b')[number % 3]}\n" for number, file in enumerate(files))
+    write_images(tmp_path, files)
+    (tmp_path / "labels.csv").write_text(text)
+    began, resumed = (
+        open_source(folder_data(tmp_path), 0, rule, Model(task=task)).site_data(Survey.of(["a", "a|b", "b"]), 0, 1)
+        for task in ("classify", None)
+    )
+    for first, second in ((began.train, resumed.train), (began.test, resumed.test)):
+        assert read(first).labels.equal(read(second).labels)
+        assert read(first).inputs[0].equal(read(second).inputs[0])
+
+
+def test_class_folders_do_not_import_polars(tmp_path):
+    write_images(tmp_path, ["x/a.png", "y/b.png"])
+    (tmp_path / "prices.xlsx").write_bytes(b"")
+    assert sum(map(len, contents(tmp_path))) == 2
+    code = (
+        "import sys; from sitefold.data.source import open_source; from sitefold.settings.schema import Data\n"
+        "open_source(Data(name='folder', path=sys.argv[1], image_size=8), 0); assert 'polars' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+def test_a_federation_learns_several_labels_and_predict_names_them(tmp_path, capsys):
+    """Red is one label and blue the other. The first site lacks blue, and has no cell with two."""
+    colours = {"Red": (255, 0, 0), "Blue": (0, 0, 255), "Red|Blue": (255, 0, 255), "Plain": (0, 0, 0)}
+    settings = {"data.name": "folder", "data.image_size": 8, "data.augment": False, "data.target": "finding"}
+    for site, cells in enumerate((["Red", "Plain"], list(colours)), 1):
+        (root := tmp_path / str(site)).mkdir()
+        for number, cell in enumerate(cells * 10):
+            Image.new("RGB", (8, 8), colours[cell]).save(root / f"{number}.png")
+        (root / "a.csv").write_text("id,finding\n" + "".join(f"{n},{cell}\n" for n, cell in enumerate(cells * 10)))
+        settings[f"sites.site-{site}.data.path"] = str(root)
+    settings |= {"model.name": "linear", "federation.rounds": 3, "train.steps": 20, "train.lr": 0.05}
+    run = federate(tmp_path / "run", settings)
+    assert json.loads((run / "result.json").read_text())["classes"] == ["Blue", "Plain", "Red"]
+    capsys.readouterr()
+    predict(TrainedModel(run, False, {}), Namespace(files=[root / f"{n}.png" for n in range(4)], out=None, top=1))
+    printed = [line.split(": ")[1].split(" (")[0] for line in capsys.readouterr().out.splitlines()]
+    assert printed == ["Red", "Blue", "Blue|Red", "Plain"]
