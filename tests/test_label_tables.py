@@ -6,11 +6,12 @@ import sys
 from argparse import Namespace
 
 import numpy as np
+import openpyxl
 import polars as pl
 import pytest
 from PIL import Image
 
-from data_support import contents, folder_data, read, write_image, write_images
+from data_support import contents, folder_data, read, write_images
 from in_memory import federate
 from sitefold.cli.predictions.images import predict
 from sitefold.data.catalog import agree
@@ -103,7 +104,7 @@ def test_each_image_gets_its_own_rows_labels(tmp_path, text, files, settings, la
         (ONE_HOT, SKIN_FILES, {}, "give different classes"),
         ("item,price\nfilm,3\n", ["x/a.png", "y/b.png"], {"group": "p"}, "names no image"),
         ("file,p\na.png,1\n", ["x/a.png", "y/b.png"], {"group": "p"}, r"no row for 1 image \(y/b\.png\)"),
-        ("f,y,p,split\na,0,7,train\nb,1,7,test\n", ["a.png", "b.png"], {"group": "p"}, r"have 1 group .*'7'"),
+        ("f,y,p,split\na,0,7,train\nb,0,7,test\n", ["a.png", "b.png"], {"group": "p"}, r"have 1 group .*'7'"),
         ("f,y,p\na,0,7\nb,0,7\n", ["train/a.png", "test/b.png"], {"group": "p"}, r"have 1 group .*'7'"),
         ("f,p\na,7\nb,8\nc,7\n", ["train/x/a.png", "train/y/b.png", "test/x/c.png"], {"group": "p"}, "have 1 group"),
         ("", ["x/a.png", "y/b.png"], {"group": "p", "name": "notes.txt"}, "there is none at the top"),
@@ -119,7 +120,12 @@ def test_what_could_be_misread_is_refused(tmp_path, text, files, settings, messa
 def test_a_workbook_or_a_parquet_file_is_a_label_table_too(tmp_path, ending):
     write_images(tmp_path, SKIN_FILES)
     frame = pl.read_csv(SKIN.encode())
-    (frame.write_excel if ending == "xlsx" else frame.write_parquet)(tmp_path / f"skin.{ending}")
+    book = openpyxl.Workbook()
+    book.active.append(["About this study", "2018"])
+    sheet = book.create_sheet("Lesions")
+    for row in (frame.columns, *frame.rows()):
+        sheet.append(row)
+    (book.save if ending == "xlsx" else frame.write_parquet)(tmp_path / f"skin.{ending}")
     source = open_source(folder_data(tmp_path, target="dx", group="lesion_id"), 0)
     assert named_labels(source) == ["bkl", "bkl", "nv", "mel"]
 

@@ -12,7 +12,14 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
         raise InputError("--out is for a table's predictions and for masks. This run's are printed: leave it out.")
     for file, found in zip(arguments.files, model.predict(arguments.files), strict=True):
         if model.task.name in ("regress", "survival"):
-            shown = [f"{found[name]:.6g}" for name in model.survey.classes or map(str, range(len(found)))]
+            line = ", ".join(f"{found[name]:.6g}" for name in model.survey.classes or map(str, range(len(found))))
+        elif model.task.name == "multilabel":
+            held = sorted(name for name, probability in found.items() if probability >= 0.5)
+            line = f"{'|'.join(held) or 'no label'} ({_likeliest(found, max(arguments.top, len(held)))})"
         else:
-            shown = [f"{name} {probability:.1%}" for name, probability in islice(found.items(), arguments.top)]
-        print(f"{file}: {', '.join(shown)}")
+            line = _likeliest(found, arguments.top)
+        print(f"{file}: {line}")
+
+
+def _likeliest(found: dict[str, float], count: int) -> str:
+    return ", ".join(f"{name} {probability:.1%}" for name, probability in islice(found.items(), count))
