@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sitefold.data.names import name_key
 from sitefold.data.splits import Indices
 from sitefold.data.tables.reader import Table
+from sitefold.errors import InputError
 from sitefold.settings.limits import shown
 
 _LARGEST = 1e100  # its square must still be a float
@@ -30,7 +31,11 @@ class Column:
 def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> Column:
     """The rows of all these tables, in order. With no `kind`, it holds numbers if most of its values are numbers."""
     places = [(table, table.require(name, "a feature")) for table in tables]
-    numbers = pl.concat([table.numbers(column) for table, column in places]).to_numpy()
+    try:
+        numbers = pl.concat([table.numbers(column) for table, column in places]).to_numpy()
+    except InputError as doubt:  # which does not matter in a column that is ignored, or holds categories
+        text = pl.concat([table.text(column) for table, column in places])
+        return Column(name, "text", *_coded(text), fault=None if kind == "text" else str(doubt))
     words = [table.not_numbers(column) for table, column in places]
     if kind is None and any(table.is_dates(column) for table, column in places):
         kind = "dates"

@@ -43,13 +43,12 @@ def encode(agreed: Features, column_for: Callable[[Feature], Column], labels: Te
     numbers = np.empty((len(labels), agreed.width - places), np.float32)
     ones = np.empty((len(labels), len(texts)), np.int32)
     remarks = _Remarks()
-    start = 0
-    for feature in others:
-        column = _checked(column_for(feature), feature, remarks)
-        numbers[:, start] = _scaled(column, feature, remarks)
-        if feature.gaps:
-            numbers[:, start + 1] = column.missing()
-        start += feature.width
+    for first in range(0, len(others), 8):  # filling one column at a time would touch every cache line for each
+        start, block = sum(feature.width for feature in others[:first]), []
+        for feature in others[first : first + 8]:
+            column = _checked(column_for(feature), feature, remarks)
+            block += [_scaled(column, feature, remarks), *([column.missing()] if feature.gaps else [])]
+        numbers[:, start : start + len(block)] = np.array(block, np.float32).T
     start = 0
     for index, feature in enumerate(texts):
         own = _places(_checked(column_for(feature), feature, remarks), feature, remarks)
@@ -80,7 +79,8 @@ def _checked(column: Column, feature: Feature, remarks: _Remarks) -> Column:
 
 
 def _scaled(column: Column, feature: Feature, remarks: _Remarks) -> NDArray[np.float64]:
-    offsets = np.nan_to_num(column.values - feature.mean, copy=False)
+    offsets = column.values - feature.mean
+    offsets[np.isnan(offsets)] = 0
     if not feature.deviation:
         if feature.kind == "flags":
             remarks.add("Values other than the 0 and 1 of training", column, (offsets != 0) & (offsets != 1))

@@ -41,22 +41,20 @@ def table_of(sheet: Sheet, separator: str, names: Sequence[str], records: Iterab
         content = ROW_END.join([CELL_END.join(schema), *(record for _, record in part), ""]).encode()
         frame = pl.read_csv(content, separator=CELL_END, eol_char=ROW_END, quote_char=None, schema=schema)
         # One string for a part of a column takes the room that it took in the file, not 16 bytes more for each cell.
-        parts.append(frame.select(pl.all().fill_null("").str.join(ROW_END)))
-    packed = pl.concat(parts, rechunk=False) if parts else pl.DataFrame(schema=schema)
-    columns = {name: partial(_unpacked, column) for name, column in zip(names, packed, strict=True)}
-    usual_mark = None if separator == ";" else "."  # semicolons are there because commas are taken
-    return Table(sheet.path, columns, len(lines), lambda row: sheet.where(lines[row]), usual_mark)
+        parts.append(frame.select(pl.all().fill_null("").str.join(ROW_END).cast(pl.Binary)).row(0))
+    columns = {name: partial(_unpacked, [part[place] for part in parts]) for place, name in enumerate(names)}
+    return Table(sheet.path, columns, len(lines), lambda row: sheet.where(lines[row]), separator)
 
 
-def _unpacked(packed: pl.Series) -> pl.Series:
-    return packed.str.split(ROW_END).explode()
+def _unpacked(parts: list[bytes]) -> pl.Series:
+    return pl.Series(parts, dtype=pl.Binary).cast(pl.String).str.split(ROW_END).explode()
 
 
 def _read_parquet(path: Path) -> Table:
     check_file(path)
     rows, stored = parquet.columns_of(path)
     columns = _named(str(path), list(stored), [partial(parquet.flat, path, read) for read in stored.values()])
-    return Table(path, columns, rows, lambda row: f"{path}, row {row + 1}")
+    return Table(path, columns, rows, lambda row: f"{path}, row {row + 1}", CELL_END)
 
 
 def _read_sheet(path: Path, expected: tuple[str, ...]) -> Table:
@@ -66,7 +64,7 @@ def _read_sheet(path: Path, expected: tuple[str, ...]) -> Table:
     table = table_of(header.sheet, header.separator, [str(place) for place in range(len(header.names))], body)
     if totals := _totals(table, body):
         notes.append(f"Left out as totals: {counted(len(totals), 'row')} ({table.where(totals[0])}).")
-        table = table.take(pl.int_range(len(table), eager=True).set(_among(len(table), totals), None).drop_nulls())
+        table = table.take((~_among(len(table), totals)).arg_true())
     if body.footer:
         notes.append(
             f"Left out as remarks: {counted(len(body.footer), 'line')} ({header.sheet.where(body.footer[0])})."

@@ -9,6 +9,7 @@ import polars as pl
 
 from sitefold.data.names import column_key, some_of
 from sitefold.data.tables import cells
+from sitefold.data.tables.sheets import CELL_END
 from sitefold.errors import InputError
 
 Columns = Mapping[str, Callable[[], pl.Series]]  # each reads its cells as they are stored: text, or typed
@@ -25,7 +26,7 @@ class Table:
     _columns: Columns
     _rows: int
     where: Callable[[int], str]  # a row's file and line, for a message
-    _usual_mark: str | None = "."  # what 1.234 has, where no cell tells
+    _separator: str  # it hints at the decimal mark
     notes: list[str] = field(default_factory=list)  # on what was left out
     _last: dict[str, "_Column"] = field(default_factory=dict, init=False)
 
@@ -103,22 +104,45 @@ class Table:
         return self._last[name]
 
     def _parsed(self, stored: pl.Series) -> "_Column":
-        if column := _plain(stored):
+        if column := self._plain(stored):
             return column
-        text = cells.present(stored)
-        doubtful, mark = text.str.contains(cells.EITHER_MARK).arg_true(), "."
-        if len(doubtful):
-            marks = cells.decimal_marks(text) or self._file_marks
-            if len(marks) == 1:
-                mark, doubtful = min(marks), doubtful.clear()
-            elif self._usual_mark:
-                doubtful = doubtful.filter(text.gather(doubtful).str.contains(",", literal=True))
+        spellings = stored.unique(maintain_order=True)  # few in a column of words, however long it is
+        text = cells.present(spellings)
+        mark, is_doubtful = self._decimal_mark(text)
         rest = cells.without(text, cells.MISSING_AMONG_NUMBERS)
         pointed = cells.with_points(rest, mark)
         numbers = cells.numbers_of(pointed)
         if numbers.count() and numbers.count() == rest.count():
-            text = rest if len(doubtful) else pointed
-        return _Column(lambda: text, numbers, text.is_not_null(), text, doubtful[0] if len(doubtful) else None)
+            text = rest if is_doubtful.any() else pointed
+        rows = stored.replace_strict(spellings, pl.int_range(len(spellings), eager=True), default=None)
+        text, doubtful = text.gather(rows), is_doubtful.gather(rows).arg_true()
+        return _Column(lambda: text, numbers.gather(rows), text.is_not_null(), text, next(iter(doubtful), None))
+
+    def _decimal_mark(self, text: pl.Series) -> tuple[str, pl.Series]:
+        """What it is in a cell such as 1,234, by the column, else by the file. And which cells stay in doubt."""
+        either = text.str.contains(cells.EITHER_MARK).fill_null(False)
+        if not either.any():
+            return ".", either
+        has_comma = either & text.str.contains(",", literal=True)
+        if self._separator == CELL_END and not has_comma.any() and not text.str.contains(r"\.\d{3}[.,]").any():
+            return ".", has_comma  # a number that a workbook stores as one
+        if len(marks := cells.decimal_marks(text) or self._file_marks) == 1:
+            return min(marks), either & False
+        return ".", either if self._separator == ";" else has_comma  # semicolons are there because commas are taken
+
+    def _plain(self, stored: pl.Series) -> "_Column | None":
+        """The short way, for nearly all of a large table: numbers alone, whose first rows show their decimal mark."""
+        head = stored.head(200)
+        mark, is_doubtful = self._decimal_mark(head)
+        marks = {mark} if head.str.contains(cells.EITHER_MARK).any() else cells.decimal_marks(head)
+        if is_doubtful.any() or (marks != {"."} and stored.str.contains(".", literal=True).any()):
+            return None
+        text = stored.str.replace_all(",", ".", literal=True) if marks == {","} else stored
+        numbers = cells.finite(text.cast(pl.Float64, strict=False))
+        if not stored.filter(numbers.is_null()).is_in(cells.MISSING).all():
+            return None
+        is_present = numbers.is_not_null()
+        return _Column(lambda: text.set(~is_present, None), numbers, is_present, text.filter(is_present))
 
 
 @dataclass(frozen=True)
@@ -138,20 +162,6 @@ def _typed(stored: pl.Series) -> _Column:
     stored = stored.fill_nan(None) if stored.dtype.is_float() else stored
     numbers = cells.finite(stored.cast(pl.Float64))
     return _Column(partial(cells.written, stored), numbers, stored.is_not_null(), cells.written(stored.head(1000)))
-
-
-def _plain(stored: pl.Series) -> _Column | None:
-    """The short way, for nearly all of a large table: numbers alone, whose first rows show their decimal mark."""
-    head = stored.head(200)
-    marks = cells.decimal_marks(head)
-    if marks != {"."} and stored.str.contains(".", literal=True).any():
-        return None
-    text = stored.str.replace_all(",", ".", literal=True) if marks == {","} else stored
-    numbers = cells.finite(text.cast(pl.Float64, strict=False))
-    if not stored.filter(numbers.is_null()).is_in(cells.MISSING).all():
-        return None
-    is_present = numbers.is_not_null()
-    return _Column(lambda: text.set(~is_present, None), numbers, is_present, text.filter(is_present))
 
 
 def _gathered(read: Callable[[], pl.Series], rows: pl.Series) -> pl.Series:
