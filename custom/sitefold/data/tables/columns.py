@@ -1,5 +1,7 @@
 """A table's columns as numbers, categories or dates, before anything is agreed with other sites."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +16,7 @@ from sitefold.errors import InputError
 from sitefold.settings.limits import shown
 
 _LARGEST = 1e100  # its square must still be a float
+_WITH_UNIT = re.compile(r"[+-]?[\d.,]*\d ?([^\d\s.,:+-][^\s]{0,15})")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +40,14 @@ def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> 
         text = pl.concat([table.text(column) for table, column in places])
         return Column(name, "text", *_coded(text), fault=None if kind == "text" else str(doubt))
     words = [table.not_numbers(column) for table, column in places]
+    is_given = kind is not None
     if kind is None and any(table.is_dates(column) for table, column in places):
         kind = "dates"
     elif kind is None and sum(map(len, words)) > np.count_nonzero(~np.isnan(numbers)):
         kind = "text"
     if kind in ("text", "dates"):
-        return Column(name, kind, *_coded(pl.concat([_spelled(table, column) for table, column in places])))
+        values, levels = _coded(pl.concat([_spelled(table, column) for table, column in places]))
+        return Column(name, kind, values, levels, None if is_given else _unit_fault(*places[0], levels))
     return Column(name, "numbers", numbers, fault=_fault(places, words, numbers))
 
 
@@ -57,6 +62,18 @@ def _coded(text: pl.Series) -> tuple[NDArray[np.int32], list[str]]:
     code_of = {key: code for code, key in enumerate(sorted(set(keys)))}
     codes = text.replace_strict(spellings, [code_of[key] for key in keys], default=-1, return_dtype=pl.Int32)
     return codes.to_numpy(), list(code_of)
+
+
+def _unit_fault(table: Table, column: str, levels: list[str]) -> str | None:
+    """Measurements with their unit would pass for as many rare categories."""
+    units = Counter(match[1] for level in levels[:1000] if (match := _WITH_UNIT.fullmatch(level)))
+    for unit, count in units.most_common(1):
+        if count > max(10, len(levels[:1000]) / 2):
+            return (
+                f"{table.path}: the numbers in the column {column!r} are written with {shown(unit)}. Remove that from "
+                "the cells. If these are categories, list the column in data.categorical; if no feature, in data.ignore."
+            )
+    return None
 
 
 def _fault(places: list[tuple[Table, str]], words: list[pl.Series], numbers: NDArray[np.float64]) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from sitefold.data.tables.cells import written
-from sitefold.data.tables.sheets import NotATable, check_shape
+from sitefold.data.tables.sheets import NotATable, check_shape, check_text
 from sitefold.errors import InputError
 
 
@@ -44,7 +44,9 @@ def _column(path: Path, frame: pl.LazyFrame, place: int) -> pl.Series:
     with _reading(path):
         column = frame.select(pl.nth(place)).collect().to_series()
     if column.dtype == pl.List(pl.String):  # several labels
-        return column.list.join("|")
+        column = column.list.join("|")
+    if column.dtype in (pl.String, pl.Categorical, pl.Enum):  # the file stores a repeated text once
+        check_text(column.cast(pl.String), f"{path}, column {column.name!r}")
     return column
 
 
@@ -52,5 +54,5 @@ def _column(path: Path, frame: pl.LazyFrame, place: int) -> pl.Series:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, pl.exceptions.PolarsError) as error:
+    except (OSError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise NotATable(f"Cannot read {path} as Parquet: {str(error).splitlines()[0]}. Write it again.") from None

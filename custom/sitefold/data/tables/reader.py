@@ -19,7 +19,7 @@ from sitefold.data.tables.table import Columns
 from sitefold.data.tables.table import Table as Table
 from sitefold.errors import InputError
 
-_CELLS_AT_ONCE = 2_000_000
+_CELLS_AT_ONCE = 1_000_000
 _INDEX = re.compile(r"unnamed: \d+(\.\d+)?|__index_level_\d+__|\.\.\.1")  # as pandas and R name one that had no name
 
 
@@ -54,7 +54,7 @@ def _read_parquet(path: Path) -> Table:
     check_file(path)
     rows, stored = parquet.columns_of(path)
     columns = _named(str(path), list(stored), [partial(parquet.flat, path, read) for read in stored.values()])
-    return Table(path, columns, rows, lambda row: f"{path}, row {row + 1}", CELL_END)
+    return Table(path, columns, rows, lambda row: f"{path}, row {row + 1}")
 
 
 def _read_sheet(path: Path, expected: tuple[str, ...]) -> Table:

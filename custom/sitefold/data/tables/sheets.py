@@ -16,7 +16,8 @@ from sitefold.data.tables.endings import PARQUET_ENDINGS, WORKBOOK_ENDINGS
 from sitefold.errors import InputError
 
 MOST_BYTES = 4 * 2**30
-MOST_WORKBOOK_BYTES = 128 * 2**20  # it is packed, and is unpacked whole
+MOST_WORKBOOK_BYTES = 256 * 2**20  # also when unpacked
+MOST_COLUMN_BYTES = 2**30
 MOST_LINES = 5_000_000
 MOST_COLUMNS = 32_768
 MOST_CELLS = 500_000_000
@@ -96,6 +97,13 @@ def check_shape(path: Path, rows: int, columns: int) -> None:
     for unit, (count, most) in limits.items():
         if count > most:
             raise PastLimit(path, f"{most:,} {unit}")
+
+
+def check_text(column: pl.Series, where: str) -> None:
+    if column.str.len_bytes().cast(pl.Int64).sum() > MOST_COLUMN_BYTES:
+        raise PastLimit(where, f"{MOST_COLUMN_BYTES // 2**20:,} MiB of text")
+    if (column.str.len_chars() > LONGEST_CELL).any():
+        raise LongCell(where)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ import polars as pl
 
 from sitefold.data.names import column_key, some_of
 from sitefold.data.tables import cells
-from sitefold.data.tables.sheets import CELL_END
 from sitefold.errors import InputError
 
 Columns = Mapping[str, Callable[[], pl.Series]]  # each reads its cells as they are stored: text, or typed
@@ -26,7 +25,7 @@ class Table:
     _columns: Columns
     _rows: int
     where: Callable[[int], str]  # a row's file and line, for a message
-    _separator: str  # it hints at the decimal mark
+    _separator: str = ""  # it hints at the decimal mark
     notes: list[str] = field(default_factory=list)  # on what was left out
     _last: dict[str, "_Column"] = field(default_factory=dict, init=False)
 
@@ -123,12 +122,11 @@ class Table:
         either = text.str.contains(cells.EITHER_MARK).fill_null(False)
         if not either.any():
             return ".", either
-        has_comma = either & text.str.contains(",", literal=True)
-        if self._separator == CELL_END and not has_comma.any() and not text.str.contains(r"\.\d{3}[.,]").any():
-            return ".", has_comma  # a number that a workbook stores as one
         if len(marks := cells.decimal_marks(text) or self._file_marks) == 1:
             return min(marks), either & False
-        return ".", either if self._separator == ";" else has_comma  # semicolons are there because commas are taken
+        if marks or self._separator == ";":  # semicolons are there because commas are taken
+            return ".", either
+        return ".", either & text.str.contains(",", literal=True)
 
     def _plain(self, stored: pl.Series) -> "_Column | None":
         """The short way, for nearly all of a large table: numbers alone, whose first rows show their decimal mark."""
