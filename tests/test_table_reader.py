@@ -2,6 +2,7 @@ import csv
 import datetime
 import io
 import os
+import zipfile
 
 import openpyxl
 import polars as pl
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from sitefold.data.names import name_key
 from sitefold.data.tables import sheets
+from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.reader import read_table
 from sitefold.errors import InputError
 
@@ -125,6 +127,7 @@ def test_the_file_settles_what_a_mark_means(tmp_path, text, numbers):
     [
         ('x,y\n2,1\n"1,234",1', r"line 3: 1,234 in the column 'x' could be 1\.234 or 1234"),
         ("x;y\n\n1.234;1", r"line 3: 1\.234 .* could be"),
+        ('x,y\n1.015,"1,2"', r"line 2: 1\.015 .* could be"),
         ("x,y,X\n1,2,3", "line 1: two columns are named 'X'"),
         ("x,,y\n1,2,3", "column 2 has values and no name"),
         ('x,y\n1,"two\nlines"\n\n1,5,2\n1,2', "line 5 has more cells than the header"),
@@ -170,6 +173,58 @@ def test_limits(tmp_path):
     os.truncate(tmp_path / "t.csv", sheets.MOST_BYTES + 1)
     with pytest.raises(InputError, match="more than 4,096 MiB"):
         read_table(tmp_path / "t.csv")
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_a_long_cell(tmp_path, quote):
+    with pytest.raises(InputError, match="line 3 has more than 131,072 characters in a cell"):
+        read(tmp_path, f"x,y\n1,a\n2,{quote}{'a' * 131_073}{quote}\n")
+
+
+def test_small_files_that_unpack_to_too_much(tmp_path):
+    path = workbook(tmp_path / "t.xlsx", Data=[NAMES, *ROWS])
+    book = openpyxl.load_workbook(path)
+    book["Data"]["XFD1048576"].number_format = "0.0"
+    book.save(path)
+    assert_is_the_table(read_table(path))
+    book["Data"]["XFD1048576"] = "stray"
+    book.save(path)
+    with pytest.raises(InputError, match="filled as far as XFD1048576, has more than 20,000,000 cells"):
+        read_table(path)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as packed, packed.open("a.xml", "w") as part:
+        for _ in range(257):
+            part.write(bytes(2**20))
+    with pytest.raises(InputError, match="256 MiB when unpacked"):
+        read_table(path)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed:
+        packed.writestr("xl/sharedStrings.xml", f"<sst><si><t>{'a' * 100_000}</t></si></sst>")
+        packed.writestr("xl/worksheets/sheet1.xml", '<c t="s"><v>0</v></c>' * 11_000)
+    with pytest.raises(InputError, match="1,024 MiB of text"):
+        read_table(path)
+    pl.DataFrame({"x": ["a" * 200_000]}).write_parquet(tmp_path / "t.parquet")
+    with pytest.raises(InputError, match="column 'x' has more than 131,072 characters"):
+        read_table(tmp_path / "t.parquet").text("x")
+
+
+def test_a_workbooks_numbers_stay_numbers_beside_typed_decimal_commas(tmp_path):
+    table = read_table(workbook(tmp_path / "t.xlsx", Data=[["x", "y"], [1.015, "1,5"], [1.025, 2.125]]))
+    assert [table.numbers(name).to_list() for name in "xy"] == [[1.015, 1.025], [1.5, 2.125]]
+
+
+def test_doubts_and_units_matter_only_in_a_feature_that_is_not_listed_as_categories(tmp_path):
+    table = read(tmp_path, 'codes,age\n"1,100",60\n')
+    assert "could be 1.100 or 1100" in read_column([table], "codes").fault
+    assert read_column([table], "codes", "text").fault is None
+    table = read(tmp_path, "weight,dose\n" + "".join(f"{n} kg,{n % 3} mg\n" for n in range(60, 80)))
+    assert "written with 'kg'" in read_column([table], "weight").fault
+    assert read_column([table], "weight", "text").fault is read_column([table], "dose").fault is None
+
+
+def test_a_long_table_is_judged_by_all_its_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("sitefold.data.tables.reader._CELLS_AT_ONCE", 400)
+    table = read(tmp_path, "a;b;c;d\n" + "1;1.234;1,5;\n" * 500 + "\n2,5;1.234,5;1.000;20240105\n")
+    assert [table.numbers(name).gather([0, -1]).to_list() for name in "abc"] == [[1, 2.5], [1234, 1234.5], [1.5, 1000]]
+    assert table.is_dates("d") and table.where(500).endswith("line 503")
 
 
 WORDS = st.text('ab é"\n,;|', min_size=1, max_size=6).map(lambda word: f"w{word}w")

@@ -32,6 +32,8 @@ class Disclosure:
 
     def allows(self, rows: Mask | None = None) -> bool:
         """Whether enough patients stand behind these rows, or behind all."""
+        if self.one_row_each and rows is not None:
+            return int(np.count_nonzero(rows)) >= self.fewest
         patients = self.patients if rows is None else self.patients[rows]
         return (len(patients) if self.one_row_each else int(np.count_nonzero(np.bincount(patients)))) >= self.fewest
 
@@ -53,12 +55,14 @@ class Disclosure:
         if not self.allows(~missing):
             return None
         kept = ~missing & ~self._far_out(values, missing)
-        if len(np.unique(values[kept][:1000])) <= _FEW_VALUES and len(levels := np.unique(values[kept])) <= _FEW_VALUES:
+        may_be_few = len(np.unique(values[:1000][kept[:1000]])) <= _FEW_VALUES
+        if may_be_few and len(levels := np.unique(values[kept])) <= _FEW_VALUES:
             kept = np.isin(values, levels[self.common(np.where(kept, np.searchsorted(levels, values), -1))])
         if not self.allows(kept):
             return None
-        told = values if kept.all() else np.where(kept, values, _median(values[kept]))
-        return told[~missing] if self.allows(missing) else told
+        if self.allows(missing):
+            values, kept = values[~missing], kept[~missing]
+        return values if kept.all() else np.where(kept, values, _median(values[kept]))
 
     def _far_out(self, values: Numbers, missing: Mask) -> Mask:
         distance = np.where(missing, 0, np.abs(values - _median(values[~missing])))

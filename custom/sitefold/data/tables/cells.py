@@ -1,5 +1,7 @@
 """What a column's cells say: missing values, numbers in either convention, and dates."""
 
+import re
+
 import polars as pl
 
 MISSING = [
@@ -9,6 +11,7 @@ MISSING = [
 ]
 MISSING_AMONG_NUMBERS = ["None", "none", ".", "-", "--", "–", "—"]  # among words, these may be categories
 EITHER_MARK = r"^[+\-−]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234
+SURE_MARK = re.compile(rf"(?!{EITHER_MARK})[+-]?\d*([.,])\d+([eE][+-]?\d+)?")  # 1,5
 _SPACES = r"[ '’\u{a0}\u{202f}\u{2009}]"
 _TRUTH = {"true": 1.0, "false": 0.0}
 _MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-zé]{0,6}\.?"
@@ -32,8 +35,11 @@ def written(column: pl.Series) -> pl.Series:
         return column.dt.to_string("iso")
     if column.dtype.is_float():
         return column.cast(pl.String).str.strip_suffix(".0")
-    text = column.cast(pl.String)
-    return text.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00(\.0+)?$", "$1") if is_dates(text.tail(1000)) else text
+    return without_midnight(column.cast(pl.String)) if column.dtype == pl.Datetime else column.cast(pl.String)
+
+
+def without_midnight(text: pl.Series) -> pl.Series:
+    return text.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00(\.0+)?$", "$1")
 
 
 def present(cells: pl.Series) -> pl.Series:

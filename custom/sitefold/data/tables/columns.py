@@ -28,7 +28,7 @@ class Column:
     fault: str | None = None  # an error only if the column is a feature
 
     def missing(self, rows: Indices | slice = slice(None)) -> NDArray[np.bool_]:
-        return np.isnan(self.values[rows]) if self.kind == "numbers" else self.values[rows] < 0
+        return (np.isnan(self.values) if self.kind == "numbers" else self.values < 0)[rows]
 
 
 def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> Column:
@@ -53,7 +53,9 @@ def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> 
 
 def _spelled(table: Table, column: str) -> pl.Series:
     """A number has one spelling, whichever way the file writes it."""
-    return table.numbers(column).cast(pl.String).str.strip_suffix(".0").fill_null(table.text(column))
+    if not (numbers := table.numbers(column)).count():
+        return table.text(column)
+    return numbers.cast(pl.String).str.strip_suffix(".0").fill_null(table.text(column))
 
 
 def _coded(text: pl.Series) -> tuple[NDArray[np.int32], list[str]]:
@@ -70,8 +72,8 @@ def _unit_fault(table: Table, column: str, levels: list[str]) -> str | None:
     for unit, count in units.most_common(1):
         if count > max(10, len(levels[:1000]) / 2):
             return (
-                f"{table.path}: the numbers in the column {column!r} are written with {shown(unit)}. Remove that from "
-                "the cells. If these are categories, list the column in data.categorical; if no feature, in data.ignore."
+                f"{table.path}: the numbers in the column {column!r} are written with {shown(unit)}. Remove it from the "
+                "cells. If these are categories, list the column in data.categorical; if no feature, in data.ignore."
             )
     return None
 

@@ -1,5 +1,6 @@
 """A table as a user saved it: CSV, TSV, Excel or Parquet."""
 
+import io
 import re
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -33,7 +34,8 @@ def read_table(path: Path, expected: tuple[str, ...] = ()) -> Table:
 
 def table_of(sheet: Sheet, separator: str, names: Sequence[str], records: Iterable[Record]) -> Table:
     """From rows that each have a cell for each of the distinct `names`."""
-    lines, parts, rows = array("q"), [], iter(records)
+    lines, rows, store = array("q"), iter(records), io.BytesIO()  # one block, so that the system gets it back whole
+    parts: dict[str, list[slice]] = {name: [] for name in names}
     schema = {str(place): pl.String for place in range(len(names))}
     while part := list(islice(rows, _CELLS_AT_ONCE // len(names))):
         lines.extend(line for line, _ in part)
@@ -41,13 +43,16 @@ def table_of(sheet: Sheet, separator: str, names: Sequence[str], records: Iterab
         content = ROW_END.join([CELL_END.join(schema), *(record for _, record in part), ""]).encode()
         frame = pl.read_csv(content, separator=CELL_END, eol_char=ROW_END, quote_char=None, schema=schema)
         # One string for a part of a column takes the room that it took in the file, not 16 bytes more for each cell.
-        parts.append(frame.select(pl.all().fill_null("").str.join(ROW_END).cast(pl.Binary)).row(0))
-    columns = {name: partial(_unpacked, [part[place] for part in parts]) for place, name in enumerate(names)}
-    return Table(sheet.path, columns, len(lines), lambda row: sheet.where(lines[row]), separator)
+        packed = frame.select(pl.all().fill_null("").str.join(ROW_END).cast(pl.Binary)).row(0)
+        for spans, piece in zip(parts.values(), packed, strict=True):
+            spans.append(slice(store.tell(), store.tell() + store.write(piece)))
+    columns = {name: partial(_unpacked, store.getvalue(), spans) for name, spans in parts.items()}
+    has_points = separator != ";"  # semicolons are there because commas are taken
+    return Table(sheet.path, columns, len(lines), lambda row: sheet.where(lines[row]), has_points)
 
 
-def _unpacked(parts: list[bytes]) -> pl.Series:
-    return pl.Series(parts, dtype=pl.Binary).cast(pl.String).str.split(ROW_END).explode()
+def _unpacked(store: bytes, spans: list[slice]) -> pl.Series:
+    return pl.Series([store[span] for span in spans], dtype=pl.Binary).cast(pl.String).str.split(ROW_END).explode()
 
 
 def _read_parquet(path: Path) -> Table:

@@ -12,6 +12,7 @@ from sitefold.data.tables import cells
 from sitefold.errors import InputError
 
 Columns = Mapping[str, Callable[[], pl.Series]]  # each reads its cells as they are stored: text, or typed
+_NO_ROWS = pl.Series(dtype=pl.UInt32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class Table:
     _columns: Columns
     _rows: int
     where: Callable[[int], str]  # a row's file and line, for a message
-    _separator: str = ""  # it hints at the decimal mark
+    _has_points: bool = True  # 1.234 is a fraction, where no cell tells
     notes: list[str] = field(default_factory=list)  # on what was left out
     _last: dict[str, "_Column"] = field(default_factory=dict, init=False)
 
@@ -69,11 +70,11 @@ class Table:
 
     def not_numbers(self, column: str) -> pl.Series:
         """The rows whose value is there, and is no number."""
-        read = self._column(column)
-        return (read.numbers.is_null() & read.is_present).arg_true()
+        return self._column(column).words
 
     def is_dates(self, column: str) -> bool:
-        return cells.is_dates(self._column(column).sample)
+        read = self._column(column)
+        return bool(len(read.words) or (read.numbers > 19000000).any()) and cells.is_dates(read.text)
 
     def take(self, rows: list[int] | pl.Series) -> "Table":
         """Only these rows, in this order."""
@@ -114,41 +115,43 @@ class Table:
         if numbers.count() and numbers.count() == rest.count():
             text = rest if is_doubtful.any() else pointed
         rows = stored.replace_strict(spellings, pl.int_range(len(spellings), eager=True), default=None)
-        text, doubtful = text.gather(rows), is_doubtful.gather(rows).arg_true()
-        return _Column(lambda: text, numbers.gather(rows), text.is_not_null(), text, next(iter(doubtful), None))
+        words, doubtful = (one.gather(rows).arg_true() for one in (numbers.is_null() & text.is_not_null(), is_doubtful))
+        return _Column(partial(text.gather, rows), numbers.gather(rows), words, doubtful[0] if len(doubtful) else None)
 
     def _decimal_mark(self, text: pl.Series) -> tuple[str, pl.Series]:
         """What it is in a cell such as 1,234, by the column, else by the file. And which cells stay in doubt."""
         either = text.str.contains(cells.EITHER_MARK).fill_null(False)
         if not either.any():
             return ".", either
-        if len(marks := cells.decimal_marks(text) or self._file_marks) == 1:
-            return min(marks), either & False
-        if marks or self._separator == ";":  # semicolons are there because commas are taken
-            return ".", either
-        return ".", either & text.str.contains(",", literal=True)
+        own, has_comma = cells.decimal_marks(text), either & text.str.contains(",", literal=True)
+        marks = own or self._file_marks
+        if self._has_points and not marks:
+            return ".", has_comma
+        # Among points, another column's 1,5 may well be a list.
+        is_weak = self._has_points and not own and marks == {","} and (either != has_comma).any()
+        return min(marks, default="."), either & bool(len(marks) != 1 or is_weak)
 
     def _plain(self, stored: pl.Series) -> "_Column | None":
-        """The short way, for nearly all of a large table: numbers alone, whose first rows show their decimal mark."""
-        head = stored.head(200)
-        mark, is_doubtful = self._decimal_mark(head)
-        marks = {mark} if head.str.contains(cells.EITHER_MARK).any() else cells.decimal_marks(head)
-        if is_doubtful.any() or (marks != {"."} and stored.str.contains(".", literal=True).any()):
+        """The short way, for nearly all of a large table: numbers alone, with a decimal mark that is plain to see."""
+        head = stored.head(200).to_list()
+        if any(cell and cell[0].isalpha() and cell not in cells.MISSING for cell in head):
             return None
-        text = stored.str.replace_all(",", ".", literal=True) if marks == {","} else stored
+        mark = next((sure[1] for cell in head if cell and (sure := cells.SURE_MARK.fullmatch(cell))), None)
+        may_mislead = mark != "." and stored.str.contains(".", literal=True).any()
+        if may_mislead and (mark or "," in self._file_marks or not (self._file_marks or self._has_points)):
+            return None
+        text = stored.str.replace_all(",", ".", literal=True) if mark == "," else stored
         numbers = cells.finite(text.cast(pl.Float64, strict=False))
-        if not stored.filter(numbers.is_null()).is_in(cells.MISSING).all():
+        if numbers.has_nulls() and not set(stored.filter(numbers.is_null()).unique()) <= {None, *cells.MISSING}:
             return None
-        is_present = numbers.is_not_null()
-        return _Column(lambda: text.set(~is_present, None), numbers, is_present, text.filter(is_present))
+        return _Column(lambda: text.set(numbers.is_null(), None), numbers, _NO_ROWS)
 
 
 @dataclass(frozen=True)
 class _Column:
     make_text: Callable[[], pl.Series]
     numbers: pl.Series
-    is_present: pl.Series
-    sample: pl.Series  # of its text
+    words: pl.Series  # the rows with a value that is no number
     doubtful: int | None = None  # the first row such as 1,234, if nothing settles it
 
     @cached_property
@@ -159,7 +162,7 @@ class _Column:
 def _typed(stored: pl.Series) -> _Column:
     stored = stored.fill_nan(None) if stored.dtype.is_float() else stored
     numbers = cells.finite(stored.cast(pl.Float64))
-    return _Column(partial(cells.written, stored), numbers, stored.is_not_null(), cells.written(stored.head(1000)))
+    return _Column(partial(cells.written, stored), numbers, (numbers.is_null() & stored.is_not_null()).arg_true())
 
 
 def _gathered(read: Callable[[], pl.Series], rows: pl.Series) -> pl.Series:

@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from sitefold.data.tables.cells import EITHER_MARK, written
+from sitefold.data.tables.cells import EITHER_MARK, without_midnight, written
 from sitefold.data.tables.sheets import MOST_WORKBOOK_BYTES, NotATable, PastLimit, check_text
 
 MOST_SHEET_CELLS = 20_000_000
@@ -68,7 +68,7 @@ def _cells(path: Path, book: Any, name: str) -> pl.DataFrame | None:
     for text, number in zip(sheet.to_polars(), exact, strict=True):
         check_text(text, f"{path}, sheet {name!r}")
         was_rounded = (text.cast(pl.Float64, strict=False) != number).fill_null(False)
-        columns.append(written(number).zip_with(was_rounded, written(text)))
+        columns.append(written(number).zip_with(was_rounded, without_midnight(text)))
     frame = pl.DataFrame(columns)
     if not any(column.str.contains(_COMMA_STYLE).any() for column in frame):
         return frame
