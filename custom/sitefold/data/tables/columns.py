@@ -72,8 +72,8 @@ def _unit_fault(table: Table, column: str, levels: list[str]) -> str | None:
     for unit, count in units.most_common(1):
         if count > max(10, len(levels[:1000]) / 2):
             return (
-                f"{table.path}: the numbers in the column {column!r} are written with {shown(unit)}. Remove it from the "
-                "cells. If these are categories, list the column in data.categorical; if no feature, in data.ignore."
+                f"{table.path}: the numbers in the column {column!r} are written with {shown(unit)}. Remove it from "
+                "the cells. List a column of categories in data.categorical, and one that is no feature in data.ignore."
             )
     return None
 
