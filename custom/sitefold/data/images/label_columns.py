@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,12 +11,12 @@ from sitefold.data.groups import likely_patient_columns
 from sitefold.data.images.file_index import FileIndex
 from sitefold.data.images.walking import IMAGE_ENDINGS
 from sitefold.data.names import column_key, name_key, some_of
+from sitefold.data.tables.cells import MISSING
 from sitefold.data.tables.sheets import Sheet, cell_at
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
 _ROWS_TO_JUDGE_BY = 200
-_FLAGS = {"0", "1", "-1", ""}
 # Headings are compared in lower case, with only their letters and digits.
 _LABEL_HEADINGS = ("labels?", "class|classname", "category|target")  # the first found wins
 _PART_HEADINGS = "split|set|subset"
@@ -84,7 +85,7 @@ class Columns:
         """What a folder would be called after."""
         if len(self.labels) == 1:
             return cell_at(cells, self.labels[0])
-        return next((cell_at(self.header, at) for at in self.labels if name_key(cell_at(cells, at)) == "1"), "")
+        return next((cell_at(self.header, at) for at in self.labels if _flag(cell_at(cells, at)) == 1), "")
 
     def label_in(self, cells: list[str]) -> str:
         return self.class_in(cells) if self.by_class else ""
@@ -187,14 +188,8 @@ def _with_labels(
         has_lists = wanted.task is None and any("|" in cell_at(cells, others[0]) for cells in entries)
         target = None if is_classes and not has_lists else _title(header, others[0])
         return replace(columns, header=header, labels=others, target=target, by_class=is_classes)
-    for place, titles in reversed(list(enumerate(above))) if others else ():  # rows of absent images may lie between
-        if not {name_key(cell_at(titles, column)) for column in others} & _FLAGS:
-            patients = likely_patient_columns(titles)
-            flags = sorted((at for at in others if cell_at(titles, at) not in patients), key=titles.__getitem__)
-            if _are_flags(entries, flags, wanted.task) and len({name_key(titles[at]) for at in flags}) == len(flags):
-                names = [titles[column] for column in flags]
-                return replace(columns, header=titles, start=place + 1, labels=flags, target=names, by_class=is_classes)
-            break
+    if flags := _flag_columns(path, replace(columns, header=header), above, entries, others, wanted.task):
+        return flags
     problem = f"the labels could be in any of {_titles(header, others)}" if others else "no column holds labels"
     cure = 'Name the column or columns of labels in data.target, or give one the heading "label".'
     return replace(columns, header=header, no_labels=f"{path}: {problem}. {cure}")
@@ -216,13 +211,48 @@ def _candidates(headers: list[list[str]], entries: list[list[str]], filled: set[
     return header, others
 
 
-def _are_flags(entries: list[list[str]], columns: list[int], task: str | None) -> bool:
-    """One 1 in each row and else 0; or, for a job that says multilabel, any of these or unknown."""
-    patterns = {tuple(cell_at(cells, column) for column in columns) for cells in entries}
-    counts = (Counter(map(name_key, pattern)) for pattern in patterns)
-    if task == "multilabel":
-        return bool(columns) and all(count.keys() <= _FLAGS for count in counts)
-    return len(columns) > 1 and task != "regress" and all(count == {"1": 1, "0": len(columns) - 1} for count in counts)
+def _flag_columns(
+    path: Path, columns: Columns, above: list[list[str]], entries: list[list[str]], others: list[int], task: str | None
+) -> Columns | None:
+    """All the other columns, if they are one-hot; for a job that says multilabel, with any mix of 1, 0 and unknown."""
+    # Rows that name absent images may lie between the header and the first entry.
+    headers = (place for place in reversed(range(len(above))) if all(_is_title(above[place], at) for at in others))
+    if not others or task == "regress" or (place := next(headers, None)) is None:
+        return None
+    header = above[place]
+    patients = likely_patient_columns(header)
+    flags = sorted((column for column in others if header[column] not in patients), key=header.__getitem__)
+    names = [header[column] for column in flags]
+    if len(set(map(name_key, names))) != len(names) or len(names) < (1 if task == "multilabel" else 2):
+        return None
+
+    def fits(cells: list[str]) -> bool:
+        counts = Counter(_flag(cell_at(cells, column)) for column in flags)
+        return counts.keys() <= {1, 0, -1} if task == "multilabel" else counts == {1: 1, 0: len(flags) - 1}
+
+    if not (odd := [cells for cells in entries if not fits(cells)]):
+        by_class = task != "multilabel"
+        return replace(columns, header=header, start=place + 1, labels=flags, target=names, by_class=by_class)
+    if 2 * len(odd) > len(entries) or task == "multilabel":
+        return None
+    return replace(
+        columns,
+        no_labels=f"{path}: the columns {_titles(header, flags)} look one-hot, but the row of {odd[0][columns.file]} "
+        'does not have one 1 and else 0. Correct it; or set model.task = "multilabel"; or name columns in data.target.',
+    )
+
+
+def _is_title(cells: list[str], column: int) -> bool:
+    return _flag(cell_at(cells, column)) not in (1, 0, -1)
+
+
+@lru_cache(maxsize=256)
+def _flag(cell: str) -> float | None:
+    """-1 for a missing value, and None for a word."""
+    try:
+        return -1 if cell in MISSING else float({"true": "1", "false": "0"}.get(cell.lower(), cell.replace(",", ".")))
+    except ValueError:
+        return None
 
 
 def is_image(cell: str, index: FileIndex) -> bool:

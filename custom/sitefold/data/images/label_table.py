@@ -50,7 +50,7 @@ def read_label_table(
         if max(len(cell), len(label)) > LONGEST_NAME:
             raise PastLimit(where, f"{LONGEST_NAME:,} characters in a file name or label")
         if not names_image:
-            is_total = cell.lower().rstrip(":") in ("total", "totals", "sum", "count")
+            is_total = (cell or cells[0]).lower().rstrip(":") in ("total", "totals", "sum", "count")
             is_remark = sum(map(bool, cells)) == 1 and not any(cell_at(cells, place) for place in columns.labels)
             if cells == header or is_total or is_remark:
                 continue
