@@ -135,6 +135,14 @@ class Setup(BaseModel):
     optimizer_elements: list[dict[str, int]] | None = None
 
 
+class OwnTensors(BaseModel):
+    """Which of a site's stored values of `model.local` go with the weights: those after its update of this round."""
+
+    series: Literal["round", "alone"] = "round"
+    round: int = 0  # 0: the first values
+    best: int = 0  # the same for the best model, which the site must go on keeping
+
+
 class Reply(BaseModel):
     round: int
     error: ErrorKind | None = None
@@ -161,6 +169,7 @@ class Instruction(BaseModel):
     preprocessing: Preprocessing = Preprocessing()  # until `labels` holds it
     first_format: int = 2  # of the run's checkpoints. A run keeps the rules that it began with.
     unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`
+    own: OwnTensors = OwnTensors()
     timeout: float | None = None
 
     def answer(self, site: Any, tensors: Any) -> Any:

@@ -1,6 +1,6 @@
 """The plain types that all layers share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -48,6 +48,7 @@ class Layout:
     buffers: list[str]  # shared too, but no optimizer steps them
     frozen: list[str] = field(default_factory=list)  # the base: fixed, and checked to be
     local: list[str] = field(default_factory=list)  # they never leave a site: extra state that is no tensor
+    own: list[str] = field(default_factory=list)  # nor do these: the tensors of `model.local`, which each site trains
     aliases: dict[str, str] = field(default_factory=dict)  # a tied key, to the first key of its tensor
     # Not roles:
     unfrozen: dict[str, bool] = field(default_factory=dict)  # shared since they moved; True for a parameter
@@ -56,6 +57,15 @@ class Layout:
     @property
     def shared(self) -> list[str]:
         return self.parameters + self.buffers
+
+    def keeping(self, own: Collection[str]) -> "Layout":
+        return replace(
+            self,
+            parameters=[key for key in self.parameters if key not in own],
+            buffers=[key for key in self.buffers if key not in own],
+            frozen=[key for key in self.frozen if key not in own],
+            own=[key for key in self.shared + self.frozen if key in own],
+        )
 
     def unfreezing(self, moved: Mapping[str, bool]) -> "Layout":
         moved = {key: moved[key] for key in self.frozen if key in moved}

@@ -61,8 +61,8 @@ def build_parser() -> ArgumentParser:
     export.add_argument("folder", metavar="DIR", type=Path)
     export.add_argument("--no-code", action="store_true", help="leave custom/ out, for sites that forbid shipped code")
 
-    command("evaluate", "models", "score a run's model on the test data", "run", "--best", "--set")
-    predict = command("predict", "models", "apply a run's model to images or a table", "run", "--best")
+    command("evaluate", "models", "score a run's model on the test data", "run", "--best", "--site", "--set")
+    predict = command("predict", "models", "apply a run's model to images or a table", "run", "--best", "--site")
     predict.add_argument("files", metavar="FILE", type=Path, nargs="+")
     predict.add_argument(
         "--out", metavar="PATH", type=Path, help="a CSV file for a table's rows, or a folder for masks"
@@ -97,6 +97,10 @@ def _count(text: str) -> int:
 _SHARED: dict[str, dict[str, Any]] = {
     "job": {"metavar": "JOB", "help": "a job folder, or the name of a bundled job"},
     "run": {"metavar": "RUN", "type": Path, "help": "a run's folder"},
+    "--site": {
+        "metavar": "NAME",
+        "help": "with model.local: this site's own model. At the site, give its folder as RUN.",
+    },
     "--sites": {
         "metavar": "N",
         "type": _count,

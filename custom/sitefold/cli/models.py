@@ -5,25 +5,33 @@ from importlib import import_module
 
 from sitefold.cli.arguments import overrides
 from sitefold.errors import InputError
-from sitefold.launch.trained import TrainedModel
+from sitefold.launch.saved_models import find_models
+from sitefold.launch.trained import TrainedModel, names_other_data
 from sitefold.metrics.catalog import metric_names
 from sitefold.metrics.score import overall
 from sitefold.runs.events import describe_score
 
 
 def evaluate(arguments: Namespace) -> None:
-    model = TrainedModel(arguments.run, arguments.best, overrides(arguments))
-    scores = model.scores()
+    """With `model.local` and no site named, each site's own model is scored on that site's data."""
+    where, sites = (arguments.run, arguments.best, changes := overrides(arguments)), [arguments.site]
+    if not arguments.site and not names_other_data(changes):
+        sites = [saved.owner for saved in find_models(*where)]
+    scores = {}
+    for site in sites:
+        model = TrainedModel(*where, site)
+        scores |= model.scores()
+        for note in model.notes:
+            print(f"Note: {note}")
     if not (total := overall(scores)):
         raise InputError("There is no test data to score on. Give some with --set data.path=FOLDER.")
-    for note in model.notes:
-        print(f"Note: {note}")
     for site, score in scores.items() if len(scores) > 1 else ():
         print(f"{site}: {describe_score(figures := score.figures(), metric_names([figures]))}")
-    print(f"{model.file.name} (round {model.round}): {describe_score(total, metric_names([total]))}")
+    whose = f"{'each site' if len(sites) > 1 else model.owner}'s own " if model.owner else ""
+    print(f"{whose}{model.file.name} (round {model.round}): {describe_score(total, metric_names([total]))}")
 
 
 def predict(arguments: Namespace) -> None:
-    model = TrainedModel(arguments.run, arguments.best, {})
+    model = TrainedModel(arguments.run, arguments.best, {}, arguments.site)
     kind = "tables" if model.settings.data.name == "table" else "masks" if model.task.name == "segment" else "images"
     import_module(f"sitefold.cli.predictions.{kind}").predict(model, arguments)

@@ -1,6 +1,6 @@
 """What the trainer asks of an engine. Every method is collective: all ranks call it, in the same order."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -48,8 +48,11 @@ class Engine(WeightAccess, Protocol):
     def evaluating(self) -> AbstractContextManager[Forward]:
         """A forward for use under `no_grad`. Every rank must call it equally often."""
 
-    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None) -> None:
-        """Call after `load`. Until the next call, add `pull * (w - w now) + offset` to each clipped gradient."""
+    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
+        """Call after `load`. Until the next call, add `pull * (w - w now) + offset` to each clipped gradient.
+
+        The `exempt` parameters get neither, and need no offset.
+        """
 
     def state(self) -> Weights:
         """This rank's optimizer state, loss scale and buffers. With the weights, it is all that a step depends on.

@@ -1,6 +1,6 @@
 """The DDP engine: DistributedDataParallel over several ranks, and the bare model on one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -90,11 +90,16 @@ class DdpEngine(PlainWeights):
     def evaluating(self) -> AbstractContextManager[Forward]:
         return nullcontext(self._eager_forward)
 
-    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None) -> None:
+    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
         trainable = [(key, _real(parameter)) for key, parameter in self._trainable.items()]
         anchors = [parameter.detach().clone() for _, parameter in trainable] if pull else []
-        offsets = [torch.empty_like(parameter).copy_(offset[key]) for key, parameter in trainable] if offset else []
-        self._correction = Correction(pull, anchors, offsets) if anchors or offsets else None
+        offsets = [
+            parameter.new_zeros(()) if key in exempt else torch.empty_like(parameter).copy_(offset[key])
+            for key, parameter in trainable
+            if offset
+        ]
+        pulled = [parameter.new_tensor(key not in exempt) for key, parameter in trainable if pull and exempt]
+        self._correction = Correction(pull, anchors, offsets, pulled) if anchors or offsets else None
 
     def reset_optimizer(self) -> None:
         self._optimizer.reset()

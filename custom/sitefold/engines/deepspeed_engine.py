@@ -1,6 +1,6 @@
 """The DeepSpeed engine: ZeRO stages 0 to 3."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -101,22 +101,28 @@ class DeepSpeedEngine(DeepSpeedWeights):
         return self._stand_ins.evaluation(call) if self._stand_ins else nullcontext(call)
 
     @torch.no_grad()
-    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None) -> None:
+    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
         if self._correction_hook:
             self._correction_hook.remove()
         if not pull and not offset:
             return
         weights = [shard.clone() for shard in self._shards]
-        offsets = []
-        if offset:  # written through the masters, it lands where DeepSpeed's sharding puts each weight
+        corrected = {key: parameter for key, parameter in self._trainable.items() if key not in exempt}
+
+        def as_shards(value: Callable[[str], Tensor]) -> list[Tensor]:
+            """Written through the masters, a value lands where DeepSpeed's sharding puts each weight."""
             for shard in self._shards:
                 shard.zero_()
-            for key, parameter in self._trainable.items():
-                self._write_master(parameter, offset[key])
+            for key, parameter in corrected.items():
+                self._write_master(parameter, value(key))
+            written = [shard.clone() for shard in self._shards]
             for shard, weight in zip(self._shards, weights, strict=True):
-                offsets.append(shard.clone())
                 shard.copy_(weight)
-        correction = Correction(pull, weights if pull else [], offsets)
+            return written
+
+        offsets = as_shards(offset.__getitem__) if offset else []
+        pulled = as_shards(lambda key: torch.ones(self._shape(corrected[key]))) if pull and exempt else []
+        correction = Correction(pull, weights if pull else [], offsets, pulled)
         indices = {id(shard): index for index, shard in enumerate(self._shards)}
 
         def correct(optimizer: torch.optim.Optimizer, *_: Any) -> None:  # gradients are unscaled and clipped by now

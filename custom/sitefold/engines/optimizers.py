@@ -103,10 +103,12 @@ class Correction:
     pull: float
     anchors: list[Tensor]  # empty without a pull
     offsets: list[Tensor]  # may be empty
+    pulled: list[Tensor]  # 1 where the pull applies and else 0; empty if it does everywhere
 
     @torch.no_grad()
     def add(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
         if self.anchors:
-            gradient.add_(parameter - self.anchors[index], alpha=self.pull)
+            drift = parameter - self.anchors[index]
+            gradient.add_(drift.mul_(self.pulled[index]) if self.pulled else drift, alpha=self.pull)
         if self.offsets:
             gradient.add_(self.offsets[index])

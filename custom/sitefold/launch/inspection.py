@@ -12,11 +12,13 @@ from sitefold.data.base import Samples
 from sitefold.data.catalog import agree, known_survey, warnings_of
 from sitefold.data.holdout import HoldOutRule
 from sitefold.data.images.decoding import in_run
+from sitefold.data.names import some_of
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
 from sitefold.messages import NOTE_TEXT
 from sitefold.models.building import build_model
+from sitefold.models.local_tensors import layout_of
 from sitefold.server.preprocessing import notes_on, preprocessing_for
 from sitefold.settings.job import Job
 from sitefold.settings.schema import Settings
@@ -77,7 +79,7 @@ def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int
             surveys.append(source.survey(index, len(sources)))
     survey = agree(surveys, known_survey(job.settings.data), list(sources))
     model = build_model(job.settings.model, survey.outputs, job.settings.seed, True, survey.inputs).float().eval()
-    cpu = torch.device("cpu")
+    own, cpu = layout_of(model, job.settings.model.local).own, torch.device("cpu")
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
@@ -103,6 +105,7 @@ def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int
         frozen=sizes[False],
         notes=notes_on(preprocessing, job.settings.data)
         + warnings_of(survey, surveys, list(sources))
+        + [f"These tensors stay at each site: {some_of(own, 40)}."] * bool(own)
         + [note if len(where) == len(sites) else f"{', '.join(where)}: {note}" for note, where in noted.items()],
     )
 

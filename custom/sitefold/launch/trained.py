@@ -1,4 +1,4 @@
-"""A run's saved model, rebuilt from the run's own settings and code."""
+"""A saved model, a run's or a site's own, rebuilt from the settings and code that it was trained with."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,40 +14,40 @@ from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.errors import InputError
 from sitefold.evaluate import evaluate
 from sitefold.launch.inspection import open_sources
+from sitefold.launch.saved_models import find_models
 from sitefold.metrics.score import Score
 from sitefold.models.building import build_model
 from sitefold.ranks import Ranks
-from sitefold.runs.folder import RunFolder
 from sitefold.runs.tensor_files import load_tensors
-from sitefold.settings.job import LOCAL_SITE, open_job
-from sitefold.settings.moved_data import is_own_data, with_moved_data
+from sitefold.settings.job import LOCAL_SITE
+from sitefold.settings.moved_data import is_own_data
 from sitefold.site.plan import scoring_batch_size
 from sitefold.tasks.catalog import choose_task, task_for
 from sitefold.tensors import Layout
 from sitefold.usercode import add_code_folder
 
 
+def names_other_data(overrides: Mapping[str, Any]) -> bool:
+    return any(key.startswith("data.") for key in overrides)
+
+
 class TrainedModel:
-    def __init__(self, run: Path, best: bool, overrides: Mapping[str, Any]) -> None:
-        folder = RunFolder(run)
-        result = folder.read_result()
-        self.file = folder.best if best else folder.model
-        if not self.file.exists():
-            cure = "Finish it with --resume" + (", or give --best" if folder.best.exists() else "")
-            raise InputError(f"{run} has no {self.file.name}: the run is {result['status']}. {cure}.")
-        job = with_moved_data(open_job(folder.job, overrides), result["fingerprint"], run, overrides)
-        self._hold_out = rule_of_run(result.get("first_format", 1))
+    def __init__(self, path: Path, best: bool, overrides: Mapping[str, Any], site: str | None = None) -> None:
+        saved, *others = find_models(path, best, overrides, site)
+        if others:
+            sites = ", ".join(str(model.owner) for model in (saved, *others))
+            raise InputError(f"With model.local each site has a model of its own. Name one with --site: {sites}.")
+        self.file, self.owner, self.fingerprint, job = saved.file, saved.owner, saved.fingerprint, saved.job
+        self._hold_out = rule_of_run(saved.first_format)
         if job.settings.train.script:
             raise InputError(f"This run's model is built by its own script. Load {self.file} there.")
         add_code_folder(job.code)
         weights, notes = load_tensors(self.file)
         self.round, self.survey = notes["round"], Survey.stored(notes)
-        other_data = any(key.startswith("data.") for key in overrides)
-        self._sites = {
-            site: in_run(job.site_settings(site), self.survey.preprocessing)
-            for site in ([LOCAL_SITE] if other_data else result["sites"])
-        }
-        self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, result["fingerprint"], run)
+        other_data = names_other_data(overrides)
+        self._places, self._site_count = ({LOCAL_SITE: 0}, 1) if other_data else (saved.places, saved.site_count)
+        self._sites = {site: in_run(job.site_settings(site), self.survey.preprocessing) for site in self._places}
+        self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, self.fingerprint, path)
         if self._unseen:  # the run's own sampling says nothing about these files
             own = self._sites[LOCAL_SITE]
             whole = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
@@ -71,12 +71,12 @@ class TrainedModel:
     def scores(self) -> dict[str, Score]:
         """On each site's test data, as far as the job's settings say where that is."""
         scores, ranks = {}, Ranks(device=self._device)
-        for index, (site, source) in enumerate(open_sources(self._sites, self._hold_out).items()):
+        for site, source in open_sources(self._sites, self._hold_out).items():
             if self._unseen:
                 test, notes = source.all_to_score(self.survey)
                 self.notes += notes
             else:
-                test = source.site_data(self.survey, index, len(self._sites)).test
+                test = source.site_data(self.survey, self._places[site], self._site_count).test
             task = task_for(self.settings.model, test, self.survey.task)
             scores[site] = evaluate(self._model, self._forward, task, test, ranks, self.batch_size, details=True).score
         return scores

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from sitefold.algorithms.fedavg import FedAvg
 from sitefold.errors import NotShared
+from sitefold.messages import OwnTensors
 from sitefold.rounds.score import Evaluate
 from sitefold.rounds.train import LocalRound, Train
 from sitefold.runs.folder import GLOBAL, beside_global
@@ -37,12 +38,14 @@ def compare(federation: "Federation") -> Iterator[Exchange]:
     models = dict.fromkeys(sites, GlobalModel.of(federation.model.layout, load_tensors(run.checkpoints.start)[0]))
     yield from _train_alone(federation, models)
     for owner, model in models.items():
-        run.journal.emit("phase", text=f"scoring the model of {owner} at every site")
+        at = [owner] if model.layout.own else sites  # no other site has the owner's tensors of model.local
+        run.journal.emit("phase", text=f"scoring the model of {owner}{' at every site' * (at == sites)}")
+        own = OwnTensors(series="alone", round=run.progress.sites[owner].rounds_joined)
         instructions = {
-            site: federation.instruct(site, Evaluate, model, round=run.progress.round, is_global=False)
-            for site in sites
+            site: federation.instruct(site, Evaluate, model, round=run.progress.round, is_global=False, own=own)
+            for site in at
         }
-        exchange = federation.exchange(instructions, federation.outgoing(model, sites))
+        exchange = federation.exchange(instructions, federation.outgoing(model, at))
         exchange.needed = 1
         yield exchange
         table[beside_global(owner)] = {site: answer.reply.received.figures() for site, answer in exchange.in_order()}
@@ -53,8 +56,11 @@ def _train_alone(federation: "Federation", models: dict[str, GlobalModel]) -> It
     """Each site gets as many rounds as it joined. One that fails a round is dropped: its budget would be short."""
     records = federation.run.progress.sites
     for number in range(1, federation.run.progress.round + 1):
+        rounds = {"round": number, "last_joined": number - 1, "keep_from": number}
         instructions = {
-            site: federation.instruct(site, TrainAlone, model, round=number, last_joined=number - 1, keep_from=number)
+            site: federation.instruct(
+                site, TrainAlone, model, own=OwnTensors(series="alone", round=number - 1), **rounds
+            )
             for site, model in models.items()
             if number <= records[site].rounds_joined
         }

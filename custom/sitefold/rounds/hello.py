@@ -11,9 +11,11 @@ from sitefold.data.catalog import agree, known_survey, settled_survey, warnings_
 from sitefold.errors import RunError
 from sitefold.messages import Instruction, Reply, Survey
 from sitefold.models.building import build_model
+from sitefold.models.local_tensors import layout_of
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.tensor_files import load_tensors, save_tensors
+from sitefold.server import own_tensors
 from sitefold.server.exchange import Exchange
 from sitefold.server.model import GlobalModel
 from sitefold.server.preprocessing import notes_on, preprocessing_for
@@ -86,11 +88,12 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
             )
     if checkpoint:
         layout = Layout(**progress.layout)
-        start = (load_tensors(run.checkpoints.start)[0] if layout.frozen else {}) | checkpoint.weights
+        start = (load_tensors(run.checkpoints.start)[0] if layout.frozen or layout.own else {}) | checkpoint.weights
     else:
         layout, start = (yield from _ask_for_model(federation, hello)) if settings.train.script else _build(federation)
         progress.layout, progress.origin = asdict(layout), uuid.uuid4().hex
     federation.model = GlobalModel.of(layout, start)
+    own_tensors.begin(run, layout)
     algorithm = load_algorithm(settings.federation.strategy)
     strategy = algorithm.server(layout.parameters, settings.federation)
     if hello.needed < algorithm.fewest_sites:
@@ -113,8 +116,8 @@ def _build(federation: "Federation") -> tuple[Layout, Weights]:
     labels, settings = federation.run.progress.labels, federation.settings
     assert labels
     model = build_model(settings.model, labels.outputs, settings.seed, initial=True, inputs=labels.inputs)
-    layout, state = Layout.of(model), model.state_dict()
-    return layout, {key: to_weight(state[key]) for key in layout.shared + layout.frozen}
+    layout, state = layout_of(model, settings.model.local), model.state_dict()
+    return layout, {key: to_weight(state[key]) for key in layout.shared + layout.frozen + layout.own}
 
 
 def _ask_for_model(federation: "Federation", hello: Exchange) -> Generator[Exchange, None, tuple[Layout, Weights]]:

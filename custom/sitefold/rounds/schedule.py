@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from sitefold.messages import Instruction
-from sitefold.rounds import alone, hello, score, statistics, train
+from sitefold.rounds import alone, hand_over, hello, score, statistics, train
 from sitefold.server.exchange import Exchange
 from sitefold.server.run import Run
 from sitefold.server.statistics_run import StatisticsRun
@@ -19,6 +19,7 @@ PHASES: dict[str, type[Instruction]] = {
         hello.FirstWeights,
         train.Train,
         score.Evaluate,
+        hand_over.HandOver,
         alone.TrainAlone,
         statistics.Describe,
         statistics.CountIntoBins,
@@ -35,6 +36,8 @@ def _training(federation: "Federation", connected: Sequence[str]) -> Iterator[Ex
     strategy = yield from hello.begin(federation, connected)
     yield from train.rounds(federation, strategy)
     yield from score.final(federation)
+    if federation.model.layout.own:
+        yield from hand_over.own_models(federation)
     if federation.settings.federation.compare_alone:
         yield from alone.compare(federation)
 

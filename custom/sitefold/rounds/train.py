@@ -15,6 +15,7 @@ from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.journal import Journal
 from sitefold.seeds import derive_seed
+from sitefold.server import own_tensors
 from sitefold.server.bookkeeping import progress_after, remark
 from sitefold.server.exchange import Exchange
 from sitefold.server.inbox import Inbox
@@ -87,6 +88,7 @@ def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
             progress.stopped_by = "max_steps"
             return
         take_scores(federation, exchange)
+        own_tensors.note_best(run)
         _aggregate(federation, strategy, exchange, inbox)
 
 
@@ -156,7 +158,8 @@ class LocalRound:
         self._half = half = load_site_half(federation.strategy)(settings)
         self._chain = Chain(UP, federation, model.layout.parameters)
         kept = site.ranks.share(shelf.kept(half.keeps)) if half.keeps else {}
-        site.learner.correct_gradients(*half.correction(extras, kept))  # first, so that a pull is to the global model
+        pull, offset = half.correction(extras, kept)
+        site.learner.correct_gradients(pull, offset, model.layout.own)  # first, so that a pull is to the global model
         model.access.load(site.ranks.share(self._chain.resume(shelf.kept, model.received)))
         model.access.reset_optimizer()
 
@@ -175,6 +178,8 @@ class LocalRound:
             wire |= with_prefix(EXTRA, extras) | with_prefix(MOVED, change.base)
             keep |= with_prefix(self._half.keeps or "", kept)
         self.shelf.keep(keep, work.engine_state)
+        if self.model.layout.own:
+            site.state.keep_own(change.own, self.instruction)
         del self._half  # it may hold tensors of the model's size, and this object outlives its round
         reply = TrainReply(
             round=self.instruction.round,

@@ -20,6 +20,8 @@ class SiteRecord(BaseModel):
     bytes_sent: int = 0
     bytes_received: int = 0
     class_counts: list[int] | None = None
+    model: Literal["global", "own"] = "global"  # whose scores it reports
+    saved: list[str] = []  # the files of its own model that it has written. That comes after the last checkpoint.
 
 
 class Best(BaseModel):
@@ -38,6 +40,7 @@ class Progress(BaseModel):
     unscored: dict[str, Any] | None = None  # this round's line of metrics.jsonl, until the next task scores its model
     suspect: str | None = None  # the site whose update dwarfed all else in this round
     best: Best | None = None
+    joined_at_best: dict[str, int] = {}  # with model.local: each site's `last_joined` in the best model's round
     first_format: int = 1  # of its checkpoints. A run keeps the rules that it began with.
     stopped_by: Literal["patience", "max_steps"] | None = None
     warnings: list[str] = []

@@ -46,7 +46,7 @@ class Result:
 
     @property
     def model(self) -> Path:
-        """The final weights, as a safetensors file."""
+        """The final weights, as a safetensors file. With `model.local`, only each site's own file is whole."""
         return RunFolder(self.folder).model
 
     @classmethod

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from sitefold.messages import Instruction
+from sitefold.messages import Instruction, OwnTensors
 from sitefold.server.exchange import Exchange
 from sitefold.server.model import GlobalModel
 from sitefold.server.run import Run
@@ -30,12 +30,15 @@ class Federation:
         place = {"run": self.run.id, "site_index": self.sites.index(site), "site_count": len(self.sites)}
         progress, timeout = self.run.progress, self.settings.federation.round_timeout
         defaults = {"labels": progress.labels, "first_format": progress.first_format, "timeout": timeout}
+        if model and model.layout.own:
+            own = OwnTensors(round=progress.sites[site].last_joined, best=progress.joined_at_best.get(site, 0))
+            fields = {"own": own} | fields
         return phase.model_validate(place | defaults | {"unfrozen": model.layout.unfrozen if model else {}} | fields)
 
     def outgoing(self, model: GlobalModel, sites: Sequence[str]) -> dict[str, Weights]:
         """The model as it travels. The base goes only to the sites that lack it."""
         wire, _ = Chain(DOWN, self.settings.federation, model.layout.parameters).encode(model.weights)
-        return {site: wire | ({} if site in self.have_base else model.base) for site in sites}
+        return {site: wire | ({} if site in self.have_base else model.base | model.own) for site in sites}
 
     def exchange(
         self,

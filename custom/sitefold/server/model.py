@@ -18,19 +18,21 @@ class GlobalModel:
     layout: Layout
     weights: Weights  # the shared tensors
     base: Weights  # the fixed ones
+    own: Weights  # those of `model.local`: at the server only their first values, and a script's not at all
 
     @classmethod
     def of(cls, layout: Layout, tensors: Mapping[str, Tensor]) -> "GlobalModel":
-        return cls(layout, {key: tensors[key] for key in layout.shared}, {key: tensors[key] for key in layout.frozen})
+        weights, base = ({key: tensors[key] for key in keys} for keys in (layout.shared, layout.frozen))
+        return cls(layout, weights, base, {key: tensors[key] for key in layout.own if key in tensors})
 
     @property
     def parameters(self) -> Weights:
         return {key: self.weights[key] for key in self.layout.parameters}
 
-    def state_dict(self) -> Weights:
-        whole = self.weights | self.base
-        whole |= {key: torch.view_as_complex(whole[key].contiguous()) for key in self.layout.complex}
-        return whole | {alias: whole[key] for alias, key in self.layout.aliases.items()}
+    def state_dict(self, with_own: bool = False) -> Weights:
+        whole = self.weights | self.base | (self.own if with_own else {})
+        whole |= {key: torch.view_as_complex(whole[key].contiguous()) for key in self.layout.complex if key in whole}
+        return whole | {alias: whole[key] for alias, key in self.layout.aliases.items() if key in whole}
 
     def sha256(self) -> str:
         return model_hash(self.state_dict())
@@ -39,7 +41,7 @@ class GlobalModel:
         return math.hypot(*map(norm, self.parameters.values()))
 
     def unfreezing(self, moved: Mapping[str, bool]) -> "GlobalModel":
-        return self.of(self.layout.unfreezing(moved), self.weights | self.base)
+        return self.of(self.layout.unfreezing(moved), self.weights | self.base | self.own)
 
     def advanced(self, weights: Weights, strategy: str, norms: Mapping[str, float]) -> "GlobalModel":
         """A user's strategy may be wrong, and finite updates may still overflow."""

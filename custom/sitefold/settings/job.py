@@ -108,12 +108,18 @@ def load_job(
         raise InputError(f"{file} holds no settings. `sitefold new DIR` writes a job to start from.")
     validate(Settings, table, str(file))
     _resolve_paths(table, [*bases, file.parent], data_is_here)
+    return Job(name, app, with_overrides(table, overrides or {}, [*bases, file.parent], data_is_here), data_is_here)
+
+
+def with_overrides(
+    table: Table, overrides: Mapping[str, Any], bases: Sequence[Path] = (), data_is_here: bool = True
+) -> Settings:
     if overrides:
         above = nest(overrides)
         validate(Settings, overlay(table, above), "--set")
-        _resolve_paths(above, [Path.cwd(), *bases, file.parent], data_is_here, first_wins=True)
+        _resolve_paths(above, [Path.cwd(), *bases], data_is_here, first_wins=True)
         table = overlay(table, above)
-    return Job(name, app, Settings.model_validate(table), data_is_here)
+    return Settings.model_validate(table)
 
 
 def read_private_file(file: Path) -> PrivateFile:

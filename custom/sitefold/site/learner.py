@@ -1,6 +1,6 @@
 """What a site asks of whoever has the model and the data: the built-in trainer, or a user's script."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,7 +24,7 @@ class Learner(Protocol):
 
     def evaluate(self, confusion: bool) -> Evaluation: ...
 
-    def correct_gradients(self, pull: float, offset: Weights) -> None:
+    def correct_gradients(self, pull: float, offset: Weights, exempt: Collection[str]) -> None:
         """As `Engine.correct_gradients`."""
 
 

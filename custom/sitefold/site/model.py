@@ -1,16 +1,17 @@
 """The model as a site holds it: each tensor in its role, and checked to have stayed in it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
 from sitefold.engines.base import WeightAccess
-from sitefold.errors import InputError
-from sitefold.messages import EXTRA
+from sitefold.errors import InputError, RunError
+from sitefold.messages import EXTRA, Instruction, OwnTensors
+from sitefold.models.local_tensors import layout_of
 from sitefold.ranks import Ranks
-from sitefold.settings.schema import FederationSettings
+from sitefold.settings.schema import Settings
 from sitefold.site.state import SiteState
 from sitefold.tensors import Layout, Weights, difference
 from sitefold.updates.chain import DOWN, Chain
@@ -22,17 +23,21 @@ class Change(NamedTuple):
     shared: Weights
     base: Weights  # of the tensors that were held to be fixed, and moved
     trainable: dict[str, bool]  # for each of those
+    own: Weights  # the values, not their change
 
 
 class SiteModel:
     """Every method is collective."""
 
-    def __init__(self, access: WeightAccess, ranks: Ranks, state: SiteState) -> None:
-        self.access, self._ranks, self._state = access, ranks, state
-        self.layout = self._as_built = Layout.of(access.model)
+    def __init__(self, access: WeightAccess, ranks: Ranks, state: SiteState, settings: Settings) -> None:
+        self.access, self._ranks, self._state, self._federation = access, ranks, state, settings.federation
+        self.layout = self._as_built = layout_of(access.model, settings.model.local)
+        if self.layout.own and settings.train.script:  # else the server sends their first values
+            state.keep_first_own(access.read(self.layout.own), once=True)  # a restart may build other ones
         self.received: Weights = {}  # on rank 0
         self._shapes = access.shapes()
         self._base_sums: dict[str, int] = {}  # of the base tensors that hold the base's values
+        self._finite_own: list[str] = []
         self._local_sums = access.checksums(self.layout.local)
         self._unsaved = [
             (module, name, None if buffer is None else buffer.clone())
@@ -41,10 +46,13 @@ class SiteModel:
             if f"{prefix}.{name}".removeprefix(".") not in self._shapes
         ]
 
-    def load(self, tensors: Weights, unfrozen: Mapping[str, bool], federation: FederationSettings) -> None:
+    def load(self, tensors: Weights, instruction: Instruction) -> None:
         """It empties `tensors`, so that no other rank goes on holding them."""
-        self.layout = layout = self._as_built.unfreezing(unfrozen)
+        self.layout = layout = self._as_built.unfreezing(instruction.unfrozen)
         base = {key: tensors.pop(key) for key in layout.frozen if key in tensors}
+        if first_own := {key: tensors.pop(key) for key in layout.own if key in tensors}:
+            self._state.keep_first_own(first_own)
+        own = self._ranks.share(self._state.own(instruction.own)) if layout.own else {}
         wire = {key: tensor for key, tensor in tensors.items() if not key.startswith(EXTRA)}
         tensors.clear()
         if base:
@@ -55,14 +63,19 @@ class SiteModel:
         if stale and not base:
             base = self._ranks.share(self._state.base(stale))
         like = {key: torch.empty(self._shapes[key], device="meta") for key in layout.shared}
-        weights = {**Chain(DOWN, federation, layout.parameters).decode(wire, like), **base}
-        for key in dict.fromkeys([*layout.shared, *stale, *weights]):
+        weights = {**Chain(DOWN, self._federation, layout.parameters).decode(wire, like), **base, **own}
+        for key in dict.fromkeys([*layout.shared, *stale, *layout.own, *weights]):
             if key not in weights or weights[key].shape != self._shapes.get(key):
                 raise InputError(f"This site's model differs from the federation's at {key}. All must build the same.")
         self.access.load(weights)
         kept = {key: self._base_sums[key] for key in layout.frozen if key in intact}
         self._base_sums = kept | self.access.checksums(stale)
         self.received = {key: weights[key] for key in layout.shared} if self._ranks.first else {}
+        self._finite_own = [key for key, tensor in own.items() if tensor.isfinite().all()]
+
+    def whole(self, own: OwnTensors) -> Weights:
+        """The model as it was last loaded. For rank 0 alone."""
+        return self.received | self._state.base(self.layout.frozen) | self._state.own(own)
 
     def moved(self) -> list[str]:
         """The base tensors that have changed on any rank, whoever changed them."""
@@ -76,12 +89,23 @@ class SiteModel:
         now = Layout.of(self.access.model)
         self._check_form(now)
         moved = self.moved()
-        trained, base = self.access.read(self.layout.shared + moved), self._state.base(moved)
+        trained, base = self.access.read(self.layout.shared + self.layout.own + moved), self._state.base(moved)
+        self._check_own(trained)
         return Change(
             {key: difference(trained.pop(key), self.received.pop(key)) for key in list(self.received)},
             {key: difference(trained.pop(key), tensor) for key, tensor in base.items()},
             {key: key in now.parameters for key in moved},
+            {key: trained[key] for key in self.layout.own if self._ranks.first},
         )
+
+    def _check_own(self, trained: Weights) -> None:
+        """The server refuses an update that has diverged, but cannot see these."""
+        ruined = [key for key in self._finite_own if not trained[key].isfinite().all()]
+        if ruined and all(trained[key].isfinite().all() for key in self.layout.parameters):
+            raise RunError(
+                f"Training diverged: {ruined[0]}, which stays at this site, is no longer finite. The round's work is "
+                "dropped. Check the data for enormous values; a lower train.lr or train.clip can prevent this."
+            )
 
     def _check_form(self, now: Layout) -> None:
         """Else the site would score a model that the saved tensors do not describe."""

@@ -1,7 +1,7 @@
 """The public API for a user's own DDP or DeepSpeed script."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,7 @@ from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
 from sitefold.messages import Instruction, Note
 from sitefold.metrics.score import Score
+from sitefold.models.local_tensors import layout_of
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound
 from sitefold.seeds import derive_seed
@@ -112,7 +113,7 @@ class _ScriptModel:
         self._test = None if test_data is None else wrap_dataset(test_data)
 
     def greet(self, instruction: Instruction) -> None:
-        return None
+        layout_of(self.model, self.settings.model.local)  # so that a wrong pattern is told at the start
 
     def prepare(self, instruction: Instruction) -> WeightAccess:
         if self._test:
@@ -133,7 +134,7 @@ class _ScriptModel:
         groups = getattr(self._optimizer, "param_groups", None)
         return not groups or any(group.get("lr", 1) != 0 for group in groups)
 
-    def correct_gradients(self, pull: float, offset: Weights) -> None:
+    def correct_gradients(self, pull: float, offset: Weights, exempt: Collection[str]) -> None:
         assert not pull and not offset, "the settings' checks refuse such an algorithm for a script"
 
     def evaluate(self, confusion: bool) -> Evaluation:

@@ -29,13 +29,13 @@ class Site:
         self._began = time.monotonic()
 
     def model(self, instruction: Instruction) -> SiteModel:
-        self._model = self._model or SiteModel(self.learner.prepare(instruction), self.ranks, self.state)
+        self._model = self._model or SiteModel(self.learner.prepare(instruction), self.ranks, self.state, self.settings)
         return self._model
 
     def load(self, instruction: Instruction, tensors: Weights) -> SiteModel:
         model = self.model(instruction)
         with self._timed("load"):
-            model.load(tensors, instruction.unfrozen, self.settings.federation)
+            model.load(tensors, instruction)
         return model
 
     def score_received(self, confusion: bool = False) -> Evaluation:

@@ -4,7 +4,7 @@ Rank 0 stores what is the whole site's. Each rank stores its own engine state, w
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 from sitefold.errors import RunError, StateError
 from sitefold.files import PRIVATE, make_private_folder
+from sitefold.messages import OwnTensors
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import Train
 from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_notes, load_tensors, save_tensors
@@ -39,6 +40,28 @@ class SiteState:
     def keep_base(self, tensors: Weights) -> None:
         if self._ranks.first:
             _save(self._folder / "frozen.safetensors", tensors)
+
+    def own(self, which: OwnTensors) -> Weights:
+        """The tensors of `model.local`, on rank 0."""
+        return _load(self._own_file(which.series, which.round))[0] if self._ranks.first else {}
+
+    def keep_first_own(self, tensors: Weights, once: bool = False) -> None:
+        file = self._own_file("round", 0)
+        if self._ranks.first and not (once and file.exists()):
+            _save(file, tensors)
+
+    def keep_own(self, tensors: Weights, instruction: Train) -> None:
+        """Those of earlier rounds stay as long as a checkpoint or the best model goes with them."""
+        if not self._ranks.first:
+            return
+        own = instruction.own
+        _save(self._own_file(own.series, instruction.round), tensors)
+        files = {int(path.stem.rpartition("-")[2]): path for path in self._folder.glob(f"own-{own.series}-[0-9]*")}
+        for number in _outdated(files, instruction) - {own.best}:
+            files[number].unlink()
+
+    def _own_file(self, series: str, number: int) -> Path:
+        return self._folder / (f"own-{series}-{number:06d}.safetensors" if number else "own-first.safetensors")
 
 
 @dataclass
@@ -77,17 +100,14 @@ class Shelf:
 
     def keep(self, tensors: Weights, engine_state: Weights | None) -> None:
         """Collective. `tensors` are rank 0's."""
-        number, last = self.instruction.round, self.instruction.last_joined
+        number = self.instruction.round
         if engine_state is not None:
             tensors = tensors | self._store_engine_state(engine_state, self._file(self.series, number, self.ranks.rank))
         if self.ranks.first and (tensors or engine_state is not None):
             _save(self._file(self.series, number), tensors)
         files = self._own_files(self.series)
-        accepted = [n for n in files if n <= last]
-        oldest = max((n for n in accepted if n <= self.instruction.keep_from), default=0)
-        for n, path in files.items():
-            if n != number and not oldest <= n <= last:
-                path.unlink()
+        for outdated in _outdated(files, self.instruction):
+            files[outdated].unlink()
 
     def save_steps(self, tag: str, position: list[float], weights: Weights, engine_state: Weights) -> None:
         """Collective. Rank 0's file comes last, and names the step whose files are then whole."""
@@ -125,6 +145,13 @@ class Shelf:
         if self.ranks.broadcast(notes.get("format")) == 1:  # every rank's state lies in rank 0's file
             return under_prefix(f"{self.ranks.rank}/", self.ranks.share(in_first_file))
         return under_prefix("0/", in_first_file) if self.ranks.first else _load(own_file)[0]
+
+
+def _outdated(rounds: Collection[int], instruction: Train) -> set[int]:
+    """Those whose update was lost, and those that no checkpoint of the server's goes on from."""
+    last = instruction.last_joined
+    oldest = max((n for n in rounds if n <= min(last, instruction.keep_from)), default=0)
+    return {n for n in rounds if n != instruction.round and not oldest <= n <= last}
 
 
 def _save(path: Path, tensors: Weights, notes: Mapping[str, Any] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -107,8 +107,8 @@ class Trainer:
             "class_counts": None if labels is None else torch.bincount(labels, minlength=self.outputs).tolist(),
         }
 
-    def correct_gradients(self, pull: float, offset: Weights) -> None:
-        self.engine.correct_gradients(pull, offset or None)
+    def correct_gradients(self, pull: float, offset: Weights, exempt: Collection[str]) -> None:
+        self.engine.correct_gradients(pull, offset or None, exempt)
 
     def train(self, local: LocalRound, log_step: Callable[[StepLog], None]) -> Work:
         train, instruction = self.settings.train, local.instruction
@@ -172,7 +172,7 @@ class Trainer:
 
     def _save_steps(self, local: LocalRound, tag: str, position: list[float]) -> None:
         state = self.engine.state()
-        weights = self.engine.read(local.model.layout.shared + local.model.moved())
+        weights = self.engine.read(local.model.layout.shared + local.model.layout.own + local.model.moved())
         self.engine.load_state(state, buffers=True)  # reading gave every rank the buffers of rank 0
         local.shelf.save_steps(tag, position, weights, state)
 

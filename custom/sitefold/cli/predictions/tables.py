@@ -17,7 +17,6 @@ from sitefold.data.tables.reader import Table, read_table
 from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.launch.trained import TrainedModel
-from sitefold.runs.folder import RunFolder
 from sitefold.settings.moved_data import data_paths
 
 _STARTS_A_FORMULA = r"^[=+\-@\t\r]"
@@ -31,7 +30,7 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
     if len(arguments.files) > 1 or not file.is_file():
         raise InputError(f"This run takes one table, and {' '.join(map(str, arguments.files))} is not one file.")
     if out:
-        _check_out(out, file, arguments.run)
+        _check_out(out, file, model)
     table = read_table(file, tuple(feature.name for feature in features.columns if feature.width))
     rows, notes = encode(features, lambda one: read_column([table], one.name, one.holds), torch.zeros(len(table)))
     requests = map(Request, torch.arange(len(rows)).split(model.batch_size))
@@ -47,12 +46,12 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
     print(f"Wrote {counted(len(frame), 'row')} to {out}")
 
 
-def _check_out(out: Path, file: Path, run: Path) -> None:
+def _check_out(out: Path, file: Path, model: TrainedModel) -> None:
     if out.is_dir() or out.suffix.lower() != ".csv":
         raise InputError(f"--out {out}: give the name of a file that ends in .csv.")
     if not out.exists():
         return
-    trained_on = data_paths(RunFolder(run).read_result()["fingerprint"]).values()
+    trained_on = data_paths(model.fingerprint).values()
     data = [file, *(table for path in trained_on if path.exists() for table in table_files(path))]
     if any(map(out.samefile, data)):
         raise InputError(f"--out {out} would overwrite the data itself. Give another name.")

@@ -1,0 +1,81 @@
+"""A site's own whole model, in one file with all that `predict` and `evaluate` need but the job's own code."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from sitefold.errors import InputError, RunError, StateError
+from sitefold.files import PRIVATE, check_format, write_error
+from sitefold.messages import Instruction
+from sitefold.runs.job_copy import own_code
+from sitefold.runs.tensor_files import load_notes, save_tensors
+from sitefold.settings.job import Job
+from sitefold.settings.reading import as_table
+from sitefold.settings.resuming import fingerprint
+from sitefold.settings.schema import DeepSpeed, Settings
+from sitefold.tensors import Weights
+
+FORMAT = 1
+
+
+class SiteNotes(BaseModel):
+    """Under `site` in the file's notes, beside the round and the survey that a run's model has too."""
+
+    format: int = FORMAT
+    name: str
+    index: int
+    count: int
+    run: str
+    first_format: int
+    settings: dict[str, Any]  # as they applied at this site
+    fingerprint: dict[str, Any]
+
+
+def save_site_model(
+    files: Sequence[Path], weights: Weights, number: int, site: str, settings: Settings, app: Path, task: Instruction
+) -> None:
+    job = Job("", app, settings)
+    own = SiteNotes(
+        name=site,
+        index=task.site_index,
+        count=task.site_count,
+        run=task.run,
+        first_format=task.first_format,
+        settings=as_table(settings.model_copy(update={"deepspeed": DeepSpeed()})),  # its file may go with the job
+        fingerprint={key: value for key, value in fingerprint(job).items() if key.startswith("data.path")},
+    )
+    notes = {"round": number, **(asdict(task.labels) if task.labels else {}), "site": own.model_dump()}
+    try:
+        _copy_code(job, files[0].parent / job.code.name)
+        for file in files:
+            save_tensors(file, weights, notes, PRIVATE)
+    except RunError as error:
+        raise StateError(str(error)) from None
+
+
+def _copy_code(job: Job, copy: Path) -> None:
+    """NVFlare removes a finished job's files."""
+    if not own_code(job):
+        return
+    try:
+        shutil.rmtree(copy, ignore_errors=True)
+        for file in job.code.rglob("*"):
+            if file.is_file() and "__pycache__" not in file.parts:
+                (target := copy / file.relative_to(job.code)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, target)
+    except OSError as error:
+        raise write_error(copy, error) from error
+
+
+def read_site_notes(file: Path) -> SiteNotes:
+    if not (own := load_notes(file).get("site")):
+        raise InputError(f"{file} is not a site's own model. Give the folder of its run.")
+    check_format(file, own.get("format"), FORMAT)
+    try:
+        return SiteNotes.model_validate(own)
+    except ValidationError as error:
+        raise InputError(f"{file} is damaged: its notes lack `{error.errors()[0]['loc'][0]}`.") from None
