@@ -9,6 +9,7 @@ from sitefold.data.names import counted
 from sitefold.errors import InputError
 from sitefold.report import formats, tables
 from sitefold.report.records import read_run
+from sitefold.report.scores import headline_names, score_table
 from sitefold.runs.events import describe_score
 from sitefold.runs.folder import RunFolder
 
@@ -41,6 +42,10 @@ def print_summary(folder: Path) -> None:
         return
     run = read_run(folder)
     result = run.result
+    if (scores := score_table(run)).rows:
+        print()
+        print_table(scores.header, scores.rows)
+        print(*scores.notes, sep="\n", end="\n" * bool(scores.notes))
     for header, rows in (tables.sites_table(run), tables.comparison_table(result)):
         if rows:
             print()
@@ -55,8 +60,8 @@ def print_summary(folder: Path) -> None:
     rounds, time = counted(result["rounds_completed"], "round"), formats.duration(result.get("seconds"))
     print(f"{result['status'].capitalize()}: {rounds} in {time}")
     if best := result.get("best"):
-        print(f"Best model:  {describe_score(best)}, after round {best['round']}")
+        print(f"Best model:  {describe_score(best, headline_names(result, best))}, after round {best['round']}")
     if result["status"] == "completed":
-        print(f"Final model: {describe_score(result['final'])}")
+        print(f"Final model: {describe_score(result['final'], headline_names(result, result['final']))}")
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     print(f"Run folder:  {shown}\nReport:      {shown / 'report.html'}")

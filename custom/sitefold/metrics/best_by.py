@@ -21,6 +21,11 @@ class Criterion(NamedTuple):
         prefix, _, name = (given := best_by or next(usual, "loss")).partition(":")
         return cls(name, _DIRECTIONS[prefix]) if prefix in _DIRECTIONS else cls(given, metric_named(given).direction)
 
+    def __str__(self) -> str:
+        """As `model.best_by` takes it."""
+        is_usual = self.direction == metric_named(self.name).direction
+        return self.name if is_usual else f"{'max' if self.direction > 0 else 'min'}:{self.name}"
+
 
 def check_best_by(best_by: str | None, built_in: Collection[str], own: Collection[str] | None) -> None:
     """`own` is None where the user has metrics whose names are not known yet."""

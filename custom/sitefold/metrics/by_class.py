@@ -88,6 +88,25 @@ class Specificity(Sensitivity):
     recalled = 0
 
 
+class Dice(ByClass):
+    """Over all pixels, as the mean over the classes but the background."""
+
+    tasks: tuple[str, ...] = ("segment",)
+    decides: tuple[str, ...] = ("segment",)
+    brief = True
+
+    def compute(self, state: State) -> float | None:
+        return mean(overlaps(rows(state, 3)[1:]))
+
+
+class IoU(Dice):
+    decides = ()
+    brief = False
+
+    def compute(self, state: State) -> float | None:
+        return mean([dice / (2 - dice) for dice in overlaps(rows(state, 3)[1:])])
+
+
 def overlaps(counts: list[State]) -> list[float]:
     """F1, which is Dice, for each class that has one."""
     return [min(1.0, 2 * hits / (true + predicted)) for hits, true, predicted in counts if true + predicted]

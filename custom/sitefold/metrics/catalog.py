@@ -6,7 +6,7 @@ from typing import Any
 from sitefold.metrics.accuracy import Accuracy
 from sitefold.metrics.auc import Auc
 from sitefold.metrics.base import Loss, Metric
-from sitefold.metrics.by_class import F1, BalancedAccuracy, Sensitivity, Specificity
+from sitefold.metrics.by_class import F1, BalancedAccuracy, Dice, IoU, Sensitivity, Specificity
 from sitefold.metrics.concordance import Concordance
 from sitefold.metrics.errors import R2, MeanAbsoluteError, RootMeanSquaredError
 
@@ -17,6 +17,8 @@ METRICS: dict[str, Metric] = {
     "f1": F1(),
     "sensitivity": Sensitivity(),
     "specificity": Specificity(),
+    "dice": Dice(),
+    "iou": IoU(),
     "c_index": Concordance(),
     "mae": MeanAbsoluteError(),
     "rmse": RootMeanSquaredError(),

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, FiniteFloat, field_validator
 
+from sitefold.metrics.base import Interval
 from sitefold.metrics.catalog import MEAN_OF, METRICS, metric_names
 
 MOST_SAMPLES = 10**12  # at one site, even of tokens
@@ -49,6 +50,14 @@ class Score(BaseModel):
             name: s / weight for name, s in self.sums.items() if (weight := self.weights.get(name, self.samples))
         }
         return {name: finite(value) for name, value in values.items() if value is not None} | {"samples": self.samples}
+
+    def intervals(self) -> dict[str, Interval]:
+        """Of 95%, for the metrics that have one."""
+        found = {name: METRICS[name].interval(state) for name, state in self.states.items()}
+        return {name: ends for name, ends in found.items() if ends and all(map(math.isfinite, ends))}
+
+    def curves(self) -> dict[str, Any]:
+        return {kind: one for name, state in self.states.items() for kind, one in METRICS[name].curves(state).items()}
 
     def without_states(self, dropped: Callable[[str], bool]) -> "Score":
         """Their figures stay."""

@@ -18,6 +18,7 @@ Record = dict[str, Any]
 class StoredRun:
     result: Record
     rounds: list[Record]
+    curves: Record | None = None  # of the final model
 
     @property
     def sites(self) -> list[str]:
@@ -34,7 +35,10 @@ class StoredRun:
 def read_run(folder: Path) -> StoredRun:
     if not (folder / "result.json").is_file():
         raise InputError(f"{folder} is not a run's folder: it has no result.json. Name the folder that --out named.")
-    return StoredRun(read_json(folder / "result.json", NEWEST_FORMAT), _read_rounds(folder / "metrics.jsonl"))
+    result, file = read_json(folder / "result.json", NEWEST_FORMAT), folder / "curves.json"
+    curves = read_json(file, NEWEST_FORMAT) if result.get("final") and file.exists() else {}
+    is_current = curves.get("round") == result.get("rounds_completed")
+    return StoredRun(result, _read_rounds(folder / "metrics.jsonl"), curves if is_current else None)
 
 
 def _read_rounds(path: Path) -> list[Record]:

@@ -103,9 +103,7 @@ def differences_table(results: dict[str, Record]) -> Table:
 def sites_table(run: StoredRun) -> Table:
     """One row a site, in the order of `run.sites`. A column that no site has filled is left out."""
     sites = [dig(run.result, "sites", name) or {} for name in run.sites]
-    metrics = metric_names(site.get("score") for site in sites)
     columns = {
-        **{metric: [formats.metric(metric, dig(site, "score", metric)) for site in sites] for metric in metrics},
         "train samples": [formats.count(site.get("train_samples")) for site in sites],
         "test samples": [formats.count(site.get("test_samples")) for site in sites],
         "skipped files": [formats.count(site.get("skipped_files") or None) for site in sites],

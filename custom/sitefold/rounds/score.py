@@ -80,4 +80,6 @@ def final(federation: "Federation") -> Iterator[Exchange]:
     scoring.save_model(run, model, scores, run.folder.model)
     cells = {site: answer.reply.confusion for site, answer in exchange.in_order()}
     confusion = scoring.confusion(cells, run.progress.labels.outputs) if run.progress.labels else None
-    run.finish({site: score.figures() for site, score in scores.items()}, scoring.summary(scores), confusion)
+    scoring.save_curves(run, scores)
+    figures = {site: score.figures() for site, score in scores.items()}
+    run.finish(figures, scoring.summary(scores), confusion, scoring.intervals(scores))

@@ -13,7 +13,7 @@ def describe_score(score: dict[str, Any] | None, names: list[str] | None = None)
         return "no test data"
     parts = [
         f"{name} {'not finite' if score[name] is None else format(score[name], _style(name))}"
-        + " (mean of sites)" * (name in score.get(MEAN_OF, ()))
+        + " (weighted mean)" * (name in score.get(MEAN_OF, ()))
         for name in names or [name for name in metric_names([score]) if metric_named(name).brief]
     ]
     return f"{', '.join(parts)} on {score['samples']:,} samples"

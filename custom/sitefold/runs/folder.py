@@ -23,7 +23,7 @@ _JOB_MARK = "RUN_COPY.txt"
 _OUR_NAMES = (
     *("result.json", "metrics.jsonl", "model.safetensors", "best.safetensors", "report.html"),
     *("tensorboard", "checkpoints", "logs", "sites", "job", "audit.jsonl", "fork.json"),
-    *("statistics.json", "statistics.html"),
+    *("statistics.json", "statistics.html", "curves.json"),
 )
 
 
@@ -33,6 +33,7 @@ class RunFolder:
 
     result = property(lambda self: self.path / "result.json")
     metrics = property(lambda self: self.path / "metrics.jsonl")
+    curves = property(lambda self: self.path / "curves.json")
     model = property(lambda self: self.path / "model.safetensors")
     best = property(lambda self: self.path / "best.safetensors")
     audit = property(lambda self: self.path / "audit.jsonl")

@@ -40,11 +40,14 @@ class Outcome:
     final: dict[str, Any] | None = None
     confusion: dict[str, Any] | None = None
     comparison: dict[str, Any] | None = None
+    intervals: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, result: dict[str, Any]) -> "Outcome":
         scores = {site: facts["score"] for site, facts in result["sites"].items() if facts["score"]}
-        return cls(result["rounds_completed"], scores, *map(result.get, ("final", "confusion", "comparison")))
+        return cls(
+            result["rounds_completed"], scores, *map(result.get, ("final", "confusion", "comparison", "intervals"))
+        )
 
 
 class Run:
@@ -145,14 +148,20 @@ class Run:
         self._progress = checkpoint.progress.model_copy(update={"unscored": None})  # its line is already written
         return True
 
-    def finish(self, scores: dict[str, Any], final: dict[str, Any] | None, confusion: dict[str, Any] | None) -> None:
+    def finish(
+        self,
+        scores: dict[str, Any],
+        final: dict[str, Any] | None,
+        confusion: dict[str, Any] | None,
+        intervals: dict[str, Any],
+    ) -> None:
         """The final model is saved. Its score is stored at once, whatever happens to what follows."""
         earlier = self.outcome.comparison if self.outcome.round == self.progress.round else None
-        self.outcome = Outcome(self.progress.round, scores, final, confusion, earlier)
+        self.outcome = Outcome(self.progress.round, scores, final, confusion, earlier, intervals)
         self.write_result("running")
 
     def write_result(self, status: str, error: str | None = None) -> None:
-        progress, labels = self.progress, self.progress.labels
+        progress, labels, best = self.progress, self.progress.labels, self._best()
         outcome = self.outcome if self.outcome.round == progress.round else Outcome()
         result = {
             "format": FORMAT,
@@ -166,12 +175,14 @@ class Run:
             "stopped_by": progress.stopped_by,
             "seconds": round(time.monotonic() - self._started, 2),
             "final": outcome.final,
-            "best": self._best(),
+            "best": best,
+            "best_by": str(self.criterion) if self.criterion.name in (best or ()) else "loss",
             "sites": {site: _site_result(record, outcome.scores.get(site)) for site, record in progress.sites.items()},
             "classes": labels and labels.classes,
             "outputs": labels and labels.outputs,
             "warnings": progress.warnings,
             "first_format": progress.first_format,
+            "intervals": outcome.intervals,
             "confusion": outcome.confusion,
             "comparison": outcome.comparison,
             "settings": self.job.settings.model_dump()

@@ -6,9 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sitefold.files import write_json
 from sitefold.metrics.best_by import Criterion
 from sitefold.metrics.catalog import metric_named, metric_names
-from sitefold.metrics.score import Score, overall
+from sitefold.metrics.score import Score, overall, pooled
+from sitefold.runs.folder import FORMAT
 from sitefold.runs.progress import Best, Progress
 from sitefold.runs.tensor_files import save_tensors
 from sitefold.server.model import GlobalModel
@@ -54,6 +56,18 @@ def out_of_patience(progress: Progress, federation: FederationSettings) -> bool:
 def summary(scores: Mapping[str, Score]) -> dict[str, Any] | None:
     """The figures over all these sites' test data, and whose data that is."""
     return _with_sites(overall(scores), scores)
+
+
+def intervals(scores: Mapping[str, Score]) -> dict[str, Any]:
+    return {"final": pooled(scores).intervals(), "sites": {site: score.intervals() for site, score in scores.items()}}
+
+
+def save_curves(run: "Run", scores: Mapping[str, Score]) -> None:
+    """The final model's, over the sites that sent histograms."""
+    own = {site: score.curves() for site, score in scores.items() if score.states != score.slim().states}
+    run.folder.curves.unlink(missing_ok=True)
+    if curves := Score.total(scores[site] for site in own).curves():
+        write_json(run.folder.curves, {"format": FORMAT, "round": run.progress.round, "pooled": curves, "sites": own})
 
 
 def _with_sites(figures: dict[str, Any] | None, scores: Mapping[str, Score]) -> dict[str, Any] | None:
