@@ -108,6 +108,7 @@ class Survey:
     task: str | None = None  # where the data says more than its labels' type does
     inputs: list[Amount] | None = None  # the shape of one sample, where the model is built to fit it
     features: Features | None = None  # a table's
+    white: Literal["foreground", "void"] | None = None  # what 255 means in a folder's masks, where any has it
     concerns: list[Concern] = field(default_factory=list)  # a site's own; none are agreed on
     preprocessing: Preprocessing = Preprocessing(version=1)  # the server's word; the default is for runs that had none
 

@@ -74,6 +74,8 @@ def _class_names(dataset: Any) -> list[str] | None:
 def _survey(contents: Contents, names: list[str] | None, data: Data, task: str | None, notes: list[str]) -> Survey:
     if task == "survival":
         return Survey(None, 1)
+    if task == "segment":
+        return Survey(None, _mask_classes(contents.dataset, len(names or []), notes))
     if task == "multilabel":
         return _survey_of_flags(contents.first_label.numel(), names, data)
     if contents.first_label.is_floating_point() or task == "regress":

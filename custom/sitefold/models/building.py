@@ -16,12 +16,13 @@ from sitefold.errors import InputError
 from sitefold.models.dense import linear, mlp
 from sitefold.models.first_weights import load_weights, read_checkpoint
 from sitefold.models.networks import NETWORKS
+from sitefold.models.unet import unet
 from sitefold.models.zoos import build_timm, build_torchvision, nearest
 from sitefold.seeds import derive_seed
 from sitefold.settings import schema
 from sitefold.usercode import load_object
 
-SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp}
+SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "unet": unet}
 
 
 def build_model(

@@ -11,6 +11,7 @@ from sitefold.tasks.classify import Classify
 from sitefold.tasks.multilabel import Multilabel
 from sitefold.tasks.own_loss import OwnLoss
 from sitefold.tasks.regress import Regress
+from sitefold.tasks.segment import Segment
 from sitefold.tasks.survival import Survival
 
 TASKS: dict[str, type[Task]] = {
@@ -18,6 +19,7 @@ TASKS: dict[str, type[Task]] = {
     "regress": Regress,
     "classify": Classify,
     "multilabel": Multilabel,
+    "segment": Segment,
     "survival": Survival,
 }
 _USUAL_LOSS = {"mnist_cnn": "nll", "boolops": "own"}

@@ -1,0 +1,89 @@
+"""A PNG file of class numbers for each image."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+from torch import Tensor
+from torch.nn import functional
+
+from sitefold.data.images.pictures import check_files, open_picture
+from sitefold.data.images.recipe import Recipe
+from sitefold.data.masks.pairs import stem_of
+from sitefold.data.masks.stretching import stretched
+from sitefold.data.names import counted, folded
+from sitefold.errors import InputError
+from sitefold.files import replacing
+from sitefold.launch.trained import TrainedModel
+
+_MARK = ("Software", "sitefold predict")
+
+
+def predict(model: TrainedModel, arguments: Namespace) -> None:
+    data, out = model.settings.data, arguments.out
+    if data.name != "folder":
+        raise InputError(
+            f'This run\'s data is "{data.name}", so Sitefold does not know how a file becomes an input. '
+            "Load model.safetensors into the model in a script of your own."
+        )
+    if not out or out.is_file() or (out.suffix.lower() == ".png" and not out.is_dir()):
+        raise InputError("This run predicts masks, one file for each image. Give a folder for them with --out DIR.")
+    files = list(dict.fromkeys(arguments.files))
+    check_files(files, data)
+    recipe, resized, mark = Recipe.of(data), 0, PngInfo()
+    mark.add_text(*_MARK)
+    for file, target in _targets(files, out).items():
+        picture = open_picture(str(file), data)
+        pixels = torch.tensor(stretched(picture, recipe.size)).unsqueeze(0)
+        shares = model.outputs(recipe.inputs(pixels, np.zeros(1, np.int64), None))
+        mask = Image.fromarray(_likeliest(shares, picture.height, picture.width).numpy())
+        mask.putpalette(_palette())
+        with replacing(target) as scratch:
+            mask.save(scratch, "PNG", pnginfo=mark)
+        resized += picture.size != (recipe.size, recipe.size)
+    if resized:
+        print(
+            f"Note: the model sees {recipe.size} × {recipe.size} pixels, and the run was scored at that size. "
+            f"{counted(resized, 'mask')} had to be resized, so a Dice from these files will differ from the run's."
+        )
+    print(f"Wrote {counted(len(files), 'mask')} to {out}: each pixel is its class's number, and 0 the background.")
+
+
+def _targets(files: list[Path], out: Path) -> dict[Path, Path]:
+    """All are checked before any is written. Only an earlier prediction is replaced, never an image or a true mask."""
+    targets = {file: out / f"{stem_of(file.name)}.png" for file in files}
+    inputs, first_with = {file.resolve() for file in files}, dict[str, Path]()
+    for file, target in targets.items():
+        if (first := first_with.setdefault(folded(target.name), file)) != file:
+            raise InputError(f"{first} and {file} would both give {target}. Predict them into different folders.")
+        if target.resolve() in inputs or (target.exists() and not _is_prediction(target)):
+            raise InputError(f"The mask of {file} would overwrite {target}. Give another folder with --out.")
+    return targets
+
+
+def _is_prediction(file: Path) -> bool:
+    try:
+        with Image.open(file, formats=["PNG"]) as image:
+            return _MARK in image.info.items()
+    except OSError:
+        return False
+
+
+def _likeliest(shares: Tensor, height: int, width: int) -> Tensor:
+    """One class at a time, as a large image with many classes would not fit in memory."""
+    best, classes = torch.full((height, width), -1.0), torch.zeros(height, width, dtype=torch.uint8)
+    for number, share in enumerate(shares.split(1, 1)):
+        if share.shape[2:] != (height, width):
+            share = functional.interpolate(share, (height, width), mode="bilinear", antialias=True)
+        classes[share[0, 0] > best] = number
+        best = best.maximum(share[0, 0])
+    return classes
+
+
+def _palette() -> bytes:
+    """So that a viewer shows them: class 1 is white, and the others are far apart in colour."""
+    numbers = np.arange(2, 256)[:, None]
+    return bytes([0, 0, 0, 255, 255, 255, *(64 + numbers * [97, 53, 151] % 192).ravel().tolist()])

@@ -1,0 +1,96 @@
+"""Finding each image's mask. Folders called images/ and masks/ mirror each other, above or below train/ and test/."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sitefold.data.images.listing import PARTS
+from sitefold.data.images.walking import IMAGE_ENDINGS, Tree
+from sitefold.data.names import counted, folded, some_of
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data, Model
+
+_ROLES = {**dict.fromkeys(("images", "image", "imgs", "img"), "image"), **dict.fromkeys(("masks", "mask"), "mask")}
+_SUFFIX = re.compile(r"[_. -](mask|seg|segmentation|label|gt)$")
+_Key = tuple[str, ...]  # a file's folders but the one that gives its role, and its name without the ending
+
+
+@dataclass(frozen=True)
+class Pairs:
+    images: list[str]
+    masks: list[str]
+    is_test: NDArray[np.bool_]
+    notes: list[str]
+
+
+def asks_for_masks(model: Model) -> bool:
+    return model.task == "segment" or (model.name == "unet" and not model.asked_task)
+
+
+def means_masks(data: Data, model: Model) -> bool:
+    """Unasked too, where images/ and masks/ lie side by side, at the top or in train/, and no setting says otherwise."""
+    if asks_for_masks(model) or model.asked_task or data.labels is not None or data.target:
+        return asks_for_masks(model)
+    try:
+        names = {folded(one.name): one for one in Path(data.path or "").iterdir()}
+        trains = [folder for name, folder in names.items() if PARTS.get(name) == "train" and folder.is_dir()]
+        levels = [list(names), *([folded(one.name) for one in folder.iterdir()] for folder in trains)]
+    except OSError:  # walking the folder says what is wrong with it
+        return False
+    return any(set(map(_ROLES.get, level)) >= {"image", "mask"} for level in levels)
+
+
+def find_pairs(root: Path, tree: Tree) -> Pairs:
+    found, notes = _by_role(root, tree)
+    images, masks = found["image"], found["mask"]
+    for key in [key for key in masks if key not in images]:
+        if (plain := (*key[:-1], _SUFFIX.sub("", key[-1]))) in images:
+            _add(root, masks, plain, masks.pop(key))
+    parts = {key: next((PARTS[name] for name in key[:-1] if name in PARTS), "train") for key in images}
+    if "train" not in parts.values():
+        raise InputError(
+            f"{root} holds no training images for segmentation. Put them in train/images/, and a mask of the same "
+            "name for each in train/masks/; likewise under test/."
+        )
+    used = [key for key, part in parts.items() if part != "val"] if "test" in parts.values() else list(parts)
+    used.sort(key=lambda key: parts[key] != "train")  # a new test image then changes no training image's row
+    if unused := len(parts) - len(used):
+        notes.append(f"Scores come from the test images; not used: {counted(unused, 'validation image')}.")
+    if bare := [images[key] for key in used if key not in masks]:
+        raise InputError(
+            f"In {root}, there is no mask for {counted(len(bare), 'image')}: {some_of(bare, 10)}. Put a mask of the "
+            "same name in masks/, all 0 if the image shows nothing; or move the image away."
+        )
+    if spare := [file for key, file in masks.items() if key not in images]:
+        notes.append(f"Not used, as no image has their name: {counted(len(spare), 'mask')} ({some_of(spare, 3)}).")
+    is_test = np.array([parts[key] != "train" for key in used])
+    return Pairs([images[key] for key in used], [masks[key] for key in used], is_test, notes)
+
+
+def stem_of(name: str) -> str:
+    """A scanner's name for a file may have dots in it, and no ending."""
+    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_ENDINGS) else name
+
+
+def _by_role(root: Path, tree: Tree) -> tuple[dict[str, dict[_Key, str]], list[str]]:
+    found: dict[str, dict[_Key, str]] = {"image": {}, "mask": {}}
+    others = list(tree.others)
+    for folder, files in tree.images.items():
+        names = [folded(name) for name in folder]
+        place = max((place for place, name in enumerate(names) if name in _ROLES), default=None)
+        if place is None:
+            others += files
+            continue
+        for file in files:
+            key = (*names[:place], *names[place + 1 :], folded(stem_of(file.rpartition("/")[2])))
+            _add(root, found[_ROLES[names[place]]], key, file)
+    note = f"Neither images nor masks, and ignored: {counted(len(others), 'file')} ({some_of(others, 3)})."
+    return found, tree.notes + [note] * bool(others)
+
+
+def _add(root: Path, files: dict[_Key, str], key: _Key, file: str) -> None:
+    if files.setdefault(key, file) != file:
+        raise InputError(f"In {root}, {files[key]} and {file} stand for one image. Remove or rename one.")

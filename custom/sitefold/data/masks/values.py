@@ -1,0 +1,83 @@
+"""What the values in a site's masks mean. It is one rule for all of them, since 255 may be the foreground or void."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sitefold.data.names import some_of
+from sitefold.errors import InputError
+
+WHITE, NO_COLOUR = 255, -1
+_BRIGHT = 128
+_GREYS = slice(16, 240)  # JPEG may shift whole areas of black and white a little
+_MOST_UNLISTED_CLASSES = 32  # larger numbers are likelier to be shades of grey, or one for each object
+_MORE_THAN_A_SPECK = 16  # pixels
+_ONE_WAY = "Save all masks in one way: as class numbers from 0 with 255 for void, or with 0 and 255 alone."
+
+
+@dataclass(frozen=True)
+class Rule:
+    classes: NDArray[np.int64]  # for each value; -1 is void
+    outputs: int
+    white: Literal["foreground", "void"] | None  # what 255 means, where any mask has it or the like
+
+    def __str__(self) -> str:
+        if self.white == "foreground":
+            return "In the masks, what is above 127 is taken as the foreground, class 1."
+        void = ", and 255 as void: neither trained on nor scored" if self.white else ""
+        return f"The masks' values are taken as the classes 0 (the background) to {self.outputs - 1}{void}."
+
+
+def rule_for(files: list[str], counts: NDArray, inner: NDArray, colours: NDArray, listed: int | None) -> Rule:
+    """The arrays have a row for each mask and a column for each value. `listed` is how many classes the job gives."""
+    has, values = counts > 0, np.arange(256)
+    _check_colours(files, np.where(has, colours, NO_COLOUR))
+    largest = (has[:, :WHITE] * values[:WHITE]).max(1)  # of each mask, but for 255
+    limit = max(listed or 0, _MOST_UNLISTED_CLASSES)
+    is_numbered, has_white = (largest > 0) & (largest < limit), has[:, WHITE]
+    if largest.max() < limit and (largest.any() or not has_white.any()):
+        plain = has_white & has[:, 0] & ~is_numbered
+        if plain.any() and not (has_white & is_numbered).any():
+            raise _mixed(files, is_numbered, plain)
+        outputs = max(int(largest.max()) + 1, 2)
+        return Rule(np.where(values == WHITE, -1, values), outputs, "void" if has_white.any() else None)
+
+    used, is_bright = np.flatnonzero(has.any(0)), has[:, _BRIGHT:].any(1)
+    is_coloured = (colours[:, 1:WHITE] != NO_COLOUR)[has[:, 1:WHITE]].any()
+    are_areas = is_coloured or are_greys_areas(counts, inner)
+    if not is_bright.any() or (listed or 2) > 2 or (are_areas and not listed and np.count_nonzero(used) > 1):
+        raise InputError(
+            f"The masks hold the values {some_of(list(map(str, used)), 8)} (see {files[largest.argmax()]}), which are "
+            + (f"not the numbers of {listed} classes" if listed else "neither small class numbers nor black and white")
+            + ". Save them with the classes numbered from 0, or with 255 for every object. If these are class numbers, "
+            'name them all in data.classes; if all above 127 is one class, set data.classes = ["background", "NAME"].'
+        )
+    if (numbered := is_numbered & (counts[:, 1:WHITE].sum(1) >= _MORE_THAN_A_SPECK)).any():
+        raise _mixed(files, numbered, is_bright & ~is_numbered)
+    return Rule((values >= _BRIGHT).astype(np.int64), 2, "foreground")
+
+
+def are_greys_areas(counts: NDArray, inner: NDArray) -> bool:
+    """As they are where each shade is a class. Resizing and JPEG leave them only along edges."""
+    return bool(2 * inner[..., _GREYS].sum() > counts[..., _GREYS].sum())
+
+
+def _mixed(files: list[str], numbered: NDArray[np.bool_], bright: NDArray[np.bool_]) -> InputError:
+    first, second = (some_of([files[row] for row in np.flatnonzero(rows)], 3) for rows in (numbered, bright))
+    return InputError(f"Some masks hold class numbers ({first}), and others are black and white ({second}). {_ONE_WAY}")
+
+
+def _check_colours(files: list[str], colours: NDArray) -> None:
+    """A palette that was made for each file on its own numbers the classes by chance."""
+    for value in np.flatnonzero((colours != NO_COLOUR).any(0)):
+        rows = np.flatnonzero(colours[:, value] != NO_COLOUR)
+        if len(others := rows[colours[rows, value] != colours[rows[0], value]]):
+            both = " and ".join(f"#{colours[row, value]:06x} in {files[row]}" for row in (rows[0], others[0]))
+            raise InputError(f"The masks' value {value} is painted {both}. Save all masks with one palette.")
+    if (black := (colours[:, 1:WHITE] == 0).any(1) & (colours[:, 0] > 0)).any():
+        raise InputError(
+            f"In the palette of {files[black.argmax()]}, black is not number 0, which is the background. "
+            "Save the masks with the background first."
+        )

@@ -1,0 +1,106 @@
+"""A class for each pixel. A mask holds 0 for the background, and a negative number or 255 where nobody knows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sitefold.errors import InputError
+from sitefold.messages import Note
+from sitefold.tasks.base import Forward, Task, WeightedSum, main_tensor, required_tensor
+from sitefold.tasks.readings import Reading
+from sitefold.tensors import Batch
+
+_VOID = 255
+_SMOOTHING = 1.0  # in pixels, so that a class that an image lacks has a Dice of 1 if it is not predicted either
+
+
+class Segment(Task):
+    built_in_losses = ("cross_entropy",)
+
+    def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
+        """Each image's cross-entropy plus 1 minus its soft Dice. A whole batch's Dice would not add up over ranks."""
+        self._check_shapes(scores, labels)
+        logs = self._for_each_class(scores).contiguous().flatten(2).log_softmax(1)
+        masks, classes = _masks(labels).flatten(1).unsqueeze(1), torch.arange(logs.shape[1], device=logs.device)
+        weights = logs.new_ones(len(classes)) if self.class_weights is None else self.class_weights
+        is_true, is_known = masks == classes.unsqueeze(1), masks >= 0
+        true = is_true.sum(2)
+        losses = _mean(-logs.where(is_true, 0).sum(2) * weights, true * weights)
+        if self.loss_name != "cross_entropy":
+            shares = logs[:, 1:].exp()
+            hits, predicted = (shares * is_true[:, 1:]).sum(2), (shares * is_known).sum(2)
+            dice = (2 * hits + _SMOOTHING) / (predicted + true[:, 1:] + _SMOOTHING)
+            losses = losses + _mean((1 - dice) * weights[1:], weights[1:])
+        return WeightedSum(losses.sum(), is_known.any(2).sum())
+
+    def weight_from_labels(self, batch: Batch) -> Tensor | None:
+        return None if self.has_users_loss else (_masks(batch.labels) >= 0).flatten(1).any(1).sum()
+
+    def count_classes(self, labels: Tensor, classes: int) -> Tensor:
+        masks = _masks(labels)
+        return torch.bincount(masks[masks >= 0], minlength=classes)
+
+    def call(self, forward: Forward, inputs: tuple[Tensor, ...]) -> Any:
+        outputs = super().call(forward, inputs)
+        is_torchvisions = isinstance(outputs, Mapping) and "out" in outputs
+        return {"logits": outputs["out"], **outputs} if is_torchvisions else outputs
+
+    def examine(self, forward: Forward, batch: Batch, needed: int | None) -> list[Note]:
+        """Even under the user's own loss, Dice and the predicted masks must mean what they say."""
+        if self.has_users_loss and (scores := main_tensor(self.outputs(forward, batch))) is not None:
+            self.check_labels(scores, batch.labels, needed)
+        return super().examine(forward, batch, needed)
+
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
+        self._check_shapes(scores, labels)
+        if needed == 1 or (needed or 0) > _VOID or 0 < labels.max() <= 0.5:
+            raise InputError(
+                f"The masks must hold class numbers: 0 for the background, the classes from 1, and {_VOID} or -1 for "
+                "void. For black and white masks, return `mask > 127`; and do not divide class numbers by 255."
+            )
+        if needed and (given := max(scores.shape[1], 2)) < needed:
+            raise InputError(
+                f"The masks have {needed} classes with the background, and the model tells {given} apart. "
+                "Correct model.outputs or the model."
+            )
+        return []
+
+    def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
+        return Reading(self.name, self._for_each_class(scores), _masks(labels))
+
+    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
+        return self._for_each_class(required_tensor(self.call(forward, inputs))).softmax(1)
+
+    def _for_each_class(self, scores: Tensor) -> Tensor:
+        """A single channel is the foreground's: its logit, unless the user's loss takes it as a probability."""
+        if scores.shape[1] > 1:
+            return scores
+        spot = scores.new_zeros((1, 1, *scores.shape[2:]), device="cpu")
+        is_share = self.meaning(spot, spot[:, 0].long()) in ("probability", "value")
+        return torch.cat([torch.zeros_like(scores), scores.logit(1e-7) if is_share else scores], 1)
+
+    def _check_shapes(self, scores: Tensor, labels: Tensor) -> None:
+        if scores.ndim < 3 or scores.shape[:1] + scores.shape[2:] != _without_channel(labels).shape:
+            raise InputError(
+                f"To segment, the model must give each pixel a score for each class, and for masks of shape "
+                f'{list(labels.shape[1:])} it gives {list(scores.shape[1:])}. Set model.name = "unet", or let your '
+                "own return [classes, height, width] at the masks' size. A mask holds class numbers, and is not one-hot."
+            )
+
+
+def _without_channel(labels: Tensor) -> Tensor:
+    return labels.squeeze(1) if labels.ndim > 3 else labels
+
+
+def _masks(labels: Tensor) -> Tensor:
+    """int64 with -1 for void. A user's Dataset may give floats with a channel, as torchvision's ToTensor does."""
+    masks = _without_channel(labels.round() if labels.is_floating_point() else labels).long()
+    return masks.where(masks != _VOID, -1)
+
+
+def _mean(weighted: Tensor, weights: Tensor) -> Tensor:
+    """Over the classes; 0 where none has any weight."""
+    total = weights.sum(-1)
+    return weighted.sum(-1) / total.where(total > 0, 1)
