@@ -1,0 +1,150 @@
+"""Several labels, survival, class weights and the dense models, against plain PyTorch and lifelines."""
+
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from lifelines import CoxPHFitter
+
+from commands import metrics, result, sitefold, weights
+from in_memory import federate
+from job_folders import write_own_job
+from sitefold.errors import InputError
+from sitefold.settings.schema import Model
+from sitefold.tasks.catalog import choose_task
+
+WHOLE_BATCH = {"federation.sites": 1, "federation.rounds": 1, "train.steps": 5, "train.batch_size": 24}
+WHOLE_BATCH |= {"train.lr": 0.3, "train.momentum": 0.0}
+SURVIVAL = """
+def load(path, train):
+    x = noise(train, {rows}, 8)
+    time = (noise(2, {rows}) - x[:, 0]).exp().mul(2).round()  # with ties
+    return TensorDataset(x, torch.stack([time, (noise(3, {rows}) < 0.7).float()], 1))
+
+def cox(risks, y):
+    terms = [risks[y[:, 0] >= time].logsumexp(0) - risk for risk, (time, event) in zip(risks, y) if event]
+    return torch.stack(terms).mean()
+
+def plain(model, x, y):
+    return cox(model(x), y)
+"""
+FLAGS = """
+def load(path, train):
+    x = noise(train, 24, 8)
+    unknown = noise(2, 24, 3) > torch.linspace(-1, 2, 24)[:, None]
+    return TensorDataset(x, (x[:, :3] > 0.5).long().masked_fill(unknown, -1))
+
+def plain(model, x, y):
+    positive = (y == 0).sum(0) / (y == 1).sum(0) if {balanced} else None
+    return F.binary_cross_entropy_with_logits(model(x), y.float(), pos_weight=positive, reduction="none")[y >= 0].mean()
+"""
+CLASSES = """
+def plain(model, x, y):
+    return F.cross_entropy(model(x), y, weight={weights})
+"""
+CASES = {
+    "survival": (SURVIVAL.format(rows=24), {"model.task": "survival"}),
+    "survival, fewer rows than parts": (SURVIVAL.format(rows=3), {"model.task": "survival"}),
+    "survival, own loss": (SURVIVAL.format(rows=24), {"model.task": "survival", "model.loss": "MINE:cox"}),
+    "multilabel": (FLAGS.format(balanced=False), {"model.task": "multilabel"}),
+    "multilabel, balanced": (
+        FLAGS.format(balanced=True),
+        {"model.task": "multilabel", "model.class_weights": "balanced"},
+    ),
+    "balanced": (CLASSES.format(weights="1 / y.bincount()"), {"model.class_weights": "balanced"}),
+    "weights by name": (
+        CLASSES.format(weights="torch.tensor([1, 0.5, 9])"),
+        {"model.class_weights": {"2": 9, "1": 0.5}},
+    ),
+}
+
+
+def assert_as_plain_pytorch(run, mine):
+    model, (x, y) = mine.build(result(run)["outputs"]), mine.load(None, True).tensors
+    model.load_state_dict(weights(run, "checkpoints/start"))
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.3), []
+    for _ in range(5):
+        optimizer.zero_grad()
+        losses.append(mine.plain(model, x, y))
+        losses[-1].backward()
+        optimizer.step()
+    torch.testing.assert_close(weights(run), dict(model.state_dict()), rtol=0, atol=1e-5)
+    (site,) = metrics(run)[0]["sites"].values()
+    assert site["train_loss"] == pytest.approx(torch.stack(losses).mean().item(), abs=1e-5)
+    return model
+
+
+@pytest.mark.parametrize("accumulation", [1, 5])
+@pytest.mark.parametrize("case", CASES)
+def test_training_equals_a_plain_loop(tmp_path, case, accumulation):
+    job, mine = write_own_job(tmp_path / "job", *CASES[case])
+    assert_as_plain_pytorch(federate(tmp_path / "run", WHOLE_BATCH | {"train.accumulation": accumulation}, job), mine)
+
+
+@pytest.mark.parametrize(
+    ("case", "engine"),
+    [
+        ("survival", {"train.ranks": 2, "train.accumulation": 2}),
+        pytest.param(
+            "survival, fewer rows than parts",
+            {"train.ranks": 2, "train.accumulation": 2, "train.engine": "deepspeed", "deepspeed.zero_stage": 3},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_risk_set_is_the_whole_sites_on_several_ranks(tmp_path, case, engine):
+    job, mine = write_own_job(tmp_path / "job", *CASES[case])
+    sitefold("train", job, "--out", "run", cwd=tmp_path, settings=WHOLE_BATCH | engine | {"train.device": "cpu"})
+    model, (x, y) = assert_as_plain_pytorch(tmp_path / "run", mine), mine.load(None, False).tensors
+    assert result(tmp_path / "run")["final"]["loss"] == pytest.approx(mine.plain(model, x, y).item(), abs=1e-5)
+
+
+def test_a_linear_cox_model_reaches_the_coefficients_of_lifelines(tmp_path):
+    code = SURVIVAL.format(rows=120).replace(".round()", "")  # lifelines has another rule for ties
+    job, mine = write_own_job(tmp_path / "job", code, {"model.name": "linear", "model.task": "survival"})
+    run = federate(tmp_path / "run", WHOLE_BATCH | {"train.batch_size": 120, "train.steps": 150, "train.lr": 0.7}, job)
+    frame = pd.DataFrame(torch.cat(mine.load(None, True).tensors, 1).numpy(), columns=[*"abcdefgh", "T", "E"])
+    expected = CoxPHFitter().fit(frame, "T", "E").params_.tolist()
+    assert weights(run)["weight"][0].tolist() == pytest.approx(expected, abs=1e-3)
+
+
+@given(st.lists(st.tuples(st.floats(-50, 50), st.integers(0, 4), st.booleans()), min_size=1, max_size=12), st.randoms())
+def test_the_cox_loss_depends_on_no_order_and_no_common_offset(rows, random):
+    task = choose_task(Model(task="survival"), torch.zeros(0))
+    one, other = torch.tensor(rows), torch.tensor(random.sample(rows, len(rows)))
+    loss = task.built_in_loss(one[:, :1], one[:, 1:])
+    assert loss.sum >= 0 and loss.weight == sum(event for *_, event in rows)
+    assert task.built_in_loss(other[:, :1] + 7, other[:, 1:]).sum.item() == pytest.approx(loss.sum.item(), abs=1e-3)
+
+
+def test_class_weights_leave_the_reported_loss_plain(tmp_path):
+    job, mine = write_own_job(tmp_path / "job", *CASES["weights by name"])
+    run, model, (x, y) = federate(tmp_path / "run", WHOLE_BATCH, job), mine.build(3), mine.load(None, False).tensors
+    model.load_state_dict(weights(run))
+    assert result(run)["final"]["loss"] == pytest.approx(torch.nn.functional.cross_entropy(model(x), y).item())
+
+
+@pytest.mark.parametrize(
+    ("code", "settings", "message"),
+    [
+        ("", {"model.class_weights": {"sick": 2}}, "'sick', which is no class. They are 0, 1, 2"),
+        ("", {"model.class_weights": {"0": 0, "1": 0, "2": 0}}, "are all 0"),
+        ("loss = F.cross_entropy", {"model.class_weights": "balanced", "model.loss": "MINE:loss"}, "your own"),
+        ("", {"model.class_weights": "balanced", "model.task": "regress"}, "needs classes"),
+        ("", {"model.task": "survival"}, "its time, from 0"),
+        ("", {"model.task": "multilabel"}, "one is 2"),
+        ("", {"model.task": "survival", "model.loss": "mse"}, "cannot serve the task survival"),
+        ("", {"model.name": "linear", "model.widths": [3]}, "is for mlp and unet"),
+    ],
+)
+def test_settings_that_do_not_fit_the_task_are_refused(tmp_path, code, settings, message):
+    with pytest.raises(InputError, match=message):
+        federate(tmp_path / "run", WHOLE_BATCH, write_own_job(tmp_path / "job", code, settings)[0])
+
+
+def test_an_mlp_is_sized_by_the_data_and_learns(tmp_path):
+    run = federate(tmp_path / "run", {"model.name": "mlp", "model.widths": [32], "train.steps": 30})
+    shapes = {key: list(tensor.shape) for key, tensor in weights(run).items() if key.endswith("weight")}
+    assert shapes == {"body.0.weight": [32, 64], "head.weight": [10, 32]}
+    assert result(run)["final"]["accuracy"] > 0.85
