@@ -86,7 +86,7 @@ def random_site(random, patients, visits):
 def test_no_count_is_under_the_limit_and_none_is_left_over(tmp_path_factory, seed, visits, fewest):
     random, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("property")
     sites = [random_site(random, patients, visits) for patients in (random.choice([12, 24, 40]), 400)]
-    share = dict.fromkeys(numbered_sites(2), {"fewest_patients": fewest})
+    share = {key: {"fewest_patients": fewest} for key in numbered_sites(2)}
     sent, _ = ask(folder / "out", tables(folder, *sites, target="y", group="patient"), share)
     for own, replies in zip(sites, sent.values(), strict=True):
         rows, told = len(own["y"]), replies["statistics"]
