@@ -70,7 +70,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, f"table.{given.format}")
         in_a_fresh_process(write_table, file, given.rows, given.columns, given.decimals)
-        print(f"{file.stat().st_size / 1e6:,.0f} MB of {given.format}: {in_a_fresh_process(measure, file, given.group)}")
+        print(
+            f"{file.stat().st_size / 1e6:,.0f} MB of {given.format}: {in_a_fresh_process(measure, file, given.group)}"
+        )
 
 
 if __name__ == "__main__":

@@ -203,7 +203,9 @@ def test_deep_images_follow_the_window(tmp_path):
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     write_pairs(folder := tmp_path_factory.mktemp("wide"), size=(48, 24), classes=3)
-    return {padding: opened(folder, padding=padding, image_size=48, normalize="unit") for padding in ("zeros", "reflect")}
+    return {
+        padding: opened(folder, padding=padding, image_size=48, normalize="unit") for padding in ("zeros", "reflect")
+    }
 
 
 @given(st.integers(0, 2**63), st.sampled_from(["zeros", "reflect"]))

@@ -1,6 +1,5 @@
 """Segmentation: its loss against a plain loop, its metrics against scikit-learn, and the masks that it predicts."""
 
-
 import numpy as np
 import pytest
 import torch
@@ -30,7 +29,9 @@ def plain_loss(scores, masks, weight=None):
             logits, mask = logits[:, known].T, mask[known]
             shares, true = logits.softmax(1), functional.one_hot(mask, len(weight))
             dice = (2 * (shares * true).sum(0) + 1) / (shares.sum(0) + true.sum(0) + 1)
-            losses.append(functional.cross_entropy(logits, mask, weight) + (1 - dice[1:]) @ weight[1:] / weight[1:].sum())
+            losses.append(
+                functional.cross_entropy(logits, mask, weight) + (1 - dice[1:]) @ weight[1:] / weight[1:].sum()
+            )
     return torch.stack(losses).mean()
 
 
@@ -59,7 +60,9 @@ def test_training_is_a_plain_loops_however_the_batch_is_cut(tmp_path, parts, cla
     settings |= {"train.batch_size": 10, "train.accumulation": parts, "train.steps": 3}
     run = federate(tmp_path / "run", settings | ({"model.class_weights": class_weights} if class_weights else {}))
 
-    images, masks = (torch.tensor(np.stack(side)) for side in zip(*(boxes(n, classes=3) for n in range(10)), strict=True))
+    images, masks = (
+        torch.tensor(np.stack(side)) for side in zip(*(boxes(n, classes=3) for n in range(10)), strict=True)
+    )
     masks = masks.long()
     masks[3], masks[:, :2] = -1, -1
     counts = masks[masks >= 0].bincount()
@@ -90,7 +93,10 @@ def predict(run, files, out):
 def test_the_reported_scores_are_scikit_learns_for_the_predicted_files(trained, tmp_path):
     assert predict(trained / "run", trained.glob("*/test/images/*"), tmp_path) == 0
     stored = result(trained / "run")
-    for site, figures in {"*": stored["final"], **{site: one["final"] for site, one in stored["sites"].items()}}.items():
+    for site, figures in {
+        "*": stored["final"],
+        **{site: one["final"] for site, one in stored["sites"].items()},
+    }.items():
         files = list(trained.glob(f"{site}/test/masks/*"))
         true, found = (np.stack([Image.open((at or f.parent) / f.name) for f in files]) for at in (None, tmp_path))
         pair = true[true != 255], found[true != 255]

@@ -7,11 +7,11 @@ from jinja2 import Environment, FileSystemLoader
 
 from sitefold.errors import InputError
 from sitefold.files import replacing
-from sitefold.metrics.catalog import METRICS, metric_names
-from sitefold.report import classes, formats, progress, tables
+from sitefold.metrics.catalog import MEAN_OF, METRICS
+from sitefold.report import classes, curves, formats, progress, scores, tables
+from sitefold.report.applied import applied_settings
 from sitefold.report.charts import INK, colour
 from sitefold.report.records import StoredRun, dig, read_run, site_total
-from sitefold.settings.reading import flatten
 
 _CLASS_METRICS = [name for name, metric in METRICS.items() if "classify" in metric.tasks]
 
@@ -25,6 +25,8 @@ def write_report(folder: Path) -> Path:
         run=run,
         result=result,
         figures=_headline_figures(run),
+        final=scores.score_table(run),
+        squares=curves.squares(run),
         scores=progress.score_charts(run),
         sites=tables.sites_table(run),
         comparison=tables.comparison_table(result),
@@ -35,7 +37,7 @@ def write_report(folder: Path) -> Path:
         costs=progress.cost_charts(run),
         attendance=progress.attendance(run),
         missed=tables.missed_table(run),
-        settings=_settings_by_section(run),
+        settings=applied_settings(result),
     )
 
 
@@ -69,10 +71,13 @@ def _headline_figures(run: StoredRun) -> list[tuple[str, str, str]]:
     result = run.result
     final, best = result.get("final"), result.get("best")
     figures = []
-    for metric in metric_names([final, best]):
-        best_value = formats.metric(metric, dig(best, metric))
-        note = f"{best_value} at the best round, {best['round']}" if best else ""
-        figures.append((f"Final {metric}", formats.metric(metric, dig(final, metric)), note))
+    for metric in scores.headline_names(result, final or best):
+        notes = ["the sites' weighted mean"] if dig(final, MEAN_OF, metric) else []
+        if worst := scores.worst_site(result, metric):
+            notes.append(f"{formats.metric(metric, scores.by_site(result, metric)[worst])} at the worst site, {worst}")
+        if best and metric in best:
+            notes.append(f"{formats.metric(metric, best[metric])} at the best round, {best['round']}")
+        figures.append((f"Final {metric}", formats.metric(metric, dig(final, metric)), "\n".join(notes)))
     stopped = f", stopped by {result['stopped_by']}" if result.get("stopped_by") else ""
     planned = f"of {formats.count(result.get('rounds_planned'))}{stopped}"
     seconds = run.series("seconds").values()
@@ -84,15 +89,6 @@ def _headline_figures(run: StoredRun) -> list[tuple[str, str, str]]:
         ("Time", formats.duration(result.get("seconds")), pace),
         ("Sent by sites", sent, f"{received} received"),
     ]
-
-
-def _settings_by_section(run: StoredRun) -> dict[str, dict[str, str]]:
-    sections: dict[str, dict[str, str]] = {"": {}}  # first, since it has no heading
-    for key, value in flatten(run.result.get("settings") or {}).items():
-        section, _, name = key.rpartition(".")
-        if value is not None:
-            sections.setdefault(section, {})[name] = formats.setting(value)
-    return sections
 
 
 def _write(path: Path, template: str, **content: Any) -> Path:

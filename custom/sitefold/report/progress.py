@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from itertools import groupby
 
-from sitefold.metrics.catalog import metric_named, metric_names
+from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
 from sitefold.report import formats
 from sitefold.report.charts import INK, Chart, Series, bar_chart, colour, line_chart
 from sitefold.report.records import Record, StoredRun, dig, site_total
+from sitefold.report.scores import headline_names
 
 PHASE_COLOURS = {
     "train": "#2f6fde",
@@ -27,7 +28,9 @@ def score_charts(run: StoredRun) -> list[Chart]:
     charts = []
     for metric in _metrics(run, "global"):
         overall = Series("all sites", INK, run.series("global", metric), bold=True)
-        charts.append(line_chart(f"Global model: {metric}", [*by_site("global", metric), overall], _label(metric)))
+        is_mean = any(dig(record, "global", MEAN_OF, metric) for record in run.rounds)
+        title = f"Global model: {metric}" + ", with the sites' weighted mean for all" * is_mean
+        charts.append(line_chart(title, [*by_site("global", metric), overall], _label(metric)))
     charts.append(line_chart("Training loss", by_site("train_loss"), _label("loss")))
     for metric in _metrics(run, "local")[:1]:
         charts.append(
@@ -99,7 +102,7 @@ def attendance(run: StoredRun) -> dict[str, list[tuple[str, list[int]]]]:
 
 def _metrics(run: StoredRun, model: str) -> list[str]:
     holders = (holder for record in run.rounds for holder in (record, *(record.get("sites") or {}).values()))
-    return metric_names(holder.get(model) for holder in holders)
+    return headline_names(run.result, dict.fromkeys(metric_names(holder.get(model) for holder in holders)))
 
 
 def _label(metric: str) -> Callable[[float], str]:

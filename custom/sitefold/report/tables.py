@@ -2,19 +2,22 @@
 
 from collections import defaultdict
 
-from sitefold.metrics.catalog import metric_named, metric_names
+from sitefold.metrics.catalog import metric_names
 from sitefold.report import formats
 from sitefold.report.records import Record, StoredRun, dig, site_total
+from sitefold.report.scores import criterion, direction
 from sitefold.runs.folder import beside_global
 from sitefold.settings.job import in_order
 from sitefold.settings.reading import flatten
 
 Table = tuple[list[str], list[list[str]]]
+_MEANS = ("accuracy", "mae", "loss")  # over samples, so that the sites' weighted mean is the pooled figure
 
 
 def comparison_metric(result: Record) -> str | None:
     scores = [score for row in (result.get("comparison") or {}).values() for score in row.values()]
-    return next(iter(metric_names(scores)), None)
+    names = metric_names(scores)
+    return criterion(result).name if criterion(result).name in names else next(iter(names), None)
 
 
 def comparison_table(result: Record) -> Table:
@@ -32,12 +35,12 @@ def comparison_table(result: Record) -> Table:
         values = [dig(comparison, model, site, metric) for site in sites]
         mean = _mean(comparison, model, sites, metric)
         rows.append([label, *(formats.metric(metric, value) for value in [*values, mean])])
-    return [f"{metric} on the test data of", *sites, "all sites"], rows
+    return [f"{metric} on the test data of", *sites, "all sites" if metric in _MEANS else "weighted mean"], rows
 
 
 def comparison_verdict(result: Record) -> str | None:
     metric = comparison_metric(result)
-    if metric is None or not (sign := metric_named(metric).direction):
+    if metric is None or not (sign := direction(result, metric)):
         return None  # only the user knows which way their own metric improves
     comparison = result["comparison"]
     sites = list(comparison["global"])

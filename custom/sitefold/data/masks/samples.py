@@ -53,7 +53,9 @@ class MaskedImages:
 
         def moved(array: NDArray, fill: int) -> NDArray:
             widths = [(reach, reach)] * 2 + [(0, 0)] * (array.ndim - 2)
-            padded = np.pad(array, widths, "reflect") if self.recipe.reflect else np.pad(array, widths, constant_values=fill)
+            padded = (
+                np.pad(array, widths, "reflect") if self.recipe.reflect else np.pad(array, widths, constant_values=fill)
+            )
             return padded[top : top + side, left : left + side][:, :: -1 if bits & 1 else 1]
 
         return moved(pixels, 0), moved(mask, -1)
