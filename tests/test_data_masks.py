@@ -123,7 +123,7 @@ def test_listed_classes_settle_what_the_values_mean(tmp_path):
     write_pairs(tmp_path, form=bright)
     with pytest.raises(InputError, match="not the numbers of 3 classes"):
         opened(tmp_path, classes=["rest", "cell", "nucleus"])
-    with pytest.raises(InputError, match="2 classes with the background, and data.classes names 1"):
+    with pytest.raises(InputError, match=r"2 classes with the background, and data\.classes names 1"):
         opened(tmp_path, classes=["cell"])
 
 

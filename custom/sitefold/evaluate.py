@@ -84,7 +84,7 @@ def evaluate(
         order = rows.argsort() if ranks.count > 1 else slice(None)
         _add_the_whole(score, task, Reading(kinds[0], outputs[order], labels[order]), ranks.device, details)
     cells = sum(counts, Counter[tuple[int, int]]())
-    return Evaluation(score, [(*cell, n) for cell, n in cells.items() if cell[0] >= 0] or None)
+    return Evaluation(score, [(true, guess, n) for (true, guess), n in cells.items() if true >= 0] or None)
 
 
 def _is_needed_whole(task: Task, reading: Reading, samples: int, details: bool) -> bool:

@@ -8,7 +8,7 @@ from sitefold.errors import InputError
 from sitefold.launch.saved_models import find_models
 from sitefold.launch.trained import TrainedModel, names_other_data
 from sitefold.metrics.catalog import metric_names
-from sitefold.metrics.score import overall
+from sitefold.metrics.score import Score, overall
 from sitefold.runs.events import describe_score
 
 
@@ -17,7 +17,7 @@ def evaluate(arguments: Namespace) -> None:
     where, sites = (arguments.run, arguments.best, changes := overrides(arguments)), [arguments.site]
     if not arguments.site and not names_other_data(changes):
         sites = [saved.owner for saved in find_models(*where)]
-    scores = {}
+    scores: dict[str, Score] = {}
     for site in sites:
         model = TrainedModel(*where, site)
         scores |= model.scores()

@@ -49,8 +49,8 @@ def interval(result: Record, name: str, *whose: str) -> str | None:
 
 
 def positive_class(result: Record) -> str | None:
-    has_two = {"sensitivity", "specificity"} & set(result.get("final") or ())
-    has_two = has_two or (result.get("outputs") == 2 and {"accuracy", "auc"} <= set(result.get("final") or ()))
+    names = set(result.get("final") or ())
+    has_two = names & {"sensitivity", "specificity"} or (result.get("outputs") == 2 and names >= {"accuracy", "auc"})
     return ((result.get("classes") or [])[1:] or ["1"])[0] if has_two else None
 
 

@@ -86,7 +86,7 @@ class Segment(Task):
             raise InputError(
                 f"To segment, the model must give each pixel a score for each class, and for masks of shape "
                 f'{list(labels.shape[1:])} it gives {list(scores.shape[1:])}. Set model.name = "unet", or let your '
-                "own return [classes, height, width] at the masks' size. A mask holds class numbers, and is not one-hot."
+                "own return [classes, height, width] at the masks' size. A mask holds class numbers, not one-hot rows."
             )
 
 

@@ -86,4 +86,4 @@ def _likeliest(shares: Tensor, height: int, width: int) -> Tensor:
 def _palette() -> bytes:
     """So that a viewer shows them: class 1 is white, and the others are far apart in colour."""
     numbers = np.arange(2, 256)[:, None]
-    return bytes([0, 0, 0, 255, 255, 255, *(64 + numbers * [97, 53, 151] % 192).ravel().tolist()])
+    return bytes([0, 0, 0, 255, 255, 255]) + (64 + numbers * [97, 53, 151] % 192).astype(np.uint8).tobytes()

@@ -58,7 +58,7 @@ def to_shades(scan: Scan, decoding: Decoding) -> tuple[NDArray[np.uint8], Readin
         start, end, contrast = 0.0, scan.top, Contrast.EIGHT_BIT
     else:
         start, end, contrast = _window(scan, decoding, known, low, high)
-    shades = values.astype(np.float32 if values.itemsize <= 2 else np.float64)
+    shades: NDArray[np.floating] = values.astype(np.float32 if values.itemsize <= 2 else np.float64)
     shades -= start
     shades /= end - start
     np.rint(np.multiply(shades.clip(0, 1, out=shades), 255, out=shades), out=shades)
@@ -123,7 +123,7 @@ def judge(readings: NDArray, files: Sequence[str], decoding: Decoding, whole_set
         return []
     low, high = readings[poor, 1].min(), readings[poor, 2].max()
     which = f"{len(poor):,} of {counted(len(deep), 'image')} with more than 8 bits "
-    which += f"({some_of([files[index] for index in poor], 3)})"
+    which += f"({some_of([files[index] for index in poor.tolist()], 3)})"
     values = f"Their values run from {low:g} to {high:g}. {_CURE.format(_around(deep[:, 1].min(), deep[:, 2].max()))}."
     if decoding.intensity == "percentile":
         return [f"Of one value throughout, and so blank: {which}. A window as data.intensity keeps them apart."]

@@ -31,7 +31,7 @@ def asks_for_masks(model: Model) -> bool:
 
 
 def means_masks(data: Data, model: Model) -> bool:
-    """Unasked too, where images/ and masks/ lie side by side, at the top or in train/, and no setting says otherwise."""
+    """Unasked too, where images/ and masks/ lie side by side, at the top or in train/, and no setting objects."""
     if asks_for_masks(model) or model.asked_task or data.labels is not None or data.target:
         return asks_for_masks(model)
     try:

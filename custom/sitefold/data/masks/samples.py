@@ -35,6 +35,9 @@ class MaskedImages:
     def relabelled(self, mapping: Tensor) -> Self:
         return replace(self, classes=np.where(self.classes < 0, -1, mapping.numpy().take(self.classes, mode="clip")))
 
+    def with_columns(self, mapping: Tensor, count: int, unnamed: int) -> Self:
+        raise TypeError("A mask has no column for each label.")
+
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         classes = self.classes.astype(np.int16)  # a quarter of int64's bytes on the way to a GPU
         for request in requests:

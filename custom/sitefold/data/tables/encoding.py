@@ -63,7 +63,7 @@ class _Remarks:
         self._found: dict[str, list[str]] = {}
 
     def add(self, what: str, column: Column, rows: NDArray[np.bool_], detail: str = "") -> None:
-        if count := np.count_nonzero(rows):
+        if count := int(np.count_nonzero(rows)):
             self._found.setdefault(what, []).append(f"{column.name!r} ({counted(count, 'row')}{detail})")
 
     def lines(self) -> list[str]:

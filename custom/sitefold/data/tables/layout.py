@@ -28,7 +28,8 @@ class Header:
 
 def find_header(sheet: Sheet, expected: tuple[str, ...]) -> Header | None:
     """None for a sheet with nothing in it."""
-    wanted, guesses = set(map(column_key, expected)), []
+    wanted = set(map(column_key, expected))
+    guesses: list[tuple[tuple[int, int, bool], Header]] = []
     for separator in sheet.separators:
         try:
             rows = sheet.rows(separator, _ROWS_TO_JUDGE_BY)

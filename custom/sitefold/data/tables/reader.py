@@ -110,7 +110,8 @@ def _totals(table: Table, body: Body) -> list[int]:
 
 def _named(where: str, names: list[str], readers: list[Callable[[], pl.Series]]) -> Columns:
     """Without the columns that are blank, or are an export's index."""
-    columns, seen = {}, set()
+    columns: dict[str, Callable[[], pl.Series]] = {}
+    seen = set()
     for place, (name, read) in enumerate(zip(names, readers, strict=True)):
         key = column_key(name)
         if _INDEX.fullmatch(key) or (not key and not columns):

@@ -60,7 +60,9 @@ class Rows:
         self.refuse(
             cells.is_null(), name, "names no group", "Fill it in; a patient with one row may have any new name."
         )
-        return identify_groups((cells if order is None else cells.gather(order)).to_list(), is_test, str(self.path))
+        return identify_groups(
+            (cells if order is None else cells.gather(list(order))).to_list(), is_test, str(self.path)
+        )
 
     def unused_patients(self) -> list[Concern]:
         """For data with no `data.group`: the likeliest column that should be it."""

@@ -48,7 +48,7 @@ def _check_unpacked(path: Path) -> None:
             if part.filename.lower().endswith("sharedstrings.xml"):
                 lengths = [len(text) for text in content.split(b"<si")[1:]]
             uses.update(_SHARED_TEXT.findall(content))
-            if last_rows := dict(map(re.Match.groups, _FILLED_CELL.finditer(content))):  # by the column's letters
+            if last_rows := {cell[1]: cell[2] for cell in _FILLED_CELL.finditer(content)}:  # by the column's letters
                 letters, rows = max(last_rows, key=lambda one: (len(one), one)), max(map(int, last_rows.values()))
                 cells += rows * sum((letter - 64) * 26**power for power, letter in enumerate(letters[::-1]))
                 if cells > MOST_SHEET_CELLS:
