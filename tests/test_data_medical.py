@@ -254,6 +254,7 @@ def test_a_folder_of_dicom_is_trained_on_as_predict_sees_it(tmp_path, size):
         write_dicom(tmp_path / f"train/{name}/IM0001", np.full((8, 8), units + 1024, np.uint16), RescaleIntercept=-1024)
         for name, units in (("fat", -100), ("lung", -800))
     ]
+    write_dicom(tmp_path / "test/fat/IM0002", np.full((8, 8), 900, np.uint16), RescaleIntercept=-1024)
     data = folder_data(tmp_path, image_size=size, intensity=[-1000, 275], augment=False, workers=0)
     inputs = read(whole(data).train).inputs[0]
     assert (inputs * 255).round().unique().tolist() == [40, 180]

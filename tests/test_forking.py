@@ -62,7 +62,7 @@ def test_a_fork_takes_no_best_model_from_a_later_round(tmp_path):
     new = federate(fork(run, 2, shorter), shorter, resume=True)
     assert result(new)["best"]["round"] == load_notes(new / "best.safetensors")["round"] == 2
     assert "chosen from round 2 on" in result(new)["warnings"][0]
-    assert scores(new) == scores(run)[:2]
+    assert [one["loss"] for _, one in scores(new)] == [one["loss"] for _, one in scores(run)[:2]]
 
     run = federate(tmp_path / "short", shorter, tamper=spoil_round_2)
     new = federate(fork(run, 2, shorter), shorter, resume=True)

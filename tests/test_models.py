@@ -190,7 +190,8 @@ def test_score_sums_over_samples_in_one_call():
     batch = Batch.of((scores,), torch.tensor([0, 0, 0]))
     found = figures(lambda x: calls.append(x) or x, batch)
     assert len(calls) == 1
-    assert found == pytest.approx({"accuracy": 2 / 3, "loss": (0.126928 + 1.313262 + 0.048587) / 3, "samples": 3})
+    loss = (0.126928 + 1.313262 + 0.048587) / 3
+    assert found == pytest.approx({"accuracy": 2 / 3, "specificity": 2 / 3, "loss": loss, "samples": 3})
 
 
 @pytest.mark.parametrize("label_shape", [(3,), (3, 1)])
@@ -202,13 +203,15 @@ def test_regression_never_broadcasts(theirs, label_shape, output_shape, loss, ex
     theirs.metrics = lambda outputs, labels: {"mae": (outputs - labels).abs(), "top": 2.0}
     batch = Batch.of((torch.tensor([1.0, 2, 3]).view(output_shape),), torch.tensor([1.0, 3, 5]).view(label_shape))
     found = figures(nn.Identity(), batch, loss=loss, metrics="theirs:metrics")
-    assert found == pytest.approx({"loss": expected / 3, "mae": 1, "top": 2, "samples": 3})
+    built_in = {"rmse": (5 / 3) ** 0.5, "r2": 1 - 5 / 8}
+    assert found == pytest.approx({"loss": expected / 3, "mae": 1, "top": 2, "samples": 3} | built_in)
 
 
 def test_a_models_own_loss_with_or_without_outputs():
     batch, expected = Batch.of((torch.eye(2),), torch.tensor([0, 0])), {"loss": 1.5, "samples": 2}
     assert figures(lambda x, y: torch.tensor(1.5), batch, loss="own") == expected
-    assert figures(lambda x, y: (torch.tensor(1.5), x), batch, loss="own") == expected | {"accuracy": 0.5}
+    with_outputs = figures(lambda x, y: (torch.tensor(1.5), x), batch, loss="own")
+    assert with_outputs == expected | {"accuracy": 0.5, "specificity": 0.5}
 
 
 def test_a_loss_that_does_not_fit_is_explained(theirs):

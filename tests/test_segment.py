@@ -13,7 +13,8 @@ from commands import result, weights
 from in_memory import federate
 from job_folders import write_own_job
 from mask_folders import boxes, segment_settings, with_void, write_pairs, write_site
-from sitefold.cli.main import main
+from sitefold.cli import models
+from sitefold.cli.arguments import build_parser
 from sitefold.errors import InputError
 from sitefold.models.building import build_model
 from sitefold.settings.schema import Model
@@ -87,15 +88,15 @@ def trained(tmp_path_factory):
 
 
 def predict(run, files, out):
-    return main(["predict", str(run), *map(str, files), "--out", str(out)])
+    models.predict(build_parser().parse_args(["predict", str(run), *map(str, files), "--out", str(out)]))
 
 
 def test_the_reported_scores_are_scikit_learns_for_the_predicted_files(trained, tmp_path):
-    assert predict(trained / "run", trained.glob("*/test/images/*"), tmp_path) == 0
+    predict(trained / "run", trained.glob("*/test/images/*"), tmp_path)
     stored = result(trained / "run")
     for site, figures in {
         "*": stored["final"],
-        **{site: one["final"] for site, one in stored["sites"].items()},
+        **{site: one["score"] for site, one in stored["sites"].items()},
     }.items():
         files = list(trained.glob(f"{site}/test/masks/*"))
         true, found = (np.stack([Image.open((at or f.parent) / f.name) for f in files]) for at in (None, tmp_path))
@@ -110,7 +111,7 @@ def test_a_mask_has_its_images_size(trained, tmp_path, capsys):
     pixels, mask = boxes(0)
     Image.fromarray(pixels).resize((80, 48), Image.Resampling.NEAREST).save(tmp_path / "scan.v2.jpg")
     for _ in range(2):  # an earlier prediction is replaced
-        assert predict(trained / "run", [tmp_path / "scan.v2.jpg"], tmp_path) == 0
+        predict(trained / "run", [tmp_path / "scan.v2.jpg"], tmp_path)
     assert (np.array(Image.open(tmp_path / "scan.v2.png")) == mask.repeat(3, 0).repeat(5, 1)).mean() > 0.9
     assert "1 mask had to be resized" in capsys.readouterr().out
 
@@ -125,11 +126,11 @@ def test_a_mask_has_its_images_size(trained, tmp_path, capsys):
         ([], "new.png", "Give a folder"),
     ],
 )
-def test_predict_loses_no_file_and_writes_none_unless_all_can_be(trained, tmp_path, capsys, more, out, said):
+def test_predict_loses_no_file_and_writes_none_unless_all_can_be(trained, tmp_path, more, out, said):
     write_pairs(tmp_path)
     before = {file: file.read_bytes() for file in tmp_path.rglob("*.png")}
-    assert predict(trained / "run", [tmp_path / name for name in ("images/case-00.png", *more)], tmp_path / out) == 2
-    assert said in capsys.readouterr().err
+    with pytest.raises(InputError, match=said):
+        predict(trained / "run", [tmp_path / name for name in ("images/case-00.png", *more)], tmp_path / out)
     assert before == {file: file.read_bytes() for file in tmp_path.rglob("*.png")}
 
 

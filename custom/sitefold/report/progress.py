@@ -27,9 +27,11 @@ def score_charts(run: StoredRun) -> list[Chart]:
 
     charts = []
     for metric in _metrics(run, "global"):
-        overall = Series("all sites", INK, run.series("global", metric), bold=True)
-        is_mean = any(dig(record, "global", MEAN_OF, metric) for record in run.rounds)
-        title = f"Global model: {metric}" + ", with the sites' weighted mean for all" * is_mean
+        values = run.series("global", metric)
+        # A pooled figure after weighted means would look like a jump in the last round.
+        means = {number: values[number] for number in run.series("global", MEAN_OF, metric) if number in values}
+        overall = Series("all sites", INK, means or values, bold=True)
+        title = f"Global model: {metric}" + ", with the sites' weighted mean for all" * bool(means)
         charts.append(line_chart(title, [*by_site("global", metric), overall], _label(metric)))
     charts.append(line_chart("Training loss", by_site("train_loss"), _label("loss")))
     for metric in _metrics(run, "local")[:1]:

@@ -149,11 +149,14 @@ class Task(ABC):
             meaning = usual
         return read_as(meaning, scores, labels, several=self.named == "multilabel")
 
-    def meaning(self, scores: Tensor, labels: Tensor) -> Meaning:
+    def meaning(self, scores: Tensor, *forms: Tensor) -> Meaning:
+        """Of a single score. `forms` are labels of each shape and type that the user's loss may be written for."""
+
         def loss(made_up: Tensor, labels: Tensor) -> float:
             return float(self.run(lambda given: given, Batch.of([made_up], labels))[0].sum)
 
-        self._meaning = self._meaning or (meaning_of(loss, scores, labels) if self._users_loss else "unknown")
+        found = (meaning_of(loss, scores, labels) for labels in forms if self._users_loss)
+        self._meaning = self._meaning or next((one for one in found if one != "unknown"), "unknown")
         return self._meaning
 
     def metrics_for(self, reading: Reading) -> dict[str, Metric]:

@@ -81,7 +81,8 @@ class Classify(Task):
     def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
         scores = required_tensor(self.call(forward, inputs))
         scores = scores.unsqueeze(1) if scores.ndim == 1 else scores
-        if scores.shape[1:] == (1,) and classes == 2 and self.meaning(scores, torch.zeros(1).long()) == "logit":
+        forms = torch.zeros(1).long(), torch.zeros(1)
+        if scores.shape[1:] == (1,) and classes == 2 and self.meaning(scores, *forms) == "logit":
             return torch.cat([-scores, scores], 1).sigmoid()
         if scores.ndim != 2 or scores.shape[1] < classes:
             raise InputError(

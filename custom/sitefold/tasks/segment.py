@@ -78,7 +78,7 @@ class Segment(Task):
         if scores.shape[1] > 1:
             return scores
         spot = scores.new_zeros((1, 1, *scores.shape[2:]), device="cpu")
-        is_share = self.meaning(spot, spot[:, 0].long()) in ("probability", "value")
+        is_share = self.meaning(spot, spot, spot[:, 0], spot.long(), spot[:, 0].long()) in ("probability", "value")
         return torch.cat([torch.zeros_like(scores), scores.logit(1e-7) if is_share else scores], 1)
 
     def _check_shapes(self, scores: Tensor, labels: Tensor) -> None:
