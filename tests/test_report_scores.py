@@ -1,0 +1,74 @@
+"""The scores, curves and settings on the page of a real run."""
+
+import pytest
+
+from commands import result
+from in_memory import federate
+from sitefold.report.applied import applied_settings
+from sitefold.report.curves import squares
+from sitefold.report.records import read_run
+from sitefold.report.scores import score_table
+from sitefold.settings.schema import Settings
+from table_support import patients, table_job
+from test_report import Page
+
+
+def run_on_patients(folder, settings=None, **options):
+    easy, hard = patients(300), patients(300, 1)
+    hard["outcome"] = hard.outcome.sample(frac=1, random_state=0).to_numpy()
+    return federate(folder / "run", settings, table_job(folder / "job", [easy, hard]), **options)
+
+
+def test_the_page_has_each_site_the_worst_one_intervals_and_curves(tmp_path):
+    run = run_on_patients(tmp_path)
+    stored, text, table = result(run), Page(run / "report.html").text, score_table(read_run(run))
+    easy, hard = (site["score"]["auc"] for site in stored["sites"].values())
+    column = {row[0]: float(row[table.header.index("auc")]) for row in table.rows}
+    expected = {"site-1": easy, "site-2": hard, "mean of sites": (easy + hard) / 2, "worst site": hard}
+    assert column == pytest.approx(expected | {"all sites": stored["final"]["auc"]}, abs=1e-4)
+    low, high = stored["intervals"]["sites"]["site-2"]["auc"]
+    assert low < hard < high and f"{low:.4f}–{high:.4f}" in text
+    for part in ("ROC curve", "Calibration", "The positive class is well", f"{hard:.4f} at the worst site, site-2"):
+        assert part in text
+    assert [curve.name for curve in squares(read_run(run))[0].curves] == ["site-1", "site-2", "all sites"]
+
+
+def test_a_mean_of_sites_is_marked_and_a_closed_site_has_no_curve(tmp_path):
+    run = run_on_patients(tmp_path, {"federation.compare_alone": True}, share={"site-2": {"class_counts": False}})
+    text = Page(run / "report.html").text
+    assert f"{result(run)['final']['auc']:.4f}*" in text and "Not pooled" in text
+    assert "From the sites that share their class counts: site-1." in text
+    assert list(read_run(run).curves["sites"]) == ["site-1"]
+
+
+def test_sites_are_compared_alone_by_the_metric_that_decides(tmp_path):
+    run = run_on_patients(tmp_path, {"federation.compare_alone": True, "model.best_by": "auc"})
+    assert "auc on the test data of site-1 site-2 weighted mean" in Page(run / "report.html").text
+
+
+def test_many_classes_get_a_curve_each(tmp_path):
+    roc, _ = squares(read_run(federate(tmp_path, {"federation.rounds": 1})))
+    assert [curve.name for curve in roc.curves] == list("0123456789")
+
+
+@pytest.mark.parametrize(
+    ("given", "listed", "left_out"),
+    [
+        ({}, "train.momentum train.epochs data.augment", "train.betas deepspeed.zero_stage federation.mu data.alpha"),
+        ({"data": {"name": "table"}}, "data.holdout", "data.augment data.max_pixels data.padding data.ignore"),
+        ({"train": {"optimizer": "adam", "steps": 3}}, "train.betas train.steps", "train.momentum train.epochs"),
+        ({"train": {"script": "a.py"}}, "train.script train.ranks", "train.lr model.name"),
+        (
+            {"federation": {"strategy": "fedopt", "server_optimizer": "adam"}},
+            "federation.server_betas",
+            "federation.server_momentum federation.topk_fraction",
+        ),
+        ({"sites": {"a": {"train": {"engine": "deepspeed"}}}}, "deepspeed.zero_stage sites.a.train.engine", ""),
+        ({"sites": {"a": {"train": {"lr": 1.0}}, "b": {"train": {"lr": 2.0}}}}, "sites.b.train.lr", "train.lr"),
+    ],
+)
+def test_only_the_settings_that_applied_are_listed(given, listed, left_out):
+    settings = Settings.model_validate(given).model_dump() | {"sites": given.get("sites", {})}
+    sections = applied_settings({"settings": settings, "sites": {"a": {}, "b": {}}})
+    keys = {f"{section}.{name}" for section, values in sections.items() for name in values}
+    assert keys >= set(listed.split()) and not keys & set(left_out.split())
