@@ -57,7 +57,8 @@ def open_site(job, site, folder, share):
     table = as_table(job.site_settings(site))
     spec = SiteSpec(role="federated", site=site, table=table, app=job.app, folder=folder.site(site))
     spec.share = spec.share.model_copy(update=share)
-    return Site(spec, Ranks(), None, Trainer(spec, Ranks()))
+    ranks = Ranks(device=torch.device("cuda", 0)) if spec.settings.train.device == "cuda" else Ranks()
+    return Site(spec, ranks, None, Trainer(spec, ranks))
 
 
 def federate(
