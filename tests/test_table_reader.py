@@ -217,6 +217,8 @@ def test_doubts_and_units_matter_only_in_a_feature_that_is_not_listed_as_categor
     assert read_column([table], "codes", "text").fault is None
     table = read(tmp_path, "weight,dose\n" + "".join(f"{n} kg,{n % 3} mg\n" for n in range(60, 80)))
     assert "written with 'kg'" in read_column([table], "weight").fault
+    bills = read(tmp_path, "cost,ward\n" + "".join(f"${n}.50,a\n" for n in range(60, 80)))
+    assert "written with '$'" in read_column([bills], "cost").fault
     assert read_column([table], "weight", "text").fault is read_column([table], "dose").fault is None
 
 

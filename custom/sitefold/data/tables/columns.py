@@ -16,7 +16,7 @@ from sitefold.errors import InputError
 from sitefold.settings.limits import shown
 
 _LARGEST = 1e100  # its square must still be a float
-_WITH_UNIT = re.compile(r"[+-]?[\d.,]*\d ?([^\d\s.,:+-][^\s]{0,15})")
+_WITH_UNIT = re.compile(r"[+-]?(?:([$€£¥]) ?[+-]?[\d.,]*\d|[\d.,]*\d ?([^\d\s.,:+-][^\s]{0,15}))")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +68,7 @@ def _coded(text: pl.Series) -> tuple[NDArray[np.int32], list[str]]:
 
 def _unit_fault(table: Table, column: str, levels: list[str]) -> str | None:
     """Measurements with their unit would pass for as many rare categories."""
-    units = Counter(match[1] for level in levels[:1000] if (match := _WITH_UNIT.fullmatch(level)))
+    units = Counter(match[1] or match[2] for level in levels[:1000] if (match := _WITH_UNIT.fullmatch(level)))
     for unit, count in units.most_common(1):
         if count > max(10, len(levels[:1000]) / 2):
             return (
