@@ -1,6 +1,7 @@
 """Commands that start no run, and the errors that come before one."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -159,3 +160,14 @@ def test_a_table_shows_users_text_whole_and_as_it_is(capsys, monkeypatch, termin
     print_table(["[/b]", ":cat:"], [["猫", "1"], ["[red]", long]])
     lines = [f"[/b]   {':cat:':>{len(long)}}", f"猫     {'1':>{len(long)}}", f"[red]  {long}"]
     assert capsys.readouterr().out.splitlines() == lines
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_leaves_early_gets_no_traceback(tmp_path, unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "sitefold", "new", "job"]
+    environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    with os.fdopen(writer) as output:
+        ended = subprocess.run(command, cwd=tmp_path, env=environment, stdout=output, stderr=subprocess.PIPE)
+    assert (ended.returncode, ended.stderr) == (141, b"")

@@ -1,6 +1,7 @@
 """The `sitefold` command. Each subcommand imports what it needs, so that help and errors come at once."""
 
 import os
+import select
 import signal
 import sys
 import traceback
@@ -26,12 +27,15 @@ def main() -> NoReturn:
     module, _, function = arguments.handler.partition(":")
     try:
         getattr(import_module(f"sitefold.cli.{module}"), function)(arguments)
+        print(end="", flush=True)  # here, where a failure to write is still caught
     except SitefoldError as error:
         _fail(f"Error: {error}", error.exit_status)
     except KeyboardInterrupt:
         forked = getattr(arguments, "from_round", None) is not None
         _fail(_FORKED if forked else _INTERRUPTED.get(arguments.command, "Interrupted."), 1)
-    except Exception:
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) and _reader_is_gone():  # as under `| head`
+            os._exit(128 + signal.SIGPIPE)  # an orderly exit would try the pipe again
         _fail(traceback.format_exc(), 1)
     sys.exit(0)
 
@@ -42,10 +46,18 @@ def _interrupt(number: int, frame: object) -> None:
     raise (LetGo if number == signal.SIGHUP else KeyboardInterrupt)("Interrupted.")
 
 
+def _reader_is_gone() -> bool:
+    """Any other broken pipe, such as a socket's, is a fault to report."""
+    output = select.poll()
+    output.register(sys.stdout, select.POLLERR)
+    return bool(output.poll(0))
+
+
 def _fail(message: str, status: int) -> NoReturn:
     with suppress(OSError):  # the terminal may be gone
         print(message, file=sys.stderr, flush=True)
     if "torch.distributed" in sys.modules:
-        sys.stdout.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
         os._exit(status)  # an orderly exit would wait for ranks that are waiting for this one
     sys.exit(status)
