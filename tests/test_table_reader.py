@@ -14,6 +14,7 @@ from sitefold.data.names import name_key
 from sitefold.data.tables import sheets
 from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.reader import read_table
+from sitefold.data.tables.threads import side_by_side
 from sitefold.errors import InputError
 
 NAMES = ["id", "dose", "stage", "smoker", "seen"]
@@ -241,3 +242,10 @@ def test_what_is_written_is_read(tmp_path_factory, rows, separator, mark):
     csv.writer(file, delimiter=separator).writerows([["n", "word", "x"], *cells])
     table = read(tmp_path_factory.getbasetemp(), file.getvalue(), ("x",))
     assert list(zip(table.text("word"), table.numbers("x"), strict=True)) == rows
+
+
+def test_work_side_by_side_keeps_its_order_and_takes_few_items_ahead():
+    taken = []
+    squares = side_by_side(lambda number: number**2, (taken.append(number) or number for number in range(100)))
+    assert next(squares) == 0 and len(taken) <= 5
+    assert list(squares) == [number**2 for number in range(1, 100)]

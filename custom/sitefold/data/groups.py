@@ -22,7 +22,9 @@ _NAMES_A_CASE = re.compile(rf"(case|lesion|study|exam|encounter|visit|admission|
 
 def identify_groups(names: Sequence[str], is_test: NDArray[np.bool_], where: str) -> Identities:
     """From each sample's cell in the group's column. `is_test` is the split that the user gave."""
-    groups = of_names(map(name_key, names))
+    places: dict[str, int] = {}
+    rows = [places.setdefault(name, len(places)) for name in names]
+    groups = of_names(map(name_key, places))[rows]  # a name is hashed once, however many rows have it
     if torn := np.flatnonzero(is_test & np.isin(groups, groups[~is_test])).tolist():
         both = list({name_key(names[row]): repr(names[row]) for row in torn}.values())
         raise InputError(

@@ -24,6 +24,7 @@ from sitefold.data.tables.offer import describe
 from sitefold.data.tables.reader import Table, read_table
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
+from sitefold.data.tables.threads import side_by_side
 from sitefold.errors import InputError
 from sitefold.messages import MOST_FEATURES, Concern, Feature, Features, Survey
 from sitefold.settings.schema import Data, Model
@@ -45,7 +46,8 @@ class RawTable:
                 rule.common(labels) if labels.ndim == 1 else np.flatnonzero([*map(rule.allows, (labels == 1).T)])
             ).tolist()
             own = Survey.of([own.classes[label] for label in sorted(named)], own.task)
-        return replace(own, features=Features([describe(column, rows, rule) for column in self.features]))
+        described = side_by_side(lambda column: describe(column, rows, rule), self.features)
+        return replace(own, features=Features(list(described)))
 
     def concerns(self, rows: Indices) -> list[Concern]:
         return concerns_of(self.features, rows, self.labels.numpy().reshape(len(self.labels), -1))
@@ -82,7 +84,7 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
     split = tables[0].find("split")
     names = [name for name in tables[0].columns if name != split and not _is_unnamed(name)]
     shared = [name for name in names if all(table.find(name) for table in tables)]
-    columns = {name: read_column(tables, name) for name in shared}
+    columns = dict(zip(shared, side_by_side(partial(read_column, tables), shared), strict=True))
     order = np.argsort(identities := row_identities.of_rows(columns.values(), len(is_test)), kind="stable")
     if groups is not None:
         identities = groups

@@ -1,5 +1,7 @@
 """A site's account of one column, from its training rows and within the rule of ten."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from sitefold.data.disclosure import Disclosure, Numbers
@@ -13,7 +15,8 @@ from sitefold.messages import LONGEST_NAME, MOST_CATEGORIES, Feature
 def describe(column: Column, rows: Indices, rule: Disclosure) -> Feature:
     if column.fault:
         raise InputError(column.fault)
-    values, missing = column.values[rows], column.missing(rows)
+    values = column.values[rows]
+    missing = replace(column, values=values).missing()  # not a second gather: the rows are in no order
     gaps = rule.allows(missing)
     if missing.all():
         return Feature(column.name, "empty", gaps)

@@ -3,7 +3,7 @@
 import io
 import re
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -18,6 +18,7 @@ from sitefold.data.tables.layout import Body, Header, check_is_header, find_head
 from sitefold.data.tables.sheets import CELL_END, ROW_END, Record, Sheet, check_file, check_shape, open_sheets
 from sitefold.data.tables.table import Columns
 from sitefold.data.tables.table import Table as Table
+from sitefold.data.tables.threads import side_by_side
 from sitefold.errors import InputError
 
 _CELLS_AT_ONCE = 1_000_000
@@ -37,18 +38,25 @@ def table_of(sheet: Sheet, separator: str, names: Sequence[str], records: Iterab
     lines, rows, store = array("q"), iter(records), io.BytesIO()  # one block, so that the system gets it back whole
     parts: dict[str, list[slice]] = {name: [] for name in names}
     schema = {str(place): pl.String for place in range(len(names))}
-    while part := list(islice(rows, _CELLS_AT_ONCE // len(names))):
-        lines.extend(line for line, _ in part)
-        check_shape(sheet.path, len(lines), len(names))
-        content = ROW_END.join([CELL_END.join(schema), *(record for _, record in part), ""]).encode()
-        frame = pl.read_csv(content, separator=CELL_END, eol_char=ROW_END, quote_char=None, schema=schema)
-        # One string for a part of a column takes the room that it took in the file, not 16 bytes more for each cell.
-        packed = frame.select(pl.all().fill_null("").str.join(ROW_END).cast(pl.Binary)).row(0)
+
+    def contents() -> Iterator[bytes]:
+        while part := list(islice(rows, _CELLS_AT_ONCE // len(names))):
+            lines.extend(line for line, _ in part)
+            check_shape(sheet.path, len(lines), len(names))
+            yield ROW_END.join([CELL_END.join(schema), *(record for _, record in part), ""]).encode()
+
+    for packed in side_by_side(partial(_packed, schema), contents()):
         for spans, piece in zip(parts.values(), packed, strict=True):
             spans.append(slice(store.tell(), store.tell() + store.write(piece)))
     columns = {name: partial(_unpacked, store.getvalue(), spans) for name, spans in parts.items()}
     has_points = separator != ";"  # semicolons are there because commas are taken
     return Table(sheet.path, columns, len(lines), lambda row: sheet.where(lines[row]), has_points)
+
+
+def _packed(schema: Mapping[str, type[pl.String]], content: bytes) -> tuple[bytes, ...]:
+    """One string for a part of a column takes the room that it took in the file, not 16 bytes more for each cell."""
+    frame = pl.read_csv(content, separator=CELL_END, eol_char=ROW_END, quote_char=None, schema=schema)
+    return frame.select(pl.all().fill_null("").str.join(ROW_END).cast(pl.Binary)).row(0)
 
 
 def _unpacked(store: bytes, spans: list[slice]) -> pl.Series:

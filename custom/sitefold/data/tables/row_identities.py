@@ -3,23 +3,29 @@
 from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sitefold.data.identities import Identities, of_names
 from sitefold.data.names import column_key
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.tables.columns import Column
+from sitefold.data.tables.threads import side_by_side
 
 
 def of_rows(columns: Iterable[Column], count: int) -> Identities:
     """Copies are numbered, or data with few distinct rows would lose whole patterns to the hold-out."""
     sums = np.zeros(count, np.uint64)
-    for column in columns:
-        if column.kind != "dates":  # each format writes them in its own way
-            sums += sample_bits(int(of_names([column_key(column.name)])[0]), _cells(column)) * ~column.missing()
+    alike = (column for column in columns if column.kind != "dates")  # each format writes dates in its own way
+    for bits in side_by_side(_bits, alike):
+        sums += bits
     order = np.argsort(sums, kind="stable")
     copy = np.arange(count) - np.searchsorted(sums[order], sums[order])
     sums[order] += sample_bits(0, copy)
     return sums.view(np.int64)
+
+
+def _bits(column: Column) -> NDArray[np.uint64]:
+    return sample_bits(int(of_names([column_key(column.name)])[0]), _cells(column)) * ~column.missing()
 
 
 def _cells(column: Column) -> Identities:

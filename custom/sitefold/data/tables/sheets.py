@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 from charset_normalizer import from_bytes
 
@@ -123,7 +124,7 @@ def _encoding(path: Path) -> str:
         while block := file.read(2**22):
             while block[-1] > 127 and len(block) < 2**22 + 2**12 and (more := file.read(2)):  # a whole character
                 block += more
-            feeds += block.count(b"\n")
+            feeds += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))  # faster than block.count
             returns += 0 if feeds else block.count(b"\r")
             if max(feeds, returns) > MOST_LINES:
                 raise PastLimit(path, f"{MOST_LINES:,} lines")

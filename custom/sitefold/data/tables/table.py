@@ -1,5 +1,6 @@
 """A table's columns by name, as text or as numbers."""
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -28,7 +29,7 @@ class Table:
     where: Callable[[int], str]  # a row's file and line, for a message
     _has_points: bool = True  # 1.234 is a fraction, where no cell tells
     notes: list[str] = field(default_factory=list)  # on what was left out
-    _last: dict[str, "_Column"] = field(default_factory=dict, init=False)
+    _last: threading.local = field(default_factory=threading.local, init=False)
 
     def __len__(self) -> int:
         return self._rows
@@ -97,11 +98,12 @@ class Table:
         return marks
 
     def _column(self, name: str) -> "_Column":
-        if name not in self._last:
-            self._last.clear()
+        last = vars(self._last)  # this thread's
+        if name not in last:
+            last.clear()
             stored = self._columns[name]().alias(name)
-            self._last[name] = _typed(stored) if stored.dtype.is_numeric() else self._parsed(cells.written(stored))
-        return self._last[name]
+            last[name] = _typed(stored) if stored.dtype.is_numeric() else self._parsed(cells.written(stored))
+        return last[name]
 
     def _parsed(self, stored: pl.Series) -> "_Column":
         if column := self._plain(stored):
