@@ -116,6 +116,20 @@ def test_a_mask_has_its_images_size(trained, tmp_path, capsys):
     assert "1 mask had to be resized" in capsys.readouterr().out
 
 
+def test_a_folder_stands_for_the_images_under_it(trained, tmp_path):
+    write_pairs(tmp_path)
+    predict(trained / "run", (tmp_path / "images").iterdir(), tmp_path / "by file")
+    predict(trained / "run", [tmp_path / "images"], tmp_path / "by folder")
+    by_file, by_folder = (
+        {file.name: file.read_bytes() for file in (tmp_path / out).iterdir()} for out in ("by file", "by folder")
+    )
+    assert by_folder == by_file
+    assert by_file.keys() == {file.name for file in (tmp_path / "masks").iterdir()}
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(InputError, match="holds no images"):
+        predict(trained / "run", [tmp_path / "empty"], tmp_path / "new")
+
+
 @pytest.mark.parametrize(
     ("more", "out", "said"),
     [

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from itertools import islice
 
+from sitefold.cli.predictions.files import image_files
 from sitefold.errors import InputError
 from sitefold.launch.trained import TrainedModel
 
@@ -10,7 +11,8 @@ from sitefold.launch.trained import TrainedModel
 def predict(model: TrainedModel, arguments: Namespace) -> None:
     if arguments.out:
         raise InputError("--out is for a table's predictions and for masks. This run's are printed: leave it out.")
-    for file, found in zip(arguments.files, model.predict(arguments.files), strict=True):
+    files = image_files(arguments.files)
+    for file, found in zip(files, model.predict(files), strict=True):
         if model.task.name in ("regress", "survival"):
             line = ", ".join(f"{found[name]:.6g}" for name in model.survey.classes or map(str, range(len(found))))
         elif model.task.name == "multilabel":

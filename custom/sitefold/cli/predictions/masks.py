@@ -10,6 +10,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 from torch.nn import functional
 
+from sitefold.cli.predictions.files import image_files
 from sitefold.data.images.pictures import check_files, open_picture
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.masks.pairs import stem_of
@@ -31,7 +32,7 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
         )
     if not out or out.is_file() or (out.suffix.lower() == ".png" and not out.is_dir()):
         raise InputError("This run predicts masks, one file for each image. Give a folder for them with --out DIR.")
-    files = list(dict.fromkeys(arguments.files))
+    files = list(dict.fromkeys(image_files(arguments.files)))
     check_files(files, data)
     recipe, resized, mark = Recipe.of(data), 0, PngInfo()
     mark.add_text(*_MARK)
