@@ -9,7 +9,7 @@ TIME_LIMIT = $(if $(filter cpu,$(DEVICE)),3600,450)
 GPU_NEEDS = $(if $(GPU_PYTHON),,install)
 GPU_RUN = env PYTHONUNBUFFERED=1 PYTHONPATH="$(CURDIR)/custom$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_PYTHON),$(BIN)/python)
 
-.PHONY: install demo test test-all test-gpu bench-gpu lint
+.PHONY: install demo test test-slow test-all test-gpu bench-gpu lint
 
 install: .venv/installed
 
@@ -22,10 +22,13 @@ demo: install
 	$(BIN)/sitefold run jobs/digits_ddp
 
 test: install
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow and not lengthy'
 
-test-all: test
-	$(PYTEST) -m slow
+test-slow: install
+	$(PYTEST) -m 'slow and not lengthy'
+
+test-all: test test-slow
+	$(PYTEST) -m lengthy
 
 # Interrupted, pytest still prints the failures so far.
 test-gpu: $(GPU_NEEDS)

@@ -121,7 +121,8 @@ def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment,
     assert all(f"global model after round {number}" in output for number in range(1, 5))
     assert [name.lower() for name in stored["classes"]] == ["blue", "green", "red"]
     held_out = sum(20 - site["train_samples"] for site in stored["sites"].values())  # each image draws its own lot
-    assert stored["final"] | {"loss": 0} == {"accuracy": 1, "loss": 0, "samples": held_out, "sites": SITES}
+    assert [stored["final"][key] for key in ("accuracy", "f1", "samples", "sites")] == [1, 1, held_out, SITES]
+    assert stored["final"]["weighted_mean_of"]["f1"] == SITES  # not pooled, since two sites share no class counts
     blue, green, red = stored["sites"]["north"]["class_counts"]
     assert (blue + red, green) == (stored["sites"]["north"]["train_samples"], 0)
     shown = {name: (site["engine"], site["ranks"], site["class_counts"]) for name, site in stored["sites"].items()}
@@ -137,6 +138,7 @@ def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment,
     assert b"secret-ward" not in held and b"patient-" not in held
 
 
+@pytest.mark.lengthy
 def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
     """West refuses the job's code, and south crashes in round 2."""
     for site in SITES:
@@ -167,6 +169,7 @@ def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
     ]
 
 
+@pytest.mark.lengthy
 def test_a_leads_run_outlasts_its_submitter_and_its_checkpoint_reaches_no_site(deployment, tmp_path):
     for site in SITES:
         deployment.set_private_file(site, {})
@@ -216,6 +219,7 @@ def test_a_leads_run_outlasts_its_submitter_and_its_checkpoint_reaches_no_site(d
     assert [(line["submitter"]["name"], line["submitter"]["role"]) for line in starts] == [(LEAD, "lead")] * 2
 
 
+@pytest.mark.lengthy
 def test_a_fork_has_the_bits_of_its_parent_from_the_servers_and_the_sites_own_folders(deployment, tmp_path):
     for site in SITES:
         deployment.set_private_file(site, {})
@@ -232,6 +236,7 @@ def test_a_fork_has_the_bits_of_its_parent_from_the_servers_and_the_sites_own_fo
     assert result(tmp_path / "bare-from-1")["id"] != result(tmp_path / "run")["id"]
 
 
+@pytest.mark.lengthy
 def test_the_run_outlasts_a_cut_link_and_a_killed_site_and_stops_on_sigterm(deployment, tmp_path):
     for site in SITES:
         deployment.set_private_file(site, {"train": {"steps": 600}} if site == "north" else {})
@@ -256,6 +261,7 @@ def test_the_run_outlasts_a_cut_link_and_a_killed_site_and_stops_on_sigterm(depl
     assert 1 <= stored["sites"]["north"]["rounds_joined"] <= stored["rounds_completed"] - 3
 
 
+@pytest.mark.lengthy
 def test_a_site_with_an_incompatible_version_is_told_before_it_trains(tmp_path):
     older = shutil.copytree(
         ROOT / "custom/sitefold", tmp_path / "older/sitefold", ignore=shutil.ignore_patterns("bundled")

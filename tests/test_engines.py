@@ -83,10 +83,12 @@ THREE_RANKS = cases(
     parity(["zero0", "zero3"], ["adam"]),
     exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
     parity(ENGINES + OFFLOADED, ["sgd", "adamw"], pull=0.5, offset=True),
-    parity(["ddp", "zero1", "zero1+offload"], ["adam"], uneven=True),
+    # With the recipe's eps, rounding alone takes the plain loop 1.3e-5 from itself in fp64.
+    parity(["ddp", "zero1", "zero1+offload"], ["adam"], uneven=True, train={"eps": 1e-4}),
     resuming(ENGINES + OFFLOADED, ["adam"]),
     resuming(["ddp", "zero1"], ["sgd"]),
 )
+with_ranks = pytest.mark.xdist_group("engines")  # or each worker would launch them
 
 
 def assert_all_pass(outcomes):
@@ -104,24 +106,29 @@ def two_ranks(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ONE_RANK)
+@with_ranks
 def test_one_rank(one_rank, name):
     assert len(values(one_rank, name)) == 1
 
 
 @pytest.mark.parametrize("name", TWO_RANKS)
+@with_ranks
 def test_two_ranks(two_ranks, name):
     assert len(values(two_ranks, name)) == 2
 
 
+@with_ranks
 def test_slow_imports_wait_until_they_are_needed(one_rank, two_ranks):
     assert values(one_rank, "imported-names") == [[]]
     assert values(two_ranks, "imported-names") == [[], []]
 
 
+@with_ranks
 def test_ddp_sends_gradients_while_the_backward_pass_goes_on(two_ranks):
     assert values(two_ranks, "overlaps") == [["sent", "backward", "sent"]] * 2
 
 
+@with_ranks
 def test_zero_halves_the_optimizer_on_two_ranks(one_rank, two_ranks):
     whole = dict.fromkeys(["master", "momentum", "variance"], 32 * 33)
     half = dict.fromkeys(whole, 16 * 33)
@@ -131,6 +138,7 @@ def test_zero_halves_the_optimizer_on_two_ranks(one_rank, two_ranks):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero1"])
+@with_ranks
 def test_a_cpu_runs_fp16_and_tf32_as_another_precision(one_rank, engine):
     assert values(one_rank, f"reports_precision-{engine}") == ["bf16" if cpu_has_bf16() else "fp32"]
     assert values(one_rank, f"reports_precision-{engine}-tf32") == ["fp32"]
@@ -203,17 +211,17 @@ def test_a_users_optimizer_starts_afresh(kind, options):
     torch.testing.assert_close(train(), first, rtol=0, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_three_ranks(tmp_path):
     assert_all_pass(launch(tmp_path, 3, THREE_RANKS))
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_fp16_loss_scaling_forced_onto_a_cpu(tmp_path):
     assert_all_pass(launch(tmp_path, 2, FP16, force_fp16=True))
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_on_a_cpu(tmp_path):
     assert_all_pass(launch(tmp_path, 2, COMPILED, compiler=True))

@@ -31,6 +31,7 @@ def sabotage(deeds, site="site-2"):
     return {"SABOTAGE": json.dumps({site: deeds})}
 
 
+@pytest.mark.slow
 def test_bad_updates_and_dead_ranks_cost_only_their_own_rounds(tmp_path):
     deeds = dict(enumerate(SPOILERS, start=1)) | {10: "crash", 12: "kill"}
     settings = QUICK | {"federation.rounds": 13, "federation.min_sites": 1, "federation.compression": "none"}
@@ -49,7 +50,7 @@ def test_bad_updates_and_dead_ranks_cost_only_their_own_rounds(tmp_path):
     assert_same_bits(run, reference)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_hung_rank_is_ended_and_a_slow_one_is_waited_for(tmp_path):
     """The slow round is longer than site_timeout, as one of many minutes is by default."""
     settings = QUICK | {"federation.rounds": 3, "federation.min_sites": 1}
@@ -60,6 +61,7 @@ def test_a_hung_rank_is_ended_and_a_slow_one_is_waited_for(tmp_path):
     assert hung["missed"] == {"site-2": "it passed round_timeout"}
 
 
+@pytest.mark.slow
 def test_a_site_that_hangs_on_its_data_does_not_hang_the_run(tmp_path):
     load = "import pathlib, time\n\ndef load(path, train):\n    pathlib.Path('loading').touch()\n    time.sleep(3600)\n"
     write_job(tmp_path / "job", QUICK | {"data.name": "stuck:load"}, code={"stuck.py": load})
@@ -72,6 +74,7 @@ def test_a_site_that_hangs_on_its_data_does_not_hang_the_run(tmp_path):
     assert "site-1: it was not ready in time" in output
 
 
+@pytest.mark.slow
 def test_too_few_sites_fail_the_run_with_the_ranks_own_traceback(tmp_path):
     write_saboteur_job(tmp_path / "job", QUICK | {"sites.site-2.train.ranks": 2})
     output = sitefold("run", "job", "--out", "run", cwd=tmp_path, env=sabotage({2: "crash"}), status=1)
@@ -83,6 +86,7 @@ def test_too_few_sites_fail_the_run_with_the_ranks_own_traceback(tmp_path):
     assert "patient" not in (tmp_path / "run/logs/events.jsonl").read_text() + stored["error"]
 
 
+@pytest.mark.slow
 def test_an_exception_in_the_agent_costs_one_round_and_stays_at_the_site(tmp_path):
     """Its record cannot be written in round 2. A stalled agent would instead be waited for until round_timeout."""
     settings = QUICK | {"federation.min_sites": 1, "federation.round_timeout": 100.0}
@@ -134,8 +138,8 @@ LARGE = {"model.name": "wide:build", "train.steps": 1, "train.lr": 1e-4, "federa
 @pytest.mark.parametrize(
     ("on", "settings", "blows"),
     [
-        ("sim", {"federation.rounds": 30}, [kill_command, terminate]),
-        pytest.param("poc", LARGE, [kill_server_in_mid_upload, kill_everything_in_mid_save], marks=pytest.mark.slow),
+        pytest.param("sim", {"federation.rounds": 30}, [kill_command, terminate], marks=pytest.mark.slow),
+        pytest.param("poc", LARGE, [kill_server_in_mid_upload, kill_everything_in_mid_save], marks=pytest.mark.lengthy),
     ],
     ids=["sim", "poc"],
 )

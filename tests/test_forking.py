@@ -95,7 +95,7 @@ def test_a_running_run_is_not_forked_and_no_fork_replaces_another(tmp_path):
     assert RunFolder.latest(tmp_path, "digits_ddp").path == second
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.parametrize("command", ["run", "train"])
 def test_the_commands_fork(tmp_path, command):
     settings = QUICK | STATEFUL["topk and kept momentum"]

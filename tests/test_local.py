@@ -43,6 +43,7 @@ def test_three_ranks_give_the_weights_of_one(tmp_path):
     assert_as_one_rank(tmp_path / "run", tmp_path)
 
 
+@pytest.mark.lengthy
 def test_two_ranks_under_torchrun_give_the_weights_of_one(tmp_path):
     output = Command(*TORCHRUN, "-m", "sitefold", "train", "starter", *flags(EXACT), cwd=tmp_path).finish()
     (run,) = (tmp_path / "runs").iterdir()
@@ -51,7 +52,7 @@ def test_two_ranks_under_torchrun_give_the_weights_of_one(tmp_path):
     assert_as_one_rank(run, tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_deepspeed_launcher_trains_boolops_with_its_state_split(tmp_path):
     with reserve_port() as port:
         launcher = [
@@ -77,8 +78,8 @@ def test_the_deepspeed_launcher_trains_boolops_with_its_state_split(tmp_path):
 @pytest.mark.parametrize(
     "setup",
     [
-        {"train.ranks": 1},
-        pytest.param({"train.engine": "deepspeed", "deepspeed.zero_stage": 2}, marks=pytest.mark.slow),
+        pytest.param({"train.ranks": 1}, marks=pytest.mark.slow),
+        pytest.param({"train.engine": "deepspeed", "deepspeed.zero_stage": 2}, marks=pytest.mark.lengthy),
     ],
     ids=["ddp", "zero2"],
 )
@@ -96,6 +97,7 @@ def test_a_killed_run_goes_on_from_the_middle_of_an_epoch(tmp_path, setup):
     assert [log["step"] for log in read_lines(run / "logs/steps.jsonl")[0]] == list(range(10, 100, 10))
 
 
+@pytest.mark.slow
 def test_a_crash_in_a_further_rank_is_shown(tmp_path):
     loss = "import os\n\ndef loss(outputs, labels):\n    return outputs.mean() * (1 // (1 - int(os.environ['RANK'])))\n"
     write_job(tmp_path / "job", {"model.loss": "mine:loss"}, code={"mine.py": loss})
@@ -104,7 +106,7 @@ def test_a_crash_in_a_further_rank_is_shown(tmp_path):
     assert result(tmp_path / "run")["status"] == "failed"
 
 
-@pytest.mark.parametrize("job", ["script_ddp", pytest.param("script_deepspeed", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("job", ["script_ddp", pytest.param("script_deepspeed", marks=pytest.mark.lengthy)])
 def test_a_users_script_is_federated(tmp_path, job):
     settings = {"federation.rounds": 3, "sites.site-1.train.ranks": 1, "federation.compression": "int8"}
     script = (ROOT / "jobs" / job / "app/custom/train.py").read_text() + "    open('ended', 'w').close()\n"
@@ -118,7 +120,7 @@ def test_a_users_script_is_federated(tmp_path, job):
     assert len(metrics(tmp_path / "run")) == 3
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.parametrize("job", ["script_ddp", "script_deepspeed"])
 def test_a_users_script_still_runs_alone_and_adds_five_lines(tmp_path, job):
     script = ROOT / "jobs" / job / "app/custom/train.py"
@@ -126,7 +128,7 @@ def test_a_users_script_still_runs_alone_and_adds_five_lines(tmp_path, job):
     assert Command(*TORCHRUN, script, cwd=tmp_path).finish().count("'samples': 600") == 2
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_site_spans_two_nodes(tmp_path):
     with reserve_port() as port:
         nodes = {"train.nodes": 2, "train.rendezvous": f"127.0.0.1:{port.getsockname()[1]}"}
@@ -139,7 +141,7 @@ def test_a_site_spans_two_nodes(tmp_path):
     assert_as_one_rank(tmp_path / "run", tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_resnet50_takes_a_real_step_on_photographs(tmp_path, real_data):
     settings = {"data.path": str(real_data("photos")), "data.limit": 4, "train.batch_size": 4, "train.ranks": 1}
     sitefold("train", "imagenet_resnet50", "--out", "run", cwd=tmp_path, settings=settings | {"federation.rounds": 1})

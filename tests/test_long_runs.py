@@ -167,7 +167,8 @@ def test_bad_input_fails_in_the_foreground(tmp_path, arguments, message):
     assert not list(tmp_path.glob("[!.]*"))
 
 
-@pytest.mark.parametrize("on", ["sim", pytest.param("poc", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("on", ["sim", "poc"])
 def test_a_detached_run_outlives_its_command_and_stops_in_order(tmp_path, on):
     run, settings = tmp_path / "run", QUICK | {"federation.rounds": 100_000, "federation.sites": 1}
     arguments = ["run", "digits_ddp", "--on", on, "--out", "run", "--detach", *flags(settings)]

@@ -113,7 +113,7 @@ def test_a_run_that_stored_none_keeps_the_releases_rules(tmp_path):
         federate(tmp_path / "new", BRIEF, job)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", ["resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"])
 def test_real_weights_from_the_hub(tmp_path, monkeypatch, name):
     monkeypatch.delenv("SITEFOLD_OFFLINE")

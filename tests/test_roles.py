@@ -121,6 +121,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_script_in_fp64_may_unfreeze_a_layer_and_move_a_frozen_norms_statistics(tmp_path):
     settings = {"federation.rounds": 3, "train.ranks": 1, "federation.compression": "int8"}
     write_job(tmp_path / "job", settings, "script_ddp", {"train.py": SCRIPT})
@@ -256,6 +257,7 @@ def test_an_update_with_no_steps_gets_no_weight(tmp_path):
     assert metrics(run)[1]["sites"]["site-1"]["joined"] is False
 
 
+@pytest.mark.slow
 def test_each_rank_stores_its_own_optimizer_state_for_its_owner_alone(tmp_path):
     settings = {"train.engine": "deepspeed", "deepspeed.zero_stage": 2, "train.keep_optimizer": True, "train.steps": 3}
     settings |= {"train.device": "cpu", "federation.rounds": 3, "train.checkpoint_every": 2}

@@ -82,7 +82,7 @@ def trained(tmp_path_factory):
     """Two sites, of which one lacks the last class."""
     folder = tmp_path_factory.mktemp("segment")
     settings = segment_settings(write_site(folder / "site-1", form=with_void, classes=3)) | LEARNING
-    settings |= {"sites.site-1.data.path": str(folder / "site-1"), "data.augment": True}
+    settings |= {"sites.site-1.data.path": str(folder / "site-1"), "data.augment": True, "train.steps": 10}
     federate(folder / "run", settings | {"sites.site-2.data.path": str(write_site(folder / "site-2", 20))})
     return folder
 

@@ -95,6 +95,7 @@ def test_evaluate_predict_and_report_use_the_run(demo, tmp_path):
     assert "holds an earlier run" in sitefold("run", "digits_ddp", "--out", run, cwd=tmp_path, status=2)
 
 
+@pytest.mark.slow
 def test_the_stock_command_relaunches_trainers_and_loses_nothing(tmp_path):
     settings = QUICK | {"federation.rounds": 2, "federation.compression": "topk", "train.keep_optimizer": True}
     write_job(tmp_path / "job", settings)
@@ -106,6 +107,7 @@ def test_the_stock_command_relaunches_trainers_and_loses_nothing(tmp_path):
     assert str(run) in ending
 
 
+@pytest.mark.slow
 def test_the_stock_command_fails_on_a_mistyped_key(tmp_path):
     file = write_job(tmp_path / "job") / "app/config/job.toml"
     file.write_text(file.read_text().replace("momentum", "momentom"))
@@ -113,7 +115,7 @@ def test_the_stock_command_fails_on_a_mistyped_key(tmp_path):
     assert re.search(r"job.toml: unknown key `train.momentom`.*`train.momentum`", output)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_stock_command_fails_with_a_crashed_ranks_traceback(tmp_path):
     write_saboteur_job(tmp_path / "job", QUICK)
     env = {"SABOTAGE": '{"site-1": {"1": "crash"}}', "SITEFOLD_OUT": "run"}
@@ -122,6 +124,7 @@ def test_the_stock_command_fails_with_a_crashed_ranks_traceback(tmp_path):
     assert result(tmp_path / "run")["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_run_from_python_returns_a_typed_result(tmp_path, capsys):
     settings = QUICK | {"federation.strategy": "scaffold"}
     done = api.run("digits_ddp", sites=2, out=tmp_path / "run", settings=settings, quiet=True)
@@ -132,7 +135,7 @@ def test_run_from_python_returns_a_typed_result(tmp_path, capsys):
     assert_same_bits(done.folder, federate(tmp_path / "reference", settings))
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_engines_and_rank_counts_mix_in_one_federation(tmp_path):
     settings = {"data.name": "digits", "model.name": "starter_model:build", "train.steps": 5, "federation.rounds": 2}
     settings |= {"sites.site-1.train.ranks": 1, "federation.compression": "none", "federation.strategy": "scaffold"}
@@ -146,7 +149,7 @@ def test_engines_and_rank_counts_mix_in_one_federation(tmp_path):
     assert max((tensor - reference[key]).abs().max() for key, tensor in weights(tmp_path / "run").items()) < 1e-5
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_lenet_learns_cifar10_in_one_round(tmp_path, real_data):
     real_data("cifar10")
     sitefold("run", "cifar10_ddp", "--out", "run", cwd=tmp_path, settings={"train.ranks": 1, "federation.rounds": 1})

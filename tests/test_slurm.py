@@ -15,7 +15,7 @@ from sitefold.flare.provisioning import SERVER, Kits, provision
 from sitefold.processes import ProcessTree, reserve_port
 from slurm_cluster import Slurm, running_slurm
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
+pytestmark = [pytest.mark.lengthy, pytest.mark.xdist_group("slurm")]
 SETTINGS = QUICK | {"train.optimizer": "sgd", "train.lr": 0.05, "data.limit": 124, "train.batch_size": 20}
 LOSS_THAT_KILLS_THE_SECOND_NODE_ONCE = """
 import itertools, os, signal

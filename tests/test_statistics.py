@@ -255,7 +255,7 @@ def test_each_bundled_job_can_be_asked(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("on", ["sim", "poc"])
+@pytest.mark.parametrize("on", ["sim", pytest.param("poc", marks=pytest.mark.lengthy)])
 def test_the_command(tmp_path, on):
     overrides = tables(tmp_path, plain_site(), plain_site(60)) | {"train.device": "cuda", "train.ranks": 8}
     output = sitefold("stats", "digits_ddp", "--on", on, cwd=tmp_path, settings=overrides)
