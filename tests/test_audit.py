@@ -1,13 +1,17 @@
 """The run's record for an auditor, each site's own record, and the checkpoints that are kept."""
 
 import hashlib
+import os
 import sys
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 
 from in_memory import federate
 from job_folders import write_own_job
+from sitefold.errors import InputError
+from sitefold.rounds.schedule import PHASES
 from sitefold.runs.folder import read_lines
 from test_docs import examples
 from test_resume import stop_in
@@ -57,3 +61,26 @@ def test_sites_keep_their_state_for_every_checkpoint_that_is_kept(tmp_path):
 
     assert numbers("checkpoints") == [5, 6, 7]
     assert (numbers("sites/site-1/state"), numbers("sites/site-2/state")) == ([4, 5, 6, 7], [2, 6, 7])
+
+
+def test_a_resume_deletes_kept_rounds_only_when_told_to(tmp_path):
+    federate(tmp_path, {"federation.keep_checkpoints": 9})
+    with pytest.raises(InputError, match="keep_checkpoints=9 again"):
+        federate(tmp_path, {"federation.rounds": 4}, resume=True)
+    assert len(list(tmp_path.glob("checkpoints/round-*"))) == 4
+    federate(tmp_path, {"federation.rounds": 4, "federation.keep_checkpoints": 2}, resume=True)
+    assert len(list(tmp_path.glob("checkpoints/round-*"))) == 2
+
+
+def test_a_torn_line_stays_and_swallows_no_other(tmp_path):
+    record = federate(tmp_path) / "audit.jsonl"
+    os.truncate(record, record.stat().st_size - 40)
+    torn = record.read_text()
+    federate(tmp_path, {"federation.rounds": 4}, resume=True)
+    assert record.read_text().startswith(torn + "\n")
+    assert [line["resumed"] for line in read_lines(record)[0] if line["kind"] == "start"] == [False, True]
+
+
+def test_the_docs_name_every_kind_that_a_site_sends():
+    page = (Path(__file__).parents[1] / "docs/audit.md").read_text().partition("## A site's record")[2]
+    assert [kind for kind in PHASES if f"`{kind}`" not in page] == []

@@ -1,5 +1,6 @@
 """`run --detach`, `status`, `attach` and `stop` on this machine. Those for a deployment are in test_deployment."""
 
+import getpass
 import os
 import shutil
 import signal
@@ -19,7 +20,7 @@ from sitefold.errors import InputError, RunError
 from sitefold.files import append_line
 from sitefold.launch import control
 from sitefold.launch.folder_lock import locked_for_run
-from sitefold.runs.folder import RunFolder
+from sitefold.runs.folder import RunFolder, read_lines
 from sitefold.runs.holders import stop_request
 from sitefold.runs.launch_record import LaunchRecord, Submission, store_submission
 from sitefold.runs.presence import write_presence
@@ -186,5 +187,8 @@ def test_a_detached_run_outlives_its_command_and_stops_in_order(tmp_path, on):
         assert "Stopped" in sitefold("stop", "run", cwd=tmp_path)
         assert not command.processes()
     assert result(run)["status"] == "interrupted"
+    first, *_, last = read_lines(run / "audit.jsonl")[0]
+    assert (first["submitter"]["name"], last["kind"], last["status"]) == (getpass.getuser(), "end", "interrupted")
+    assert (run / "logs/command.log").stat().st_mode & 0o777 == 0o600
     federate(run, settings | {"federation.rounds": rounds_done(run) + 2}, resume=True)
     control.attach(RunFolder(run))

@@ -83,9 +83,11 @@ def check_format(path: Path, found: object, newest: int) -> None:
         raise InputError(f"{path} has format {found}, and this Sitefold reads up to {newest}. Upgrade Sitefold.")
 
 
-def append_line(path: Path, record: dict[str, Any], durable: bool = False) -> None:
+def append_line(path: Path, record: dict[str, Any], durable: bool = False, private: bool = False) -> None:
     try:
-        with path.open("a", encoding="utf-8") as file:
+        with open_private(path, "a+") if private else path.open("a+", encoding="utf-8") as file:
+            if (end := file.tell()) and os.pread(file.fileno(), 1, end - 1) != b"\n":
+                file.write("\n")  # a torn line would swallow this one
             file.write(json.dumps(record, ensure_ascii=False, allow_nan=False) + "\n")
             if durable:
                 file.flush()

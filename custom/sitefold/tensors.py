@@ -1,5 +1,6 @@
 """The plain types that all layers share."""
 
+import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -148,6 +149,14 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     """For a checksum. A dense CPU tensor is not copied."""
     dense = tensor.detach().cpu().resolve_conj().contiguous()
     return dense.reshape(-1).view(torch.uint8).numpy().data if dense.numel() else memoryview(b"")
+
+
+def model_hash(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for key in sorted(tensors):
+        digest.update(key.encode())
+        digest.update(raw_bytes(tensors[key]))
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)

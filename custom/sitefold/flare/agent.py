@@ -4,7 +4,6 @@ So a rank can crash or hang at any moment without taking the site out of the job
 ranks print passes through here, because NVFlare streams a site's error log to the server.
 """
 
-import json
 import os
 import sys
 import traceback
@@ -13,8 +12,8 @@ from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from sitefold.errors import InputError
-from sitefold.files import make_private_folder, open_private, timestamp
+from sitefold.errors import InputError, RunError
+from sitefold.files import append_line, make_private_folder, timestamp
 from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.wire import (
@@ -82,7 +81,7 @@ class Agent:
                 params = {name: torch.from_numpy(piece) for name, piece in params.items()}
             kind = flare.ParamsType.DIFF if flare.get_task_name() == "train" else flare.ParamsType.FULL
             meta = {FIELDS: reply, SHAPES: shapes}
-            with suppress(OSError) if reply["error"] else nullcontext():  # the error may be that the disk is full
+            with suppress(RunError) if reply["error"] else nullcontext():  # the error may be that the disk is full
                 self._note_sent("error" if reply["error"] else task.kind, task.round, params, meta, _filled(reply))
             flare.send(flare.FLModel(params_type=kind, params=params, meta=meta))
             del arrays, params
@@ -91,8 +90,7 @@ class Agent:
         """Before it is sent, so that nothing leaves unrecorded."""
         size = {"bytes": serialised_size(arrays, meta), "arrays": len(arrays)}
         line = {"format": 1, "time": timestamp(), "round": number, "kind": kind, **size, "fields": fields}
-        with open_private(self._config.folder / SENT_FILE, "a") as file:
-            print(json.dumps(line), file=file)
+        append_line(self._config.folder / SENT_FILE, line, private=True)
 
     def _answer(self, task: Instruction, arrays: Arrays, stream: Any) -> tuple[dict[str, Any], Arrays]:
         outcome: Any = self._start()

@@ -101,7 +101,9 @@ class FederationController(ModelController):
         self._run = PURPOSES[request.purpose].run(job, folder, request, _log_event)
         self._transport = Transport(self, job.settings.federation, party.simulated, folder)
         if not party.simulated:
-            self._run.submitter = party.submitter
+            # The admin of our own POC is a throwaway certificate, and the user is who gave the command.
+            local_user = self._run.submitter | {"certificate": party.submitter["name"]}
+            self._run.submitter = local_user if request.seen_directly else party.submitter
             allow_slow_server(self.engine.get_cell(), self._transport.hear_upload)
         if not party.simulated and not request.seen_directly:
             self._transport.allow_for_queues()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sitefold.errors import RunError
+from sitefold.files import open_private
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.holders import LetGo
 
@@ -58,7 +59,7 @@ def _close_inherited_files(but: int) -> None:
 
 
 def _leave_terminal(folder: RunFolder, news: int) -> None:
-    with (folder.logs / LOG_NAME).open("ab") as log:
+    with open_private(folder.logs / LOG_NAME, "a") as log:  # a site's error may name a patient's file
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)
     with suppress(BrokenPipeError), os.fdopen(news, "wb") as pipe:

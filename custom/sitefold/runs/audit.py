@@ -8,12 +8,9 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from sitefold.files import append_line, timestamp
 from sitefold.runs.folder import FORMAT, RunFolder
 from sitefold.settings.job import Job
-from sitefold.tensors import raw_bytes
 from sitefold.version import __version__
 
 _LIBRARIES = ("torch", "nvflare", "deepspeed")
@@ -21,6 +18,11 @@ _LIBRARIES = ("torch", "nvflare", "deepspeed")
 
 def write(folder: RunFolder, kind: str, **fields: Any) -> None:
     append_line(folder.audit, {"format": FORMAT, "time": timestamp(), "kind": kind, **fields}, durable=True)
+
+
+def write_end(folder: RunFolder, status: str, rounds_done: int) -> None:
+    models = {file.name: file_hash(file) for file in folder.path.glob("*.safetensors")}
+    write(folder, "end", status=status, round=rounds_done, file_sha256=models)
 
 
 def describe_job(job: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,14 +34,6 @@ def describe_job(job: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
 def versions() -> dict[str, str]:
     libraries = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
     return {"sitefold": __version__, "python": platform.python_version(), **libraries}
-
-
-def model_hash(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for key in sorted(tensors):
-        digest.update(key.encode())
-        digest.update(raw_bytes(tensors[key]))
-    return digest.hexdigest()
 
 
 def file_hash(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sitefold.runs import audit
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder, read_lines
 
@@ -11,8 +12,11 @@ _LAST_BYTES = 2**20
 
 def record_end(folder: RunFolder, status: str, error: str, bad_input: bool = False) -> None:
     """For a run whose server could not. Any other keeps its own ending."""
-    if folder.read_result()["status"] == "running":
+    if (result := folder.read_result())["status"] == "running":
         folder.amend_result(status=status, error=error, bad_input=bad_input)
+        record = [] if "on_server" in result else read_lines(folder.audit)[0]
+        if record and record[-1]["kind"] not in ("end", "fork"):
+            audit.write_end(folder, status, result.get("rounds_completed", 0))
 
 
 def final_result(folder: RunFolder) -> dict[str, Any]:

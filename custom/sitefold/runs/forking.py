@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sitefold.errors import InputError
 from sitefold.files import append_line, link_or_copy, make_private_folder, write_error, write_json
+from sitefold.runs import audit
 from sitefold.runs.folder import FORMAT, RunFolder, read_lines
 from sitefold.runs.holders import holder
 from sitefold.runs.launch_record import open_submission
@@ -54,8 +55,6 @@ def describe_fork(source: RunFolder, folder: RunFolder, fork: Fork) -> str:
 
 def copy_run(source: RunFolder, target: RunFolder, fork: Fork, run_id: str) -> None:
     """The run as it stood after that round, ready to be resumed."""
-    from sitefold.runs import audit
-
     source.read_resumable()
     with source.locked("server"), _whole_or_not_at_all(target.path) as scratch:
         _check_kept(source, fork.round)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from sitefold.errors import BadUpdate, RunError
-from sitefold.runs.audit import model_hash
-from sitefold.tensors import Layout, Weights
+from sitefold.tensors import Layout, Weights, model_hash
 from sitefold.updates.validate import check_tensors, norm
 
 

@@ -213,8 +213,7 @@ class Run:
             self.journal.close(failed=error is not None)
             if self._progress:
                 self.write_result(status, message)
-                models = {file.name: audit.file_hash(file) for file in self.folder.path.glob("*.safetensors")}
-                audit.write(self.folder, "end", status=status, round=self._progress.round, file_sha256=models)
+                audit.write_end(self.folder, status, self._progress.round)
                 self.write_page()
             else:
                 record_end(self.folder, status, message or "", isinstance(error, InputError))

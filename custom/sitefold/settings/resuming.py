@@ -64,6 +64,12 @@ def check_resumable(before: Table, job: Job, run: Path, rounds_done: int) -> Non
     if changes:
         lines = ["Cannot resume with these settings changed:", *changes]
         raise InputError("\n".join([*lines, "Give the earlier values again, or start a new run with another --out."]))
+    kept = before["federation.keep_checkpoints"]
+    if kept > settings.federation.keep_checkpoints and "keep_checkpoints" not in settings.federation.model_fields_set:
+        raise InputError(
+            f"This run keeps {kept} checkpoints, and the default would delete the older ones. "
+            f"Give --set federation.keep_checkpoints={kept} again, or the number that you want."
+        )
     if settings.federation.rounds < rounds_done:
         raise InputError(f"federation.rounds is {settings.federation.rounds}, but {rounds_done} are already done.")
 
