@@ -87,6 +87,13 @@ def test_numbers_listed_as_categories_are_matched_in_any_spelling(tmp_path):
     assert (agreed.inputs, agreed.features.columns[1].categories) == ([4], ["0", "1", "2"])
 
 
+@pytest.mark.parametrize("codes", [("038", "38"), ("250.1", "250.10")])
+def test_codes_that_are_one_number_are_not_merged(tmp_path, codes):
+    file = saved(patients().assign(icd=codes * 100), tmp_path / "t.csv")
+    with pytest.raises(InputError, match=f"{codes[0]}.* and .*{codes[1]}.*one category"):
+        source_of(file, categorical=["icd"]).survey()
+
+
 @pytest.mark.parametrize(
     "change, message",
     [

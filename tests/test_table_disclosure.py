@@ -101,10 +101,11 @@ def test_test_rows_and_other_sites_rows_change_nothing(tmp_path):
         assert (age.rows, age.mean) == (len(rows), pytest.approx(table.age[rows].mean()))
 
 
-def test_rare_names_and_identifiers_stay_at_the_site(tmp_path):
-    first = patients().assign(patient=[f"zelda{row // 20}" for row in range(200)])
+@pytest.mark.parametrize("name", ["patient", "ssn", "Name", "last_name", "ID", "Medical Record Number", "E-mail"])
+def test_rare_names_and_identifiers_stay_at_the_site(tmp_path, name):
+    first = patients().assign(**{name: [f"zelda{row // 20}" for row in range(200)]})
     first.loc[:8, "ward"] = "leprosy"
-    second = patients(seed=1).assign(patient="yorick")
+    second = patients(seed=1).assign(**{name: "yorick"})
     heard = hellos(tmp_path / "run", table_job(tmp_path / "job", [first, second]))
     assert "north" in heard["site-1"]
     stored = b"".join(file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())

@@ -149,8 +149,18 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, text, message):
         table.numbers(table.require("x", "data.target"))
 
 
-def test_a_category_called_total_is_kept(tmp_path):
-    assert len(read(tmp_path, "resection,age\nTotal,60\nPartial,70\nSubtotal,50\nTotal,40\n")) == 4
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("resection,age\nTotal,60\nPartial,70\nSubtotal,50\nTotal,40\n", 4),
+        ("resection,age\nPartial,70\nSubtotal,50\nTotal,60\nTotal,40\n", 4),
+        ("resection,age\nPartial,70\nTotal,60\nTotal,40\nMean,56.7\n", 3),
+        ("income,sex,age\nLow,F,86\nAverage,F,67\n", 2),
+        ("who,sex,age\nAnn,F,86\nBea,F,67\nTotal,all,153\nMean,,76.5\n", 2),
+    ],
+)
+def test_a_category_called_total_is_kept(tmp_path, text, rows):
+    assert len(read(tmp_path, text)) == rows
 
 
 @pytest.mark.parametrize(

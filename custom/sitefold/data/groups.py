@@ -15,7 +15,8 @@ Shares = tuple[list[Indices], list[Indices]]
 
 _NUMBER = r"((instance)?u?id|no|nr|nbr|num|number|code|key|name|barcode)"
 _NAMES_A_PATIENT = re.compile(
-    rf"(patient|subject|participant|person|donor|pat|pt|subj){_NUMBER}|patient|subject|participant|donor|pid|mrn|usubjid"
+    rf"(patient|subject|participant|person|donor|pat|pt|subj|medicalrecord|chart|socialsecurity|nhs){_NUMBER}"
+    r"|patient|subject|participant|donor|pid|mrn|ssn|usubjid"
 )
 _NAMES_A_CASE = re.compile(rf"(case|lesion|study|exam|encounter|visit|admission|hadm){_NUMBER}")
 

@@ -101,7 +101,7 @@ class Source:
         """For data that a model never trained on: its test part, or all of it where it has none. With notes."""
         loaded, (pool, notes) = self._loaded, self._prepared(agreed, InputError)
         rows = np.union1d(loaded.train, loaded.test) if loaded.held_out else loaded.test
-        return pool.subset(torch.from_numpy(rows)), notes
+        return pool.subset(torch.from_numpy(rows)), [*notes, *loaded.notes]
 
     def _prepared(self, agreed: Survey, refusal: type[InputError]) -> tuple[Pool, list[str]]:
         pool, preparer = self._pool_for(agreed, refusal), self._loaded.preparer

@@ -104,6 +104,8 @@ class Run:
         self.journal.emit("start", job=self.job.name, sites=list(progress.sites), rounds=rounds, done=progress.round)
         for site in sorted(settings.sites.keys() - progress.sites.keys()):
             self.tell(f"[sites.{site}] does nothing: this run has no site of that name.")
+        if any(value for key, value in progress.settings.items() if key.endswith("data.validation")):
+            self.warn("With data.validation, scores are of validation samples. For a test score, train without it.")
         asked = settings.federation.sites
         if not self.request.sites and "sites" in settings.federation.model_fields_set and asked != len(sites):
             self.tell(f"federation.sites is {asked}, but NVFlare's own command decides, and gave {len(sites)}.")

@@ -36,7 +36,7 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
     requests = map(Request, torch.arange(len(rows)).split(model.batch_size))
     outputs = torch.cat([model.outputs(batch.inputs[0]) for batch in rows.batches(requests, torch.device("cpu"))])
     frame = _beside(table, _named(model, outputs.float().numpy()))
-    for note in notes:
+    for note in table.notes + notes:
         print(f"Note: {note}", file=sys.stderr)
     if not out:
         sys.stdout.write(frame.write_csv())
@@ -80,7 +80,8 @@ def _beside(table: Table, results: dict[str, pl.Series]) -> pl.DataFrame:
         while folded(name) in taken:
             name = f"input_{name}"
         taken.add(folded(name))
-        columns[name] = _as_text(table.text(column))
+        written = table.as_written(column).replace("", None)  # "?" in a target is not what an empty cell is
+        columns[name] = _as_text(table.text(column).fill_null(written))
     return pl.DataFrame(columns | results)
 
 

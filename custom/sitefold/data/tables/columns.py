@@ -47,7 +47,8 @@ def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> 
         kind = "text"
     if kind in ("text", "dates"):
         values, levels = _coded(pl.concat([_spelled(table, column) for table, column in places]))
-        return Column(name, kind, values, levels, None if is_given else _unit_fault(*places[0], levels))
+        fault = next(filter(None, (_merged_codes(*place) for place in places if kind == "text")), None)
+        return Column(name, kind, values, levels, fault or (None if is_given else _unit_fault(*places[0], levels)))
     return Column(name, "numbers", numbers, fault=_fault(places, words, numbers))
 
 
@@ -56,6 +57,21 @@ def _spelled(table: Table, column: str) -> pl.Series:
     if not (numbers := table.numbers(column)).count():
         return table.text(column)
     return numbers.cast(pl.String).str.strip_suffix(".0").fill_null(table.text(column))
+
+
+def _merged_codes(table: Table, column: str) -> str | None:
+    """038 and 38 may be one number or two diagnoses. 38.0 is only how a program writes 38."""
+    if not (numbers := table.numbers(column)).count():
+        return None
+    codes = pl.DataFrame({"code": table.text(column).str.strip_suffix(".0"), "number": numbers}).drop_nulls().unique()
+    codes = codes.filter(pl.col("code").str.contains(r"^[\d.]+$")).filter(pl.col("number").is_duplicated())
+    if codes.is_empty():
+        return None
+    one, other = codes.sort("number", "code")["code"][:2]
+    return (
+        f"{table.path}: the column {column!r} has {shown(one)} and {shown(other)}, which would be one category. If "
+        "they are one, spell them alike. If they are two codes, put a letter before each code, at every site."
+    )
 
 
 def _coded(text: pl.Series) -> tuple[NDArray[np.int32], list[str]]:

@@ -12,12 +12,16 @@ from sitefold.data.tables.columns import Column
 from sitefold.messages import Concern
 
 _ENDS_IN_ID = re.compile(r"(?i:(.*[\W_])?(id|uid|uuid|guid|ssn|identifier))|.*[a-z](ID|Id)")
+_NAMES_A_PERSON = re.compile(
+    r"id|uid|uuid|guid|identifier|(full|first|given|fore|middle|last|family|sur)?name"
+    r"|(email|home|street)?address|email|(tele)?phone(number)?"
+)
 _MOST_ROWS = 5000  # that are looked at
 _FEWEST_ROWS = 10  # under which a pattern may be chance
 
 
 def is_named_as_identifier(name: str) -> bool:
-    return bool(likely_patient_columns([name]))
+    return bool(likely_patient_columns([name]) or _NAMES_A_PERSON.fullmatch(re.sub(r"[\W_]", "", name.lower())))
 
 
 def concerns_of(features: Iterable[Column], rows: Indices, outcomes: NDArray) -> list[Concern]:

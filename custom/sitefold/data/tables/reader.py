@@ -105,15 +105,29 @@ def _choose_sheet(path: Path, expected: tuple[str, ...]) -> tuple[Header, list[s
 
 
 def _totals(table: Table, body: Body) -> list[int]:
-    """Those rows that say "Total" where other rows have numbers or nothing, or that say it only at the table's end."""
+    """Those rows that say "Total" where other rows have numbers or nothing, or that follow the last patient."""
     totals = []
     for place in set(body.totals.values()):
         rows = [row for row, column in body.totals.items() if column == place]
         others = table.text(str(place)).filter(~_among(len(table), rows)).drop_nulls()
-        is_no_category = others.str.contains(r"\d").all() and len(rows) < len(table)
-        if is_no_category or 0 < body.closing <= rows[0]:
+        if others.str.contains(r"\d").all() and len(rows) < len(table):
             totals += rows
+        elif 0 < body.closing <= rows[0]:
+            last = _last_patient(table, body.closing, str(place))
+            totals += [row for row in rows if row > last]
     return sorted(totals)
+
+
+def _last_patient(table: Table, closing: int, first: str) -> int:
+    """Sorting puts a category "Total" last too. Its rows repeat the word, or share another with the rows above."""
+    words = table.text(first).slice(closing)
+    last = [closing - 1, *((words.is_duplicated() & words.is_not_null()).arg_true().tail(1) + closing)]
+    for column in table.columns:
+        rows = table.not_numbers(column)
+        if len(rows := rows.filter(rows >= closing)):
+            cells = table.text(column)
+            last.extend(rows.filter(cells.gather(rows).is_in(cells.head(closing).unique().implode())).tail(1))
+    return max(last)
 
 
 def _named(where: str, names: list[str], readers: list[Callable[[], pl.Series]]) -> Columns:
