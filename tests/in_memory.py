@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from sitefold.errors import ForeignClass, NotShared
+from sitefold.errors import ForeignClass, NotShared, WrongBase
 from sitefold.messages import Reply
 from sitefold.ranks import Ranks
 from sitefold.rounds.schedule import all_exchanges
@@ -71,6 +71,7 @@ def federate(
     backwards=False,
     share=None,
     sites=None,
+    log=None,
 ):
     """`tamper(site, task, reply)` may edit a reply or raise. `absent(site, task)` makes a site miss a task."""
     job, folder = open_job(job, QUICK | (settings or {})), RunFolder(out)
@@ -85,9 +86,10 @@ def federate(
                         exchange.miss(site, "it is away")
                         continue
                     reply = parties[site].link = OneTask(task, exchange.tensors[site])
+                    reply.log = log or reply.log
                     try:
                         train_all_rounds(parties[site], parties[site].learner)
-                    except (ForeignClass, NotShared) as error:  # a real site's agent answers for its ranks
+                    except (ForeignClass, NotShared, WrongBase) as error:  # a real site's agent answers for its ranks
                         reply.send(Reply(round=task.round, error=error.kind), {})
                     if tamper:
                         tamper(site, task, reply)

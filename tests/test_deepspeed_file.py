@@ -4,8 +4,10 @@ import sys
 
 import pytest
 
+from commands import events
+from in_memory import federate
 from sitefold.errors import InputError
-from sitefold.settings.deepspeed_file import DeepSpeedFile, check_batch_sizes, merge_deepspeed_file
+from sitefold.settings.deepspeed_file import DeepSpeedFile, check_batch_sizes, file_notes, merge_deepspeed_file
 from sitefold.settings.schema import Settings
 
 TOTAL, MICRO, PARTS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -33,6 +35,10 @@ def optimizer(kind, **params):
     return {"optimizer": {"type": kind, "params": params}}
 
 
+def scheduler(kind, **params):
+    return {"scheduler": {"type": kind, "params": params}}
+
+
 @pytest.mark.parametrize(
     ("content", "given", "taken"),
     [
@@ -58,6 +64,9 @@ def optimizer(kind, **params):
         ({TOTAL: 64, MICRO: 8}, {"ranks": 2}, {"batch_size": 64, "accumulation": 4}),
         ({TOTAL: 64}, {"rank_batch_size": 32, "ranks": 2}, {}),
         ({MICRO: 32}, {"batch_size": 64}, {}),
+        (scheduler("WarmupLR"), {}, {"warmup_steps": 1000}),
+        (scheduler("WarmupLR", warmup_max_lr=0.3, warmup_num_steps=5), {}, {"lr": 0.3, "warmup_steps": 5}),
+        (scheduler("WarmupDecayLR", warmup_max_lr="auto", warmup_num_steps="auto"), {"lr": 0.2}, {}),
     ],
 )
 def test_the_file_sets_what_it_names_and_nothing_else(merge, content, given, taken):
@@ -86,6 +95,8 @@ def test_stage_and_offload(merge, offload):
             {"deepspeed": {"offload_optimizer": True}},
             ['device = "none"', "deepspeed.offload_optimizer = true"],
         ),
+        (scheduler("WarmupLR"), {"train": {"schedule": "cosine"}}, ['type = "WarmupLR"', "train.schedule"]),
+        (scheduler("WarmupLR", warmup_max_lr=0.1), {"train": {"lr": 0.2}}, ["warmup_max_lr = 0.1", "train.lr = 0.2"]),
         ({TOTAL: 16}, {"train": {"batch_size": 64}}, [f"{TOTAL} = 16", "train.batch_size = 64"]),
         ({TOTAL: 16}, {"train": {"rank_batch_size": 5}}, [f"{TOTAL} = 16", "train.rank_batch_size = 5"]),
         ({MICRO: 8}, {"train": {"batch_size": 64, "ranks": 2}}, [f"{MICRO} = 8", "train.batch_size = 64"]),
@@ -109,15 +120,17 @@ def test_automatic_ranks_are_checked_once_they_are_known(merge):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ({"scheduler": {"type": "WarmupLR"}}, "train.warmup_steps"),
+        (scheduler("OneCycle"), "WarmupLR, WarmupDecayLR, WarmupCosineLR"),
+        (scheduler("WarmupLR", total_num_steps=9), "total_num_steps"),
+        (scheduler("WarmupLR", warmup_type="cubic"), "warmup_type"),
+        (scheduler("WarmupLR", warmup_num_steps=-1), "warmup_num_steps"),
+        ({"compile": {"deepcompile": True}}, "does not run. Remove it"),
         (optimizer("Lamb"), "SGD, Adam and AdamW"),
         (optimizer("SGD", nesterov=True), "nesterov"),
         (optimizer("Adam", momentum=0.9), "momentum"),
         (optimizer("Adam", lr="1e-3"), 'lr = "1e-3"'),
         (optimizer("Adam", betas=[0.9, 2]), "betas"),
-        ({"optimizer": {"type": "Adam", "lr": 0.1}}, "optimizer.lr"),
         ({"optimizer": "Adam"}, "an object"),
-        ({"gradient_cliping": 1}, 'Did you mean "gradient_clipping"'),
         ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel"),
         ({"torch_autocast": {"enabled": True}}, "bf16.enabled"),
         ({"fp16": {"enabled": "true"}}, "without quotes"),
@@ -137,6 +150,32 @@ def test_what_cannot_be_honoured_is_refused(merge, path, content, words):
     with pytest.raises(InputError, match=words) as error:
         merge(content)
     assert str(path) in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "ending"),
+    [
+        ({"gradient_cliping": 1}, 'Did you mean "gradient_clipping"?'),
+        ({"comment": "mine"}, "and so does Sitefold."),
+        ({"compiler": {"a": 1}}, 'Did you mean "compile"?'),
+        ({"distributed_type": "DEEPSPEED"}, "and so does Sitefold."),
+        ({"optimizer": {"type": "Adam", "lr": 0.1}}, '"optimizer.lr", which DeepSpeed ignores, and so does Sitefold.'),
+        ({"zero_optimization": {"zero_hpz_partition_size": 8}}, "which Sitefold does not use."),
+    ],
+)
+def test_a_key_that_does_nothing_is_a_note(merge, content, ending):
+    (note,) = file_notes(merge(content))
+    assert note.endswith(ending)
+
+
+def test_an_automatic_scheduler_spans_the_rounds(tmp_path, path):
+    automatic = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
+    path.write_text(json.dumps(scheduler("WarmupDecayLR", **automatic) | {"mine": 1}))
+    settings = {"deepspeed.config": str(path), "train.lr": 0.1, "train.warmup_steps": 2, "federation.sites": 1}
+    rates = []
+    run = federate(tmp_path / "run", settings, log=lambda step: rates.append(step.lr))
+    assert rates == pytest.approx([0.1, 0.06, 0.02])  # of steps 4, 8 and 12
+    assert any('"mine"' in event["text"] for event in events(run, "note"))
 
 
 def test_a_missing_file(path):

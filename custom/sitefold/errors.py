@@ -33,6 +33,12 @@ class ForeignClass(InputError):
     kind = "classes"
 
 
+class WrongBase(InputError):
+    """The files of a pretrained model cannot be had, or are not those that the run pinned."""
+
+    kind = "base"
+
+
 class StateError(RunError):
     """A site cannot read or write its saved state."""
 

@@ -10,8 +10,8 @@ from sitefold.errors import InputError
 from sitefold.metrics.score import Amount
 from sitefold.version import PROTOCOL, __version__
 
-ErrorKind = Literal["input", "crashed", "timeout", "version", "state", "private", "classes"]
-BAD_INPUT = ("input", "classes")
+ErrorKind = Literal["input", "crashed", "timeout", "version", "state", "private", "classes", "base"]
+BAD_INPUT = ("input", "classes", "base")
 Note = Literal["batch_loss", "regression", "let_pass"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
 MOVED = "sitefold.moved/"  # and that of the change in a tensor that was held to be fixed
@@ -24,6 +24,7 @@ ERROR_TEXT: dict[str, str] = {
     "state": "it cannot read or write its saved state",
     "private": "it does not share a model trained on its data alone",
     "classes": "it has a class that the run began without. To take it in, start a new run with all in data.classes",
+    "base": "it lacks the pretrained model, or its copy has another hash. See base.path and base.from_server",
 }
 NOTE_TEXT: dict[str, str] = {
     "batch_loss": "The loss is not a mean over samples, so the reported one is its mean over batches of test data. "
@@ -89,14 +90,27 @@ class Features:
         return sum(feature.width for feature in self.columns)
 
 
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The very files of an `hf:` model that a run began with. The weights are among them only with `[lora]`."""
+
+    files: dict[FileName, Sha256]
+    revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None  # the hub's commit
+
+
 @dataclass(frozen=True)
 class Preprocessing:
-    """How a run treats images where its settings are silent. It is fixed at the start, and stored with the model."""
+    """How a run treats inputs where its settings are silent. It is fixed at the start, and stored with the model."""
 
     version: Literal[1, 2] = 2  # of the rules of decoding
     size: int | None = None  # these three as the first weights were trained
     mean: list[float] | None = None
     deviation: list[float] | None = None
+    pin: Pin | None = None  # it has the tokenizer
 
 
 @dataclass(frozen=True)
@@ -174,7 +188,7 @@ class Instruction(BaseModel):
     timeout: float | None = None
 
     def answer(self, site: Any, tensors: Any) -> Any:
-        """On every rank: reply, or return a `LocalRound` that will once it is trained."""
+        """On every rank: reply, or return a `LocalRound` that will once it is trained. Rank 0 alone has `tensors`."""
         raise NotImplementedError
 
 

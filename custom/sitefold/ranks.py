@@ -1,11 +1,14 @@
 """This process's place among a site's ranks, and the few collectives that Sitefold needs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from sitefold.lazy import LazyTensors
 
 T = TypeVar("T")
 
@@ -54,13 +57,21 @@ class Ranks:
             dist.all_reduce(total)
         return total
 
-    def share(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The first rank's CPU tensors, on every rank, a tensor at a time."""
+    def share(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The first rank's CPU tensors, on every rank."""
+        return dict(self.stream(tensors))
+
+    def stream(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """As `share`, but each tensor is sent as it is read: every rank must read the same ones, in one order."""
         if self.count == 1:
             return tensors
-        shared = tensors if self.first else {}
-        for key, (shape, dtype) in self.broadcast({key: (t.shape, t.dtype) for key, t in shared.items()}).items():
-            shared[key] = tensors[key].contiguous() if self.first else torch.empty(shape, dtype=dtype)
+        forms = self.broadcast({key: (t.shape, t.dtype) for key, t in tensors.items() if self.first})
+
+        def read(key: str) -> Tensor:
+            shape, dtype = forms[key]
+            tensor = tensors[key].contiguous() if self.first else torch.empty(shape, dtype=dtype)
             if shape.numel():
-                dist.broadcast(shared[key].reshape(-1).view(torch.uint8), src=0, group=self.host)
-        return shared
+                dist.broadcast(tensor.reshape(-1).view(torch.uint8), src=0, group=self.host)
+            return tensor
+
+        return LazyTensors(forms, read)

@@ -12,12 +12,16 @@ from sitefold.errors import InputError
 Weights = dict[str, Tensor]
 """CPU tensors under the plain model's own key names; floats are fp32 or fp64, and complex ones real pairs."""
 
+Arguments = tuple[Tensor, ...] | dict[str, Tensor]
+PINNED = "sitefold_pinned"  # a model's attribute, with the keys of `Layout.pinned`
+
 
 @dataclass(frozen=True)
 class Batch:
     """Named tensors with a row for each sample: the model's inputs, in the order of its arguments, and `labels`."""
 
     tensors: dict[str, Tensor]
+    by_name: bool = False  # the names are those of the model's arguments
 
     @classmethod
     def of(cls, inputs: Iterable[Tensor], labels: Tensor) -> "Batch":
@@ -28,6 +32,15 @@ class Batch:
         return tuple(tensor for name, tensor in self.tensors.items() if name != "labels")
 
     @property
+    def named_inputs(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if name != "labels"}
+
+    @property
+    def arguments(self) -> Arguments:
+        """A lone input needs no name."""
+        return self.named_inputs if self.by_name and len(self.tensors) > 2 else self.inputs
+
+    @property
     def labels(self) -> Tensor:
         return self.tensors["labels"]
 
@@ -35,7 +48,7 @@ class Batch:
         return len(self.labels)
 
     def rows(self, which: slice) -> "Batch":
-        return Batch({name: tensor[which] for name, tensor in self.tensors.items()})
+        return Batch({name: tensor[which] for name, tensor in self.tensors.items()}, self.by_name)
 
     def split(self, size: int) -> list["Batch"]:
         return [self.rows(slice(start, start + size)) for start in range(0, len(self), size)]
@@ -48,6 +61,7 @@ class Layout:
     parameters: list[str]  # shared: they travel each round
     buffers: list[str]  # shared too, but no optimizer steps them
     frozen: list[str] = field(default_factory=list)  # the base: fixed, and checked to be
+    pinned: list[str] = field(default_factory=list)  # a base that each site loads itself, and no file of a run holds
     local: list[str] = field(default_factory=list)  # they never leave a site: extra state that is no tensor
     own: list[str] = field(default_factory=list)  # nor do these: the tensors of `model.local`, which each site trains
     aliases: dict[str, str] = field(default_factory=dict)  # a tied key, to the first key of its tensor
@@ -82,6 +96,7 @@ class Layout:
     def of(cls, model: nn.Module) -> "Layout":
         layout = cls([], [])
         held_still = {id(buffer) for module in frozen_modules(model) for buffer in module.buffers(recurse=False)}
+        pinned = getattr(model, PINNED, ())
         first_key: dict[int, str] = {}
         for key, tensor in model.state_dict(keep_vars=True).items():
             if not isinstance(tensor, Tensor):
@@ -91,7 +106,9 @@ class Layout:
             if first_key.setdefault(id(tensor), key) != key:
                 layout.aliases[key] = first_key[id(tensor)]
                 continue
-            if isinstance(tensor, nn.Parameter):
+            if key in pinned:
+                layout.pinned.append(key)
+            elif isinstance(tensor, nn.Parameter):
                 (layout.parameters if tensor.requires_grad else layout.frozen).append(key)
             else:
                 (layout.frozen if id(tensor) in held_still else layout.buffers).append(key)
@@ -117,6 +134,19 @@ def frozen_modules(model: nn.Module) -> list[nn.Module]:
         and (own := list(module.parameters(recurse=False)))
         and not any(parameter.requires_grad for parameter in own)
     ]
+
+
+def placeholder(shape: torch.Size) -> Tensor:
+    """For a parameter whose values will be sent. It takes no memory."""
+    return torch.zeros(()).expand(shape)
+
+
+def made_whole(model: nn.Module, device: torch.device) -> nn.Module:
+    """On the device in fp32. Until then a parameter may be a `placeholder`, or lie in a mapped file of 16 bits."""
+    for parameter in filter(torch.is_floating_point, model.parameters()):
+        value = parameter.data.to(device, torch.float32)
+        parameter.data = value.contiguous() if 0 in value.stride() else value
+    return model.to(device)
 
 
 def to_weight(tensor: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def build_parser() -> ArgumentParser:
         sub = commands.add_parser(
             name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
         )
-        sub.set_defaults(handler=f"{module}:{name}")
+        sub.set_defaults(handler=f"{module}:{name.replace('-', '_')}")
         for flag in shared:
             sub.add_argument(flag, **_SHARED[flag])
         return sub
@@ -61,15 +61,22 @@ def build_parser() -> ArgumentParser:
     export.add_argument("folder", metavar="DIR", type=Path)
     export.add_argument("--no-code", action="store_true", help="leave custom/ out, for sites that forbid shipped code")
 
-    command("evaluate", "models", "score a run's model on the test data", "run", "--best", "--site", "--set")
-    predict = command("predict", "models", "apply a run's model to images or a table", "run", "--best", "--site")
+    saved = ("run", "--best", "--site", "--set")
+    command("evaluate", "models", "score a run's model on the test data", *saved)
+    predict = command("predict", "models", "apply a run's model to images, a table or texts", *saved)
     predict.add_argument("files", metavar="FILE", type=Path, nargs="+")
     predict.add_argument(
-        "--out", metavar="PATH", type=Path, help="a CSV file for a table's rows, or a folder for masks"
+        "--out", metavar="PATH", type=Path, help="a CSV file for a table's rows or for texts, or a folder for masks"
     )
     predict.add_argument(
         "--top", metavar="N", type=_count, default=3, help="classes to show for each file (default: 3)"
     )
+    predict.add_argument(
+        "--max-new-tokens", metavar="N", type=_count, default=128, help="the longest completion (default: 128)"
+    )
+    export_model = command("export-model", "models", "write an hf: model out, for peft or transformers", *saved)
+    export_model.add_argument("folder", metavar="DIR", type=Path)
+    export_model.add_argument("--merge", action="store_true", help="add the adapter into the base, to need no peft")
     report = command("report", "reports", "write a run's report again, or compare runs")
     report.add_argument("runs", metavar="RUN", type=Path, nargs="+")
     report.add_argument(

@@ -1,4 +1,4 @@
-"""`evaluate` and `predict`."""
+"""`evaluate`, `predict` and `export-model`."""
 
 from argparse import Namespace
 from importlib import import_module
@@ -10,6 +10,8 @@ from sitefold.launch.trained import TrainedModel, names_other_data
 from sitefold.metrics.catalog import metric_names
 from sitefold.metrics.score import Score, overall
 from sitefold.runs.events import describe_score
+
+_PREDICTIONS = {"table": "tables", "text": "texts"}
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -32,6 +34,14 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def predict(arguments: Namespace) -> None:
-    model = TrainedModel(arguments.run, arguments.best, {}, arguments.site)
-    kind = "tables" if model.settings.data.name == "table" else "masks" if model.task.name == "segment" else "images"
+    model = TrainedModel(arguments.run, arguments.best, overrides(arguments), arguments.site)
+    kind = _PREDICTIONS.get(model.settings.data.name) or ("masks" if model.task.name == "segment" else "images")
     import_module(f"sitefold.cli.predictions.{kind}").predict(model, arguments)
+
+
+def export_model(arguments: Namespace) -> None:
+    from sitefold.launch.exporting import export
+
+    model = TrainedModel(arguments.run, arguments.best, overrides(arguments), arguments.site)
+    library = export(model, arguments.folder, arguments.merge)
+    print(f"Wrote {arguments.folder}, for {library}. Its README.md shows how to load it.")

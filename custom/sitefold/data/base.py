@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -33,12 +33,25 @@ class Samples(Protocol):
         """One batch for each request, in order, on `device`. It may read ahead, and may be left unfinished."""
 
 
+@runtime_checkable
+class Sequences(Protocol):
+    """`Samples` of unequal length, of which each batch is padded to its own longest."""
+
+    def lengths(self, indices: Tensor) -> Tensor: ...
+
+    def count_cut(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class SiteData:
     train: Samples  # never empty
     test: Samples  # may be empty
     skipped: int = 0  # unreadable files
     notes: list[str] = field(default_factory=list)  # on how the samples fit what was agreed
+
+    @property
+    def cut(self) -> int:
+        return sum(part.count_cut() for part in (self.train, self.test) if isinstance(part, Sequences))
 
 
 class Pool(Samples, Protocol):

@@ -179,6 +179,10 @@ def _check_table(data: Data) -> None:
     table_files(_required_path(data, "a CSV, Excel or Parquet file, or a folder with train.* and test.*"))
 
 
+def _check_texts(data: Data) -> None:
+    table_files(_required_path(data, "a JSON Lines or CSV file, or a folder with train.* and test.*"))
+
+
 @dataclass(frozen=True)
 class Kind:
     reader: str  # (data, seed, hold_out, model) -> LoadedData. By name, so that only its own jobs import it.
@@ -190,6 +194,7 @@ KINDS = {
     **dict.fromkeys(BUILT_IN_DATA, Kind("sitefold.data.readers:built_in", _check_built_in)),
     "folder": Kind("sitefold.data.readers:folder", _check_folder, says_more=True),
     "table": Kind("sitefold.data.tables.loading:read_site_table", _check_table, says_more=True),
+    "text": Kind("sitefold.data.text.loading:read_texts", _check_texts, says_more=True),
 }
 
 

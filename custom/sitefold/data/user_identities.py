@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from sitefold.data.identities import Identities, of_contents, of_names
 from sitefold.data.names import counted
-from sitefold.data.wrapped import read_inputs
+from sitefold.data.wrapped import Contents, read_inputs
 
 _NAME_LISTS = ("ids", "samples", "files", "filenames", "paths", "image_paths")  # `samples` is torchvision's
 _SAMPLES_READ_TWICE = 64
@@ -21,16 +21,16 @@ _MANY_SAMPLES = 10_000
 log = logging.getLogger(__name__)
 
 
-def identify_samples(dataset: Any, path: str | None, notes: list[str]) -> Identities:
+def identify_samples(contents: Contents, path: str | None, notes: list[str]) -> Identities:
     """Where only the samples' numbers are left to go by, this says so in `notes`."""
-    if (names := _names(dataset, path)) is not None:
+    if (names := _names(contents.dataset, path)) is not None:
         return of_names(names)
-    count = len(dataset)
+    count = len(contents.dataset)
     spots = np.linspace(0, count - 1, _SAMPLES_READ_TWICE).astype(np.int64).tolist()
-    if all(once == again for once, again in zip(_inputs(dataset, spots), _inputs(dataset, spots), strict=True)):
+    if all(once == again for once, again in zip(_inputs(contents, spots), _inputs(contents, spots), strict=True)):
         if count > _MANY_SAMPLES:
             log.info("Reading %s for the hold-out. A list `ids` on the data set spares this.", counted(count, "sample"))
-        return of_contents(_inputs(dataset, list(range(count))))
+        return of_contents(_inputs(contents, list(range(count))))
     notes.append(
         "A sample differs each time it is read, so the hold-out goes by its number, and changes if samples are "
         "inserted or removed. Give the data set a list `ids` with a name for each sample."
@@ -38,9 +38,9 @@ def identify_samples(dataset: Any, path: str | None, notes: list[str]) -> Identi
     return of_names(map(str, range(count)))
 
 
-def _inputs(dataset: Any, rows: list[int]) -> Iterator[bytes]:
+def _inputs(contents: Contents, rows: list[int]) -> Iterator[bytes]:
     """Without the labels, which a correction or a new class would change."""
-    for inputs in read_inputs(dataset, rows):
+    for inputs in read_inputs(contents.dataset, contents.collate, rows):
         tensors = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor for tensor in inputs)  # NumPy has none
         yield b"".join(tensor.numpy(force=True).tobytes() for tensor in tensors)
 

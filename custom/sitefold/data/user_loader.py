@@ -35,11 +35,15 @@ def read_user_data(data: Data, seed: int, rule: HoldOutRule, task: str | None = 
     names = _class_names(train)
     if test_count and names and _class_names(test) not in (None, names):
         raise InputError(f"{data.name} gives its training and test data different `classes`. Number both by one list.")
-    pool = wrap_dataset(ConcatDataset([train, test]) if test_count else train, data.workers or 0)
+    pool = wrap_dataset(ConcatDataset([train, test]) if test_count else train, data.workers or 0, data.collate)
     labels = pool.class_labels()
     strata = np.zeros(len(pool), np.int64) if labels is None else labels.numpy()
     notes: list[str] = []
-    identify = partial(identify_samples, train, data.path, notes) if rule == "identity" else None
+    identify = (
+        partial(identify_samples, Contents(train, pool.contents.collate), data.path, notes)
+        if rule == "identity"
+        else None
+    )
     sides = choose(strata, np.arange(len(pool)) >= train_count, data, seed, identify)
     if not test_count and data.validation is None:
         notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
@@ -72,16 +76,16 @@ def _class_names(dataset: Any) -> list[str] | None:
 
 
 def _survey(contents: Contents, names: list[str] | None, data: Data, task: str | None, notes: list[str]) -> Survey:
-    if task == "survival":
+    if task in ("survival", "generate"):
         return Survey(None, 1)
     if task == "segment":
-        return Survey(None, _mask_classes(contents.dataset, len(names or []), notes))
+        return Survey(None, _mask_classes(contents, len(names or []), notes))
     if task == "multilabel":
         return _survey_of_flags(contents.first_label.numel(), names, data)
     if contents.first_label.is_floating_point() or task == "regress":
         return Survey(None, contents.first_label.numel())
     if not contents.has_classes:
-        return Survey(None, _mask_classes(contents.dataset, len(names or []), notes))
+        return Survey(None, _mask_classes(contents, len(names or []), notes))
     smallest, largest = (int(label) for label in contents.class_labels.aminmax())
     if smallest < 0:
         raise InputError(f"{data.name} gives the label {smallest}. Number classes from 0; for regression give floats.")
@@ -101,10 +105,10 @@ def _survey_of_flags(width: int, names: list[str] | None, data: Data) -> Survey:
     return Survey.of(names) if names else Survey(None, width)
 
 
-def _mask_classes(dataset: Any, named: int, notes: list[str]) -> int:
+def _mask_classes(contents: Contents, named: int, notes: list[str]) -> int:
     """255 is a class only where the other labels, or the named classes, reach that far."""
     largest, has_void = 0, False
-    for masks in label_batches(dataset):
+    for masks in label_batches(contents.dataset, contents.collate):
         is_void = masks == VOID
         largest, has_void = max(largest, int(masks.masked_fill(is_void, 0).max())), has_void or bool(is_void.any())
     if has_void and (largest >= VOID - 1 or named > VOID):

@@ -1,4 +1,4 @@
-"""A user's own `Dataset` of `(input, label)`."""
+"""A user's own `Dataset` of `(input, label)` or of dicts, or of anything that its `data.collate` takes."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from sitefold.data.base import Request, placed_columns
+from sitefold.data.collating import Collate, batch_of
 from sitefold.data.inherited import detach_worker
 from sitefold.data.loading import read_ahead, send
 from sitefold.data.sample_seeds import globals_restored, sample_bits, seed_globals
 from sitefold.errors import InputError
 from sitefold.tensors import Batch
+from sitefold.usercode import load_object
 
 _SCAN_BATCH = 64
 
@@ -23,16 +25,16 @@ _SCAN_BATCH = 64
 class Contents:
     """A data set with its labels, which are read when first needed and shared by all subsets."""
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Any, collate: Collate | None) -> None:
+        self.dataset, self.collate = dataset, collate
 
     @cached_property
     def first_label(self) -> Tensor:
-        return _read(self.dataset, ([0], None))[-1][0]
+        return _read(self.dataset, self.collate, ([0], None)).labels[0]
 
     @cached_property
     def class_labels(self) -> Tensor:
-        return _class_labels(self.dataset)
+        return _class_labels(self.dataset, self.collate)
 
     @property
     def has_classes(self) -> bool:
@@ -67,10 +69,11 @@ class WrappedDataset:
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         tasks = ((self.rows[request.indices].tolist(), request.seed) for request in requests)
-        read = partial(_read, self.contents.dataset)
+        read = partial(_read_plainly, self.contents.dataset, self.contents.collate)
         detach = partial(detach_worker, self.connections if self.workers > 1 else frozenset())
-        for *inputs, labels in read_ahead(read, tasks, self.workers, device, detach):
-            yield Batch.of(tuple(send(tensor, device) for tensor in inputs), send(self._mapped(labels), device))
+        for tensors, by_name in read_ahead(read, tasks, self.workers, device, detach):
+            tensors["labels"] = self._mapped(tensors["labels"])
+            yield Batch({name: send(tensor, device) for name, tensor in tensors.items()}, by_name)
 
     def _mapped(self, labels: Tensor) -> Tensor:
         if self.place_columns:
@@ -78,9 +81,10 @@ class WrappedDataset:
         return labels if self.mapping is None else self.mapping[labels]
 
 
-def wrap_dataset(dataset: Dataset, workers: int = 0) -> WrappedDataset:
+def wrap_dataset(dataset: Dataset, workers: int = 0, collate: str | None = None) -> WrappedDataset:
     """Its random transforms are seeded for each sample, and leave the process's own generators as they were."""
-    return WrappedDataset(Contents(dataset), torch.arange(checked_length(dataset, "The data set")), workers)
+    contents = Contents(dataset, load_object(collate, "data.collate") if collate else None)
+    return WrappedDataset(contents, torch.arange(checked_length(dataset, "The data set")), workers)
 
 
 def checked_length(dataset: Any, what: str) -> int:
@@ -92,28 +96,38 @@ def checked_length(dataset: Any, what: str) -> int:
     return len(dataset)
 
 
-def _read(dataset: Any, task: tuple[list[int], int | None]) -> list[Tensor]:
-    """The batch's inputs, then its labels."""
+def _read(dataset: Any, collate: Collate | None, task: tuple[list[int], int | None]) -> Batch:
     rows, seed = task
     dataset, places = _innermost(dataset, rows)
-    if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
+    if type(dataset) is TensorDataset and len(dataset.tensors) > 1 and not collate:
         index = torch.tensor(places)
         *inputs, labels = (tensor[index] for tensor in dataset.tensors)
-    else:
-        samples = []
-        with globals_restored():
-            for place, bits in zip(places, sample_bits(seed or 0, np.array(rows)).tolist(), strict=True):
-                seed_globals(bits)
-                samples.append(_fields(dataset[place], place))
-        *inputs, labels = (_stack(column, places) for column in zip(*samples, strict=True))
-    if labels.is_floating_point():
+        return _in_usual_types(Batch.of(inputs, labels))
+    samples = []
+    with globals_restored():
+        for place, bits in zip(places, sample_bits(seed or 0, np.array(rows)).tolist(), strict=True):
+            seed_globals(bits)
+            samples.append(dataset[place])
+        return _in_usual_types(batch_of(samples, places, collate))
+
+
+def _read_plainly(dataset: Any, collate: Collate | None, task: Any) -> tuple[dict[str, Tensor], bool]:
+    """In containers that a DataLoader looks into, to pin their memory."""
+    batch = _read(dataset, collate, task)
+    return batch.tensors, batch.by_name
+
+
+def _in_usual_types(batch: Batch) -> Batch:
+    if (labels := batch.labels).is_floating_point():
         labels = labels.float()
     else:
-        labels = labels.long().squeeze(1) if labels.shape[1:] == (1,) else labels.long()
-    return [*(tensor.float() if tensor.dtype == torch.float64 else tensor for tensor in inputs), labels]
+        is_one_token = batch.by_name and labels.shape == batch.inputs[0].shape and "input_ids" in batch.tensors
+        labels = labels.long().squeeze(1) if labels.shape[1:] == (1,) and not is_one_token else labels.long()
+    inputs = {name: one.float() if one.dtype == torch.float64 else one for name, one in batch.tensors.items()}
+    return Batch(inputs | {"labels": labels}, batch.by_name)
 
 
-def read_inputs(dataset: Any, rows: list[int]) -> Iterator[list[Tensor]]:
+def read_inputs(dataset: Any, collate: Collate | None, rows: list[int]) -> Iterator[tuple[Tensor, ...]]:
     """Each sample's inputs, with the same random transforms for all, so that its number makes no difference."""
     for start in range(0, len(rows), _SCAN_BATCH):
         inner, places = _innermost(dataset, rows[start : start + _SCAN_BATCH])
@@ -122,7 +136,7 @@ def read_inputs(dataset: Any, rows: list[int]) -> Iterator[list[Tensor]]:
             for place in places:
                 if type(inner) is not TensorDataset:
                     seed_globals(0)
-                samples.append(_fields(inner[place], place)[:-1])
+                samples.append(batch_of([inner[place]], [place], collate).inputs)
         yield from samples
 
 
@@ -138,59 +152,30 @@ def _innermost(dataset: Any, places: list[int]) -> tuple[Any, list[int]]:
     return dataset, places
 
 
-def _fields(sample: Any, place: int) -> list[Tensor]:
-    if not isinstance(sample, tuple | list) or len(sample) < 2:
-        raise InputError(f"Sample {place} of the data set is a {type(sample).__name__}. Return (input, label).")
-    *inputs, label = sample
-    if len(inputs) == 1 and isinstance(inputs[0], tuple | list) and not all(map(np.isscalar, inputs[0])):
-        inputs = list(inputs[0])
-    return [*(_tensor(value, "input", place) for value in inputs), _tensor(label, "label", place)]
-
-
-def _tensor(value: Any, role: str, place: int) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    try:
-        return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)  # a flipped view is refused
-    except (TypeError, ValueError, RuntimeError):
-        cure = "a class's number, and list the names in `classes`" if role == "label" else "tensors or arrays"
-        raise InputError(f"The {role} of sample {place} is a {type(value).__name__}. Return {cure}.") from None
-
-
-def _stack(column: tuple[Tensor, ...], places: list[int]) -> Tensor:
-    for tensor, place in zip(column, places, strict=True):
-        if tensor.shape != column[0].shape:
-            raise InputError(
-                f"Samples {places[0]} and {place} of the data set have the shapes {list(column[0].shape)} and "
-                f"{list(tensor.shape)}. Resize or pad them to one shape."
-            )
-    return torch.stack(column)
-
-
-def _class_labels(dataset: Any) -> Tensor:
+def _class_labels(dataset: Any, collate: Collate | None) -> Tensor:
     count = len(dataset)
     if count == 0:
         return torch.empty(0, dtype=torch.int64)
     if type(dataset) is ConcatDataset:
-        return torch.cat([_class_labels(part) for part in dataset.datasets])
-    if type(dataset) is Subset and (declared := _declared_labels(dataset.dataset)) is not None:
+        return torch.cat([_class_labels(part, collate) for part in dataset.datasets])
+    if type(dataset) is Subset and (declared := _declared_labels(dataset.dataset, collate)) is not None:
         return declared[torch.as_tensor(dataset.indices)]
-    if (declared := _declared_labels(dataset)) is not None:
+    if (declared := _declared_labels(dataset, collate)) is not None:
         return declared
-    return torch.cat(list(label_batches(dataset)))
+    return torch.cat(list(label_batches(dataset, collate)))
 
 
-def label_batches(dataset: Any) -> Iterator[Tensor]:
+def label_batches(dataset: Any, collate: Collate | None) -> Iterator[Tensor]:
     """All labels, in order. No batch spans two parts, whose shapes may differ."""
     if type(dataset) is ConcatDataset:
         for part in dataset.datasets:
-            yield from label_batches(part)
+            yield from label_batches(part, collate)
         return
     for start in range(0, count := len(dataset), _SCAN_BATCH):
-        yield _read(dataset, (list(range(start, min(start + _SCAN_BATCH, count))), None))[-1]
+        yield _read(dataset, collate, (list(range(start, min(start + _SCAN_BATCH, count))), None)).labels
 
 
-def _declared_labels(dataset: Any) -> Tensor | None:
+def _declared_labels(dataset: Any, collate: Collate | None) -> Tensor | None:
     """torchvision's `targets`, which spare reading every sample, where they are what the samples give."""
     targets = getattr(dataset, "targets", None)
     if targets is None or getattr(dataset, "target_transform", None) is not None:
@@ -199,6 +184,6 @@ def _declared_labels(dataset: Any) -> Tensor | None:
     if labels.shape != (len(dataset),) or labels.dtype.kind not in "iu":
         return None
     spots = np.linspace(0, len(labels) - 1, 8).astype(np.int64)
-    if _read(dataset, (spots.tolist(), None))[-1].tolist() != labels[spots].tolist():
+    if _read(dataset, collate, (spots.tolist(), None)).labels.tolist() != labels[spots].tolist():
         return None
     return torch.from_numpy(labels.astype(np.int64))

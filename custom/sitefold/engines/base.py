@@ -1,6 +1,6 @@
 """What the trainer asks of an engine. Every method is collective: all ranks call it, in the same order."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -21,13 +21,19 @@ class WeightAccess(Protocol):
     model: nn.Module  # without its wrappers
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        """Set the given keys, fp32 masters included, and leave the others. Every rank passes the same tensors."""
+        """Set the given keys, fp32 masters included, and leave the others. Every rank passes the same tensors.
+
+        Each is read once, in order, so they may come from `Ranks.stream`.
+        """
 
     def read(self, keys: Sequence[str]) -> Weights:
         """Copies of the fp32 masters, the same on every rank. Every rank first takes rank 0's buffers."""
 
-    def checksums(self, keys: Sequence[str]) -> dict[str, int]:
-        """Of the values that this rank's model holds, tensors or not."""
+    def read_each(self, keys: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        """As `read`, a tensor at a time. Every rank must take them all."""
+
+    def checksums(self, keys: Sequence[str], own_shards: bool = False) -> dict[str, int]:
+        """Of the values that this rank's model holds, tensors or not. `own_shards` spares gathering them."""
 
     def shapes(self) -> dict[str, Size]:
         """Of each tensor as `read` gives it."""

@@ -15,12 +15,12 @@ from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.engines.weights import PlainWeights, saved, take_first_ranks
 from sitefold.ranks import Ranks
 from sitefold.settings.schema import BUILT_IN_MODELS, Settings
-from sitefold.tensors import Weights, to_weight
+from sitefold.tensors import Weights, made_whole, to_weight
 
 
 class DdpEngine(PlainWeights):
     def __init__(self, build: Callable[[], nn.Module], settings: Settings, ranks: Ranks) -> None:
-        super().__init__(model := build().to(ranks.device), ranks)
+        super().__init__(model := made_whole(build(), ranks.device), ranks)
         self._train = train = settings.train
         precision = runnable_precision(train.precision, ranks.device)
         self.precision: str = precision

@@ -95,8 +95,8 @@ class DeepSpeedEngine(DeepSpeedWeights):
             return self._engine(use)
 
     def evaluating(self) -> AbstractContextManager[Forward]:
-        def call(*inputs: Any) -> Any:
-            return self._run(lambda forward: forward(*inputs))
+        def call(*inputs: Any, **named: Any) -> Any:
+            return self._run(lambda forward: forward(*inputs, **named))
 
         return self._stand_ins.evaluation(call) if self._stand_ins else nullcontext(call)
 

@@ -67,6 +67,35 @@ def full_shape(tensor: Tensor) -> torch.Size:
     return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
+def own_shard(tensor: Tensor) -> Tensor:
+    """All of it, below stage 3. The `safe_*` functions reach only the shards of what trains."""
+    return getattr(tensor, "ds_tensor", tensor)
+
+
+@torch.no_grad()
+def shard_one_by_one(
+    module: torch.nn.Module, config: dict[str, Any], dtype: torch.dtype, device: torch.device, rank: int
+) -> None:
+    """What stage 3 would do to a whole model on the device, with no more than one whole parameter there.
+
+    DeepSpeed shards rank 0's values, for which that rank would read them all. So it is given empty tensors, and each
+    rank then copies its own part, which is all that it ever reads of a mapped file.
+    """
+    first: Any = None
+    for parameter in module.parameters():
+        value = parameter.data
+        parameter.data = torch.empty(
+            value.shape, dtype=dtype if value.is_floating_point() else value.dtype, device=device
+        )
+        if first is None:
+            deepspeed.zero.Init(torch.nn.ParameterList([first := parameter]), config_dict_or_path=config, dtype=dtype)
+        else:
+            first.convert_to_zero_parameters([parameter])
+        shard = own_shard(parameter).zero_()
+        part = value.reshape(-1)[rank * len(shard) : (rank + 1) * len(shard)]
+        shard[: len(part)] = part
+
+
 def is_stand_in(parameter: Any) -> bool:
     """Whether stage 3 has emptied it, or is still filling it. Nothing public tells."""
     return parameter.ds_status != ZeroParamStatus.AVAILABLE and parameter.ds_numel > 0

@@ -16,14 +16,17 @@ from deepspeed.ops.adam import FusedAdam
 from torch import Tensor, nn
 
 from sitefold.engines import deepspeed_internals as internals
+from sitefold.engines.precision import DTYPES
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
 from sitefold.settings.deepspeed_file import DeepSpeedFile
 from sitefold.settings.schema import Precision, Settings
+from sitefold.tensors import made_whole
 
 log = logging.getLogger(__name__)
 
 _LARGEST_BUCKET = 50_000_000
+_GATHERED = 2**23, 2**28  # the least and the most parameters that stage 3 may keep gathered
 
 
 def initialize(module: nn.Module, settings: Settings, precision: Precision, ranks: Ranks) -> Any:
@@ -33,20 +36,33 @@ def initialize(module: nn.Module, settings: Settings, precision: Precision, rank
     internals.forbid_shared_memory_op()
     deepspeed.init_distributed(dist.get_backend(), verbose=False)
     file = DeepSpeedFile(settings.deepspeed.config) if settings.deepspeed.config else None
-    parameters: list[Tensor] = list(module.to(ranks.device).parameters())
-    for parameter in parameters:
-        parameter.data = parameter.data.contiguous()  # DeepSpeed cannot flatten channels_last weights
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-
+    trainable: list[Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
     config = _config(settings, precision, ranks, file, elements=sum(parameter.numel() for parameter in trainable))
+    if settings.deepspeed.zero_stage == 3:
+        _limit_gathering(config["zero_optimization"], sum(map(torch.numel, module.parameters())) // ranks.count)
     if file:
         try:
             internals.check_config(config)
         except Exception as error:  # DeepSpeed raises anything from AssertionError to pydantic's own
             raise InputError(f"DeepSpeed refuses {file.path}. Correct what it names: {error}") from None
-    optimizer = _optimizer(trainable, settings, ranks, torch_adam=bool(file and file.torch_adam))
     with local_rank_of(ranks.device):
+        if settings.deepspeed.zero_stage == 3:
+            internals.shard_one_by_one(module, config, DTYPES[precision], ranks.device, ranks.rank)
+            for buffer in module.buffers():
+                buffer.data = buffer.data.to(ranks.device)
+        else:
+            for parameter in made_whole(module, ranks.device).parameters():
+                parameter.data = parameter.data.contiguous()  # DeepSpeed cannot flatten channels_last weights
+        optimizer = _optimizer(trainable, settings, ranks, torch_adam=bool(file and file.torch_adam))
         return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+
+
+def _limit_gathering(zero: dict[str, Any], shard: int) -> None:
+    """DeepSpeed's own limits of 10^9 would keep most models whole on every rank. `shard` counts a rank's elements."""
+    most = min(max(shard // 8, _GATHERED[0]), _GATHERED[1])
+    for name in ("max_live_parameters", "max_reuse_distance", "prefetch_bucket_size"):
+        if name not in zero:  # DeepSpeed takes either spelling
+            zero.setdefault(f"stage3_{name}", most)
 
 
 def _config(

@@ -34,6 +34,9 @@ class DeepSpeedWeights(PlainWeights):
     def _shape(self, tensor: Tensor) -> torch.Size:
         return internals.full_shape(tensor)
 
+    def _shard(self, tensor: Tensor) -> Tensor:
+        return internals.own_shard(tensor)
+
     def _write_parameter(self, parameter: nn.Parameter, value: Tensor) -> None:
         with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
             parameter.copy_(value)

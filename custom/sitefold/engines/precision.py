@@ -40,9 +40,9 @@ def autocasting(model: Callable[..., Any], precision: Precision, device: torch.d
 
     emulated = precision == "bf16" and device.type == "cpu" and not cpu_has_bf16()
 
-    def forward(*inputs: Any) -> Any:
+    def forward(*inputs: Any, **named: Any) -> Any:
         with torch.autocast(device.type, DTYPES[precision]), _Bf16OnFp32Kernels() if emulated else nullcontext():
-            return cast_floats(model(*inputs), torch.float32)
+            return cast_floats(model(*inputs, **named), torch.float32)
 
     return forward
 
@@ -55,7 +55,8 @@ def with_16_bit_weights(model: nn.Module, precision: Precision, device: torch.de
     for module in model.modules():
         if getattr(module, "track_running_stats", False):
             module.forward = _Fp32Norm()(module.forward)
-    return lambda *inputs: forward(*cast_floats(inputs, DTYPES[precision]))
+    dtype = DTYPES[precision]
+    return lambda *inputs, **named: forward(*cast_floats(inputs, dtype), **cast_floats(named, dtype))
 
 
 class _Bf16OnFp32Kernels(TorchFunctionMode):

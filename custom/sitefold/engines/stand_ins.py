@@ -42,13 +42,13 @@ class StandInWatch:
         due = self._evaluations.bit_count() == 1
         with ExitStack() as watch:
 
-            def watched(*inputs: Any) -> Any:
+            def watched(*inputs: Any, **named: Any) -> Any:
                 nonlocal due
                 watch.close()
                 if due:
                     watch.enter_context(_RefuseStandIns(self._model))
                 due = False
-                return forward(*inputs)
+                return forward(*inputs, **named)
 
             yield watched
 

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,16 +49,20 @@ class PlainWeights:
             else:
                 self.model.load_state_dict({key: value}, strict=False)
 
-    @torch.no_grad()
     def read(self, keys: Sequence[str]) -> Weights:
-        take_first_ranks(self._buffers().values(), self.ranks)
-        return {key: to_weight(self._current(tensor)) for key, tensor in self._find(keys).items()}
+        return dict(self.read_each(keys))
 
     @torch.no_grad()
-    def checksums(self, keys: Sequence[str]) -> dict[str, int]:
+    def read_each(self, keys: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        take_first_ranks(self._buffers().values(), self.ranks)
+        for key, tensor in self._find(keys).items():
+            yield key, to_weight(self._current(tensor))
+
+    @torch.no_grad()
+    def checksums(self, keys: Sequence[str], own_shards: bool = False) -> dict[str, int]:
         def content(value: Any) -> bytes | memoryview:
             if isinstance(value, Tensor):
-                return raw_bytes(self._current(value))
+                return raw_bytes(self._shard(value) if own_shards else self._current(value))
             return json.dumps(value, skipkeys=True, default=_plain).encode()
 
         return {key: zlib.crc32(content(value)) for key, value in self._find(keys).items()} if keys else {}
@@ -79,6 +83,9 @@ class PlainWeights:
 
     def _shape(self, tensor: Tensor) -> torch.Size:
         return tensor.shape
+
+    def _shard(self, tensor: Tensor) -> Tensor:
+        return tensor
 
     def _write_parameter(self, parameter: nn.Parameter, value: Tensor) -> None:
         parameter.copy_(value)

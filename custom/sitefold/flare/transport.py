@@ -18,6 +18,7 @@ from nvflare.fuel.utils.memory_utils import cleanup_memory
 
 from sitefold.errors import BadUpdate
 from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, received_tensors, serialised_size, to_slices
+from sitefold.lazy import LazyTensors
 from sitefold.messages import ERROR_TEXT
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.holders import STOPPED, stop_request
@@ -25,7 +26,6 @@ from sitefold.runs.presence import write_presence
 from sitefold.server.exchange import Exchange
 from sitefold.server.liveness import Liveness
 from sitefold.settings.schema import FederationSettings
-from sitefold.updates.lazy import LazyTensors
 
 _LOOK_EVERY = 0.25
 _HOLD_SECONDS = 2.0

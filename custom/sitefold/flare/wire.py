@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sitefold.errors import BadUpdate
-from sitefold.updates.lazy import LazyTensors
+from sitefold.lazy import LazyTensors
 
 if TYPE_CHECKING:
     from torch import Tensor

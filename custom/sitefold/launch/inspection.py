@@ -17,15 +17,18 @@ from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
 from sitefold.messages import NOTE_TEXT
-from sitefold.models.building import build_model
+from sitefold.models.building import build_for
+from sitefold.models.hf.files import located
 from sitefold.models.local_tensors import layout_of
 from sitefold.server.preprocessing import notes_on, preprocessing_for
+from sitefold.settings.deepspeed_file import file_notes
 from sitefold.settings.job import Job
 from sitefold.settings.schema import Settings
 from sitefold.site.plan import planned_use
 from sitefold.tasks.catalog import task_for
 from sitefold.tasks.class_weights import for_training
 from sitefold.tasks.trial import try_task
+from sitefold.tensors import made_whole
 from sitefold.usercode import add_code_folder
 
 
@@ -71,15 +74,18 @@ def open_sources(sites: Mapping[str, Settings], hold_out: HoldOutRule = "identit
 def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int]) -> Findings:
     add_code_folder(job.code)
     load_algorithm(job.settings.federation.strategy).server([], job.settings.federation)
-    preprocessing = preprocessing_for(job.settings)
+    first = next(iter(sites.values()))  # one real site may have no other copy of a pretrained model than its own
+    preprocessing = preprocessing_for(job.settings.model_copy(update={"base": first.base} if len(sites) == 1 else {}))
+    sites = {site: located(settings, preprocessing.pin) for site, settings in sites.items()}
     sources = open_sources({site: in_run(settings, preprocessing) for site, settings in sites.items()})
     own_data, surveys = len(set(sources.values())) > 1, []
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
             surveys.append(source.survey(index, len(sources)))
     survey = agree(surveys, known_survey(job.settings.data), list(sources))
-    model = build_model(job.settings.model, survey.outputs, job.settings.seed, True, survey.inputs).float().eval()
-    own, cpu = layout_of(model, job.settings.model.local).own, torch.device("cpu")
+    cpu = torch.device("cpu")
+    model = made_whole(build_for(next(iter(sites.values())), survey, initial=True), cpu).float().eval()
+    own = layout_of(model, job.settings.model.local).own
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
@@ -88,7 +94,7 @@ def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int
         found = try_task(task := task_for(job.settings.model, data.train, survey.task), model, data.train, cpu, use)
         for_training(task, job.settings.model, data.train, survey, cpu)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
-        notes = source.notes() + data.notes + [NOTE_TEXT[note] for note in found]
+        notes = file_notes(sites[site]) + source.notes() + data.notes + [NOTE_TEXT[note] for note in found]
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()
         if on_cpu and (precision := runnable_precision(train.precision, cpu)) != train.precision:
             notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from sitefold.data.catalog import preflight
+from sitefold.models.hf.files import require_libraries
 from sitefold.runs.curves import check_wandb
 from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import Job
@@ -20,6 +21,7 @@ def plan_sites(
     everyone, plans = {site: job.site_settings(site, private) for site in sites}, {}
     trains = [settings.train for settings in everyone.values()]
     for slot, (site, settings) in enumerate(everyone.items()):
+        require_libraries(settings.model)
         if not settings.train.script:
             preflight(settings.data)
         plans[site] = settings, place_here(trains, slot)

@@ -16,14 +16,15 @@ from sitefold.evaluate import evaluate
 from sitefold.launch.inspection import open_sources
 from sitefold.launch.saved_models import find_models
 from sitefold.metrics.score import Score
-from sitefold.models.building import build_model
+from sitefold.models.building import build_for
+from sitefold.models.hf.files import located
 from sitefold.ranks import Ranks
 from sitefold.runs.tensor_files import load_tensors
 from sitefold.settings.job import LOCAL_SITE
 from sitefold.settings.moved_data import is_own_data
 from sitefold.site.plan import scoring_batch_size
 from sitefold.tasks.catalog import choose_task, task_for
-from sitefold.tensors import Layout
+from sitefold.tensors import Layout, made_whole
 from sitefold.usercode import add_code_folder
 
 
@@ -43,10 +44,13 @@ class TrainedModel:
             raise InputError(f"This run's model is built by its own script. Load {self.file} there.")
         add_code_folder(job.code)
         weights, notes = load_tensors(self.file)
-        self.round, self.survey = notes["round"], Survey.stored(notes)
+        self.round, self.score, self.survey = notes["round"], notes.get("score"), Survey.stored(notes)
         other_data = names_other_data(overrides)
         self._places, self._site_count = ({LOCAL_SITE: 0}, 1) if other_data else (saved.places, saved.site_count)
-        self._sites = {site: in_run(job.site_settings(site), self.survey.preprocessing) for site in self._places}
+        preprocessing, self.name = self.survey.preprocessing, job.settings.model.name
+        self._sites = {
+            site: in_run(located(job.site_settings(site), preprocessing.pin), preprocessing) for site in self._places
+        }
         self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, self.fingerprint, path)
         if self._unseen:  # the run's own sampling says nothing about these files
             own = self._sites[LOCAL_SITE]
@@ -54,23 +58,24 @@ class TrainedModel:
             self._sites[LOCAL_SITE] = own.model_copy(update={"data": own.data.model_copy(update=whole)})
         self.settings = settings = next(iter(self._sites.values()))
         on_gpu = settings.train.device != "cpu" and torch.cuda.is_available()
-        self._device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-        self._model = build_model(
-            settings.model, self.survey.outputs, settings.seed, initial=False, inputs=self.survey.inputs
-        )
-        built = self._model.state_dict()
-        self._model.load_state_dict({key: built[key] for key in Layout.of(self._model).local} | weights)
-        self._model.to(self._device).eval()
-        self._forward = autocasting(
-            self._model, runnable_precision(settings.train.precision, self._device), self._device
-        )
+        self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        self.module = made_whole(build_for(settings, self.survey, initial=False), self.device).eval()
+        layout, built = Layout.of(self.module), self.module.state_dict()
+        pinned = set(layout.pinned)
+        absent = self.module.load_state_dict({key: built[key] for key in layout.local} | weights, strict=not pinned)[0]
+        if lacking := [key for key in absent if layout.aliases.get(key, key) not in pinned]:
+            raise InputError(
+                f"{self.file} has no {lacking[0]}. Use the settings and libraries that it was trained with."
+            )
+        self.precision = runnable_precision(settings.train.precision, self.device)
+        self._forward = autocasting(self.module, self.precision, self.device)
         self.notes: list[str] = []  # on how other data fitted the model
         self.batch_size = scoring_batch_size(settings.train, 1)
         self.task = choose_task(settings.model, torch.zeros(1, dtype=torch.int64), self.survey.task)
 
     def scores(self) -> dict[str, Score]:
         """On each site's test data, as far as the job's settings say where that is."""
-        scores, ranks = {}, Ranks(device=self._device)
+        scores, ranks = {}, Ranks(device=self.device)
         for site, source in open_sources(self._sites, self._hold_out).items():
             if self._unseen:
                 test, notes = source.all_to_score(self.survey)
@@ -78,13 +83,14 @@ class TrainedModel:
             else:
                 test = source.site_data(self.survey, self._places[site], self._site_count).test
             task = task_for(self.settings.model, test, self.survey.task)
-            scores[site] = evaluate(self._model, self._forward, task, test, ranks, self.batch_size, details=True).score
+            scores[site] = evaluate(self.module, self._forward, task, test, ranks, self.batch_size, details=True).score
         return scores
 
     @torch.no_grad()
-    def outputs(self, inputs: torch.Tensor) -> torch.Tensor:
-        """As `Task.predict`, for a batch of prepared samples."""
-        return self.task.predict(self._forward, (inputs.to(self._device),), self.survey.outputs).cpu()
+    def outputs(self, inputs: torch.Tensor | dict[str, torch.Tensor]) -> torch.Tensor:
+        """As `Task.predict`, for a batch of prepared samples. Named ones are on the model's device."""
+        arguments = inputs if isinstance(inputs, dict) else (inputs.to(self.device),)
+        return self.task.predict(self._forward, arguments, self.survey.outputs).cpu()
 
     def predict(self, files: list[Path]) -> list[dict[str, float]]:
         """For each image, each class's probability, the likeliest first."""

@@ -22,6 +22,7 @@ class Metric:
     decides: tuple[str, ...] = ()  # the tasks whose best model it chooses, unless the job names another
     direction = 0  # 1 where higher is better, -1 where lower is
     percent = False
+    is_count = False  # it says how much was scored, not how well
     brief = True  # it is in each round's line
     size = 2  # of the state
     whole = False  # `update` takes a site's whole test set at once, on the CPU

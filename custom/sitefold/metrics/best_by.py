@@ -31,11 +31,12 @@ def check_best_by(best_by: str | None, built_in: Collection[str], own: Collectio
     """`own` is None where the user has metrics whose names are not known yet."""
     name, direction = Criterion.of(best_by, None)
     is_own = direction and (own is None or name in own)
-    if not best_by or is_own or (name in built_in and direction == METRICS[name].direction):
+    if not best_by or is_own or (name in built_in and 0 != direction == METRICS[name].direction):
         return
     valid = [*built_in, *(f"max:{one} or min:{one}" for one in (["YOUR_OWN"] if own is None else own))]
     raise InputError(f'model.best_by = "{best_by}" is not a metric of this job. Give one of: {", ".join(valid)}.')
 
 
 def built_in_for(task: str | None) -> list[str]:
-    return [name for name, metric in METRICS.items() if not task or not metric.tasks or task in metric.tasks]
+    fitting = (name for name, metric in METRICS.items() if not task or not metric.tasks or task in metric.tasks)
+    return [name for name in fitting if not METRICS[name].is_count]

@@ -9,6 +9,7 @@ from sitefold.metrics.base import Loss, Metric
 from sitefold.metrics.by_class import F1, BalancedAccuracy, Dice, IoU, Sensitivity, Specificity
 from sitefold.metrics.concordance import Concordance
 from sitefold.metrics.errors import R2, MeanAbsoluteError, RootMeanSquaredError
+from sitefold.metrics.perplexity import Perplexity, Tokens
 
 METRICS: dict[str, Metric] = {
     "accuracy": Accuracy(),
@@ -23,7 +24,9 @@ METRICS: dict[str, Metric] = {
     "mae": MeanAbsoluteError(),
     "rmse": RootMeanSquaredError(),
     "r2": R2(),
+    "perplexity": Perplexity(),
     "loss": Loss(),
+    "tokens": Tokens(),
 }
 MEAN_OF = "weighted_mean_of"  # beside overall figures: for each that is not pooled, the sites whose mean it is
 NOT_METRICS = ("samples", "sites", "round", MEAN_OF)

@@ -13,6 +13,7 @@ from torch import nn
 
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.errors import InputError
+from sitefold.messages import Survey
 from sitefold.models.dense import linear, mlp
 from sitefold.models.first_weights import load_weights, read_checkpoint
 from sitefold.models.networks import NETWORKS
@@ -23,6 +24,19 @@ from sitefold.settings import schema
 from sitefold.usercode import load_object
 
 SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "unet": unet}
+
+
+def build_for(settings: schema.Settings, survey: Survey, initial: bool) -> nn.Module:
+    """A job's model, to be `made_whole` or sharded. The settings of an `hf:` one must be `located`."""
+    if not settings.model.hf:
+        return build_model(settings.model, survey.outputs, settings.seed, initial, survey.inputs)
+    from sitefold.models.hf.building import build_pretrained
+
+    with globals_restored():
+        seed_globals(derive_seed(settings.seed, "model"))
+        module = build_pretrained(settings, survey, initial)
+    _freeze(module, settings.model.freeze)
+    return module
 
 
 def build_model(
@@ -46,7 +60,7 @@ def build_model(
 
 
 def is_users_own(model: schema.Model) -> bool:
-    return model.name not in schema.BUILT_IN_MODELS and not model.name.startswith(("torchvision:", "timm:"))
+    return model.name not in schema.BUILT_IN_MODELS and not model.name.startswith(("torchvision:", "timm:", "hf:"))
 
 
 def _builder(model: schema.Model, inputs: Sequence[int] | None) -> Callable[[int], Any] | None:

@@ -16,7 +16,10 @@ def layout_of(model: nn.Module, patterns: Sequence[str]) -> Layout:
     """A pattern names a tensor, or a module with everything in it. A tied tensor stays if any of its names does."""
     layout = Layout.of(model)
     named: dict[str, set[str]] = {}
-    for key in (key for key in model.state_dict(keep_vars=True) if patterns and key not in layout.local):
+    fixed = {*layout.local, *layout.pinned}
+    for key in (
+        key for key in model.state_dict(keep_vars=True) if patterns and layout.aliases.get(key, key) not in fixed
+    ):
         for name in accumulate(key.split("."), "{}.{}".format):
             named.setdefault(name, set()).add(layout.aliases.get(key, key))
     existing = f"The model has {some_of(list(named), 24)}."

@@ -20,7 +20,8 @@ def number(value: float | None) -> str:
 
 
 def metric(name: str, value: float | None) -> str:
-    return percent(value) if metric_named(name).percent else number(value)
+    known = metric_named(name)
+    return percent(value) if known.percent else count(value) if known.is_count else number(value)
 
 
 def size(value: float | None) -> str:

@@ -52,6 +52,7 @@ def overlaid_charts(runs: dict[str, StoredRun]) -> list[Chart]:
             _label(metric),
         )
         for metric in metric_names(record.get("global") for run in runs.values() for record in run.rounds)
+        if not metric_named(metric).is_count
     ]
     return [chart for chart in charts if chart]
 

@@ -110,6 +110,7 @@ def sites_table(run: StoredRun) -> Table:
         "train samples": [formats.count(site.get("train_samples")) for site in sites],
         "test samples": [formats.count(site.get("test_samples")) for site in sites],
         "skipped files": [formats.count(site.get("skipped_files") or None) for site in sites],
+        "cut texts": [formats.count(site.get("cut_texts") or None) for site in sites],
         "rounds joined": [formats.count(site.get("rounds_joined")) for site in sites],
         "sent": [formats.size(site.get("bytes_sent")) for site in sites],
         "received": [formats.size(site.get("bytes_received")) for site in sites],

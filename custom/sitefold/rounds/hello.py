@@ -9,9 +9,11 @@ from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_algorithm
 from sitefold.data.catalog import agree, known_survey, settled_survey, warnings_of
 from sitefold.errors import RunError
-from sitefold.messages import Instruction, Reply, Survey
-from sitefold.models.building import build_model
+from sitefold.messages import FileName, Instruction, Reply, Survey
+from sitefold.models.building import build_for
+from sitefold.models.hf.files import lacking, located
 from sitefold.models.local_tensors import layout_of
+from sitefold.rounds import base_files
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.tensor_files import load_tensors, save_tensors
@@ -19,6 +21,7 @@ from sitefold.server import own_tensors
 from sitefold.server.exchange import Exchange
 from sitefold.server.model import GlobalModel
 from sitefold.server.preprocessing import notes_on, preprocessing_for
+from sitefold.settings.deepspeed_file import file_notes
 from sitefold.tensors import Layout, Weights, to_weight
 from sitefold.usercode import add_code_folder
 
@@ -29,20 +32,22 @@ if TYPE_CHECKING:
 
 class HelloReply(Reply):
     labels: Survey | None = None  # the site's own, if it was told none
+    lacks: tuple[FileName, ...] = ()  # with base.from_server: send these, and greet again
 
 
 class Hello(Instruction):
     kind: str = "hello"
     flare_task, reply, starts_up = "hello", HelloReply, True
     knows_classes: bool = False  # the job lists them, so no site need name its own
+    files_are_sent: bool = False
 
     def answer(self, site: "Site", tensors: Weights) -> None:
+        pin, may_ask = self.preprocessing.pin, site.settings.base.from_server and not self.files_are_sent
+        if pin and may_ask and (lacks := set().union(*site.ranks.gather(lacking(pin)))):
+            return site.reply(HelloReply(round=self.round, lacks=tuple(sorted(lacks))))
         survey = site.learner.greet(self)
-        site.reply(
-            HelloReply(
-                round=self.round, labels=replace(survey, classes=None) if survey and self.knows_classes else survey
-            )
-        )
+        labels = replace(survey, classes=None) if survey and self.knows_classes else survey
+        return site.reply(HelloReply(round=self.round, labels=labels))
 
 
 class WeightsReply(Reply):
@@ -55,7 +60,8 @@ class FirstWeights(Instruction):
 
     def answer(self, site: "Site", tensors: Weights) -> None:
         model = site.model(self)
-        weights = model.access.read(model.layout.shared + model.layout.frozen)
+        each = model.access.read_each(model.layout.shared + model.layout.frozen)
+        weights = {key: tensor for key, tensor in each if site.ranks.first}
         site.reply(WeightsReply(round=self.round, layout=asdict(model.layout)), weights)
 
 
@@ -66,17 +72,16 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
     progress = run.progress
     known = None if settings.train.script else known_survey(settings.data)
     preprocessing = progress.labels.preprocessing if progress.labels else preprocessing_for(settings)
-    for note in notes_on(preprocessing, settings.data):
+    for note in notes_on(preprocessing, settings.data) + file_notes(settings):
         run.tell(note)
     if not progress.labels and known and (settled := settled_survey(settings)):
         progress.labels = replace(settled, preprocessing=preprocessing)
-    greetings = {
-        site: federation.instruct(site, Hello, knows_classes=bool(known), preprocessing=preprocessing)
-        for site in federation.sites
-    }
-    hello = federation.exchange(greetings)
-    yield hello
-    hello.require_quorum("The run")
+    hello = yield from _greet(federation, knows_classes=bool(known), preprocessing=preprocessing)
+    if wanted := {site: answer.reply.lacks for site, answer in hello.in_order() if answer.reply.lacks}:
+        yield from base_files.send(federation, preprocessing, wanted)
+        hello = yield from _greet(
+            federation, knows_classes=bool(known), preprocessing=preprocessing, files_are_sent=True
+        )
     if told := {site: answer.reply.labels for site, answer in hello.in_order() if answer.reply.labels}:
         surveys, sites = list(told.values()), list(told)
         progress.labels = progress.labels or replace(agree(surveys, known, sites), preprocessing=preprocessing)
@@ -112,10 +117,17 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
     return strategy
 
 
+def _greet(federation: "Federation", **fields: Any) -> Generator[Exchange, None, Exchange]:
+    hello = federation.exchange({site: federation.instruct(site, Hello, **fields) for site in federation.sites})
+    yield hello
+    hello.require_quorum("The run")
+    return hello
+
+
 def _build(federation: "Federation") -> tuple[Layout, Weights]:
     labels, settings = federation.run.progress.labels, federation.settings
     assert labels
-    model = build_model(settings.model, labels.outputs, settings.seed, initial=True, inputs=labels.inputs)
+    model = build_for(located(settings, labels.preprocessing.pin, at_server=True), labels, initial=True)
     layout, state = layout_of(model, settings.model.local), model.state_dict()
     return layout, {key: to_weight(state[key]) for key in layout.shared + layout.frozen + layout.own}
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from sitefold.data.names import counted
 from sitefold.messages import NOTE_TEXT, Instruction, Note, Reply, Setup
 from sitefold.metrics.score import Amount, Score
 from sitefold.server import scoring
@@ -19,6 +20,7 @@ class ScoreReply(Reply):
     received: Score = Score()  # of the weights that came with the instruction
     test_samples: Amount = 0
     skipped_files: Amount = 0
+    cut_texts: Amount = 0
     notes: tuple[Note, ...] = ()
     setup: Setup | None = None
     class_counts: list[Amount] | None = None
@@ -50,6 +52,7 @@ def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score
         for name in (name for name, value in (reply.received.figures() or {}).items() if value is None):
             run.warn(f"At {site}, {name} was not finite. Check that site's test data, and the job's {name}.")
         record.test_samples, record.skipped_files = reply.test_samples, reply.skipped_files
+        record.cut_texts = reply.cut_texts
         record.class_counts = reply.class_counts or record.class_counts
         if setup := reply.setup:
             setup.optimizer_elements = setup.optimizer_elements or record.setup.optimizer_elements
@@ -60,6 +63,8 @@ def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score
             run.warn(NOTE_TEXT[note])
         if reply.skipped_files:
             run.tell(f"{site} skipped {reply.skipped_files} unreadable file(s); its log names them.")
+        if reply.cut_texts:
+            run.tell(f"{site} cut {counted(reply.cut_texts, 'text')} to data.max_length.")
     scoring.record(run, federation.model, scores)
     return scores
 

@@ -150,7 +150,7 @@ class LocalRound:
     ) -> None:
         self._site, self.instruction, self.shelf, self.observed = site, instruction, shelf, observed
         self.sent = False
-        extras = under_prefix(EXTRA, tensors)
+        extras = site.ranks.share(under_prefix(EXTRA, tensors))
         self.model = model = site.load(instruction, tensors)
         self._received = site.score_received().score if observed else Score()
         self._began = time.monotonic()
@@ -160,7 +160,7 @@ class LocalRound:
         kept = site.ranks.share(shelf.kept(half.keeps)) if half.keeps else {}
         pull, offset = half.correction(extras, kept)
         site.learner.correct_gradients(pull, offset, model.layout.own)  # first, so that a pull is to the global model
-        model.access.load(site.ranks.share(self._chain.resume(shelf.kept, model.received)))
+        model.access.load(site.ranks.stream(self._chain.resume(shelf.kept, model.received)))
         model.access.reset_optimizer()
 
     def send(self, work: "Work") -> TrainReply:

@@ -20,7 +20,8 @@ def describe_score(score: dict[str, Any] | None, names: list[str] | None = None)
 
 
 def _style(metric: str) -> str:
-    return ".2%" if metric_named(metric).percent else ".4f"
+    known = metric_named(metric)
+    return ".2%" if known.percent else ",.0f" if known.is_count else ".4f"
 
 
 def describe_speed(samples_per_second: float) -> str:

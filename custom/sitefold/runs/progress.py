@@ -13,6 +13,7 @@ class SiteRecord(BaseModel):
     train_samples: int | None = None
     test_samples: int | None = None
     skipped_files: int = 0
+    cut_texts: int = 0
     rounds_joined: int = 0
     last_joined: int = 0
     scored_finite: bool = True  # the last model that it scored

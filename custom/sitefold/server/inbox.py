@@ -11,6 +11,7 @@ from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_algorithm
 from sitefold.algorithms.weighting import WEIGHTINGS
 from sitefold.errors import BadUpdate
+from sitefold.lazy import LazyTensors
 from sitefold.messages import EXTRA, MOVED
 from sitefold.metrics.score import MOST_SAMPLES
 from sitefold.server.exchange import Answer, Exchange
@@ -19,7 +20,6 @@ from sitefold.server.runaways import BUFFERS_REFUSED_FROM, REFUSED_FROM, SUSPECT
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import delta_type
 from sitefold.updates.chain import UP, Chain
-from sitefold.updates.lazy import LazyTensors
 from sitefold.updates.validate import CheckedUpdate, check_keys, check_size, check_tensors
 
 

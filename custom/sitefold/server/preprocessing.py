@@ -1,4 +1,4 @@
-"""What a new run fixes about its images: the size, mean and deviation that its first weights were trained with."""
+"""What a new run fixes about its inputs: a pretrained model's files, and how its first weights saw images."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.messages import Preprocessing, Survey
+from sitefold.models.hf.files import located, pin_model
 from sitefold.models.zoos import published_preprocessing
 from sitefold.runs.tensor_files import DamagedFile, load_notes
 from sitefold.settings.schema import Data, Settings
@@ -14,13 +15,19 @@ from sitefold.settings.schema import Data, Settings
 def preprocessing_for(settings: Settings) -> Preprocessing:
     """Without what the job itself sets, so that all that is stored was also used."""
     data = settings.data
-    found = _of_first_weights(settings) if data.name in IMAGE_DATA else Preprocessing()
+    pin = pin_model(settings) if settings.model.hf else None
+    found = _of_first_weights(located(settings, pin, at_server=True)) if data.name in IMAGE_DATA else Preprocessing()
+    found = replace(found, pin=pin)
     found = replace(found, size=None) if data.image_size else found
     return replace(found, mean=None, deviation=None) if data.normalize else found
 
 
 def _of_first_weights(settings: Settings) -> Preprocessing:
     model = settings.model
+    if model.hf:
+        from sitefold.models.hf.images import image_preprocessing
+
+        return image_preprocessing(Path(model.hf))
     if model.checkpoint:
         with suppress(DamagedFile):  # which here means that no run wrote it
             notes = load_notes(Path(model.checkpoint))

@@ -7,6 +7,7 @@ from sitefold.errors import InputError
 from sitefold.metrics.best_by import built_in_for, check_best_by
 from sitefold.settings.algorithms import ALGORITHMS
 from sitefold.settings.columns import table_refusals
+from sitefold.settings.pretrained import pretrained_refusals
 from sitefold.settings.schema import Settings
 
 
@@ -15,7 +16,7 @@ def check_combination(settings: Settings, code: Path) -> None:
     train, federation, model = settings.train, settings.federation, settings.model
     refusals = ALGORITHMS.get(federation.strategy, {})
     unsound = {
-        **dict.fromkeys(table_refusals(settings), True),
+        **dict.fromkeys(pretrained_refusals(settings) + table_refusals(settings), True),
         **{f'strategy = "{federation.strategy}" {reason}': applies(settings) for reason, applies in refusals.items()},
         "train.script builds its own model, so model.pretrained, model.checkpoint and model.freeze would do "
         "nothing. Do these in the script": train.script and (model.pretrained or model.checkpoint or model.freeze),

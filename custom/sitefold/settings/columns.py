@@ -13,7 +13,7 @@ def table_refusals(settings: Settings) -> list[str]:
 def _on_targets(settings: Settings) -> list[str]:
     data, task = settings.data, settings.model.asked_task
     given = [key for key in ("target", "time", "event", "group") if getattr(data, key)]
-    if data.name not in ("table", "folder") or task == "segment":
+    if data.name not in ("table", "folder", "text") or task == "segment":
         return [
             f"data.{key} names a column of a table, or of the label table of images, and this job reads neither. "
             "Remove it" + " and keep each patient on one side of your own split" * (key == "group")

@@ -3,6 +3,7 @@
 import copy
 import difflib
 import json
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,23 @@ from pydantic import ValidationError
 from sitefold.errors import InputError
 from sitefold.settings.json_file import read_json_object
 from sitefold.settings.limits import check_settings, shortened
-from sitefold.settings.schema import Settings, Train
+from sitefold.settings.schema import Scheduler, Settings, Train
 
 _TOTAL, _MICRO, _PARTS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-_TAKEN = (_TOTAL, _MICRO, _PARTS, "gradient_clipping", "optimizer")
+_TAKEN = (_TOTAL, _MICRO, _PARTS, "gradient_clipping", "optimizer", "scheduler")
 _SECTIONS = (
-    *("optimizer", "optimizer.params", "fp16", "bf16", "data_types", "zero_optimization"),
+    *(
+        "optimizer",
+        "optimizer.params",
+        "scheduler",
+        "scheduler.params",
+        "fp16",
+        "bf16",
+        "data_types",
+        "zero_optimization",
+    ),
     *("zero_optimization.offload_optimizer", "zero_optimization.offload_param"),
 )
-# DeepSpeed ignores a top-level key that it does not know, so a misspelt one would go unnoticed.
 _PASSED_THROUGH = (
     *("zero_optimization", "fp16", "bf16", "data_types", "communication_data_type", "disable_allgather"),
     *("prescale_gradients", "gradient_predivide_factor", "activation_checkpointing", "disable_python_gc", "aio"),
@@ -27,10 +36,31 @@ _PASSED_THROUGH = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "log_level", "timers"),
     *("flops_profiler", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet"),
 )
+# DeepSpeed reads these too. Any other key at the top it ignores.
+_NOT_RUN = (
+    *("amp", "autotuning", "compile", "compression_training", "curriculum_learning", "data_efficiency", "eigenvalue"),
+    *("elasticity", "expert_parallel", "graph_harvesting", "hifloat8", "hybrid_engine", "low_precision", "nebula"),
+    *("managed_gradient_accumulation", "pipeline", "progressive_layer_drop", "quantization", "quantize_training"),
+    *("sparse_attention", "sparse_gradients", "tensor_parallel", "torch_autocast", "weight_quantization"),
+    *("gradient_allreduce_op", "sequence_parallel_size", "data_parallel_size", "deterministic_mode"),
+)
+_NEEDLESS = (  # they would round what is exchanged, or serve what Sitefold does itself
+    *("dataloader_drop_last", "datastates_ckpt", "vocabulary_size", "seq_parallel_communication_data_type"),
+    "use_data_before_expert_parallelism",
+    *(f"zero_optimization.zero_{name}" for name in ("hpz_partition_size", "quantized_weights")),
+    "zero_optimization.zero_quantized_nontrainable_weights",
+)
+_SCHEDULER_KEYS = {
+    "WarmupLR": ("warmup_min_lr", "warmup_max_lr"),
+    "WarmupDecayLR": ("warmup_min_lr", "warmup_max_lr", "total_num_steps"),
+    "WarmupCosineLR": ("warmup_min_ratio", "cos_min_ratio", "total_num_steps"),
+}
+_OFF = {"zero_optimization.zero_hpz_partition_size": 1}
+_MOST_NOTES = 20
+_CLOSE = 0.85  # as difflib measures it
 _MASTERS = "Updates are taken from fp32 master weights."
 _OFFLOAD = 'Only a whole offload to "cpu" is supported.'
 _LIMITED: dict[str, tuple[tuple[Any, ...], str]] = {  # key: its harmless values, and what to know about the others
-    "scheduler": (({},), "Set train.schedule and train.warmup_steps instead: they span all rounds."),
     "torch_autocast.enabled": ((False,), "Set bf16.enabled or fp16.enabled instead."),
     "fp16.fp16_master_weights_and_grads": ((False,), _MASTERS),
     "bf16.bf16_master_weights_and_grads": ((False,), _MASTERS),
@@ -55,6 +85,25 @@ class DeepSpeedFile:
         if "bfloat16" in self._content and "bf16" not in self._content:  # DeepSpeed's older name
             self._content["bf16"] = self._content.pop("bfloat16")
         self._check()
+
+    def notes(self) -> list[str]:
+        """On the keys that do nothing."""
+        known = (*_TAKEN, *_PASSED_THROUGH, *_NOT_RUN, *_NEEDLESS)
+        ignored = {key: known for key in self._content if key not in known} | {
+            f"{section}.{key}": (f"{section}.type", f"{section}.params")
+            for section in ("optimizer", "scheduler")
+            for key in self.get(section) or ()
+            if key not in ("type", "params")
+        }
+        notes = [
+            f'{Path(self.path).name} has the key "{shortened(key)}", which DeepSpeed ignores, and so does Sitefold.'
+            + "".join(
+                f' Did you mean "{close}"?' for close in difflib.get_close_matches(shortened(key), keys, 1, _CLOSE)
+            )
+            for key, keys in islice(ignored.items(), _MOST_NOTES)
+        ]
+        unused = (key for key in _NEEDLESS if self.get(key) not in (None, False) and self.get(key) != _OFF.get(key))
+        return notes + [f"{Path(self.path).name} has {self.says(key)}, which Sitefold does not use." for key in unused]
 
     def get(self, key: str, *, with_auto: bool = False) -> Any:
         """The value of a dotted key; None if it is absent, null or "auto"."""
@@ -81,6 +130,8 @@ class DeepSpeedFile:
         """The start of an engine's configuration; the settings complete it."""
         config = copy.deepcopy({key: value for key, value in self._content.items() if key in _PASSED_THROUGH})
         config.get("zero_optimization", {}).pop("cpu_offload", None)
+        for key in _NEEDLESS:
+            config.get("zero_optimization", {}).pop(key.removeprefix("zero_optimization."), None)
         return config
 
     def says(self, key: str) -> str:
@@ -96,15 +147,14 @@ class DeepSpeedFile:
         for key, (harmless, cure) in _LIMITED.items():
             if self.get(key) not in (None, *harmless):
                 raise self.error(key, f"Sitefold cannot run that. {cure}")
-        known = (*_TAKEN, *_PASSED_THROUGH)
-        for key, value in self._content.items():
-            if key not in known and value != {} and self.get(f"{key}.enabled") is not False:
-                close = difflib.get_close_matches(shortened(key), known, 1)
-                cure = f'Did you mean "{close[0]}"?' if close else "Remove it."
-                raise InputError(f'{self.path} has the key "{shortened(key)}", which Sitefold does not run. {cure}')
-        for key in self.get("optimizer") or {}:
-            if key not in ("type", "params"):
-                raise self.error(f"optimizer.{key}", 'An optimizer has only "type" and "params".')
+        for key in _NOT_RUN:
+            switch = self.get("compile.deepcompile") or False if key == "compile" else self.get(f"{key}.enabled")
+            if self.get(key) and switch is not False:
+                raise InputError(f'{self.path} has the key "{key}", which Sitefold does not run. Remove it.')
+
+
+def file_notes(settings: Settings) -> list[str]:
+    return DeepSpeedFile(settings.deepspeed.config).notes() if settings.deepspeed.config else []
 
 
 def _without_unset(section: dict[str, Any]) -> dict[str, Any]:
@@ -164,6 +214,7 @@ def merge_deepspeed_file(settings: Settings) -> Settings:
         return settings
     merge = _Merge(settings, DeepSpeedFile(settings.deepspeed.config))
     ranks = None if settings.train.ranks == "auto" else settings.train.ranks * settings.train.nodes
+    _take_scheduler(merge)  # first: its highest rate comes before DeepSpeed's default one
     _take_optimizer(merge)
     _take_precision(merge)
     _take_zero(merge)
@@ -211,6 +262,40 @@ def _take_optimizer(merge: _Merge) -> None:
     elif name == "adam" and merge.train.get("weight_decay") and file.flag("optimizer.params.adam_w_mode") is not False:
         name, note = "adamw", " (to DeepSpeed that is AdamW, unless optimizer.params.adam_w_mode is false)"
     merge.take("optimizer.type", "train.optimizer", name, note)
+
+
+def _take_scheduler(merge: _Merge) -> None:
+    file = merge.file
+    if not file.get("scheduler"):
+        return
+    if (kind := str(file.get("scheduler.type"))) not in _SCHEDULER_KEYS:
+        raise file.error(
+            "scheduler.type", f"Sitefold runs {', '.join(_SCHEDULER_KEYS)}. Or remove it, and set train.schedule."
+        )
+    if merge.train.get("schedule", "constant") != "constant" and kind != "WarmupCosineLR":
+        raise merge.conflict("scheduler.type", "train.schedule")
+    params, taken = (
+        dict(file.get("scheduler.params") or {}),
+        (*_SCHEDULER_KEYS[kind], "warmup_type", "warmup_num_steps"),
+    )
+    if params.get("last_batch_iteration") == -1:  # the start
+        del params["last_batch_iteration"]
+    if other := [name for name in params if name not in taken]:
+        raise file.error(f"scheduler.params.{other[0]}", f"Sitefold's {kind} takes {', '.join(taken)}.")
+    params.pop("warmup_num_steps", None)
+    merge.take("scheduler.params.warmup_num_steps", "train.warmup_steps")
+    if file.get("scheduler.params.warmup_num_steps", with_auto=True) is None:
+        merge.train.setdefault("warmup_steps", 1000)  # DeepSpeed's default
+    if "warmup_max_lr" in params and file.get("optimizer.params.lr") is None:
+        merge.take("scheduler.params.warmup_max_lr", "train.lr")
+    elif kind == "WarmupDecayLR" and file.get("scheduler.params.warmup_max_lr", with_auto=True) is None:
+        params["warmup_max_lr"] = 1e-3  # DeepSpeed's default, whatever the optimizer's rate
+    try:
+        scheduler = Scheduler.model_validate({"type": kind, **params})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise file.error(f"scheduler.params.{problem['loc'][0]}", f"{problem['msg']}.") from None
+    merge.take("scheduler", "deepspeed.scheduler", scheduler.model_dump(exclude_unset=True))
 
 
 def _take_precision(merge: _Merge) -> None:

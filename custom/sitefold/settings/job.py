@@ -40,7 +40,7 @@ class Job:
         table = as_table(self.settings.model_copy(update={"sites": {}}))
         del table["sites"]
         own = overlay(as_table(self.settings.sites.get(site, SiteSection())), as_table(private) if private else {})
-        table = overlay(table, {key: own[key] for key in ("data", "train", "deepspeed") if key in own})
+        table = overlay(table, {key: own[key] for key in SiteSection.model_fields if key in own})
         data = table.setdefault("data", {})
         name, own_data = data.get("name", self.settings.data.name), own.get("data", {})
         if name in _NEED_NO_FILES and private and private.data.path:
@@ -137,23 +137,28 @@ def site_of(job: Job, private_file: Path | None) -> str:
 
 
 def _resolve_paths(table: Table, bases: Sequence[Path], data_is_here: bool, first_wins: bool = False) -> None:
-    keys = [("model", "checkpoint"), ("deepspeed", "config")] + [("data", "path")] * data_is_here
+    keys = [("model", "checkpoint"), ("deepspeed", "config")] + [("data", "path"), ("base", "path")] * data_is_here
     for scope in (table, *table.get("sites", {}).values()):
         for section, key in keys:
             if value := scope.get(section, {}).get(key):
-                try:
-                    candidates = list(dict.fromkeys((base / Path(value).expanduser()).resolve() for base in bases))
-                    found = [path for path in candidates if path.exists()]
-                    if not found and section == "data" and (root := os.environ.get("SITEFOLD_DATA")):
-                        found = [path for path in [Path(root, value).expanduser().resolve()] if path.exists()]
-                except (OSError, ValueError, RuntimeError) as error:  # too long, a NUL, a loop of links, ~nobody
-                    cause = getattr(error, "strerror", None) or str(error).rstrip(".")
-                    raise InputError(f"{section}.{key} = {shown(value)} is no usable path: {cause}.") from None
-                if len(found) > 1 and not first_wins:
-                    raise InputError(
-                        f'{section}.{key} = "{value}" could mean {found[0]} or {found[1]}. Write the whole path.'
-                    )
-                scope[section][key] = str((found or candidates)[0])
+                scope[section][key] = str(_resolved(f"{section}.{key}", value, bases, first_wins))
+    if (name := table.get("model", {}).get("name", "")).startswith("hf:"):
+        folder = _resolved("model.name", name.removeprefix("hf:"), bases, first_wins)
+        table["model"]["name"] = f"hf:{folder}" if folder.is_dir() else name  # else it is on the hub
+
+
+def _resolved(key: str, value: str, bases: Sequence[Path], first_wins: bool) -> Path:
+    try:
+        candidates = list(dict.fromkeys((base / Path(value).expanduser()).resolve() for base in bases))
+        found = [path for path in candidates if path.exists()]
+        if not found and key == "data.path" and (root := os.environ.get("SITEFOLD_DATA")):
+            found = [path for path in [Path(root, value).expanduser().resolve()] if path.exists()]
+    except (OSError, ValueError, RuntimeError) as error:  # too long, a NUL, a loop of links, ~nobody
+        cause = getattr(error, "strerror", None) or str(error).rstrip(".")
+        raise InputError(f"{key} = {shown(value)} is no usable path: {cause}.") from None
+    if len(found) > 1 and not first_wins:
+        raise InputError(f'{key} = "{value}" could mean {found[0]} or {found[1]}. Write the whole path.')
+    return (found or candidates)[0]
 
 
 def numbered_sites(count: int) -> list[str]:

@@ -4,7 +4,7 @@ import difflib
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -135,8 +135,9 @@ def _nearest(key: str, schema: type[BaseModel]) -> str:
 def _keys(schema: type[BaseModel]) -> Iterator[str]:
     for name, field in schema.model_fields.items():
         yield name
-        if isinstance(field.default, BaseModel):
-            yield from (f"{name}.{inner}" for inner in _keys(type(field.default)))
+        for kind in get_args(field.annotation)[:1] or [field.annotation]:  # a section may be optional
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from (f"{name}.{inner}" for inner in _keys(kind))
 
 
 def as_table(settings: Settings | SiteSection | PrivateFile) -> Table:

@@ -17,6 +17,9 @@ _FREE_TO_CHANGE = {
         "federation.keep_checkpoints",
         "federation.start_timeout",
         "train.compile",
+        "train.gradient_checkpointing",
+        "base.path",
+        "base.from_server",
         "data.workers",
         "deepspeed.config",
         "wandb.project",
@@ -54,6 +57,8 @@ def check_resumable(before: Table, job: Job, run: Path, rounds_done: int) -> Non
     now = _flat(settings)
     # A key that an older release did not know had its default.
     before = _flat(Settings()) | before | _moved_paths(before, now, job, run)
+    if settings.model.hf and before["model.name"].startswith("hf:/"):  # its hash tells whether it only moved
+        before["model.name"] = now["model.name"]
     tied = any(value and key.endswith(("keep_optimizer", "rank_batch_size")) for key, value in now.items())
     free = tuple(_FREE_TO_CHANGE if tied else _FREE_TO_CHANGE | _HOW_IT_RUNS)
     changes = [

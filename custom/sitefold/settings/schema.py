@@ -20,13 +20,13 @@ Fraction = Annotated[float, Field(gt=0, lt=1)]
 Betas = Annotated[list[Decay], Field(min_length=2, max_length=2)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
-TaskName = Literal["classify", "regress", "multilabel", "segment", "survival"]
+TaskName = Literal["classify", "regress", "multilabel", "segment", "survival", "generate"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
 
 def _one_of(*names: str, other: str) -> AfterValidator:
     def check(value: str) -> str:
-        if value not in names and not re.fullmatch(r"[\w.]+:[\w./:-]+", value):
+        if value not in names and not re.fullmatch(r"[\w.]+:[\w./:-]+" + "|hf:.+" * ("hf:" in other), value):
             raise ValueError(f"should be {', '.join([*names, ''])}{'or ' if names else ''}{other}")
         return value
 
@@ -51,7 +51,11 @@ class Section(BaseModel):
 
 
 class Model(Section):
-    name: Annotated[str, _one_of(*BUILT_IN_MODELS, other="torchvision:NAME, timm:NAME, my_file:build")] = "lenet"
+    name: Annotated[str, _one_of(*BUILT_IN_MODELS, other="torchvision:NAME, timm:NAME, hf:NAME, my_file:build")] = (
+        "lenet"
+    )
+    revision: Name | None = None
+    dropout: Decay | None = None  # None: as an hf: model's configuration has it
     widths: Annotated[list[Annotated[Count, Field(le=100_000)]], Field(min_length=1, max_length=32)] | None = None
     task: TaskName | None = None  # None: as the data says
     best_by: Name | None = None  # None: the task's usual metric
@@ -65,6 +69,11 @@ class Model(Section):
     local: list[str] = []
 
     @property
+    def hf(self) -> str | None:
+        """Its name on the Hugging Face hub, or its folder."""
+        return self.name.removeprefix("hf:") if self.name.startswith("hf:") else None
+
+    @property
     def asked_task(self) -> TaskName | None:
         """For data that could be read in several ways, such as a column of whole numbers."""
         return self.task or ("regress" if self.loss in ("mse", "l1") else None)
@@ -73,13 +82,28 @@ class Model(Section):
     def _one_start(self) -> Self:
         if self.pretrained and self.checkpoint:
             raise ValueError("pretrained and checkpoint both give the first weights: keep one")
-        if self.pretrained and not self.name.startswith(("torchvision:", "timm:")):
+        if self.pretrained and not self.name.startswith(("torchvision:", "timm:", "hf:")):
             raise ValueError("pretrained needs a torchvision: or timm: model; for another, give a checkpoint")
         return self
 
 
+class Lora(Section):
+    rank: Annotated[Count, Field(le=4096)] = 8
+    alpha: Positive = 16.0
+    dropout: Decay = 0.0
+    targets: Names | None = None  # None: peft's for that model
+    frozen_a: bool = False
+
+
+class Base(Section):
+    """Where a site gets the files of an `hf:` model, if not from where the job says."""
+
+    path: str | None = None
+    from_server: bool = False
+
+
 class Data(Section):
-    name: Annotated[str, _one_of(*BUILT_IN_DATA, "folder", "table", other="my_file:load")] = "cifar10"
+    name: Annotated[str, _one_of(*BUILT_IN_DATA, "folder", "table", "text", other="my_file:load")] = "cifar10"
     path: str | None = None
     split: Literal["iid", "dirichlet", "none"] | None = None  # None until `Job.site_settings` decides
     alpha: Positive = 0.5
@@ -98,6 +122,11 @@ class Data(Section):
     ignore: list[Name] = []
     categorical: list[Name] = []
     group: Name | None = None
+    text: Name | None = None
+    prompt: Name | None = None
+    completion: Name | None = None
+    max_length: Annotated[int, Field(ge=2)] | None = None  # None: the model's own limit, up to 1,024
+    collate: Annotated[str, _one_of(other="my_file:collate")] | None = None
     intensity: Annotated[Literal["percentile"] | list[float] | None, BeforeValidator(_check_intensity)] = None
     holdout: Fraction = 0.2
     skip_unreadable: bool = False
@@ -116,6 +145,7 @@ class Train(Section):
     threads: Count | None = None
     precision: Precision = "fp32"
     compile: bool = False
+    gradient_checkpointing: bool = False
     batch_size: Count = 64
     rank_batch_size: Count | None = None
     accumulation: Count = 1  # a batch is taken in this many parts
@@ -152,10 +182,23 @@ class Train(Section):
 EXCLUSIVE_TRAIN_KEYS = (("epochs", "steps"), ("batch_size", "rank_batch_size"))
 
 
+class Scheduler(Section):
+    """One of DeepSpeed's, with its own names and defaults. `train.warmup_steps` is its `warmup_num_steps`."""
+
+    type: Literal["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"]
+    warmup_type: Literal["log", "linear"] = "log"
+    warmup_min_lr: NonNegative = 0.0
+    warmup_max_lr: NonNegative | None = None  # None: train.lr
+    warmup_min_ratio: NonNegative = 0.0
+    cos_min_ratio: NonNegative = 1e-4
+    total_num_steps: Count | None = None  # None: the run's
+
+
 class DeepSpeed(Section):
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 1
     offload_optimizer: bool = False
     config: str | None = None  # an absolute path once loaded
+    scheduler: Scheduler | None = None  # as that file gives it
 
 
 class FederationSettings(Section):
@@ -205,6 +248,7 @@ class SiteSection(Section):
     data: Data = Data()
     train: Train = Train()
     deepspeed: DeepSpeed = DeepSpeed()
+    base: Base = Base()
 
 
 class PrivateFile(SiteSection):
@@ -217,6 +261,7 @@ class Settings(SiteSection):
     format: Literal[1] = 1
     seed: Annotated[int, Field(ge=0)] = 0
     model: Model = Model()
+    lora: Lora | None = None
     federation: FederationSettings = FederationSettings()
     wandb: Wandb = Wandb()
     sites: dict[str, SiteSection] = {}

@@ -12,9 +12,10 @@ def check_no_code_job(job: Job, site: str | None = None) -> None:
         return
     settings = job.site_settings(site) if site else job.settings
     model = settings.model
-    named = {"model.name": None if model.name.startswith(("torchvision:", "timm:")) else model.name}
+    named = {"model.name": None if model.name.startswith(("torchvision:", "timm:", "hf:")) else model.name}
     if site:
         named |= {"model.loss": model.loss, "model.metrics": model.metrics, "data.name": settings.data.name}
+        named |= {"data.collate": settings.data.collate}
     else:
         named |= {"federation.strategy": settings.federation.strategy}
     allowed = [module.strip() for module in os.environ.get("SITEFOLD_ALLOW_MODULES", "").split(",")]

@@ -19,7 +19,7 @@ Measure = Callable[[Forward], WeightedSum]
 
 
 def scores_of(task: Task, forward: Forward, batch: Batch) -> Tensor:
-    return required_tensor(task.call(forward, batch.inputs))
+    return required_tensor(task.call(forward, batch.arguments))
 
 
 def share_coupled_loss(

@@ -21,7 +21,7 @@ def training_rounds(site: Site) -> Iterator[LocalRound]:
         if not (fields := ranks.broadcast(fields)):
             return
         site.start_clock()
-        if local := PHASES[fields["kind"]].model_validate(fields).answer(site, ranks.share(tensors)):
+        if local := PHASES[fields["kind"]].model_validate(fields).answer(site, tensors):
             yield local
             if not local.sent:
                 raise InputError("A round ended with no update. Call session.send(samples=...) once in each round.")

@@ -39,6 +39,7 @@ class SiteModel:
         self._base_sums: dict[str, int] = {}  # of the base tensors that hold the base's values
         self._finite_own: list[str] = []
         self._local_sums = access.checksums(self.layout.local)
+        self._pinned_sums = access.checksums(self.layout.pinned, own_shards=True)
         self._unsaved = [
             (module, name, None if buffer is None else buffer.clone())
             for prefix, module in access.model.named_modules()
@@ -47,30 +48,33 @@ class SiteModel:
         ]
 
     def load(self, tensors: Weights, instruction: Instruction) -> None:
-        """It empties `tensors`, so that no other rank goes on holding them."""
+        """Rank 0 has the `tensors`, and empties them. The other ranks get one at a time."""
         self.layout = layout = self._as_built.unfreezing(instruction.unfrozen)
+        self.received, ranks = {}, self._ranks
         base = {key: tensors.pop(key) for key in layout.frozen if key in tensors}
         if first_own := {key: tensors.pop(key) for key in layout.own if key in tensors}:
             self._state.keep_first_own(first_own)
-        own = self._ranks.share(self._state.own(instruction.own)) if layout.own else {}
+        own = self._state.own(instruction.own) if layout.own else {}
         wire = {key: tensor for key, tensor in tensors.items() if not key.startswith(EXTRA)}
         tensors.clear()
         if base:
             self._state.keep_base(base)
         # A base tensor may have moved in an update that was lost, or between rounds.
-        intact = set() if base else self._base_sums.keys() - set(self.moved())
+        intact = set() if ranks.broadcast(bool(base)) else self._base_sums.keys() - set(self.moved())
         stale = [key for key in layout.frozen if key not in intact]
-        if stale and not base:
-            base = self._ranks.share(self._state.base(stale))
-        like = {key: torch.empty(self._shapes[key], device="meta") for key in layout.shared}
-        weights = {**Chain(DOWN, self._federation, layout.parameters).decode(wire, like), **base, **own}
-        for key in dict.fromkeys([*layout.shared, *stale, *layout.own, *weights]):
-            if key not in weights or weights[key].shape != self._shapes.get(key):
+        weights: Weights = {}
+        if ranks.first:
+            like = {key: torch.empty(self._shapes[key], device="meta") for key in layout.shared}
+            shared = Chain(DOWN, self._federation, layout.parameters).decode(wire, like)
+            weights = {**shared, **(base or self._state.base(stale)), **own}
+        shapes = ranks.broadcast({key: tensor.shape for key, tensor in weights.items()})
+        for key in dict.fromkeys([*layout.shared, *stale, *layout.own, *shapes]):
+            if key not in shapes or shapes[key] != self._shapes.get(key):
                 raise InputError(f"This site's model differs from the federation's at {key}. All must build the same.")
-        self.access.load(weights)
+        self.access.load(ranks.stream(weights))
         kept = {key: self._base_sums[key] for key in layout.frozen if key in intact}
         self._base_sums = kept | self.access.checksums(stale)
-        self.received = {key: weights[key] for key in layout.shared} if self._ranks.first else {}
+        self.received = {key: weights[key] for key in layout.shared if ranks.first}
         self._finite_own = [key for key, tensor in own.items() if tensor.isfinite().all()]
 
     def whole(self, own: OwnTensors) -> Weights:
@@ -89,19 +93,21 @@ class SiteModel:
         now = Layout.of(self.access.model)
         self._check_form(now)
         moved = self.moved()
-        trained, base = self.access.read(self.layout.shared + self.layout.own + moved), self._state.base(moved)
-        self._check_own(trained)
-        return Change(
-            {key: difference(trained.pop(key), self.received.pop(key)) for key in list(self.received)},
-            {key: difference(trained.pop(key), tensor) for key, tensor in base.items()},
-            {key: key in now.parameters for key in moved},
-            {key: trained[key] for key in self.layout.own if self._ranks.first},
-        )
+        change, base = Change({}, {}, {key: key in now.parameters for key in moved}, {}), self._state.base(moved)
+        for key, trained in self.access.read_each(self.layout.shared + self.layout.own + moved):
+            if key in self.received:
+                change.shared[key] = difference(trained, self.received.pop(key))
+            elif key in base:
+                change.base[key] = difference(trained, base.pop(key))
+            elif self._ranks.first:
+                change.own[key] = trained
+        self._check_own(change)
+        return change
 
-    def _check_own(self, trained: Weights) -> None:
+    def _check_own(self, change: Change) -> None:
         """The server refuses an update that has diverged, but cannot see these."""
-        ruined = [key for key in self._finite_own if not trained[key].isfinite().all()]
-        if ruined and all(trained[key].isfinite().all() for key in self.layout.parameters):
+        ruined = [key for key in self._finite_own if not change.own[key].isfinite().all()]
+        if ruined and all(change.shared[key].isfinite().all() for key in self.layout.parameters):
             raise RunError(
                 f"Training diverged: {ruined[0]}, which stays at this site, is no longer finite. The round's work is "
                 "dropped. Check the data for enormous values; a lower train.lr or train.clip can prevent this."
@@ -116,6 +122,12 @@ class SiteModel:
             raise InputError(
                 f"The model's {changed[0]} appeared, went, was untied or changed its shape during training. "
                 "Give every parameter and buffer its final shape when the model is built."
+            )
+        sums = self.access.checksums(self.layout.pinned, own_shards=True)
+        if changed := [key for key, checksum in sums.items() if checksum != self._pinned_sums[key]]:
+            raise InputError(
+                f"The pretrained model's {changed[0]} changed during training, and with [lora] no run stores it. "
+                "Leave its files alone while a run goes on. If the model changes it itself, train without [lora]."
             )
         sums = self.access.checksums(self.layout.local)
         if changed := [key for key, checksum in sums.items() if checksum != self._local_sums[key]]:

@@ -1,14 +1,15 @@
 """Which samples and which learning rate each step has: a function of the step's number, so any step can be first."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import Train
+from sitefold.settings.schema import Scheduler, Train
+from sitefold.site.deepspeed_schedules import scheduled_lr
 from sitefold.tasks.trial import Use
 
 _SCORING_BATCHES = 4  # without gradients, this many training batches fit in the same memory
@@ -33,6 +34,7 @@ class Plan:
     ranks: int
     rounds: int
     seed: int  # the site's own
+    scheduler: Scheduler | None = None  # in place of train.schedule
 
     @property
     def batch_size(self) -> int:
@@ -57,6 +59,8 @@ class Plan:
         return range(min((round_number - 1) * self.steps_a_round, end), end)
 
     def lr(self, step: int) -> float:
+        if self.scheduler:
+            return scheduled_lr(self.scheduler, self.train, step, self.total_steps)
         warmup = self.train.warmup_steps
         if step < warmup:
             return self.train.lr * (step + 1) / warmup
@@ -77,8 +81,12 @@ class Plan:
                 )
             yield order[position], seed
 
-    def parts(self, batch: Tensor, rank: int) -> tuple[Tensor, ...]:
-        """One rank's parts of a batch. Some may be empty; over all ranks they are the batch, once."""
+    def parts(self, batch: Tensor, rank: int, lengths: Callable[[Tensor], Tensor] | None = None) -> tuple[Tensor, ...]:
+        """One rank's parts of a batch. Some may be empty; over all ranks they are the batch, once.
+
+        With `lengths`, samples of like length share a part, which then needs less padding.
+        """
         if self.ranks == self.train.accumulation == 1:
             return (batch,)
-        return batch.tensor_split(self.ranks)[rank].tensor_split(self.train.accumulation)
+        share = batch.tensor_split(self.ranks)[rank]
+        return (share[lengths(share).argsort(stable=True)] if lengths else share).tensor_split(self.train.accumulation)

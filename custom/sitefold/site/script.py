@@ -17,6 +17,7 @@ from sitefold.data.source import wrap_dataset
 from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.engines.base import WeightAccess
 from sitefold.engines.factory import attach
+from sitefold.engines.precision import cast_floats
 from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
 from sitefold.messages import Instruction, Note
@@ -110,7 +111,7 @@ class _ScriptModel:
         self._callable = model.module if isinstance(model, DistributedDataParallel) else model
         self._optimizer = optimizer or getattr(model, "optimizer", None)
         self._notes: list[Note] = []
-        self._test = None if test_data is None else wrap_dataset(test_data)
+        self._test = None if test_data is None else wrap_dataset(test_data, collate=settings.data.collate)
 
     def greet(self, instruction: Instruction) -> None:
         layout_of(self.model, self.settings.model.local)  # so that a wrong pattern is told at the start
@@ -148,9 +149,9 @@ class _ScriptModel:
         assert self._test is not None
         return task_for(self.settings.model, self._test)
 
-    def _forward(self, *inputs: Tensor) -> Any:
+    def _forward(self, *inputs: Tensor, **named: Tensor) -> Any:
         dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
-        return self._callable(*(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in inputs))
+        return self._callable(*cast_floats(inputs, dtype), **cast_floats(named, dtype))
 
 
 def share(train: Dataset[T], test: Dataset[T]) -> tuple[Dataset[T], Dataset[T]]:
@@ -161,7 +162,7 @@ def share(train: Dataset[T], test: Dataset[T]) -> tuple[Dataset[T], Dataset[T]]:
     if spec is None or spec.site_count == 1 or spec.settings.data.split == "none":
         return train, test
     data, seed = spec.settings.data, derive_seed(spec.settings.seed, "shares")
-    whole = [wrap_dataset(train), wrap_dataset(test)]
+    whole = [wrap_dataset(part, collate=data.collate) for part in (train, test)]
     if data.split == "iid":
         shares = [iid_shares(len(samples), spec.site_count, seed + part) for part, samples in enumerate(whole)]
     else:

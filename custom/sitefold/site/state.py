@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from sitefold.errors import RunError, StateError
 from sitefold.files import PRIVATE, make_private_folder
 from sitefold.messages import OwnTensors
@@ -121,7 +123,7 @@ class Shelf:
             if step != done:
                 path.unlink()
 
-    def saved_steps(self, tag: str) -> tuple[list[Any], Weights, Weights] | None:
+    def saved_steps(self, tag: str) -> tuple[list[Any], Mapping[str, Tensor], Weights] | None:
         """Collective. What `save_steps` was given, if it began from the same weights with the same set-up."""
         path = self.folder / "steps.safetensors"
         tensors, notes = (self.ranks.first and _load_if_tagged(path, tag)) or ({}, {})
@@ -131,7 +133,7 @@ class Shelf:
         whole = self.ranks.first or notes["format"] == 1 or bool(_load_if_tagged(own_file, tag))
         if not all(self.ranks.gather(whole)):
             return None
-        weights = self.ranks.share(under_prefix("weights/", tensors))
+        weights = self.ranks.stream(under_prefix("weights/", tensors))
         return notes["position"], weights, self._engine_state(under_prefix(_ENGINE, tensors), notes, own_file)
 
     def _store_engine_state(self, state: Weights, own_file: Path, tag: str = "") -> Weights:

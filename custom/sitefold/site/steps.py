@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from sitefold.data.base import Request, Samples
+from sitefold.data.base import Request, Samples, Sequences
 from sitefold.engines.base import Engine, Forward, Loss
 from sitefold.ranks import Ranks
 from sitefold.seeds import derive_seed
@@ -38,8 +38,9 @@ class Stepper:
             module.eval()
         device = self.ranks.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        lengths = self.samples.lengths if isinstance(self.samples, Sequences) else None
         for_loader, for_steps = tee(
-            (batch, seed, self.plan.parts(batch, self.ranks.rank)) for batch, seed in self.plan.batches(steps)
+            (batch, seed, self.plan.parts(batch, self.ranks.rank, lengths)) for batch, seed in self.plan.batches(steps)
         )
         # A rank with no sample in a short batch runs a filler of weight 0, since the others wait for its gradient.
         requests = (

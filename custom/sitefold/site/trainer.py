@@ -18,10 +18,12 @@ from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
 from sitefold.messages import Instruction, StepLog, Survey
 from sitefold.metrics.score import finite
-from sitefold.models.building import build_model
+from sitefold.models.building import build_for
+from sitefold.models.hf.files import located
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound, Train
 from sitefold.seeds import derive_seed
+from sitefold.settings.deepspeed_file import file_notes
 from sitefold.site.learner import Work
 from sitefold.site.plan import Plan, planned_use, scoring_batch_size
 from sitefold.site.spec import SiteSpec
@@ -49,9 +51,12 @@ class Trainer:
 
     def _open(self, instruction: Instruction) -> Source:
         if not self._source:
-            settings = in_run(self.settings, (instruction.labels or instruction).preprocessing)
+            preprocessing = (instruction.labels or instruction).preprocessing
+            self.settings = located(self.settings, preprocessing.pin)
+            settings = in_run(self.settings, preprocessing)
             rule = rule_of_run(instruction.first_format)
             self._source = open_source(settings.data, settings.seed, rule, settings.model)
+            self._tell(file_notes(settings))
             self._tell([*self._source.notes(), *self._source.concerns(instruction.site_index, instruction.site_count)])
         return self._source
 
@@ -71,17 +76,18 @@ class Trainer:
         if self._prepared:
             return self.engine
         assert instruction.labels
+        source = self._open(instruction)
         settings, survey = self.settings, instruction.labels
         self.outputs = survey.outputs
-        self.data = data = self._open(instruction).site_data(survey, instruction.site_index, instruction.site_count)
+        self.data = data = source.site_data(survey, instruction.site_index, instruction.site_count)
         self._tell(data.notes)
         if len(set(self.ranks.gather((len(data.train), len(data.test))))) > 1:
             raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
-        build = partial(build_model, settings.model, survey.outputs, settings.seed, initial=False, inputs=survey.inputs)
-        self.engine = create_engine(build, settings, self.ranks)
+        self.engine = create_engine(partial(build_for, settings, survey, initial=False), settings, self.ranks)
         self.layout, self.task = Layout.of(self.engine.model), task_for(settings.model, data.train, survey.task)
         seed = derive_seed(settings.seed, "site", instruction.site_index)
-        self.plan = Plan(settings.train, len(data.train), self.ranks.count, settings.federation.rounds, seed)
+        rounds, scheduler = settings.federation.rounds, settings.deepspeed.scheduler
+        self.plan = Plan(settings.train, len(data.train), self.ranks.count, rounds, seed, scheduler)
         use = planned_use(settings.train, self.ranks.count, instruction.site_count, len(data.test), survey.outputs)
         with in_eval_mode(self.engine.model), self.engine.evaluating() as forward:
             self._notes = try_task(self.task, forward, data.train, self.ranks.device, use, instruction.first_format)
@@ -102,6 +108,7 @@ class Trainer:
         return {
             "test_samples": len(self.data.test),
             "skipped_files": self.data.skipped,
+            "cut_texts": self.data.cut,
             "notes": self._notes,
             "setup": self._setup | {"optimizer_elements": self._elements},
             "class_counts": None if labels is None else torch.bincount(labels, minlength=self.outputs).tolist(),
@@ -133,7 +140,7 @@ class Trainer:
     def _take_steps(self, local: LocalRound, steps: range, log_step: Callable[[StepLog], None]) -> float | None:
         """The mean training loss."""
         train, instruction = self.settings.train, local.instruction
-        horizon = self.plan.total_steps if train.schedule != "constant" else None
+        horizon = self.plan.total_steps if train.schedule != "constant" or self.plan.scheduler else None
         tag = f"{instruction.origin} {self._setup} {self.settings.deepspeed.zero_stage} {horizon}"
         checkpointing = train.checkpoint_every if local.observed else None
         first, loss_sum, seen = self._resume_steps(local.shelf, tag) or (steps.start, 0.0, 0)
@@ -172,7 +179,8 @@ class Trainer:
 
     def _save_steps(self, local: LocalRound, tag: str, position: list[float]) -> None:
         state = self.engine.state()
-        weights = self.engine.read(local.model.layout.shared + local.model.layout.own + local.model.moved())
+        keys = local.model.layout.shared + local.model.layout.own + local.model.moved()
+        weights = {key: tensor for key, tensor in self.engine.read_each(keys) if self.ranks.first}
         self.engine.load_state(state, buffers=True)  # reading gave every rank the buffers of rank 0
         local.shelf.save_steps(tag, position, weights, state)
 

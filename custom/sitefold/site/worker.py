@@ -76,7 +76,7 @@ def agree_on_spec(spec: SiteSpec, ranks: Ranks) -> SiteSpec:
         return spec
     table = first.table | {
         section: first.table.get(section, {}) | {key: spec.table[section][key]}
-        for section, key in (("data", "path"), ("deepspeed", "config"))
+        for section, key in (("data", "path"), ("base", "path"), ("deepspeed", "config"))
         if key in spec.table.get(section, {})
     }
     return first.model_copy(update={"table": table, "app": spec.app, "folder": spec.folder, "scratch": spec.scratch})

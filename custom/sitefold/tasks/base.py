@@ -17,7 +17,7 @@ from sitefold.metrics.score import Score
 from sitefold.models.building import is_users_own
 from sitefold.settings import schema
 from sitefold.tasks.readings import Meaning, Reading, meaning_of, read_as
-from sitefold.tensors import Batch
+from sitefold.tensors import Arguments, Batch
 from sitefold.usercode import load_object
 
 Forward = Callable[..., Any]
@@ -56,7 +56,8 @@ class Task(ABC):
         self._meaning: Meaning | None = None
         self._users_loss = load_object(loss, "model.loss") if loss and ":" in loss else None
         self._users_metrics = load_object(model.metrics, "model.metrics") if model.metrics else None
-        self._plain_layout = is_users_own(model)
+        self._plain_layout = is_users_own(model) or bool(model.hf)
+        self._gives_logits = bool(model.hf) and loss != "own"
         self.has_users_loss = loss == "own" or bool(self._users_loss)
         self.has_users_code = self.has_users_loss or bool(self._users_metrics)
         self.weighs_samples = True  # every loss's weight is its batch's size; `examine` finds out
@@ -74,7 +75,7 @@ class Task(ABC):
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum: ...
 
     @abstractmethod
-    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
+    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         """For each sample, each class's probability, or its numbers."""
 
     @abstractmethod
@@ -99,7 +100,7 @@ class Task(ABC):
 
     def outputs(self, forward: Forward, batch: Batch) -> Any:
         """All that the loss and the metrics see of the model; None where they cannot be had apart from the loss."""
-        return self.call(forward, batch.inputs)
+        return self.call(forward, batch.arguments)
 
     def weight_from_labels(self, batch: Batch) -> Tensor | None:
         """The loss's weight, where it can be told without running the model."""
@@ -115,22 +116,29 @@ class Task(ABC):
 
     def run(self, forward: Forward, batch: Batch) -> tuple[WeightedSum, Any]:
         """The loss, and the model's outputs."""
-        outputs = self.call(forward, batch.inputs)
+        outputs = self.call(forward, batch.arguments)
         if self._users_loss:
             return as_loss(self._users_loss(*_aligned(outputs, batch.labels)), batch, str(self.loss_name)), outputs
         return self.built_in_loss(required_tensor(outputs), batch.labels), outputs
 
-    def call(self, forward: Forward, inputs: tuple[Tensor, ...]) -> Any:
-        # Users' models often flatten with `view`, which fails on channels_last.
-        return forward(*(tensor.contiguous() if self._plain_layout else tensor for tensor in inputs))
+    def call(self, forward: Forward, inputs: Arguments) -> Any:
+        if isinstance(inputs, dict):
+            outputs = forward(**inputs)
+        else:  # Users' models often flatten with `view`, which fails on channels_last.
+            outputs = forward(*(tensor.contiguous() if self._plain_layout else tensor for tensor in inputs))
+        return outputs["logits"] if self._gives_logits and isinstance(outputs, Mapping) else outputs
 
     def score(self, forward: Forward, batch: Batch) -> Scored:
         loss, outputs = self.run(forward, batch)
         sums, scores = {"loss": loss} | self._users_sums(outputs, batch), main_tensor(outputs)
-        if scores is None or not (reading := self.read(scores, batch.labels)):
+        if scores is None or not (reading := self.reading_of(loss, scores, batch.labels)):
             return Scored(sums, {}, None)
         by_batch = {name: one for name, one in self.metrics_for(reading).items() if not one.whole and name not in sums}
         return Scored(sums, {name: one.update(*reading[1:]) for name, one in by_batch.items()}, reading)
+
+    def reading_of(self, loss: WeightedSum, scores: Tensor, labels: Tensor) -> Reading | None:
+        """For a task whose metrics follow from its loss, which would be costly to take twice."""
+        return self.read(scores, labels)
 
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
         """For the built-in metrics. None where nobody knows what the scores mean."""

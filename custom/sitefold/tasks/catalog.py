@@ -8,6 +8,7 @@ from sitefold.errors import InputError
 from sitefold.settings import schema
 from sitefold.tasks.base import Task
 from sitefold.tasks.classify import Classify
+from sitefold.tasks.generate import Generate
 from sitefold.tasks.multilabel import Multilabel
 from sitefold.tasks.own_loss import OwnLoss
 from sitefold.tasks.regress import Regress
@@ -21,6 +22,7 @@ TASKS: dict[str, type[Task]] = {
     "multilabel": Multilabel,
     "segment": Segment,
     "survival": Survival,
+    "generate": Generate,
 }
 _USUAL_LOSS = {"mnist_cnn": "nll", "boolops": "own"}
 

@@ -9,7 +9,7 @@ from sitefold.messages import Note
 from sitefold.metrics.accuracy import are_classes
 from sitefold.tasks.base import Forward, Task, WeightedSum, required_tensor
 from sitefold.tasks.readings import Reading
-from sitefold.tensors import Batch
+from sitefold.tensors import Arguments, Batch
 
 _VOID, _IGNORED = 255, -100
 _OWN_BCE = "give a model.loss of your own, such as binary_cross_entropy_with_logits"
@@ -78,7 +78,7 @@ class Classify(Task):
             return Reading("classify", scores, labels)
         return self.read_one_score_each(scores, labels, "unknown")
 
-    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
+    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         scores = required_tensor(self.call(forward, inputs))
         scores = scores.unsqueeze(1) if scores.ndim == 1 else scores
         forms = torch.zeros(1).long(), torch.zeros(1)

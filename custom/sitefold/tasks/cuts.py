@@ -72,9 +72,9 @@ def _figures(task: Task, forward: Forward, pieces: list[Batch], seed: int) -> di
     seed_globals(seed)
     scores, divisors = [], _Divisors()
 
-    def watched(*inputs: Tensor) -> Any:
+    def watched(*inputs: Tensor, **named: Tensor) -> Any:
         with divisors:
-            return forward(*inputs)
+            return forward(*inputs, **named)
 
     try:
         for piece in filter(len, pieces):

@@ -8,7 +8,7 @@ from sitefold.errors import InputError
 from sitefold.messages import Note
 from sitefold.tasks.base import Forward, Task, WeightedSum, required_tensor
 from sitefold.tasks.readings import Reading
-from sitefold.tensors import Batch
+from sitefold.tensors import Arguments, Batch
 
 
 class Multilabel(Task):
@@ -44,6 +44,6 @@ class Multilabel(Task):
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
         return self.read_one_score_each(scores.reshape(len(labels), -1), labels.reshape(len(labels), -1), "logit")
 
-    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
+    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         scores = required_tensor(self.call(forward, inputs))
         return scores.reshape(len(scores), -1).sigmoid()

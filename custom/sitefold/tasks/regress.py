@@ -7,6 +7,7 @@ from sitefold.errors import InputError
 from sitefold.messages import Note
 from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one, required_tensor
 from sitefold.tasks.readings import Reading
+from sitefold.tensors import Arguments
 
 _MOST_CLASSES = 32
 
@@ -45,6 +46,6 @@ class Regress(Task):
             scores, labels, "unknown" if self.has_users_loss and not self.named else "value"
         )
 
-    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
+    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         scores = required_tensor(self.call(forward, inputs))
         return scores.reshape(len(scores), -1)

@@ -10,7 +10,7 @@ from sitefold.errors import InputError
 from sitefold.messages import Note
 from sitefold.tasks.base import Forward, Task, WeightedSum, main_tensor, required_tensor
 from sitefold.tasks.readings import Reading
-from sitefold.tensors import Batch
+from sitefold.tensors import Arguments, Batch
 
 _VOID = 255
 _SMOOTHING = 1.0  # in pixels, so that a class that an image lacks has a Dice of 1 if it is not predicted either
@@ -42,7 +42,7 @@ class Segment(Task):
         masks = _masks(labels)
         return torch.bincount(masks[masks >= 0], minlength=classes)
 
-    def call(self, forward: Forward, inputs: tuple[Tensor, ...]) -> Any:
+    def call(self, forward: Forward, inputs: Arguments) -> Any:
         outputs = super().call(forward, inputs)
         is_torchvisions = isinstance(outputs, Mapping) and "out" in outputs
         return {"logits": outputs["out"], **outputs} if is_torchvisions else outputs
@@ -70,7 +70,7 @@ class Segment(Task):
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
         return Reading(self.name, self._for_each_class(scores), _masks(labels))
 
-    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
+    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         return self._for_each_class(required_tensor(self.call(forward, inputs))).softmax(1)
 
     def _for_each_class(self, scores: Tensor) -> Tensor:

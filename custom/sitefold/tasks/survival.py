@@ -6,6 +6,7 @@ from torch import Tensor
 from sitefold.errors import InputError
 from sitefold.messages import Note
 from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one, required_tensor
+from sitefold.tensors import Arguments
 
 
 class Survival(Task):
@@ -28,5 +29,5 @@ class Survival(Task):
             )
         return []
 
-    def predict(self, forward: Forward, inputs: tuple[Tensor, ...], classes: int) -> Tensor:
+    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         return required_tensor(self.call(forward, inputs)).reshape(-1, 1)

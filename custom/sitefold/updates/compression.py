@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sitefold.errors import BadUpdate
+from sitefold.lazy import LazyTensors
 from sitefold.tensors import Weights
 from sitefold.updates.base import UpdateStep
-from sitefold.updates.lazy import LazyTensors
 from sitefold.updates.validate import check_form, check_keys, norm
 
 log = logging.getLogger(__name__)

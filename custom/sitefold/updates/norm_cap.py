@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from sitefold.lazy import LazyTensors
 from sitefold.tensors import Weights
 from sitefold.updates.base import UpdateStep
-from sitefold.updates.lazy import LazyTensors
 from sitefold.updates.validate import CheckedUpdate
 
 

@@ -1,92 +1,22 @@
 """A table's rows, each with its prediction."""
 
-import sys
 from argparse import Namespace
-from pathlib import Path
 
-import numpy as np
-import polars as pl
 import torch
 
+from sitefold.cli.predictions.rows import named_outputs, the_one_file, write_rows
 from sitefold.data.base import Request
-from sitefold.data.names import counted, folded
 from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.encoding import encode
-from sitefold.data.tables.files import table_files
-from sitefold.data.tables.reader import Table, read_table
-from sitefold.errors import InputError
-from sitefold.files import replacing
+from sitefold.data.tables.reader import read_table
 from sitefold.launch.trained import TrainedModel
-from sitefold.settings.moved_data import data_paths
-
-_STARTS_A_FORMULA = r"^[=+\-@\t\r]"
-_IS_A_NUMBER = r"^[+-]?[\d.,]+([eE][+-]?\d+)?$"
 
 
 def predict(model: TrainedModel, arguments: Namespace) -> None:
-    """With no --out, the CSV is printed."""
-    file, out, features = arguments.files[0], arguments.out, model.survey.features
+    file, features = the_one_file(model, arguments, "table"), model.survey.features
     assert features
-    if len(arguments.files) > 1 or not file.is_file():
-        raise InputError(f"This run takes one table, and {' '.join(map(str, arguments.files))} is not one file.")
-    if out:
-        _check_out(out, file, model)
     table = read_table(file, tuple(feature.name for feature in features.columns if feature.width))
     rows, notes = encode(features, lambda one: read_column([table], one.name, one.holds), torch.zeros(len(table)))
     requests = map(Request, torch.arange(len(rows)).split(model.batch_size))
     outputs = torch.cat([model.outputs(batch.inputs[0]) for batch in rows.batches(requests, torch.device("cpu"))])
-    frame = _beside(table, _named(model, outputs.float().numpy()))
-    for note in table.notes + notes:
-        print(f"Note: {note}", file=sys.stderr)
-    if not out:
-        sys.stdout.write(frame.write_csv())
-        return
-    with replacing(out) as scratch:
-        frame.write_csv(scratch)
-    print(f"Wrote {counted(len(frame), 'row')} to {out}")
-
-
-def _check_out(out: Path, file: Path, model: TrainedModel) -> None:
-    if out.is_dir() or out.suffix.lower() != ".csv":
-        raise InputError(f"--out {out}: give the name of a file that ends in .csv.")
-    if not out.exists():
-        return
-    trained_on = data_paths(model.fingerprint).values()
-    data = [file, *(table for path in trained_on if path.exists() for table in table_files(path))]
-    if any(map(out.samefile, data)):
-        raise InputError(f"--out {out} would overwrite the data itself. Give another name.")
-
-
-def _named(model: TrainedModel, outputs: np.ndarray) -> dict[str, pl.Series]:
-    task, names = model.task.name, model.survey.classes or [str(number) for number in range(model.survey.outputs)]
-    if task in ("regress", "survival"):
-        if model.survey.outputs == 1:
-            return {"prediction": pl.Series(outputs[:, 0])}
-        targets = model.settings.data.target or []
-        return {f"prediction_{name}": pl.Series(column) for name, column in zip(targets, outputs.T, strict=False)}
-    outputs = outputs[:, : len(names)]
-    if task == "multilabel":
-        found = pl.Series(["|".join(names[label] for label in np.flatnonzero(row)) or None for row in outputs >= 0.5])
-    else:
-        found = pl.Series(names).gather(outputs.argmax(1))
-    shares = {f"p_{name}": pl.Series(column) for name, column in zip(names, outputs.T, strict=True)}
-    return {"prediction": _as_text(found), **shares}
-
-
-def _beside(table: Table, results: dict[str, pl.Series]) -> pl.DataFrame:
-    """The table's own columns come first. One that has a result's name gives way."""
-    columns, taken = {}, set(map(folded, results))
-    for column, name in zip(table.columns, _as_text(pl.Series(table.columns)), strict=True):
-        while folded(name) in taken:
-            name = f"input_{name}"
-        taken.add(folded(name))
-        written = table.as_written(column).replace("", None)  # "?" in a target is not what an empty cell is
-        columns[name] = _as_text(table.text(column).fill_null(written))
-    return pl.DataFrame(columns | results)
-
-
-def _as_text(cells: pl.Series) -> pl.Series:
-    """A spreadsheet would run a cell that starts as a formula does."""
-    cells = cells.cast(pl.String)
-    is_formula = cells.str.contains(_STARTS_A_FORMULA) & ~cells.str.contains(_IS_A_NUMBER)
-    return pl.select(pl.when(is_formula).then("'" + cells).otherwise(cells)).to_series()
+    write_rows(table, named_outputs(model, outputs.float().numpy()), notes, arguments.out)

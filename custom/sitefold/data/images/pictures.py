@@ -30,7 +30,7 @@ Box = tuple[float, float, float, float]  # left, top, width, height
 Framing = Callable[[int, int], Box]  # from the upright picture's width and height
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
-_EVALUATION_CROP = 224 / 256
+EVALUATION_CROP = 224 / 256
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def check_picture(path: str, decoding: Decoding, max_pixels: int) -> Reading:
 
 def read_picture(path: str, recipe: Recipe, max_pixels: int, seed: int | None = None) -> tuple[Tensor, Reading]:
     """uint8 HWC of the recipe's size: the centre or, with a seed, a random resized crop that may be flipped."""
-    framing: Framing = partial(_centre, 1.0 if recipe.small else _EVALUATION_CROP)
+    framing: Framing = partial(_centre, 1.0 if recipe.small else EVALUATION_CROP)
     flip = False
     if seed is not None:
         rng = random.Random(seed)

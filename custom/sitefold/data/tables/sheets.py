@@ -134,11 +134,15 @@ def _encoding(path: Path) -> str:
     return min((match.encoding for match in fitting), key=_ENCODINGS.index, default="utf_8")
 
 
-def _lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+def text_lines(path: Path, longest: int) -> Iterator[tuple[int, str]]:
+    return _lines(path, _encoding(path), longest)
+
+
+def _lines(path: Path, encoding: str, longest: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
     with _reading(path), path.open(encoding=encoding) as file:
-        for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
-            if len(line) > LONGEST_LINE:
-                raise PastLimit(f"{path}, line {number}", f"{LONGEST_LINE:,} characters")
+        for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
+            if len(line) > longest:
+                raise PastLimit(f"{path}, line {number}", f"{longest:,} characters")
             yield number, line.removeprefix("\ufeff").replace(CELL_END, " ").replace(ROW_END, " ")
 
 

@@ -55,7 +55,11 @@ class Table:
 
     def as_written(self, column: str) -> pl.Series:
         """Stripped strings with no null, for a column of names in which "NA" may be one."""
-        return cells.written(self._columns[column]()).fill_null("").str.strip_chars()
+        return self.verbatim(column).str.strip_chars()
+
+    def verbatim(self, column: str) -> pl.Series:
+        """Strings with no null, and with their outer spaces."""
+        return cells.written(self._columns[column]()).fill_null("")
 
     def numbers(self, column: str) -> pl.Series:
         """Float64, and null where the value is missing or is no finite number. True is 1."""

@@ -1,0 +1,111 @@
+"""What a file's rows hold for a language model: a text, a prompt with its completion, or a chat."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sitefold.data.names import column_key, some_of
+from sitefold.data.tables.reader import read_table
+from sitefold.data.tables.table import Table
+from sitefold.data.text.json_lines import JSON_ENDINGS, NESTED, parsed, read_json_lines
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data
+
+Chat = list[dict[str, Any]]
+_CHAT_KEY = "messages"
+_A_CHAT = 'Write it as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
+
+
+class Document(NamedTuple):
+    text: str  # for a chat, its JSON
+    prompt: str | None = None  # it comes first, and is not learned
+    chat: Chat | None = None
+
+
+def open_texts(path: Path, data: Data) -> Table:
+    targets = data.target if isinstance(data.target, list) else [data.target]
+    if _is_json(path):
+        return read_json_lines(path, {column_key(name) for name in targets if name})
+    texts = (data.prompt, data.completion) if data.prompt else (data.text or "text",)
+    return read_table(path, tuple(name for name in (*texts, *targets, data.group) if name))
+
+
+def read_documents(table: Table, data: Data) -> list[Document]:
+    prompt, name = columns_of(table, data)
+    texts = cells_of(table, name, "data.completion" if prompt else "data.text")
+    if prompt:
+        prompts = cells_of(table, prompt, "data.prompt")
+        return list(map(Document, _plain(table, name, texts), _plain(table, prompt, prompts)))
+    if data.target or not _holds_chats(name, texts):
+        return list(map(Document, _plain(table, name, texts)))
+    documents = [Document(text, chat=_chat(text, table.where(row))) for row, text in enumerate(texts)]
+    for row, document in enumerate(documents):
+        if not any(turn["role"] == "assistant" for turn in document.chat or ()):
+            raise InputError(f'{table.where(row)} has no turn of the role "assistant" to learn. Add one, or delete it.')
+    return documents
+
+
+def read_prompts(table: Table, data: Data) -> list[Document]:
+    """To classify or to complete. A chat's last turn is left out if it is the assistant's."""
+    name = data.prompt or data.text or next(filter(table.find, (_CHAT_KEY, "prompt") * (not data.target)), "text")
+    if not table.find(name):
+        name = table.columns[0] if len(table.columns) == 1 else next(filter(table.find, ("prompt", "text")), name)
+    texts = cells_of(table, name, "data.prompt" if data.prompt else "data.text")
+    if data.target or not _holds_chats(name, texts):
+        return list(map(Document, _plain(table, name, texts)))
+    chats = (_chat(text, table.where(row)) for row, text in enumerate(texts))
+    return [Document("", chat=chat[:-1] if chat[-1]["role"] == "assistant" else chat) for chat in chats]
+
+
+def columns_of(table: Table, data: Data) -> tuple[str | None, str]:
+    """That of the prompt, if there is one, and that of the text. Unless the job names them, the usual ones."""
+    if named := data.completion or data.text:
+        return data.prompt, named
+    usual = [(None, "text")] + [(None, _CHAT_KEY), ("prompt", "completion")] * (not data.target)
+    found = [(prompt, text) for prompt, text in usual if table.find(text) and table.find(prompt or text)]
+    if len(found) != 1:
+        raise InputError(
+            f"{table.path} has {some_of([name[:40] for name in table.columns], 12)}. Name the one with the text in "
+            "data.text" + ", or two in data.prompt and data.completion" * (not data.target) + "."
+        )
+    return found[0]
+
+
+def cells_of(table: Table, name: str, setting: str) -> list[str]:
+    """JSON's strings stay as they are. In a table, outer spaces are the file's layout."""
+    column = table.require(name, setting)
+    cells = table.verbatim(column) if _is_json(table.path) else table.as_written(column)
+    if len(empty := (cells.str.strip_chars() == "").arg_true()):
+        raise InputError(
+            f"{table.where(empty[0])}: {column!r} is missing or empty"
+            f"{f' (the first of {len(empty):,} such rows)' * (len(empty) > 1)}. Fill it in, or delete the row."
+        )
+    return cells.to_list()
+
+
+def _plain(table: Table, name: str, texts: list[str]) -> list[str]:
+    if (row := next((row for row, text in enumerate(texts) if text.startswith(NESTED)), None)) is not None:
+        raise InputError(
+            f"{table.where(row)}: {name!r} is not text, but a list or an object. Write it as one string, or put a "
+            f"whole chat under `{_CHAT_KEY}`."
+        )
+    return texts
+
+
+def _is_json(path: Path) -> bool:
+    return path.name.lower().endswith(JSON_ENDINGS)
+
+
+def _holds_chats(name: str, texts: list[str]) -> bool:
+    return name.casefold() == _CHAT_KEY or all(text.startswith(f"{NESTED}[") for text in texts)
+
+
+def _chat(text: str, where: str) -> Chat:
+    turns = parsed(text.removeprefix(NESTED), f"{where}: the chat", _A_CHAT)
+    if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
+        raise InputError(f"{where}: the chat is not a list of turns. {_A_CHAT}.")
+    turns = [{key.casefold(): value for key, value in turn.items()} for turn in turns]
+    for number, turn in enumerate(turns, 1):
+        if not all(isinstance(turn.get(key), str) for key in ("role", "content")):
+            raise InputError(f"{where}: turn {number} has no text as its role or its content. {_A_CHAT}.")
+        turn["role"] = turn["role"].strip().casefold()
+    return turns

@@ -1,0 +1,94 @@
+"""`data.name = "text"`: a site's texts, with their labels if they are to be classified."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sitefold.data.base import Labels, LoadedData, Pool
+from sitefold.data.disclosure import Disclosure
+from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.identities import of_names
+from sitefold.data.names import counted
+from sitefold.data.resident import ResidentSamples
+from sitefold.data.splits import Indices
+from sitefold.data.tables.files import table_files
+from sitefold.data.tables.rows import Rows, given_sides
+from sitefold.data.tables.targets import Targets
+from sitefold.data.text.documents import Document, open_texts, read_documents
+from sitefold.data.text.samples import TextSamples
+from sitefold.errors import InputError
+from sitefold.messages import Concern, Survey
+from sitefold.settings.schema import Data, Model
+
+
+@dataclass(frozen=True, eq=False)
+class RawTexts:
+    """A `Preparer`, so that statistics need no tokenizer."""
+
+    documents: list[Document]
+    where: Callable[[int], str]
+    data: Data
+    model: Model
+
+    def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
+        return own
+
+    def concerns(self, rows: Indices) -> list[Concern]:
+        return []
+
+    def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
+        from sitefold.data.text.tokens import Tokenizer
+
+        assert isinstance(pool, ResidentSamples)
+        tokenizer, generates = Tokenizer(str(self.model.hf), self.data.max_length), not self.data.target
+        encoded = tokenizer.encode(self.documents, generates, self.where)
+        texts = TextSamples.of(encoded, pool.labels, generates, tokenizer.padding)
+        idle, limit = texts.with_nothing_to_learn(), f"data.max_length = {tokenizer.max_length:,}"
+        if len(idle) == len(texts):
+            raise InputError(f"No text has a token to learn within {limit}: the prompts fill it. Raise it.")
+        notes = []
+        if cut := texts.is_cut.nonzero().flatten().tolist():
+            notes.append(
+                f"Cut to {limit}: {len(cut):,} of {counted(len(texts), 'text')} (the first: {self.where(cut[0])})."
+            )
+        if idle:
+            notes.append(
+                f"Left with no token to learn or to score: {counted(len(idle), 'text')} ({self.where(idle[0])})."
+            )
+        return texts, notes
+
+
+def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> LoadedData:
+    opened = [open_texts(file, data) for file in table_files(Path(data.path or ""))]
+    roles = [data.text, data.prompt, data.completion, data.target, data.group]
+    tables, is_test, side_notes = given_sides(opened, None if "split" in roles else "split")
+    rows, documents = Rows(tables), [document for table in tables for document in read_documents(table, data)]
+    targets = Targets(rows, data.target, data, most_numbered_classes=1000)
+    labels = targets.labels(model.asked_task) if data.target else _of_writing(len(documents))
+    contents = [f"{document.prompt or ''}\0{document.text}" for document in documents]
+    groups, identities = rows.groups(data.group, is_test), of_names(contents)  # copies of a text stay on one side
+    # By length, so that a batch to score needs little padding; and so that the order in the file changes nothing.
+    order = np.lexsort((identities, np.array(list(map(len, contents)))))
+    units = identities if groups is None else groups
+    sides = choose(np.zeros(len(order), np.int64), is_test[order], data, seed, lambda: units[order])
+    return LoadedData(
+        ResidentSamples.of((), labels.values),
+        order[sides.train],
+        order[sides.test],
+        labels.survey,
+        [note for table in opened for note in table.notes] + side_notes + labels.notes + sides.notes,
+        held_out=not is_test.any(),
+        groups=groups,
+        concerns=[] if data.group else rows.unused_patients(),
+        preparer=RawTexts(documents, rows.where, data, model),
+        labels_for=cache(targets.labels) if data.target else None,
+        unnamed_label=labels.unnamed,
+    )
+
+
+def _of_writing(count: int) -> Labels:
+    return Labels(torch.zeros(count, 0), Survey(None, 1, "generate"))

@@ -1,0 +1,1 @@
+"""Pretrained models from Hugging Face. `files` imports none of its libraries until it must."""

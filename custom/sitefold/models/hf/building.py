@@ -1,0 +1,156 @@
+"""An `hf:` model with the task's head. Its weights stay in their mapped files until an engine takes them."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate import init_empty_weights
+from safetensors import safe_open
+from torch import nn
+
+from sitefold.data.names import some_of
+from sitefold.data.text.pretrained import explaining, has_tokenizer, load_config, load_tokenizer
+from sitefold.errors import InputError
+from sitefold.messages import Survey
+from sitefold.models.hf.files import weight_files
+from sitefold.settings.schema import Settings
+from sitefold.tensors import placeholder
+
+_STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+_PROBLEMS = {"regress": "regression", "multilabel": "multi_label_classification"}
+_PEFT_TASKS = {
+    transformers.AutoModelForCausalLM: "CAUSAL_LM",
+    transformers.AutoModelForSequenceClassification: "SEQ_CLS",
+}
+_LARGEST_DRAWN = 2**18
+
+
+def build_pretrained(settings: Settings, survey: Survey, initial: bool) -> nn.Module:
+    """`settings` are `located`. Without `initial`, what the server will send has no values yet."""
+    folder, task = str(settings.model.hf), settings.model.task or survey.task or "classify"
+    config = load_config(folder)
+    if settings.model.dropout is not None:
+        _set_dropout(config, settings.model.dropout)
+    auto = _class_for(config, task, settings.data.name, folder)
+    if task != "generate":
+        _describe_head(config, task, survey, settings.model.outputs or survey.outputs)
+    classifies_text = auto is transformers.AutoModelForSequenceClassification
+    if classifies_text and getattr(config, "pad_token_id", None) is None and has_tokenizer(folder):
+        config.pad_token_id = load_tokenizer(folder).pad_token_id  # a decoder finds a text's last token by it
+    with explaining(folder, "the model"):
+        with init_empty_weights(include_buffers=False):
+            model = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            model.generation_config = _generation_config(model, folder)
+        values, fresh = _read(auto, config, folder) if initial or settings.lora else (_stand_in_values(model), set())
+        model.load_state_dict(values, assign=True)
+        model.tie_weights()
+    _check_trunk(model, fresh, folder)
+    model.config.use_cache = False
+    if settings.train.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise InputError(
+                f"{type(model).__name__} has no gradient checkpointing. Remove train.gradient_checkpointing."
+            )
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if not settings.lora:
+        return model
+    from sitefold.models.hf.lora import with_adapters
+
+    return with_adapters(model, settings.lora, _new_modules(model, fresh, task), _PEFT_TASKS.get(auto))
+
+
+def _class_for(config: Any, task: str, data: str, folder: str) -> Any:
+    kind = type(config)
+    reads_text = kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    if task == "generate":
+        # An encoder would see the token that it is to predict, and score a perplexity that means nothing.
+        is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+        fits = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder and not config.is_encoder_decoder
+        auto, purpose = transformers.AutoModelForCausalLM, "continue a text, as GPT-2 or Llama can"
+        purpose += ". To classify texts, set data.target"
+    elif data == "text" or (":" in data and reads_text):
+        auto, fits, purpose = transformers.AutoModelForSequenceClassification, reads_text, "classify texts"
+    else:
+        fits = kind in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        auto, purpose = (
+            transformers.AutoModelForImageClassification,
+            'classify images. For texts, set data.name = "text"',
+        )
+    if not fits:
+        raise InputError(f"{folder} is a {config.model_type} model, which cannot {purpose}. Or take another model.")
+    return auto
+
+
+def _set_dropout(config: Any, rate: float) -> None:
+    for name, value in config.to_dict().items():
+        if ("dropout" in name or name.endswith("_pdrop")) and type(value) in (int, float):
+            setattr(config, name, rate)
+
+
+def _describe_head(config: Any, task: str, survey: Survey, outputs: int) -> None:
+    names = survey.classes or []
+    config.id2label = dict(enumerate([*names, *map(str, range(len(names), outputs))]))
+    config.label2id = {name: label for label, name in config.id2label.items()}
+    config.problem_type = _PROBLEMS.get(task)
+
+
+def _generation_config(model: Any, folder: str) -> Any:
+    """It names the tokens that end a chat's turn."""
+    if Path(folder, "generation_config.json").exists() and model.can_generate():
+        return transformers.GenerationConfig.from_pretrained(folder, local_files_only=True)
+    return getattr(model, "generation_config", None)
+
+
+def _read(auto: Any, config: Any, folder: str) -> tuple[dict[str, torch.Tensor], set[str]]:
+    """The tensors under the model's own names, and the keys of those that the files do not have.
+
+    Asked for the type that the files hold, transformers gives views of them and copies nothing.
+    """
+    stored = set()
+    for path in weight_files(Path(folder)):
+        with safe_open(path, "pt") as file:
+            stored |= {kind for key in file.keys() if "F" in (kind := file.get_slice(key).get_dtype())}  # noqa: SIM118
+    loaded, report = auto.from_pretrained(
+        folder,
+        config=copy.deepcopy(config),
+        dtype=_STORED_TYPES.get(stored.pop(), torch.float32) if len(stored) == 1 else torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        local_files_only=True,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    values = loaded.state_dict()
+    for key, buffer in loaded.named_buffers():
+        if key in values:  # a view would keep the whole file mapped
+            values[key] = buffer.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True)
+    loaded.to_empty(device="meta")  # it lives until the next collection of garbage, and must not hold the files
+    return values, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+
+def _stand_in_values(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The small ones are drawn, since the trial of a user's loss learns nothing from outputs that are all equal."""
+
+    def value(shape: torch.Size) -> torch.Tensor:
+        return torch.randn(shape) * 0.1 if shape.numel() <= _LARGEST_DRAWN else placeholder(shape)
+
+    return {key: value(tensor.shape) if tensor.is_meta else tensor for key, tensor in model.state_dict().items()}
+
+
+def _check_trunk(model: Any, fresh: set[str], folder: str) -> None:
+    trunk = f"{model.base_model_prefix}."
+    if lacking := sorted(key for key in fresh if key.startswith(trunk) and ".pooler." not in key):
+        raise InputError(
+            f"The weights in {folder} do not fit its config.json: {some_of(lacking, 3)} is missing, or has another "
+            "shape. Download or save the model again."
+        )
+
+
+def _new_modules(model: Any, fresh: set[str], task: str) -> list[str]:
+    """Those that train whole beside the adapters: a classifier's head, and whatever the files have no weights for."""
+    trunk = model.base_model_prefix
+    heads = [name for name, child in model.named_children() if name != trunk and list(child.parameters())]
+    heads = [name for name in heads if task != "generate" or any(key.startswith(f"{name}.") for key in fresh)]
+    return heads + sorted({key.rpartition(".")[0] for key in fresh if key.startswith(f"{trunk}.")})

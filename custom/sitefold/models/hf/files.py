@@ -1,0 +1,156 @@
+"""Finding an `hf:` model's files, and holding them to the hashes that the run pinned."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from importlib.util import find_spec
+from pathlib import Path
+
+from sitefold.data.directories import cache_root, locked, offline
+from sitefold.data.names import some_of
+from sitefold.errors import InputError, WrongBase
+from sitefold.files import replacing
+from sitefold.messages import Pin
+from sitefold.seeds import derive_seed
+from sitefold.settings.schema import Base, Model, Settings
+
+# No pattern takes code or a pickle, so none is ever downloaded or sent.
+WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-*.safetensors",
+    "model.safetensors-*.safetensors",
+)
+_DESCRIPTION = (
+    *("config.json", "generation_config.json", "preprocessor_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "*.model"),
+)
+_AT_A_SITE = "At a site, name a copy in base.path, or set base.from_server = true."
+
+
+def require_libraries(model: Model) -> None:
+    if model.hf and not all(map(find_spec, ("transformers", "peft"))):
+        raise InputError(f'{model.name} needs transformers and peft: pip install ".[hf]" in Sitefold\'s folder.')
+
+
+def pin_model(settings: Settings) -> Pin:
+    """At the start of a run. A model on the hub is downloaded."""
+    model, revision = settings.model, None
+    require_libraries(model)
+    if folder := _folder_here(model, _servers_base(settings)):
+        if model.revision and not settings.base.path:
+            raise InputError(f"model.revision is for a model on the hub, and {folder} is a folder. Remove it.")
+    else:
+        with _explaining_the_hub(model):
+            from huggingface_hub import snapshot_download
+
+            wanted = {"revision": model.revision, "allow_patterns": [*_DESCRIPTION, *WEIGHTS]}
+            folder = Path(snapshot_download(model.hf, local_files_only=offline(), **wanted))
+        revision = folder.name
+    if not (folder / "config.json").is_file() or not weight_files(folder) or (folder / "adapter_config.json").exists():
+        raise InputError(
+            f"{model.name} is not a whole model with config.json and .safetensors weights. Load it with transformers, "
+            "merge any adapter, and write it to a folder with save_pretrained. Sitefold reads no pickled weights."
+        )
+    return Pin(_hashes(folder, with_weights=bool(settings.lora)), revision)
+
+
+def located(settings: Settings, pin: Pin | None, at_server: bool = False) -> Settings:
+    """These settings with the model named by a folder on this machine, which is checked to hold the pinned files."""
+    if not pin:
+        return settings
+    model, base = settings.model, _servers_base(settings) if at_server else settings.base
+    require_libraries(model)
+    was_sent = base.from_server and not lacking(pin)
+    folder = sent_folder(pin) if was_sent else _folder_here(model, base) or _download(model, pin)
+    found = _hashes(folder, with_weights=bool(settings.lora))
+    if other := [name for name in pin.files | found if pin.files.get(name) != found.get(name)]:
+        raise WrongBase(
+            f"{folder} is not the model that this run began with: {some_of(other)} has another hash, is missing or is "
+            f"new. Copy {model.hf}{f' at revision {pin.revision}' if pin.revision else ''} as it is. {_AT_A_SITE}"
+        )
+    return settings.model_copy(update={"model": model.model_copy(update={"name": f"hf:{folder}"})})
+
+
+def sent_folder(pin: Pin) -> Path:
+    """Where a site keeps the files that a server sent, for every run on them."""
+    return cache_root() / "pretrained" / f"{derive_seed(*map(str, sorted(pin.files.items()))):016x}"
+
+
+def lacking(pin: Pin) -> list[str]:
+    folder = sent_folder(pin)
+    return [
+        name for name, digest in pin.files.items() if not (folder / name).exists() or sha256(folder / name) != digest
+    ]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return [file for file in _files(folder, WEIGHTS) if file.suffix == ".safetensors"]
+
+
+def sha256(file: Path) -> str:
+    """Remembered until the file changes, since every start of every rank asks."""
+    status = file.stat()
+    state = (str(file.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    memo = cache_root() / "hashes" / f"{derive_seed(*state):016x}"
+    with locked(memo, "SITEFOLD_CACHE"):
+        if not memo.exists():
+            with file.open("rb") as content:
+                digest = hashlib.file_digest(content, "sha256").hexdigest()
+            with replacing(memo) as scratch:
+                scratch.write_text(digest)
+        return memo.read_text()
+
+
+def _servers_base(settings: Settings) -> Base:
+    """A job's base.path may be a place that only its sites have."""
+    return Base(path=path) if (path := settings.base.path) and Path(path).is_dir() else Base()
+
+
+def _folder_here(model: Model, base: Base) -> Path | None:
+    """None for a model on the hub. Settings have made a folder's path absolute, if it exists."""
+    name = base.path or str(model.hf)
+    if not base.path and not name.startswith(("/", ".", "~")):
+        return None
+    if not Path(name).is_dir():
+        raise WrongBase(f"{'base.path' if base.path else 'model.name'}: there is no folder {name}. {_AT_A_SITE}")
+    return Path(name)
+
+
+def _download(model: Model, pin: Pin) -> Path:
+    """File by file, which asks the hub nothing about those of this revision that are in its cache."""
+    with _explaining_the_hub(model):
+        from huggingface_hub import hf_hub_download
+
+        revision = pin.revision or model.revision
+        paths = [hf_hub_download(model.hf, name, revision=revision, local_files_only=offline()) for name in pin.files]
+    return Path(paths[0]).parent
+
+
+@contextmanager
+def _explaining_the_hub(model: Model) -> Iterator[None]:
+    from huggingface_hub.utils import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        yield
+    except Exception as error:  # the hub's client has its own families of network errors
+        cause = "SITEFOLD_OFFLINE forbids a download" if offline() else " ".join(str(error).split())[:300].rstrip(".")
+        raise WrongBase(
+            f"{model.hf} is no folder here, and cannot be had from the Hugging Face hub: {cause}. Check the name and "
+            f"model.revision; for a gated model, set HF_TOKEN. {_AT_A_SITE}"
+        ) from None
+
+
+def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    files = (file for file in sorted(folder.iterdir()) if file.is_file() and not file.name.startswith("."))
+    return [file for file in files if any(fnmatchcase(file.name, pattern) for pattern in patterns)]
+
+
+def _hashes(folder: Path, with_weights: bool) -> dict[str, str]:
+    try:
+        return {file.name: sha256(file) for file in _files(folder, _DESCRIPTION + WEIGHTS * with_weights)}
+    except OSError as error:
+        raise WrongBase(f"Cannot read {error.filename}: {error.strerror}.") from None

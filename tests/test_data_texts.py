@@ -1,0 +1,187 @@
+"""Texts as users save them, and the tokens that they become."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from commands import events, result, weights
+from data_support import CPU
+from hf_support import PAIRS, TEMPLATE, records, text_job, tiny_model, write_lines
+from in_memory import federate
+from job_folders import write_own_job
+from sitefold.data.base import Request
+from sitefold.data.source import open_source
+from sitefold.data.text.documents import Document
+from sitefold.data.text.samples import TextSamples
+from sitefold.data.text.tokens import Tokenizer
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data, Model
+
+pytestmark = pytest.mark.xdist_group("hf")
+CHAT = [
+    {"role": "system", "content": "be brief"},
+    {"role": "user", "content": "yes"},
+    {"role": "assistant", "content": "yes"},
+    {"role": "user", "content": "and?"},
+    {"role": "assistant", "content": "no"},
+]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("base"), "llama")
+
+
+@pytest.fixture(scope="module")
+def tokenizer(base):
+    return Tokenizer(str(base), 24)
+
+
+def everything(path, base, **data):
+    source = open_source(Data(name="text", path=str(path), **data), 0, model=Model(name=f"hf:{base}"))
+    site = source.site_data(source.survey(), 0, 1)
+    return [next(part.batches([Request(torch.arange(len(part)))], CPU)).tensors for part in (site.train, site.test)]
+
+
+ROWS = [{"text": f'{row["a"]}, "{number}" é', "label": row["colour"]} for number, row in enumerate(records(20, 0))]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+def as_csv(separator, header="text,label"):
+    cells = ((f'"{row["text"].replace(chr(34), 2 * chr(34))}"', row["label"]) for row in ROWS)
+    return "\n".join([header.replace(",", separator), *map(separator.join, cells)])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("windows.jsonl", ("\r\n".join(LINES) + "\r\n\r\n").encode("utf-8-sig")),
+        ("gaps.JSONL", "\n\n".join(LINES[::-1]).encode()),
+        ("wide.jsonl", "\n".join(LINES).encode("utf-16")),
+        ("case.ndjson", "\n".join(LINES[:5] + [line.replace('"text"', '"Text"') for line in LINES[5:]]).encode()),
+        ("array.json", json.dumps(ROWS, indent=2).encode()),
+        ("plain.csv", as_csv(",").encode()),
+        ("excel.csv", f"Export of May\n\n{as_csv(';', 'TEXT,Label')}\n;\n".encode("cp1252")),
+    ],
+)
+def test_files_as_users_save_them_give_the_same_samples(tmp_path, base, name, content):
+    (tmp_path / name).write_bytes(content)
+    clean = everything(write_lines(tmp_path / "clean.jsonl", ROWS), base, target="label")
+    torch.testing.assert_close(everything(tmp_path / name, base, target="label"), clean)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('{"text": "cut', "line 3 is not JSON"),
+        ('"only text"', "line 3 is not an object"),
+        ('{"txt": "a"}', "line 3: 'text' is missing or empty"),
+        ('{"text": " "}', "line 3: 'text' is missing or empty"),
+        ('{"text": "a", "TEXT": "b"}', "line 3 has the key 'TEXT' twice"),
+        ('{"text": "\\ud83d"}', "line 3 holds half of a character"),
+        ('{"text": {"a": 1}}', "line 3: 'text' is not text"),
+        ("[" * 100_000, "line 3 is nested too deeply"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_line_is_named(tmp_path, base, line, words):
+    (file := tmp_path / "texts.jsonl").write_text("\n".join([LINES[0], "", line, *LINES]))
+    with pytest.raises(InputError, match=words):
+        everything(file, base)
+
+
+@pytest.mark.parametrize(
+    ("chat", "words"),
+    [(CHAT[:2], "line 2 has no turn"), ([{"from": "human"}], "line 2: turn 1"), ("hello", "line 2: the chat is not")],
+)
+def test_a_bad_chat_is_named(tmp_path, base, chat, words):
+    with pytest.raises(InputError, match=words):
+        everything(write_lines(tmp_path / "chats.jsonl", [{"messages": CHAT}, {"messages": chat}]), base)
+
+
+THINKS_IN_THE_LAST_TURN = TEMPLATE.replace("}}:", "}}:{% if loop.last and turn.role == 'assistant' %}hm {% endif %}")
+
+
+@pytest.mark.parametrize(
+    ("template", "learned"), [(TEMPLATE, "yes</s>no</s>"), (THINKS_IN_THE_LAST_TURN, "yes</s>hm no</s>")]
+)
+def test_only_the_assistants_turns_are_learned(base, template, learned):
+    tokenizer = Tokenizer(str(base), None)
+    tokenizer.inner.chat_template = template
+    (tokens,) = tokenizer.encode([Document("", chat=CHAT)], True, str)
+    assert tokens.ids == tokenizer.inner.apply_chat_template(CHAT)["input_ids"]
+    assert tokenizer.inner.decode([one for one, counts in zip(*tokens[:2], strict=True) if counts]) == learned
+
+
+def test_chats_need_a_template(tmp_path):
+    with pytest.raises(InputError, match="no chat template"):
+        everything(write_lines(tmp_path / "chats.jsonl", [{"messages": CHAT}]), tiny_model(tmp_path / "base", "gpt2"))
+
+
+texts = st.text("abc ", min_size=1, max_size=30)
+
+
+@given(st.lists(st.tuples(texts, st.none() | texts), min_size=1, max_size=6), st.data())
+def test_a_batch_is_its_texts_cut_and_padded_to_their_longest(tokenizer, documents, data):
+    encoded = tokenizer.encode([Document(*one) for one in documents], True, str)
+    samples = TextSamples.of(encoded, torch.zeros(len(documents), 0), True, tokenizer.padding)
+    rows = data.draw(st.lists(st.integers(0, len(documents) - 1), min_size=1, max_size=4))
+    batch, ids = next(samples.batches([Request(torch.tensor(rows))], CPU)), tokenizer.inner.convert_tokens_to_ids
+    whole = [[1, *ids(list((prompt or "") + text)), 2] for text, prompt in documents]
+    assert batch.labels.shape[1] == min(24, max(len(whole[row]) for row in rows))
+    assert samples.count_cut() == sum(len(one) > 24 for one in whole)
+    for row, found, mask, labels in zip(rows, *batch.tensors.values(), strict=True):
+        prompt = documents[row][1]
+        assert found[mask == 1].tolist() == whole[row][:24]
+        assert labels[labels >= 0].tolist() == whole[row][1 + len(prompt) if prompt else 0 : 24]
+
+
+def test_cut_texts_are_counted_in_the_result(tmp_path):
+    job = text_job(tmp_path, "gpt2", PAIRS | {"data.max_length": 30})
+    run = federate(tmp_path / "run", {"federation.rounds": 1}, job)
+    long = sum(len(row["q"] + row["a"]) + 1 > 30 for row in (*records(11, 0), *records(7, 1)))
+    assert 0 < long == sum(site["cut_texts"] for site in result(run)["sites"].values())
+    assert any("to data.max_length" in event["text"] for event in events(run, "note"))
+
+
+OWN_DICTS = """
+class Two(nn.Module):
+    def __init__(self, n):
+        super().__init__()
+        self.layer = nn.Linear(8, n)
+    def forward(self, left, right):
+        return self.layer(left - 2 * right)
+build = Two
+
+def load(path, train):
+    return [{"right": x, "label": int(x[0] > 0), "left": x.flip(0)} for x in noise(train, 24, 8)]
+"""
+
+
+def test_a_dicts_keys_name_the_models_arguments(tmp_path):
+    job, mine = write_own_job(tmp_path / "job", OWN_DICTS)
+    run, model = federate(tmp_path / "run", job=job), mine.build(2)
+    model.load_state_dict(weights(run))
+    batch = torch.utils.data.default_collate(mine.load(None, False))
+    loss = torch.nn.functional.cross_entropy(model(batch["left"], batch["right"]), batch["label"])
+    assert result(run)["final"]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("code", "settings", "words"),
+    [
+        ("load = lambda path, train: [{'x': [1.0], 'y': 0}] * 9", {}, "one of `labels` and `label`"),
+        ("load = lambda path, train: [{'x': [1.0] * n, 'label': 0} for n in (1, 2, 3)]", {}, "data.collate"),
+        (
+            "collate = lambda rows: (torch.zeros(8, len(rows)), torch.zeros(len(rows)))",
+            {"data.collate": "MINE:collate"},
+            "batch first",
+        ),
+    ],
+)
+def test_a_bad_sample_or_collate_is_explained(tmp_path, code, settings, words):
+    with pytest.raises(InputError, match=words):
+        federate(tmp_path / "run", job=write_own_job(tmp_path / "job", code, settings)[0])
