@@ -13,11 +13,15 @@ if TYPE_CHECKING:
     from sitefold.algorithms.base import Strategy
     from sitefold.launch.federated import run
     from sitefold.runs.result import Result, Scores, SiteResult
-    from sitefold.site.script import Round, Session, data_path, share
+    from sitefold.scripts.scoring import Metrics
+    from sitefold.scripts.session import Round, Session
+    from sitefold.scripts.surroundings import data_path, share, site_name
+    from sitefold.scripts.trainers import federate
     from sitefold.tensors import Update
 
 __all__ = [
     "InputError",
+    "Metrics",
     "Result",
     "Round",
     "RunError",
@@ -29,15 +33,20 @@ __all__ = [
     "Update",
     "__version__",
     "data_path",
+    "federate",
     "run",
     "share",
+    "site_name",
 ]
 
 # Imported on first use: most of these need torch, which takes seconds.
 _HOMES = {
     "run": "launch.federated",
     **dict.fromkeys(("Result", "Scores", "SiteResult"), "runs.result"),
-    **dict.fromkeys(("Round", "Session", "data_path", "share"), "site.script"),
+    **dict.fromkeys(("Round", "Session"), "scripts.session"),
+    **dict.fromkeys(("data_path", "share", "site_name"), "scripts.surroundings"),
+    "Metrics": "scripts.scoring",
+    "federate": "scripts.trainers",
     "Strategy": "algorithms.base",
     "Update": "tensors",
 }

@@ -12,7 +12,7 @@ from sitefold.version import PROTOCOL, __version__
 
 ErrorKind = Literal["input", "crashed", "timeout", "version", "state", "private", "classes", "base"]
 BAD_INPUT = ("input", "classes", "base")
-Note = Literal["batch_loss", "regression", "let_pass"]
+Note = Literal["batch_loss", "regression", "let_pass", "ranks_differ"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
 MOVED = "sitefold.moved/"  # and that of the change in a tensor that was held to be fixed
 
@@ -31,6 +31,8 @@ NOTE_TEXT: dict[str, str] = {
     "For the exact figure, let it return a sum and a weight.",
     "regression": "The labels are floats that could be classes, and train as a regression. If they are, "
     'give integers or a model.loss of your own; if not, model.loss = "mse" ends this note.',
+    "ranks_differ": "The script's evaluate= gave different figures on different ranks, and the first rank's are "
+    "reported. It should return the whole site's: add them up with torch.distributed.all_reduce.",
     "let_pass": "This run goes on as version 0.1 began it, but a new one would be refused: its loss, metrics or labels "
     "do not mean what they seem. `sitefold check` says why.",
 }
@@ -184,6 +186,7 @@ class Instruction(BaseModel):
     preprocessing: Preprocessing = Preprocessing()  # until `labels` holds it
     first_format: int = 2  # of the run's checkpoints. A run keeps the rules that it began with.
     unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`
+    base_hash: Sha256 | None = None  # of a script's base that does not travel
     own: OwnTensors = OwnTensors()
     timeout: float | None = None
 

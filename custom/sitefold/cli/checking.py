@@ -1,11 +1,15 @@
 """`check`."""
 
 from argparse import Namespace
+from collections.abc import Mapping
 
 from sitefold.cli.arguments import overrides
 from sitefold.cli.tables import print_table
 from sitefold.launch.preflight import plan_sites
-from sitefold.settings.job import numbered_sites, open_job, read_private_file, site_of
+from sitefold.runs.events import describe_score
+from sitefold.settings.job import Job, numbered_sites, open_job, read_private_file, site_of
+from sitefold.settings.schema import Settings
+from sitefold.site.devices import Placement
 
 _MOST_CLASSES = 40
 
@@ -30,9 +34,26 @@ def check(arguments: Namespace) -> None:
         for site in sorted(job.settings.sites.keys() - plans.keys()):
             print(f"Note: [sites.{site}] does nothing: this run has no site of that name.")
     if job.settings.train.script:
-        print("The settings are sound. The script's own data and model are not checked.")
-        return
+        _try_script(job, plans)
+    else:
+        _inspect(job, plans)
+    print("Ready to run.")
 
+
+def _try_script(job: Job, plans: Mapping[str, tuple[Settings, Placement]]) -> None:
+    from sitefold.launch.script_trials import run_script
+
+    notes: list[str] = []
+    for index, (site, plan) in enumerate(plans.items()):
+        found = run_script(job, site, *plan, role="checking", site_index=index, site_count=len(plans))
+        print(f"{site} took its first step: {found.trainable:,} parameters to train, {found.frozen:,} frozen")
+        print(f"{site} before it: {describe_score(found.score.figures())}", flush=True)
+        notes += found.notes
+    for note in dict.fromkeys(notes):
+        print(f"Note: {note}")
+
+
+def _inspect(job: Job, plans: Mapping[str, tuple[Settings, Placement]]) -> None:
     from sitefold.launch.inspection import inspect_job
 
     ranks = {site: placement.ranks for site, (_, placement) in plans.items()}
@@ -50,4 +71,3 @@ def check(arguments: Namespace) -> None:
     print()
     for note in found.notes:
         print(f"Note: {note}")
-    print("Ready to run.")

@@ -5,7 +5,8 @@ from importlib import import_module
 
 from sitefold.cli.arguments import overrides
 from sitefold.errors import InputError
-from sitefold.launch.saved_models import find_models
+from sitefold.launch.saved_models import find_models, one_model
+from sitefold.launch.script_trials import TrainedScript
 from sitefold.launch.trained import TrainedModel, names_other_data
 from sitefold.metrics.catalog import metric_names
 from sitefold.metrics.score import Score, overall
@@ -21,7 +22,9 @@ def evaluate(arguments: Namespace) -> None:
         sites = [saved.owner for saved in find_models(*where)]
     scores: dict[str, Score] = {}
     for site in sites:
-        model = TrainedModel(*where, site)
+        saved = one_model(*where, site)
+        is_script = saved.job.settings.train.script
+        model = TrainedScript(saved, names_other_data(changes)) if is_script else TrainedModel(*where, site)
         scores |= model.scores()
         for note in model.notes:
             print(f"Note: {note}")

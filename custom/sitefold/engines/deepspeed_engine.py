@@ -1,6 +1,6 @@
 """The DeepSpeed engine: ZeRO stages 0 to 3."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,7 +14,7 @@ from sitefold.engines.deepspeed_setup import initialize, local_rank_of
 from sitefold.engines.deepspeed_weights import DeepSpeedWeights
 from sitefold.engines.lockstep import same_layers_on_all_ranks
 from sitefold.engines.nested_backward import NestedBackward
-from sitefold.engines.optimizers import Correction, moment_names
+from sitefold.engines.optimizers import moment_names
 from sitefold.engines.precision import runnable_precision, with_16_bit_weights
 from sitefold.engines.stand_ins import StandInWatch
 from sitefold.engines.weights import saved, take_first_ranks
@@ -52,8 +52,6 @@ class DeepSpeedEngine(DeepSpeedWeights):
         self._stage = settings.deepspeed.zero_stage
         self._trainable = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
         self._optimizer: torch.optim.Optimizer = self._engine.basic_optimizer
-        self._shards = internals.master_shards(self._engine)
-        self._correction_hook: Any = None
         self._steps_to_watch = _STEPS_TO_WATCH if self._stage > 1 and ranks.count > 1 else 0
         self._nested = NestedBackward(self._trainable) if internals.reduces_during_backward(self._engine) else None
         self._stand_ins = StandInWatch(model, self._engine) if self._stage == 3 else None
@@ -99,38 +97,6 @@ class DeepSpeedEngine(DeepSpeedWeights):
             return self._run(lambda forward: forward(*inputs, **named))
 
         return self._stand_ins.evaluation(call) if self._stand_ins else nullcontext(call)
-
-    @torch.no_grad()
-    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
-        if self._correction_hook:
-            self._correction_hook.remove()
-        if not pull and not offset:
-            return
-        weights = [shard.clone() for shard in self._shards]
-        corrected = {key: parameter for key, parameter in self._trainable.items() if key not in exempt}
-
-        def as_shards(value: Callable[[str], Tensor]) -> list[Tensor]:
-            """Written through the masters, a value lands where DeepSpeed's sharding puts each weight."""
-            for shard in self._shards:
-                shard.zero_()
-            for key, parameter in corrected.items():
-                self._write_master(parameter, value(key))
-            written = [shard.clone() for shard in self._shards]
-            for shard, weight in zip(self._shards, weights, strict=True):
-                shard.copy_(weight)
-            return written
-
-        offsets = as_shards(offset.__getitem__) if offset else []
-        pulled = as_shards(lambda key: torch.ones(self._shape(corrected[key]))) if pull and exempt else []
-        correction = Correction(pull, weights if pull else [], offsets, pulled)
-        indices = {id(shard): index for index, shard in enumerate(self._shards)}
-
-        def correct(optimizer: torch.optim.Optimizer, *_: Any) -> None:  # gradients are unscaled and clipped by now
-            for group in optimizer.param_groups:
-                for shard in group["params"]:
-                    correction.add(indices[id(shard)], shard, shard.grad)
-
-        self._correction_hook = self._optimizer.register_step_pre_hook(correct)
 
     def state(self) -> Weights:
         state = self._buffer_state()

@@ -1,5 +1,7 @@
 """Weights in and out of a DeepSpeed engine. `load_state_dict` will not do: the next step undoes it from the masters."""
 
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
 from typing import Any
 
 import deepspeed
@@ -13,14 +15,35 @@ from deepspeed.utils import (
 from torch import Tensor, nn
 
 from sitefold.engines import deepspeed_internals as internals
+from sitefold.engines.optimizers import Correction
+from sitefold.engines.script_optimizers import ScriptOptimizers
 from sitefold.engines.weights import PlainWeights
 from sitefold.ranks import Ranks
 from sitefold.tensors import to_weight
 
 
+class _EnginesOptimizer(ScriptOptimizers):
+    def __init__(self, model: nn.Module, engine: Any) -> None:
+        super().__init__(model, filter(None, [internals.inner_optimizer(engine)]))
+        self._engine = engine
+
+    def state(self, whole: bool) -> dict[str, Any]:
+        return super().state(whole) | {"loss_scale": internals.loss_scale(self._engine) if whole else None}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        super().load_state(state)
+        if state["loss_scale"]:
+            internals.set_loss_scale(self._engine, state["loss_scale"])
+
+    def _stepped(self, optimizer: torch.optim.Optimizer) -> list[Tensor]:
+        return internals.master_shards(self._engine)
+
+
 class DeepSpeedWeights(PlainWeights):
     def __init__(self, model: nn.Module, ranks: Ranks, engine: Any) -> None:
-        super().__init__(model, ranks, internals.inner_optimizer(engine))
+        super().__init__(model, ranks)
+        self.optimizers = _EnginesOptimizer(model, engine)
+        self._correction_hook: Any = None
         self._engine = engine
         self._masters = internals.unsharded_masters(engine)
         self._sharded = internals.parameters_with_sharded_masters(engine)
@@ -30,6 +53,47 @@ class DeepSpeedWeights(PlainWeights):
     def reset_optimizer(self) -> None:
         super().reset_optimizer()
         internals.set_loss_scale(self._engine, self._first_loss_scale)
+
+    @cached_property
+    def _shards(self) -> list[Tensor]:
+        return internals.master_shards(self._engine)
+
+    @torch.no_grad()
+    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
+        if self._correction_hook:
+            self._correction_hook.remove()
+        if not pull and not offset:
+            return
+        weights = [shard.clone() for shard in self._shards]
+        corrected = {key: parameter for key, parameter in self._stepped().items() if key not in exempt}
+
+        def as_shards(value: Callable[[str], Tensor]) -> list[Tensor]:
+            """Written through the masters, a value lands where DeepSpeed's sharding puts each weight."""
+            for shard in self._shards:
+                shard.zero_()
+            for key, parameter in corrected.items():
+                self._write_master(parameter, value(key))
+            written = [shard.clone() for shard in self._shards]
+            for shard, weight in zip(self._shards, weights, strict=True):
+                shard.copy_(weight)
+            return written
+
+        offsets = as_shards(offset.__getitem__) if offset else []
+        pulled = as_shards(lambda key: torch.ones(self._shape(corrected[key]))) if pull and exempt else []
+        correction = Correction(pull, weights if pull else [], offsets, pulled)
+        indices = {id(shard): index for index, shard in enumerate(self._shards)}
+
+        def correct(optimizer: torch.optim.Optimizer, *_: Any) -> None:  # gradients are unscaled and clipped by now
+            for group in optimizer.param_groups:
+                for shard in group["params"]:
+                    if shard.grad is not None:
+                        correction.add(indices[id(shard)], shard, shard.grad)
+
+        self._correction_hook = self.optimizers.inner[0].register_step_pre_hook(correct)
+
+    def _stepped(self) -> dict[str, nn.Parameter]:
+        held = self._sharded | self._masters.keys() | set(map(id, self._shards))
+        return {key: parameter for key, parameter in self.model.named_parameters() if id(parameter) in held}
 
     def _shape(self, tensor: Tensor) -> torch.Size:
         return internals.full_shape(tensor)

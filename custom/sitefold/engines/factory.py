@@ -3,13 +3,14 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sitefold.engines.base import Engine, WeightAccess
+from sitefold.engines.base import Engine
 from sitefold.engines.ddp import DdpEngine
 from sitefold.engines.weights import PlainWeights
 from sitefold.errors import InputError
@@ -50,24 +51,38 @@ def create_engine(build: Callable[[], nn.Module], settings: Settings, ranks: Ran
     return DeepSpeedEngine(build_checked, settings, ranks)
 
 
-def attach(model: nn.Module, optimizer: torch.optim.Optimizer | None, ranks: Ranks) -> tuple[nn.Module, WeightAccess]:
-    """The plain module inside a user's DDP, compiled or DeepSpeed model, and a way to its full weights."""
-    plain, deepspeed_engine = model, None
-    while True:
-        if _is_instance(plain, "deepspeed", "DeepSpeedEngine"):
-            deepspeed_engine, plain = plain, plain.get_submodule("module")
-        elif _is_instance(plain, "torch._dynamo", "OptimizedModule"):
-            plain = plain.get_submodule("_orig_mod")
-        elif isinstance(plain, DistributedDataParallel | nn.DataParallel):
-            plain = plain.module
-        else:
-            break
+def attach(model: nn.Module | Mapping[str, nn.Module], optimizer: Any, ranks: Ranks) -> tuple[nn.Module, PlainWeights]:
+    """The plain module inside a user's DDP, compiled or DeepSpeed model, and a way to its full weights.
+
+    Several models, by name, become one. `optimizer` is one, a list, or None.
+    """
+    if isinstance(model, Mapping):
+        parts = {name: _unwrapped(part) for name, part in model.items()}
+        if any(engine for _, engine in parts.values()):
+            raise InputError("A Session takes one DeepSpeed engine. Put the models in one module, and wrap that.")
+        plain, deepspeed_engine = cast(nn.Module, nn.ModuleDict({name: one for name, (one, _) in parts.items()})), None
+    else:
+        plain, deepspeed_engine = _unwrapped(model)
     _refuse_max_norm(plain, spread=deepspeed_engine is not None or ranks.count > 1)
     if deepspeed_engine is None:
-        return plain, PlainWeights(plain, ranks, optimizer)
+        several = optimizer if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
+        return plain, PlainWeights(plain, ranks, several)
     from sitefold.engines.deepspeed_weights import DeepSpeedWeights
 
     return plain, DeepSpeedWeights(plain, ranks, deepspeed_engine)
+
+
+def _unwrapped(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
+    """And its DeepSpeed engine, if it has one."""
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"The Session was given a {type(model).__name__} as the model. Give a module, or a dict of them."
+        )
+    if _is_instance(model, "deepspeed", "DeepSpeedEngine"):
+        return _unwrapped(model.get_submodule("module"))[0], model
+    if _is_instance(model, "torch._dynamo", "OptimizedModule"):
+        return _unwrapped(model.get_submodule("_orig_mod"))
+    return _unwrapped(model.module) if isinstance(model, DistributedDataParallel | nn.DataParallel) else (model, None)
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:

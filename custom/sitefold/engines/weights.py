@@ -2,14 +2,14 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sitefold.engines.optimizers import reset_torch_optimizer
+from sitefold.engines.script_optimizers import ScriptOptimizers
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
 from sitefold.tensors import Weights, raw_bytes, to_weight
@@ -20,10 +20,10 @@ BUFFER_PREFIX = "buffer."
 class PlainWeights:
     """A `WeightAccess`. Subclasses that shard parameters replace the methods that touch one."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks, optimizer: torch.optim.Optimizer | None = None) -> None:
+    def __init__(self, model: nn.Module, ranks: Ranks, optimizers: Sequence[Any] = ()) -> None:
         self.model = model
         self.ranks = ranks
-        self._torch_optimizer = optimizer
+        self.optimizers = ScriptOptimizers(model, optimizers)
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -72,8 +72,11 @@ class PlainWeights:
         return {key: self._weight_shape(tensor) for key, tensor in state.items() if isinstance(tensor, Tensor)}
 
     def reset_optimizer(self) -> None:
-        if self._torch_optimizer is not None:
-            reset_torch_optimizer(self._torch_optimizer)
+        self.optimizers.reset()
+
+    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
+        assert not offset, "the settings' checks refuse such an algorithm for a script"
+        self.optimizers.pull(pull, exempt)
 
     def _current(self, tensor: Tensor) -> Tensor:
         return self._read_parameter(tensor) if isinstance(tensor, nn.Parameter) else tensor

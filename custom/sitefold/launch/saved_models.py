@@ -41,6 +41,14 @@ def find_models(path: Path, best: bool, overrides: Mapping[str, Any], site: str 
     return [_of_site(file, overrides, site)]
 
 
+def one_model(path: Path, best: bool, overrides: Mapping[str, Any], site: str | None = None) -> SavedModel:
+    saved, *others = find_models(path, best, overrides, site)
+    if others:
+        sites = ", ".join(str(model.owner) for model in (saved, *others))
+        raise InputError(f"With model.local each site has a model of its own. Name one with --site: {sites}.")
+    return saved
+
+
 def _of_site(file: Path, overrides: Mapping[str, Any], site: str | None) -> SavedModel:
     own = read_site_notes(file)
     if site not in (None, own.name):

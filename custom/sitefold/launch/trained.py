@@ -14,7 +14,7 @@ from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.errors import InputError
 from sitefold.evaluate import evaluate
 from sitefold.launch.inspection import open_sources
-from sitefold.launch.saved_models import find_models
+from sitefold.launch.saved_models import one_model
 from sitefold.metrics.score import Score
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
@@ -34,10 +34,7 @@ def names_other_data(overrides: Mapping[str, Any]) -> bool:
 
 class TrainedModel:
     def __init__(self, path: Path, best: bool, overrides: Mapping[str, Any], site: str | None = None) -> None:
-        saved, *others = find_models(path, best, overrides, site)
-        if others:
-            sites = ", ".join(str(model.owner) for model in (saved, *others))
-            raise InputError(f"With model.local each site has a model of its own. Name one with --site: {sites}.")
+        saved = one_model(path, best, overrides, site)
         self.file, self.owner, self.fingerprint, job = saved.file, saved.owner, saved.fingerprint, saved.job
         self._hold_out = rule_of_run(saved.first_format)
         if job.settings.train.script:

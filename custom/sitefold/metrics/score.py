@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, FiniteFloat, field_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
 from sitefold.metrics.base import Interval
 from sitefold.metrics.catalog import MEAN_OF, METRICS, metric_names
@@ -14,6 +14,8 @@ Amount = Annotated[int, Field(ge=0, le=MOST_SAMPLES)]
 
 
 class Score(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     samples: Amount = 0
     sums: dict[str, float] = {}  # of the loss and the user's own metrics
     weights: dict[str, float] = {}  # what a sum is divided by, where that is not `samples`

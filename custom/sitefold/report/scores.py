@@ -80,7 +80,8 @@ def score_table(run: StoredRun) -> ScoreTable:
     notes = [f"The positive class is {positive}."] if (positive := positive_class(result)) else []
     if means:
         notes.append(
-            f"{_MARK} Not pooled, but the weighted mean of the sites that have it: not all share class counts."
+            f"{_MARK} Not pooled, but the weighted mean of the sites that have it, by their test samples"
+            + ("." if dig(result, "settings", "train", "script") else ": not all share class counts.")
         )
     if any(score and name not in score for _, score, _ in scores for name in names):
         notes.append(f"{formats.UNKNOWN} Undefined on that site's test data, as with one class only, or not shared.")

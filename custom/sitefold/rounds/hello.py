@@ -9,7 +9,7 @@ from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_algorithm
 from sitefold.data.catalog import agree, known_survey, settled_survey, warnings_of
 from sitefold.errors import RunError
-from sitefold.messages import FileName, Instruction, Reply, Survey
+from sitefold.messages import FileName, Instruction, Reply, Sha256, Survey
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import lacking, located
 from sitefold.models.local_tensors import layout_of
@@ -52,6 +52,7 @@ class Hello(Instruction):
 
 class WeightsReply(Reply):
     layout: dict[str, Any]
+    base_hash: Sha256 | None = None
 
 
 class FirstWeights(Instruction):
@@ -62,7 +63,7 @@ class FirstWeights(Instruction):
         model = site.model(self)
         each = model.access.read_each(model.layout.shared + model.layout.frozen)
         weights = {key: tensor for key, tensor in each if site.ranks.first}
-        site.reply(WeightsReply(round=self.round, layout=asdict(model.layout)), weights)
+        site.reply(WeightsReply(round=self.round, layout=asdict(model.layout), base_hash=model.base_hash), weights)
 
 
 def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Exchange, None, Strategy]:
@@ -96,7 +97,7 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
         start = (load_tensors(run.checkpoints.start)[0] if layout.frozen or layout.own else {}) | checkpoint.weights
     else:
         layout, start = (yield from _ask_for_model(federation, hello)) if settings.train.script else _build(federation)
-        progress.layout, progress.origin = asdict(layout), uuid.uuid4().hex
+        progress.layout, progress.origin, progress.learned = asdict(layout), uuid.uuid4().hex, False
     federation.model = GlobalModel.of(layout, start)
     own_tensors.begin(run, layout)
     algorithm = load_algorithm(settings.federation.strategy)
@@ -138,5 +139,6 @@ def _ask_for_model(federation: "Federation", hello: Exchange) -> Generator[Excha
         exchange = federation.exchange({site: federation.instruct(site, FirstWeights)})
         yield exchange
         if answer := exchange.answers.get(site):
+            federation.run.progress.base_hash = answer.reply.base_hash
             return Layout(**answer.reply.layout), {key: to_weight(t) for key, t in answer.tensors.items()}
     raise RunError("No site could send the model's first weights.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_site_half
+from sitefold.errors import RunError
 from sitefold.messages import EXTRA, MOVED, Instruction, Reply
 from sitefold.metrics.score import Amount, Score
 from sitefold.rounds.score import Evaluate, ScoreReply, take_scores
@@ -16,7 +17,7 @@ from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.journal import Journal
 from sitefold.seeds import derive_seed
 from sitefold.server import own_tensors
-from sitefold.server.bookkeeping import progress_after, remark
+from sitefold.server.bookkeeping import STUCK, progress_after, remark
 from sitefold.server.exchange import Exchange
 from sitefold.server.inbox import Inbox
 from sitefold.server.runaways import check_the_model_sent
@@ -90,6 +91,8 @@ def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
         take_scores(federation, exchange)
         own_tensors.note_best(run)
         _aggregate(federation, strategy, exchange, inbox)
+    if federation.settings.train.script and run.progress.round and not run.progress.learned:
+        raise RunError(f"The script learned nothing: in every round {STUCK}")
 
 
 def _choose_trainers(federation: "Federation") -> list[str]:
@@ -163,7 +166,12 @@ class LocalRound:
         model.access.load(site.ranks.stream(self._chain.resume(shelf.kept, model.received)))
         model.access.reset_optimizer()
 
-    def send(self, work: "Work") -> TrainReply:
+    def send(self, work: "Work") -> None:
+        self.finish(work)
+        self.hand_in(work.engine_state)
+
+    def finish(self, work: "Work") -> TrainReply:
+        """Take the update and score the model. Nothing is stored or sent before `hand_in`."""
         site, self.sent = self._site, True
         site.seconds["train"] = time.monotonic() - self._began
         change = self.model.take_change()
@@ -177,9 +185,6 @@ class LocalRound:
             wire, keep = self._chain.encode(change.shared)
             wire |= with_prefix(EXTRA, extras) | with_prefix(MOVED, change.base)
             keep |= with_prefix(self._half.keeps or "", kept)
-        self.shelf.keep(keep, work.engine_state)
-        if self.model.layout.own:
-            site.state.keep_own(change.own, self.instruction)
         del self._half  # it may hold tensors of the model's size, and this object outlives its round
         reply = TrainReply(
             round=self.instruction.round,
@@ -193,5 +198,14 @@ class LocalRound:
             train_loss=work.loss,
             **site.facts(details=False),
         )
-        site.reply(reply, wire)
+        self._finished = reply, wire, keep, change.own
         return reply
+
+    def hand_in(self, engine_state: Weights | None) -> None:
+        """What the next round needs is stored first, since the ranks may be ended as soon as the reply is out."""
+        reply, wire, keep, own = self._finished
+        del self._finished
+        self.shelf.keep(keep, engine_state)
+        if self.model.layout.own:
+            self._site.state.keep_own(own, self.instruction)
+        self._site.reply(reply, wire)

@@ -38,6 +38,8 @@ class Progress(BaseModel):
     origin: str = ""
     labels: Survey | None = None
     layout: dict[str, Any] = {}
+    base_hash: str | None = None  # of a script's base that does not travel
+    learned: bool = True  # some round has changed a weight, or had a rate of zero
     unscored: dict[str, Any] | None = None  # this round's line of metrics.jsonl, until the next task scores its model
     suspect: str | None = None  # the site whose update dwarfed all else in this round
     best: Best | None = None

@@ -14,7 +14,7 @@ from sitefold.server.model import GlobalModel
 if TYPE_CHECKING:
     from sitefold.server.run import Run
 
-_STUCK = (
+STUCK = (
     "no weight changed at any site, although they trained. Check that the loss depends on the model's parameters, "
     "that the optimizer holds them, and that the learning rate is not too small."
 )
@@ -40,6 +40,7 @@ def progress_after(
         if joined:
             record.train_samples, record.last_joined = reply.samples, progress.round
             record.rounds_joined += 1
+            progress.learned |= not reply.stuck
             rows[site] |= {"local": reply.local.figures(), "train_loss": finite(reply.train_loss)}
             rows[site] |= {"steps": reply.steps or 0, "update_norm": finite(norms[site])}
     timing = {
@@ -60,7 +61,7 @@ def remark(
 ) -> None:
     """What the user should hear about a round that went through."""
     if counted and all(exchange.answers[site].reply.stuck for site in counted):
-        run.warn(f"Warning: in round {exchange.round} {_STUCK}")
+        run.warn(f"Warning: in round {exchange.round} {STUCK}")
     if moved := [key for key in model.layout.unfrozen if key in was_fixed]:
         run.tell(f"Held to be fixed, these moved in round {exchange.round} and are shared from now: {some_of(moved)}.")
     if suspect and len(counted) > 1:

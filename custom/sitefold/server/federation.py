@@ -30,6 +30,7 @@ class Federation:
         place = {"run": self.run.id, "site_index": self.sites.index(site), "site_count": len(self.sites)}
         progress, timeout = self.run.progress, self.settings.federation.round_timeout
         defaults = {"labels": progress.labels, "first_format": progress.first_format, "timeout": timeout}
+        defaults["base_hash"] = progress.base_hash
         if model and model.layout.own:
             own = OwnTensors(round=progress.sites[site].last_joined, best=progress.joined_at_best.get(site, 0))
             fields = {"own": own} | fields

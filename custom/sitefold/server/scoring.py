@@ -1,5 +1,6 @@
 """Adding sites' scores up, and keeping the best model."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -45,7 +46,8 @@ def record(run: "Run", model: GlobalModel, scores: dict[str, Score]) -> None:
 
 def save_model(run: "Run", model: GlobalModel, scores: Mapping[str, Score], path: Path) -> None:
     labels = asdict(run.progress.labels) if run.progress.labels else {}
-    save_tensors(path, model.state_dict(), {"round": run.progress.round, "score": summary(scores), **labels})
+    base = {"base_hash": run.progress.base_hash} if run.progress.base_hash else {}
+    save_tensors(path, model.state_dict(), {"round": run.progress.round, "score": summary(scores), **labels, **base})
 
 
 def out_of_patience(progress: Progress, federation: FederationSettings) -> bool:
@@ -81,13 +83,15 @@ def beats(new: Mapping[str, Score], best: Best | None, by: Criterion) -> bool:
     else:
         common = [site for site in new if site in best.scores]
         challenger, holder = (overall({site: one[site].slim() for site in common}) or {} for one in (new, best.scores))
-    if challenger.get("loss") is None or challenger.get(by.name, 0) is None:
+    # A script's own figures need not have a loss. None is one that was not finite.
+    deciding = [name for name in (by.name, "loss") if name in challenger]
+    if not deciding or any(challenger[name] is None for name in deciding):
         return False
-    if holder.get("loss") is None:
+    if holder.get("loss", holder.get(by.name)) is None:
         return True
     if by.name in challenger and holder.get(by.name) not in (None, challenger[by.name]):
         return by.direction * (challenger[by.name] - holder[by.name]) > 0
-    return challenger["loss"] < holder["loss"]
+    return challenger.get("loss", math.inf) < holder.get("loss", math.inf)
 
 
 def confusion(by_site: Mapping[str, list[tuple[int, int, int]] | None], outputs: int) -> dict[str, Any] | None:

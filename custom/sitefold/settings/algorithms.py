@@ -11,11 +11,9 @@ if TYPE_CHECKING:
 
 Refusals = dict[str, Callable[["Settings"], object]]  # a reason with its cure, and when it applies
 
-_NO_SCRIPT: Refusals = {
-    "changes the gradients of each step, and train.script takes its own steps. "
-    'Use the built-in trainer, or "fedavg"': lambda job: job.train.script
-}
 _SCAFFOLD: Refusals = {
+    "needs plain SGD and the rate of every step, and train.script takes its own steps. "
+    'Use the built-in trainer, or "fedprox"': lambda job: job.train.script,
     'needs train.optimizer = "sgd": it reads the mean gradient off the change in weights, which an adaptive '
     "optimizer rescales": lambda job: job.train.optimizer != "sgd",
     "cannot keep the optimizer: momentum from the last round would be read as this round's gradient. "
@@ -35,8 +33,8 @@ _MEDIAN: Refusals = {
 
 ALGORITHMS: dict[str, Refusals] = {
     "fedavg": {},
-    "fedprox": _NO_SCRIPT,
+    "fedprox": {},
     "fedopt": {},
-    "scaffold": _SCAFFOLD | _NO_SCRIPT,
+    "scaffold": _SCAFFOLD,
     "median": _MEDIAN,
 }

@@ -30,8 +30,8 @@ def check_combination(settings: Settings, code: Path) -> None:
             or Path(train.script).is_absolute()
             or not os.path.isfile(code / train.script)  # noqa: PTH113 (pathlib raises on a name that is too long)
         ),
-        "train.script may be started again between rounds, which loses its optimizer. "
-        "Remove train.keep_optimizer": train.script and train.keep_optimizer,
+        "train.args is the command line of a train.script, and there is none. Remove it": train.args
+        and not train.script,
     }
     for reason, applies in unsound.items():
         if applies:

@@ -41,6 +41,8 @@ class Job:
         del table["sites"]
         own = overlay(as_table(self.settings.sites.get(site, SiteSection())), as_table(private) if private else {})
         table = overlay(table, {key: own[key] for key in SiteSection.model_fields if key in own})
+        if private and not table.get("train", {}).get("script"):
+            table.get("train", {}).pop("args", None)  # a site's file serves all jobs
         data = table.setdefault("data", {})
         name, own_data = data.get("name", self.settings.data.name), own.get("data", {})
         if name in _NEED_NO_FILES and private and private.data.path:

@@ -17,6 +17,7 @@ _FREE_TO_CHANGE = {
         "federation.keep_checkpoints",
         "federation.start_timeout",
         "train.compile",
+        "train.seed_script",
         "train.gradient_checkpointing",
         "base.path",
         "base.from_server",

@@ -137,6 +137,8 @@ class Data(Section):
 class Train(Section):
     engine: Literal["ddp", "deepspeed"] = "ddp"
     script: str | None = None
+    args: list[Annotated[str, Field(pattern=r"^[^\x00]*$")]] = []
+    seed_script: bool = True
     ranks: Annotated[Literal["auto"] | int, BeforeValidator(_check_ranks)] = "auto"  # on each node
     nodes: Count = 1
     rendezvous: Annotated[str, Field(pattern=r"^.+:\d+$")] | None = None

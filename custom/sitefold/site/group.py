@@ -41,7 +41,9 @@ class NodeRanks:
     def start(self, seats: Seats, first_node: str) -> None:
         spec, placement = self._spec, self._placement
         spec_file = self.scratch / "spec.json"
-        spec_file.write_text(spec.model_copy(update={"scratch": self.scratch}).model_dump_json(), "utf-8")
+        spec_file.write_text(
+            spec.model_copy(update={"scratch": self.scratch, "joins": seats.site}).model_dump_json(), "utf-8"
+        )
         env = {
             SPEC_VARIABLE: str(spec_file),
             BACKEND_VARIABLE: "nccl" if seats.fits_nccl else "gloo",
@@ -58,6 +60,7 @@ class NodeRanks:
         # torchrun would only add a process and seconds of imports. These are its variables.
         env |= {"MASTER_ADDR": first_node, "MASTER_PORT": str(seats.port)}
         env |= {"WORLD_SIZE": str(seats.world_size), "LOCAL_WORLD_SIZE": str(placement.ranks)}
+        env["GROUP_RANK"] = str(seats.first_rank // placement.ranks)
         if sys.platform == "linux" and seats.world_size == placement.ranks:
             env["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
         processes = {}
@@ -100,7 +103,7 @@ class RankGroup:
             self.scratch = self._own.scratch
             if train.rendezvous and train.nodes > 1:
                 start = partial(self._own.start, first_node=split_address(train.rendezvous)[0])
-                self._others = FurtherNodes(train.rendezvous, train.nodes, placement, port, start)
+                self._others = FurtherNodes(train.rendezvous, train.nodes, placement, port, start, spec.site)
                 stack.callback(self._others.close)
             else:
                 seats = Seats(port=port, first_rank=0, world_size=placement.ranks, fits_nccl=placement.fits_nccl)

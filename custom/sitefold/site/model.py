@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from sitefold.messages import EXTRA, Instruction, OwnTensors
 from sitefold.models.local_tensors import layout_of
 from sitefold.ranks import Ranks
 from sitefold.settings.schema import Settings
+from sitefold.site.base_hash import check_base, hash_of_base
 from sitefold.site.state import SiteState
 from sitefold.tensors import Layout, Weights, difference
 from sitefold.updates.chain import DOWN, Chain
@@ -51,6 +53,7 @@ class SiteModel:
         """Rank 0 has the `tensors`, and empties them. The other ranks get one at a time."""
         self.layout = layout = self._as_built.unfreezing(instruction.unfrozen)
         self.received, ranks = {}, self._ranks
+        check_base(instruction.base_hash, lambda: self.base_hash)
         base = {key: tensors.pop(key) for key in layout.frozen if key in tensors}
         if first_own := {key: tensors.pop(key) for key in layout.own if key in tensors}:
             self._state.keep_first_own(first_own)
@@ -76,6 +79,10 @@ class SiteModel:
         self._base_sums = kept | self.access.checksums(stale)
         self.received = {key: weights[key] for key in layout.shared if ranks.first}
         self._finite_own = [key for key, tensor in own.items() if tensor.isfinite().all()]
+
+    @cached_property
+    def base_hash(self) -> str | None:
+        return hash_of_base(self.access, self.layout)
 
     def whole(self, own: OwnTensors) -> Weights:
         """The model as it was last loaded. For rank 0 alone."""
@@ -126,8 +133,8 @@ class SiteModel:
         sums = self.access.checksums(self.layout.pinned, own_shards=True)
         if changed := [key for key, checksum in sums.items() if checksum != self._pinned_sums[key]]:
             raise InputError(
-                f"The pretrained model's {changed[0]} changed during training, and with [lora] no run stores it. "
-                "Leave its files alone while a run goes on. If the model changes it itself, train without [lora]."
+                f"The pretrained model's {changed[0]} changed during training, and no run stores it. Leave its files "
+                "alone during a run. If training changes it, do without [lora], or give the Session send_base=True."
             )
         sums = self.access.checksums(self.layout.local)
         if changed := [key for key, checksum in sums.items() if checksum != self._local_sums[key]]:

@@ -42,6 +42,7 @@ class Seats(BaseModel):
     first_rank: int
     world_size: int
     fits_nccl: bool  # on every node: ranks that chose different backends would wait for each other
+    site: str | None = None
 
 
 class Report(BaseModel):
@@ -109,7 +110,16 @@ class Line:
 class FurtherNodes:
     """The first node's view of the others. A thread calls `start` with its own seats once all have called."""
 
-    def __init__(self, address: str, count: int, own: Placement, port: int, start: Callable[[Seats], None]) -> None:
+    def __init__(
+        self,
+        address: str,
+        count: int,
+        own: Placement,
+        port: int,
+        start: Callable[[Seats], None],
+        site: str | None = None,
+    ) -> None:
+        self._site = site
         self._address, self._count, self._own, self._port, self._start = address, count, own, port, start
         self._listener = _listen(address)
         self._lines: dict[Line, Report | None] = {}
@@ -165,7 +175,7 @@ class FurtherNodes:
     def _seat(self, others: list[tuple[Line, Report]]) -> None:
         counts = [self._own.ranks, *(report.ranks for _, report in others)]
         fits_nccl = self._own.fits_nccl and all(report.fits_nccl for _, report in others)
-        seats = Seats(port=self._port, first_rank=0, world_size=sum(counts), fits_nccl=fits_nccl)
+        seats = Seats(port=self._port, first_rank=0, world_size=sum(counts), fits_nccl=fits_nccl, site=self._site)
         self._started = True
         self._start(seats)
         for node, (line, _) in enumerate(others, 1):

@@ -11,11 +11,14 @@ from sitefold.settings.schema import Settings, Share
 
 SPEC_VARIABLE = "SITEFOLD_SPEC"
 BACKEND_VARIABLE = "SITEFOLD_BACKEND"  # what `auto` means, from a launcher that sees more than one rank can
+FINDINGS_FILE = "findings.json"  # in the folder of a script that runs with no server
 
 
 class SiteSpec(BaseModel):
-    role: Literal["federated", "local", "joining"]  # "joining": a further node, which learns the rest from the first
+    # "joining": a further node, which learns the rest from the first. The last two run a script with no server.
+    role: Literal["federated", "local", "joining", "checking", "scoring"]
     site: str
+    joins: str | None = None  # a further node's site
     site_index: int = 0
     site_count: int = 1
     table: Table  # this site's settings
@@ -29,6 +32,7 @@ class SiteSpec(BaseModel):
     run_folder: Path | None = None  # a local run's
     run_id: str = ""
     resume: bool = False
+    model_file: Path | None = None  # to score
 
     @property
     def settings(self) -> Settings:

@@ -107,12 +107,14 @@ def run_rank(spec: SiteSpec) -> None:
     train = spec.settings.train
     try:
         if train.script:
-            sys.argv = [str(spec.app / "custom" / train.script)]
+            sys.argv = [str(spec.app / "custom" / train.script), *train.args]
             try:
                 runpy.run_path(sys.argv[0], run_name="__main__")
             except SystemExit as leaving:
                 if leaving.code:
-                    raise RunError(f"The script exited with {leaving.code!r}.") from None
+                    raise RunError(
+                        f"The script exited with {leaving.code!r}. What it printed is in the site's log."
+                    ) from None
         else:
             ranks = join_ranks(train)
             spec = agree_on_spec(spec, ranks)

@@ -36,9 +36,9 @@ def main() -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
     session = sitefold.Session(model, optimizer, test)  # +
-    for _ in session.rounds():  # +
+    for this in session.rounds():  # +
         for epoch in range(2):
-            sampler.set_epoch(epoch)
+            sampler.set_epoch(2 * (this.number - 1) + epoch)  # counted over all rounds, for a new order each time
             for inputs, labels in loader:
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(inputs.to(device)), labels.to(device)).backward()

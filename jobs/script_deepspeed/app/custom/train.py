@@ -35,9 +35,9 @@ def main() -> None:
     engine, *_ = deepspeed.initialize(model=network, model_parameters=network.parameters(), config=CONFIG)
 
     session = sitefold.Session(engine, test_data=test)  # +
-    for _ in session.rounds():  # +
+    for this in session.rounds():  # +
         for epoch in range(2):
-            sampler.set_epoch(epoch)
+            sampler.set_epoch(2 * (this.number - 1) + epoch)  # counted over all rounds, for a new order each time
             for inputs, labels in loader:
                 outputs = engine(inputs.to(engine.device))
                 engine.backward(nn.functional.cross_entropy(outputs, labels.to(engine.device)))

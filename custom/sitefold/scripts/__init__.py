@@ -1,0 +1,1 @@
+"""The public API for a user's own training script."""

@@ -1,0 +1,97 @@
+"""What a script keeps from round to round, as tensors and JSON. Nothing is pickled."""
+
+import json
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sitefold.engines.script_optimizers import ScriptOptimizers
+from sitefold.errors import InputError
+from sitefold.tensors import Weights
+
+_TREE = "tree"
+_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict, list, tuple, set)}
+
+
+class KeptState:
+    """The script's `state=`, with its optimizers' learning rates or, if they are to be kept, all their state."""
+
+    def __init__(
+        self, objects: Mapping[str, Any], optimizers: ScriptOptimizers, whole: bool, device: torch.device
+    ) -> None:
+        if not isinstance(objects, Mapping):
+            raise InputError('state= takes names, as in state={"scheduler": scheduler}.')
+        for name, one in objects.items():
+            if not isinstance(one, torch.Generator) and not all(
+                hasattr(one, m) for m in ("state_dict", "load_state_dict")
+            ):
+                raise InputError(f"state[{name!r}] is a {type(one).__name__}. It needs state_dict and load_state_dict.")
+        if whole and not optimizers.inner:
+            raise InputError("train.keep_optimizer needs the script's optimizers. Give them to the Session.")
+        self._objects, self._optimizers, self._whole, self._device = dict(objects), optimizers, whole, device
+        self.first = self.take(first=True)
+
+    def take(self, first: bool = False) -> Weights:
+        tensors: Weights = {}
+        own = {
+            str(name): _packed(one.get_state() if isinstance(one, torch.Generator) else one.state_dict(), tensors, name)
+            for name, one in self._objects.items()
+        }
+        optimizers = _packed(self._optimizers.state(self._whole and not first), tensors, "the optimizers")
+        tree = json.dumps({"objects": own, "optimizers": optimizers}).encode()
+        return tensors | {_TREE: torch.frombuffer(bytearray(tree), dtype=torch.uint8)}
+
+    def restore(self, tensors: Weights) -> None:
+        tree = json.loads(tensors[_TREE].numpy().tobytes()) if _TREE in tensors else {"objects": None}
+        if tree["objects"] is None or tree["objects"].keys() != set(map(str, self._objects)):
+            raise InputError(
+                "The script's state= has other names than when this run began. Restore them, or start anew."
+            )
+        for name, one in self._objects.items():
+            state = _unpacked(tree["objects"][str(name)], tensors, self._device)
+            one.set_state(state) if isinstance(one, torch.Generator) else one.load_state_dict(state)
+        self._optimizers.load_state(_unpacked(tree["optimizers"], tensors, self._device))
+
+
+def _packed(value: Any, tensors: Weights, owner: str) -> Any:
+    """A plain value, or a pair of a kind and its content. The tensors are copied into `tensors`."""
+    if isinstance(value, np.ndarray | np.generic):
+        return ["numpy", [value.dtype.str, value.tolist()]]
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor):
+        tensors[key := str(len(tensors))] = value.detach().to("cpu", copy=True)
+        return ["tensor" if value.is_cpu else "tensor on the device", key]
+    if isinstance(value, PurePath):
+        return ["path", str(value)]
+    if isinstance(value, deque):
+        return ["deque", [value.maxlen, _packed(list(value), tensors, owner)]]
+    for name, kind in _CONTAINERS.items():
+        if isinstance(value, kind):
+            items = value.items() if isinstance(value, dict) else value
+            return [name, [_packed(item, tensors, owner) for item in items]]
+    raise InputError(
+        f"The state_dict() of {owner} holds a {type(value).__name__}, and only tensors, arrays, numbers, text and "
+        "containers of them are stored. Give state= a small object whose state_dict() leaves it out."
+    )
+
+
+def _unpacked(packed: Any, tensors: Weights, device: torch.device) -> Any:
+    if not isinstance(packed, list):
+        return packed
+    match packed:
+        case "numpy", [dtype, values]:
+            return np.array(values, dtype)[()]
+        case "tensor" | "tensor on the device" as kind, key:
+            return tensors[key].to("cpu" if kind == "tensor" else device, copy=True)
+        case "path", text:
+            return Path(text)
+        case "deque", [most, items]:
+            return deque(_unpacked(items, tensors, device), most)
+    container, items = _CONTAINERS[packed[0]], [_unpacked(item, tensors, device) for item in packed[1]]
+    return container(dict(items) if issubclass(container, dict) else items)

@@ -1,0 +1,98 @@
+"""Lightning's Trainer, cut into rounds by its epochs.
+
+It has no public way to validate in the midst of fit(), or to set its counters but from a pickled checkpoint; so this
+uses its loops. tests/test_script_trainers.py holds them.
+"""
+
+import re
+from importlib import import_module
+from typing import Any
+
+from sitefold.errors import InputError
+from sitefold.scripts.trainers import Options, Stateful, Stretches, check_ranks, count_samples
+
+_STAGE = re.compile(r"^(val|valid|validation)[_/.-]")
+
+
+def attach(trainer: Any, options: Options) -> None:
+    is_old_name = any(kind.__module__.startswith("pytorch_lightning") for kind in type(trainer).__mro__)
+    package = import_module("pytorch_lightning" if is_old_name else "lightning.pytorch")
+    kinds = package.strategies
+    fits = isinstance(trainer.strategy, kinds.DDPStrategy | kinds.SingleDeviceStrategy)
+    if not fits or getattr(trainer.strategy, "_start_method", "popen") != "popen":
+        raise InputError(
+            'Sitefold starts the ranks itself. Give the Trainer strategy="auto", "ddp" or a DeepSpeed one.'
+        )
+    if (trainer.max_epochs or -1) < 1:
+        raise InputError("Sitefold spreads a Lightning Trainer's epochs over the rounds. Give it max_epochs.")
+    check_ranks(trainer.world_size, 'give the Trainer devices=int(os.environ["LOCAL_WORLD_SIZE"])')
+    trainer.callbacks.append(type("Federating", (_Federating, package.Callback), {})(package, options))
+
+
+class _Federating:
+    def __init__(self, package: Any, options: Options) -> None:
+        self._package, self._options, self._scored = package, options, 0
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if trainer.global_step:
+            raise InputError("Sitefold resumes the Trainer itself. Call fit() once, and without ckpt_path.")
+        self._trainer = trainer
+        self._samples = count_samples(self._options, getattr(trainer.train_dataloader, "dataset", None))
+        kept = {f"scheduler {number}": one.scheduler for number, one in enumerate(trainer.lr_scheduler_configs)}
+        kept |= {"trainer": Stateful(self._position, self._go_to), "precision": trainer.precision_plugin}
+        score = self._score if trainer.enable_validation else None
+        self._stretches = Stretches(
+            trainer.strategy.model, trainer.optimizers, self._options, score, kept, trainer.max_epochs, "epoch(s)"
+        )
+        self._stretches.begin()
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        """Not at the last one's end, which comes before its schedulers' step."""
+        self._stretches.turn(trainer.current_epoch, self._samples)
+        if self._stretches.over:
+            raise StopIteration  # how its loop over the epochs is ended
+        self._stretches.seed_once()
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._stretches.turn(trainer.current_epoch, self._samples, stopping=True)
+
+    def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
+        self._scored += self._package.utilities.data.extract_batch_size(batch)
+
+    def _counters(self) -> list[Any]:
+        loop = self._trainer.fit_loop.epoch_loop
+        optimizers = [loop.automatic_optimization.optim_progress, loop.manual_optimization.optim_step_progress]
+        return [loop.batch_progress, *optimizers]
+
+    def _position(self) -> dict[str, Any]:
+        counters, logged = self._counters(), self._trainer.fit_loop.epoch_loop._batches_that_stepped
+        return {
+            "epoch": self._trainer.current_epoch,
+            "logged": logged,
+            "counters": [one.state_dict() for one in counters],
+        }
+
+    def _go_to(self, position: dict[str, Any]) -> None:
+        loop = self._trainer.fit_loop
+        if position["epoch"] == self._trainer.current_epoch:
+            return
+        stages = dict.fromkeys(("ready", "started", "processed", "completed"), position["epoch"])
+        loop.epoch_progress.load_state_dict({"total": stages, "current": stages})
+        loop.epoch_loop._batches_that_stepped = position["logged"]
+        for counter, state in zip(self._counters(), position["counters"], strict=True):
+            counter.load_state_dict(state)
+
+    def _score(self, model: Any) -> dict[str, Any]:
+        """What validation_step logs, as the mean over the ranks, whether or not it was synchronised."""
+        trainer, kinds, self._scored = self._trainer, self._package.callbacks, 0
+        callbacks, unwanted = trainer.callbacks, (kinds.Checkpoint, kinds.EarlyStopping, kinds.ProgressBar)
+        trainer.callbacks, trainer.validating = [one for one in callbacks if not isinstance(one, unwanted)], True
+        try:
+            logged = trainer.fit_loop.epoch_loop.val_loop.run()
+        finally:
+            trainer.callbacks, trainer.training = callbacks, True
+        own = {_STAGE.sub("", name): float(value) for figures in logged for name, value in figures.items()}
+        everyone = self._stretches.ranks.gather((self._scored, own))
+        samples = sum(count for count, _ in everyone)
+        means = {name: sum(count * figures[name] for count, figures in everyone) / max(samples, 1) for name in own}
+        return means | {"samples": samples}

@@ -1,0 +1,147 @@
+"""`sitefold.federate`: a framework's one call to train, cut into the job's rounds."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+
+from sitefold.errors import InputError
+from sitefold.rounds.train import LocalRound
+from sitefold.scripts.learner import OwnScoring
+from sitefold.scripts.session import Session
+from sitefold.site.learner import Work
+from sitefold.site.spec import SiteSpec
+from sitefold.tensors import Weights
+
+_ADAPTERS = {"transformers": "hf_trainer", "lightning": "lightning", "pytorch_lightning": "lightning"}
+_NO_MORE = "The Trainer has taken all its steps, and the run asks for another round. Let it plan more."
+
+
+@dataclass(frozen=True)
+class Options:
+    evaluate: OwnScoring | None
+    state: Mapping[str, Any]
+    samples: int | None
+    seeded: bool
+    send_base: bool | None
+
+
+def federate(
+    trainer: Any,
+    *,
+    evaluate: OwnScoring | None = None,
+    state: Mapping[str, Any] | None = None,
+    samples: int | None = None,
+    seeded: bool = True,
+    send_base: bool | None = None,
+) -> None:
+    """Call it on every rank, before the `train()` of Hugging Face's Trainer or the `fit()` of Lightning's.
+
+    The steps or epochs that the trainer plans are spread over the job's rounds. The arguments are as for a `Session`;
+    left out, they are the trainer's own evaluation and count of samples, and a peft model's base does not travel.
+    Where Sitefold did not start the script, it does nothing.
+    """
+    packages = (kind.__module__.partition(".")[0] for kind in type(trainer).__mro__ if kind.__name__ == "Trainer")
+    if not (package := next((name for name in packages if name in _ADAPTERS), None)):
+        raise InputError(
+            f"sitefold.federate takes the Trainer of transformers or of Lightning, not a {type(trainer).__name__}."
+        )
+    if not (spec := SiteSpec.from_environment()):
+        return
+    if spec.settings.federation.compare_alone:
+        raise InputError("A Trainer cannot go back to its start, which federation.compare_alone needs. Remove that.")
+    adapter = import_module(f"sitefold.scripts.{_ADAPTERS[package]}")
+    adapter.attach(trainer, Options(evaluate, state or {}, samples, seeded, send_base))
+
+
+class Stretches(Session):
+    """Each round that the site joins takes the next stretch of the trainer's `planned` steps or epochs."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: list[Any],
+        options: Options,
+        evaluate: OwnScoring | None,
+        state: Mapping[str, Any],
+        planned: int,
+        unit: str,
+    ) -> None:
+        self._done, self._position, self._saved_in, self._is_last = 0, 0, 0, False
+        has_adapters = any(type(module).__module__.startswith("peft.") for module in model.modules())
+        super().__init__(
+            model,
+            optimizers,
+            evaluate=options.evaluate or evaluate,
+            state={**options.state, **state, "stretches": Stateful(lambda: [self._done, self._position], self._go_to)},
+            seeded=options.seeded,
+            send_base=not has_adapters if options.send_base is None else options.send_base,
+        )
+        self.ranks = self._learner.ranks
+        self._planned, self._total = planned, self._learner.settings.federation.rounds
+        if planned < self._total:
+            raise InputError(
+                f"The Trainer plans {planned} {unit}, which cannot be spread over federation.rounds = {self._total}. "
+                "Raise the first, or lower the second."
+            )
+        self._each_round, self._needs_seed, self.over = self.rounds(), False, False
+
+    def begin(self) -> None:
+        """Wait for a round to train. Afterwards the trainer is where it last stopped, or the run is `over`."""
+        self.over = next(self._each_round, None) is None
+        self._needs_seed = not self.over
+
+    def seed_once(self) -> None:
+        """Just before a round's first step: a restarted trainer has drawn other numbers on its way there."""
+        if self._needs_seed:
+            self._needs_seed = False
+            self._seed()
+
+    def turn(self, position: int, samples: int, stopping: bool = False) -> None:
+        """If the round's stretch ends here, send the update and wait for the next round."""
+        if self.over or not (stopping or position >= math.ceil((self._done + 1) * self._planned / self._total)):
+            return
+        if position <= self._position:
+            raise InputError(_NO_MORE)
+        self._done, self._position, self._is_last = self._done + 1, position, stopping and position < self._planned
+        self.send(samples)
+        self._saved_in = self._round.instruction.round if self._round else 0
+        self.begin()
+        if stopping and not self.over:
+            raise InputError(_NO_MORE)
+
+    def _go_to(self, place: list[int]) -> None:
+        self._done, self._position = place
+
+    def _work(self, samples: int) -> Work:
+        return replace(super()._work(samples), could_learn=True, finished=self._is_last)
+
+    def _stored(self, local: LocalRound) -> Weights | None:
+        """A running trainer cannot step back, so after an update that was lost it goes on from where it is."""
+        if not self._saved_in:
+            return super()._stored(local)
+        since = local.instruction.model_copy(update={"last_joined": self._saved_in})
+        return replace(local.shelf, instruction=since).kept_engine_state()
+
+
+@dataclass(frozen=True)
+class Stateful:
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], None]
+
+
+def check_ranks(trainers: int, cure: str) -> None:
+    if trainers != (started := int(os.environ.get("WORLD_SIZE", 1))):
+        raise InputError(
+            f"The site has {started} rank(s), and the Trainer expects {trainers}. Set train.ranks, or {cure}."
+        )
+
+
+def count_samples(options: Options, dataset: Any) -> int:
+    if options.samples is None and not hasattr(dataset, "__len__"):
+        raise InputError("The training data has no length. Give its size: sitefold.federate(trainer, samples=N).")
+    return len(dataset) if options.samples is None else options.samples
