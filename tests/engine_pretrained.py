@@ -12,11 +12,10 @@ from sitefold.settings.reading import as_table
 from sitefold.site.links import LocalLink
 from sitefold.site.site import Site
 from sitefold.site.spec import SiteSpec
-from sitefold.site.trainer import Trainer
-from sitefold.site.worker import train_all_rounds
+from sitefold.site.worker import train_all_rounds, trainer_for
 
 
-def _train(ranks, job, run, settings):
+def train_here(ranks, job, run, settings):
     job, folder = open_job(job, settings).alone(), RunFolder(run)
     table = as_table(job.site_settings(LOCAL_SITE))
     spec = SiteSpec(
@@ -28,7 +27,7 @@ def _train(ranks, job, run, settings):
         run_folder=folder.path,
         run_id="one",
     )
-    trainer = Trainer(spec, ranks)
+    trainer = trainer_for(spec, ranks)
     train_all_rounds(Site(spec, ranks, LocalLink(spec) if ranks.first else None, trainer), trainer)
     return trainer
 
@@ -49,7 +48,7 @@ def fine_tunes(ranks: Ranks, folder, kind, classifies, lora, settings, tolerance
         (folder / "ds.json").write_text(json.dumps(file))
     ranks.gather(None)
     own_file = {"deepspeed.config": str(folder / "ds.json")} if file else {}
-    trainer = _train(ranks, folder / "job", folder / "run", settings | own_file | {"train.ranks": ranks.count})
+    trainer = train_here(ranks, folder / "job", folder / "run", settings | own_file | {"train.ranks": ranks.count})
     if settings.get("deepspeed.zero_stage") == 3:
         parameters = list(trainer.engine.model.parameters())
         assert all(len(one.ds_tensor) == -(-one.ds_numel // ranks.count) for one in parameters)

@@ -64,6 +64,7 @@ def main(folder):
     import engine_devices
     import engine_oddities
     import engine_pretrained
+    import engine_private
     from sitefold.ranks import Ranks
 
     plan = json.loads((folder / "plan.json").read_text())
@@ -77,7 +78,14 @@ def main(folder):
     dist.init_process_group(plan["backend"], store, timedelta(seconds=120), count, rank)
     if plan["force_fp16"]:
         allow_fp16_on_cpu()
-    checks, outcomes = vars(engine_pretrained) | vars(engine_oddities) | vars(engine_devices) | vars(engine_checks), {}
+    checks, outcomes = (
+        vars(engine_pretrained)
+        | vars(engine_private)
+        | vars(engine_oddities)
+        | vars(engine_devices)
+        | vars(engine_checks),
+        {},
+    )
     for name, (check, arguments) in plan["cases"].items():
         gc.freeze()  # stage 3 collects garbage as it starts, which is slow with all of torch to look through
         started = time.monotonic()

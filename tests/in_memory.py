@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from sitefold.errors import ForeignClass, NotShared, WrongBase
+from sitefold.errors import ForeignClass, Foul, NotShared, OutOfRange, Refused, WrongBase
 from sitefold.messages import Reply
 from sitefold.ranks import Ranks
 from sitefold.rounds.schedule import all_exchanges
@@ -19,10 +19,11 @@ from sitefold.settings.job import numbered_sites, open_job
 from sitefold.settings.reading import as_table
 from sitefold.site.site import Site
 from sitefold.site.spec import SiteSpec
-from sitefold.site.trainer import Trainer
-from sitefold.site.worker import train_all_rounds
+from sitefold.site.worker import train_all_rounds, trainer_for
 
 QUICK = {"train.ranks": 1, "train.threads": 1, "train.device": "cpu", "train.steps": 4, "federation.rounds": 3}
+
+ANSWERED_BY_THE_AGENT = (ForeignClass, Foul, NotShared, OutOfRange, Refused, WrongBase)
 
 
 class OneTask:
@@ -53,12 +54,12 @@ def one_thread():
         torch.set_num_threads(before)
 
 
-def open_site(job, site, folder, share):
+def open_site(job, site, folder, share, **fields):
     table = as_table(job.site_settings(site))
-    spec = SiteSpec(role="federated", site=site, table=table, app=job.app, folder=folder.site(site))
+    spec = SiteSpec(role="federated", site=site, table=table, app=job.app, folder=folder.site(site), **fields)
     spec.share = spec.share.model_copy(update=share)
     ranks = Ranks(device=torch.device("cuda", 0)) if spec.settings.train.device == "cuda" else Ranks()
-    return Site(spec, ranks, None, Trainer(spec, ranks))
+    return Site(spec, ranks, None, trainer_for(spec, ranks))
 
 
 def federate(
@@ -72,11 +73,18 @@ def federate(
     share=None,
     sites=None,
     log=None,
+    specs=None,
+    forge=None,
 ):
-    """`tamper(site, task, reply)` may edit a reply or raise. `absent(site, task)` makes a site miss a task."""
+    """`tamper(site, task, reply)` may edit a reply or raise. `absent(site, task)` makes a site miss a task.
+
+    `forge(site, task)` gives the task that the site really gets, as from a false server. `specs` adds to a site's.
+    """
     job, folder = open_job(job, QUICK | (settings or {})), RunFolder(out)
     sites = sites or numbered_sites(job.settings.federation.sites)
-    parties = {site: open_site(job, site, folder, (share or {}).get(site, {})) for site in sites}
+    parties = {
+        site: open_site(job, site, folder, (share or {}).get(site, {}), **(specs or {}).get(site, {})) for site in sites
+    }
     run = Run(job, folder, RunRequest(resume=resume, sites=sites))
     try:
         with one_thread():
@@ -85,11 +93,11 @@ def federate(
                     if absent and absent(site, task):
                         exchange.miss(site, "it is away")
                         continue
-                    reply = parties[site].link = OneTask(task, exchange.tensors[site])
+                    reply = parties[site].link = OneTask(forge(site, task) if forge else task, exchange.tensors[site])
                     reply.log = log or reply.log
                     try:
                         train_all_rounds(parties[site], parties[site].learner)
-                    except (ForeignClass, NotShared, WrongBase) as error:  # a real site's agent answers for its ranks
+                    except ANSWERED_BY_THE_AGENT as error:
                         reply.send(Reply(round=task.round, error=error.kind), {})
                     if tamper:
                         tamper(site, task, reply)

@@ -16,15 +16,15 @@ from in_memory import federate
 from job_folders import write_job
 from sitefold.data.source import open_source
 from sitefold.models.building import build_model
-from sitefold.settings.schema import Lora, PrivateFile, Settings
+from sitefold.settings.schema import Lora, Privacy, PrivateFile, Settings
 from sitefold.tasks.catalog import task_for
 
 ROOT = Path(__file__).parents[1]
 SETTINGS_PAGE = (ROOT / "docs/settings.md").read_text("utf-8")
 DEFAULTS = dict(Settings()) | dict(PrivateFile())
 TABLES = {f"`[{name}]`": dict(value) for name, value in DEFAULTS.items() if isinstance(value, BaseModel)}
-TABLES["`[lora]`"] = dict(Lora())
-TABLES["Top level"] = DEFAULTS | {"sites": None, "lora": Lora()}
+TABLES |= {"`[lora]`": dict(Lora()), "`[privacy]`": dict(Privacy())}
+TABLES["Top level"] = DEFAULTS | {"sites": None, "lora": Lora(), "privacy": Privacy()}
 
 
 def documented(heading):
@@ -54,7 +54,7 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["settings.md", "data.md", "models.md", "engines.md", "language-models.md"])
+@pytest.mark.parametrize("page", ["settings.md", "data.md", "models.md", "engines.md", "language-models.md", "differential-privacy.md"])
 def test_the_examples_are_valid_settings(page):
     assert [Settings.model_validate(tomllib.loads(example)) for example in examples(page, "toml")]
 

@@ -39,6 +39,30 @@ class WrongBase(InputError):
     kind = "base"
 
 
+class Refused(InputError):
+    """The job does less than this site's `[require]` asks."""
+
+    kind = "require"
+
+
+class Unfiltered(InputError):
+    """The job would send what this site's NVFlare filters cannot read."""
+
+    kind = "filter"
+
+
+class OutOfRange(RunError):
+    """An update does not fit the numbers of a secure sum."""
+
+    kind = "range"
+
+
+class Foul(RunError):
+    """The server's part of a secure sum is not as the protocol has it."""
+
+    kind = "protocol"
+
+
 class StateError(RunError):
     """A site cannot read or write its saved state."""
 

@@ -10,8 +10,21 @@ from sitefold.errors import InputError
 from sitefold.metrics.score import Amount
 from sitefold.version import PROTOCOL, __version__
 
-ErrorKind = Literal["input", "crashed", "timeout", "version", "state", "private", "classes", "base"]
-BAD_INPUT = ("input", "classes", "base")
+ErrorKind = Literal[
+    "input",
+    "crashed",
+    "timeout",
+    "version",
+    "state",
+    "private",
+    "classes",
+    "base",
+    "require",
+    "filter",
+    "range",
+    "protocol",
+]
+BAD_INPUT = ("input", "classes", "base", "require", "filter")
 Note = Literal["batch_loss", "regression", "let_pass", "ranks_differ"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
 MOVED = "sitefold.moved/"  # and that of the change in a tensor that was held to be fixed
@@ -24,6 +37,10 @@ ERROR_TEXT: dict[str, str] = {
     "state": "it cannot read or write its saved state",
     "private": "it does not share a model trained on its data alone",
     "classes": "it has a class that the run began without. To take it in, start a new run with all in data.classes",
+    "require": "the job does less than its [require] asks, or its privacy budget does not cover it",
+    "filter": "it has NVFlare filters, which need plain updates: no compression, secure_aggregation or scaffold",
+    "range": "its update is not finite, or is outside federation.secure_range or secure_buffer_range",
+    "protocol": "it found the server's part of the secure sum to be false",
     "base": "it lacks the pretrained model, or its copy has another hash. See base.path and base.from_server",
 }
 NOTE_TEXT: dict[str, str] = {
@@ -152,6 +169,16 @@ class Setup(BaseModel):
     optimizer_elements: list[dict[str, int]] | None = None
 
 
+class Spent(BaseModel):
+    """A site's privacy budget for one run, as its ledger has it."""
+
+    epsilon: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    delta: Annotated[float, Field(gt=0, lt=1)]
+    noise_multiplier: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    sample_rate: Annotated[float, Field(gt=0, le=1)]
+    steps: Amount
+
+
 class OwnTensors(BaseModel):
     """Which of a site's stored values of `model.local` go with the weights: those after its update of this round."""
 
@@ -181,6 +208,8 @@ class Instruction(BaseModel):
     run: Annotated[str, Field(pattern=r"^[\w-]+$")]
     site_index: int
     site_count: int
+    sites: list[str] = []
+    lineage: str = ""  # the first run's id, which one that goes on from an earlier round shares
     round: int = 0
     labels: Survey | None = None  # None in a hello: tell me yours
     preprocessing: Preprocessing = Preprocessing()  # until `labels` holds it

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 
 from sitefold.cli.arguments import overrides
 from sitefold.cli.tables import print_table
+from sitefold.launch.disclosure import on_the_budget, what_leaves
 from sitefold.launch.preflight import plan_sites
 from sitefold.runs.events import describe_score
+from sitefold.runs.job_copy import own_code
 from sitefold.settings.job import Job, numbered_sites, open_job, read_private_file, site_of
-from sitefold.settings.schema import Settings
+from sitefold.settings.schema import PrivateFile, Settings
 from sitefold.site.devices import Placement
 
 _MOST_CLASSES = 40
@@ -18,10 +20,9 @@ def check(arguments: Namespace) -> None:
     job = open_job(
         arguments.job, overrides(arguments) | ({"federation.sites": arguments.sites} if arguments.sites else {})
     )
-    if arguments.site_file:  # one real site, whose data is its own
-        plans = plan_sites(
-            job, [site_of(job, arguments.site_file)], read_private_file(arguments.site_file), whole_federation=False
-        )
+    private = read_private_file(arguments.site_file) if arguments.site_file else None
+    if private:  # one real site, whose data is its own
+        plans = plan_sites(job, [site_of(job, arguments.site_file)], private, whole_federation=False)
     else:
         plans = plan_sites(job, numbered_sites(job.settings.federation.sites))
     federation = job.settings.federation
@@ -36,7 +37,17 @@ def check(arguments: Namespace) -> None:
     if job.settings.train.script:
         _try_script(job, plans)
     else:
-        _inspect(job, plans)
+        _inspect(job, plans, private)
+    for settings, _ in plans.values() if private else ():
+        assert private
+        print(
+            "\nThis site would send:",
+            *(f"- {line}" for line in what_leaves(settings, private, own_code(job))),
+            sep="\n",
+        )
+        if private.require.peers:
+            print(f"It joins only a run whose other sites are {', '.join(private.require.peers)}.")
+        print(on_the_budget(private, arguments.site_file) or "")
     print("Ready to run.")
 
 
@@ -53,11 +64,11 @@ def _try_script(job: Job, plans: Mapping[str, tuple[Settings, Placement]]) -> No
         print(f"Note: {note}")
 
 
-def _inspect(job: Job, plans: Mapping[str, tuple[Settings, Placement]]) -> None:
+def _inspect(job: Job, plans: Mapping[str, tuple[Settings, Placement]], private: PrivateFile | None) -> None:
     from sitefold.launch.inspection import inspect_job
 
     ranks = {site: placement.ranks for site, (_, placement) in plans.items()}
-    found = inspect_job(job, {site: settings for site, (settings, _) in plans.items()}, ranks)
+    found = inspect_job(job, {site: settings for site, (settings, _) in plans.items()}, ranks, private)
     print(f"model: {job.settings.model.name}, {found.trainable:,} parameters to train, {found.frozen:,} frozen\n")
     columns = found.sites.values()
     rows = [

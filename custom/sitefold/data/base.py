@@ -48,6 +48,7 @@ class SiteData:
     test: Samples  # may be empty
     skipped: int = 0  # unreadable files
     notes: list[str] = field(default_factory=list)  # on how the samples fit what was agreed
+    groups: Identities | None = None  # each training sample's patient, with `data.group`
 
     @property
     def cut(self) -> int:

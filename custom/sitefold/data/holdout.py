@@ -32,7 +32,7 @@ def choose(labels: Indices, is_test: NDArray[np.bool_], data: Data, seed: int, i
     """By the samples' identities or, with no `identify`, by their positions."""
     train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
     asked = {"holdout": None if len(test) else data.holdout, "validation": data.validation}
-    fractions = {purpose: fraction for purpose, fraction in asked.items() if fraction is not None}
+    fractions = {purpose: fraction for purpose, fraction in asked.items() if fraction}
     identities = identify() if identify and fractions else None
     notes = []
     for purpose, fraction in fractions.items():

@@ -94,8 +94,9 @@ class Source:
     def site_data(self, agreed: Survey, site_index: int, site_count: int) -> SiteData:
         """That site's share, with labels that index the agreed classes."""
         pool, notes = self._prepared(agreed, ForeignClass)
-        train, test = (pool.subset(torch.from_numpy(rows)) for rows in self.rows(agreed, site_index, site_count))
-        return SiteData(train, test, self._loaded.skipped, notes)
+        sides, groups = self.rows(agreed, site_index, site_count), self._loaded.groups
+        train, test = (pool.subset(torch.from_numpy(rows)) for rows in sides)
+        return SiteData(train, test, self._loaded.skipped, notes, None if groups is None else groups[sides[0]])
 
     def all_to_score(self, agreed: Survey) -> tuple[Samples, list[str]]:
         """For data that a model never trained on: its test part, or all of it where it has none. With notes."""

@@ -25,7 +25,9 @@ class DdpEngine(PlainWeights):
         precision = runnable_precision(train.precision, ranks.device)
         self.precision: str = precision
         # Only models known to take it: a `view` in the user's own may need the usual layout.
-        if settings.model.name in BUILT_IN_MODELS or settings.model.name.startswith(("torchvision:", "timm:")):
+        # So do Opacus's gradients of a convolution.
+        known = settings.model.name in BUILT_IN_MODELS or settings.model.name.startswith(("torchvision:", "timm:"))
+        if known and not settings.privacy:
             _make_convolutions_channels_last(model)
         self._trainable = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
         self._optimizer = FusedOptimizer([_real(parameter) for parameter in self._trainable.values()], train)

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Mapping
 from contextlib import closing, nullcontext, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from sitefold.errors import InputError, RunError
 from sitefold.files import append_line, make_private_folder, timestamp
@@ -25,7 +25,7 @@ from sitefold.flare.wire import (
     serialised_size,
     to_slices,
 )
-from sitefold.messages import Instruction
+from sitefold.messages import ErrorKind, Instruction
 from sitefold.site.channel import Arrays
 from sitefold.site.devices import Placement
 from sitefold.site.group import Failure
@@ -55,7 +55,7 @@ class Agent:
                     self._plan, self._supervisor = (spec, placement), Supervisor(spec, placement)
                 self._plan_again = False
         except InputError as error:
-            return Failure("input", str(error))
+            return Failure(cast(ErrorKind, error.kind), str(error))
         except Exception:
             return Failure("crashed", traceback.format_exc())
         return None

@@ -9,14 +9,16 @@ from pydantic import BaseModel
 from sitefold.errors import InputError
 from sitefold.files import open_private
 from sitefold.flare.allocation import launchers_allocation
+from sitefold.flare.filters import check_can_filter
 from sitefold.flare.sharing import sees_same_gpus, shares_host
 from sitefold.settings.job import Job, load_job, read_private_file
 from sitefold.settings.reading import as_table
-from sitefold.settings.schema import Host, PrivateFile, Share, Train
+from sitefold.settings.requirements import check_requirements
+from sitefold.settings.schema import Host, PrivateFile, Require, Share, Train
 from sitefold.settings.shipped_code import check_no_code_job
 from sitefold.site.devices import Placement, place_here
 from sitefold.site.group import LOG_NAME
-from sitefold.site.spec import SiteSpec
+from sitefold.site.spec import LEDGER_FILE, SiteSpec
 
 AGENT_CONFIG_FILE = "sitefold_agent.json"
 
@@ -35,6 +37,7 @@ class AgentConfig(BaseModel):
     in_own_poc: bool
     gpus_assigned_by: str | None
     trains: bool = True  # else one process reads the data, whatever ranks, GPUs and nodes the site has
+    filtered: bool = False  # NVFlare's filters see its updates
 
     def plan(self, log_name: str = LOG_NAME) -> tuple[SiteSpec, Placement]:
         private = _read_if_there(self.private_file)
@@ -44,10 +47,14 @@ class AgentConfig(BaseModel):
         host = private.host if private else Host()
         one_host, reason = shares_host(host, self._kit(self.site), self.simulated, self.in_own_poc)
         if private and not self.trains:
-            private = PrivateFile(data=private.data, share=private.share)
+            private = PrivateFile(data=private.data, share=private.share, require=private.require)
         settings = job.site_settings(self.site, private, one_host)
         if self.trains and (nodes := launchers_allocation()):
             settings = job.site_settings(self.site, nodes.added_to(private, settings.train), one_host)
+        if private:
+            check_requirements(job, settings, private)
+        if self.filtered:
+            check_can_filter(settings)
         spec = SiteSpec(
             role="federated",
             site=self.site,
@@ -57,8 +64,11 @@ class AgentConfig(BaseModel):
             app=self.app,
             folder=self.folder,
             work_folder=self.work_folder,
+            kit=None if self.simulated else self._kit(self.site) / "startup",
+            site_ledger=self._ledger(private.require if private else Require()),
         )
         if private:
+            spec.require, spec.own_hold_out = private.require, "holdout" in private.data.model_fields_set
             spec.share, spec.private_keys = private.share, sorted(private.train.model_fields_set)
             if private.deepspeed.model_fields_set:
                 spec.private_keys += ["engine", "precision"]
@@ -73,6 +83,13 @@ class AgentConfig(BaseModel):
             data = f'data.split = "{settings.data.split}"'
             log.write(f"{time.strftime('%F %T')} {self.site}: {choice}: {placement.describe()}; {data}.\n")
         return spec, placement
+
+    def _ledger(self, require: Require) -> Path | None:
+        if require.ledger or not (self.simulated or self.in_own_poc):
+            return Path(require.ledger) if require.ledger else self.folder.parent / LEDGER_FILE
+        # The simulator wipes all of its workspace but the local/ from which it copies each site's.
+        beside_the_file = self.private_file.parents[2] / "local" / "ledgers" / self.site / LEDGER_FILE
+        return beside_the_file if require.max_epsilon else None
 
     def _place_among_others(self, job: Job, train: Train, host: Host) -> tuple[Placement, str]:
         if assigner := self.gpus_assigned_by if host.own_gpus is None else host.own_gpus and "host.own_gpus":

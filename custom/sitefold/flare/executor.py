@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nvflare.apis.dxo import from_shareable
 from nvflare.apis.event_type import EventType
-from nvflare.apis.fl_constant import ReturnCode
+from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
@@ -24,6 +24,7 @@ from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.allocation import tell_further_nodes
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TOPIC, Party
+from sitefold.flare.filters import PlainResult, has_filters, make_task_plain
 from sitefold.flare.slow_links import allow_slow_site
 from sitefold.flare.wire import FIELDS, LARGE, register_tensor_transport
 from sitefold.messages import Instruction, Reply
@@ -60,6 +61,7 @@ class SiteExecutor(ClientAPIExecutor):
         parse_on_one_thread_at_a_time()
         self._agent_started = False
         self._ended = threading.Event()
+        self._plain: PlainResult | None = None
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
@@ -72,7 +74,14 @@ class SiteExecutor(ClientAPIExecutor):
             allow_slow_site(self._flare.get_cell())
             threading.Thread(target=self._beat, daemon=True).start()
             return
-        if event_type == EventType.AFTER_SEND_TASK_RESULT:
+        if event_type == EventType.BEFORE_TASK_DATA_FILTER:
+            if has_filters(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), outgoing=False):
+                make_task_plain(fl_ctx.get_prop(FLContextKey.TASK_DATA), fl_ctx)
+        elif event_type == EventType.AFTER_TASK_RESULT_FILTER:
+            plain, self._plain = self._plain, None
+            if plain and (result := fl_ctx.get_prop(FLContextKey.TASK_RESULT)).get_return_code() == ReturnCode.OK:
+                plain.restore(result)
+        elif event_type == EventType.AFTER_SEND_TASK_RESULT:
             # The server holds this call until it has a task, which is quicker and quieter than polling for one.
             self._wait_for_server(fl_ctx, for_task=True)
         elif event_type in (EventType.END_RUN, EventType.SWAP_OUT):
@@ -83,7 +92,7 @@ class SiteExecutor(ClientAPIExecutor):
         super().handle_event(event_type, fl_ctx)
 
     def execute(self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal) -> Shareable:
-        meta = from_shareable(shareable).meta
+        meta, self._plain = from_shareable(shareable).meta, None
         fields = meta[FIELDS]
         if fields.get("protocol") != PROTOCOL:
             log.error(
@@ -95,12 +104,14 @@ class SiteExecutor(ClientAPIExecutor):
         if meta.get(LARGE):
             register_tensor_transport()
         if not self._agent_started:
-            self._configure_agent(Instruction(**fields), meta.get("run_folder"))
+            self._configure_agent(Instruction(**fields), meta.get("run_folder"), fl_ctx)
             super().handle_event(EventType.START_RUN, fl_ctx)
             self._agent_started = True
         result = super().execute(task_name, shareable, fl_ctx, abort_signal)
         if result.get_return_code() != ReturnCode.OK:
             self._stop_agent(fl_ctx)
+        elif has_filters(fl_ctx, task_name, outgoing=True):
+            self._plain = PlainResult(result)
         if not self._party.simulated:
             self._wait_for_server(fl_ctx, for_task=False)
         return result
@@ -121,7 +132,7 @@ class SiteExecutor(ClientAPIExecutor):
         super().handle_event(EventType.END_RUN, fl_ctx)
         self._agent_started = False
 
-    def _configure_agent(self, task: Instruction, run_folder: str | None) -> None:
+    def _configure_agent(self, task: Instruction, run_folder: str | None, fl_ctx: FLContext) -> None:
         party, request = self._party, RunRequest.read(self._party.app)
         if run_folder := run_folder if party.simulated else os.environ.get(POC_RUN_FOLDER):
             folder = Path(run_folder) / "sites" / party.name
@@ -146,6 +157,7 @@ class SiteExecutor(ClientAPIExecutor):
             sites=in_order(request.sites or party.sites),
             gpus_assigned_by=party.gpus_assigned_by,
             trains=request.purpose == "training",
+            filtered=has_filters(fl_ctx, "train", outgoing=True),
         )
         write_json(party.app / AGENT_CONFIG_FILE, config.model_dump(mode="json"))
 

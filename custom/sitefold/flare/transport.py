@@ -106,7 +106,7 @@ class Transport:
     def _flare_task(self, exchange: Exchange, site: str) -> FlareTask:
         instruction = exchange.instructions[site]
         params, shapes = to_slices({key: tensor.detach().numpy() for key, tensor in exchange.tensors[site].items()})
-        large = sum(piece.nbytes for piece in params.values()) > LARGE_BYTES
+        large = max(exchange.expects, sum(piece.nbytes for piece in params.values())) > LARGE_BYTES
         meta = {FIELDS: instruction.model_dump(), SHAPES: shapes, LARGE: large, **self._extra_meta}
         exchange.downloads[site] = serialised_size(params, meta)
         model = FLModel(params_type=ParamsType.FULL, params=params, current_round=instruction.round, meta=meta)

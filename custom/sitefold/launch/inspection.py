@@ -1,18 +1,21 @@
 """Reading each site's data and trying the model on it, as a run's start would."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from sitefold.algorithms.loading import load_algorithm
-from sitefold.data.base import Samples
+from sitefold.data.base import Samples, SiteData
 from sitefold.data.catalog import agree, known_survey, warnings_of
 from sitefold.data.holdout import HoldOutRule
 from sitefold.data.images.decoding import in_run
 from sitefold.data.names import some_of
+from sitefold.data.public import as_the_site_decides, public_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
@@ -23,8 +26,9 @@ from sitefold.models.local_tensors import layout_of
 from sitefold.server.preprocessing import notes_on, preprocessing_for
 from sitefold.settings.deepspeed_file import file_notes
 from sitefold.settings.job import Job
-from sitefold.settings.schema import Settings
-from sitefold.site.plan import planned_use
+from sitefold.settings.schema import PrivateFile, Settings
+from sitefold.site.plan import Plan, planned_use
+from sitefold.tasks.base import Task
 from sitefold.tasks.catalog import task_for
 from sitefold.tasks.class_weights import for_training
 from sitefold.tasks.trial import try_task
@@ -71,17 +75,27 @@ def open_sources(sites: Mapping[str, Settings], hold_out: HoldOutRule = "identit
     return {site: opened[key] for site, key in keys.items()}
 
 
-def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int]) -> Findings:
+def inspect_job(
+    job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int], private: PrivateFile | None = None
+) -> Findings:
     add_code_folder(job.code)
     load_algorithm(job.settings.federation.strategy).server([], job.settings.federation)
     first = next(iter(sites.values()))  # one real site may have no other copy of a pretrained model than its own
     preprocessing = preprocessing_for(job.settings.model_copy(update={"base": first.base} if len(sites) == 1 else {}))
     sites = {site: located(settings, preprocessing.pin) for site, settings in sites.items()}
-    sources = open_sources({site: in_run(settings, preprocessing) for site, settings in sites.items()})
+    opened = {site: in_run(settings, preprocessing) for site, settings in sites.items()}
+    if private and private.require.asks_privacy:
+        opened = {
+            site: as_the_site_decides(one, "holdout" in private.data.model_fields_set) for site, one in opened.items()
+        }
+    sources = open_sources(opened)
     own_data, surveys = len(set(sources.values())) > 1, []
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
-            surveys.append(source.survey(index, len(sources)))
+            place = index, len(sources)
+            surveys.append(
+                public_survey(source, sites[site], *place) if job.settings.privacy else source.survey(*place)
+            )
     survey = agree(surveys, known_survey(job.settings.data), list(sources))
     cpu = torch.device("cpu")
     model = made_whole(build_for(next(iter(sites.values())), survey, initial=True), cpu).float().eval()
@@ -95,6 +109,8 @@ def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int
         for_training(task, job.settings.model, data.train, survey, cpu)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
         notes = file_notes(sites[site]) + source.notes() + data.notes + [NOTE_TEXT[note] for note in found]
+        if job.settings.privacy:
+            notes.append(_on_noise(copy.deepcopy(model), task, data, sites[site], ranks[site] * train.nodes))
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()
         if on_cpu and (precision := runnable_precision(train.precision, cpu)) != train.precision:
             notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")
@@ -114,6 +130,18 @@ def inspect_job(job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int
         + [f"These tensors stay at each site: {some_of(own, 40)}."] * bool(own)
         + [note if len(where) == len(sites) else f"{', '.join(where)}: {note}" for note, where in noted.items()],
     )
+
+
+def _on_noise(model: nn.Module, task: Task, data: SiteData, settings: Settings, ranks: int) -> str:
+    from sitefold.privacy.accounting import noise_for
+    from sitefold.privacy.soundness import checked_gradients
+
+    assert settings.privacy
+    checked_gradients(model, task, data.train, torch.device("cpu"))
+    plan = Plan(settings.train, len(data.train), ranks, settings.federation.rounds, 0)
+    steps = plan.total_steps * (1 + settings.federation.compare_alone)
+    noise = noise_for(settings.privacy.epsilon, settings.privacy.delta, plan.sample_rate, steps)
+    return f"{steps:,} private steps, each on {plan.sample_rate:.2%} of the data, with noise {noise:.3g} × clip."
 
 
 def _by_class(samples: Samples) -> Counter[int]:

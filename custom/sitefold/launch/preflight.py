@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from sitefold.data.catalog import preflight
-from sitefold.models.hf.files import require_libraries
 from sitefold.runs.curves import check_wandb
 from sitefold.settings.checks import check_site_count
+from sitefold.settings.extras import require_extras
 from sitefold.settings.job import Job
+from sitefold.settings.requirements import check_requirements
 from sitefold.settings.schema import PrivateFile, Settings
 from sitefold.site.devices import Placement, place_here
 
@@ -21,7 +22,9 @@ def plan_sites(
     everyone, plans = {site: job.site_settings(site, private) for site in sites}, {}
     trains = [settings.train for settings in everyone.values()]
     for slot, (site, settings) in enumerate(everyone.items()):
-        require_libraries(settings.model)
+        require_extras(settings)
+        if private:
+            check_requirements(job, settings, private)
         if not settings.train.script:
             preflight(settings.data)
         plans[site] = settings, place_here(trains, slot)

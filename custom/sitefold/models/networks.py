@@ -53,6 +53,19 @@ def _two_more(tensor: Any, dimension: int) -> Tensor:
     return functional.pad(tensor, (0, 0) * (tensor.ndim - 1 - dimension) + (0, 2))
 
 
+class TanhCnn(nn.Sequential):
+    """Small, and with bounded activations, which suits DP-SGD (Papernot et al., arXiv 2007.14191)."""
+
+    def __init__(self, outputs: int) -> None:
+        first = nn.Conv2d(1, 16, 8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)
+        second = nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)
+        super().__init__(*first, *second, nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, outputs))
+
+    def forward(self, images: Tensor) -> Tensor:
+        _expect(images, "tanh_cnn", 1, 28, 'data.name = "mnist"')
+        return super().forward(images)
+
+
 class MnistCnn(nn.Module):
     """Returns log-probabilities."""
 
@@ -137,4 +150,11 @@ class ResNet9(nn.Module):
         return self.head(torch.amax(x, (2, 3))) * 0.125  # small first outputs allow a high learning rate
 
 
-NETWORKS = {"lenet": LeNet, "mnist_cnn": MnistCnn, "digits_cnn": DigitsCnn, "boolops": BoolOps, "resnet9": ResNet9}
+NETWORKS = {
+    "lenet": LeNet,
+    "mnist_cnn": MnistCnn,
+    "tanh_cnn": TanhCnn,
+    "digits_cnn": DigitsCnn,
+    "boolops": BoolOps,
+    "resnet9": ResNet9,
+}

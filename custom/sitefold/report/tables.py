@@ -1,5 +1,6 @@
 """Tables as a header and rows of plain text, for the page and the terminal alike."""
 
+import math
 from collections import defaultdict
 
 from sitefold.metrics.catalog import metric_names
@@ -111,6 +112,7 @@ def sites_table(run: StoredRun) -> Table:
         "test samples": [formats.count(site.get("test_samples")) for site in sites],
         "skipped files": [formats.count(site.get("skipped_files") or None) for site in sites],
         "cut texts": [formats.count(site.get("cut_texts") or None) for site in sites],
+        "privacy spent": [_spent(site.get("privacy")) for site in sites],
         "rounds joined": [formats.count(site.get("rounds_joined")) for site in sites],
         "sent": [formats.size(site.get("bytes_sent")) for site in sites],
         "received": [formats.size(site.get("bytes_received")) for site in sites],
@@ -118,6 +120,11 @@ def sites_table(run: StoredRun) -> Table:
     }
     filled = {title: cells for title, cells in columns.items() if set(cells) != {formats.UNKNOWN}}
     return ["site", *filled], [list(row) for row in zip(run.sites, *filled.values(), strict=True)]
+
+
+def _spent(privacy: Record | None) -> str:
+    """Rounded up, so that it never says less than was spent."""
+    return f"ε {math.ceil(privacy['epsilon'] * 1000) / 1000:g}, δ {privacy['delta']:g}" if privacy else formats.UNKNOWN
 
 
 def missed_table(run: StoredRun) -> Table:

@@ -27,7 +27,7 @@ class TrainAlone(Train):
     kind: str = "alone"
 
     def answer(self, site: "Site", tensors: Weights) -> LocalRound:
-        if not site.spec.share.own_model:
+        if not site.spec.share.own_model or site.settings.federation.secure_aggregation:
             raise NotShared("The job compares sites' own models. Allow it with share.own_model = true.")
         return LocalRound(site, self, tensors, _PLAIN, site.state.shelf("alone", self), observed=False)
 
@@ -71,6 +71,8 @@ def _train_alone(federation: "Federation", models: dict[str, GlobalModel]) -> It
         exchange.needed = 0
         inbox = Inbox(exchange, models, _PLAIN)
         yield exchange
+        for site, reply in exchange.replies.items():
+            records[site].privacy = reply.privacy
         for site in exchange.answers:
             models[site] = inbox.combine(FedAvg([]), [site])
         for site in exchange.faults:

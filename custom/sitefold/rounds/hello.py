@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_algorithm
 from sitefold.data.catalog import agree, known_survey, settled_survey, warnings_of
-from sitefold.errors import RunError
+from sitefold.errors import NotShared, RunError
 from sitefold.messages import FileName, Instruction, Reply, Sha256, Survey
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import lacking, located
@@ -60,6 +60,8 @@ class FirstWeights(Instruction):
     flare_task, reply = "submit_model", WeightsReply
 
     def answer(self, site: "Site", tensors: Weights) -> None:
+        if not site.settings.train.script or site.has_loaded:  # by now they could be this site's own trained ones
+            raise NotShared("The server asks for this site's weights, which only a script gives, before any round.")
         model = site.model(self)
         each = model.access.read_each(model.layout.shared + model.layout.frozen)
         weights = {key: tensor for key, tensor in each if site.ranks.first}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from sitefold.messages import Instruction
-from sitefold.rounds import alone, base_files, hand_over, hello, score, statistics, train
+from sitefold.rounds import alone, base_files, hand_over, hello, score, secure_phases, statistics, train
 from sitefold.server.exchange import Exchange
 from sitefold.server.run import Run
 from sitefold.server.statistics_run import StatisticsRun
@@ -19,6 +19,7 @@ PHASES: dict[str, type[Instruction]] = {
         hello.FirstWeights,
         base_files.FilePieces,
         train.Train,
+        *secure_phases.PHASES,
         score.Evaluate,
         hand_over.HandOver,
         alone.TrainAlone,

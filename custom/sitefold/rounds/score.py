@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from sitefold.data.names import counted
-from sitefold.messages import NOTE_TEXT, Instruction, Note, Reply, Setup
+from sitefold.messages import NOTE_TEXT, Instruction, Note, Reply, Setup, Spent
 from sitefold.metrics.score import Amount, Score
 from sitefold.server import scoring
 from sitefold.server.exchange import Exchange
@@ -23,6 +23,7 @@ class ScoreReply(Reply):
     cut_texts: Amount = 0
     notes: tuple[Note, ...] = ()
     setup: Setup | None = None
+    privacy: Spent | None = None
     class_counts: list[Amount] | None = None
     confusion: list[tuple[Amount, Amount, Amount]] | None = None  # true class, predicted class, count
 
@@ -52,7 +53,7 @@ def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score
         for name in (name for name, value in (reply.received.figures() or {}).items() if value is None):
             run.warn(f"At {site}, {name} was not finite. Check that site's test data, and the job's {name}.")
         record.test_samples, record.skipped_files = reply.test_samples, reply.skipped_files
-        record.cut_texts = reply.cut_texts
+        record.cut_texts, record.privacy = reply.cut_texts, reply.privacy
         record.class_counts = reply.class_counts or record.class_counts
         if setup := reply.setup:
             setup.optimizer_elements = setup.optimizer_elements or record.setup.optimizer_elements

@@ -4,17 +4,19 @@ import random
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_site_half
 from sitefold.errors import RunError
 from sitefold.messages import EXTRA, MOVED, Instruction, Reply
 from sitefold.metrics.score import Amount, Score
+from sitefold.privacy.announcement import Announcement
 from sitefold.rounds.score import Evaluate, ScoreReply, take_scores
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.journal import Journal
+from sitefold.runs.progress import Progress
 from sitefold.seeds import derive_seed
 from sitefold.server import own_tensors
 from sitefold.server.bookkeeping import STUCK, progress_after, remark
@@ -28,6 +30,7 @@ from sitefold.tensors import Weights, under_prefix, with_prefix
 from sitefold.updates.chain import UP, Chain
 
 if TYPE_CHECKING:
+    from sitefold.rounds.secure_sum import SecureInbox
     from sitefold.server.federation import Federation
     from sitefold.site.learner import Work
     from sitefold.site.site import Site
@@ -39,7 +42,9 @@ class TrainReply(ScoreReply):
     steps: Amount | None = None  # a script does not tell
     stuck: bool = False  # it trained, and no parameter changed
     moved: Mapping[str, bool] = {}  # as `Layout.unfrozen`, for base tensors that this update changes
-    finished: bool = False  # train.max_steps is reached
+    finished: bool = False  # train.max_steps is reached, or
+    budget_is_spent: bool = False
+    announcement: Announcement | None = None  # with secure aggregation, in place of the update
     train_loss: float | None = None
     local: Score = Score()  # of the site's model after training
 
@@ -52,6 +57,10 @@ class Train(Instruction):
     keep_from: int = 0  # the oldest round that the server has a checkpoint of
 
     def answer(self, site: "Site", tensors: Weights) -> "LocalRound":
+        if site.settings.federation.secure_aggregation:  # the site's own settings say so, whatever the server asks
+            from sitefold.rounds.secure_sum import MaskedRound
+
+            return MaskedRound(site, self, tensors)
         return LocalRound(site, self, tensors, site.settings.federation, site.state.shelf("round", self))
 
 
@@ -75,24 +84,52 @@ def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
         }
         exchange = federation.exchange(instructions, federation.outgoing(federation.model, federation.sites), trainers)
         _send_along(exchange, with_prefix(EXTRA, strategy.broadcast()))
-        inbox = Inbox(exchange, dict.fromkeys(trainers, federation.model), settings)
-        if settings.min_sites:  # a site that has taken all its steps has done its part
+        inbox = _inbox_for(exchange, federation)
+        if (
+            settings.min_sites and not settings.secure_aggregation
+        ):  # a site that has taken all its steps has done its part
             finished = sum(record.finished for record in progress.sites.values())
             exchange.needed = min(exchange.needed, max(0, settings.min_sites - finished))
         exchange.accepted = lambda site, reply: _announce(run.journal, site, reply)
         run.journal.emit("round", round=number, trainers=trainers)
         yield exchange
         check_the_model_sent(run, exchange)
-        inbox.refuse_runaways(federation.model)
+        _note_spending(federation, exchange)
         exchange.require_quorum(f"Round {number}")
-        if not exchange.voters & exchange.answers.keys():
-            progress.stopped_by = "max_steps"
+        yield from inbox.settle()
+        exchange.require_quorum(f"Round {number}")
+        if not inbox.has_updates:
+            progress.stopped_by = _why_finished(progress)
             return
         take_scores(federation, exchange)
         own_tensors.note_best(run)
         _aggregate(federation, strategy, exchange, inbox)
     if federation.settings.train.script and run.progress.round and not run.progress.learned:
         raise RunError(f"The script learned nothing: in every round {STUCK}")
+
+
+def _inbox_for(exchange: Exchange, federation: "Federation") -> "Inbox | SecureInbox":
+    settings = federation.settings.federation
+    if not settings.secure_aggregation:
+        return Inbox(exchange, dict.fromkeys(exchange.voters, federation.model), settings)
+    from sitefold.rounds.secure_sum import SecureInbox
+
+    return SecureInbox(exchange, federation)
+
+
+def _note_spending(federation: "Federation", exchange: Exchange) -> None:
+    """Also that of an update which is then refused, or of a round that fails."""
+    run = federation.run
+    for site, reply in exchange.replies.items():
+        record = run.progress.sites[site]
+        record.privacy = reply.privacy
+        if site in exchange.voters and reply.budget_is_spent:
+            record.budget_is_spent = True
+            run.warn(f"{site} has spent its privacy budget in round {exchange.round}, and trains no more.")
+
+
+def _why_finished(progress: Progress) -> Literal["max_steps", "the privacy budget"]:
+    return "the privacy budget" if any(record.budget_is_spent for record in progress.sites.values()) else "max_steps"
 
 
 def _choose_trainers(federation: "Federation") -> list[str]:
@@ -113,7 +150,7 @@ def _announce(journal: Journal, site: str, reply: Reply) -> None:
         journal.emit("update", site=site, round=reply.round, score=reply.local.figures(), seconds=seconds)
 
 
-def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange, inbox: Inbox) -> None:
+def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange, inbox: "Inbox | SecureInbox") -> None:
     run, settings, started = federation.run, federation.settings.federation, time.monotonic()
     before, federation.model = federation.model, inbox.combine(strategy, list(exchange.instructions))
     exchange.release()
@@ -123,7 +160,7 @@ def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange,
     progress.layout, progress.suspect = asdict(federation.model.layout), suspect
     del before
     if all(record.finished for record in progress.sites.values()):
-        progress.stopped_by = "max_steps"
+        progress.stopped_by = _why_finished(progress)
     elif out_of_patience(progress, settings):
         progress.stopped_by = "patience"
     run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict()))
@@ -195,6 +232,7 @@ class LocalRound:
             stuck=stuck,
             moved=change.trainable,
             finished=work.finished,
+            budget_is_spent=work.budget_is_spent,
             train_loss=work.loss,
             **site.facts(details=False),
         )
@@ -208,4 +246,7 @@ class LocalRound:
         self.shelf.keep(keep, engine_state)
         if self.model.layout.own:
             self._site.state.keep_own(own, self.instruction)
+        self._send(reply, wire)
+
+    def _send(self, reply: TrainReply, wire: Weights) -> None:
         self._site.reply(reply, wire)

@@ -109,6 +109,8 @@ def _copy_models(source: RunFolder, new: RunFolder, number: int) -> None:
         load_tensors(needed)  # a resume would take the round before a damaged one
     new.checkpoints.mkdir()
     link_or_copy(start, Checkpoints(new).start)
+    for record in source.checkpoints.glob("*.json"):  # of the rounds that a secure sum has unmasked
+        link_or_copy(record, new.checkpoints / record.name)
     if has_best := source.best.exists() and load_notes(source.best)["round"] <= number:
         link_or_copy(source.best, new.best)
     for file in (file for earlier, file in kept.items() if earlier <= number):

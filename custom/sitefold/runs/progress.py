@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from sitefold.messages import Setup, Survey
+from sitefold.messages import Setup, Spent, Survey
 from sitefold.metrics.score import Score
 
 
@@ -18,9 +18,11 @@ class SiteRecord(BaseModel):
     last_joined: int = 0
     scored_finite: bool = True  # the last model that it scored
     finished: bool = False
+    budget_is_spent: bool = False
     bytes_sent: int = 0
     bytes_received: int = 0
     class_counts: list[int] | None = None
+    privacy: Spent | None = None
     model: Literal["global", "own"] = "global"  # whose scores it reports
     saved: list[str] = []  # the files of its own model that it has written. That comes after the last checkpoint.
 
@@ -36,6 +38,8 @@ class Progress(BaseModel):
     sites: dict[str, SiteRecord]  # in the order that numbers their shares
     round: int = 0
     origin: str = ""
+    lineage: str = ""  # the id of the run that began it
+    budgeted_rounds: int | None = None  # with [privacy]: those that its noise was worked out for, alone ones included
     labels: Survey | None = None
     layout: dict[str, Any] = {}
     base_hash: str | None = None  # of a script's base that does not travel
@@ -45,6 +49,6 @@ class Progress(BaseModel):
     best: Best | None = None
     joined_at_best: dict[str, int] = {}  # with model.local: each site's `last_joined` in the best model's round
     first_format: int = 1  # of its checkpoints. A run keeps the rules that it began with.
-    stopped_by: Literal["patience", "max_steps"] | None = None
+    stopped_by: Literal["patience", "max_steps", "the privacy budget"] | None = None
     warnings: list[str] = []
     seconds: float = 0.0

@@ -36,6 +36,7 @@ class Exchange:
     diverged: list[str] = field(default_factory=list)  # the sites whose tensors were not finite
     faults: dict[str, str] = field(default_factory=dict)
     downloads: dict[str, int] = field(default_factory=dict)  # bytes
+    expects: int = 0  # bytes from each site, where that is more than it is sent
     started: float = field(default_factory=time.monotonic)
 
     @property

@@ -7,6 +7,7 @@ from sitefold.messages import Instruction, OwnTensors
 from sitefold.server.exchange import Exchange
 from sitefold.server.model import GlobalModel
 from sitefold.server.run import Run
+from sitefold.settings.privacy import threshold
 from sitefold.tensors import Weights
 from sitefold.updates.chain import DOWN, Chain
 
@@ -30,7 +31,7 @@ class Federation:
         place = {"run": self.run.id, "site_index": self.sites.index(site), "site_count": len(self.sites)}
         progress, timeout = self.run.progress, self.settings.federation.round_timeout
         defaults = {"labels": progress.labels, "first_format": progress.first_format, "timeout": timeout}
-        defaults["base_hash"] = progress.base_hash
+        defaults |= {"base_hash": progress.base_hash, "sites": self.sites, "lineage": progress.lineage or self.run.id}
         if model and model.layout.own:
             own = OwnTensors(round=progress.sites[site].last_joined, best=progress.joined_at_best.get(site, 0))
             fields = {"own": own} | fields
@@ -48,6 +49,7 @@ class Federation:
         voters: Sequence[str] = (),
     ) -> Exchange:
         counted, federation = set(voters or instructions), self.settings.federation
-        needed = min(federation.min_sites or federation.sites_per_round or len(counted), len(counted))
+        secure = threshold(federation, len(self.sites)) if federation.secure_aggregation else None
+        needed = min(secure or federation.min_sites or federation.sites_per_round or len(counted), len(counted))
         sent = {site: (tensors or {}).get(site, {}) for site in instructions}
         return Exchange(self.run.journal, instructions, sent, counted, needed)

@@ -1,7 +1,7 @@
 """A round's updates at the server. Each is read twice: to be checked as it arrives, and to be combined."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -49,7 +49,18 @@ class Inbox:
         weight = WEIGHTINGS[self._federation.weighting](reply.samples)
         self.updates[site] = CheckedUpdate(site, reply.samples, ChainMap(delta, base), extra, norms, weight=weight)  # type: ignore[arg-type]
 
-    def refuse_runaways(self, model: GlobalModel) -> None:
+    def settle(self) -> Iterator[Exchange]:
+        """Once all answers are in. It needs no further exchange."""
+        if self._models:
+            self._refuse_runaways(next(iter(self._models.values())))
+        return iter(())
+
+    @property
+    def has_updates(self) -> bool:
+        """Or answers that count as such: a site may have had no steps left."""
+        return bool(self._exchange.voters & self._exchange.answers.keys())
+
+    def _refuse_runaways(self, model: GlobalModel) -> None:
         """Finite, and still no update: it would replace the model. A robust algorithm, or a cap, copes by itself."""
         groups = [
             ("weights", [*model.layout.parameters, *model.base], REFUSED_FROM),

@@ -27,6 +27,7 @@ from sitefold.runs.request import RunRequest
 from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_notes
 from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import Job, in_order
+from sitefold.settings.privacy import budgeted_rounds, check_budget
 from sitefold.settings.resuming import check_resumable, fingerprint
 from sitefold.version import __version__
 
@@ -82,10 +83,12 @@ class Run:
         sites = in_order(self.request.sites or connected)
         checkpoint = self.checkpoints.load_latest(self.tell) if self.request.resume else None
         new = Progress(settings={}, sites={site: SiteRecord() for site in sites}, first_format=NEWEST_FORMAT)
+        new.lineage, new.budgeted_rounds = self.id, budgeted_rounds(settings)
         progress = checkpoint.progress if checkpoint else new
         if checkpoint:
             check_resumable(progress.settings, self.job, self.folder.path, progress.round)
             check_no_new_site(sites, progress.sites)
+            check_budget(progress.budgeted_rounds, settings)
         check_site_count(settings, len(progress.sites))
         progress.settings = fingerprint(self.job)
         self._progress = progress
@@ -227,7 +230,15 @@ class Run:
 
 
 def _site_result(record: SiteRecord, score: dict[str, Any] | None) -> dict[str, Any]:
-    counts = record.model_dump(exclude={"setup", "last_joined", "scored_finite", "finished"})
+    counts = record.model_dump(
+        exclude={
+            "setup",
+            "last_joined",
+            "scored_finite",
+            "finished",
+            *["privacy", "budget_is_spent"] * (not record.privacy),
+        }
+    )
     setup = record.setup.model_dump(exclude={"precision_asked"})
     first = next(iter(METRICS))  # format 1 repeats it beside the score
     return setup | counts | {first: score and score.get(first), "score": score}

@@ -8,6 +8,7 @@ from sitefold.metrics.best_by import built_in_for, check_best_by
 from sitefold.settings.algorithms import ALGORITHMS
 from sitefold.settings.columns import table_refusals
 from sitefold.settings.pretrained import pretrained_refusals
+from sitefold.settings.privacy import FEWEST_IN_A_SUM, privacy_refusals
 from sitefold.settings.schema import Settings
 
 
@@ -16,7 +17,7 @@ def check_combination(settings: Settings, code: Path) -> None:
     train, federation, model = settings.train, settings.federation, settings.model
     refusals = ALGORITHMS.get(federation.strategy, {})
     unsound = {
-        **dict.fromkeys(pretrained_refusals(settings) + table_refusals(settings), True),
+        **dict.fromkeys(pretrained_refusals(settings) + table_refusals(settings) + privacy_refusals(settings), True),
         **{f'strategy = "{federation.strategy}" {reason}': applies(settings) for reason, applies in refusals.items()},
         "train.script builds its own model, so model.pretrained, model.checkpoint and model.freeze would do "
         "nothing. Do these in the script": train.script and (model.pretrained or model.checkpoint or model.freeze),
@@ -41,6 +42,11 @@ def check_combination(settings: Settings, code: Path) -> None:
 
 def check_site_count(settings: Settings, sites: int) -> None:
     federation = settings.federation
+    if federation.secure_aggregation and sites < FEWEST_IN_A_SUM:
+        raise InputError(
+            f"federation.secure_aggregation needs {FEWEST_IN_A_SUM} sites or more, and the run has {sites}: of two, "
+            "each would learn the other's update from the sum. Add sites."
+        )
     for key, value in (("min_sites", federation.min_sites), ("sites_per_round", federation.sites_per_round)):
         if value and value > sites:
             raise InputError(f"federation.{key} is {value}, but the run has {sites} site(s). Lower it, or add sites.")

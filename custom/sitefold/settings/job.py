@@ -139,7 +139,8 @@ def site_of(job: Job, private_file: Path | None) -> str:
 
 
 def _resolve_paths(table: Table, bases: Sequence[Path], data_is_here: bool, first_wins: bool = False) -> None:
-    keys = [("model", "checkpoint"), ("deepspeed", "config")] + [("data", "path"), ("base", "path")] * data_is_here
+    keys = [("model", "checkpoint"), ("deepspeed", "config"), ("require", "ledger")]
+    keys += [("data", "path"), ("base", "path")] * data_is_here
     for scope in (table, *table.get("sites", {}).values()):
         for section, key in keys:
             if value := scope.get(section, {}).get(key):

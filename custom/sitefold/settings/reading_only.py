@@ -8,7 +8,7 @@ from sitefold.settings.reading import as_table
 from sitefold.settings.schema import Settings
 
 _KEPT = {
-    "federation": ("sites", "min_sites", "round_timeout", "site_timeout", "start_timeout"),
+    "federation": ("sites", "min_sites", "round_timeout", "site_timeout", "start_timeout", "secure_aggregation"),
     "model": ("name", "task", "outputs", "loss", "pretrained"),  # they say what the labels mean and how images are read
 }
 
@@ -20,4 +20,6 @@ def without_training(job: Job) -> Job:
     kept = {section: {k: v for k, v in table.get(section, {}).items() if k in keys} for section, keys in _KEPT.items()}
     sites = {site: {"data": own["data"]} for site, own in table.get("sites", {}).items() if "data" in own}
     data = {"seed": job.settings.seed, "data": table.get("data", {}), "sites": sites}
+    if job.settings.privacy:
+        raise InputError("With [privacy], sites tell no statistics: exact ones would undo the guarantee. Remove it.")
     return replace(job, settings=Settings.model_validate(kept | data | {"train": {"ranks": 1, "device": "cpu"}}))

@@ -14,6 +14,8 @@ _FREE_TO_CHANGE = {
     *(f"train.{key}" for key in ("log_every", "checkpoint_every", "threads", "backend", "rendezvous")),
     *(
         "federation.compare_alone",
+        "federation.secure_range",
+        "federation.secure_buffer_range",
         "federation.keep_checkpoints",
         "federation.start_timeout",
         "train.compile",

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from sitefold.settings.algorithms import ALGORITHMS
 
 SIZED_BY_THE_DATA = ("linear", "mlp", "unet")
-BUILT_IN_MODELS = ("lenet", "mnist_cnn", "digits_cnn", "boolops", "resnet9", *SIZED_BY_THE_DATA)
+BUILT_IN_MODELS = ("lenet", "mnist_cnn", "tanh_cnn", "digits_cnn", "boolops", "resnet9", *SIZED_BY_THE_DATA)
 BUILT_IN_DATA = ("cifar10", "mnist", "digits", "boolops")
 BUILT_IN_LOSSES = ("cross_entropy", "nll", "mse", "l1", "own")
 
@@ -121,6 +121,8 @@ class Data(Section):
     features: Names | None = None  # None: all columns that have no other role
     ignore: list[Name] = []
     categorical: list[Name] = []
+    bounds: dict[Name, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
+    categories: dict[Name, Names] = {}
     group: Name | None = None
     text: Name | None = None
     prompt: Name | None = None
@@ -225,6 +227,34 @@ class FederationSettings(Section):
     start_timeout: Positive = 3600.0
     keep_checkpoints: Annotated[int, Field(ge=2)] = 2  # the one before the newest may be needed to fall back on
     compare_alone: bool = False
+    secure_aggregation: bool = False
+    secure_range: Annotated[float, Field(ge=1e-12, le=1e12)] = 8.0
+    secure_buffer_range: Annotated[float, Field(ge=1e-12, le=1e30)] = 1e9
+
+
+class Privacy(Section):
+    epsilon: Annotated[float, Field(ge=0.01, le=1000)] = 3.0
+    delta: Annotated[float, Field(ge=1e-30, lt=1)] = 1e-5
+    clip: Annotated[float, Field(ge=1e-12, le=1e12)] = 1.0
+
+
+class Require(Section):
+    """What a site asks of every job."""
+
+    max_epsilon: Positive | None = None
+    max_delta: Fraction | None = None
+    secure_aggregation: bool = False
+    peers: Names | None = None
+    ledger: str | None = None  # an absolute path once loaded
+
+    @property
+    def asks_privacy(self) -> bool:
+        return bool(self.max_epsilon or self.max_delta)
+
+    @property
+    def delta(self) -> float:
+        """A limit on epsilon alone would mean nothing."""
+        return self.max_delta or 1e-5
 
 
 class Wandb(Section):
@@ -257,6 +287,7 @@ class PrivateFile(SiteSection):
     format: Literal[1] = 1
     share: Share = Share()
     host: Host = Host()
+    require: Require = Require()
 
 
 class Settings(SiteSection):
@@ -264,6 +295,7 @@ class Settings(SiteSection):
     seed: Annotated[int, Field(ge=0)] = 0
     model: Model = Model()
     lora: Lora | None = None
+    privacy: Privacy | None = None
     federation: FederationSettings = FederationSettings()
     wandb: Wandb = Wandb()
     sites: dict[str, SiteSection] = {}

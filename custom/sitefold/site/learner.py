@@ -38,3 +38,4 @@ class Work:
     finished: bool = False
     loss: float | None = None
     engine_state: Weights | None = None  # this rank's, for the next round
+    budget_is_spent: bool = False

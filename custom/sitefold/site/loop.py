@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from sitefold.errors import InputError
 from sitefold.rounds.schedule import PHASES
 from sitefold.rounds.train import LocalRound
+from sitefold.settings.requirements import check_peers
 from sitefold.site.site import Site
 
 _IDLE_TICK = 5.0
@@ -21,7 +22,9 @@ def training_rounds(site: Site) -> Iterator[LocalRound]:
         if not (fields := ranks.broadcast(fields)):
             return
         site.start_clock()
-        if local := PHASES[fields["kind"]].model_validate(fields).answer(site, tensors):
+        instruction = PHASES[fields["kind"]].model_validate(fields)
+        check_peers(site.spec.require, site.spec.site, instruction.sites)
+        if local := instruction.answer(site, tensors):
             yield local
             if not local.sent:
                 raise InputError("A round ended with no update. Call session.send(samples=...) once in each round.")

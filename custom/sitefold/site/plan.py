@@ -41,6 +41,11 @@ class Plan:
         return self.train.site_batch_size(self.ranks)
 
     @property
+    def sample_rate(self) -> float:
+        """For batches that are drawn by lot."""
+        return min(1.0, self.batch_size / self.samples)
+
+    @property
     def steps_an_epoch(self) -> int:
         return math.ceil(self.samples / self.batch_size)
 

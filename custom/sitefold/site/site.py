@@ -22,6 +22,7 @@ class Site:
         self.spec, self.settings, self.ranks, self.link, self.learner = spec, spec.settings, ranks, link, learner
         self.state = SiteState(spec.folder, ranks)
         self._model: SiteModel | None = None
+        self.has_loaded = False
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -33,7 +34,7 @@ class Site:
         return self._model
 
     def load(self, instruction: Instruction, tensors: Weights) -> SiteModel:
-        model = self.model(instruction)
+        model, self.has_loaded = self.model(instruction), True
         with self._timed("load"):
             model.load(tensors, instruction)
         return model

@@ -7,10 +7,11 @@ from typing import Literal
 from pydantic import BaseModel
 
 from sitefold.settings.reading import Table
-from sitefold.settings.schema import Settings, Share
+from sitefold.settings.schema import Require, Settings, Share
 
 SPEC_VARIABLE = "SITEFOLD_SPEC"
 BACKEND_VARIABLE = "SITEFOLD_BACKEND"  # what `auto` means, from a launcher that sees more than one rank can
+LEDGER_FILE = "ledger.json"
 FINDINGS_FILE = "findings.json"  # in the folder of a script that runs with no server
 
 
@@ -24,6 +25,10 @@ class SiteSpec(BaseModel):
     table: Table  # this site's settings
     share: Share = Share(class_counts=True, setup=True, own_model=True)
     private_keys: list[str] = []  # the [train] keys that the site's own file sets
+    require: Require = Require()
+    own_hold_out: bool = False  # the site's own file sets data.holdout
+    site_ledger: Path | None = None  # for all its runs; None in a simulation with no [require]
+    kit: Path | None = None  # the folder with its key and certificates; None where there is none
     app: Path
     folder: Path  # for the site's log and saved state
     work_folder: Path | None = None  # where the ranks start; None: where their parent is
@@ -37,6 +42,10 @@ class SiteSpec(BaseModel):
     @property
     def settings(self) -> Settings:
         return Settings.model_validate(self.table)
+
+    @property
+    def ledger(self) -> Path:
+        return self.site_ledger or self.folder / "state" / LEDGER_FILE
 
     @classmethod
     def from_environment(cls) -> "SiteSpec | None":

@@ -24,11 +24,12 @@ from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound, Train
 from sitefold.seeds import derive_seed
 from sitefold.settings.deepspeed_file import file_notes
+from sitefold.settings.schema import Settings
 from sitefold.site.learner import Work
 from sitefold.site.plan import Plan, planned_use, scoring_batch_size
 from sitefold.site.spec import SiteSpec
 from sitefold.site.state import Shelf
-from sitefold.site.steps import Stepper
+from sitefold.site.steps import Stepper, TakesSteps
 from sitefold.tasks.base import WeightedSum
 from sitefold.tasks.catalog import task_for
 from sitefold.tasks.class_weights import for_training
@@ -54,11 +55,16 @@ class Trainer:
             preprocessing = (instruction.labels or instruction).preprocessing
             self.settings = located(self.settings, preprocessing.pin)
             settings = in_run(self.settings, preprocessing)
-            rule = rule_of_run(instruction.first_format)
-            self._source = open_source(settings.data, settings.seed, rule, settings.model)
+            self._source = self._read(settings, instruction)
             self._tell(file_notes(settings))
             self._tell([*self._source.notes(), *self._source.concerns(instruction.site_index, instruction.site_count)])
         return self._source
+
+    def _read(self, settings: Settings, instruction: Instruction) -> Source:
+        return open_source(settings.data, settings.seed, rule_of_run(instruction.first_format), settings.model)
+
+    def _survey(self, source: Source, instruction: Instruction) -> Survey:
+        return source.survey(instruction.site_index, instruction.site_count, self._share)
 
     def _tell(self, notes: Sequence[object]) -> None:
         for note in notes if self.ranks.first else ():
@@ -68,7 +74,7 @@ class Trainer:
         source = self._open(instruction)
         preload(self.settings.train.engine)
         if not instruction.labels:
-            return source.survey(instruction.site_index, instruction.site_count, self._share)
+            return self._survey(source, instruction)
         self.prepare(instruction)
         return None
 
@@ -122,7 +128,7 @@ class Trainer:
         has_state = moment_names(train) or self.engine.precision == "fp16"
         if train.keep_optimizer and has_state and instruction.last_joined:
             self.engine.load_state(local.shelf.kept_engine_state(), buffers=False)
-        steps = self.plan.steps(instruction.round)
+        steps = self._steps_of(instruction.round)
         loss = self._take_steps(local, steps, log_step)
         if late := [key for key in Layout.of(self.engine.model).parameters if key not in self.layout.parameters]:
             raise InputError(
@@ -137,6 +143,13 @@ class Trainer:
         state = self.engine.state() if train.keep_optimizer else None
         return Work(len(self.data.train), any(lrs), lrs, finished, loss, state)
 
+    def _steps_of(self, round_number: int) -> range:
+        return self.plan.steps(round_number)
+
+    def _stepper(self) -> TakesSteps:
+        augment = self.settings.data.augment
+        return Stepper(self.engine, self._training_task, self.data.train, self.plan, self.ranks, augment)
+
     def _take_steps(self, local: LocalRound, steps: range, log_step: Callable[[StepLog], None]) -> float | None:
         """The mean training loss."""
         train, instruction = self.settings.train, local.instruction
@@ -144,11 +157,8 @@ class Trainer:
         tag = f"{instruction.origin} {self._setup} {self.settings.deepspeed.zero_stage} {horizon}"
         checkpointing = train.checkpoint_every if local.observed else None
         first, loss_sum, seen = self._resume_steps(local.shelf, tag) or (steps.start, 0.0, 0)
-        stepper = Stepper(
-            self.engine, self._training_task, self.data.train, self.plan, self.ranks, self.settings.data.augment
-        )
         recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
-        for step, samples, loss in stepper.run(range(first, steps.stop)):
+        for step, samples, loss in self._stepper().run(range(first, steps.stop)):
             recent = WeightedSum(recent.sum + loss.sum, recent.weight + loss.weight)
             recent_samples += samples
             done = step + 1

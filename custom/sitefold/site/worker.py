@@ -16,6 +16,7 @@ from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.messages import ErrorKind
 from sitefold.ranks import Ranks
 from sitefold.runs.events import Event
+from sitefold.settings.extras import require_extras
 from sitefold.settings.schema import Train
 from sitefold.site.group import Failure, leave_last_words
 from sitefold.site.links import AgentLink, Link, LocalLink
@@ -97,6 +98,15 @@ class Connection:
         return cls.link
 
 
+def trainer_for(spec: SiteSpec, ranks: Ranks) -> Trainer:
+    if not spec.settings.privacy:
+        return Trainer(spec, ranks)
+    require_extras(spec.settings)
+    from sitefold.site.private_trainer import PrivateTrainer
+
+    return PrivateTrainer(spec, ranks)
+
+
 def train_all_rounds(site: Site, trainer: Trainer) -> None:
     for local in training_rounds(site):
         local.send(trainer.train(local, site.link.log if site.link else lambda _: None))
@@ -118,7 +128,7 @@ def run_rank(spec: SiteSpec) -> None:
         else:
             ranks = join_ranks(train)
             spec = agree_on_spec(spec, ranks)
-            link, trainer = Connection.open(spec, ranks), Trainer(spec, ranks)
+            link, trainer = Connection.open(spec, ranks), trainer_for(spec, ranks)
             train_all_rounds(Site(spec, ranks, link, trainer), trainer)
             if dist.is_initialized():
                 dist.barrier()

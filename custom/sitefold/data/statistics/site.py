@@ -19,7 +19,7 @@ class SiteStatistics:
         self._summaries: list[Summary] = []
         self._flags: list[tuple[Figures, Mask]] = []
         self.totals = Totals(withheld="forbidden")
-        if not share.statistics:
+        if not share.statistics or settings.privacy:
             return
         source = open_source(settings.data, settings.seed, model=settings.model)
         self._loaded = loaded = source.loaded

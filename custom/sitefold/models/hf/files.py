@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from importlib.util import find_spec
 from pathlib import Path
 
 from sitefold.data.directories import cache_root, locked, offline
@@ -13,6 +12,7 @@ from sitefold.errors import InputError, WrongBase
 from sitefold.files import replacing
 from sitefold.messages import Pin
 from sitefold.seeds import derive_seed
+from sitefold.settings.extras import require_extras
 from sitefold.settings.schema import Base, Model, Settings
 
 # No pattern takes code or a pickle, so none is ever downloaded or sent.
@@ -30,15 +30,10 @@ _DESCRIPTION = (
 _AT_A_SITE = "At a site, name a copy in base.path, or set base.from_server = true."
 
 
-def require_libraries(model: Model) -> None:
-    if model.hf and not all(map(find_spec, ("transformers", "peft"))):
-        raise InputError(f'{model.name} needs transformers and peft: pip install ".[hf]" in Sitefold\'s folder.')
-
-
 def pin_model(settings: Settings) -> Pin:
     """At the start of a run. A model on the hub is downloaded."""
     model, revision = settings.model, None
-    require_libraries(model)
+    require_extras(settings)
     if folder := _folder_here(model, _servers_base(settings)):
         if model.revision and not settings.base.path:
             raise InputError(f"model.revision is for a model on the hub, and {folder} is a folder. Remove it.")
@@ -62,7 +57,7 @@ def located(settings: Settings, pin: Pin | None, at_server: bool = False) -> Set
     if not pin:
         return settings
     model, base = settings.model, _servers_base(settings) if at_server else settings.base
-    require_libraries(model)
+    require_extras(settings)
     was_sent = base.from_server and not lacking(pin)
     folder = sent_folder(pin) if was_sent else _folder_here(model, base) or _download(model, pin)
     found = _hashes(folder, with_weights=bool(settings.lora))

@@ -1,0 +1,85 @@
+"""NVFlare's own filters, as in a site's privacy.json, see whole NumPy arrays under the model's own names.
+
+Slices, packing and prefixes are Sitefold's affair, and would let a tensor slip past a filter that goes by names.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sitefold.errors import Unfiltered
+from sitefold.flare.wire import SHAPES, from_slices, to_slices
+from sitefold.messages import MOVED
+from sitefold.settings.schema import Settings
+
+if TYPE_CHECKING:  # a site's agent imports this, and NVFlare only later
+    from nvflare.apis.fl_context import FLContext
+    from nvflare.apis.shareable import Shareable
+
+
+def check_can_filter(settings: Settings) -> None:
+    federation = settings.federation
+    unreadable = {
+        f'compression = "{federation.compression}"': federation.compression != "none",
+        "secure_aggregation": federation.secure_aggregation,
+        'strategy = "scaffold"': federation.strategy == "scaffold",
+    }
+    if found := [name for name, applies in unreadable.items() if applies]:
+        raise Unfiltered(
+            f"This site has NVFlare filters on its results, and with federation.{found[0]} they could not read the "
+            "tensors that leave it. Run the job without that, or take the filters out of its scope in privacy.json."
+        )
+
+
+def has_filters(fl_ctx: "FLContext", task: str, outgoing: bool) -> bool:
+    """The site's own, or the job's. Only NVFlare's runner knows the latter."""
+    from nvflare.apis.fl_constant import FilterKey, FLContextKey
+    from nvflare.apis.utils.task_utils import get_filters
+
+    name = "task_result_filters" if outgoing else "task_data_filters"
+    of_the_job = getattr(fl_ctx.get_prop(FLContextKey.RUNNER), name, None) or {}
+    return bool(get_filters(name, fl_ctx, of_the_job, task, FilterKey.OUT if outgoing else FilterKey.IN))
+
+
+def make_task_plain(task: "Shareable", fl_ctx: "FLContext") -> None:
+    from nvflare.apis.dxo import from_shareable
+    from nvflare.apis.utils.task_utils import materialize_lazy_download_refs
+
+    if (dxo := from_shareable(task)).meta.get(SHAPES):
+        slices = materialize_lazy_download_refs(dxo.data, fl_ctx.get_engine().get_cell(), fl_ctx.get_run_abort_signal())
+        dxo.data, dxo.meta[SHAPES] = from_slices(dict(slices), dxo.meta[SHAPES]), {}
+        dxo.update_shareable(task)
+
+
+class PlainResult:
+    """A reply while the filters have it."""
+
+    def __init__(self, result: "Shareable") -> None:
+        from nvflare.apis.dxo import DataKind, from_shareable
+
+        dxo = from_shareable(result)
+        self._is_change = dxo.data_kind == DataKind.WEIGHT_DIFF
+        self._as_torch = any(not isinstance(piece, np.ndarray) for piece in dxo.data.values())
+        arrays = from_slices({name: np.asarray(one) for name, one in dxo.data.items()}, dxo.meta.get(SHAPES, {}))
+        self._forms = {key: (array.shape, array.dtype) for key, array in arrays.items()}
+        dxo.data, dxo.meta[SHAPES] = {key.removeprefix(MOVED): array for key, array in arrays.items()}, {}
+        dxo.update_shareable(result)
+
+    def restore(self, result: "Shareable") -> None:
+        """In the types and slices that the server takes. A change that a filter took out is sent as none."""
+        from nvflare.apis.dxo import from_shareable
+
+        dxo, arrays = from_shareable(result), {}
+        for key, (shape, dtype) in self._forms.items():
+            if (array := dxo.data.pop(key.removeprefix(MOVED), None)) is not None:
+                arrays[key] = np.asarray(array if dtype.kind == "f" else np.rint(array), dtype)
+            elif self._is_change:
+                arrays[key] = np.zeros(shape, dtype)
+        slices: dict[str, Any]
+        slices, dxo.meta[SHAPES] = to_slices(arrays)
+        if self._as_torch:
+            import torch
+
+            slices = {name: torch.from_numpy(piece) for name, piece in slices.items()}
+        dxo.data = slices
+        dxo.update_shareable(result)

@@ -1,0 +1,106 @@
+"""Updates as whole numbers under masks that cancel in the sum.
+
+A parameter's change has 32 bits, and a buffer's 64. Each site scales by its own share of the weight, so that the
+sum can never pass the range.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sitefold.errors import OutOfRange
+from sitefold.privacy.randomness import Keystream
+from sitefold.settings.schema import FederationSettings
+
+Masks = Sequence[tuple[bytes, int]]  # each one's key, and whether it is added (1) or taken away (-1)
+_CHUNK = 2**16  # values, few enough to stay in the processor's cache
+_WEIGHT_BITS = 20  # for weights that are not whole
+_ROOM = 2**16  # for each site's rounding
+_LARGEST = 2**62
+
+
+@dataclass(frozen=True)
+class FixedPoint:
+    federation: FederationSettings
+    parameters: frozenset[str]
+    weights: Mapping[str, float]  # of all sites that have sent keys
+
+    def wire_type(self, key: str) -> torch.dtype:
+        return torch.int32 if key in self.parameters else torch.int64
+
+    def masked(self, site: str, delta: Mapping[str, Tensor], masks: Masks) -> dict[str, Tensor]:
+        wire = {}
+        for number, key in enumerate(sorted(delta)):
+            change = delta[key]
+            values, out = change.reshape(-1).numpy(), torch.empty(change.shape, dtype=self.wire_type(key))
+            is_whole = not change.is_floating_point()
+            factor = self._whole(site) if is_whole else self._scale(key) * self.weights[site] / self._total
+            if is_whole and len(values) and max(-int(values.min()), int(values.max())) * self._all_whole >= _LARGEST:
+                raise OutOfRange(f"The change in the integer buffer {key} is too large for a secure sum of 64 bits.")
+            for span, words in _with_masks(out, masks, number):
+                words += (values[span] * factor if is_whole else np.rint(values[span] * np.float64(factor))).astype(
+                    words.dtype
+                )
+            wire[key] = out
+        return wire
+
+    def mean(self, key: str, number: int, like: Tensor, wires: Mapping[str, Tensor], masks: Masks) -> Tensor:
+        """Of the sites in `wires`. `number` is the key's place among the sorted keys, and `masks` cancel theirs."""
+        total = torch.empty(like.shape, dtype=self.wire_type(key))
+        flat = [wire.reshape(-1).numpy() for wire in wires.values()]
+        if like.is_floating_point():
+            factor = self._total / sum(self.weights[site] for site in wires) / self._scale(key)
+            mean, divisor = torch.empty(like.shape, dtype=like.dtype), 1
+        else:
+            mean, factor, divisor = torch.empty(like.shape, dtype=torch.float64), 1.0, sum(map(self._whole, wires))
+        out = mean.view(-1).numpy()
+        for span, words in _with_masks(total, masks, number):
+            for wire in flat:
+                words += wire[span]
+            out[span] = words * np.float64(factor) if divisor == 1 else words / divisor
+        return mean
+
+    @property
+    def _total(self) -> float:
+        return sum(self.weights.values())
+
+    @property
+    def _all_whole(self) -> int:
+        return sum(map(self._whole, self.weights))
+
+    def _whole(self, site: str) -> int:
+        """The site's weight as a whole number, so that integers add up exactly."""
+        return round(self.weights[site] * (2**_WEIGHT_BITS if self.federation.weighting == "sqrt" else 1))
+
+    def _scale(self, key: str) -> float:
+        if key in self.parameters:
+            return (2**31 - _ROOM) / self.federation.secure_range
+        return _LARGEST / self.federation.secure_buffer_range
+
+
+def check_range(delta: Mapping[str, Tensor], parameters: Sequence[str], federation: FederationSettings) -> None:
+    trainable = set(parameters)
+    for key, change in delta.items():
+        setting = "secure_range" if key in trainable else "secure_buffer_range"
+        if change.is_floating_point() and change.numel():
+            low, high = map(float, change.aminmax())
+            if not -(limit := getattr(federation, setting)) <= low <= high <= limit:
+                raise OutOfRange(
+                    f"{key} changed by {low:.3g} to {high:.3g}, and federation.{setting} is {limit:g}. Raise that, "
+                    "which --resume allows; or, if training diverged, lower train.lr."
+                )
+
+
+def _with_masks(tensor: Tensor, masks: Masks, number: int) -> Iterator[tuple[slice, NDArray]]:
+    """The tensor's chunks, each set to the sum of the masks. Its arithmetic wraps around."""
+    flat, streams = tensor.view(-1).numpy(), [(Keystream(key, number), sign) for key, sign in masks]
+    for start in range(0, len(flat), _CHUNK):
+        words = flat[span := slice(start, start + _CHUNK)]
+        words[:] = 0
+        for stream, sign in streams:
+            (np.add if sign > 0 else np.subtract)(words, stream.words(len(words), words.dtype), out=words)
+        yield span, words

@@ -1,0 +1,183 @@
+"""Double masking (Bonawitz et al., 2017), against a server that may lie: a site's steps, and the server's last."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from pydantic import BaseModel
+
+from sitefold.errors import Foul, RunError
+from sitefold.privacy import shamir
+from sitefold.privacy.announcement import Announcement, digest, session_of, statement
+from sitefold.privacy.identities import Identity, KitIdentity, ThrowawayIdentity
+from sitefold.privacy.masks import Masks
+from sitefold.privacy.randomness import KEY_BYTES, new_key
+
+Stage = Literal["announced", "shared", "masked", "confirmed", "revealed"]
+_NONCE = bytes(12)  # each key seals one message
+
+
+class Party(BaseModel):
+    """One site's secrets for one attempt at one round. It takes each step once, in order. Bytes are kept in hex."""
+
+    format: Literal[1] = 1
+    site: str
+    sites: list[str]
+    needed: int
+    lineage: str
+    round: int
+    kit: Path | None
+    secrets: dict[str, str]
+    own: Announcement
+    stage: Stage = "announced"
+    announced: list[Announcement] = []
+    shares: dict[str, str] = {}  # by whose they are: of its mask key, then of its seed
+    survivors: list[str] = []
+
+    @classmethod
+    def begin(cls, site: str, context: str, samples: int, kit: Path | None, **run: object) -> Self:
+        secrets = {name: new_key().hex() for name in ("cipher", "mask", "seed", "throwaway")}
+        identity = _identity(kit, secrets)
+        keys = {f"{name}_key": _public(bytes.fromhex(secrets[name])) for name in ("cipher", "mask")}
+        own = Announcement(
+            site=site,
+            context=context,
+            samples=samples,
+            seed_hash=digest(bytes.fromhex(secrets["seed"])),
+            credential=identity.credential.hex(),
+            **keys,
+        )
+        own.signature = identity.sign(own.signed_part()).hex()
+        return cls.model_validate({"site": site, "kit": kit, "secrets": secrets, "own": own, **run})
+
+    def afresh(self) -> Self:
+        """New keys for the same update, if its masks are still whole."""
+        self._advance("masked", "revealed")
+        run = self.model_dump(include={"sites", "needed", "lineage", "round"})
+        return self.begin(self.site, self.own.context, self.own.samples, self.kit, **run)
+
+    def share(self, announced: Sequence[Announcement]) -> dict[str, str]:
+        """For each peer, its shares of this site's two secrets, sealed."""
+        self._advance("announced", "shared")
+        self._check_set([one.site for one in announced], self.sites, "sent keys")
+        identity = _identity(self.kit, self.secrets)
+        for one in announced:
+            signed = bytes.fromhex(one.signature), one.site, bytes.fromhex(one.credential)
+            if not identity.is_signed(one.signed_part(), *signed) or (one.site == self.site and one != self.own):
+                raise Foul(
+                    f"The keys that the server gives as {one.site}'s are not signed by that site for this round."
+                )
+            if one.context != self.own.context:
+                raise Foul(f"{one.site} signed its keys for another round, job or model than this site was given.")
+        self.announced = list(announced)
+        split = (shamir.split(self._secret(name), self.needed, len(announced)) for name in ("mask", "seed"))
+        shares = {one.site: b"".join(pair) for one, *pair in zip(announced, *split, strict=True)}
+        self.shares = {self.site: shares.pop(self.site).hex()}
+        return {site: self._cipher(self.site, site).encrypt(_NONCE, pair, None).hex() for site, pair in shares.items()}
+
+    def masks(self, sealed: Mapping[str, str]) -> Masks:
+        """From the shares that peers sent this site: its own mask, and one with each of them."""
+        self._advance("shared", "masked")
+        self._check_set([self.site, *sealed], self._by_site, "sent shares")
+        for site, box in sealed.items():
+            try:
+                self.shares[site] = self._cipher(site, self.site).decrypt(_NONCE, bytes.fromhex(box), None).hex()
+            except InvalidTag:
+                raise Foul(
+                    f"The shares given as {site}'s were not sealed by it, for this site, in this round."
+                ) from None
+        peers = (self._by_site[site] for site in sealed)
+        return [(self._secret("seed"), 1), *_paired(self._secret("mask"), self.site, peers, session_of(self.announced))]
+
+    def confirm(self, survivors: Sequence[str]) -> str:
+        self._advance("masked", "confirmed")
+        self._check_set(survivors, self.shares, "sent an update")
+        self.survivors = sorted(survivors)
+        return _identity(self.kit, self.secrets).sign(self._verdict()).hex()
+
+    def reveal(self, signatures: Mapping[str, str]) -> dict[str, str]:
+        """For each site one share, never both: of its seed if it survived, and else of its mask key."""
+        self._advance("confirmed", "revealed")
+        self._check_set(list(signatures), self.survivors, "confirmed the survivors")
+        identity = _identity(self.kit, self.secrets)
+        for site, signature in signatures.items():
+            credential = bytes.fromhex(self._by_site[site].credential)
+            if not identity.is_signed(self._verdict(), bytes.fromhex(signature), site, credential):
+                raise Foul(f"{site} did not sign the list of survivors that this site was told.")
+        half = 2 * shamir.SHARE_BYTES
+        return {site: pair[half:] if site in self.survivors else pair[:half] for site, pair in self.shares.items()}
+
+    @property
+    def _by_site(self) -> dict[str, Announcement]:
+        return {one.site: one for one in self.announced}
+
+    def _secret(self, name: str) -> bytes:
+        return bytes.fromhex(self.secrets[name])
+
+    def _verdict(self) -> bytes:
+        return statement("survivors", session_of(self.announced), self.own.context, self.survivors)
+
+    def _cipher(self, sender: str, receiver: str) -> AESGCM:
+        peer = self._by_site[receiver if sender == self.site else sender]
+        purpose = statement("shares", session_of(self.announced), sender, receiver)
+        return AESGCM(_agreed(self._secret("cipher"), peer.cipher_key, purpose))
+
+    def _advance(self, expected: Stage, following: Stage) -> None:
+        if self.stage != expected:
+            raise Foul(f"The server asks for a step out of turn, or a second time: this site has {self.stage}.")
+        self.stage = following
+
+    def _check_set(self, sites: Sequence[str], among: Collection[str], did: str) -> None:
+        if len(set(sites)) < max(len(sites), self.needed) or self.site not in sites or not set(sites) <= set(among):
+            raise Foul(
+                f"The server says that {', '.join(sites)} {did}. A secure sum needs {self.needed} different ones of "
+                f"{', '.join(among)}, this site among them."
+            )
+
+
+def masks_to_cancel(
+    announced: Sequence[Announcement],
+    shared: Collection[str],
+    survivors: Collection[str],
+    revealed: Mapping[str, Mapping[str, str]],
+) -> Masks:
+    """At the server. `revealed` has each answering site's shares, by whose they are. A wrong one is an error."""
+    places, session = {one.site: place for place, one in enumerate(announced, 1)}, session_of(announced)
+    alive, masks = [one for one in announced if one.site in survivors], list[tuple[bytes, int]]()
+    for one in (one for one in announced if one.site in shared):
+        secret = shamir.join({places[site]: bytes.fromhex(own[one.site]) for site, own in revealed.items()}, KEY_BYTES)
+        if one.site in survivors and digest(secret) == one.seed_hash:
+            masks.append((secret, -1))
+        elif one.site not in survivors and _public(secret) == one.mask_key:
+            masks += _paired(secret, one.site, alive, session)  # what it would have added
+        else:
+            raise RunError(f"The sites' shares do not give {one.site}'s mask, so one of them is false. Try --resume.")
+    return masks
+
+
+def _paired(secret: bytes, site: str, peers: Iterable[Announcement], session: str) -> list[tuple[bytes, int]]:
+    purpose = statement("mask", session)
+    return [(_agreed(secret, peer.mask_key, purpose), 1 if site < peer.site else -1) for peer in peers]
+
+
+def _agreed(secret: bytes, public: str, purpose: bytes) -> bytes:
+    try:
+        shared = X25519PrivateKey.from_private_bytes(secret).exchange(
+            X25519PublicKey.from_public_bytes(bytes.fromhex(public))
+        )
+    except ValueError:
+        raise Foul("A site has announced a key that gives no secret.") from None
+    return HKDF(SHA256(), KEY_BYTES, None, purpose).derive(shared)
+
+
+def _public(secret: bytes) -> str:
+    return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw().hex()
+
+
+def _identity(kit: Path | None, secrets: Mapping[str, str]) -> Identity:
+    return KitIdentity(kit) if kit else ThrowawayIdentity(bytes.fromhex(secrets["throwaway"]))

@@ -1,0 +1,74 @@
+"""`[require]`: a site refuses a job that does less. Nothing here reads any of its data."""
+
+from collections.abc import Sequence
+
+from sitefold.errors import Refused
+from sitefold.settings.job import Job
+from sitefold.settings.reading import as_table, flatten
+from sitefold.settings.schema import BUILT_IN_DATA, PrivateFile, Require, Settings
+
+# Each of these bears on which records are trained on and which are scored exactly.
+_THE_SITES_OWN = ("limit", "labels")
+_DECIDE_A_HOLD_OUT = ("name", "group", "text", "prompt", "completion")
+
+
+def check_requirements(job: Job, settings: Settings, private: PrivateFile) -> None:
+    """`settings` are this site's, with its own file laid on."""
+    require = private.require
+    if not (require.asks_privacy or require.secure_aggregation or require.peers):
+        return
+    unmet = {"it runs a script of its own, which no check could hold to anything": bool(settings.train.script)}
+    if require.asks_privacy:
+        unmet |= _on_budget(settings, require) | _on_records(job, settings, private)
+    if require.secure_aggregation:
+        unmet |= _on_masking(job)
+    if reasons := [reason for reason, applies in unmet.items() if applies]:
+        raise Refused(f"This site's [require] refuses the job: {'; '.join(reasons)}.")
+
+
+def check_peers(require: Require, site: str, sites: Sequence[str]) -> None:
+    if require.peers and {site, *require.peers} != set(sites):
+        raise Refused(
+            f"This site's [require] refuses the job: its sites are {', '.join(sites) or 'not named'}, and "
+            f"require.peers has {', '.join(require.peers)}."
+        )
+
+
+def _on_budget(settings: Settings, require: Require) -> dict[str, bool]:
+    if not (privacy := settings.privacy):
+        return {"it has no [privacy]": True}
+    most = require.max_epsilon
+    return {
+        f"its privacy.epsilon is {privacy.epsilon:g}, above {most}": bool(most and privacy.epsilon > most),
+        f"its privacy.delta is {privacy.delta:g}, above {require.delta:g}": privacy.delta > require.delta,
+    }
+
+
+def _on_records(job: Job, settings: Settings, private: PrivateFile) -> dict[str, bool]:
+    data, own = settings.data, private.data.model_fields_set
+    keys = _THE_SITES_OWN + _DECIDE_A_HOLD_OUT * ("holdout" in own)
+    targets = data.target if isinstance(data.target, list) else [data.target]
+    columns = [*targets, *(data.features or ()), *data.ignore, *data.categorical, data.group]
+    columns += [data.text, data.prompt, data.completion]
+    return {
+        "data.validation would score training records exactly": data.validation is not None,
+        "it gives the column `split` another role, which would move records between training and scoring": any(
+            name and name.strip().casefold() == "split" for name in columns
+        ),
+        "data.split would deal this site's own data out": "path" in own and data.split != "none",
+        "this site's own file does not name its data.path": "path" not in own and data.name not in BUILT_IN_DATA,
+        **{
+            f"it sets data.{key}, which only this site's own file may": key in data.model_fields_set - own
+            for key in keys
+        },
+    }
+
+
+def _on_masking(job: Job) -> dict[str, bool]:
+    """With a rate of 0 at all sites but one, the sum would be that one's update."""
+    by_site = flatten({site: as_table(section) for site, section in job.settings.sites.items()})
+    singled_out = next((key for key in by_site if not key.endswith((".data.path", ".base.path", ".from_server"))), None)
+    return {
+        "it has no federation.secure_aggregation": not job.settings.federation.secure_aggregation,
+        f"sites.{singled_out} treats one site apart, which could single an update out of the sum": bool(singled_out),
+    }

@@ -1,0 +1,284 @@
+"""`[privacy]`: the steps, the budget, and what else leaves a site."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from opacus.accountants import RDPAccountant
+from scipy import stats
+
+import engine_private
+from commands import events, metrics, result, weights
+from engine_cases import values
+from engine_private import PRIVATE
+from engine_ranks import launch
+from hf_support import LORA, PAIRS, text_job
+from in_memory import federate
+from job_folders import NORMED_MODEL, write_job, write_own_job
+from sitefold.errors import InputError, StateError
+from sitefold.privacy.per_sample import PerSampleGradients, clipped_sum
+from sitefold.privacy.randomness import Keystream
+from sitefold.ranks import Ranks
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.forking import fork_beside, plan_fork
+from sitefold.settings.job import open_job
+from sitefold.site.private_steps import PrivateStepper
+
+pytestmark = pytest.mark.xdist_group("hf")
+DIGITS = {"privacy.epsilon": 3.0, "train.batch_size": 32}
+
+
+def zero(stage):
+    return {"train.engine": "deepspeed", "deepspeed.zero_stage": stage}
+
+
+CASES = {
+    f"{check} {name}": (check, settings | {"train.accumulation": 2})
+    for check in ("steps_as_opacus_does", "adds_noise_once")
+    for name, settings in {"ddp": {}, "zero 0": zero(0), "zero 1": zero(1), "zero 2": zero(2)}.items()
+}
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    cases = {
+        name: (check, {"folder": str(tmp_path_factory.mktemp("case")), "settings": one})
+        for name, (check, one) in CASES.items()
+    }
+    return launch(tmp_path_factory.mktemp("ranks"), 2, cases)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks(two_ranks, name):
+    assert all(values(two_ranks, name))
+
+
+@pytest.mark.parametrize("check", ["steps_as_opacus_does", "adds_noise_once"])
+def test_one_rank(tmp_path, check):
+    assert getattr(engine_private, check)(Ranks(), tmp_path, {"train.accumulation": 3})
+
+
+def test_the_generator_is_aes_and_its_numbers_are_normal():
+    assert Keystream(bytes(32)).words(16, "u1").tobytes().hex() == "dc95c078a2408989ad48a21492842087"  # AES-256 of 0
+    assert stats.kstest(Keystream(bytes(32)).normal(torch.Size([50_000])), "norm").pvalue > 0.01
+    assert stats.kstest(Keystream(bytes(32), 1).uniform(50_000), "uniform").pvalue > 0.01
+
+
+@given(
+    st.lists(st.integers(0, 3), min_size=1, max_size=8), st.floats(0.01, 10), st.sampled_from([1.0, 1e30, torch.nan])
+)
+def test_one_patient_moves_the_sum_by_no_more_than_the_clip(owners, clip, wild):
+    owners = torch.tensor([*owners, 4]).unique(return_inverse=True)[1]
+    rows = [
+        torch.randn(len(owners), *shape, generator=torch.Generator().manual_seed(0)) for shape in ((3, 2), (), (4,))
+    ]
+    rows[0][owners == 0] *= wild
+    kept = owners > 0
+    with_it, without = clipped_sum(rows, clip, owners), clipped_sum([one[kept] for one in rows], clip, owners[kept])
+    assert (
+        torch.cat([(one - other).flatten() for one, other in zip(with_it, without, strict=True)]).norm()
+        <= clip * 1.0001
+    )
+
+
+def write_visits(folder, settings):
+    """Twenty patients with three visits each."""
+    rows = (f"p{n // 3},{n},{'ab'[n % 2]},{n % 3},{n // 3 % 2},{'test' if n >= 60 else 'train'}" for n in range(72))
+    (folder / "visits.csv").write_text("\n".join(["patient,n,ward,grade,ill,split", *rows]))
+    data = {
+        "name": "table",
+        "path": str(folder / "visits.csv"),
+        "target": "ill",
+        "group": "patient",
+        "classes": ["0", "1"],
+    }
+    data |= {
+        "bounds": {"N": [0, 100], "grade": [0, 2]},
+        "categorical": ["grade"],
+        "categories": {"ward": ["B", "a", "c"]},
+    }
+    common = {"model.name": "linear", "privacy.epsilon": 3.0, "train.batch_size": 15, "federation.sites": 1}
+    return write_job(folder / "job", common | {f"data.{key}": value for key, value in data.items()} | settings)
+
+
+def test_patients_are_drawn_whole_and_by_lot(tmp_path, monkeypatch):
+    drawn, draw = [], PrivateStepper._draw
+    monkeypatch.setattr(PrivateStepper, "_draw", lambda self, stream: drawn.append(draw(self, stream)) or drawn[-1])
+    federate(tmp_path / "run", {"train.steps": 150, "train.accumulation": 2}, write_visits(tmp_path, {}))
+    assert all(set(owners.bincount().tolist()) == {3} for parts in drawn for _, owners in parts)
+    counts = torch.tensor([sum(len(rows) for rows, _ in parts) / 3 for parts in drawn])
+    assert counts.mean() == pytest.approx(20 / 4, abs=0.6)  # six standard errors
+    assert counts.var() == pytest.approx(20 / 4 * 3 / 4, abs=1.6)
+
+
+def test_a_site_tells_nothing_else_of_its_training_data(tmp_path):
+    job, told, logs = write_visits(tmp_path, {}), {}, []
+    for name in ("one", "other"):
+        note = told.setdefault(name, []).append
+        run = federate(
+            tmp_path / name, job=job, tamper=lambda s, t, reply, note=note: note(reply.fields), log=logs.append
+        )
+        text = (tmp_path / "visits.csv").read_text()
+        (tmp_path / "visits.csv").write_text(
+            text.replace(",a,", ",c,").replace(",1,train", ",0,train").replace("p0,0", "p0,99")
+        )
+    from_the_model = {"seconds", "received", "local", "confusion"}
+    first, second = (
+        [{k: v for k, v in one.items() if k not in from_the_model} for one in replies] for replies in told.values()
+    )
+    assert first == second
+    assert not logs
+    assert {line["sites"]["site-1"]["train_loss"] for line in metrics(run)} == {None}
+    assert [column["categories"] for column in first[0]["labels"]["features"]["columns"]] == [
+        [],
+        ["a", "b", "c"],
+        ["0", "1", "2"],
+    ]
+
+
+def charged(run, site="site-1"):
+    return json.loads((run / "sites" / site / "state/ledger.json").read_text())["entries"]
+
+
+def test_the_reported_epsilon_is_opacuss_and_no_seed_repeats_a_run(tmp_path):
+    run, again = (federate(tmp_path / name, DIGITS) for name in ("run", "again"))
+    site, accountant = result(run)["sites"]["site-1"], RDPAccountant()
+    spent = site["privacy"]
+    accountant.history = [(spent["noise_multiplier"], 32 / site["train_samples"], 12)]
+    assert (spent["steps"], spent["sample_rate"], spent["delta"]) == (12, 32 / site["train_samples"], 1e-5)
+    assert 2.99 < accountant.get_epsilon(1e-5) == pytest.approx(spent["epsilon"])
+    assert spent["epsilon"] <= 3
+    assert "δ 1e-05" in (run / "report.html").read_text()
+    assert not result(run)["warnings"]
+    assert all(not weights(again)[key].equal(tensor) for key, tensor in weights(run).items())
+
+
+def test_a_lost_update_is_charged_before_it_leaves_and_the_site_stops_when_all_is_spent(tmp_path):
+    def lose(site, task, reply):
+        if task.kind == "train":
+            assert task.round == 3 or charged(tmp_path, site)[-1]["round"] == task.round
+            if task.round == 2:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        federate(tmp_path, DIGITS, tamper=lose)
+    federate(tmp_path, DIGITS, resume=True)
+    assert [entry["round"] for entry in charged(tmp_path)] == [1, 2, 2]
+    first, second = result(tmp_path)["sites"].values()
+    assert (first["rounds_joined"], second["rounds_joined"]) == (2, 3)
+    assert max(first["privacy"]["epsilon"], second["privacy"]["epsilon"]) <= 3
+    assert result(tmp_path)["warnings"] == ["site-1 has spent its privacy budget in round 3, and trains no more."]
+
+
+def test_going_back_to_an_earlier_round_wins_no_budget_back(tmp_path):
+    settings = DIGITS | {"federation.keep_checkpoints": 4}
+    source = RunFolder(federate(tmp_path / "run", settings))
+    job = open_job(source.job)
+    fork = fork_beside(source, plan_fork(source, job, 1)).path
+    federate(fork, settings, resume=True)
+    assert (result(fork)["rounds_completed"], result(fork)["stopped_by"]) == (2, "the privacy budget")
+    assert len(charged(fork)) == 3
+
+
+def test_training_alone_is_planned_and_charged(tmp_path):
+    spent = result(federate(tmp_path, DIGITS | {"federation.compare_alone": True}))["sites"]["site-1"]["privacy"]
+    assert (spent["steps"], spent["epsilon"]) == (24, pytest.approx(3, abs=0.01))
+
+
+def test_a_resume_past_the_budget_or_without_its_ledger_is_refused(tmp_path):
+    def stop(site, task, reply):
+        if task.round == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        federate(tmp_path, DIGITS, tamper=stop)
+    for more in ({"federation.rounds": 4}, {"federation.compare_alone": True}):
+        with pytest.raises(InputError, match="worked out for 3 round"):
+            federate(tmp_path, DIGITS | more, resume=True)
+    ledger = tmp_path / "sites/site-1/state/ledger.json"
+    ledger.write_text(ledger.read_text()[:-30])
+    with pytest.raises(StateError, match="restore it"):
+        federate(tmp_path, DIGITS, resume=True)
+    ledger.unlink()
+    with pytest.raises(StateError, match="has lost this run's earlier rounds"):
+        federate(tmp_path, DIGITS, resume=True)
+
+
+def test_adapters_train_privately_on_each_texts_own_loss(tmp_path, monkeypatch):
+    seen, of = [], PerSampleGradients.of
+
+    def checked(self, batch):
+        rows, whole = of(self, batch)
+        alone = torch.autograd.grad(self.model(**batch.rows(slice(1)).tensors).loss, list(self.parameters.values()))
+        torch.testing.assert_close([one[0] for one in rows], list(alone), rtol=1e-4, atol=1e-5)
+        seen.append(len(batch))
+        return rows, whole
+
+    monkeypatch.setattr(PerSampleGradients, "of", checked)
+    run = federate(
+        tmp_path / "run", job=text_job(tmp_path, "gpt2", PAIRS | LORA | {"privacy.epsilon": 8.0, "train.lr": 0.01})
+    )
+    assert max(seen) > 1
+    assert result(run)["sites"]["site-1"]["privacy"]["epsilon"] <= 8
+
+
+def own_model(body, extra=""):
+    return f"""
+class Mine(nn.Module):
+    def __init__(self, n):
+        super().__init__()
+        self.layer = nn.Linear(8, n)
+        self.register_buffer("seen", torch.zeros(8))
+    def forward(self, x):
+        {body}
+build = Mine
+{extra}
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "settings", "words"),
+    [
+        (own_model("return self.layer(x - x.mean(0) * self.training)"), {}, "changes with the others"),
+        (own_model("self.seen += x.sum(0) * self.training; return self.layer(x)"), {}, "changes its seen"),
+        (own_model("return self.layer(x) + x @ self.layer.weight.T"), {}, "outside its own layer"),
+        (own_model("return self.layer(x.reshape(-1, 8).repeat(2, 1))[: len(x)]"), {}, "one row for each sample"),
+        ("loss = lambda scores, labels: scores.var()", {"model.loss": "MINE:loss"}, "couples the samples"),
+        (
+            "build = lambda n: nn.Sequential(nn.BatchNorm1d(8, track_running_stats=False), nn.Linear(8, n))",
+            {},
+            "GroupNorm",
+        ),
+        ("", zero(3), "zero_stage to 2"),
+        ("", {"train.precision": "bf16"}, "fp32"),
+        ("", {"model.class_weights": "balanced"}, "counts the private labels"),
+        ("", {"model.task": "survival"}, "Cox"),
+    ],
+)
+def test_what_would_break_the_guarantee_is_refused(tmp_path, code, settings, words):
+    with pytest.raises(InputError, match=words):
+        federate(tmp_path / "run", job=write_own_job(tmp_path / "job", code, PRIVATE | settings)[0])
+    assert not list(tmp_path.rglob("ledger.json"))
+
+
+def test_batchnorm_may_stay_if_it_is_frozen(tmp_path):
+    job = write_job(
+        tmp_path / "job", DIGITS | {"model.name": "normed_private:build"}, code={"normed_private.py": NORMED_MODEL}
+    )
+    with pytest.raises(InputError, match="BatchNorm2d that trains"):
+        federate(tmp_path / "run", job=job)
+    shutil.rmtree(tmp_path / "run")
+    run = federate(tmp_path / "run", {"model.freeze": ["1"]}, job)
+    assert not weights(run)["1.running_mean"].any()
+    assert not events(run, "fault")
+
+
+def test_a_feature_needs_its_bounds_and_a_classifier_its_classes(tmp_path):
+    with pytest.raises(InputError, match="These have neither: 'ward'"):
+        federate(tmp_path / "run", job=write_visits(tmp_path, {"data.categories": {}}))
+    with pytest.raises(InputError, match=r"List them in data\.classes"):
+        federate(tmp_path / "own", job=write_own_job(tmp_path / "other", "", {"privacy.epsilon": 1.0})[0])
