@@ -54,7 +54,9 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["settings.md", "data.md", "models.md", "engines.md", "language-models.md", "differential-privacy.md"])
+@pytest.mark.parametrize(
+    "page", ["settings.md", "data.md", "models.md", "engines.md", "language-models.md", "differential-privacy.md"]
+)
 def test_the_examples_are_valid_settings(page):
     assert [Settings.model_validate(tomllib.loads(example)) for example in examples(page, "toml")]
 
