@@ -7,7 +7,10 @@ from contextlib import chdir, suppress
 import pytest
 
 from job_folders import write_job
-from sitefold.settings.job import LOCAL_SITE, open_job
+from sitefold.launch.folder_lock import locked_for_run
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.request import RunRequest
+from sitefold.settings.job import LOCAL_SITE, Job, open_job
 from sitefold.settings.reading import as_table
 from sitefold.site.spec import SPEC_VARIABLE, SiteSpec
 from sitefold.site.worker import Connection, run_rank
@@ -19,7 +22,7 @@ def script_job(folder, code, settings=None):
     return write_job(folder, ALONE | {"federation.rounds": 3} | (settings or {}), "script_ddp", {"train.py": code})
 
 
-class Killed(KeyboardInterrupt):
+class Killed(Exception):
     pass
 
 
@@ -33,9 +36,17 @@ def run_script(job, out, settings=None, restarts=False):
         app=job.app,
         folder=out / "sites" / LOCAL_SITE,
     )
-    spec.run_folder, spec.run_id, started = out, "one", set()
-    spec.folder.mkdir(parents=True, exist_ok=True)
-    spec.resume = (out / "result.json").exists()
+    spec.run_folder, spec.resume = out, (out / "result.json").exists()
+    with locked_for_run(
+        RunFolder(out), Job(job.name, job.app, spec.settings), RunRequest(resume=spec.resume)
+    ) as request:
+        spec.run_id = request.id
+        spec.folder.mkdir(parents=True, exist_ok=True)
+        return _until_done(spec, out, restarts)
+
+
+def _until_done(spec, out, restarts):
+    started = set()
 
     def kill(event):
         task = event.get("round", event.get("text")) if event["kind"] in ("round", "phase") else None
@@ -49,6 +60,7 @@ def run_script(job, out, settings=None, restarts=False):
             patch.setattr(os, "environ", os.environ | {SPEC_VARIABLE: str(file)})
             patch.setattr(sys, "argv", [])
             patch.setattr(Connection, "link", None)
+            patch.setattr(Connection, "holds_update", False)
             patch.setattr(Connection, "listener", kill)
             patch.delitem(sys.modules, "opacus", raising=False)  # another test's, which would turn seeding off
             run_rank(spec)

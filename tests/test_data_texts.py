@@ -103,10 +103,18 @@ def test_a_bad_chat_is_named(tmp_path, base, chat, words):
 
 
 THINKS_IN_THE_LAST_TURN = TEMPLATE.replace("}}:", "}}:{% if loop.last and turn.role == 'assistant' %}hm {% endif %}")
+REMINDS_IN_THE_LAST_QUESTION = TEMPLATE.replace(
+    "}}:", "}}:{% if loop.last and turn.role == 'user' %}Be kind.{% endif %}"
+)
 
 
 @pytest.mark.parametrize(
-    ("template", "learned"), [(TEMPLATE, "yes</s>no</s>"), (THINKS_IN_THE_LAST_TURN, "yes</s>hm no</s>")]
+    ("template", "learned"),
+    [
+        (TEMPLATE, "yes</s>no</s>"),
+        (THINKS_IN_THE_LAST_TURN, "yes</s>hm no</s>"),
+        (REMINDS_IN_THE_LAST_QUESTION, "yes</s>no</s>"),
+    ],
 )
 def test_only_the_assistants_turns_are_learned(base, template, learned):
     tokenizer = Tokenizer(str(base), None)
@@ -114,6 +122,12 @@ def test_only_the_assistants_turns_are_learned(base, template, learned):
     (tokens,) = tokenizer.encode([Document("", chat=CHAT)], True, str)
     assert tokens.ids == tokenizer.inner.apply_chat_template(CHAT)["input_ids"]
     assert tokenizer.inner.decode([one for one, counts in zip(*tokens[:2], strict=True) if counts]) == learned
+
+
+def test_a_template_that_writes_the_date_writes_the_same_one_every_day(base):
+    tokenizer = Tokenizer(str(base), None)
+    tokenizer.inner.chat_template = "{{ strftime_now('%F') }}" + TEMPLATE
+    assert "2025-01-01" in tokenizer.inner.decode(tokenizer.opening(Document("", chat=CHAT), ""))
 
 
 def test_chats_need_a_template(tmp_path):

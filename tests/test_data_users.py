@@ -122,7 +122,7 @@ def test_targets_are_trusted_only_where_the_samples_agree():
     [
         ([], "no training samples"),
         (iter([]), "__len__ and __getitem__"),
-        ([{"x": 1}], r"is a dict\. Return \(input, label\)"),
+        ([{"x": 1}], "one of `labels` and `label`"),
         ([(1.0, "cat")], "label of sample 0 is a str"),
         ([(1.0, -1), (1.0, 1)], "label -1"),
         (Named([(1.0, 2)]), "label 2, but only 2 classes"),

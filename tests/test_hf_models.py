@@ -224,6 +224,32 @@ def test_a_site_with_no_access_is_sent_the_base_once(tmp_path, monkeypatch):
     assert not sent
 
 
+def test_a_decoder_finds_a_texts_end_whatever_padding_its_config_names(tmp_path):
+    job = text_job(tmp_path, "gpt2", CLASSES | LORA)
+    tiny_model(tmp_path / "base", "gpt2", pad_token_id=3)
+    model = TrainedModel(federate(tmp_path / "run", job=job), False, {})
+    model.batch_size = 1
+    assert overall(model.scores())["loss"] == pytest.approx(result(tmp_path / "run")["final"]["loss"], abs=1e-5)
+
+
+def test_a_head_for_the_same_classes_in_another_order_keeps_each_ones_row(tmp_path):
+    job, names = text_job(tmp_path, "bert", CLASSES), ["Green", "Red", "Blue"]
+    head = transformers.AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "base", id2label=dict(enumerate(names))
+    )
+    head.save_pretrained(tmp_path / "base")
+    start = weights(federate(tmp_path / "run", {"federation.rounds": 1}, job), "checkpoints/start")
+    assert start["classifier.weight"].equal(head.classifier.weight[[2, 0, 1]])
+
+
+def test_a_tie_that_the_weights_contradict_is_refused(tmp_path):
+    job = text_job(tmp_path, "llama", PAIRS)
+    config = json.loads((file := tmp_path / "base/config.json").read_text())
+    file.write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    with pytest.raises(InputError, match="tie_word_embeddings"):
+        federate(tmp_path / "run", job=job)
+
+
 def test_dropout_can_be_set(tmp_path):
     job = text_job(tmp_path, "gpt2", PAIRS | {"model.dropout": 0.25, "federation.rounds": 1})
     module = TrainedModel(federate(tmp_path / "run", job=job), False, {}).module

@@ -8,6 +8,7 @@ import pytest
 from job_folders import write_job
 from sitefold.errors import InputError
 from sitefold.runs.job_copy import copy_job
+from sitefold.settings.deepspeed_file import file_notes
 from sitefold.settings.job import open_job, read_private_file
 from sitefold.settings.reading import nest, parse_assignment
 
@@ -42,8 +43,6 @@ JSON = {
     "no object": ("[]", "one JSON object"),
 }
 DEEPSPEED = JSON | {
-    "unknown keys": (json.dumps({f"key{n}": 1 for n in range(MANY)}), "does not run"),
-    "long key": (json.dumps({"k" * MANY: 1}), "does not run"),
     "long value": (json.dumps({"fp16": [1] * MANY}), "should be an object"),
     "parts": ('{"gradient_accumulation_steps": 1e12}', "limit is 100,000"),
 }
@@ -85,6 +84,12 @@ def test_a_deepspeed_file(job, case):
     text, cause = DEEPSPEED[case]
     write(job / "app/config/job-ds.json", text)
     assert cause in refusal(use, job)
+
+
+@pytest.mark.parametrize("keys", [[f"key{n}" for n in range(MANY)], ["k" * MANY]], ids=["many", "long"])
+def test_the_notes_on_keys_that_deepspeed_ignores_stay_short(job, keys):
+    write(job / "app/config/job-ds.json", json.dumps(dict.fromkeys(keys, 1)))
+    assert 0 < len("".join(file_notes(open_job(job).site_settings("site-1")))) < 3000
 
 
 @pytest.mark.parametrize("case", JSON)

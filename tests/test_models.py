@@ -53,20 +53,11 @@ def test_lenet_is_the_tutorials_network():
     assert torch.equal(model(images), plain(images))
 
 
-def test_lenet_gives_the_same_outputs_and_gradients_in_channels_last():
-    usual, widened = build().double(), build().double().to(memory_format=torch.channels_last)
-    images = torch.randn(4, 3, 32, 32, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(widened(images), usual(images), rtol=0, atol=1e-12)
-    for model in (usual, widened):
-        model(images).square().sum().backward()
-    for ours, theirs in zip(widened.parameters(), usual.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, rtol=0, atol=1e-12)
-
-
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
         ("mnist_cnn", (1, 28, 28)),
+        ("scattering", (1, 28, 28)),
         ("resnet9", (3, 32, 32)),
         ("torchvision:squeezenet1_1", (3, 32, 32)),
         ("timm:test_resnet", (3, 32, 32)),

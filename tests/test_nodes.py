@@ -70,7 +70,8 @@ def test_nodes_with_unequal_ranks_are_numbered_in_order_and_take_one_backend(fir
     last, middle = first.call(node=2, ranks=1, fits_nccl=True), first.call(node=1, ranks=3, fits_nccl=False)
     told = [until(line.receive)[0] for line in (middle, last)]
     seats = [first.seats[0].model_dump(), *told]
-    assert seats == [{"port": 1234, "first_rank": rank, "world_size": 6, "fits_nccl": False} for rank in (0, 2, 5)]
+    common = {"port": 1234, "world_size": 6, "fits_nccl": False, "site": None}
+    assert seats == [common | {"first_rank": rank} for rank in (0, 2, 5)]
     middle.send(Report(node=1, done=True))
     middle.close()
     last.close()

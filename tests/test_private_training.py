@@ -174,6 +174,14 @@ def test_a_lost_update_is_charged_before_it_leaves_and_the_site_stops_when_all_i
     assert result(tmp_path)["warnings"] == ["site-1 has spent its privacy budget in round 3, and trains no more."]
 
 
+def test_another_rounds_step_checkpoint_buys_no_steps(tmp_path, monkeypatch):
+    taken, draw = [], PrivateStepper._draw
+    monkeypatch.setattr(PrivateStepper, "_draw", lambda self, stream: taken.append(1) or draw(self, stream))
+    settings = DIGITS | {"train.checkpoint_every": 1, "federation.sites": 1}
+    federate(tmp_path, settings, forge=lambda site, task: task.model_copy(update={"origin": "always the same"}))
+    assert len(taken) == sum(entry["steps"] for entry in charged(tmp_path)) == 12
+
+
 def test_going_back_to_an_earlier_round_wins_no_budget_back(tmp_path):
     settings = DIGITS | {"federation.keep_checkpoints": 4}
     source = RunFolder(federate(tmp_path / "run", settings))

@@ -179,4 +179,28 @@ def test_fit_in_a_loop_is_no_success(tmp_path):
         "32))\n": "32))\n        session.send(1)\n",
     }
     with pytest.raises(InputError, match=r"sitefold\.federate\(trainer\)"):
-        run_script(edited(tmp_path, "script_lightning", changes | {"max_epochs=8": "max_epochs=1"}), tmp_path / "run")
+        run_script(
+            edited(tmp_path, "script_lightning", changes | {"max_epochs=8": "max_epochs=1"}),
+            tmp_path / "run",
+            {"train.keep_optimizer": False},
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        (
+            "script_hf",
+            {"    sitefold.fed": "    trainer.args.load_best_model_at_end = True\n    sitefold.fed"},
+            "own checkpoint",
+        ),
+        (
+            "script_lightning",
+            {"max_epochs=8": "max_epochs=8, callbacks=[lightning.pytorch.callbacks.WeightAveraging()]"},
+            "score other weights",
+        ),
+    ],
+)
+def test_what_would_put_other_weights_in_is_refused(tmp_path, name, change, words):
+    with pytest.raises(InputError, match=words):
+        run_script(edited(tmp_path, name, change), tmp_path / "run")

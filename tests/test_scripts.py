@@ -207,6 +207,11 @@ def test_what_cannot_work_is_refused_before_any_training(tmp_path, arguments, be
         run_script(job, tmp_path / "run", settings)
 
 
+def test_a_script_that_leaves_with_its_update_unsent_is_told_so(tmp_path):
+    with pytest.raises(InputError, match="Remove that break"):
+        run_script(script_job(tmp_path / "job", looping("state={}") + "    break\n"), tmp_path / "run")
+
+
 def test_a_script_that_learns_nothing_is_no_success(tmp_path):
     with pytest.raises(RunError, match="learned nothing"):
         run_script(script_job(tmp_path / "job", looping(body="pass")), tmp_path / "run")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -64,7 +65,7 @@ def test_the_mean_is_within_its_bound_and_integers_are_exact(samples, limit, wei
 @pytest.mark.parametrize("value", [8.001, -9, torch.nan, torch.inf])
 def test_a_value_out_of_range_is_an_error(value):
     with pytest.raises(OutOfRange, match="secure_range"):
-        check_range({"w": torch.tensor([0, value])}, ["w"], FederationSettings())
+        check_range({"w": torch.tensor([0.0, value])}, ["w"], FederationSettings())
 
 
 @pytest.fixture(scope="module")
@@ -272,6 +273,22 @@ def test_a_site_gives_nothing_out_of_turn(tmp_path, instead):
     federate(tmp_path, SECURE, forge=forge, tamper=lambda site, task, reply: replies.update({(site, task.kind): reply}))
     assert replies["site-1", "reveal_shares"].fields["error"]
     assert not replies["site-1", "reveal_shares"].tensors
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda task: {"site_index": 1}, lambda task: {"labels": replace(task.labels, classes=task.labels.classes[::-1])}],
+    ids=["place", "classes"],
+)
+def test_a_site_that_was_set_up_apart_signs_nothing(tmp_path, change):
+    def forge(site, task):
+        return task.model_copy(update=change(task)) if (site, task.kind) == ("site-1", "hello") else task
+
+    seen = []
+    federate(
+        tmp_path, SECURE, forge=forge, tamper=lambda site, _, reply: site == "site-1" and seen.append(reply.fields)
+    )
+    assert "protocol" in [fields["error"] for fields in seen]
 
 
 def test_a_false_share_is_never_a_wrong_sum(tmp_path):

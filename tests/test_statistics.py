@@ -249,6 +249,9 @@ def test_each_bundled_job_can_be_asked(name):
     if job.settings.train.script and "name" not in job.settings.data.model_fields_set:
         with pytest.raises(product.InputError, match=r"train\.script reads its own data"):
             without_training(job)
+    elif job.settings.privacy:
+        with pytest.raises(product.InputError, match="would undo the guarantee"):
+            without_training(job)
     else:
         without_training(job).check_sites()
         assert without_training(job).settings.data == job.settings.data

@@ -43,7 +43,7 @@ def plain_labels(table):
 
 def predicted(run, file, out=None):
     out = out or file.with_name("predictions.csv")
-    predict(Namespace(run=run, best=False, site=None, files=[file], out=out))
+    predict(Namespace(run=run, best=False, site=None, set=[], files=[file], out=out))
     return pd.read_csv(out)
 
 

@@ -14,7 +14,9 @@ def public_survey(source: Source, settings: Settings, site_index: int, site_coun
     """Of the data itself it has only the form: the columns' names, a sample's shape, and what 255 means in a mask."""
     data, own = settings.data, source.survey(site_index, site_count, Share(statistics=False))
     task = settings.model.asked_task or (own.task if own.task in ("segment", "generate") else None)
-    agreed = known_survey(data) or Survey(None, own.outputs)
+    if not (known := known_survey(data)) and not _has_no_classes(own, settings):
+        raise InputError("With [privacy] the classes come from the job, as public. List them in data.classes.")
+    agreed = known or Survey(None, own.outputs)
     features = own.features and _features([feature.name for feature in own.features.columns], data)
     return replace(
         agreed, task=None if task == "classify" else task, inputs=own.inputs, white=own.white, features=features
@@ -25,6 +27,12 @@ def as_the_site_decides(settings: Settings, own_hold_out: bool) -> Settings:
     """To read data with: no job's seed moves the site's hold-out, and there is none unless its own file says so."""
     data = settings.data if own_hold_out else settings.data.model_copy(update={"holdout": 0.0})
     return settings.model_copy(update={"data": data, "seed": 0})
+
+
+def _has_no_classes(own: Survey, settings: Settings) -> bool:
+    """Only then are its `outputs` a width, and no count of what the data holds. A user's loader is told the task."""
+    task = settings.model.asked_task if ":" in settings.data.name else own.task
+    return task in ("regress", "generate") and own.classes is None
 
 
 def _features(names: list[str], data: Data) -> Features:

@@ -19,7 +19,8 @@ def what_leaves(settings: Settings, private: PrivateFile, own_code: list[str]) -
     else:
         update += "It has no noise, and training samples can be partly rebuilt from it. "
     if federation.secure_aggregation:
-        update += f"It is masked: the server sees only its sum with {threshold(federation, federation.sites) - 1} "
+        sites = len(private.require.peers or ()) + 1  # without them, the server says how many there are
+        update += f"It is masked: the server sees only its sum with {threshold(federation, sites) - 1} "
         update += "or more other sites'."
     else:
         update += "The server sees it as it is."

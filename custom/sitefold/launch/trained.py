@@ -45,8 +45,12 @@ class TrainedModel:
         other_data = names_other_data(overrides)
         self._places, self._site_count = ({LOCAL_SITE: 0}, 1) if other_data else (saved.places, saved.site_count)
         preprocessing, self.name = self.survey.preprocessing, job.settings.model.name
+        # A site's base.path may be a place on its own machine, and any copy that has the pinned hashes is as good.
+        holder = job.site_settings(self.owner) if self.owner else job.settings
+        model = located(holder, preprocessing.pin, at_server=not self.owner).model
         self._sites = {
-            site: in_run(located(job.site_settings(site), preprocessing.pin), preprocessing) for site in self._places
+            site: in_run(job.site_settings(site).model_copy(update={"model": model}), preprocessing)
+            for site in self._places
         }
         self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, self.fingerprint, path)
         if self._unseen:  # the run's own sampling says nothing about these files
@@ -56,7 +60,7 @@ class TrainedModel:
         self.settings = settings = next(iter(self._sites.values()))
         on_gpu = settings.train.device != "cpu" and torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-        self.module = made_whole(build_for(settings, self.survey, initial=False), self.device).eval()
+        self.module = made_whole(build_for(settings, self.survey, initial=False), self.device)
         layout, built = Layout.of(self.module), self.module.state_dict()
         pinned = set(layout.pinned)
         absent = self.module.load_state_dict({key: built[key] for key in layout.local} | weights, strict=not pinned)[0]
@@ -64,6 +68,7 @@ class TrainedModel:
             raise InputError(
                 f"{self.file} has no {lacking[0]}. Use the settings and libraries that it was trained with."
             )
+        self.module.eval()  # only now, since a model may fold its weights together then
         self.precision = runnable_precision(settings.train.precision, self.device)
         self._forward = autocasting(self.module, self.precision, self.device)
         self.notes: list[str] = []  # on how other data fitted the model

@@ -1,16 +1,11 @@
 """The built-in models."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from sitefold.errors import InputError
-
-Layer = Callable[[Tensor], Tensor]
+from sitefold.models.scattering import Scattering
 
 
 def _expect(images: Tensor, name: str, channels: int, size: int, data: str) -> None:
@@ -32,38 +27,10 @@ class LeNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         _expect(images, "lenet", 3, 32, "colour images with data.image_size = 32")
-        conv1, conv2 = self._convolutions()
         # Pooling before the ReLU gives the same values and gradients, for a quarter of the ReLU's work.
-        x = functional.max_pool2d(conv1(images), 2).relu()
-        x = functional.max_pool2d(conv2(x), 2).relu()
+        x = functional.max_pool2d(self.conv1(images), 2).relu()
+        x = functional.max_pool2d(self.conv2(x), 2).relu()
         return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
-
-    def _convolutions(self) -> tuple[Layer, Layer]:
-        """A CPU's channels-last kernels take 8 channels at a time, so 6 and 2 of zeros are quicker than 6 alone."""
-        first, second = self.conv1, self.conv2
-        if not (first.weight.is_cpu and first.weight.is_contiguous(memory_format=torch.channels_last)):
-            return first, second
-        return (
-            partial(functional.conv2d, weight=_two_more(first.weight, 0), bias=_two_more(first.bias, 0)),
-            partial(functional.conv2d, weight=_two_more(second.weight, 1), bias=second.bias),
-        )
-
-
-def _two_more(tensor: Any, dimension: int) -> Tensor:
-    return functional.pad(tensor, (0, 0) * (tensor.ndim - 1 - dimension) + (0, 2))
-
-
-class TanhCnn(nn.Sequential):
-    """Small, and with bounded activations, which suits DP-SGD (Papernot et al., arXiv 2007.14191)."""
-
-    def __init__(self, outputs: int) -> None:
-        first = nn.Conv2d(1, 16, 8, stride=2, padding=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)
-        second = nn.Conv2d(16, 32, 4, stride=2), nn.Tanh(), nn.MaxPool2d(2, stride=1)
-        super().__init__(*first, *second, nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, outputs))
-
-    def forward(self, images: Tensor) -> Tensor:
-        _expect(images, "tanh_cnn", 1, 28, 'data.name = "mnist"')
-        return super().forward(images)
 
 
 class MnistCnn(nn.Module):
@@ -153,7 +120,7 @@ class ResNet9(nn.Module):
 NETWORKS = {
     "lenet": LeNet,
     "mnist_cnn": MnistCnn,
-    "tanh_cnn": TanhCnn,
+    "scattering": Scattering,
     "digits_cnn": DigitsCnn,
     "boolops": BoolOps,
     "resnet9": ResNet9,

@@ -42,9 +42,8 @@ class FixedPoint:
             if is_whole and len(values) and max(-int(values.min()), int(values.max())) * self._all_whole >= _LARGEST:
                 raise OutOfRange(f"The change in the integer buffer {key} is too large for a secure sum of 64 bits.")
             for span, words in _with_masks(out, masks, number):
-                words += (values[span] * factor if is_whole else np.rint(values[span] * np.float64(factor))).astype(
-                    words.dtype
-                )
+                scaled = np.multiply(values[span], factor, dtype=np.int64 if is_whole else np.float64)
+                words += (scaled if is_whole else np.rint(scaled)).astype(words.dtype)
             wire[key] = out
         return wire
 
@@ -61,7 +60,7 @@ class FixedPoint:
         for span, words in _with_masks(total, masks, number):
             for wire in flat:
                 words += wire[span]
-            out[span] = words * np.float64(factor) if divisor == 1 else words / divisor
+            out[span] = np.multiply(words, factor, dtype=np.float64) if divisor == 1 else words / divisor
         return mean
 
     @property

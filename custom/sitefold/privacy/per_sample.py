@@ -25,11 +25,16 @@ class PerSampleGradients:
         for module in model.modules():
             if getattr(module, "inplace", False):  # it would overwrite what a hook still needs
                 module.__dict__["inplace"] = False
+            if isinstance(module, nn.Conv2d):  # Opacus cuts patches by strides, which channels-last would falsify
+                module.register_forward_pre_hook(self._in_plain_order)
         try:
             self._hooks = GradSampleModule(model, loss_reduction="sum", strict=False)
         except Exception as error:  # for a layer that it has no rule for, it tries functorch, which fails in many ways
             raise unsupported(error) from None
         self._hooks.disable_hooks()
+
+    def _in_plain_order(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        return tuple(one.contiguous() for one in inputs) if self._hooks.hooks_enabled else None
 
     def weighing_by(self, task: Task) -> None:
         """The copy of the task that has the classes' weights."""

@@ -24,10 +24,8 @@ class Keystream:
         self._cipher = Cipher(algorithms.AES(key), modes.CTR((number << 64).to_bytes(_BLOCK))).encryptor()
 
     def words(self, count: int, dtype: DTypeLike) -> NDArray:
-        size = count * np.dtype(dtype).itemsize
-        drawn = np.zeros(size + _BLOCK, np.uint8)
-        self._cipher.update_into(drawn[:size].data, drawn.data)
-        return drawn[:size].view(np.dtype(dtype).newbyteorder("<"))
+        kind = np.dtype(dtype).newbyteorder("<")
+        return np.frombuffer(self._cipher.update(bytes(count * kind.itemsize)), kind)
 
     def uniform(self, count: int) -> Tensor:
         """Strictly between 0 and 1."""

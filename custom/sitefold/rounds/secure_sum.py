@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sitefold.algorithms.base import Strategy
@@ -19,7 +20,6 @@ from sitefold.rounds import secure_phases as phases
 from sitefold.rounds.train import LocalRound, Train, TrainReply
 from sitefold.server.exchange import Answer, Exchange
 from sitefold.server.model import GlobalModel
-from sitefold.settings.job import SETTINGS_FILE
 from sitefold.settings.privacy import threshold
 from sitefold.tensors import Update, Weights, model_hash
 from sitefold.updates.chain import UP, Chain
@@ -42,8 +42,8 @@ class MaskedRound(LocalRound):
         if model.layout.own and not site.settings.train.script:
             given |= state.own(OwnTensors())
         self._sent_model = dict(model.received) if site.settings.federation.max_update_norm else None
-        told = instruction.model_dump(include={"lineage", "round", "sites", "unfrozen"})
-        job = digest((site.spec.app / SETTINGS_FILE).read_bytes())
+        told = instruction.model_dump(include={"lineage", "round", "sites", "unfrozen", "origin"})
+        job = _job_files(site.spec.app)
         labels = instruction.labels and asdict(instruction.labels)
         self._context = digest(statement("context", told, labels, job, model_hash(given)))
 
@@ -71,6 +71,13 @@ class MaskedRound(LocalRound):
         return dict(chain.review([CheckedUpdate("", 1, delta, {}, norms)], self._sent_model or {})[0].delta)
 
 
+def _job_files(app: Path) -> dict[str, str]:
+    """The hashes of its settings, DeepSpeed's among them, and of its code."""
+    files = [*app.glob("config/**/*.toml"), *app.glob("config/**/*.json"), *app.glob("custom/**/*.py")]
+    names = sorted(file.relative_to(app).as_posix() for file in files if not file.name.startswith("."))
+    return {name: digest((app / name).read_bytes()) for name in names}
+
+
 def _to_all(sites: Iterable[str], **fields: Any) -> dict[str, dict[str, Any]]:
     return dict.fromkeys(sites, fields)
 
@@ -89,12 +96,9 @@ class SecureInbox:
         exchange.check = self._check_announcement
 
     def _check_announcement(self, site: str, answer: Answer) -> None:
-        told = answer.reply.announcement
-        if (
-            site in self._training.voters
-            and getattr(answer.reply, "steps", None) != 0
-            and not (told and told.site == site)
-        ):
+        if site not in self._training.voters or getattr(answer.reply, "steps", None) == 0:
+            return
+        if not (told := answer.reply.announcement) or told.site != site:
             raise BadUpdate("it announces no keys of its own")
 
     def settle(self) -> Iterator[Exchange]:

@@ -35,6 +35,11 @@ def attach(trainer: Any, options: Options) -> None:
         )
     if trainer.is_fsdp_enabled:
         raise InputError("Sitefold federates a Trainer under DDP or DeepSpeed, and not under FSDP. Use ZeRO stage 3.")
+    if trainer.args.load_best_model_at_end:
+        raise InputError(
+            "load_best_model_at_end would load one site's own checkpoint. Turn it off: the run keeps the best global "
+            "model, by federation.best_by."
+        )
     check_ranks(trainer.args.world_size, 'on a CPU give the Trainer use_cpu=True and ddp_backend="gloo"')
     trainer.add_callback(_Federating(trainer, options))
 

@@ -5,6 +5,7 @@ uses its loops. tests/test_script_trainers.py holds them.
 """
 
 import re
+from collections.abc import Sized
 from importlib import import_module
 from typing import Any
 
@@ -25,13 +26,17 @@ def attach(trainer: Any, options: Options) -> None:
         )
     if (trainer.max_epochs or -1) < 1:
         raise InputError("Sitefold spreads a Lightning Trainer's epochs over the rounds. Give it max_epochs.")
+    averaging = [getattr(package.callbacks, name, ()) for name in ("WeightAveraging", "StochasticWeightAveraging")]
+    if any(isinstance(one, tuple(averaging)) for one in trainer.callbacks):
+        raise InputError("Weight averaging would score other weights than those that are sent. Remove that callback.")
     check_ranks(trainer.world_size, 'give the Trainer devices=int(os.environ["LOCAL_WORLD_SIZE"])')
     trainer.callbacks.append(type("Federating", (_Federating, package.Callback), {})(package, options))
 
 
 class _Federating:
     def __init__(self, package: Any, options: Options) -> None:
-        self._package, self._options, self._scored = package, options, 0
+        self._package, self._options = package, options
+        self._scored: int | None = None  # None but while it scores for Sitefold
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if trainer.global_step:
@@ -57,7 +62,8 @@ class _Federating:
         self._stretches.turn(trainer.current_epoch, self._samples, stopping=True)
 
     def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
-        self._scored += self._package.utilities.data.extract_batch_size(batch)
+        if self._scored is not None:
+            self._scored += self._package.utilities.data.extract_batch_size(batch)
 
     def _counters(self) -> list[Any]:
         loop = self._trainer.fit_loop.epoch_loop
@@ -92,7 +98,8 @@ class _Federating:
         finally:
             trainer.callbacks, trainer.training = callbacks, True
         own = {_STAGE.sub("", name): float(value) for figures in logged for name, value in figures.items()}
-        everyone = self._stretches.ranks.gather((self._scored, own))
+        everyone, self._scored = self._stretches.ranks.gather((self._scored or 0, own)), None
         samples = sum(count for count, _ in everyone)
         means = {name: sum(count * figures[name] for count, figures in everyone) / max(samples, 1) for name in own}
-        return means | {"samples": samples}
+        dataset = getattr(trainer.val_dataloaders, "dataset", None)  # its sampler repeats some, to fill each rank
+        return means | {"samples": min(samples, len(dataset)) if isinstance(dataset, Sized) else samples}

@@ -91,6 +91,7 @@ class Session:
             yield Round(local.instruction.round, site.settings.federation.rounds)
             if self._kept and local.sent:  # only now, for a scheduler that steps on what `send` returned
                 local.hand_in(self._kept.take())
+                Connection.holds_update = False
 
     def send(self, samples: int) -> dict[str, Any]:
         """End the round. `samples`, the size of the whole site's training set, is the update's weight.
@@ -110,6 +111,7 @@ class Session:
                 "This round changed no weight: a Lightning Trainer that has finished does nothing when fit() is called "
                 "again. Call sitefold.federate(trainer) before one fit(), in place of the Session and its loop."
             )
+        Connection.holds_update = bool(self._kept)
         if not self._kept:
             self._round.hand_in(None)
         return reply.local.figures() or {}

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+from sitefold.data.names import column_key
 from sitefold.errors import Refused
 from sitefold.settings.job import Job
 from sitefold.settings.reading import as_table, flatten
 from sitefold.settings.schema import BUILT_IN_DATA, PrivateFile, Require, Settings
 
 # Each of these bears on which records are trained on and which are scored exactly.
-_THE_SITES_OWN = ("limit", "labels")
-_DECIDE_A_HOLD_OUT = ("name", "group", "text", "prompt", "completion")
+_THE_SITES_OWN = ("limit", "labels", "group", "max_pixels", "skip_unreadable")
+_DECIDE_A_HOLD_OUT = ("name", "target", "features", "categorical", "text", "prompt", "completion")
+_SIDE_COLUMNS = ("split", "set", "subset")  # as tables and tables of images' labels head them
 
 
 def check_requirements(job: Job, settings: Settings, private: PrivateFile) -> None:
@@ -18,6 +20,9 @@ def check_requirements(job: Job, settings: Settings, private: PrivateFile) -> No
     if not (require.asks_privacy or require.secure_aggregation or require.peers):
         return
     unmet = {"it runs a script of its own, which no check could hold to anything": bool(settings.train.script)}
+    if require.asks_privacy or require.secure_aggregation:
+        is_named = "path" in private.data.model_fields_set or settings.data.name in BUILT_IN_DATA
+        unmet["this site's own file does not name its data.path"] = not is_named
     if require.asks_privacy:
         unmet |= _on_budget(settings, require) | _on_records(job, settings, private)
     if require.secure_aggregation:
@@ -45,18 +50,20 @@ def _on_budget(settings: Settings, require: Require) -> dict[str, bool]:
 
 
 def _on_records(job: Job, settings: Settings, private: PrivateFile) -> dict[str, bool]:
-    data, own = settings.data, private.data.model_fields_set
+    model, data, own = settings.model, settings.data, private.data.model_fields_set
     keys = _THE_SITES_OWN + _DECIDE_A_HOLD_OUT * ("holdout" in own)
     targets = data.target if isinstance(data.target, list) else [data.target]
     columns = [*targets, *(data.features or ()), *data.ignore, *data.categorical, data.group]
     columns += [data.text, data.prompt, data.completion]
     return {
         "data.validation would score training records exactly": data.validation is not None,
-        "it gives the column `split` another role, which would move records between training and scoring": any(
-            name and name.strip().casefold() == "split" for name in columns
+        "it gives a column such as `split` another role, which would move records between training and scoring": any(
+            "".join(filter(str.isalnum, column_key(name or ""))) in _SIDE_COLUMNS for name in columns
+        ),
+        "its task decides whether the images have masks, which moves the hold-out. Give them a test folder": (
+            "holdout" in own and data.name == "folder" and bool(model.asked_task or model.name == "unet")
         ),
         "data.split would deal this site's own data out": "path" in own and data.split != "none",
-        "this site's own file does not name its data.path": "path" not in own and data.name not in BUILT_IN_DATA,
         **{
             f"it sets data.{key}, which only this site's own file may": key in data.model_fields_set - own
             for key in keys
@@ -67,7 +74,7 @@ def _on_records(job: Job, settings: Settings, private: PrivateFile) -> dict[str,
 def _on_masking(job: Job) -> dict[str, bool]:
     """With a rate of 0 at all sites but one, the sum would be that one's update."""
     by_site = flatten({site: as_table(section) for site, section in job.settings.sites.items()})
-    singled_out = next((key for key in by_site if not key.endswith((".data.path", ".base.path", ".from_server"))), None)
+    singled_out = next((key for key in by_site if not key.endswith((".base.path", ".from_server"))), None)
     return {
         "it has no federation.secure_aggregation": not job.settings.federation.secure_aggregation,
         f"sites.{singled_out} treats one site apart, which could single an update out of the sum": bool(singled_out),

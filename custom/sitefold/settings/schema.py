@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from sitefold.settings.algorithms import ALGORITHMS
 
 SIZED_BY_THE_DATA = ("linear", "mlp", "unet")
-BUILT_IN_MODELS = ("lenet", "mnist_cnn", "tanh_cnn", "digits_cnn", "boolops", "resnet9", *SIZED_BY_THE_DATA)
+BUILT_IN_MODELS = ("lenet", "mnist_cnn", "scattering", "digits_cnn", "boolops", "resnet9", *SIZED_BY_THE_DATA)
 BUILT_IN_DATA = ("cifar10", "mnist", "digits", "boolops")
 BUILT_IN_LOSSES = ("cross_entropy", "nll", "mse", "l1", "own")
 

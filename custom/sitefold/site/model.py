@@ -56,7 +56,7 @@ class SiteModel:
         check_base(instruction.base_hash, lambda: self.base_hash)
         base = {key: tensors.pop(key) for key in layout.frozen if key in tensors}
         if first_own := {key: tensors.pop(key) for key in layout.own if key in tensors}:
-            self._state.keep_first_own(first_own)
+            self._state.keep_first_own(first_own, once=self._federation.secure_aggregation)  # which sites sign
         own = self._state.own(instruction.own) if layout.own else {}
         wire = {key: tensor for key, tensor in tensors.items() if not key.startswith(EXTRA)}
         tensors.clear()

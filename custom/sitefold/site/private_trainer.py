@@ -8,6 +8,7 @@ from typing import Any
 from sitefold.data.public import as_the_site_decides, public_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine
+from sitefold.errors import Foul
 from sitefold.messages import Instruction, StepLog, Survey
 from sitefold.privacy.ledger import Ledger
 from sitefold.privacy.soundness import check_unchanged, checked_gradients, held_still, moved_without_noise
@@ -41,6 +42,9 @@ class PrivateTrainer(Trainer):
     def prepare(self, instruction: Instruction) -> Engine:
         if self._prepared:
             return self.engine
+        own, told = self._survey(self._open(instruction), instruction), instruction.labels
+        if not told or (told.classes, told.outputs) != (own.classes, own.outputs):
+            raise Foul("The server names other classes than this site's settings do.")
         engine = super().prepare(instruction.model_copy(update={"first_format": 2}))  # an older one is let off checks
         self._gradients = checked_gradients(engine.model, self.task, self.data.train, self.ranks.device)
         self._gradients.weighing_by(self._training_task)

@@ -14,6 +14,7 @@ from sitefold.site.links import Link
 from sitefold.site.model import SiteModel
 from sitefold.site.spec import SiteSpec
 from sitefold.site.state import SiteState
+from sitefold.site.terms import Terms
 from sitefold.tensors import Weights
 
 
@@ -21,6 +22,8 @@ class Site:
     def __init__(self, spec: SiteSpec, ranks: Ranks, link: Link | None, learner: Learner) -> None:
         self.spec, self.settings, self.ranks, self.link, self.learner = spec, spec.settings, ranks, link, learner
         self.state = SiteState(spec.folder, ranks)
+        is_wary = self.settings.privacy or self.settings.federation.secure_aggregation
+        self.terms = Terms(spec.site) if is_wary else None
         self._model: SiteModel | None = None
         self.has_loaded = False
         self.start_clock()

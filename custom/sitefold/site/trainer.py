@@ -156,7 +156,7 @@ class Trainer:
         horizon = self.plan.total_steps if train.schedule != "constant" or self.plan.scheduler else None
         tag = f"{instruction.origin} {self._setup} {self.settings.deepspeed.zero_stage} {horizon}"
         checkpointing = train.checkpoint_every if local.observed else None
-        first, loss_sum, seen = self._resume_steps(local.shelf, tag) or (steps.start, 0.0, 0)
+        first, loss_sum, seen = self._resume_steps(local.shelf, tag, steps) or (steps.start, 0.0, 0)
         recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
         for step, samples, loss in self._stepper().run(range(first, steps.stop)):
             recent = WeightedSum(recent.sum + loss.sum, recent.weight + loss.weight)
@@ -194,10 +194,12 @@ class Trainer:
         self.engine.load_state(state, buffers=True)  # reading gave every rank the buffers of rank 0
         local.shelf.save_steps(tag, position, weights, state)
 
-    def _resume_steps(self, shelf: Shelf, tag: str) -> list[Any] | None:
+    def _resume_steps(self, shelf: Shelf, tag: str, steps: range) -> list[Any] | None:
         if not (saved := shelf.saved_steps(tag)):
             return None
         position, weights, state = saved
+        if position[0] not in steps:  # another round's, whose steps a privacy ledger has not paid for
+            return None
         self.engine.load(weights)
         self.engine.load_state(state, buffers=True)
         log.info("Going on from the checkpoint after step %d.", position[0])

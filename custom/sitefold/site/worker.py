@@ -88,6 +88,7 @@ class Connection:
 
     listener: Callable[[Event], None] | None = None
     link: Link | None = None
+    holds_update = False  # a script's, which leaves with its state when its loop goes on
 
     @classmethod
     def open(cls, spec: SiteSpec, ranks: Ranks) -> Link | None:
@@ -125,6 +126,11 @@ def run_rank(spec: SiteSpec) -> None:
                     raise RunError(
                         f"The script exited with {leaving.code!r}. What it printed is in the site's log."
                     ) from None
+            if Connection.holds_update:
+                raise InputError(
+                    "The script left its loop after session.send(), and with state= or train.keep_optimizer the update "
+                    "goes only as the loop turns. Remove that break, return or exit: the loop ends by itself."
+                )
         else:
             ranks = join_ranks(train)
             spec = agree_on_spec(spec, ranks)

@@ -10,6 +10,7 @@ from sitefold.errors import InputError
 
 USUAL_MOST = 1024
 _AT_ONCE = 1000
+_COUNT_PLACES_FROM_TWO = ("roberta", "camembert", "mpnet", "longformer", "data2vec-text", "xmod", "esm", "luke")
 
 
 class Tokens(NamedTuple):
@@ -21,9 +22,8 @@ class Tokens(NamedTuple):
 class Tokenizer:
     def __init__(self, folder: str, max_length: int | None) -> None:
         self.inner, config = load_tokenizer(folder), load_config(folder).get_text_config()
-        positions = getattr(config, "max_position_embeddings", None) or self.inner.model_max_length
-        # RoBERTa's kind counts places from 2, which only its tokenizer's limit shows.
-        self.limit: int = self.inner.model_max_length if 0 < positions - self.inner.model_max_length <= 2 else positions
+        positions = max(getattr(config, "max_position_embeddings", None) or 0, 0) or self.inner.model_max_length
+        self.limit: int = positions - 2 * any(kind in config.model_type for kind in _COUNT_PLACES_FROM_TWO)
         if max_length and max_length > self.limit:
             raise InputError(f"data.max_length is {max_length:,}, and the model takes {self.limit:,} tokens. Lower it.")
         self.max_length, self.padding = max_length or min(self.limit, USUAL_MOST), self.inner.pad_token_id

@@ -10,7 +10,7 @@ from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import nn
 
-from sitefold.data.names import some_of
+from sitefold.data.names import name_key, some_of
 from sitefold.data.text.pretrained import explaining, has_tokenizer, load_config, load_tokenizer
 from sitefold.errors import InputError
 from sitefold.messages import Survey
@@ -34,16 +34,20 @@ def build_pretrained(settings: Settings, survey: Survey, initial: bool) -> nn.Mo
     if settings.model.dropout is not None:
         _set_dropout(config, settings.model.dropout)
     auto = _class_for(config, task, settings.data.name, folder)
+    old_classes = list(config.id2label.values())
     if task != "generate":
         _describe_head(config, task, survey, settings.model.outputs or survey.outputs)
     classifies_text = auto is transformers.AutoModelForSequenceClassification
-    if classifies_text and getattr(config, "pad_token_id", None) is None and has_tokenizer(folder):
-        config.pad_token_id = load_tokenizer(folder).pad_token_id  # a decoder finds a text's last token by it
+    if classifies_text and has_tokenizer(folder):
+        _set_padding(config, load_tokenizer(folder).pad_token_id)
     with explaining(folder, "the model"):
         with init_empty_weights(include_buffers=False):
             model = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
             model.generation_config = _generation_config(model, folder)
         values, fresh = _read(auto, config, folder) if initial or settings.lora else (_stand_in_values(model), set())
+        if initial:
+            _order_head(model, values, old_classes)
+            _check_ties(model, values, folder)
         model.load_state_dict(values, assign=True)
         model.tie_weights()
     _check_trunk(model, fresh, folder)
@@ -63,6 +67,8 @@ def build_pretrained(settings: Settings, survey: Survey, initial: bool) -> nn.Mo
 
 def _class_for(config: Any, task: str, data: str, folder: str) -> Any:
     kind = type(config)
+    if config.model_type == "xlnet":
+        raise InputError(f"{folder} is an XLNet, which reads a text from its padded end. Take another model.")
     reads_text = kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     if task == "generate":
         # An encoder would see the token that it is to predict, and score a perplexity that means nothing.
@@ -87,6 +93,14 @@ def _set_dropout(config: Any, rate: float) -> None:
     for name, value in config.to_dict().items():
         if ("dropout" in name or name.endswith("_pdrop")) and type(value) in (int, float):
             setattr(config, name, rate)
+
+
+def _set_padding(config: Any, token: int) -> None:
+    """A decoder finds a text's last token by it, so it must be the one that batches are padded with."""
+    for part in (config, config.get_text_config()):
+        is_encoder = type(part) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        if not is_encoder or getattr(part, "pad_token_id", None) is None:
+            part.pad_token_id = token
 
 
 def _describe_head(config: Any, task: str, survey: Survey, outputs: int) -> None:
@@ -137,6 +151,26 @@ def _stand_in_values(model: nn.Module) -> dict[str, torch.Tensor]:
         return torch.randn(shape) * 0.1 if shape.numel() <= _LARGEST_DRAWN else placeholder(shape)
 
     return {key: value(tensor.shape) if tensor.is_meta else tensor for key, tensor in model.state_dict().items()}
+
+
+def _order_head(model: Any, values: dict[str, torch.Tensor], old_classes: list[str]) -> None:
+    """A head that was trained on the same classes in another order keeps what it knows of each."""
+    old, new = ([name_key(name) for name in names] for names in (old_classes, model.config.id2label.values()))
+    if old == new or sorted(old) != sorted(new):
+        return
+    layers = (name for name, part in model.named_modules() if getattr(part, "out_features", None) == len(new))
+    if (last := [*layers][-1:]) and not last[0].startswith(f"{model.base_model_prefix}."):
+        for key in {f"{last[0]}.weight", f"{last[0]}.bias"} & values.keys():
+            values[key] = values[key][[old.index(name) for name in new]]
+
+
+def _check_ties(model: Any, values: dict[str, torch.Tensor], folder: str) -> None:
+    for tied, source in model.all_tied_weights_keys.items():
+        if values[tied].data_ptr() != values[source].data_ptr() and not values[tied].equal(values[source]):
+            raise InputError(
+                f"The config.json in {folder} ties {tied} to {source}, and the weights have other values for it. "
+                'Set "tie_word_embeddings": false there.'
+            )
 
 
 def _check_trunk(model: Any, fresh: set[str], folder: str) -> None:
