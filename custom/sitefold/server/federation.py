@@ -30,7 +30,11 @@ class Federation:
         """`model` is the one that goes with it."""
         place = {"run": self.run.id, "site_index": self.sites.index(site), "site_count": len(self.sites)}
         progress, timeout = self.run.progress, self.settings.federation.round_timeout
-        defaults = {"labels": progress.labels, "first_format": progress.first_format, "timeout": timeout}
+        defaults: dict[str, Any] = {
+            "labels": progress.labels,
+            "first_format": progress.first_format,
+            "timeout": timeout,
+        }
         defaults |= {"base_hash": progress.base_hash, "sites": self.sites, "lineage": progress.lineage or self.run.id}
         if model and model.layout.own:
             own = OwnTensors(round=progress.sites[site].last_joined, best=progress.joined_at_best.get(site, 0))

@@ -1,8 +1,8 @@
 """`[require]`: a site refuses a job that does less. Nothing here reads any of its data."""
 
 from collections.abc import Sequence
+from unicodedata import normalize
 
-from sitefold.data.names import column_key
 from sitefold.errors import Refused
 from sitefold.settings.job import Job
 from sitefold.settings.reading import as_table, flatten
@@ -58,7 +58,7 @@ def _on_records(job: Job, settings: Settings, private: PrivateFile) -> dict[str,
     return {
         "data.validation would score training records exactly": data.validation is not None,
         "it gives a column such as `split` another role, which would move records between training and scoring": any(
-            "".join(filter(str.isalnum, column_key(name or ""))) in _SIDE_COLUMNS for name in columns
+            "".join(filter(str.isalnum, normalize("NFKC", name or "").casefold())) in _SIDE_COLUMNS for name in columns
         ),
         "its task decides whether the images have masks, which moves the hold-out. Give them a test folder": (
             "holdout" in own and data.name == "folder" and bool(model.asked_task or model.name == "unet")
