@@ -102,6 +102,10 @@ class OnTheCpu(lightning.pytorch.strategies.DeepSpeedStrategy):
         self.set_world_ranks()
         self._init_deepspeed_distributed()
 
+    @property
+    def root_device(self):
+        return torch.device("cpu", 0)
+
 def main""",
     "devices=ranks": "devices=ranks, strategy=OnTheCpu(stage=2, reduce_bucket_size=1000, process_group_backend='gloo')",
 }

@@ -22,6 +22,7 @@ from sitefold.files import link_or_copy
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.bulletin import STATS_GROUP, Bulletin
 from sitefold.flare.context import DOWNLOAD_FOLDER, PRESENCE_TOPIC, REFUSAL_FILE, Party
+from sitefold.flare.filters import around_the_servers_filters
 from sitefold.flare.job_store import unpack_submitted
 from sitefold.flare.slow_links import allow_slow_server
 from sitefold.flare.wire import register_tensor_transport
@@ -128,6 +129,7 @@ class FederationController(ModelController):
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         super().handle_event(event_type, fl_ctx)
+        around_the_servers_filters(event_type, fl_ctx)
         if event_type == f"fed.{ANALYTIC_EVENT_TYPE}" and self._run:
             streamed = fl_ctx.get_prop(FLContextKey.EVENT_DATA)
             with suppress(ValidationError):

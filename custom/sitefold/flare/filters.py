@@ -1,6 +1,7 @@
 """NVFlare's own filters, as in a site's privacy.json, see whole NumPy arrays under the model's own names.
 
-Slices, packing and prefixes are Sitefold's affair, and would let a tensor slip past a filter that goes by names.
+Slices, packing and prefixes are Sitefold's affair, and would let a tensor slip past a filter that goes by names. The
+server's filters get the same, since the simulator gives a site's privacy.json to the server too.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,8 @@ from sitefold.settings.schema import Settings
 if TYPE_CHECKING:  # a site's agent imports this, and NVFlare only later
     from nvflare.apis.fl_context import FLContext
     from nvflare.apis.shareable import Shareable
+
+_PLAIN = "sitefold_plain_result"
 
 
 def check_can_filter(settings: Settings) -> None:
@@ -31,13 +34,14 @@ def check_can_filter(settings: Settings) -> None:
         )
 
 
-def has_filters(fl_ctx: "FLContext", task: str, outgoing: bool) -> bool:
-    """The site's own, or the job's. Only NVFlare's runner knows the latter."""
+def has_filters(fl_ctx: "FLContext", task: str, outgoing: bool, at_server: bool = False) -> bool:
+    """The party's own, or the job's. Only NVFlare's runner knows the latter."""
     from nvflare.apis.fl_constant import FilterKey, FLContextKey
     from nvflare.apis.utils.task_utils import get_filters
 
-    name = "task_result_filters" if outgoing else "task_data_filters"
-    of_the_job = getattr(fl_ctx.get_prop(FLContextKey.RUNNER), name, None) or {}
+    name = "task_data_filters" if outgoing == at_server else "task_result_filters"
+    runner = fl_ctx.get_prop(FLContextKey.RUNNER)
+    of_the_job = getattr(getattr(runner, "config", None) if at_server else runner, name, None) or {}
     return bool(get_filters(name, fl_ctx, of_the_job, task, FilterKey.OUT if outgoing else FilterKey.IN))
 
 
@@ -51,6 +55,22 @@ def make_task_plain(task: "Shareable", fl_ctx: "FLContext") -> None:
         dxo.update_shareable(task)
 
 
+def around_the_servers_filters(event: str, fl_ctx: "FLContext") -> None:
+    """For a reply that arrives. Each has a context of its own."""
+    from nvflare.apis.event_type import EventType
+    from nvflare.apis.fl_constant import FLContextKey, ReturnCode
+
+    if event not in (EventType.BEFORE_TASK_RESULT_FILTER, EventType.AFTER_TASK_RESULT_FILTER):
+        return
+    if (result := fl_ctx.get_prop(FLContextKey.TASK_RESULT)).get_return_code() != ReturnCode.OK:
+        return
+    if event == EventType.AFTER_TASK_RESULT_FILTER:
+        if plain := fl_ctx.get_prop(_PLAIN):
+            plain.restore(result)
+    elif has_filters(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), outgoing=False, at_server=True):
+        fl_ctx.set_prop(_PLAIN, PlainResult(result), private=True, sticky=False)
+
+
 class PlainResult:
     """A reply while the filters have it."""
 
@@ -60,7 +80,8 @@ class PlainResult:
         dxo = from_shareable(result)
         self._is_change = dxo.data_kind == DataKind.WEIGHT_DIFF
         self._as_torch = any(not isinstance(piece, np.ndarray) for piece in dxo.data.values())
-        arrays = from_slices({name: np.asarray(one) for name, one in dxo.data.items()}, dxo.meta.get(SHAPES, {}))
+        pieces = {name: one.materialize() if hasattr(one, "materialize") else one for name, one in dxo.data.items()}
+        arrays = from_slices({name: np.asarray(one) for name, one in pieces.items()}, dxo.meta.get(SHAPES, {}))
         self._forms = {key: (array.shape, array.dtype) for key, array in arrays.items()}
         dxo.data, dxo.meta[SHAPES] = {key.removeprefix(MOVED): array for key, array in arrays.items()}, {}
         dxo.update_shareable(result)

@@ -5,7 +5,7 @@ import time
 from functools import partial
 from typing import Any
 
-from nvflare.apis.controller_spec import ClientTask
+from nvflare.apis.controller_spec import ClientTask, TaskCompletionStatus
 from nvflare.apis.controller_spec import Task as FlareTask
 from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.fl_context import FLContext
@@ -17,6 +17,7 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.fuel.utils.memory_utils import cleanup_memory
 
 from sitefold.errors import BadUpdate
+from sitefold.flare.filters import has_filters
 from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, received_tensors, serialised_size, to_slices
 from sitefold.lazy import LazyTensors
 from sitefold.messages import ERROR_TEXT
@@ -49,7 +50,7 @@ class Transport:
 
     def carry(self, exchange: Exchange, fl_ctx: FLContext, abort: Signal) -> None:
         """Return when every site has answered or is given up, or too few are left. Raises if the job is aborted."""
-        tasks = [self._flare_task(exchange, site) for site in exchange.instructions]
+        tasks = [self._flare_task(exchange, site, fl_ctx) for site in exchange.instructions]
         large = max(exchange.downloads.values()) > LARGE_BYTES
         if large:
             cleanup_memory()  # the last round's weights, which malloc would keep
@@ -65,6 +66,9 @@ class Transport:
                         raise KeyboardInterrupt("NVFlare stopped the job." + self._liveness.queue.at_stop())
                     if stop_request(self._folder, "server").exists():
                         raise KeyboardInterrupt(STOPPED)
+                    for site, task in zip(exchange.instructions, tasks, strict=True):
+                        if task.completion_status == TaskCompletionStatus.CANCELLED and site in exchange.pending:
+                            exchange.miss(site, "NVFlare cancelled its task, as when a filter at the server fails")
                     self._publish_signs_of_life()
                     self._changed.wait(_LOOK_EVERY)
                     self._liveness.give_up_on_late_sites(exchange)
@@ -103,9 +107,11 @@ class Transport:
             self._over = True
             self._changed.notify_all()
 
-    def _flare_task(self, exchange: Exchange, site: str) -> FlareTask:
+    def _flare_task(self, exchange: Exchange, site: str, fl_ctx: FLContext) -> FlareTask:
         instruction = exchange.instructions[site]
-        params, shapes = to_slices({key: tensor.detach().numpy() for key, tensor in exchange.tensors[site].items()})
+        arrays = {key: tensor.detach().numpy() for key, tensor in exchange.tensors[site].items()}
+        stays_whole = has_filters(fl_ctx, instruction.flare_task, outgoing=True, at_server=True)
+        params, shapes = (arrays, {}) if stays_whole else to_slices(arrays)
         large = max(exchange.expects, sum(piece.nbytes for piece in params.values())) > LARGE_BYTES
         meta = {FIELDS: instruction.model_dump(), SHAPES: shapes, LARGE: large, **self._extra_meta}
         exchange.downloads[site] = serialised_size(params, meta)

@@ -1,6 +1,7 @@
 """Running a job's script once, with no server: to check it, or to score a saved model."""
 
 import json
+import re
 import tempfile
 import time
 from collections.abc import Mapping
@@ -45,7 +46,8 @@ def run_script(job: Job, site: str, settings: Settings, placement: Placement, **
             failure = ranks.failure()
         if not file.with_suffix(".done").exists():
             cause = failure.detail.rstrip() if failure else _NO_ROUND
-            printed = log.read_text("utf-8", "replace").partition(cause)[0].strip().splitlines()[-_LAST_LINES:]
+            before = re.split(r"Rank \d+ failed:", log.read_text("utf-8", "replace").partition(cause)[0])[0]
+            printed = before.strip().splitlines()[-_LAST_LINES:]
             lines = [
                 f"{site}: {cause}",
                 *["The script's last lines:"] * bool(printed),

@@ -32,6 +32,7 @@ def main() -> None:
         logging_steps=5,
         eval_strategy="epoch",
         save_strategy="no",
+        average_tokens_across_devices=False,  # else transformers multiplies a classifier's loss by the ranks
         use_cpu=on_cpu,
         ddp_backend="gloo" if on_cpu and "RANK" in os.environ else None,
         deepspeed=stage and {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": stage}},
