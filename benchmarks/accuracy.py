@@ -35,6 +35,10 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
         f"compression-{kind}": ("cifar10_ddp", LEVELLED_OFF | {"federation.compression": kind})
         for kind in ("none", "int8", "topk")
     },
+    "compression-both": (
+        "cifar10_ddp",
+        LEVELLED_OFF | {"federation.compression": "topk", "federation.broadcast_compression": "topk"},
+    ),
     **{f"skewed-{name}": ("cifar10_skewed", {"federation.strategy": name}) for name in PUBLISHED},
     "skewed-recipe": ("cifar10_skewed", RECIPE),
     **{f"trial-{name}": ("cifar10_skewed", SHORT_ROUNDS | {"federation.strategy": name}) for name in PUBLISHED},

@@ -26,7 +26,8 @@ LAYER_BYTES = 4 * (4 * WIDTH**2 + 3 * WIDTH * INNER)
 COMMON = {"data.name": "text", "train.device": "cpu", "train.batch_size": 4, "train.steps": 2, "train.lr": 1e-4}
 COMMON |= {"train.momentum": 0.0, "federation.sites": 1, "federation.rounds": 2, "federation.site_timeout": 300}
 CASES = {
-    "lora": {"lora.rank": 8, "train.engine": "deepspeed", "deepspeed.zero_stage": 3, "train.ranks": 4},
+    "lora": {"lora.rank": 8, "train.engine": "deepspeed", "deepspeed.zero_stage": 3, "train.ranks": 4}
+    | {"federation.rounds": 1},  # each pass gathers the whole base on every rank, which is slow on a CPU
     "whole": {"train.ranks": 1},
 }
 ROLES = {
@@ -68,7 +69,7 @@ def peaks(model: Path, case: str) -> dict[str, int]:
                         now[role] = max(now[role], private) if role == "rank" else now[role] + private
                         now["all"] += private
             found |= now
-            time.sleep(0.05)
+            time.sleep(0.2)
         if run.returncode or json.loads((out / "result.json").read_text())["status"] != "completed":
             raise SystemExit("The run failed.")
     return found
@@ -76,7 +77,7 @@ def peaks(model: Path, case: str) -> dict[str, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[500, 1000])
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[1000])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()

@@ -55,7 +55,7 @@ CASES = {
     "zero 3, bf16": case("gpt2", zero(3) | BF16 | CHECKPOINTS, file=NOTHING_KEPT),
     "zero 3, the usual file": case("llama", zero(3), lora=False, file=USUAL_FILE),
 }
-pytestmark = pytest.mark.xdist_group("hf_engines")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hf_engines")]
 
 
 @pytest.fixture(scope="module")

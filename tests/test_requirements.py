@@ -160,7 +160,7 @@ class Look(DXOFilter):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_sites_filters_see_whole_tensors_under_their_own_names(tmp_path):
     filters = [
         {"path": "nvflare.app_common.filters.exclude_vars.ExcludeVars", "args": {"exclude_vars": ["1.weight"]}},

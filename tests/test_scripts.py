@@ -295,7 +295,7 @@ def score(model):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_real_sites_report_weighted_means_and_evaluate_repeats_them(tmp_path):
     settings = {"federation.sites": 2, "federation.rounds": 1, "sites.site-2.train.ranks": 2, "model.best_by": "auc"}
     job = script_job(tmp_path / "job", looping("evaluate=score", ON_RANKS), settings)
@@ -311,7 +311,7 @@ def test_real_sites_report_weighted_means_and_evaluate_repeats_them(tmp_path):
     assert f"loss {stored['final']['loss']:.4f}" in again
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_check_runs_a_script_to_its_first_step_and_shows_its_traceback(tmp_path):
     code = looping("evaluate=score", ON_RANKS, "step(optimizer); open('too far', 'w')")
     job = script_job(tmp_path / "job", code, {"train.ranks": 2})

@@ -25,6 +25,7 @@ from sitefold.flare.wire import (
     serialised_size,
     to_slices,
 )
+from sitefold.memory import release_freed
 from sitefold.messages import ErrorKind, Instruction
 from sitefold.site.channel import Arrays
 from sitefold.site.devices import Placement
@@ -85,6 +86,8 @@ class Agent:
                 self._note_sent("error" if reply["error"] else task.kind, task.round, params, meta, _filled(reply))
             flare.send(flare.FLModel(params_type=kind, params=params, meta=meta))
             del arrays, params
+            if received.meta[LARGE]:
+                release_freed()
 
     def _note_sent(self, kind: str, number: int, arrays: Mapping[str, Any], meta: Any, fields: list[str]) -> None:
         """Before it is sent, so that nothing leaves unrecorded."""

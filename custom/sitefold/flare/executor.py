@@ -27,6 +27,7 @@ from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TO
 from sitefold.flare.filters import PlainResult, has_filters, make_task_plain
 from sitefold.flare.slow_links import allow_slow_site
 from sitefold.flare.wire import FIELDS, LARGE, register_tensor_transport
+from sitefold.memory import release_freed
 from sitefold.messages import Instruction, Reply
 from sitefold.runs.forking import inherit_state
 from sitefold.runs.request import RunRequest
@@ -59,7 +60,7 @@ class SiteExecutor(ClientAPIExecutor):
         command = [sys.executable, "-P", "-m", "sitefold.flare.agent"]
         super().__init__(execution_mode="external_process", command=command, heartbeat_timeout=120.0)
         parse_on_one_thread_at_a_time()
-        self._agent_started = False
+        self._agent_started = self._carries_large = False
         self._ended = threading.Event()
         self._plain: PlainResult | None = None
 
@@ -102,6 +103,7 @@ class SiteExecutor(ClientAPIExecutor):
             refusal = Reply(round=fields.get("round", 0), error="version").model_dump()
             return FLModelUtils.to_shareable(FLModel(metrics={}, meta={FIELDS: refusal}))
         if meta.get(LARGE):
+            self._carries_large = True
             register_tensor_transport()
         if not self._agent_started:
             self._configure_agent(Instruction(**fields), meta.get("run_folder"), fl_ctx)
@@ -165,6 +167,8 @@ class SiteExecutor(ClientAPIExecutor):
         while not self._ended.wait(_HEARTBEAT_SECONDS):
             with suppress(Exception):  # the server notices silence; there is nothing to do about it here
                 self._call_server(waiting=False, timeout=0)
+            if self._carries_large:  # the pieces that passed through here
+                release_freed()
 
     def _call_server(self, waiting: bool, timeout: float) -> Shareable:
         with self._flare.new_context() as fl_ctx:

@@ -39,6 +39,7 @@ _CONDITIONS: list[tuple[str, Callable[[Flat], object]]] = [
     ("federation.mu", lambda of: of["federation.strategy"] == "fedprox"),
     ("federation.weighting", lambda of: of["federation.strategy"] != "median"),
     ("federation.topk_fraction", lambda of: of["federation.compression"] == "topk"),
+    ("federation.broadcast_fraction", lambda of: of["federation.broadcast_compression"] == "topk"),
     (
         "federation.server_optimizer federation.server_lr federation.server_momentum federation.server_betas "
         "federation.server_eps",

@@ -113,6 +113,7 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
         run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict()))
     elif progress.round:
         strategy.load_state_dict(checkpoint.strategy)
+        federation.broadcast.unsent = checkpoint.unsent
     versions = {site: answer.reply.version for site, answer in hello.in_order()}
     audit.write(
         run.folder, "ready", round=progress.round, site_versions=versions, model_sha256=federation.model.sha256()

@@ -45,7 +45,7 @@ class Evaluate(Instruction):
 def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score]:
     """The sites scored the weights that they received: those of the round before this exchange."""
     run, scores = federation.run, {}
-    federation.have_base = set(exchange.answers)
+    federation.have_base, federation.broadcast.step = set(exchange.answers), {}
     for site, answer in exchange.in_order():
         reply, record = answer.reply, run.progress.sites[site]
         scores[site] = reply.received

@@ -152,7 +152,8 @@ def _announce(journal: Journal, site: str, reply: Reply) -> None:
 
 def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange, inbox: "Inbox | SecureInbox") -> None:
     run, settings, started = federation.run, federation.settings.federation, time.monotonic()
-    before, federation.model = federation.model, inbox.combine(strategy, list(exchange.instructions))
+    before = federation.model
+    federation.model = federation.broadcast.advance(before, inbox.combine(strategy, list(exchange.instructions)))
     exchange.release()
     suspect = inbox.suspect(before)
     remark(run, federation.model, exchange, list(inbox.norms), before.base, suspect)
@@ -163,7 +164,7 @@ def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange,
         progress.stopped_by = _why_finished(progress)
     elif out_of_patience(progress, settings):
         progress.stopped_by = "patience"
-    run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict()))
+    run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict(), federation.broadcast.unsent))
     took_part = {"sites": {site: progress.sites[site].train_samples for site in inbox.norms}, "missed": exchange.faults}
     audit.write(run.folder, "round", round=progress.round, **took_part, model_sha256=federation.model.sha256())
     if progress.stopped_by and progress.round < settings.rounds:

@@ -1,7 +1,7 @@
 """The server's checkpoints: one whole file a round, the newest few kept."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sitefold.errors import InputError
@@ -16,6 +16,7 @@ class Checkpoint:
     progress: Progress
     weights: Weights
     strategy: Weights
+    unsent: Weights = field(default_factory=dict)  # what federation.broadcast_compression has left out
 
 
 class Checkpoints:
@@ -39,6 +40,7 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint) -> None:
         tensors = with_prefix("weights/", checkpoint.weights) | with_prefix("strategy/", checkpoint.strategy)
+        tensors |= with_prefix("unsent/", checkpoint.unsent)
         notes = {"format": NEWEST_FORMAT, "progress": checkpoint.progress.model_dump()}
         save_tensors(self.file(checkpoint.progress.round), tensors, notes)
         for path in self._newest_first():
@@ -57,7 +59,7 @@ class Checkpoints:
                 tell(f"{error} Trying the checkpoint before it.")
                 continue
             progress = Progress.model_validate(notes["progress"])
-            return Checkpoint(progress, under_prefix("weights/", tensors), under_prefix("strategy/", tensors))
+            return Checkpoint(progress, *(under_prefix(part, tensors) for part in ("weights/", "strategy/", "unsent/")))
         if files:
             raise InputError(f"Every checkpoint in {self._folder} is damaged. Restore one, or start a new run.")
         return None

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from sitefold.messages import Instruction, OwnTensors
+from sitefold.server.broadcast import broadcast_for
 from sitefold.server.exchange import Exchange
 from sitefold.server.model import GlobalModel
 from sitefold.server.run import Run
 from sitefold.settings.privacy import threshold
 from sitefold.tensors import Weights
-from sitefold.updates.chain import DOWN, Chain
 
 Phase = TypeVar("Phase", bound=Instruction)
 
@@ -21,6 +21,7 @@ class Federation:
         self.run = run
         self.settings = run.job.settings
         self.have_base: set[str] = set()
+        self.broadcast = broadcast_for(self.settings.federation)
 
     @property
     def sites(self) -> list[str]:
@@ -43,8 +44,11 @@ class Federation:
 
     def outgoing(self, model: GlobalModel, sites: Sequence[str]) -> dict[str, Weights]:
         """The model as it travels. The base goes only to the sites that lack it."""
-        wire, _ = Chain(DOWN, self.settings.federation, model.layout.parameters).encode(model.weights)
-        return {site: wire | ({} if site in self.have_base else model.base | model.own) for site in sites}
+        step = self.broadcast.step if model is self.model else {}
+        whole = {} if step and self.have_base >= set(sites) else self.broadcast.whole(model)
+        return {
+            site: dict(step or whole) if site in self.have_base else whole | model.base | model.own for site in sites
+        }
 
     def exchange(
         self,

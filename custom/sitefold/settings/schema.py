@@ -219,6 +219,8 @@ class FederationSettings(Section):
     max_update_norm: Positive | None = None
     compression: Literal["none", "int8", "topk"] = "none"
     topk_fraction: Fraction = 0.11
+    broadcast_compression: Literal["none", "int8", "topk"] = "none"
+    broadcast_fraction: Fraction = 0.15
     sites_per_round: Count | None = None
     patience: Count | None = None
     min_sites: Count | None = None

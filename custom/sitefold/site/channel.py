@@ -8,17 +8,25 @@ from typing import Any
 
 import numpy as np
 
+from sitefold.memory import WORTH_RELEASING, release_freed
+
 Arrays = dict[str, np.ndarray]
 SOCKET_NAME = "agent.sock"
 _LENGTH = struct.Struct("!Q")
 
 
-def send_message(connection: socket.socket, fields: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+def send_message(connection: socket.socket, fields: Mapping[str, Any], arrays: Arrays) -> None:
+    """It empties `arrays` as it goes, so that the two ends together hold a large model only once."""
     shapes = {key: [array.dtype.str, array.shape] for key, array in arrays.items()}
     header = json.dumps([fields, shapes]).encode()
     connection.sendall(_LENGTH.pack(len(header)) + header)
-    for array in arrays.values():
-        connection.sendall(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    sent = 0
+    for key in shapes:
+        sent += arrays[key].nbytes
+        connection.sendall(np.ascontiguousarray(arrays.pop(key)).reshape(-1).view(np.uint8).data)
+        if sent >= WORTH_RELEASING:
+            sent = 0
+            release_freed()
 
 
 def receive_message(connection: socket.socket) -> tuple[dict[str, Any], Arrays]:

@@ -56,7 +56,10 @@ class NodeRanks:
             "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),  # as nvidia-smi numbers them
         }
         # Left alone, glibc returns a step's buffers to the system and faults them in again at the next.
-        env |= {name: os.environ.get(name, str(size)) for name, size in _MALLOC_BYTES.items()}
+        # But stage 3's gathered layers must go back, or they leave holes in the heap of the whole model's size.
+        is_sharded = spec.settings.train.engine == "deepspeed" and spec.settings.deepspeed.zero_stage == 3
+        sizes = _MALLOC_BYTES | ({"MALLOC_MMAP_THRESHOLD_": 2**19} if is_sharded else {})
+        env |= {name: os.environ.get(name, str(size)) for name, size in sizes.items()}
         # torchrun would only add a process and seconds of imports. These are its variables.
         env |= {"MASTER_ADDR": first_node, "MASTER_PORT": str(seats.port)}
         env |= {"WORLD_SIZE": str(seats.world_size), "LOCAL_WORLD_SIZE": str(placement.ranks)}

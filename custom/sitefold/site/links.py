@@ -26,7 +26,8 @@ class Link(Protocol):
 
     def receive(self) -> Received: ...
 
-    def send(self, reply: Reply, tensors: Mapping[str, Tensor]) -> None: ...
+    def send(self, reply: Reply, tensors: Weights) -> None:
+        """It may empty `tensors`."""
 
     def log(self, log: StepLog) -> None: ...
 
@@ -44,8 +45,9 @@ class AgentLink:
         fields, arrays = receive_message(self._socket)
         return fields["task"], {key: torch.from_numpy(array) for key, array in arrays.items()}
 
-    def send(self, reply: Reply, tensors: Mapping[str, Tensor]) -> None:
-        send_message(self._socket, {"reply": reply.model_dump()}, {key: t.numpy() for key, t in tensors.items()})
+    def send(self, reply: Reply, tensors: Weights) -> None:
+        arrays = {key: tensors.pop(key).numpy() for key in list(tensors)}
+        send_message(self._socket, {"reply": reply.model_dump()}, arrays)
 
     def log(self, log: StepLog) -> None:
         send_message(self._socket, {"log": log.model_dump()}, {})

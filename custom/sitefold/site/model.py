@@ -1,6 +1,6 @@
 """The model as a site holds it: each tensor in its role, and checked to have stayed in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from sitefold.settings.schema import Settings
 from sitefold.site.base_hash import check_base, hash_of_base
 from sitefold.site.state import SiteState
 from sitefold.tensors import Layout, Weights, difference
+from sitefold.updates.broadcast import Steps
 from sitefold.updates.chain import DOWN, Chain
 
 
@@ -67,9 +68,7 @@ class SiteModel:
         stale = [key for key in layout.frozen if key not in intact]
         weights: Weights = {}
         if ranks.first:
-            like = {key: torch.empty(self._shapes[key], device="meta") for key in layout.shared}
-            shared = Chain(DOWN, self._federation, layout.parameters).decode(wire, like)
-            weights = {**shared, **(base or self._state.base(stale)), **own}
+            weights = {**self._shared(wire), **(base or self._state.base(stale)), **own}
         shapes = ranks.broadcast({key: tensor.shape for key, tensor in weights.items()})
         for key in dict.fromkeys([*layout.shared, *stale, *layout.own, *shapes]):
             if key not in shapes or shapes[key] != self._shapes.get(key):
@@ -79,6 +78,15 @@ class SiteModel:
         self._base_sums = kept | self.access.checksums(stale)
         self.received = {key: weights[key] for key in layout.shared if ranks.first}
         self._finite_own = [key for key, tensor in own.items() if tensor.isfinite().all()]
+
+    def _shared(self, wire: Weights) -> Mapping[str, torch.Tensor]:
+        layout = self.layout
+        if self._federation.broadcast_compression == "none":
+            like = {key: torch.empty(self._shapes[key], device="meta") for key in layout.shared}
+            return Chain(DOWN, self._federation, layout.parameters).decode(wire, like)
+        shared = Steps(self._federation, layout.parameters).received(wire, self._state.held())
+        self._state.hold(shared)
+        return shared
 
     @cached_property
     def base_hash(self) -> str | None:

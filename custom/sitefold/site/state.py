@@ -5,6 +5,7 @@ Rank 0 stores what is the whole site's. Each rank stores its own engine state, w
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -42,6 +43,15 @@ class SiteState:
     def keep_base(self, tensors: Weights) -> None:
         if self._ranks.first:
             _save(self._folder / "frozen.safetensors", tensors)
+
+    def held(self) -> Weights:
+        """On rank 0: the last global model, which a compressed step starts from. Its hash tells if it is whole."""
+        with suppress(DamagedFile):
+            return load_tensors(self._folder / "global.safetensors")[0]
+        return {}
+
+    def hold(self, tensors: Weights) -> None:
+        _save(self._folder / "global.safetensors", tensors)
 
     def own(self, which: OwnTensors) -> Weights:
         """The tensors of `model.local`, on rank 0."""

@@ -58,7 +58,6 @@ class _RunningRanks:
             threading.Thread(target=self._read, args=[connection], daemon=True).start()
             while message := self.outbox.get():
                 send_message(connection, *message)
-                message[1].clear()  # whoever still holds the dict, while the ranks train
 
     def _read(self, connection: socket.socket) -> None:
         with suppress(OSError, EOFError):
