@@ -47,7 +47,7 @@ WHOLE_BATCHES = {
 
 
 def site_by_hand(name, site):
-    script, own = runpy.run_path(example(name)), sum(site.encode())
+    script, own = runpy.run_path(str(example(name))), sum(site.encode())
     if name == "script_lightning":
         model = script["Classifier"]().eval()
         optimizer = torch.optim.Adam(model.parameters(), 0.03, eps=1e-4)
