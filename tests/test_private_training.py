@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -283,6 +284,18 @@ def test_batchnorm_may_stay_if_it_is_frozen(tmp_path):
     run = federate(tmp_path / "run", {"model.freeze": ["1"]}, job)
     assert not weights(run)["1.running_mean"].any()
     assert not events(run, "fault")
+
+
+def test_a_site_takes_its_classes_in_any_order_and_no_fewer(tmp_path):
+    def with_classes(*names):
+        return lambda site, task: task.model_copy(
+            update={"labels": task.labels and replace(task.labels, classes=list(names))}
+        )
+
+    job = write_visits(tmp_path, {"federation.rounds": 1})
+    assert result(federate(tmp_path / "run", job=job, forge=with_classes("1", "0")))["status"] == "completed"
+    with pytest.raises(InputError, match="lacks some of this site's"):
+        federate(tmp_path / "fewer", job=job, forge=with_classes("0", "2"))
 
 
 def test_a_feature_needs_its_bounds_and_a_classifier_its_classes(tmp_path):

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from sitefold.data.names import name_key
 from sitefold.data.public import as_the_site_decides, public_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine
-from sitefold.errors import Foul
+from sitefold.errors import InputError
 from sitefold.messages import Instruction, StepLog, Survey
 from sitefold.privacy.ledger import Ledger
 from sitefold.privacy.soundness import check_unchanged, checked_gradients, held_still, moved_without_noise
@@ -22,6 +23,10 @@ from sitefold.site.trainer import Trainer
 
 log = logging.getLogger(__name__)
 _WITHHELD = {"skipped_files": 0, "cut_texts": 0, "notes": (), "class_counts": None}
+
+
+def _names(survey: Survey) -> set[str]:
+    return set(map(name_key, survey.classes or ()))
 
 
 class PrivateTrainer(Trainer):
@@ -43,8 +48,9 @@ class PrivateTrainer(Trainer):
         if self._prepared:
             return self.engine
         own, told = self._survey(self._open(instruction), instruction), instruction.labels
-        if not told or (told.classes, told.outputs) != (own.classes, own.outputs):
-            raise Foul("The server names other classes than this site's settings do.")
+        # Else the server could learn, from whether the site fails, if any record has a class that it leaves out.
+        if not told or not _names(own) <= _names(told) or told.outputs < own.outputs:
+            raise InputError("The run lacks some of this site's data.classes. List the same ones as the job does.")
         engine = super().prepare(instruction.model_copy(update={"first_format": 2}))  # an older one is let off checks
         self._gradients = checked_gradients(engine.model, self.task, self.data.train, self.ranks.device)
         self._gradients.weighing_by(self._training_task)
