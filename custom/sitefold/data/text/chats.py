@@ -1,5 +1,6 @@
 """A chat as the tokenizer's template writes it, and the stretches of that which the assistant says."""
 
+import re
 from datetime import datetime
 from os.path import commonprefix
 from typing import Any
@@ -9,6 +10,7 @@ from jinja2 import TemplateError
 from sitefold.data.text.documents import Chat
 from sitefold.errors import InputError
 
+_ASKS_THE_DATE = re.compile(r"""strftime_now\((["'])([^"']*)\1\)""")
 _TODAY = datetime(2025, 1, 1)  # for templates that write the date in, whose scores would else change by the day
 
 
@@ -18,7 +20,8 @@ def rendered(tokenizer: Any, chat: Chat, where: str, to_answer: bool = False) ->
             f"{where} is a chat, and the model's tokenizer has no chat template. Take a model that was tuned to chat, "
             "or give data.prompt and data.completion."
         )
-    options = {"tokenize": False, "add_generation_prompt": to_answer, "strftime_now": _TODAY.strftime}
+    template = _ASKS_THE_DATE.sub(lambda found: repr(_TODAY.strftime(found[2])), tokenizer.get_chat_template())
+    options = {"tokenize": False, "add_generation_prompt": to_answer, "chat_template": template}
     try:
         return tokenizer.apply_chat_template(chat, **options) if chat else ""
     except TemplateError as error:
