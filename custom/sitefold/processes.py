@@ -13,11 +13,14 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+from sitefold.warm_start.client import Forked, fork
+
+Child = subprocess.Popen[bytes] | Forked
 _USERS_TMPDIR = "SITEFOLD_USERS_TMPDIR"
 _LONGEST_PARENT = 50
 
@@ -39,9 +42,10 @@ class ProcessTree:
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="sitefold-", dir=_scratch_parent()))
         self._mark = f"SITEFOLD_TREE_{uuid.uuid4().hex}"
-        self._children: list[subprocess.Popen[bytes]] = []
+        self._children: list[Child] = []
         self._guard = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, self._mark, str(self.scratch)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # a job may have brought Sitefold along
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -59,30 +63,43 @@ class ProcessTree:
         log: Path | None,
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
+        stdin: int = subprocess.DEVNULL,
     ) -> subprocess.Popen[bytes]:
         """Without a `log`, the child prints where we do."""
-        output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600) if log else None
-        try:
+        with _appending(log) as output:
             child = subprocess.Popen(
                 command,
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {}), self._mark: "1"},
+                env=self._marked(env),
                 cwd=cwd,
-                stdin=subprocess.DEVNULL,
+                stdin=stdin,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
-        finally:
-            if output is not None:
-                os.close(output)
         self._children.append(child)
         return child
 
+    def start_module(
+        self, server: str, command: Sequence[str], log: Path | None, env: Mapping[str, str], cwd: Path | None = None
+    ) -> Child:
+        """`python -P -m COMMAND`, from that fork server if the run has it."""
+        with _appending(log) as output, Path(os.devnull).open() as nothing:
+            streams = [nothing.fileno(), output or 1, output or 2]
+            if child := fork(server, command, self._marked(env), streams, str(cwd or ".")):
+                self._children.append(child)
+        return child or self.start([sys.executable, "-P", "-m", *command], log, env, cwd)
+
+    def _marked(self, env: Mapping[str, str] | None) -> dict[str, str]:
+        return {**os.environ, "PYTHONUNBUFFERED": "1", **(env or {}), self._mark: "1"}
+
     def close(self) -> None:
-        _remove(self._mark, self.scratch)
-        for child in (*self._children, self._guard):
+        for child in self._children:  # a forked one shows its server's environment, without our mark
             child.kill()
+        for child in self._children:
             child.wait()
+        _remove(self._mark, self.scratch)
+        self._guard.kill()
+        self._guard.wait()
         assert self._guard.stdin
         self._guard.stdin.close()
 
@@ -91,6 +108,16 @@ class ProcessTree:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+@contextmanager
+def _appending(log: Path | None) -> Iterator[int | None]:
+    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600) if log else None
+    try:
+        yield output
+    finally:
+        if output is not None:
+            os.close(output)
 
 
 def reserve_port() -> socket.socket:

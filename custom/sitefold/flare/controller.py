@@ -1,6 +1,7 @@
 """The NVFlare controller at the server: it gives a `Federation` its sites, its folder and its transport."""
 
 import logging
+import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -23,16 +24,21 @@ from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.bulletin import STATS_GROUP, Bulletin
 from sitefold.flare.context import DOWNLOAD_FOLDER, PRESENCE_TOPIC, REFUSAL_FILE, Party
 from sitefold.flare.filters import around_the_servers_filters
+from sitefold.flare.fork_servers import start_fork_servers
 from sitefold.flare.job_store import unpack_submitted
+from sitefold.flare.quick_simulator import hasten_simulator
 from sitefold.flare.slow_links import allow_slow_server
 from sitefold.flare.wire import register_tensor_transport
+from sitefold.memory import lasting_imports
 from sitefold.messages import StepLog
+from sitefold.processes import ProcessTree
 from sitefold.runs.events import Event, describe, describe_score
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.forking import copy_run
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job, load_job
 from sitefold.settings.shipped_code import check_no_code_job
+from sitefold.warm_start.client import FOLDER_VARIABLE
 
 if TYPE_CHECKING:
     from sitefold.flare.transport import Transport
@@ -87,17 +93,19 @@ class FederationController(ModelController):
     def _federate(self, party: Party) -> None:
         request = self._request = RunRequest.read(party.app)
         job = load_job(request.name or party.job_name, party.app, party.bases, data_is_here=party.simulated)
-        if not party.simulated:
+        if party.simulated:
+            self._speed_up_simulator(job)
+        else:
             check_no_code_job(job)
             job = _with_submitted_checkpoint(job, party)
         folder = _choose_folder(party, job, request)
         if request.fork and folder.stored_id() != request.id:
             copy_run(RunFolder(folder.path.with_name(request.fork.ancestors[0])), folder, request.fork, request.id)
         self._bulletin = None if party.simulated else Bulletin(folder)
-        # These import torch, which takes seconds. Here, the sites are starting meanwhile.
-        from sitefold.flare.transport import Transport
-        from sitefold.rounds.schedule import PURPOSES, all_exchanges
-        from sitefold.server.federation import Federation
+        with lasting_imports():  # of torch, which takes seconds. Here, the sites are starting meanwhile.
+            from sitefold.flare.transport import Transport
+            from sitefold.rounds.schedule import PURPOSES, all_exchanges
+            from sitefold.server.federation import Federation
 
         self._run = PURPOSES[request.purpose].run(job, folder, request, _log_event)
         self._transport = Transport(self, job.settings.federation, party.simulated, folder)
@@ -115,6 +123,12 @@ class FederationController(ModelController):
                 self._transport.carry(exchange, self.fl_ctx, self.abort_signal)
         finally:
             cleanup_tensor_disk_offload(self.engine, offload)
+
+    def _speed_up_simulator(self, job: Job) -> None:
+        if not os.environ.get(FOLDER_VARIABLE):  # else `sitefold run` has started them, sooner
+            self._fork_servers = ProcessTree()  # never closed: a script goes on after the last round
+            os.environ.update(start_fork_servers(job, self._fork_servers))
+        hasten_simulator()
 
     def _offer_for_download(self, folder: RunFolder, party: Party) -> None:
         """`job download` returns the job's own folder, which NVFlare removes from the server afterwards."""

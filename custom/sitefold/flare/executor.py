@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -34,6 +33,7 @@ from sitefold.runs.request import RunRequest
 from sitefold.settings.job import in_order
 from sitefold.site.supervisor import write_to_log
 from sitefold.version import PROTOCOL, __version__
+from sitefold.warm_start.client import command_for
 
 log = logging.getLogger("sitefold")
 _HEARTBEAT_SECONDS = 2.0
@@ -55,10 +55,9 @@ class SiteExecutor(ClientAPIExecutor):
     """The agent starts with the first task, which says what run this is, and again after it dies."""
 
     def __init__(self) -> None:
-        # This interpreter, not `python3`: the virtual environment may not be activated.
-        # -P keeps the working folder, which holds the job's files, off the import path.
-        command = [sys.executable, "-P", "-m", "sitefold.flare.agent"]
-        super().__init__(execution_mode="external_process", command=command, heartbeat_timeout=120.0)
+        super().__init__(
+            execution_mode="external_process", command=command_for("sitefold.flare.agent"), heartbeat_timeout=120.0
+        )
         parse_on_one_thread_at_a_time()
         self._agent_started = self._carries_large = False
         self._ended = threading.Event()

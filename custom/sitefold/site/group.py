@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
@@ -11,10 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from sitefold.processes import ProcessTree, reserve_port, users_temporary_folder
+from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
 from sitefold.site.devices import Placement
 from sitefold.site.nodes import Failure, FurtherNodes, Seats, split_address
 from sitefold.site.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
+from sitefold.warm_start.client import FOR_RANKS
 
 LOG_NAME = "site.log"
 _RANK_MODULE = "sitefold.site.rank"
@@ -36,7 +36,7 @@ class NodeRanks:
         self._spec, self._placement, self._log = spec, placement, log
         self._tree = ProcessTree()
         self.scratch = self._tree.scratch
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._processes: dict[int, Child] = {}
 
     def start(self, seats: Seats, first_node: str) -> None:
         spec, placement = self._spec, self._placement
@@ -70,7 +70,7 @@ class NodeRanks:
         for local, rank in enumerate(range(seats.first_rank, seats.first_rank + placement.ranks)):
             env |= {"RANK": str(rank), "LOCAL_RANK": str(local)}
             env["CUDA_VISIBLE_DEVICES"] = ",".join(placement.seen_by(local))
-            processes[rank] = self._tree.start([sys.executable, "-m", _RANK_MODULE], self._log, env, spec.work_folder)
+            processes[rank] = self._tree.start_module(FOR_RANKS, [_RANK_MODULE], self._log, env, spec.work_folder)
         self._processes = processes  # at once: another thread may be looking
 
     @property

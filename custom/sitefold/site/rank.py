@@ -1,11 +1,31 @@
 """`python -m sitefold.site.rank`: apart from `worker`, so that a script's imports find that module, not a copy."""
 
-import gc
+import os
 
-if __name__ == "__main__":
-    gc.disable()  # torch's import makes many objects that all live on, and the collector would walk them many times
+from sitefold.memory import lasting_imports, reread_malloc_variables
+from sitefold.warm_start.client import FOLDER_VARIABLE
+
+with lasting_imports():
+    import numpy as np
+    import torch
+    from threadpoolctl import threadpool_limits
+
     from sitefold.site.worker import main
 
-    gc.freeze()
-    gc.enable()
+
+def _start_afresh() -> None:
+    """What libraries settle as they load. For a forked rank, that was in another environment, and once for all."""
+    reread_malloc_variables()
+    torch.default_generator.seed()
+    np.random.seed()
+    threads = int(os.environ["OMP_NUM_THREADS"])
+    if threads > 1:
+        threadpool_limits(int(os.environ.get("OPENBLAS_NUM_THREADS", threads)), "blas")
+    # MKL takes no more threads than there are real cores, and a CPU's bits depend on how many.
+    torch.set_num_threads(min(threads, torch.get_num_threads()) if torch.backends.mkl.is_available() else threads)
+
+
+if __name__ == "__main__":
+    os.environ.pop(FOLDER_VARIABLE, None)  # what a script starts is no part of this run
+    _start_afresh()
     main()
