@@ -6,20 +6,19 @@ The commit's runs are recorded in FOLDER, once. Bits depend on the processor, so
 """
 
 import argparse
-import hashlib
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from safetensors.numpy import load_file
+from release import ROOT, check_out, environment_of, weights_digest
 
-ROOT = Path(__file__).resolve().parents[1]
 SHORT = "federation.rounds=3 train.steps=6 train.threads=1"
 ZERO = "train.engine=deepspeed deepspeed.zero_stage="
 RUNS = {
     "ddp": f"run digits_ddp {SHORT} train.accumulation=2 train.keep_optimizer=true data.augment=true",
+    "threads": "run cifar10_ddp federation.rounds=2 train.steps=6 train.ranks=1 train.threads=4 model.name=resnet9"
+    " data.limit=256",
     "zero1": f"train boolops_zero1 {SHORT} train.keep_optimizer=true",
     "zero3": f"run digits_ddp {SHORT} federation.sites=1 {ZERO}3 federation.strategy=fedprox",
     "scaffold": f"run digits_ddp {SHORT} train.ranks=1 federation.strategy=scaffold data.split=dirichlet",
@@ -34,10 +33,8 @@ def digest(checkout: Path, name: str, out: Path) -> str:
     if not (out / "model.safetensors").exists():
         command = [sys.executable, "-m", "sitefold", verb, str(checkout / "jobs" / job), "--out", str(out)]
         command += [word for setting in settings for word in ("--set", setting)]
-        env = os.environ | {"PYTHONPATH": str(checkout / "custom")}
-        subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
-    weights = load_file(out / "model.safetensors")
-    return hashlib.sha256(b"".join(weights[key].tobytes() for key in sorted(weights))).hexdigest()[:16]
+        subprocess.run(command, env=environment_of(checkout), check=True, stdout=subprocess.DEVNULL)
+    return weights_digest(out)
 
 
 def main() -> None:
@@ -48,10 +45,7 @@ def main() -> None:
     parser.add_argument("--record-only", action="store_true")
     arguments = parser.parse_args()
     folder = arguments.folder.resolve()
-    if not (checkout := folder / arguments.commit).exists():
-        checkout.mkdir(parents=True)
-        archive = subprocess.run(["git", "archive", arguments.commit], cwd=ROOT, check=True, capture_output=True)
-        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=checkout, check=True)
+    checkout = check_out(arguments.commit, folder)
     shutil.rmtree(folder / "now", ignore_errors=True)
     differing = 0
     for name in arguments.runs:

@@ -42,7 +42,8 @@ class ProcessTree:
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="sitefold-", dir=_scratch_parent()))
         self._mark = f"SITEFOLD_TREE_{uuid.uuid4().hex}"
-        self._children: list[Child] = []
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._forked: list[Forked] = []
         self._guard = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, self._mark, str(self.scratch)],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # a job may have brought Sitefold along
@@ -86,20 +87,21 @@ class ProcessTree:
         with _appending(log) as output, Path(os.devnull).open() as nothing:
             streams = [nothing.fileno(), output or 1, output or 2]
             if child := fork(server, command, self._marked(env), streams, str(cwd or ".")):
-                self._children.append(child)
+                self._forked.append(child)
         return child or self.start([sys.executable, "-P", "-m", *command], log, env, cwd)
 
     def _marked(self, env: Mapping[str, str] | None) -> dict[str, str]:
         return {**os.environ, "PYTHONUNBUFFERED": "1", **(env or {}), self._mark: "1"}
 
     def close(self) -> None:
-        for child in self._children:  # a forked one shows its server's environment, without our mark
-            child.kill()
-        for child in self._children:
-            child.wait()
+        for forked in self._forked:  # they show their server's environment, which may lack our mark
+            forked.kill()
+        for forked in self._forked:
+            forked.wait()
         _remove(self._mark, self.scratch)
-        self._guard.kill()
-        self._guard.wait()
+        for child in (*self._children, self._guard):
+            child.kill()
+            child.wait()
         assert self._guard.stdin
         self._guard.stdin.close()
 

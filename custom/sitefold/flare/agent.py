@@ -68,6 +68,10 @@ class Agent:
             self._note_sent("step log", log["round"], {}, log, list(log))
             flare.log(STEP_LOG, log, flare.AnalyticsDataType.PARAMETERS)
 
+        if self._config.simulated:
+            from sitefold.flare.quick_simulator import hasten_agent
+
+            hasten_agent()
         flare.init(rank=0)
         while flare.is_running():
             received = flare.receive()

@@ -13,6 +13,7 @@ from nvflare.utils.job_launcher_utils import get_resource_manager_spec
 from sitefold.flare.allocation import started_by_slurm_launcher
 
 PRESENCE_TOPIC = "sitefold.presence"
+HOLD_SECONDS = 2.0  # how long the server holds a site's call on that topic, for a task to come
 # What `sitefold run --on poc` tells its sites, whose kits are scratch:
 POC_RUN_FOLDER, POC_START_FOLDER = "SITEFOLD_POC_RUN", "SITEFOLD_POC_START"
 # In the job's own folder at the server, which `job download` returns:

@@ -1,8 +1,10 @@
 """The NVFlare controller at the server: it gives a `Federation` its sites, its folder and its transport."""
 
 import logging
+import multiprocessing
 import os
 import shutil
+import threading
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +24,7 @@ from sitefold.errors import SitefoldError
 from sitefold.files import link_or_copy
 from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.bulletin import STATS_GROUP, Bulletin
-from sitefold.flare.context import DOWNLOAD_FOLDER, PRESENCE_TOPIC, REFUSAL_FILE, Party
+from sitefold.flare.context import DOWNLOAD_FOLDER, HOLD_SECONDS, PRESENCE_TOPIC, REFUSAL_FILE, Party
 from sitefold.flare.filters import around_the_servers_filters
 from sitefold.flare.fork_servers import start_fork_servers
 from sitefold.flare.job_store import unpack_submitted
@@ -35,6 +37,7 @@ from sitefold.processes import ProcessTree
 from sitefold.runs.events import Event, describe, describe_score
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.forking import copy_run
+from sitefold.runs.holders import stop_request
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job, load_job
 from sitefold.settings.shipped_code import check_no_code_job
@@ -58,6 +61,7 @@ class FederationController(ModelController):
         self._transport: Transport | None = None
         self._request = RunRequest()
         self._bulletin: Bulletin | None = None
+        self._opened = threading.Event()  # there is a transport, or there will be none
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         super().start_controller(fl_ctx)
@@ -71,6 +75,7 @@ class FederationController(ModelController):
             self._federate(party)
         except (Exception, KeyboardInterrupt) as error:
             failure = error
+        self._opened.set()
         shutil.rmtree(party.job_dir / _UNPACKED, ignore_errors=True)  # or it would be downloaded
         if self._run:
             self._run.close(failure)
@@ -109,7 +114,10 @@ class FederationController(ModelController):
 
         self._run = PURPOSES[request.purpose].run(job, folder, request, _log_event)
         self._transport = Transport(self, job.settings.federation, party.simulated, folder)
-        if not party.simulated:
+        self._opened.set()
+        if party.simulated:
+            _stop_with_the_command(folder)
+        else:
             # The admin of our own POC is a throwaway certificate, and the user is who gave the command.
             local_user = self._run.submitter | {"certificate": party.submitter["name"]}
             self._run.submitter = local_user if request.seen_directly else party.submitter
@@ -154,15 +162,27 @@ class FederationController(ModelController):
 
     def _presence(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         site = fl_ctx.get_peer_context().get_identity_name()
-        return Shareable(
-            {"keep_waiting": bool(self._transport and self._transport.hear(site, bool(request["waiting"])))}
-        )
+        waiting = bool(request["waiting"])
+        if waiting and not self._opened.wait(HOLD_SECONDS):
+            return Shareable({"keep_waiting": True})
+        return Shareable({"keep_waiting": bool(self._transport and self._transport.hear(site, waiting))})
 
     def process_result_of_unknown_task(
         self, client: Any, task_name: str, client_task_id: str, result: Shareable, fl_ctx: FLContext
     ) -> None:
         log.warning("%s answered after its round had closed; its reply is dropped.", client.name)
         result.clear()
+
+
+def _stop_with_the_command(folder: RunFolder) -> None:
+    """`nvflare simulator` does its work in a child, which would go on unseen if only the command were killed."""
+
+    def watch(command: multiprocessing.process.BaseProcess) -> None:
+        command.join()
+        stop_request(folder, "server").touch()
+
+    if command := multiprocessing.parent_process():
+        threading.Thread(target=watch, args=[command], daemon=True).start()
 
 
 def _with_submitted_checkpoint(job: Job, party: Party) -> Job:

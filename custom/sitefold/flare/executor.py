@@ -81,7 +81,9 @@ class SiteExecutor(ClientAPIExecutor):
             plain, self._plain = self._plain, None
             if plain and (result := fl_ctx.get_prop(FLContextKey.TASK_RESULT)).get_return_code() == ReturnCode.OK:
                 plain.restore(result)
-        elif event_type == EventType.AFTER_SEND_TASK_RESULT:
+        elif event_type == EventType.AFTER_SEND_TASK_RESULT or (
+            event_type == EventType.SWAP_IN and not self._agent_started  # a simulated site, before its first task
+        ):
             # The server holds this call until it has a task, which is quicker and quieter than polling for one.
             self._wait_for_server(fl_ctx, for_task=True)
         elif event_type in (EventType.END_RUN, EventType.SWAP_OUT):

@@ -16,7 +16,6 @@ _FLARE_MODULES = [
     "sitefold.flare.executor",
     "sitefold.flare.agent",
     "sitefold.flare.quick_simulator",
-    "nvflare.client.cell.api",
     "nvflare.fuel.f3.drivers.aio_http_driver",  # each process loads every driver, whichever it uses
     "nvflare.fuel.f3.drivers.aio_grpc_driver",
 ]

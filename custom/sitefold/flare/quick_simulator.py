@@ -1,14 +1,18 @@
-"""Makes NVFlare's simulator fork its workers, and look more often whether one is ready. This relies on its insides.
+"""NVFlare's simulator, made to fork its workers and to wait less. This relies on its insides.
 
-Left alone it imports itself again and sleeps 3 s for every worker, which is every task when sites take turns. It
-has a setting for neither. Run as a module, this is such a worker.
+Left alone it imports itself again and sleeps 3 s for every worker, which is every task when sites take turns. It has
+a setting for neither. As a program, this takes the arguments of `nvflare simulator`, or `--worker` and a worker's.
 """
 
+import os
+import runpy
 import subprocess
+import sys
 import time
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from nvflare.client.cell import api as cell_api
 from nvflare.fuel.f3.cellnet import connector_manager
 from nvflare.fuel.f3.mpm import MainProcessMonitor
 from nvflare.private.fed.app.simulator import simulator_runner, simulator_worker
@@ -16,13 +20,20 @@ from nvflare.private.fed.client import client_runner
 
 from sitefold.warm_start.client import FOR_FLARE, fork
 
+MODULE = "sitefold.flare.quick_simulator"
 _LOOK_EVERY = 0.02
 
 
 def hasten_simulator() -> None:
     """In the simulator's own process."""
     _shorten_sleeps(simulator_runner, 1.0)
+    _shorten_sleeps(connector_manager, 0.5)
     simulator_runner.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _start_worker})
+
+
+def hasten_agent() -> None:
+    """A forked agent often greets its site before their connection is made."""
+    _shorten_sleeps(cell_api, 1.0)
 
 
 def _shorten_sleeps(module: ModuleType, seconds: float) -> None:
@@ -35,15 +46,25 @@ def _shorten_sleeps(module: ModuleType, seconds: float) -> None:
 
 
 def _start_worker(command: list[str], env: dict[str, str], **options: Any) -> Any:
-    if command[1:3] == ["-m", simulator_worker.__name__] and (
-        process := fork(FOR_FLARE, [__name__, *command[3:]], env, path=env["PYTHONPATH"].split(":"))
-    ):
-        return process
-    return subprocess.Popen(command, env=env, **options)
+    is_worker = command[1:3] == ["-m", simulator_worker.__name__]
+    path = env["PYTHONPATH"].split(os.pathsep)
+    forked = is_worker and fork(FOR_FLARE, [MODULE, "--worker", *command[3:]], env, path=path)
+    return forked or subprocess.Popen(command, env=env, **options)
+
+
+def _be_a_worker() -> None:
+    _shorten_sleeps(client_runner, 0.5)
+    _shorten_sleeps(connector_manager, 0.5)
+    # Pulling a small reply piece by piece takes more messages than the rest of a round. A large one goes as tensors.
+    os.environ.setdefault("NVFLARE_NP_DOWNLOAD_CHUNK_SIZE", "0")
+    arguments = simulator_worker.parse_arguments()
+    MainProcessMonitor.run(main_func=simulator_worker.main, run_dir=arguments.workspace, args=arguments)
 
 
 if __name__ == "__main__":
-    _shorten_sleeps(client_runner, 0.5)
-    _shorten_sleeps(connector_manager, 0.5)
-    arguments = simulator_worker.parse_arguments()
-    MainProcessMonitor.run(main_func=simulator_worker.main, run_dir=arguments.workspace, args=arguments)
+    if sys.argv[1] == "--worker":
+        del sys.argv[1]
+        _be_a_worker()
+    else:
+        hasten_simulator()
+        runpy.run_module("nvflare.private.fed.app.simulator.simulator", run_name="__main__")

@@ -22,7 +22,7 @@ def simulate(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Even
     with ProcessTree() as tree:
         env = start_fork_servers(job, tree) | tree.own_temporary_files | {"SITEFOLD_OUT": str(folder.path)}
         # The workspace is scratch: the simulator wipes it, and fails on a path with a space.
-        command = ["nvflare.cli", "simulator", str(stage(job, request, tree.scratch))]
+        command = ["sitefold.flare.quick_simulator", str(stage(job, request, tree.scratch))]
         command += ["-w", str(tree.scratch / "workspace"), "-c", ",".join(sites), "-t", str(len(sites))]
         simulator = tree.start_module(FOR_FLARE, command, log, env)
         yield from follow(

@@ -17,6 +17,7 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.fuel.utils.memory_utils import cleanup_memory
 
 from sitefold.errors import BadUpdate
+from sitefold.flare.context import HOLD_SECONDS
 from sitefold.flare.filters import has_filters
 from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, received_tensors, serialised_size, to_slices
 from sitefold.lazy import LazyTensors
@@ -29,7 +30,6 @@ from sitefold.server.liveness import Liveness
 from sitefold.settings.schema import FederationSettings
 
 _LOOK_EVERY = 0.25
-_HOLD_SECONDS = 2.0
 _PUBLISH_EVERY = 1.0
 
 
@@ -85,7 +85,7 @@ class Transport:
         """Note a sign of life. A `waiting` site is held until there is a task; True asks it to wait some more."""
         with self._changed:
             self._liveness.heard(site)
-            return waiting and not self._changed.wait_for(lambda: self._should_ask(site), _HOLD_SECONDS)
+            return waiting and not self._changed.wait_for(lambda: self._should_ask(site), HOLD_SECONDS)
 
     def hear_upload(self, site: str) -> None:
         """With no lock: it runs on the thread that carries the upload."""
