@@ -1,7 +1,7 @@
 """Sitefold against stock NVFlare and Flower, in turn, on the same work. Prints medians of whole commands' wall time.
 
     python benchmarks/race.py --log runs/race.jsonl
-    python benchmarks/race.py --scenario one-rank --rounds 2 --repeats 1 --limit 2000
+    python benchmarks/race.py --quick
     python benchmarks/race.py --device cuda
 
 Scenarios:
@@ -29,7 +29,7 @@ from sitefold.site.devices import usable_cores
 SCENARIOS = ("one-rank", "two-ranks", "no-flags", "empty-round", "our-loader")
 LENET = {"train.epochs": 1, "train.lr": 0.01, "train.schedule": "constant", "federation.rounds": 10}
 LENET |= {"train.weight_decay": 0.0, "data.padding": "zeros"}
-FEW_ROUNDS, EMPTY_SAMPLES = 2, 128
+FEW_ROUNDS, QUICK_ROUNDS, EMPTY_SAMPLES = 2, 3, 128
 GOAL = 0.9
 
 
@@ -144,7 +144,8 @@ def parse_options() -> argparse.Namespace:
     add(
         "--device", choices=("cpu", "cuda"), default="cpu", help="cuda races cifar10_resnet9, in place of the scenarios"
     )
-    add("--repeats", type=count, default=3)
+    add("--quick", action="store_true", help=f"to tune with: one run of {QUICK_ROUNDS} rounds")
+    add("--repeats", type=count, help="default: 3")
     add("--rounds", type=count, help="default: 10; for empty-round, 20 more rounds; for cuda, the job's")
     add("--limit", type=count, help="a sample of the data, for a quick trial")
     add("--ranks", type=count, default=1, help="a site, for no-flags, empty-round and cuda (default: 1)")
@@ -154,6 +155,8 @@ def parse_options() -> argparse.Namespace:
     if options.device == "cuda" and options.scenario:
         parser.error("--device cuda has one scenario of its own")
     options.scenario = ["cuda"] if options.device == "cuda" else options.scenario or SCENARIOS
+    options.repeats = options.repeats or (1 if options.quick else 3)
+    options.rounds = options.rounds or (QUICK_ROUNDS if options.quick else None)
     return options
 
 

@@ -7,24 +7,14 @@ checkpoint. No limit is raised in any file. It takes about eight minutes, and li
 import argparse
 import os
 import shutil
-import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
+from relayed import Command, deployment, metrics, result, write_job
 from safetensors.torch import save_file
-
-from sitefold.flare.admin import Admin
-from sitefold.flare.provisioning import SERVER, provision
-from sitefold.processes import ProcessTree, reserve_port
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from commands import Command, metrics, result
-from in_memory import QUICK
-from job_folders import write_job
-from relay import Relay
 
 SITES = ["slow-down", "slow-up"]
 WIDTH = 2500
@@ -34,7 +24,7 @@ from torch import nn
 def build(num_classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, {WIDTH}), nn.Linear({WIDTH}, {WIDTH}), nn.Linear({WIDTH}, 10))
 """
-SETTINGS = QUICK | {"model.name": "wide:build", "train.steps": 1, "train.lr": 1e-4, "federation.rounds": 1}
+SETTINGS = {"train.ranks": 1, "model.name": "wide:build", "train.steps": 1, "train.lr": 1e-4, "federation.rounds": 1}
 
 
 def write_jobs(folder: Path) -> int:
@@ -63,21 +53,13 @@ def main() -> None:
         folder.mkdir(exist_ok=True)
         size = write_jobs(folder)
         rate = size / arguments.seconds
-        tree, port = stack.enter_context(ProcessTree()), stack.enter_context(reserve_port()).getsockname()[1]
-        down, up, admins = (stack.enter_context(closing(Relay(port))) for _ in range(3))
-        kits = provision(folder, SITES, port)
-        for site, relay in zip(SITES, (down, up), strict=True):
-            relay.put_before(kits.root / site)
-        admins.put_before(shutil.copytree(kits.admin, folder / "far-admin"))
-        for party in (SERVER, *SITES):
-            kits.start(party, tree, folder / f"{party}.log", {})
-        with Admin(kits.admin, 120) as admin:
-            admin.wait_for_sites(lambda sites: len(sites) == len(SITES), 120)
+        admin, (down, up), admins = stack.enter_context(deployment(folder, SITES))
+        admins.put_before(shutil.copytree(admin, folder / "far-admin"))
 
         down.rate_down = up.rate_up = rate
         admins.rate_up = rate * 0.85  # the job is zipped, and must arrive when the sites' links are fast again
         print(f"A model of {size / 1e6:.1f} MB, over links of {rate / 1e3:.0f} kB/s")
-        near = stack.enter_context(Command("sitefold", "run", "plain", "--on", kits.admin, "--out", "near", cwd=folder))
+        near = stack.enter_context(Command("sitefold", "run", "plain", "--on", admin, "--out", "near", cwd=folder))
         far = stack.enter_context(
             Command("sitefold", "run", "pretrained", "--on", "far-admin", "--out", "far", cwd=folder)
         )

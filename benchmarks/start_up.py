@@ -45,7 +45,7 @@ def task(job: str, settings: list[str], checkout: Path, scratch: Path) -> Measur
     for rounds in (FEW, MANY):
         exported, out = scratch / f"job-{rounds}", scratch / f"run-{rounds}"
         finish(sitefold(checkout, "export", job, [*ONE_STEP, *settings, f"federation.rounds={rounds}"], exported))
-        command = [sys.executable, "-m", "nvflare.cli", "simulator", exported]
+        command = [sys.executable, "-m", "nvflare.cli", "simulator", exported, "-w", scratch / "workspace"]
         env, started = environment_of(checkout) | {"SITEFOLD_OUT": str(out)}, time.perf_counter()
         finish(psutil.Popen(command, env=env, cwd=scratch, stdout=subprocess.DEVNULL))
         seconds[rounds] = time.perf_counter() - started

@@ -1,5 +1,6 @@
 """A network link on loopback that a test can cut, mend and slow down."""
 
+import queue
 import re
 import socket
 import threading
@@ -11,6 +12,8 @@ class Relay:
     def __init__(self, target_port):
         self._target, self._sockets, self._up = ("127.0.0.1", target_port), [], True
         self.rate_up = self.rate_down = None  # bytes a second to and from the target; None is no limit
+        self.delay = 0.0  # seconds, each way
+        self.carried = 0  # bytes, both ways
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -32,8 +35,21 @@ class Relay:
                     near.close()
                     continue
                 self._sockets += [near, far]
+                for end in (near, far):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for ends in ((near, far, lambda: self.rate_up), (far, near, lambda: self.rate_down)):
-                    threading.Thread(target=_pump, args=ends, daemon=True).start()
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, sink, rate):
+        on_the_way = queue.Queue(64)
+        threading.Thread(target=_deliver, args=(on_the_way, source, sink), daemon=True).start()
+        with suppress(OSError):
+            while data := source.recv(65536):
+                self.carried += len(data)
+                if limit := rate():
+                    time.sleep(len(data) / limit)
+                on_the_way.put((time.monotonic() + self.delay, data))
+        on_the_way.put(None)
 
     def cut(self):
         self._up = False
@@ -48,12 +64,13 @@ class Relay:
         _hang_up(self._listener)
 
 
-def _pump(source, sink, rate):
-    with suppress(OSError):
-        while data := source.recv(65536):
-            if limit := rate():
-                time.sleep(len(data) / limit)
+def _deliver(on_the_way, source, sink):
+    for due, data in iter(on_the_way.get, None):
+        time.sleep(max(0.0, due - time.monotonic()))
+        try:
             sink.sendall(data)
+        except OSError:
+            _hang_up(source)
     _hang_up(sink)
 
 

@@ -179,7 +179,7 @@ def _stop_with_the_command(folder: RunFolder) -> None:
 
     def watch(command: multiprocessing.process.BaseProcess) -> None:
         command.join()
-        stop_request(folder, "server").touch()
+        stop_request(folder, "server").write_text("The `nvflare simulator` command was killed.", "utf-8")
 
     if command := multiprocessing.parent_process():
         threading.Thread(target=watch, args=[command], daemon=True).start()

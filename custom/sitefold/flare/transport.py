@@ -64,8 +64,8 @@ class Transport:
                 while exchange.pending and exchange.spare >= 0:
                     if abort.triggered:
                         raise KeyboardInterrupt("NVFlare stopped the job." + self._liveness.queue.at_stop())
-                    if stop_request(self._folder, "server").exists():
-                        raise KeyboardInterrupt(STOPPED)
+                    if (request := stop_request(self._folder, "server")).exists():
+                        raise KeyboardInterrupt(request.read_text("utf-8") or STOPPED)
                     for site, task in zip(exchange.instructions, tasks, strict=True):
                         if task.completion_status == TaskCompletionStatus.CANCELLED and site in exchange.pending:
                             exchange.miss(site, "NVFlare cancelled its task, as when a filter at the server fails")
