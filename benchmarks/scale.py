@@ -28,7 +28,7 @@ def measure(sites: int, rounds: int) -> str:
             done = len(read_lines(out / "metrics.jsonl")[0])
             with suppress(psutil.Error):
                 if 0 < done < rounds - 1:
-                    memory[done] = sum(child.memory_info().rss for child in run.children(recursive=True))
+                    memory[done] = sum(child.memory_full_info().pss for child in run.children(recursive=True))
             time.sleep(1)
         if run.returncode:
             raise SystemExit("The run failed.")
@@ -37,7 +37,7 @@ def measure(sites: int, rounds: int) -> str:
     marks = [min(memory, key=lambda done: abs(done - part * rounds)) for part in PARTS] if memory else []
     return (
         f"{sites} sites, {rounds} rounds: {whole:.0f} s; median round {seconds:.3f} s, {seconds / sites:.3f} s a site; "
-        f"summed RSS {', '.join(f'{memory[done] / 1e6:,.0f} MB at round {done}' for done in marks)}"
+        f"summed PSS {', '.join(f'{memory[done] / 1e6:,.0f} MB at round {done}' for done in marks)}"
     )
 
 

@@ -11,9 +11,10 @@ import time
 import psutil
 import pytest
 
+import sitefold
 from commands import Command, metrics, result
 from in_memory import QUICK
-from job_folders import write_job
+from job_folders import NORMED_MODEL, write_job
 from sitefold.flare.fork_servers import modules_for_ranks, start_fork_servers
 from sitefold.processes import ProcessTree
 from sitefold.settings.job import open_job
@@ -37,7 +38,15 @@ if what == "facts":
         "blas": [pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"],
         "bits": [ramp.sum().item(), (ramp.view(4, -1) @ ramp.view(-1, 4)).sum().item()],
         "places": [os.getcwd(), tempfile.gettempdir(), os.environ["CUDA_VISIBLE_DEVICES"], sys.stdin.read()],
+        "path": sys.path,
     }))
+elif what == "agent":
+    import numpy
+    from nvflare.fuel.f3.streaming.stream_utils import gen_stream_id
+    from sitefold.flare.quick_simulator import hasten_agent
+
+    hasten_agent()
+    print(gen_stream_id(), numpy.random.rand())
 elif what == "exit":
     sys.exit(3)
 elif what == "signal":
@@ -56,9 +65,8 @@ def servers():
 
 
 @pytest.fixture
-def probe(tmp_path, monkeypatch):
+def probe(tmp_path):
     (tmp_path / "probe.py").write_text(PROBE)
-    monkeypatch.syspath_prepend(tmp_path)
     logs = (tmp_path / f"{number}.log" for number in range(100))
 
     def start(tree, what, env, server=FOR_RANKS):
@@ -94,6 +102,7 @@ def are_gone(processes):
 def test_a_forked_rank_is_like_a_fresh_one_and_draws_numbers_of_its_own(servers, probe, tmp_path):
     threads = str(os.cpu_count() + 1)
     env = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "TMPDIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": "3"}
+    env |= {"OPENBLAS_NUM_THREADS": "", "MALLOC_TRIM_THRESHOLD_": "0x20000"}  # their libraries do not mind
     with ProcessTree() as tree:
         started = [probe(tree, "facts", env | more) for more in (servers, servers, {})]
         assert [isinstance(child, Forked) for child, _ in started] == [True, True, False]
@@ -104,6 +113,24 @@ def test_a_forked_rank_is_like_a_fresh_one_and_draws_numbers_of_its_own(servers,
     assert first == second == fresh
     command = [sys.executable, "-c", "import torch; print(torch.get_num_threads())"]
     assert first["threads"] == int(subprocess.check_output(command, env=os.environ | env))
+
+
+def test_agents_share_neither_noise_nor_the_numbers_of_their_messages(servers, probe):
+    with ProcessTree() as tree:
+        started = [probe(tree, "agent", servers, FOR_FLARE) for _ in range(2)]
+        assert [child.wait() for child, _ in started] == [0, 0]
+    first, second = (log.read_text().split() for _, log in started)
+    assert len({*first, *second}) == 4
+
+
+def test_a_run_takes_the_jobs_code_and_not_a_file_of_that_name_beside_its_caller(tmp_path, monkeypatch):
+    settings = QUICK | {"federation.rounds": 1, "model.name": "namesake:build"}
+    job = write_job(tmp_path / "job", settings, code={"namesake.py": "from beside import build"})
+    (tmp_path / "beside.py").write_text(NORMED_MODEL)
+    (tmp_path / "namesake.py").write_text("raise SystemExit('This is not part of the job.')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert sitefold.run(job, out="run", quiet=True).status == "completed"
 
 
 @pytest.mark.parametrize(("what", "status"), [("exit", 3), ("signal", -signal.SIGTERM), ("nothing", 0)])
@@ -132,7 +159,7 @@ kept = fork(FOR_RANKS, ["probe", "stay"], os.environ)
 time.sleep(300)
 """
     with ProcessTree() as tree:
-        owner = tree.start([sys.executable, "-c", code], tmp_path / "log", servers, tmp_path)
+        owner = tree.start([sys.executable, "-c", code], tmp_path / "log", servers | {"PYTHONPATH": str(tmp_path)})
         processes = family(tmp_path / "log")
         owner.kill()
         assert are_gone(processes)

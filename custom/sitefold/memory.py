@@ -19,8 +19,9 @@ def release_freed() -> None:
 def reread_malloc_variables() -> None:
     """glibc reads them only as a program starts."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for name in _MALLOPT.keys() & os.environ.keys():
-            mallopt(_MALLOPT[name], int(os.environ[name]))
+        for name, option in _MALLOPT.items():
+            if (size := os.environ.get(name, "")).isdecimal():
+                mallopt(option, int(size))
 
 
 @contextmanager

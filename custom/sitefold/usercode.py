@@ -9,8 +9,8 @@ from sitefold.errors import InputError
 
 
 def add_code_folder(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+    """First, though NVFlare has put it last: a file of the same name in the working folder is not the job's."""
+    sys.path[:] = dict.fromkeys([str(folder), *sys.path])
 
 
 def load_object(reference: str, key: str) -> Any:

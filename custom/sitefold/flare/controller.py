@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import shutil
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -135,7 +136,8 @@ class FederationController(ModelController):
     def _speed_up_simulator(self, job: Job) -> None:
         if not os.environ.get(FOLDER_VARIABLE):  # else `sitefold run` has started them, sooner
             self._fork_servers = ProcessTree()  # never closed: a script goes on after the last round
-            os.environ.update(start_fork_servers(job, self._fork_servers))
+            path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # a job may have brought Sitefold along
+            os.environ.update(start_fork_servers(job, self._fork_servers, path))
         hasten_simulator()
 
     def _offer_for_download(self, folder: RunFolder, party: Party) -> None:

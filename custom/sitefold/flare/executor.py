@@ -33,7 +33,7 @@ from sitefold.runs.request import RunRequest
 from sitefold.settings.job import in_order
 from sitefold.site.supervisor import write_to_log
 from sitefold.version import PROTOCOL, __version__
-from sitefold.warm_start.client import command_for
+from sitefold.warm_start.client import FOLDER_VARIABLE, command_for
 
 log = logging.getLogger("sitefold")
 _HEARTBEAT_SECONDS = 2.0
@@ -68,6 +68,8 @@ class SiteExecutor(ClientAPIExecutor):
             self._party, self._flare = Party.of(fl_ctx), fl_ctx.get_engine()
             self._party.anchor_environment()
             self._party.leave_failure_to_the_server()
+            if self._party.simulated and FOLDER_VARIABLE not in os.environ:
+                log.info("%s has no fork server, so its processes start afresh, which takes longer.", self._party.name)
             tell_further_nodes(self._party.app, "running")
             # Not `add_component`, which is lost on a site that has no other component, as in the simulator.
             self._flare.get_all_components()["sitefold_take_results"] = _TakeResults()

@@ -4,9 +4,9 @@ The simulator starts a site's worker again for every task, and kills all that de
 process that lasts as long as the run, and they end with it.
 """
 
-import os
 import socket
 import sys
+from collections.abc import Mapping
 
 from sitefold.processes import ProcessTree, users_temporary_folder
 from sitefold.settings.job import Job
@@ -23,11 +23,11 @@ _FLARE_MODULES = [
 _THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "4096"}
 
 
-def start_fork_servers(job: Job, tree: ProcessTree) -> dict[str, str]:
+def start_fork_servers(job: Job, tree: ProcessTree, env: Mapping[str, str] | None = None) -> dict[str, str]:
     """The variable that leads to them. They can be asked at once, and answer when they are ready."""
     if sys.platform != "linux":
         return {}
-    env = {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": users_temporary_folder(), **_THREADS}
+    env = {**(env or {}), "TMPDIR": users_temporary_folder(), **_THREADS}
     for name, modules in ((FOR_FLARE, _FLARE_MODULES), (FOR_RANKS, modules_for_ranks(job))):
         with socket.create_server(str(tree.scratch / name), family=socket.AF_UNIX) as listener:
             command = [sys.executable, "-P", "-m", "sitefold.warm_start.server", *modules]

@@ -6,15 +6,18 @@ a setting for neither. As a program, this takes the arguments of `nvflare simula
 
 import os
 import runpy
+import secrets
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from nvflare.client.cell import api as cell_api
 from nvflare.fuel.f3.cellnet import connector_manager
 from nvflare.fuel.f3.mpm import MainProcessMonitor
+from nvflare.fuel.f3.streaming import stream_utils
 from nvflare.private.fed.app.simulator import simulator_runner, simulator_worker
 from nvflare.private.fed.client import client_runner
 
@@ -32,8 +35,13 @@ def hasten_simulator() -> None:
 
 
 def hasten_agent() -> None:
-    """A forked agent often greets its site before their connection is made."""
-    _shorten_sleeps(cell_api, 1.0)
+    _number_streams_afresh()
+    _shorten_sleeps(cell_api, 1.0)  # a forked agent often greets its site before their connection is made
+
+
+def _number_streams_afresh() -> None:
+    """The first number is drawn on import. A copy's messages would be dropped as repeats of its forerunner's."""
+    stream_utils.sid_base = secrets.randbits(60)
 
 
 def _shorten_sleeps(module: ModuleType, seconds: float) -> None:
@@ -47,12 +55,12 @@ def _shorten_sleeps(module: ModuleType, seconds: float) -> None:
 
 def _start_worker(command: list[str], env: dict[str, str], **options: Any) -> Any:
     is_worker = command[1:3] == ["-m", simulator_worker.__name__]
-    path = env["PYTHONPATH"].split(os.pathsep)
-    forked = is_worker and fork(FOR_FLARE, [MODULE, "--worker", *command[3:]], env, path=path)
+    forked = is_worker and fork(FOR_FLARE, [MODULE, "--worker", *command[3:]], env)
     return forked or subprocess.Popen(command, env=env, **options)
 
 
 def _be_a_worker() -> None:
+    _number_streams_afresh()
     _shorten_sleeps(client_runner, 0.5)
     _shorten_sleeps(connector_manager, 0.5)
     # Pulling a small reply piece by piece takes more messages than the rest of a round. A large one goes as tensors.
@@ -66,5 +74,6 @@ if __name__ == "__main__":
         del sys.argv[1]
         _be_a_worker()
     else:
+        sys.path.append(str(Path.cwd()))  # as NVFlare's command does
         hasten_simulator()
         runpy.run_module("nvflare.private.fed.app.simulator.simulator", run_name="__main__")

@@ -6,7 +6,6 @@ from sitefold.memory import lasting_imports, reread_malloc_variables
 from sitefold.warm_start.client import FOLDER_VARIABLE
 
 with lasting_imports():
-    import numpy as np
     import torch
     from threadpoolctl import threadpool_limits
 
@@ -17,10 +16,10 @@ def _start_afresh() -> None:
     """What libraries settle as they load. For a forked rank, that was in another environment, and once for all."""
     reread_malloc_variables()
     torch.default_generator.seed()
-    np.random.seed()
     threads = int(os.environ["OMP_NUM_THREADS"])
     if threads > 1:
-        threadpool_limits(int(os.environ.get("OPENBLAS_NUM_THREADS", threads)), "blas")
+        asked = os.environ.get("OPENBLAS_NUM_THREADS", "")
+        threadpool_limits(int(asked) if asked.isdecimal() else threads, "blas")
     # MKL takes no more threads than there are real cores, and a CPU's bits depend on how many.
     torch.set_num_threads(min(threads, torch.get_num_threads()) if torch.backends.mkl.is_available() else threads)
 

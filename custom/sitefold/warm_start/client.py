@@ -51,17 +51,12 @@ class Forked:
 
 
 def fork(
-    server: str,
-    command: Sequence[str],
-    env: Mapping[str, str],
-    streams: Sequence[int] = (0, 1, 2),
-    cwd: str | None = None,
-    path: Sequence[str] = sys.path,
+    server: str, command: Sequence[str], env: Mapping[str, str], streams: Sequence[int] = (0, 1, 2), cwd: str = "."
 ) -> Forked | None:
     """`command` is a module and its arguments. None if `env` leads to no server, or it is gone."""
     if not (folder := env.get(FOLDER_VARIABLE)):
         return None
-    request = {"command": command, "env": dict(env), "cwd": os.path.realpath(cwd or "."), "path": path}
+    request = {"command": command, "env": dict(env), "cwd": os.path.realpath(cwd)}
     child = Forked(socket.socket(socket.AF_UNIX))
     with suppress(OSError):
         child.socket.connect(f"{folder}/{server}")

@@ -31,7 +31,6 @@ class _Request(NamedTuple):
     command: list[str]
     env: dict[str, str]
     cwd: str
-    path: list[str]
 
 
 class _Server:
@@ -107,16 +106,18 @@ def _become(request: _Request, set_by_imports: dict[str, str]) -> None:
     os.setsid()
     prctl: Any = ctypes.CDLL(None).prctl
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    prctl(
-        _PR_SET_NAME, request.command[0].rpartition(".")[2].encode()
-    )  # for `top`: the command line stays the server's
+    # For `top`: the command line stays the server's.
+    prctl(_PR_SET_NAME, request.command[0].rpartition(".")[2].encode())
     for number, stream in enumerate(request.streams):
         os.dup2(stream, number)
         os.close(stream)
     os.chdir(request.cwd)
     os.environ.clear()
     os.environ.update(set_by_imports | request.env)
-    sys.argv[:], sys.path[:], tempfile.tempdir = request.command, request.path, None
+    asked = [str(Path(entry).absolute()) for entry in request.env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    sys.argv[:], sys.path[:], tempfile.tempdir = request.command, dict.fromkeys([*asked, *sys.path]), None
+    if numpy_random := sys.modules.get("numpy.random"):  # else the noise of every site's filter would be the same
+        numpy_random.seed()
     sys.modules.pop(request.command[0], None)  # or runpy warns
     runpy.run_module(request.command[0], run_name="__main__", alter_sys=True)
 
