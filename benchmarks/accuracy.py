@@ -51,14 +51,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(RUNS))
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"), help="runs found here are resumed")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - RUNS.keys():
         parser.error(f"no such run: {', '.join(unknown)}")
     for name in arguments.names or RUNS:
-        (job, settings), out = RUNS[name], arguments.out / name
+        (job, settings), out = RUNS[name], arguments.out / f"{name}-{arguments.seed}"
         result = sitefold.Result.load(out) if out.exists() else None
         if not result or result.status != "completed":
-            result = sitefold.run(job, out=out, settings=settings, resume=result is not None, quiet=True)
+            result = sitefold.run(
+                job, out=out, settings=settings | {"seed": arguments.seed}, resume=result is not None, quiet=True
+            )
         assert result.final
         sent = sum(site.bytes_sent for site in result.sites.values())
         received = sum(site.bytes_received for site in result.sites.values())
