@@ -18,6 +18,11 @@ from job_folders import NORMED_MODEL, write_job
 from sitefold.flare.fork_servers import modules_for_ranks, start_fork_servers
 from sitefold.processes import ProcessTree
 from sitefold.settings.job import open_job
+from sitefold.site.channel import SOCKET_NAME
+from sitefold.site.devices import Placement
+from sitefold.site.group import NodeRanks
+from sitefold.site.spec import SiteSpec
+from sitefold.site.supervisor import Supervisor
 from sitefold.warm_start.client import FOR_FLARE, FOR_RANKS, Forked
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks"), pytest.mark.xdist_group("forks")]
@@ -163,6 +168,18 @@ time.sleep(300)
         processes = family(tmp_path / "log")
         owner.kill()
         assert are_gone(processes)
+
+
+def test_an_agent_listens_before_its_ranks_start(tmp_path, monkeypatch):
+    def connect_at_once(ranks, *_):
+        with socket.socket(socket.AF_UNIX) as rank:
+            answers.append(rank.connect_ex(str(ranks.scratch / SOCKET_NAME)))
+
+    answers = []
+    monkeypatch.setattr(NodeRanks, "start", connect_at_once)
+    spec = SiteSpec(role="federated", site="north", table={}, app=tmp_path, folder=tmp_path)
+    Supervisor(spec, Placement(1, [], 1)).close()
+    assert answers == [0]
 
 
 def test_without_its_server_a_process_starts_afresh_and_says_so(servers, probe, tmp_path):

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -97,13 +98,18 @@ class NodeRanks:
 class RankGroup:
     """All of a site's ranks, as its first node sees them."""
 
-    def __init__(self, spec: SiteSpec, placement: Placement, log: Path | None) -> None:
+    def __init__(
+        self, spec: SiteSpec, placement: Placement, log: Path | None, prepare: Callable[[Path], None] | None = None
+    ) -> None:
+        """`prepare` gets the scratch folder before any rank starts, since a forked one may look there at once."""
         train = spec.settings.train
         self._others: FurtherNodes | None = None
         with ExitStack() as stack:
             port = stack.enter_context(reserve_port()).getsockname()[1]
             self._own = stack.enter_context(closing(NodeRanks(spec, placement, log)))
             self.scratch = self._own.scratch
+            if prepare:
+                prepare(self.scratch)
             if train.rendezvous and train.nodes > 1:
                 start = partial(self._own.start, first_node=split_address(train.rendezvous)[0])
                 self._others = FurtherNodes(train.rendezvous, train.nodes, placement, port, start, spec.site)

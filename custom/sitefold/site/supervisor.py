@@ -45,13 +45,13 @@ class _RunningRanks:
     """One life of the ranks. Threads do the socket's blocking work, so that a hung rank never blocks the agent."""
 
     def __init__(self, spec: SiteSpec, placement: Placement) -> None:
-        self.group = RankGroup(spec, placement, spec.folder / LOG_NAME)
+        self.group = RankGroup(spec, placement, spec.folder / LOG_NAME, self._listen)
         self.outbox: queue.SimpleQueue[tuple[dict[str, Any], Arrays] | None] = queue.SimpleQueue()
         self.inbox: queue.SimpleQueue[tuple[dict[str, Any], Arrays]] = queue.SimpleQueue()
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(self.group.scratch / SOCKET_NAME))
-        self._listener.listen(1)
         threading.Thread(target=self._write, daemon=True).start()
+
+    def _listen(self, scratch: Path) -> None:
+        self._listener = socket.create_server(str(scratch / SOCKET_NAME), family=socket.AF_UNIX)
 
     def _write(self) -> None:
         with suppress(OSError), self._listener.accept()[0] as connection:

@@ -18,6 +18,7 @@ from sitefold.ranks import Ranks
 from sitefold.runs.events import Event
 from sitefold.settings.extras import require_extras
 from sitefold.settings.schema import Train
+from sitefold.site.gpus import visible_gpus
 from sitefold.site.group import Failure, leave_last_words
 from sitefold.site.links import AgentLink, Link, LocalLink
 from sitefold.site.loop import training_rounds
@@ -36,9 +37,8 @@ def join_ranks(train: Train) -> Ranks:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-    elif train.device == "cuda" or (
-        train.device == "auto" and os.environ.get("CUDA_VISIBLE_DEVICES", "") not in ("", "-1")
-    ):
+    # DeepSpeed's launcher sets the variable on a machine with no GPU too.
+    elif train.device == "cuda" or (train.device == "auto" and "CUDA_VISIBLE_DEVICES" in os.environ and visible_gpus()):
         raise InputError(
             'torch cannot use a GPU here. Install a build that fits the driver, or set train.device = "cpu".'
         )
