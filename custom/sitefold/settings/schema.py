@@ -220,7 +220,7 @@ class FederationSettings(Section):
     compression: Literal["none", "int8", "topk"] = "none"
     topk_fraction: Fraction = 0.11
     broadcast_compression: Literal["none", "int8", "topk"] = "none"
-    broadcast_fraction: Fraction = 0.15
+    broadcast_fraction: Fraction = 0.22
     sites_per_round: Count | None = None
     patience: Count | None = None
     min_sites: Count | None = None
