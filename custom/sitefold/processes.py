@@ -29,6 +29,11 @@ def users_temporary_folder() -> str:
     return os.environ.get(_USERS_TMPDIR) or tempfile.gettempdir()
 
 
+def own_import_path() -> dict[str, str]:
+    """For a child that must find Sitefold where we did: a job may have brought it along."""
+    return {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
 def _scratch_parent() -> str:
     """A socket's whole path must fit in 107 bytes, and the simulator splits its paths at spaces."""
     users = users_temporary_folder()
@@ -46,7 +51,7 @@ class ProcessTree:
         self._forked: list[Forked] = []
         self._guard = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, self._mark, str(self.scratch)],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # a job may have brought Sitefold along
+            env=os.environ | own_import_path(),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

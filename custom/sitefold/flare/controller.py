@@ -4,7 +4,6 @@ import logging
 import multiprocessing
 import os
 import shutil
-import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -34,7 +33,7 @@ from sitefold.flare.slow_links import allow_slow_server
 from sitefold.flare.wire import register_tensor_transport
 from sitefold.memory import lasting_imports
 from sitefold.messages import StepLog
-from sitefold.processes import ProcessTree
+from sitefold.processes import ProcessTree, own_import_path
 from sitefold.runs.events import Event, describe, describe_score
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.forking import copy_run
@@ -136,8 +135,7 @@ class FederationController(ModelController):
     def _speed_up_simulator(self, job: Job) -> None:
         if not os.environ.get(FOLDER_VARIABLE):  # else `sitefold run` has started them, sooner
             self._fork_servers = ProcessTree()  # never closed: a script goes on after the last round
-            path = {"PYTHONPATH": os.pathsep.join(sys.path)}  # a job may have brought Sitefold along
-            os.environ.update(start_fork_servers(job, self._fork_servers, path))
+            os.environ.update(start_fork_servers(job, self._fork_servers, own_import_path()))
         hasten_simulator()
 
     def _offer_for_download(self, folder: RunFolder, party: Party) -> None:
