@@ -15,11 +15,12 @@ from pydicom.data import get_testdata_file
 
 from data_support import folder_data, read, whole, write_image
 from sitefold.data.images.cache import decode_once
-from sitefold.data.images.decoding import Decoding, in_run
+from sitefold.data.images.decoding import Decoding
 from sitefold.data.images.intensity import Scan, to_shades
 from sitefold.data.images.pictures import check_files, open_picture
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.images.walking import walk
+from sitefold.data.preprocessing import in_run
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
 from sitefold.messages import Preprocessing

@@ -125,7 +125,7 @@ class Pin:
 class Preprocessing:
     """How a run treats inputs where its settings are silent. It is fixed at the start, and stored with the model."""
 
-    version: Literal[1, 2] = 2  # of the rules of decoding
+    version: Literal[1, 2, 3] = 3  # of the rules by which files become inputs and labels
     size: int | None = None  # these three as the first weights were trained
     mean: list[float] | None = None
     deviation: list[float] | None = None
@@ -213,7 +213,7 @@ class Instruction(BaseModel):
     round: int = 0
     labels: Survey | None = None  # None in a hello: tell me yours
     preprocessing: Preprocessing = Preprocessing()  # until `labels` holds it
-    first_format: int = 2  # of the run's checkpoints. A run keeps the rules that it began with.
+    first_format: int = 3  # of the run's checkpoints. A run keeps the rules that it began with.
     unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`
     base_hash: Sha256 | None = None  # of a script's base that does not travel
     own: OwnTensors = OwnTensors()

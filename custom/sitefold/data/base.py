@@ -135,3 +135,4 @@ class LoadedData:
     preparer: Preparer | None = None
     labels_for: Callable[[str], Labels] | None = None  # where the sites may agree on another task than `survey` has
     unnamed_label: int = -1  # as `Labels.unnamed`
+    digests: Callable[[], Identities] | None = None  # of each sample of `pool`, by which a run knows it again

@@ -13,8 +13,8 @@ from sitefold.algorithms.loading import load_algorithm
 from sitefold.data.base import Samples, SiteData
 from sitefold.data.catalog import agree, known_survey, warnings_of
 from sitefold.data.holdout import HoldOutRule
-from sitefold.data.images.decoding import in_run
 from sitefold.data.names import some_of
+from sitefold.data.preprocessing import in_run
 from sitefold.data.public import as_the_site_decides, public_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision

@@ -8,7 +8,7 @@ import torch
 
 from sitefold.data.catalog import Survey
 from sitefold.data.holdout import rule_of_run
-from sitefold.data.images.decoding import in_run
+from sitefold.data.preprocessing import in_run
 from sitefold.data.source import prepare_files
 from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.errors import InputError

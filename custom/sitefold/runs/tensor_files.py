@@ -15,7 +15,7 @@ from sitefold.files import check_format, replacing
 from sitefold.tensors import Weights, raw_bytes
 
 FORMAT = 1
-NEWEST_FORMAT = 2  # checkpoints, which name the rule for hold-outs, and a site's state, which has a file a rank
+NEWEST_FORMAT = 3  # of checkpoints, which name the rules that a run began with, and of a site's state
 
 
 class DamagedFile(InputError):

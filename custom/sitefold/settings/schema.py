@@ -39,6 +39,12 @@ def _check_ranks(value: Any) -> Any:
     return value
 
 
+def _check_group(value: Any) -> Any:
+    if value is not None and value is not False and not (value and isinstance(value, str)):
+        raise ValueError("should be the column that names the patient, or false if each row is another patient")
+    return value
+
+
 def _check_intensity(value: Any) -> Any:
     is_pair = isinstance(value, list) and len(value) == 2 and all(type(end) in (int, float) for end in value)
     if value not in (None, "percentile") and not (is_pair and -1e38 < value[0] < value[1] < 1e38):
@@ -110,6 +116,7 @@ class Data(Section):
     limit: Count | None = None
     validation: Fraction | None = None  # score on this part of the training data, and leave the test data alone
     augment: bool = True
+    flip: bool | None = None  # None: only CIFAR-10 is mirrored
     padding: Literal["zeros", "reflect"] = "zeros"
     normalize: Literal["symmetric", "unit", "imagenet", "mnist"] | None = None  # None: the data set's usual one
     image_size: Count | None = None  # None: 224 for folders, else the data set's own
@@ -118,12 +125,17 @@ class Data(Section):
     target: Name | Names | None = None
     time: Name | None = None
     event: Name | None = None
+    censored: Name | None = None  # in place of event
+    positive: Name | None = None
+    encoding: Name | None = None
+    missing: list[str | int | float] = []
+    differs: list[Name] = []
     features: Names | None = None  # None: all columns that have no other role
     ignore: list[Name] = []
     categorical: list[Name] = []
     bounds: dict[Name, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
     categories: dict[Name, Names] = {}
-    group: Name | None = None
+    group: Annotated[Name | Literal[False] | None, BeforeValidator(_check_group)] = None  # False: no patient repeats
     text: Name | None = None
     prompt: Name | None = None
     completion: Name | None = None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sitefold.data.holdout import rule_of_run
-from sitefold.data.images.decoding import in_run
+from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine
 from sitefold.engines.factory import create_engine, preload

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from sitefold.messages import Preprocessing
-from sitefold.settings.schema import Data, Settings
+from sitefold.data.preprocessing import preprocessing_of
+from sitefold.settings.schema import Data
 
 IMAGE_DATA = ("cifar10", "mnist", "digits", "folder")
 VOLUME_CURE = 'Save the slices as single images, or read volumes in a loader of your own: data.name = "my_file:load"'
@@ -16,22 +16,6 @@ class Unreadable(Exception):
 
 class Refused(Unreadable):
     """The file is sound, and a setting or a package is missing, so `data.skip_unreadable` does not pass over it."""
-
-
-class _DataOfRun(Data):
-    preprocessing: Preprocessing
-
-
-def in_run(settings: Settings, preprocessing: Preprocessing) -> Settings:
-    """These settings, for a run that has fixed this. Plain settings stand for a new run from random weights."""
-    if settings.data.name not in IMAGE_DATA:
-        return settings
-    values = dict(settings.data) | {"preprocessing": preprocessing}
-    return settings.model_copy(update={"data": _DataOfRun.model_construct(settings.data.model_fields_set, **values)})
-
-
-def preprocessing_of(data: Data) -> Preprocessing:
-    return data.preprocessing if isinstance(data, _DataOfRun) else Preprocessing()
 
 
 @dataclass(frozen=True)

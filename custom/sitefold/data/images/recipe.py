@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sitefold.data.images.decoding import Decoding, preprocessing_of
+from sitefold.data.images.decoding import Decoding
 from sitefold.data.loading import put, take
+from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.splits import Indices
 from sitefold.settings.schema import Data
