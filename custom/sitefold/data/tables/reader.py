@@ -20,14 +20,18 @@ from sitefold.data.tables.table import Columns
 from sitefold.data.tables.table import Table as Table
 from sitefold.data.tables.threads import side_by_side
 from sitefold.errors import InputError
+from sitefold.settings.schema import Data
 
 _CELLS_AT_ONCE = 1_000_000
 _INDEX = re.compile(r"unnamed: \d+(\.\d+)?|__index_level_\d+__|\.\.\.1")  # as pandas and R name one that had no name
 
 
-def read_table(path: Path, expected: tuple[str, ...] = ()) -> Table:
+def read_table(
+    path: Path, expected: tuple[str, ...] = (), data: Data | None = None, is_entry: Callable[[str], bool] | None = None
+) -> Table:
     """`expected` are columns that the job names, which help to tell the header from a title, and to choose a sheet."""
-    table = _read_parquet(path) if path.name.lower().endswith(PARQUET_ENDINGS) else _read_sheet(path, expected)
+    is_parquet = path.name.lower().endswith(PARQUET_ENDINGS)
+    table = _read_parquet(path) if is_parquet else _read_sheet(path, expected, is_entry)
     if not len(table):
         raise InputError(f"{path} has a header and no rows. Export it again.")
     return table
@@ -70,8 +74,11 @@ def _read_parquet(path: Path) -> Table:
     return Table(path, columns, rows, lambda row: f"{path}, row {row + 1}")
 
 
-def _read_sheet(path: Path, expected: tuple[str, ...]) -> Table:
+def _read_sheet(path: Path, expected: tuple[str, ...], is_entry: Callable[[str], bool] | None) -> Table:
     header, notes = _choose_sheet(path, expected)
+    if is_entry and not header.found and any(map(is_entry, header.names)):
+        names = [f"column {place + 1}" for place in range(len(header.names))]
+        header = replace(header, line=header.line - 1, names=names)
     check_is_header(header)
     body, where = Body(header), header.sheet.where(header.line)
     table = table_of(header.sheet, header.separator, [str(place) for place in range(len(header.names))], body)

@@ -13,6 +13,7 @@ from sitefold.data.names import column_key
 from sitefold.data.tables.sheets import PastLimit, check_file, check_shape, text_lines
 from sitefold.data.tables.table import Table
 from sitefold.errors import InputError
+from sitefold.settings.schema import Data
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 NESTED = "\0"  # before the JSON of a list or an object, so that no string is taken for one
@@ -21,7 +22,7 @@ _MOST_ARRAY_BYTES = 2**29  # it is parsed at once
 _ONE_A_LINE = "Write one whole object, {...}, on each line"
 
 
-def read_json_lines(path: Path, label_keys: Collection[str] = ()) -> Table:
+def read_json_lines(path: Path, label_keys: Collection[str] = (), data: Data | None = None) -> Table:
     """Keys that differ only in letter case are one. Under the `label_keys`, a list is joined by |, as in a table."""
     check_file(path)
     places: list[str] = []
