@@ -49,6 +49,7 @@ class SiteData:
     skipped: int = 0  # unreadable files
     notes: list[str] = field(default_factory=list)  # on how the samples fit what was agreed
     groups: Identities | None = None  # each training sample's patient, with `data.group`
+    validation: Samples | None = None  # set aside from the training samples, to choose the best model on
 
     @property
     def cut(self) -> int:

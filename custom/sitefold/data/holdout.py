@@ -13,6 +13,7 @@ from sitefold.data.splits import Indices
 from sitefold.seeds import derive_seed
 from sitefold.settings.schema import Data
 
+VALIDATION_SHARE = 0.15
 HoldOutRule = Literal["identity", "position"]  # "position" is for stored runs that began with it
 Identify = Callable[[], Identities]  # called only where something is held out, since it may read every sample
 
@@ -51,6 +52,18 @@ def choose(labels: Indices, is_test: NDArray[np.bool_], data: Data, seed: int, i
         _limited(test, data.limit, derive_seed(seed, "limit", "test"), identities),
         notes,
     )
+
+
+def set_validation_aside(
+    rows: Indices, labels: Indices, groups: Identities | None, seed: int
+) -> tuple[Indices, Indices]:
+    """Cut a site's training rows into those that it trains on and those that choose the best model."""
+    seed = derive_seed(seed, "best model")
+    if groups is None:
+        kept, held = hold_out_by_position(labels[rows], VALIDATION_SHARE, seed)
+    else:
+        kept, held, _ = hold_out_by_identity(groups[rows], VALIDATION_SHARE, seed)
+    return rows[kept], rows[held]
 
 
 def hold_out_by_identity(identities: Identities, fraction: float, seed: int) -> tuple[Indices, Indices, bool]:

@@ -13,7 +13,7 @@ from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples,
 from sitefold.data.catalog import Survey
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.groups import shares_of_groups
-from sitefold.data.holdout import HoldOutRule
+from sitefold.data.holdout import HoldOutRule, set_validation_aside
 from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.masks.agreement import agree_on_white
@@ -91,12 +91,19 @@ class Source:
         train_shares, test_shares = self._shares(pool, site_count)
         return loaded.train[train_shares[site_index]], loaded.test[test_shares[site_index]]
 
-    def site_data(self, agreed: Survey, site_index: int, site_count: int) -> SiteData:
+    def site_data(self, agreed: Survey, site_index: int, site_count: int, validates: bool = False) -> SiteData:
         """That site's share, with labels that index the agreed classes."""
         pool, notes = self._prepared(agreed, ForeignClass)
-        sides, groups = self.rows(agreed, site_index, site_count), self._loaded.groups
-        train, test = (pool.subset(torch.from_numpy(rows)) for rows in sides)
-        return SiteData(train, test, self._loaded.skipped, notes, None if groups is None else groups[sides[0]])
+        (train, test), groups = self.rows(agreed, site_index, site_count), self._loaded.groups
+        validation = None
+        if validates:
+            labels = pool.class_labels()
+            strata = np.zeros(len(pool), np.int64) if labels is None else labels.numpy()
+            train, rows = set_validation_aside(train, strata, groups, self._seed)
+            validation = pool.subset(torch.from_numpy(rows))
+        trained, scored = (pool.subset(torch.from_numpy(rows)) for rows in (train, test))
+        patients = None if groups is None else groups[train]
+        return SiteData(trained, scored, self._loaded.skipped, notes, patients, validation)
 
     def all_to_score(self, agreed: Survey) -> tuple[Samples, list[str]]:
         """For data that a model never trained on: its test part, or all of it where it has none. With notes."""

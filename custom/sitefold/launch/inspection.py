@@ -26,6 +26,7 @@ from sitefold.models.local_tensors import layout_of
 from sitefold.server.preprocessing import notes_on, preprocessing_for
 from sitefold.settings.deepspeed_file import file_notes
 from sitefold.settings.job import Job
+from sitefold.settings.privacy import check_no_private_validation
 from sitefold.settings.schema import PrivateFile, Settings
 from sitefold.site.plan import Plan, planned_use
 from sitefold.tasks.base import Task
@@ -79,6 +80,7 @@ def inspect_job(
     job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int], private: PrivateFile | None = None
 ) -> Findings:
     add_code_folder(job.code)
+    check_no_private_validation(job.settings)
     load_algorithm(job.settings.federation.strategy).server([], job.settings.federation)
     first = next(iter(sites.values()))  # one real site may have no other copy of a pretrained model than its own
     preprocessing = preprocessing_for(job.settings.model_copy(update={"base": first.base} if len(sites) == 1 else {}))
@@ -103,7 +105,7 @@ def inspect_job(
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
-            data, train = source.site_data(survey, index, len(sources)), sites[site].train
+            data, train = source.site_data(survey, index, len(sources), job.settings.validates()), sites[site].train
         use = planned_use(train, ranks[site] * train.nodes, len(sites), len(data.test), survey.outputs)
         found = try_task(task := task_for(job.settings.model, data.train, survey.task), model, data.train, cpu, use)
         for_training(task, job.settings.model, data.train, survey, cpu)

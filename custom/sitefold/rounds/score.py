@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class ScoreReply(Reply):
     received: Score = Score()  # of the weights that came with the instruction
+    validation: Score = Score()  # of the same weights, with model.best_by or federation.patience
     test_samples: Amount = 0
     skipped_files: Amount = 0
     cut_texts: Amount = 0
@@ -37,9 +38,11 @@ class Evaluate(Instruction):
     def answer(self, site: "Site", tensors: Weights) -> None:
         site.load(self, tensors)
         details = self.details and site.spec.share.class_counts
-        found = site.score_received(details)
-        score = found.score if self.is_global else found.score.slim()
-        site.reply(ScoreReply(round=self.round, received=score, confusion=found.confusion, **site.facts(details)))
+        found, validation = site.score_received(self, details)
+        scores = (
+            {"received": found.score, "validation": validation} if self.is_global else {"received": found.score.slim()}
+        )
+        site.reply(ScoreReply(round=self.round, confusion=found.confusion, **scores, **site.facts(details)))
 
 
 def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score]:
@@ -66,7 +69,8 @@ def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score
             run.tell(f"{site} skipped {reply.skipped_files} unreadable file(s); its log names them.")
         if reply.cut_texts:
             run.tell(f"{site} cut {counted(reply.cut_texts, 'text')} to data.max_length.")
-    scoring.record(run, federation.model, scores)
+    validation = {site: answer.reply.validation for site, answer in exchange.in_order()}
+    scoring.record(run, federation.model, scores, validation)
     return scores
 
 

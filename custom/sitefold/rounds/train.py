@@ -193,7 +193,10 @@ class LocalRound:
         self.sent = False
         extras = site.ranks.share(under_prefix(EXTRA, tensors))
         self.model = model = site.load(instruction, tensors)
-        self._received = site.score_received().score if observed else Score()
+        self._scores: dict[str, Score] = {}
+        if observed:
+            found, validation = site.score_received(instruction)
+            self._scores = {"received": found.score, "validation": validation}
         self._began = time.monotonic()
         settings = site.settings.model_copy(update={"federation": federation})
         self._half = half = load_site_half(federation.strategy)(settings)
@@ -226,7 +229,6 @@ class LocalRound:
         del self._half  # it may hold tensors of the model's size, and this object outlives its round
         reply = TrainReply(
             round=self.instruction.round,
-            received=self._received,
             local=local,
             samples=work.samples,
             steps=None if work.lrs is None else len(work.lrs),
@@ -235,6 +237,7 @@ class LocalRound:
             finished=work.finished,
             budget_is_spent=work.budget_is_spent,
             train_loss=work.loss,
+            **self._scores,
             **site.facts(details=False),
         )
         self._finished = reply, wire, keep, change.own

@@ -29,7 +29,7 @@ class SiteRecord(BaseModel):
 
 class Best(BaseModel):
     round: int
-    scores: dict[str, Score]  # without their bulky states
+    scores: dict[str, Score]  # those that chose it, without their bulky states
     figures: dict[str, Any] | None = None  # of all these sites, as pooled with those states
 
 

@@ -13,6 +13,7 @@ from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
 from sitefold.metrics.best_by import Criterion
 from sitefold.metrics.catalog import METRICS
+from sitefold.metrics.score import overall
 from sitefold.report.page import write_report
 from sitefold.runs import audit
 from sitefold.runs.admission import admit, check_no_new_site
@@ -27,8 +28,9 @@ from sitefold.runs.request import RunRequest
 from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_notes
 from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import Job, in_order
-from sitefold.settings.privacy import budgeted_rounds, check_budget
+from sitefold.settings.privacy import budgeted_rounds, check_budget, check_no_private_validation
 from sitefold.settings.resuming import check_resumable, fingerprint
+from sitefold.settings.schema import Settings
 from sitefold.version import __version__
 
 
@@ -77,6 +79,11 @@ class Run:
         model, labels = self.job.settings.model, self.progress.labels
         return Criterion.of(model.best_by, model.task or (labels.task if labels else None))
 
+    @property
+    def chooses_best(self) -> bool:
+        """Else the last model is the best. A run of an earlier format goes on choosing on its test data."""
+        return self.progress.first_format < 3 or self.job.settings.validates()
+
     def open(self, connected: Sequence[str]) -> Checkpoint | None:
         """Settle the sites and the round to go on from. A refusal leaves the checkpoints and metrics as they were."""
         settings = self.job.settings
@@ -89,6 +96,9 @@ class Run:
             check_resumable(progress.settings, self.job, self.folder.path, progress.round)
             check_no_new_site(sites, progress.sites)
             check_budget(progress.budgeted_rounds, settings)
+            _check_same_validation(progress, settings)
+        else:
+            check_no_private_validation(settings)
         check_site_count(settings, len(progress.sites))
         progress.settings = fingerprint(self.job)
         self._progress = progress
@@ -181,7 +191,7 @@ class Run:
             "seconds": round(time.monotonic() - self._started, 2),
             "final": outcome.final,
             "best": best,
-            "best_by": str(self.criterion) if self.criterion.name in (best or ()) else "loss",
+            "best_by": self._best_by(),
             "sites": {site: _site_result(record, outcome.scores.get(site)) for site, record in progress.sites.items()},
             "classes": labels and labels.classes,
             "outputs": labels and labels.outputs,
@@ -205,7 +215,12 @@ class Run:
             notes = load_notes(self.folder.best)
         except DamagedFile:
             return None
-        return {"round": notes["round"], **notes["score"]}
+        return {"round": notes["round"], **(notes["score"] or {})}
+
+    def _best_by(self) -> str | None:
+        if not (best := self.progress.best):
+            return None
+        return str(self.criterion) if self.criterion.name in (best.figures or overall(best.scores) or ()) else "loss"
 
     def close(self, error: BaseException | None = None) -> None:
         status = "completed" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -227,6 +242,15 @@ class Run:
         finally:
             self._lock.release()
             self.journal.emit("end", status=status, error=message, bad_input=isinstance(error, InputError))
+
+
+def _check_same_validation(progress: Progress, settings: Settings) -> None:
+    earlier = progress.settings.get("model.best_by") or progress.settings.get("federation.patience")
+    if progress.first_format >= 3 and bool(earlier) != settings.validates():
+        raise InputError(
+            "federation.patience sets training samples aside for validation, so a resume can change its number, and "
+            f"cannot {'remove it. Give a higher one' if earlier else 'add it. Leave it out'}, or start a new run."
+        )
 
 
 def _site_result(record: SiteRecord, score: dict[str, Any] | None) -> dict[str, Any]:

@@ -21,27 +21,38 @@ if TYPE_CHECKING:
     from sitefold.server.run import Run
 
 
-def record(run: "Run", model: GlobalModel, scores: dict[str, Score]) -> None:
-    """The scores of the last finished round's model."""
+def record(run: "Run", model: GlobalModel, scores: dict[str, Score], validation: dict[str, Score]) -> None:
+    """Store the last finished round's scores on the test and the validation data, and keep its model if it is best."""
     progress, by, figures = run.progress, run.criterion, overall(scores)
     own = {by.name}.union(*(score.sums for score in scores.values()))
     shown = [name for name in metric_names([figures]) if metric_named(name).brief or name in own]
     run.journal.emit("score", round=progress.round, score=_with_sites(figures, scores), shown=shown)
+    if not (line := progress.unscored):
+        return
+    line["global"] = figures
+    if validated := overall(validation):
+        line["validation"] = validated
+    for site, score in scores.items():
+        line["sites"].setdefault(site, {"joined": False})["global"] = score.figures()
+    run.journal.add_round(line)
+    progress.unscored = None
+    deciding = validation if progress.first_format >= 3 else scores
+    if _choose(run, deciding) if run.chooses_best else figures:
+        save_model(run, model, scores, run.folder.best)
+
+
+def _choose(run: "Run", scores: dict[str, Score]) -> bool:
+    """Whether these scores make the last finished round the best so far."""
+    progress, by, figures = run.progress, run.criterion, overall(scores)
     if figures and run.job.settings.model.best_by and by.name not in figures:
         run.warn(
-            f"No site reported {by.name}, so the loss chose the best model in its place. A site's test data may have "
-            "one class only, or the site may not share class counts."
+            f"No site reported {by.name}, so the loss chose the best model in its place. A site's validation data may "
+            "have one class only, or the site may not share class counts."
         )
-    if line := progress.unscored:
-        line["global"] = figures
-        for site, score in scores.items():
-            line["sites"].setdefault(site, {"joined": False})["global"] = score.figures()
-        run.journal.add_round(line)
-        progress.unscored = None
-        if beats(scores, progress.best, by):
-            save_model(run, model, scores, run.folder.best)
-            kept = {site: score.slim() for site, score in scores.items()}
-            progress.best = Best(round=progress.round, scores=kept, figures=figures)
+    if is_best := beats(scores, progress.best, by):
+        kept = {site: score.slim() for site, score in scores.items()}
+        progress.best = Best(round=progress.round, scores=kept, figures=figures)
+    return is_best
 
 
 def save_model(run: "Run", model: GlobalModel, scores: Mapping[str, Score], path: Path) -> None:

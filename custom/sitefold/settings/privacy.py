@@ -25,6 +25,14 @@ def check_budget(budgeted: int | None, settings: Settings) -> None:
         )
 
 
+def check_no_private_validation(settings: Settings) -> None:
+    if settings.privacy and settings.validates():
+        raise InputError(
+            "model.best_by and federation.patience score training records exactly, which [privacy] forbids. Remove "
+            "them: the last model is then the best."
+        )
+
+
 def privacy_refusals(settings: Settings) -> list[str]:
     found = _on_bounds(settings)
     if settings.privacy:

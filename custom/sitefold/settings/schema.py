@@ -64,7 +64,7 @@ class Model(Section):
     dropout: Decay | None = None  # None: as an hf: model's configuration has it
     widths: Annotated[list[Annotated[Count, Field(le=100_000)]], Field(min_length=1, max_length=32)] | None = None
     task: TaskName | None = None  # None: as the data says
-    best_by: Name | None = None  # None: the task's usual metric
+    best_by: Name | None = None  # None: the last model is the best; with patience, the task's usual metric
     class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
     loss: Annotated[str, _one_of(*BUILT_IN_LOSSES, other="my_file:loss")] | None = None  # None: the model's usual one
     metrics: Annotated[str, _one_of(other="my_file:metrics")] | None = None
@@ -313,3 +313,7 @@ class Settings(SiteSection):
     federation: FederationSettings = FederationSettings()
     wandb: Wandb = Wandb()
     sites: dict[str, SiteSection] = {}
+
+    def validates(self, first_format: int = 3) -> bool:
+        """Whether sites set training samples aside to choose the best model on. Earlier formats had none."""
+        return first_format >= 3 and bool(self.model.best_by or self.federation.patience)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from sitefold.engines.base import WeightAccess
 from sitefold.evaluate import Evaluation
 from sitefold.messages import Instruction, Survey
+from sitefold.metrics.score import Score
 from sitefold.tensors import Weights
 
 
@@ -23,6 +24,9 @@ class Learner(Protocol):
         """What it holds and runs, as fields of a `ScoreReply`."""
 
     def evaluate(self, confusion: bool) -> Evaluation: ...
+
+    def validate(self) -> Score:
+        """The score on the validation data. Only called where `Settings.validates`."""
 
     def correct_gradients(self, pull: float, offset: Weights, exempt: Collection[str]) -> None:
         """As `Engine.correct_gradients`."""

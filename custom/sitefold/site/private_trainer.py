@@ -15,6 +15,7 @@ from sitefold.privacy.ledger import Ledger
 from sitefold.privacy.soundness import check_unchanged, checked_gradients, held_still, moved_without_noise
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound
+from sitefold.settings.privacy import check_no_private_validation
 from sitefold.settings.schema import Settings
 from sitefold.site.learner import Work
 from sitefold.site.private_steps import PrivateStepper
@@ -47,6 +48,8 @@ class PrivateTrainer(Trainer):
     def prepare(self, instruction: Instruction) -> Engine:
         if self._prepared:
             return self.engine
+        if self.settings.validates(instruction.first_format):
+            check_no_private_validation(self.settings)
         own, told = self._survey(self._open(instruction), instruction), instruction.labels
         # Else the server could learn, from whether the site fails, if any record has a class that it leaves out.
         if not told or not _names(own) <= _names(told) or told.outputs < own.outputs:

@@ -42,10 +42,12 @@ class Site:
             model.load(tensors, instruction)
         return model
 
-    def score_received(self, confusion: bool = False) -> Evaluation:
+    def score_received(self, instruction: Instruction, confusion: bool = False) -> tuple[Evaluation, Score]:
+        """On the test data, and on the validation data if the run chooses its best model."""
         assert self._model
-        with self._model.as_saved():
-            return self.evaluate(confusion)
+        with self._model.as_saved(), self._timed("evaluate"):
+            validation = self.learner.validate() if self.settings.validates(instruction.first_format) else Score()
+            return self.learner.evaluate(confusion), validation
 
     def evaluate(self, confusion: bool = False) -> Evaluation:
         with self._timed("evaluate"):
@@ -65,7 +67,7 @@ class Site:
         reply.seconds = {name: round(value, 3) for name, value in seconds.items()}
         if self.link:
             scores = {name: value for name, value in reply if isinstance(value, Score)}
-            sent = {name: self._as_sent(score, name == "received") for name, score in scores.items()}
+            sent = {name: self._as_sent(score, name != "local") for name, score in scores.items()}
             self.link.send(reply.model_copy(update=sent), tensors or {})
 
     def _as_sent(self, score: Score, is_global: bool) -> Score:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sitefold.data.base import Samples
 from sitefold.data.holdout import rule_of_run
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, open_source
@@ -17,7 +18,7 @@ from sitefold.engines.optimizers import moment_names
 from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
 from sitefold.messages import Instruction, StepLog, Survey
-from sitefold.metrics.score import finite
+from sitefold.metrics.score import Score, finite
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
 from sitefold.ranks import Ranks
@@ -85,7 +86,8 @@ class Trainer:
         source = self._open(instruction)
         settings, survey = self.settings, instruction.labels
         self.outputs = survey.outputs
-        self.data = data = source.site_data(survey, instruction.site_index, instruction.site_count)
+        validates = settings.validates(instruction.first_format)
+        self.data = data = source.site_data(survey, instruction.site_index, instruction.site_count, validates)
         self._tell(data.notes)
         if len(set(self.ranks.gather((len(data.train), len(data.test))))) > 1:
             raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
@@ -105,9 +107,16 @@ class Trainer:
         return self.engine
 
     def evaluate(self, confusion: bool) -> Evaluation:
+        return self._evaluate(self.data.test, confusion)
+
+    def validate(self) -> Score:
+        assert self.data.validation is not None
+        return self._evaluate(self.data.validation, False).score
+
+    def _evaluate(self, samples: Samples, confusion: bool) -> Evaluation:
         size = scoring_batch_size(self.settings.train, self.ranks.count)
         with self.engine.evaluating() as forward:
-            return evaluate(self.engine.model, forward, self.task, self.data.test, self.ranks, size, confusion)
+            return evaluate(self.engine.model, forward, self.task, samples, self.ranks, size, confusion)
 
     def facts(self, details: bool) -> dict[str, Any]:
         labels = self.data.train.class_labels() if details else None
