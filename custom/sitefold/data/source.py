@@ -1,5 +1,6 @@
 """The way in: a site's data, read and checked, then cut to this site's share."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -18,6 +19,7 @@ from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.masks.agreement import agree_on_white
 from sitefold.data.names import counted, name_key, some_of
+from sitefold.data.split_record import SplitRecord
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
 from sitefold.data.wrapped import wrap_dataset
 from sitefold.errors import ForeignClass, InputError
@@ -105,11 +107,46 @@ class Source:
         patients = None if groups is None else groups[train]
         return SiteData(trained, scored, self._loaded.skipped, notes, patients, validation)
 
-    def all_to_score(self, agreed: Survey) -> tuple[Samples, list[str]]:
-        """For data that a model never trained on: its test part, or all of it where it has none. With notes."""
+    def keep_sides(self, record: SplitRecord, agreed: Survey) -> list[str]:
+        """Put each sample back on the side that it had in the run, whatever has changed since. Returns notes."""
+        loaded = self._loaded
+        if not loaded.digests:
+            return []
+        train, test = record.sides(loaded.digests(), loaded.train, loaded.test, loaded.groups)
+        self._loaded = replace(loaded, train=train, test=test)
+        doubtful = len(loaded.train) + len(loaded.test) - len(train) - len(test)
+        changed = (
+            f"The data has changed. Not scored, as the run may have trained on them: {counted(doubtful, 'sample')}."
+        )
+        return [changed] * bool(doubtful)
+
+    def closest(self, records: Iterable[SplitRecord], agreed: Survey) -> SplitRecord:
+        """Of several sites' records, the one that has most of these samples."""
+        assert self._loaded.digests
+        digests = self._loaded.digests()
+        return max(records, key=lambda record: np.isin(record.trained, digests).sum())
+
+    def add_sides_to(self, record: SplitRecord, agreed: Survey) -> SplitRecord | None:
+        """None for data whose samples have no digests."""
+        if not self._loaded.digests:
+            return None
+        digests = self._loaded.digests()
+        return record.extended(digests[self._loaded.train], digests[self._loaded.test])
+
+    def all_to_score(self, agreed: Survey, records: Iterable[SplitRecord] = ()) -> tuple[Samples, list[str]]:
+        """For other data than the run's: its test part, or else all of it, less what was trained on. With notes."""
         loaded, (pool, notes) = self._loaded, self._prepared(agreed, InputError)
         rows = np.union1d(loaded.train, loaded.test) if loaded.held_out else loaded.test
-        return pool.subset(torch.from_numpy(rows)), [*notes, *loaded.notes]
+        trained = np.zeros(len(pool), np.bool_)
+        if loaded.digests:
+            digests = loaded.digests()
+            for record in records:
+                trained |= record.trained_among(digests)
+        if loaded.groups is not None:
+            trained = np.isin(loaded.groups, loaded.groups[trained])
+        if count := int(trained[rows].sum()):
+            notes = [*notes, f"Not scored, as the run trained on them or their patients: {counted(count, 'sample')}."]
+        return pool.subset(torch.from_numpy(rows[~trained[rows]])), [*notes, *loaded.notes]
 
     def _prepared(self, agreed: Survey, refusal: type[InputError]) -> tuple[Pool, list[str]]:
         pool, preparer = self._pool_for(agreed, refusal), self._loaded.preparer

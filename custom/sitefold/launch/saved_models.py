@@ -23,6 +23,8 @@ class SavedModel:
     first_format: int
     places: dict[str, int]  # the sites to score it at, each with its number in the run
     site_count: int
+    run: str
+    site_folders: dict[str, Path]  # where each site's state is, if it trained on this machine
     owner: str | None = None  # the site, if it is one site's own
 
 
@@ -56,7 +58,8 @@ def _of_site(file: Path, overrides: Mapping[str, Any], site: str | None) -> Save
     validate(Settings, own.settings, f"The settings in {file}")
     job = Job("", file.parent, with_overrides(own.settings, overrides))
     job = with_moved_data(job, own.fingerprint, file.parent, overrides)
-    return SavedModel(file, job, own.fingerprint, own.first_format, {own.name: own.index}, own.count, own.name)
+    places, folders = {own.name: own.index}, {own.name: file.parent}
+    return SavedModel(file, job, own.fingerprint, own.first_format, places, own.count, own.run, folders, own.name)
 
 
 def _of_run(folder: RunFolder, file: Path, overrides: Mapping[str, Any], site: str | None) -> list[SavedModel]:
@@ -71,7 +74,8 @@ def _of_run(folder: RunFolder, file: Path, overrides: Mapping[str, Any], site: s
         own = (_of_site(_own_file(folder, file, name, result), overrides, name) for name in places)
         return [replace(model, fingerprint=model.fingerprint | result["fingerprint"]) for model in own]
     job = with_moved_data(open_job(folder.job, overrides), result["fingerprint"], folder.path, overrides)
-    return [SavedModel(file, job, result["fingerprint"], result.get("first_format", 1), places, len(result["sites"]))]
+    folders, first_format = {name: folder.site(name) for name in result["sites"]}, result.get("first_format", 1)
+    return [SavedModel(file, job, result["fingerprint"], first_format, places, len(folders), result["id"], folders)]
 
 
 def _own_file(folder: RunFolder, shared: Path, site: str, result: dict[str, Any]) -> Path:

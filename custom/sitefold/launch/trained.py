@@ -9,7 +9,8 @@ import torch
 from sitefold.data.catalog import Survey
 from sitefold.data.holdout import rule_of_run
 from sitefold.data.preprocessing import in_run
-from sitefold.data.source import prepare_files
+from sitefold.data.source import Source, prepare_files
+from sitefold.data.split_record import SplitRecord, stored_records
 from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.errors import InputError
 from sitefold.evaluate import evaluate
@@ -21,7 +22,7 @@ from sitefold.models.hf.files import located
 from sitefold.ranks import Ranks
 from sitefold.runs.tensor_files import load_tensors
 from sitefold.settings.job import LOCAL_SITE
-from sitefold.settings.moved_data import is_own_data
+from sitefold.settings.moved_data import has_changed, is_own_data
 from sitefold.site.plan import scoring_batch_size
 from sitefold.tasks.catalog import choose_task, task_for
 from sitefold.tensors import Layout, made_whole
@@ -36,7 +37,7 @@ class TrainedModel:
     def __init__(self, path: Path, best: bool, overrides: Mapping[str, Any], site: str | None = None) -> None:
         saved = one_model(path, best, overrides, site)
         self.file, self.owner, self.fingerprint, job = saved.file, saved.owner, saved.fingerprint, saved.job
-        self._hold_out = rule_of_run(saved.first_format)
+        self._saved = saved
         if job.settings.train.script:
             raise InputError(f"This run's model is built by its own script. Load {self.file} there.")
         add_code_folder(job.code)
@@ -78,15 +79,30 @@ class TrainedModel:
     def scores(self) -> dict[str, Score]:
         """On each site's test data, as far as the job's settings say where that is."""
         scores, ranks = {}, Ranks(device=self.device)
-        for site, source in open_sources(self._sites, self._hold_out).items():
+        records = stored_records(self._saved.site_folders, self._saved.run)
+        for site, source in open_sources(self._sites, rule_of_run(self._saved.first_format)).items():
             if self._unseen:
-                test, notes = source.all_to_score(self.survey)
-                self.notes += notes
+                test, notes = source.all_to_score(self.survey, records.values())
             else:
+                notes = self._keep_sides(site, source, records)
                 test = source.site_data(self.survey, self._places[site], self._site_count).test
+            self.notes += [note for note in notes if note not in self.notes]
             task = task_for(self.settings.model, test, self.survey.task)
             scores[site] = evaluate(self.module, self._forward, task, test, ranks, self.batch_size, details=True).score
         return scores
+
+    def _keep_sides(self, site: str, source: Source, records: dict[str, SplitRecord]) -> list[str]:
+        data = self._sites[site].data
+        if site in records:
+            return source.keep_sides(records[site], self.survey)
+        if records and site not in self._saved.site_folders and source.loaded.digests:
+            return source.keep_sides(source.closest(records.values(), self.survey), self.survey)
+        if data.name == "table" and source.loaded.held_out and has_changed(data.path, self.fingerprint):
+            raise InputError(
+                f"{data.path} has changed since the run, and this machine has no record of the rows that it trained "
+                "on. Put the file back as it was, or give new patients alone with --set data.path=FILE."
+            )
+        return []
 
     @torch.no_grad()
     def outputs(self, inputs: torch.Tensor | dict[str, torch.Tensor]) -> torch.Tensor:

@@ -99,3 +99,9 @@ def is_own_data(path: str | None, fingerprint: Table, run: Path) -> bool:
         return False
     data = Path(path)
     return any(own.looks_like(data) or own.moved_to(data, [run]) for own in stored_data(fingerprint).values())
+
+
+def has_changed(path: str | None, fingerprint: Table) -> bool:
+    """Whether the data differs from all that the run is known to have read."""
+    stored = stored_data(fingerprint).values()
+    return bool(path and stored and not any(own.looks_like(Path(path)) for own in stored))

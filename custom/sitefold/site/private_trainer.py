@@ -34,7 +34,7 @@ class PrivateTrainer(Trainer):
     def __init__(self, spec: SiteSpec, ranks: Ranks) -> None:
         super().__init__(spec, ranks)
         assert self.settings.privacy
-        self._spec, self._privacy = spec, self.settings.privacy
+        self._privacy = self.settings.privacy
         self._ledger: Ledger | None = None  # on rank 0
 
     def _read(self, settings: Settings, instruction: Instruction) -> Source:

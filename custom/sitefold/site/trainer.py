@@ -12,6 +12,7 @@ from sitefold.data.base import Samples
 from sitefold.data.holdout import rule_of_run
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, open_source
+from sitefold.data.split_record import SPLIT_FILE, SplitRecord, cached_split_file
 from sitefold.engines.base import Engine
 from sitefold.engines.factory import create_engine, preload
 from sitefold.engines.optimizers import moment_names
@@ -47,7 +48,9 @@ class Trainer:
 
     def __init__(self, spec: SiteSpec, ranks: Ranks) -> None:
         self.settings, self.ranks, self._share = spec.settings, ranks, spec.share
+        self._spec = spec
         self._source: Source | None = None
+        self._unsaved: SplitRecord | None = None
         self._prepared = False
         self._elements: list[dict[str, int]] | None = None
 
@@ -86,6 +89,7 @@ class Trainer:
         source = self._open(instruction)
         settings, survey = self.settings, instruction.labels
         self.outputs = survey.outputs
+        self._keep_sides(source, survey, instruction.lineage)
         validates = settings.validates(instruction.first_format)
         self.data = data = source.site_data(survey, instruction.site_index, instruction.site_count, validates)
         self._tell(data.notes)
@@ -105,6 +109,22 @@ class Trainer:
         self._prepared = True
         log.info("%d training and %d test samples, in %s", len(data.train), len(data.test), self.engine.precision)
         return self.engine
+
+    def _keep_sides(self, source: Source, survey: Survey, lineage: str) -> None:
+        file = self._spec.folder / SPLIT_FILE
+        stored = self.ranks.broadcast(SplitRecord.load(file) if self.ranks.first and file.exists() else None)
+        if is_own := stored and stored.run == lineage:
+            self._tell(source.keep_sides(stored, survey))
+        if self.ranks.first:
+            self._unsaved = source.add_sides_to(stored if is_own else SplitRecord(lineage), survey)
+
+    def _save_sides(self, run: str) -> None:
+        """Only once the site trains: until then its data may be corrected freely."""
+        if record := self._unsaved:
+            copies = [cached_split_file(run, self._spec.site)] if self._spec.kit else []
+            for file in (self._spec.folder / SPLIT_FILE, *copies):
+                record.save(file)
+        self._unsaved = None
 
     def evaluate(self, confusion: bool) -> Evaluation:
         return self._evaluate(self.data.test, confusion)
@@ -134,6 +154,7 @@ class Trainer:
 
     def train(self, local: LocalRound, log_step: Callable[[StepLog], None]) -> Work:
         train, instruction = self.settings.train, local.instruction
+        self._save_sides(instruction.run)
         has_state = moment_names(train) or self.engine.precision == "fp16"
         if train.keep_optimizer and has_state and instruction.last_joined:
             self.engine.load_state(local.shelf.kept_engine_state(), buffers=False)
