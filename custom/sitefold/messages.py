@@ -130,6 +130,7 @@ class Preprocessing:
     mean: list[float] | None = None
     deviation: list[float] | None = None
     pin: Pin | None = None  # it has the tokenizer
+    bgr: bool = False  # the model takes blue first; `mean` and `deviation` still begin with red
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,7 @@ class Survey:
     inputs: list[Amount] | None = None  # the shape of one sample, where the model is built to fit it
     features: Features | None = None  # a table's
     white: Literal["foreground", "void"] | None = None  # what 255 means in a folder's masks, where any has it
+    palette: dict[Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")], Amount] = field(default_factory=dict)  # of masks
     concerns: list[Concern] = field(default_factory=list)  # a site's own; none are agreed on
     preprocessing: Preprocessing = Preprocessing(version=1)  # the server's word; the default is for runs that had none
 

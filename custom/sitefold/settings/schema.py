@@ -117,6 +117,7 @@ class Data(Section):
     validation: Fraction | None = None  # score on this part of the training data, and leave the test data alone
     augment: bool = True
     flip: bool | None = None  # None: only CIFAR-10 is mirrored
+    crop: bool = False  # for photographs: random crops in training, and the centre in scoring
     padding: Literal["zeros", "reflect"] = "zeros"
     normalize: Literal["symmetric", "unit", "imagenet", "mnist"] | None = None  # None: the data set's usual one
     image_size: Count | None = None  # None: 224 for folders, else the data set's own
