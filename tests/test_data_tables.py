@@ -6,10 +6,10 @@ import pytest
 from data_support import contents, folder_data, whole, write_images
 from sitefold.data.images.file_index import FileIndex
 from sitefold.data.images.label_listing import list_with_tables
-from sitefold.data.images.label_table import MOST_BYTES, read_label_table
+from sitefold.data.images.label_table import read_label_table
 from sitefold.data.images.walking import Tree
-from sitefold.data.tables import sheets
 from sitefold.errors import InputError
+from sitefold.settings.schema import Data
 
 FILES = ["images/a.png", "images/é b.PNG", "images/c.jpg", "images/d.png"]
 LABELS = {1: "cat", 2: "élan", 3: "cat", 4: "élan"}
@@ -51,20 +51,21 @@ def test_the_encodings_that_spreadsheets_write(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (PLAIN.replace("c.jpg,cat", "c.jpg,"), r"line 4: images/c\.jpg has no label"),
-        (PLAIN.replace("c.jpg,cat", "c.jpg,#N/A"), r"line 4: images/c\.jpg has no label"),
+        (PLAIN.replace("c.jpg,cat", "c.jpg,"), "line 4: .* is no label"),
+        (PLAIN.replace("c.jpg,cat", "c.jpg,#N/A"), "line 4: .* is no label"),
         (PLAIN.replace("c.jpg,cat", "c.jpg,cat, black"), "line 4 has more cells than the header"),
-        (PLAIN.replace("images/c.jpg", ""), "line 4: '' is not the name of an image"),
-        (PLAIN + "a.png,dog\n", r"line 6: a\.png is 'dog' .* 'cat' .* line 2"),
+        (PLAIN.replace("images/c.jpg", ""), "line 4: the empty cell .* names no image"),
+        (PLAIN + "a.png,dog\n", r"line 6: images/a\.png has .*'dog' .*'cat' .* line 2"),
+        (PLAIN.replace("c.jpg,cat", "c.jpg,NA"), "line 4: 'NA' .* is no label"),
         (PLAIN + "lost.png,cat\n", r"lost\.png: No such file"),
         ("file,colour,kind\na.png,red,cat\n", "any of 'colour', 'kind'"),
-        ("file,label,split\na.png,cat,dev\n", "line 2: the split 'dev'"),
-        ("", "names no image"),
-        (PLAIN.replace("c.jpg,cat", "c.jpg,#DIV/0!"), r"line 4: images/c\.jpg has no label"),
-        (PLAIN.replace("c.jpg,cat", "c.jpg,cat\0"), "line 4: .* holds a control character"),
+        ("file,label,split\na.png,cat,dev\n", "line 2: 'dev' .* should be train"),
+        ("item,price\nfilm,3\n", "names no image"),
+        (PLAIN.replace("c.jpg,cat", "c.jpg,#DIV/0!"), "line 4: .* is no label"),
+        (PLAIN.replace("c.jpg,cat", "c.jpg,cat\0"), "line 4: .* is no label"),
         (PLAIN.replace("c.jpg,cat", 'c.jpg,"cat'), "line 4: a quote is not closed"),
         ('file,label,note\na.png,cat,"5 cm\nc.jpg,cat,\nd.png,dog,2"\n', "line 2: a quote is not closed"),
-        (",file\n0,a.png\n1,c.jpg\n2,d.png\n", "no column holds labels"),
+        (",file\n0,a.png\n1,c.jpg\n2,d.png\n", "one of labels"),
     ],
 )
 def test_a_table_that_could_be_misread_is_refused(tmp_path, text, message):
@@ -141,9 +142,7 @@ def test_many_folders_that_each_hold_the_same_file_name_are_read_quickly(tmp_pat
     files = [f"patient-{number:05}/scan.png" for number in range(10_000)]
     (tmp_path / "labels.csv").write_text("".join(f"{file},well\n" for file in files))
     start = time.process_time()
-    assert read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): files}))).by_class == {
-        ("train", "well"): files
-    }
+    assert read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): files})), Data(), None).files == files
     assert time.process_time() - start < 10  # comparing each row with each file takes minutes
 
 
@@ -154,7 +153,8 @@ IDS = [number * 7 % 20 for number in range(20)]
 def numbered(tmp_path, header, row):
     lines = [row.format(row=place, id=number, label="ab"[number < 10]) for place, number in enumerate(IDS)]
     (tmp_path / "labels.csv").write_text("\n".join([header, *lines]))
-    return read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): NUMBERED}))).by_class
+    table = read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): NUMBERED})), Data(), None)
+    return dict(zip(table.files, table.classes, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def numbered(tmp_path, header, row):
     ],
 )
 def test_other_numbers_are_not_taken_for_numeric_file_names(tmp_path, header, row):
-    assert numbered(tmp_path, header, row) == {("train", "b"): NUMBERED[:10], ("train", "a"): NUMBERED[10:]}
+    assert numbered(tmp_path, header, row) == dict(zip(NUMBERED, "b" * 10 + "a" * 10, strict=True))
 
 
 @pytest.mark.parametrize("header", ["", "id,code,label"])
@@ -184,13 +184,10 @@ def test_two_columns_that_could_name_the_files_need_a_heading(tmp_path, header):
 @pytest.mark.parametrize(
     ("rest", "message"),
     [
-        (lambda: "\n" * sheets.MOST_LINES, "5,000,000 lines"),
-        (lambda: "a.png,cat" + "," * sheets.MOST_COLUMNS, "line 6 has more than 32,768 columns"),
-        (lambda: "a.png,cat," + "x" * sheets.LONGEST_LINE, "line 6 has more than 1,000,000 characters"),
-        (lambda: "x/" * 60_000 + "a.png,cat", "line 6 has more than 1,000 characters"),
-        (lambda: "a.png," + "x" * 1001, "line 6 has more than 1,000 characters"),
+        (lambda: "x/" * 60_000 + "a.png,cat", "line 6: .* names no image"),
+        (lambda: "a.png," + "x" * 1001, "line 6: .* is no label"),
     ],
-    ids=["lines", "columns", "line", "path", "label"],
+    ids=["path", "label"],
 )
 def test_a_table_past_a_limit_is_refused_quickly_and_briefly(tmp_path, rest, message):
     start = time.process_time()
@@ -204,8 +201,8 @@ def test_a_huge_file_a_pipe_and_endless_folders_are_refused_unread(tmp_path):
     labelled(tmp_path, PLAIN)
     os.mkfifo(tmp_path / "pipe.csv")
     assert sum(map(len, contents(tmp_path))) == 4
-    os.truncate(tmp_path / "labels.csv", MOST_BYTES + 1)
-    with pytest.raises(InputError, match=r"more than 256 MiB.*data\.labels"):
+    os.truncate(tmp_path / "labels.csv", 2**28 + 1)
+    with pytest.raises(InputError, match="more than 256 MiB"):
         contents(tmp_path)
     (tmp_path / ("x/" * 101)).mkdir(parents=True)
     with pytest.raises(InputError, match=rf"in {tmp_path}/x are nested more than 100 deep"):
@@ -216,8 +213,11 @@ def test_a_huge_file_a_pipe_and_endless_folders_are_refused_unread(tmp_path):
     ("text", "message"),
     [
         (lambda: "scan,well\n" * 10_000, "could be patient"),
-        (lambda: "scan.jpg,well\n" * 10_000 + "scan.jpg,", "has no label"),
-        (lambda: "file" + ",c" * 16_000 + "\npatient-1/scan" + ",x" * 16_000, "labels could be in any"),
+        (lambda: "scan.jpg,well\n" * 10_000 + "scan.jpg,", "is no label"),
+        (
+            lambda: "file" + "".join(f",c{n}" for n in range(200)) + "\npatient-1/scan" + ",x" * 200,
+            "labels could be in any",
+        ),
     ],
     ids=["ambiguous", "absent", "wide"],
 )

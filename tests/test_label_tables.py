@@ -18,7 +18,7 @@ from sitefold.data.catalog import agree
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
 from sitefold.launch.trained import TrainedModel
-from sitefold.messages import Concern, Survey
+from sitefold.messages import Survey
 from sitefold.settings.schema import Model
 
 CHEST = """Image Index,Finding Labels,Follow-up #,Patient ID,Patient Age,OriginalImage[Width,Height],
@@ -96,13 +96,13 @@ def test_each_image_gets_its_own_rows_labels(tmp_path, text, files, settings, la
     ("text", "files", "settings", "message"),
     [
         (SKIN, FLAT_FILES, {}, r"could be in any of .* data\.target"),
-        (SKIN, FLAT_FILES, {"target": "diagnosis"}, r"no column 'diagnosis' \(data.target\). It has lesion_id, image"),
+        (SKIN, FLAT_FILES, {"target": "diagnosis"}, r"no column 'diagnosis' \(data.target\). It has 'lesion_id'"),
         (SKIN, SKIN_FILES, {"target": "dx", "group": "patient"}, r"no column 'patient' \(data.group\)"),
         (SKIN, SKIN_FILES, {"target": "age"}, "line 3: the empty cell in the column 'age' gives no value"),
-        (SKIN.replace("dx_type", "DX"), SKIN_FILES, {"target": "dx"}, "two columns are named 'dx'"),
+        (SKIN.replace("dx_type", "DX"), SKIN_FILES, {"target": "dx"}, "two columns are named 'DX'"),
         (SKIN.replace("HAM_02", ""), SKIN_FILES, {"target": "dx", "group": "lesion_id"}, "line 4: .* names no group"),
-        (SKIN + "HAM_09,ISIC_01,bkl\n", SKIN_FILES, {"target": "dx", "group": "lesion_id"}, "line 6: .* on line 2"),
-        (ONE_HOT.replace("02,1.0", "02,"), FLAT_FILES, {}, "look one-hot, but the row of ISIC_02 does not"),
+        (SKIN + "HAM_09,ISIC_01,bkl,,,\n", SKIN_FILES, {"target": "dx", "group": "lesion_id"}, "line 6: .* line 2"),
+        (ONE_HOT.replace("02,1.0", "02,"), FLAT_FILES, {}, r"could be in any of 'MEL', .* data\.target"),
         (ONE_HOT, SKIN_FILES, {}, "give different classes"),
         ("item,price\nfilm,3\n", ["x/a.png", "y/b.png"], {"group": "p"}, "names no image"),
         ("file,p\na.png,1\n", ["x/a.png", "y/b.png"], {"group": "p"}, r"no row for 1 image \(y/b\.png\)"),
@@ -154,16 +154,6 @@ def test_no_patients_images_lie_on_two_sides_or_at_two_sites(tmp_path, split, la
     shades = [read(part).inputs[0][:, 0, 0, 0] * 255 for site in sites for part in (site.train, site.test) if len(part)]
     assert sum(map(len, shades)) == 120
     assert sum(len(set(patients[part.round().long().numpy() - 1])) for part in shades) == len(set(patients))
-
-
-def test_an_unused_patient_column_is_pointed_out(tmp_path):
-    def concerns(folder, *arguments, **settings):
-        return source_of(tmp_path / folder, *arguments, **settings).survey().concerns
-
-    assert concerns("1", CHEST, CHEST_FILES, target="Finding Labels") == [Concern("patients", "Patient ID")]
-    assert concerns("2", SKIN, SKIN_FILES) == [Concern("patients", "lesion_id")]  # beside class folders
-    assert not concerns("3", SKIN, SKIN_FILES, target="dx", group="lesion_id")
-    assert not concerns("4", SKIN.replace("HAM_01,ISIC_02", "HAM_09,ISIC_02"), SKIN_FILES, target="dx")
 
 
 def test_class_folders_take_only_their_groups_from_a_table(tmp_path):

@@ -78,7 +78,6 @@ def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, model: Mod
         len(decoded.unreadable),
         not listing.is_test.any(),
         groups=None if groups is None else groups[chosen],
-        concerns=listing.concerns,
         labels_for=cache(labels_for),
         unnamed_label=own.unnamed,
     )

@@ -5,125 +5,106 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from sitefold.data.base import Labels
+from sitefold.data.identities import Identities
 from sitefold.data.images.file_index import FileIndex
-from sitefold.data.images.label_columns import LacksTarget, NotALabelTable, Wanted
 from sitefold.data.images.label_table import LabelTable, read_label_table
 from sitefold.data.images.listing import ByClass, Listing, list_class_folders
 from sitefold.data.images.walking import Tree
 from sitefold.data.names import PARTS, counted, name_key, some_of
 from sitefold.data.tables.rows import Rows
-from sitefold.data.tables.sheets import NotATable, PastLimit
+from sitefold.data.tables.sheets import NotATable
 from sitefold.data.tables.targets import Targets
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
 
 def list_with_tables(
-    root: Path, tree: Tree, tables: list[str], data: Data, task: str | None, known: Sequence[str]
+    root: Path, tree: Tree, names: list[str], data: Data, task: str | None, known: Sequence[str]
 ) -> Listing:
-    index, wanted = FileIndex(tree), Wanted(data, task)
-    if data.labels:
-        table = read_label_table(root / data.labels, index, None, wanted)
-        if table.no_labels:
-            raise InputError(table.no_labels)
-        return _by_tables({data.labels: table}, tree, data, known)
-    by_folders = list_class_folders(tree, known)
-    may_use_folders = (len(by_folders.classes) > 1 or data.labels == "") and not wanted.targets
-    found, passed_over = _read_all(root, tables, index, wanted, may_use_folders)
-    labelled = {name: table for name, table in found.items() if not table.no_labels and data.labels != ""}
-    if not labelled:
-        return _with_patients(by_folders.noting(*passed_over), list(found.values()), data)
-    if len(labelled) > 1 and not all(map(_part_by_name, labelled)):
-        raise InputError(f"{root} holds several tables of labels ({some_of(list(labelled))}). Name one in data.labels.")
-    by_tables = _by_tables(labelled, tree, data, known)
-    if not may_use_folders:
-        return by_tables.noting(*passed_over)
-    if not _group_alike(by_folders, by_tables):
-        name = next(iter(labelled))
-        raise InputError(
-            f"In {root}, {name} and the folders ({some_of(by_folders.classes, 3)}) give different classes. "
-            f'Set data.labels = "{name}" to use the table, or data.labels = "" to use the folders.'
-        )
-    by_folders = by_folders.noting(f"The class folders are used, not {some_of(list(labelled))}.")
-    return _with_patients(by_folders, list(labelled.values()), data)
+    listing = list_class_folders(tree, known)
+    has_folders = (len(listing.classes) > 1 or data.labels == "") and not (data.labels or data.target or data.time)
+    tables, notes = read_label_tables(root, tree, names, data, task, optional=has_folders)
+    if not has_folders and (question := next((table.question for table in tables if table.question), None)):
+        raise InputError(question)
+    if labelled := [table for table in tables if not table.question and data.labels != ""]:
+        tables, found = labelled, [data.labels or table.cells.path.name for table in labelled]
+        if len(found) > 1 and not all(map(_part_by_name, found)):
+            raise InputError(f"{root} holds several tables of labels ({some_of(found)}). Name one in data.labels.")
+        by_tables = _by_tables(tables, tree, data, known)
+        if not has_folders:
+            listing = by_tables.noting(f"Labels come from {' and '.join(found)}.")
+        elif not _group_alike(listing, by_tables):
+            raise InputError(
+                f"In {root}, {found[0]} and the folders ({some_of(listing.classes, 3)}) give different classes. "
+                f'Set data.labels = "{found[0]}" to use the table, or data.labels = "" to use the folders.'
+            )
+    return replace(listing.noting(*notes), groups=groups_in(tables, listing.files, listing.is_test, data))
+
+
+def read_label_tables(
+    root: Path, tree: Tree, names: list[str], data: Data, task: str | None, optional: bool
+) -> tuple[list[LabelTable], list[str]]:
+    """Those of these tables that name images, and notes. `optional`: the labels can do without them."""
+    index, tables, errors = FileIndex(tree), [], []
+    for name in names:
+        try:
+            tables.append(read_label_table(root / name, index, data, task, _part_by_name(name) if names[1:] else None))
+        except InputError as error:
+            if not isinstance(error, NotATable) and (data.group or not optional):
+                raise
+            errors.append(error)
+    if errors and not tables and (data.labels or data.target or data.time or data.group):
+        raise InputError(" ".join(map(str, errors[:3])))
+    return tables, [*(note for table in tables for note in table.cells.notes), *(f"Not used: {e}" for e in errors)]
+
+
+def groups_in(tables: list[LabelTable], files: list[str], is_test: NDArray[np.bool_], data: Data) -> Identities | None:
+    """The patients of these files, by `data.group`. Without it, a column that could name them is asked about."""
+    if not data.group:
+        return None
+    rows, order = _rows_of(tables, files)
+    return rows.groups(data.group, is_test, order)
 
 
 def _part_by_name(table: str) -> str | None:
     return PARTS.get(name_key(Path(table).stem))
 
 
-def _read_all(
-    root: Path, tables: list[str], index: FileIndex, wanted: Wanted, may_use_folders: bool
-) -> tuple[dict[str, LabelTable], list[str]]:
-    """Those that name images, and why others give no labels."""
-    found, errors = {}, []
-    for name in tables:
-        try:
-            part = _part_by_name(name) if len(tables) > 1 else None
-            found[name] = read_label_table(root / name, index, part, wanted)
-        except InputError as error:
-            is_stranger = isinstance(error, NotALabelTable | NotATable | LacksTarget)
-            if not is_stranger and (wanted.data.group or not may_use_folders):
-                if isinstance(error, PastLimit) and len(tables) > 1:
-                    raise InputError(f"{error} If the labels are in another table, name it in data.labels.") from None
-                raise
-            errors.append(error)
-    if errors and not found and wanted.names:
-        raise next((error for error in errors if isinstance(error, LacksTarget)), errors[0])
-    unlabelled = [table.no_labels for table in found.values() if table.no_labels and wanted.data.labels != ""]
-    if unlabelled and not may_use_folders:
-        raise InputError(unlabelled[0])
-    return found, [f"Not used for labels: {reason}" for reason in (*errors, *unlabelled)]
-
-
-def _by_tables(found: dict[str, LabelTable], tree: Tree, data: Data, known: Sequence[str]) -> Listing:
-    tables, by_class = list(found.values()), ByClass()
-    for table in tables:
-        for key, files in table.by_class.items():
-            by_class.setdefault(key, []).extend(files)
-    listed = {file for table in tables for file in table.files}
-    notes = [f"Labels come from {' and '.join(found)}."]
+def _by_tables(tables: list[LabelTable], tree: Tree, data: Data, known: Sequence[str]) -> Listing:
+    by_class: ByClass = {}
+    for table in tables:  # sorting its rows must not change the run
+        for file, part, name in sorted(zip(table.files, table.parts, table.classes, strict=True)):
+            by_class.setdefault((part, name), []).append(file)
+    listed, notes = {file for table in tables for file in table.files}, []
     if unlisted := [file for images in tree.images.values() for file in images if file not in listed]:
         notes.append(f"Not used, as no row names them: {counted(len(unlisted), 'image')} ({some_of(unlisted, 3)}).")
-    listing = _with_patients(Listing.of(by_class, notes, known), tables, data)
-    target = next((table.target for table in tables if table.target), None)
+    listing, target = Listing.of(by_class, notes, known), next((table.target for table in tables if table.target), None)
     if not target and not data.time:
         return listing
-    rows, row_of = _rows_of(listing, tables)
-    # Images have numbered classes far more often than counts to predict, so whole numbers stay classes.
-    targets, order = Targets(rows, target, data, np.inf), torch.tensor([row_of[file] for file in listing.files])
+    rows, order = _rows_of(tables, listing.files)
 
     def read_targets(task: str | None) -> Labels:
-        labels = targets.labels(task)
+        # Images have numbered classes far more often than counts to predict, so whole numbers stay classes.
+        labels = Targets(rows, target, data, np.inf).labels(task)
         return replace(labels, values=labels.values[order])
 
     return replace(listing, read_targets=read_targets)
 
 
-def _rows_of(listing: Listing, tables: list[LabelTable]) -> tuple[Rows, dict[str, int]]:
-    """Those that name the listing's files, and each file's."""
-    used = set(listing.files)
+def _rows_of(tables: list[LabelTable], files: list[str]) -> tuple[Rows, list[int]]:
+    """The rows that name these files, and each file's place among them."""
+    used = set(files)
     rows = Rows([one.cells.take([row for row, file in enumerate(one.files) if file in used]) for one in tables])
-    files = (file for table in tables for file in table.files if file in used)
-    return rows, {file: row for row, file in enumerate(files)}
-
-
-def _with_patients(listing: Listing, tables: list[LabelTable], data: Data) -> Listing:
-    if not tables:
-        return listing
-    if not data.group:
-        return replace(listing, concerns=Rows([table.cells for table in tables]).unused_patients())
-    rows, row_of = _rows_of(listing, tables)
-    if unlisted := [file for file in listing.files if file not in row_of]:
+    row_of = {file: row for row, file in enumerate(file for one in tables for file in one.files if file in used)}
+    if unlisted := [file for file in files if file not in row_of]:
         raise InputError(
             f"{rows.path} has no row for {counted(len(unlisted), 'image')} ({some_of(unlisted, 3)}), and data.group "
             "needs one for each. Add the rows, or move the images away."
         )
-    order = [row_of[file] for file in listing.files]
-    return replace(listing, groups=rows.groups(data.group, listing.is_test, order))
+    return rows, [row_of[file] for file in files]
 
 
 def _group_alike(first: Listing, second: Listing) -> bool:

@@ -13,7 +13,7 @@ from sitefold.data.images.walking import Tree
 from sitefold.data.names import PARTS, class_list, counted, name_key, some_of, spellings
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError
-from sitefold.messages import Concern, Survey
+from sitefold.messages import Survey
 
 _NOT_CLASSES = ("images", "image", "imgs", "img", "test", "unlabeled", "unlabelled")
 ByClass = dict[tuple[str, str], list[str]]  # a part and a class as it is spelt, to its files
@@ -27,7 +27,6 @@ class Listing:
     classes: list[str]
     notes: list[str] = field(default_factory=list)
     groups: Identities | None = None
-    concerns: list[Concern] = field(default_factory=list)
     read_targets: Callable[[str | None], Labels] | None = None  # a table's, where it says more than `labels` can
 
     def noting(self, *notes: str) -> "Listing":
