@@ -49,6 +49,7 @@ class Task(ABC):
     built_in_losses: tuple[str, ...] = ()  # those that `model.loss` may name
     named: str | None = None  # the task that the job or its data names; None where the labels' type suggests it
     class_weights: Tensor | None = None  # on the copy that trains
+    first_format = 3  # of the run, which keeps the rules that it began with
 
     def __init__(self, name: str, model: schema.Model, loss: str | None) -> None:
         self.name, self.loss_name = name, loss
