@@ -136,4 +136,4 @@ class LoadedData:
     preparer: Preparer | None = None
     labels_for: Callable[[str], Labels] | None = None  # where the sites may agree on another task than `survey` has
     unnamed_label: int = -1  # as `Labels.unnamed`
-    digests: Callable[[], Identities] | None = None  # of each sample of `pool`, by which a run knows it again
+    digests: Callable[[Survey], Identities] | None = None  # by which a run with that survey knows each sample again

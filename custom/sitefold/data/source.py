@@ -112,7 +112,7 @@ class Source:
         loaded = self._loaded
         if not loaded.digests:
             return []
-        train, test = record.sides(loaded.digests(), loaded.train, loaded.test, loaded.groups)
+        train, test = record.sides(loaded.digests(agreed), loaded.train, loaded.test, loaded.groups)
         self._loaded = replace(loaded, train=train, test=test)
         doubtful = len(loaded.train) + len(loaded.test) - len(train) - len(test)
         changed = (
@@ -123,14 +123,14 @@ class Source:
     def closest(self, records: Iterable[SplitRecord], agreed: Survey) -> SplitRecord:
         """Of several sites' records, the one that has most of these samples."""
         assert self._loaded.digests
-        digests = self._loaded.digests()
+        digests = self._loaded.digests(agreed)
         return max(records, key=lambda record: np.isin(record.trained, digests).sum())
 
     def add_sides_to(self, record: SplitRecord, agreed: Survey) -> SplitRecord | None:
         """None for data whose samples have no digests."""
         if not self._loaded.digests:
             return None
-        digests = self._loaded.digests()
+        digests = self._loaded.digests(agreed)
         return record.extended(digests[self._loaded.train], digests[self._loaded.test])
 
     def all_to_score(self, agreed: Survey, records: Iterable[SplitRecord] = ()) -> tuple[Samples, list[str]]:
@@ -139,7 +139,7 @@ class Source:
         rows = np.union1d(loaded.train, loaded.test) if loaded.held_out else loaded.test
         trained = np.zeros(len(pool), np.bool_)
         if loaded.digests:
-            digests = loaded.digests()
+            digests = loaded.digests(agreed)
             for record in records:
                 trained |= record.trained_among(digests)
         if loaded.groups is not None:

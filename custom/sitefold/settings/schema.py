@@ -20,6 +20,7 @@ Fraction = Annotated[float, Field(gt=0, lt=1)]
 Betas = Annotated[list[Decay], Field(min_length=2, max_length=2)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
+Cells = list[str | int | float]
 TaskName = Literal["classify", "regress", "multilabel", "segment", "survival", "generate"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
@@ -37,6 +38,11 @@ def _check_ranks(value: Any) -> Any:
     if value != "auto" and (type(value) is not int or value < 1):
         raise ValueError('should be "auto" or a whole number from 1')
     return value
+
+
+def _as_written(value: Any) -> Any:
+    """A class may be typed as a number or a truth value."""
+    return str(value).lower() if isinstance(value, int | float) else value
 
 
 def _check_group(value: Any) -> Any:
@@ -127,9 +133,9 @@ class Data(Section):
     time: Name | None = None
     event: Name | None = None
     censored: Name | None = None  # in place of event
-    positive: Name | None = None
+    positive: Annotated[Name | None, BeforeValidator(_as_written)] = None
     encoding: Name | None = None
-    missing: list[str | int | float] = []
+    missing: Cells | dict[Name, Cells] = []
     differs: list[Name] = []
     features: Names | None = None  # None: all columns that have no other role
     ignore: list[Name] = []
