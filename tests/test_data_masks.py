@@ -61,6 +61,7 @@ TWO_CLASSES = {
     "black on clear": (lambda mask: painted(mask, [0, 0, 0, 0], [0, 0, 0, 255]), "{}.png"),
     "16 bits": (lambda mask: Image.fromarray(mask * np.uint16(65535)), "{}.png"),
     "floats": (lambda mask: Image.fromarray(mask.astype(np.float32)), "{}.tif"),
+    "a GIF of 0 and 1": (Image.fromarray, "{}.gif"),
     "palette": (lambda mask: paletted(mask, BLACK, RED), "{}.png"),
     "white first": (lambda mask: paletted(1 - mask, WHITE, BLACK), "{}.png"),
 }
@@ -103,6 +104,11 @@ def test_beside_class_numbers_255_is_void_even_in_a_mask_with_no_class(tmp_path,
         (lambda mask: Image.fromarray(mask * 38), Image.fromarray, "values 0, 1, 38 .* neither small class numbers"),
         (lambda mask: paletted(mask, BLACK, GREEN), lambda mask: paletted(mask, BLACK, RED), "with one palette"),
         (lambda mask: painted(mask, BLACK, GREEN), lambda mask: painted(mask, BLACK, RED), "with one palette"),
+        (
+            lambda mask: paletted(mask * 2, BLACK, GREEN, RED),
+            lambda mask: paletted(mask, BLACK, RED),
+            "#800000 is number 1 in masks/case-01.png and 2 in masks/case-00.png",
+        ),
         (lambda mask: paletted(1 - mask, RED, BLACK), Image.fromarray, "black is not number 0"),
         (lambda mask: painted(mask, GREEN, RED), bright, "case-00.png: it is painted in 2 colours"),
         (lambda mask: Image.fromarray(mask * np.uint16(300)), bright, "case-00.png: its values run from 0 to 300"),
@@ -114,6 +120,92 @@ def test_masks_that_could_be_misread_are_refused(tmp_path, first, rest, said):
     write_pairs(tmp_path, [1, 2, 3], rest)
     with pytest.raises(InputError, match=said):
         opened(tmp_path)
+
+
+def discs(folder, values, ending="png", edit=np.asarray, **saving):
+    """Four masks of 64 × 64, with a disc of each value."""
+    write_pairs(folder, size=(64, 64), name="{}." + ending)
+    for number, file in enumerate(sorted((folder / "masks").iterdir())):
+        mask, (rows, columns) = np.zeros((64, 64), np.uint8), np.ogrid[:64, :64]
+        for place, value in enumerate(values(number) if callable(values) else values):
+            mask[np.hypot(rows - 12 - 10 * place, columns - 14 - number - 30 * (place % 2)) < 9] = value
+        Image.fromarray(edit(mask)).save(file, **saving)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("ending", "saving"),
+    [
+        ("jpg", {"quality": 100}),
+        ("jpeg", {}),
+        ("png", {"format": "JPEG"}),
+        ("tif", {"compression": "jpeg"}),
+    ],
+)
+def test_lossy_files_hold_black_and_white_but_no_numbers_or_shades(tmp_path, ending, saving):
+    assert opened(discs(tmp_path / "white", [255], ending, **saving)).survey().outputs == 2
+    with pytest.raises(InputError, match=rf"JPEG .* masks/case-00\.{ending}"):
+        opened(discs(tmp_path / "numbers", [3, 6], ending, **saving), classes=list("abcdefghijklmnop"))
+    with pytest.raises(InputError, match="neither small class numbers nor black and white"):
+        opened(discs(tmp_path / "shades", lambda number: [255, 128 * (number == 2)], ending, **saving))
+
+
+@pytest.mark.parametrize(("ending", "saving"), [("gif", {}), ("webp", {"lossless": True})])
+def test_numbers_are_kept_by_a_format_that_packs_each_file_on_its_own(tmp_path, ending, saving):
+    def values(number):
+        return [[1, 2], [2], [3, 255], [255]][number]
+
+    packed, plain = opened(discs(tmp_path / "a", values, ending, **saving)), opened(discs(tmp_path / "b", values))
+    assert torch.equal(batch_of(packed).labels, batch_of(plain).labels)
+
+
+def with_speck(mask):
+    mask[0, 0] = 2
+    return mask
+
+
+@pytest.mark.parametrize(
+    ("how", "said", "classes"),
+    [
+        ({"values": [1], "edit": with_speck}, "only in specks", 3),
+        ({"values": [1], "edit": lambda mask: mask + 1}, "never have the value 0", 3),
+        ({"values": lambda number: range(1, number + 2)}, "number their objects", 5),
+        ({"values": [255], "edit": lambda mask: mask | np.eye(64, dtype=np.uint8) * 128}, "values 0, 128, 255", 2),
+    ],
+)
+def test_values_that_may_be_no_classes_are_asked_about(tmp_path, how, said, classes):
+    with pytest.raises(InputError, match=rf"{said}.*data\.classes"):
+        opened(discs(tmp_path, **how))
+    assert opened(tmp_path, classes=list("abcde"[:classes])).survey().outputs == classes
+
+
+def test_a_colour_is_one_class_at_all_sites(tmp_path):
+    ways = {
+        "usual": (lambda mask: paletted(mask, BLACK, RED, GREEN), 3),
+        "swapped": (lambda mask: paletted(mask, BLACK, GREEN, RED), 3),
+        "green alone": (lambda mask: paletted(mask, BLACK, GREEN), 2),
+        "red alone": (lambda mask: paletted(mask, BLACK, RED, GREEN), 2),
+        "other colours": (lambda mask: paletted(mask, BLACK, [0, 0, 128], WHITE), 3),
+        "numbers": (Image.fromarray, 3),
+        "red": (lambda mask: painted(mask, BLACK, RED), 2),
+        "green": (lambda mask: painted(mask, BLACK, GREEN), 2),
+        "white": (bright, 2),
+    }
+    for name, (form, classes) in ways.items():
+        write_pairs(tmp_path / name, form=form, classes=classes)
+
+    def agreed(*names, **data):
+        return agree([opened(tmp_path / name, **data).survey() for name in names], None, names)
+
+    assert agreed("usual", "red alone", "other colours", "numbers").outputs == 3
+    assert agreed("red", "white", "red alone").outputs == agreed("red", "green", classes=["a", "b"]).outputs == 2
+    for pair in (("usual", "swapped"), ("usual", "green alone"), ("red alone", "green alone")):
+        with pytest.raises(InputError, match=f"is class . in the palette of {pair[0]}, .* that of {pair[1]}"):
+            agreed(*pair)
+    with pytest.raises(InputError, match=r"red are painted #800000, and those of green #008000.*data\.classes"):
+        agreed("red", "green")
+    with pytest.raises(InputError, match="palette of this site"):  # one that comes late
+        opened(tmp_path / "swapped").site_data(agreed("usual"), 0, 1)
 
 
 def test_listed_classes_settle_what_the_values_mean(tmp_path):

@@ -16,6 +16,8 @@ from mask_folders import boxes, segment_settings, with_void, write_pairs, write_
 from sitefold.cli import models
 from sitefold.cli.arguments import build_parser
 from sitefold.errors import InputError
+from sitefold.launch.trained import TrainedModel
+from sitefold.metrics.score import overall
 from sitefold.models.building import build_model
 from sitefold.settings.schema import Model
 from sitefold.tasks.catalog import choose_task
@@ -79,8 +81,11 @@ def test_training_is_a_plain_loops_however_the_batch_is_cut(tmp_path, parts, cla
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """Two sites, of which one lacks the last class."""
+    """Two sites, of which one lacks the last class. Their test images have many sizes."""
     folder = tmp_path_factory.mktemp("segment")
+    for seed, size in enumerate([(61, 23), (9, 40), (128, 97), (7, 11)], 50):
+        write_pairs(folder / "site-1/test", [seed], with_void, size=size, classes=3)
+        write_pairs(folder / "site-2/test", [seed + 10], size=size)
     settings = segment_settings(write_site(folder / "site-1", form=with_void, classes=3)) | LEARNING
     settings |= {"sites.site-1.data.path": str(folder / "site-1"), "data.augment": True, "train.steps": 10}
     federate(folder / "run", settings | {"sites.site-2.data.path": str(write_site(folder / "site-2", 20))})
@@ -99,21 +104,23 @@ def test_the_reported_scores_are_scikit_learns_for_the_predicted_files(trained, 
         **{site: one["score"] for site, one in stored["sites"].items()},
     }.items():
         files = list(trained.glob(f"{site}/test/masks/*"))
-        true, found = (np.stack([Image.open((at or f.parent) / f.name) for f in files]) for at in (None, tmp_path))
+        true, found = (
+            np.concatenate([np.ravel(Image.open((at or f.parent) / f.name)) for f in files]) for at in (None, tmp_path)
+        )
         pair = true[true != 255], found[true != 255]
         how = {"labels": np.setdiff1d(np.union1d(*pair), [0]), "average": "macro"}
         assert figures["dice"] == pytest.approx(f1_score(*pair, **how), abs=1e-6)
         assert figures["iou"] == pytest.approx(jaccard_score(*pair, **how), abs=1e-6)
     assert 0.6 < stored["final"]["dice"] < 1
+    assert overall(TrainedModel(trained / "run", False, {}).scores())["dice"] == pytest.approx(stored["final"]["dice"])
 
 
-def test_a_mask_has_its_images_size(trained, tmp_path, capsys):
+def test_a_mask_has_its_images_size(trained, tmp_path):
     pixels, mask = boxes(0)
     Image.fromarray(pixels).resize((80, 48), Image.Resampling.NEAREST).save(tmp_path / "scan.v2.jpg")
     for _ in range(2):  # an earlier prediction is replaced
         predict(trained / "run", [tmp_path / "scan.v2.jpg"], tmp_path)
     assert (np.array(Image.open(tmp_path / "scan.v2.png")) == mask.repeat(3, 0).repeat(5, 1)).mean() > 0.9
-    assert "1 mask had to be resized" in capsys.readouterr().out
 
 
 def test_a_folder_stands_for_the_images_under_it(trained, tmp_path):

@@ -1,7 +1,7 @@
 """The plain types that all layers share."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -22,6 +22,7 @@ class Batch:
 
     tensors: dict[str, Tensor]
     by_name: bool = False  # the names are those of the model's arguments
+    full_mask: Callable[[int], Tensor] | None = None  # reads a row's mask at its own size: uint8, with 255 for void
 
     @classmethod
     def of(cls, inputs: Iterable[Tensor], labels: Tensor) -> "Batch":

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from sitefold.errors import InputError
 from sitefold.messages import Note
-from sitefold.tasks.base import Forward, Task, WeightedSum, main_tensor, required_tensor
+from sitefold.tasks.base import Forward, Scored, Task, WeightedSum, main_tensor, required_tensor
 from sitefold.tasks.readings import Reading
 from sitefold.tensors import Arguments, Batch
 
@@ -67,6 +68,15 @@ class Segment(Task):
             )
         return []
 
+    def score(self, forward: Forward, batch: Batch) -> Scored:
+        """Dice and IoU count the masks that `predict` writes. The loss is at the model's size, as in training."""
+        scored = super().score(forward, batch)
+        if not batch.full_mask or not scored.reading or self.first_format < 3:
+            return scored
+        masks = map(batch.full_mask, range(len(batch)))
+        counts = torch.stack(list(map(_count_overlaps, scored.reading.scores.softmax(1), masks))).sum(0)
+        return scored._replace(states=dict.fromkeys(scored.states, counts))
+
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
         return Reading(self.name, self._for_each_class(scores), _masks(labels))
 
@@ -88,6 +98,25 @@ class Segment(Task):
                 f'{list(labels.shape[1:])} it gives {list(scores.shape[1:])}. Set model.name = "unet", or let your '
                 "own return [classes, height, width] at the masks' size. A mask holds class numbers, not one-hot rows."
             )
+
+
+def predicted_mask(shares: Tensor, height: int, width: int) -> Tensor:
+    """Each pixel's likeliest class, in uint8. One class is enlarged at a time, as all might not fit in memory."""
+    best, classes = shares.new_full((height, width), -1), shares.new_zeros((height, width), dtype=torch.uint8)
+    for number, share in enumerate(shares[:_VOID]):
+        if share.shape != best.shape:
+            share = functional.interpolate(share[None, None], best.shape, mode="bilinear", antialias=True)[0, 0]
+        classes.masked_fill_(share > best, number)
+        best.clamp_(min=share)
+    return classes
+
+
+def _count_overlaps(shares: Tensor, mask: Tensor) -> Tensor:
+    """One image's state for `metrics.by_class`: each class's hits, true pixels and predicted pixels."""
+    true = mask.to(shares.device)
+    found = predicted_mask(shares, *true.shape).masked_fill_(true == _VOID, _VOID)
+    counted = (true.where(true == found, _VOID), true, found)
+    return torch.stack([one.flatten().bincount(minlength=256)[:_VOID][: len(shares)] for one in counted], 1).flatten()
 
 
 def _without_channel(labels: Tensor) -> Tensor:

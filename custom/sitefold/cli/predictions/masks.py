@@ -7,18 +7,17 @@ import numpy as np
 import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
-from torch import Tensor
-from torch.nn import functional
 
 from sitefold.cli.predictions.files import image_files
 from sitefold.data.images.pictures import check_files, open_picture
 from sitefold.data.images.recipe import Recipe
+from sitefold.data.masks.mask_files import stretched
 from sitefold.data.masks.pairs import stem_of
-from sitefold.data.masks.stretching import stretched
 from sitefold.data.names import counted, folded
 from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.launch.trained import TrainedModel
+from sitefold.tasks.segment import predicted_mask
 
 _MARK = ("Software", "sitefold predict")
 
@@ -34,22 +33,16 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
         raise InputError("This run predicts masks, one file for each image. Give a folder for them with --out DIR.")
     files = list(dict.fromkeys(image_files(arguments.files)))
     check_files(files, data)
-    recipe, resized, mark = Recipe.of(data), 0, PngInfo()
+    recipe, mark = Recipe.of(data), PngInfo()
     mark.add_text(*_MARK)
     for file, target in _targets(files, out).items():
         picture = open_picture(str(file), data)
         pixels = torch.tensor(stretched(picture, recipe.size)).unsqueeze(0)
         shares = model.outputs(recipe.inputs(pixels, np.zeros(1, np.int64), None))
-        mask = Image.fromarray(_likeliest(shares, picture.height, picture.width).numpy())
+        mask = Image.fromarray(predicted_mask(shares[0], picture.height, picture.width).numpy())
         mask.putpalette(_palette())
         with replacing(target) as scratch:
             mask.save(scratch, "PNG", pnginfo=mark)
-        resized += picture.size != (recipe.size, recipe.size)
-    if resized:
-        print(
-            f"Note: the model sees {recipe.size} × {recipe.size} pixels, and the run was scored at that size. "
-            f"{counted(resized, 'mask')} had to be resized, so a Dice from these files will differ from the run's."
-        )
     print(f"Wrote {counted(len(files), 'mask')} to {out}: each pixel is its class's number, and 0 the background.")
 
 
@@ -71,17 +64,6 @@ def _is_prediction(file: Path) -> bool:
             return _MARK in image.info.items()
     except OSError:
         return False
-
-
-def _likeliest(shares: Tensor, height: int, width: int) -> Tensor:
-    """One class at a time, as a large image with many classes would not fit in memory."""
-    best, classes = torch.full((height, width), -1.0), torch.zeros(height, width, dtype=torch.uint8)
-    for number, share in enumerate(shares.split(1, 1)):
-        if share.shape[2:] != (height, width):
-            share = functional.interpolate(share, (height, width), mode="bilinear", antialias=True)
-        classes[share[0, 0] > best] = number
-        best = best.maximum(share[0, 0])
-    return classes
 
 
 def _palette() -> bytes:

@@ -1,6 +1,7 @@
 """That a mask's value means the same at every site. The server uses this, so no NumPy here."""
 
 from collections.abc import Mapping
+from itertools import combinations
 from typing import Literal
 
 from sitefold.errors import InputError
@@ -18,3 +19,24 @@ def agree_on_white(surveys: Mapping[str, Survey]) -> Literal["foreground", "void
             "every site: 0 for the background, the classes from 1, and 255 for void."
         )
     return next((survey.white for survey in surveys.values() if survey.white), None)
+
+
+def agree_on_palette(surveys: Mapping[str, Survey]) -> dict[str, int]:
+    """Each colour's class number. Palettes may differ, as long as no colour stands for two classes."""
+    outputs, first = max(survey.outputs for survey in surveys.values()), dict[str, tuple[int, str]]()
+    for owner, survey in surveys.items():
+        for colour, number in survey.palette.items():
+            other, at = first.setdefault(colour, (number, owner))
+            if other != number and min(other, number) < outputs:
+                raise InputError(
+                    f"The colour {colour} is class {other} in the palette of {at}, and class {number} in that of "
+                    f"{owner}. Save all masks with one palette; or, if the numbers are right, in greys with none."
+                )
+    painted = {owner: one.palette for owner, one in surveys.items() if one.white == "foreground" and one.palette}
+    for (owner, paint), (at, others) in combinations(painted.items(), 2):
+        if paint.keys().isdisjoint(others):
+            raise InputError(
+                f"The masks of {owner} are painted {min(paint)}, and those of {at} {min(others)}. If that is one "
+                'class, set data.classes = ["background", "NAME"]. If not, save them as class numbers.'
+            )
+    return {colour: number for colour, (number, _) in first.items()}

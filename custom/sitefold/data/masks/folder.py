@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from sitefold.data.base import LoadedData
 from sitefold.data.holdout import choose
@@ -16,8 +15,9 @@ from sitefold.data.images.walking import walk
 from sitefold.data.masks.pairs import find_pairs
 from sitefold.data.masks.samples import MaskedImages
 from sitefold.data.masks.store import read_records
-from sitefold.data.masks.values import rule_for
+from sitefold.data.masks.values import palette_of, rule_for
 from sitefold.data.names import counted, some_of
+from sitefold.data.preprocessing import preprocessing_of
 from sitefold.errors import InputError
 from sitefold.messages import Survey
 from sitefold.settings.schema import Data, Model
@@ -48,7 +48,11 @@ def read_masked_folder(root: Path, data: Data, seed: int, model: Model) -> Loade
         notes.append(f"Skipped {counted(len(reasons), 'unusable pair')}: {some_of(reasons, 5, '; ')}.")
 
     listed = len(data.classes) if data.classes else model.outputs and max(model.outputs, 2)
-    rule = rule_for([pairs.masks[i] for i in kept], records["counts"], records["inner"], records["colours"], listed)
+    masks, version = [pairs.masks[i] for i in kept], preprocessing_of(data).version
+    rule = rule_for(masks, records, listed, version)
+    palette = palette_of(records, rule, listed) if version > 2 else {}
+    if version < 3:
+        notes.append("This run began before masks were scored at their own size. Only `sitefold evaluate` does so.")
     if data.classes and len(data.classes) < rule.outputs:
         raise InputError(
             f"The masks in {root} have {rule.outputs} classes with the background, and data.classes names "
@@ -56,18 +60,9 @@ def read_masked_folder(root: Path, data: Data, seed: int, model: Model) -> Loade
         )
     identify = partial(of_names, [pairs.images[i] for i in kept])
     sides = choose(np.zeros(len(kept), np.int64), is_test, data, seed, identify)
-    notes += [str(rule), *sides.notes, *_on_resizing(records["size"], recipe.size)]
+    notes += [str(rule), *sides.notes]
     if not is_test.any() and data.validation is None:
         notes.append(f"There are no test images, so a seeded {data.holdout:.0%} is held out (data.holdout).")
-    pool = MaskedImages(records, rule.classes, torch.arange(len(records)), recipe)
-    survey = Survey(None, rule.outputs, "segment", white=rule.white)
+    pool = MaskedImages(records, rule.classes, torch.arange(len(records)), recipe, [root / one for one in masks], data)
+    survey = Survey(None, rule.outputs, "segment", white=rule.white, palette=palette)
     return LoadedData(pool, sides.train, sides.test, survey, notes, len(reasons), not is_test.any())
-
-
-def _on_resizing(sizes: NDArray, side: int) -> list[str]:
-    if not len(others := sizes[(sizes != side).any(1)]):
-        return []
-    return [
-        f"Resized to {side} × {side} (data.image_size), and scored at that size: {counted(len(others), 'image')} "
-        f"with masks, such as one of {others[0][0]} × {others[0][1]}."
-    ]

@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from sitefold.data.images.decoding import Unreadable, check_size, volume
-from sitefold.data.masks.values import NO_COLOUR, WHITE, are_greys_areas
+from sitefold.data.masks.values import MOST_UNLISTED_CLASSES, NO_COLOUR, WHITE, are_greys_areas
+from sitefold.data.preprocessing import preprocessing_of
+from sitefold.settings.schema import Data
 
 _FORMATS = ("PNG", "TIFF", "GIF", "BMP", "JPEG", "PPM", "WEBP")
 _PACKING = np.array([1 << 16, 1 << 8, 1], np.int32)
@@ -15,15 +17,18 @@ Values = NDArray[np.uint8]
 Colours = NDArray[np.int32]  # each value's, as 0xRRGGBB; NO_COLOUR where the file has none for it
 
 
-def read_mask(path: Path, max_pixels: int) -> tuple[Values, Colours]:
+def read_mask(path: Path, data: Data) -> tuple[Values, Colours, bool]:
+    """A mask's values, their colours, and whether the file's compression is lossy."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
-            check_size(image.width, image.height, max_pixels)
+            check_size(image.width, image.height, data.max_pixels)
             if (pages := getattr(image, "n_frames", 1)) > 1:
                 raise volume(f"{pages} pages")
             image.load()  # which turns a TIFF upright
             ImageOps.exif_transpose(image, in_place=True)
-            return _of_palette(image) if image.mode == "P" else _of_pixels(image)
+            read = _of_palette(image, preprocessing_of(data).version) if image.mode == "P" else _of_pixels(image)
+            is_lossy_webp = image.format == "WEBP" and b"VP8L" not in path.read_bytes()  # Pillow does not tell
+            return *read, is_lossy_webp or "jpeg" in str(image.info.get("compression", image.format)).lower()
     except Unreadable:
         raise
     except UnidentifiedImageError:
@@ -32,15 +37,21 @@ def read_mask(path: Path, max_pixels: int) -> tuple[Values, Colours]:
         raise Unreadable(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
 
 
-def count_values(values: Values) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def stretched(picture: Image.Image, side: int) -> NDArray[np.uint8]:
+    """A mask's image at the model's size, for training and for `predict`."""
+    return np.asarray(picture.resize((side, side), Image.Resampling.BILINEAR))
+
+
+def count_values(values: Values, version: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The pixels of each value, and those of them whose four neighbours have it too: an edge's greys have few."""
     framed = np.pad(values, 1, "edge")
     neighbours = framed[:-2, 1:-1], framed[2:, 1:-1], framed[1:-1, :-2], framed[1:-1, 2:]
-    is_inner = np.logical_and.reduce([values == neighbour for neighbour in neighbours])
+    noise = values // 16 if version > 2 else 0  # as JPEG leaves it in an area of one grey
+    is_inner = np.logical_and.reduce([np.maximum(values, one) - np.minimum(values, one) <= noise for one in neighbours])
     return np.bincount(values.ravel(), minlength=256), np.bincount(values[is_inner], minlength=256)
 
 
-def _of_palette(image: Image.Image) -> tuple[Values, Colours]:
+def _of_palette(image: Image.Image, version: int) -> tuple[Values, Colours]:
     """The indices, unless the palette only packs a picture in greys, as GIF and PNG optimisers do."""
     indices, given = np.asarray(image), np.reshape(image.getpalette() or [], (-1, 3))
     palette = np.zeros((256, 3), np.uint8)
@@ -48,9 +59,11 @@ def _of_palette(image: Image.Image) -> tuple[Values, Colours]:
     if (palette != palette[:, :1]).any():
         return indices, palette @ _PACKING
     greys, used = palette[:, 0], np.unique(indices)
-    has_edges = len(used) > 2 and not are_greys_areas(*count_values(greys[indices]))
-    is_packed = len(np.unique(greys[used])) == len(used) and (greys[0] > 0 or has_edges)
-    return greys[indices] if is_packed else indices, _colourless()
+    has_edges = len(used) > 2 and not are_greys_areas(*count_values(greys[indices], version))
+    are_values = np.isin(greys, range(1, MOST_UNLISTED_CLASSES)).any() or np.isin(greys, (0, WHITE)).all()
+    if len(np.unique(greys[used])) == len(used) and (greys[0] > 0 or has_edges or (are_values and version > 2)):
+        return greys[indices], _colourless()
+    return indices, palette @ _PACKING if version > 2 else _colourless()
 
 
 def _of_pixels(image: Image.Image) -> tuple[Values, Colours]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -10,9 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sitefold.data.base import Request
+from sitefold.data.images.decoding import Unreadable
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.loading import send
+from sitefold.data.masks.mask_files import read_mask
 from sitefold.data.sample_seeds import sample_bits
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data
 from sitefold.tensors import Batch
 
 
@@ -22,6 +28,8 @@ class MaskedImages:
     classes: NDArray[np.int64]  # for each of a mask's values
     rows: Tensor  # those that belong to this subset
     recipe: Recipe
+    files: list[Path]  # each record's mask
+    data: Data
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -43,11 +51,18 @@ class MaskedImages:
         for request in requests:
             rows = self.rows[request.indices].numpy()
             pixels, masks = self.records["pixels"][rows], classes[self.records["mask"][rows]]
-            if request.seed is not None and self.recipe.augment:
+            if request.seed is not None and self.recipe.augment and self.recipe.flip:
                 for place, bits in enumerate(sample_bits(request.seed, rows).tolist()):
                     pixels[place], masks[place] = self._shifted_and_flipped(pixels[place], masks[place], bits)
             inputs = self.recipe.inputs(send(torch.from_numpy(pixels), device), rows, None)
-            yield Batch.of((inputs,), send(torch.from_numpy(masks), device).long())
+            batch = Batch.of((inputs,), send(torch.from_numpy(masks), device).long())
+            yield replace(batch, full_mask=partial(self._full_mask, rows))
+
+    def _full_mask(self, rows: NDArray, place: int) -> Tensor:
+        try:
+            return torch.from_numpy(self.classes.astype(np.uint8)[read_mask(self.files[rows[place]], self.data)[0]])
+        except Unreadable as reason:
+            raise InputError(f"Cannot read {self.files[rows[place]]} any more: {reason}. Put it back.") from None
 
     def _shifted_and_flipped(self, pixels: NDArray, mask: NDArray, bits: int) -> tuple[NDArray, NDArray]:
         """Both alike. What comes into view is the mirror image, or else black and void."""

@@ -1,6 +1,7 @@
 """What the values in a site's masks mean. It is one rule for all of them, since 255 may be the foreground or void."""
 
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from sitefold.errors import InputError
 WHITE, NO_COLOUR = 255, -1
 _BRIGHT = 128
 _GREYS = slice(16, 240)  # JPEG may shift whole areas of black and white a little
-_MOST_UNLISTED_CLASSES = 32  # larger numbers are likelier to be shades of grey, or one for each object
+MOST_UNLISTED_CLASSES = 32  # larger numbers are likelier to be shades of grey, or one for each object
 _MORE_THAN_A_SPECK = 16  # pixels
 _ONE_WAY = "Save all masks in one way: as class numbers from 0 with 255 for void, or with 0 and 255 alone."
 
@@ -30,23 +31,29 @@ class Rule:
         return f"The masks' values are taken as the classes 0 (the background) to {self.outputs - 1}{void}."
 
 
-def rule_for(files: list[str], counts: NDArray, inner: NDArray, colours: NDArray, listed: int | None) -> Rule:
-    """The arrays have a row for each mask and a column for each value. `listed` is how many classes the job gives."""
+def rule_for(files: list[str], records: NDArray, listed: int | None, version: int) -> Rule:
+    """`records` are the store's, one for each mask. `listed` is how many classes the job gives."""
+    counts, inner, colours = records["counts"], records["inner"], records["colours"]
     has, values = counts > 0, np.arange(256)
-    _check_colours(files, np.where(has, colours, NO_COLOUR))
+    _check_colours(files, np.where(has, colours, NO_COLOUR), version)
     largest = (has[:, :WHITE] * values[:WHITE]).max(1)  # of each mask, but for 255
-    limit = max(listed or 0, _MOST_UNLISTED_CLASSES)
+    limit = max(listed or 0, MOST_UNLISTED_CLASSES)
     is_numbered, has_white = (largest > 0) & (largest < limit), has[:, WHITE]
     if largest.max() < limit and (largest.any() or not has_white.any()):
         plain = has_white & has[:, 0] & ~is_numbered
         if plain.any() and not (has_white & is_numbered).any():
             raise _mixed(files, is_numbered, plain)
+        if version > 2:
+            _check_numbers(files, records, listed)
         outputs = max(int(largest.max()) + 1, 2)
         return Rule(np.where(values == WHITE, -1, values), outputs, "void" if has_white.any() else None)
 
     used, is_bright = np.flatnonzero(has.any(0)), has[:, _BRIGHT:].any(1)
     is_coloured = (colours[:, 1:WHITE] != NO_COLOUR)[has[:, 1:WHITE]].any()
     are_areas = is_coloured or are_greys_areas(counts, inner)
+    if version > 2:  # a class that few masks have, or that is too thin to have an inside
+        flat, greys, shades = inner[:, _GREYS].sum(1), counts[:, _GREYS].sum(1), has[:, _GREYS].any(0).sum()
+        are_areas |= ((greys if shades < 3 else flat * (8 * flat > greys)) >= _MORE_THAN_A_SPECK).any()
     if not is_bright.any() or (listed or 2) > 2 or (are_areas and not listed and np.count_nonzero(used) > 1):
         raise InputError(
             f"The masks hold the values {some_of(list(map(str, used)), 8)} (see {files[largest.argmax()]}), which are "
@@ -69,13 +76,46 @@ def _mixed(files: list[str], numbered: NDArray[np.bool_], bright: NDArray[np.boo
     return InputError(f"Some masks hold class numbers ({first}), and others are black and white ({second}). {_ONE_WAY}")
 
 
-def _check_colours(files: list[str], colours: NDArray) -> None:
+def palette_of(records: NDArray, rule: Rule, listed: int | None) -> dict[str, int]:
+    """The class number of each colour that a site's masks declare, for the sites to compare."""
+    colours, has = records["colours"], records["counts"] > 0
+    by_number = np.where(has | ~has.any(0), colours, NO_COLOUR).max(0)[: max(rule.outputs, MOST_UNLISTED_CLASSES)]
+    if rule.white == "foreground":
+        by_number = [NO_COLOUR, NO_COLOUR if listed else colours[:, WHITE].max()]
+    return {f"#{colour:06x}": number for number, colour in reversed(list(enumerate(by_number))) if colour > 0}
+
+
+def _check_numbers(files: list[str], records: NDArray, listed: int | None) -> None:
+    """Refuse small values that may be no class numbers."""
+    has, totals = records["counts"][:, 1:WHITE] > 0, records["counts"].sum(0)
+    is_speck = ((20 * totals < totals[1:].sum()) & ~records["inner"].any(0))[1:WHITE]
+    numbers_objects = len(set(has.sum(1)) - {0}) > 3 and (has[:, 1:] <= has[:, :-1]).all()
+    doubts = {
+        "hold class numbers, which JPEG and other lossy compression changes": records["lossy"] & has.any(),
+        "have a value only in specks, as JPEG or smooth resizing leaves them": has[:, is_speck].any(1) & (not listed),
+        "seem to number their objects, and not classes": (has.sum(1) > 3) & (numbers_objects and not listed),
+        "never have the value 0, which is the background": has.any(1) & (not totals[0] and not listed),
+    }
+    for doubt, rows in doubts.items():
+        if rows.any():
+            raise InputError(
+                f"The masks {doubt} (see {files[rows.argmax()]}). Export them from their source as PNG, with class "
+                "numbers from 0." + " If they are right, name each number in data.classes." * ("lossy" not in doubt)
+            )
+
+
+def _check_colours(files: list[str], colours: NDArray, version: int) -> None:
     """A palette that was made for each file on its own numbers the classes by chance."""
     for value in np.flatnonzero((colours != NO_COLOUR).any(0)):
         rows = np.flatnonzero(colours[:, value] != NO_COLOUR)
         if len(others := rows[colours[rows, value] != colours[rows[0], value]]):
             both = " and ".join(f"#{colours[row, value]:06x} in {files[row]}" for row in (rows[0], others[0]))
             raise InputError(f"The masks' value {value} is painted {both}. Save all masks with one palette.")
+    numbers = np.flatnonzero(colours[:, :WHITE].max(0) > 0)
+    for one, other in combinations(numbers if version > 2 else (), 2):
+        if (colour := colours[:, one].max()) == colours[:, other].max():
+            both = " and ".join(f"{value} in {files[colours[:, value].argmax()]}" for value in (one, other))
+            raise InputError(f"The colour #{colour:06x} is number {both}. Save all masks with one palette.")
     if (black := (colours[:, 1:WHITE] == 0).any(1) & (colours[:, 0] > 0)).any():
         raise InputError(
             f"In the palette of {files[black.argmax()]}, black is not number 0, which is the background. "
