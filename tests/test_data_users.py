@@ -80,25 +80,30 @@ def test_regression_with_no_test_data_gets_a_hold_out(loaded_by):
 
 
 @pytest.mark.parametrize(
-    ("values", "named", "outputs", "noted"),
+    ("values", "named", "outputs"),
     [
-        ([0, 2, 255], 0, 3, True),
-        ([-100, 1, -1], 0, 2, False),
-        ([0, 255], 0, 1, True),
-        ([-100], 0, 1, False),
-        ([0, 254, 255], 0, 256, False),
-        ([255, 300], 0, 301, False),
-        ([3, 255], 256, 256, False),
+        ([0, 2, 255], 0, 3),
+        ([-100, 1, -1], 0, 2),
+        ([0, 255], 0, 1),
+        ([-100], 0, 1),
+        ([0, 254, 255], 0, 256),
+        ([255, 300], 0, 301),
+        ([3, 255], 256, 256),
+        ([0, 128, 255], 129, 129),
     ],
 )
-def test_void_pixels_are_no_class(loaded_by, values, named, outputs, noted):
+def test_void_pixels_are_no_class(loaded_by, values, named, outputs):
     def load(path, train):
         masks = Named((0.0, torch.full((2, 2 + train), value)) for value in (values[:1] if train else values))
         masks.classes = list(range(named))
         return masks
 
-    source = open_source(loaded_by(load), 0)
-    assert (source.survey(), "void" in "".join(source.notes())) == (Survey(None, outputs), noted)
+    assert open_source(loaded_by(load), 0).survey() == Survey(None, outputs)
+
+
+def test_masks_in_shades_of_grey_are_refused(loaded_by):
+    with pytest.raises(InputError, match="0, 128, 255, which look like shades"):
+        open_source(loaded_by(lambda path, train: [(0.0, torch.tensor([[0, 128], [255, 0]]))] * 4), 0)
 
 
 def test_a_lone_label_255_is_a_class(loaded_by):

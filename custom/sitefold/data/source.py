@@ -17,7 +17,7 @@ from sitefold.data.groups import shares_of_groups
 from sitefold.data.holdout import HoldOutRule, set_validation_aside
 from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.data.images.recipe import Recipe
-from sitefold.data.masks.agreement import agree_on_white
+from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.split_record import SplitRecord
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
@@ -159,7 +159,8 @@ class Source:
             assert isinstance(pool, LabelledRows)
             labels = loaded.labels_for(agreed.task or "classify")
             own, pool, unnamed = labels.survey, replace(pool, labels=labels.values), labels.unnamed
-        agree_on_white({"this site": own, "the run's sites": agreed})
+        for agree in (agree_on_white, agree_on_palette):
+            agree({"this site": own, "the run's sites": agreed})
         if own.classes is None or agreed.classes is None:
             if own.outputs > agreed.outputs:
                 raise refusal(

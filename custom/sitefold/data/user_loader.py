@@ -14,6 +14,7 @@ from sitefold.data.directories import cache_root, locked
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.inherited import open_sockets
 from sitefold.data.names import counted, name_key, some_of
+from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.data.user_identities import identify_samples
 from sitefold.data.wrapped import Contents, checked_length, label_batches, wrap_dataset
@@ -48,7 +49,7 @@ def read_user_data(data: Data, seed: int, rule: HoldOutRule, task: str | None = 
     if not test_count and data.validation is None:
         notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
     survey = replace(
-        _survey(pool.contents, names or data.classes, data, task, notes), task=None if task == "classify" else task
+        _survey(pool.contents, names or data.classes, data, task), task=None if task == "classify" else task
     )
     pool = replace(pool, connections=open_sockets() - earlier_sockets)  # last, as some connect at the first sample
     return LoadedData(pool, sides.train, sides.test, survey, notes + sides.notes, held_out=not test_count)
@@ -75,17 +76,17 @@ def _class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names]
 
 
-def _survey(contents: Contents, names: list[str] | None, data: Data, task: str | None, notes: list[str]) -> Survey:
+def _survey(contents: Contents, names: list[str] | None, data: Data, task: str | None) -> Survey:
     if task in ("survival", "generate"):
         return Survey(None, 1)
     if task == "segment":
-        return Survey(None, _mask_classes(contents, len(names or []), notes))
+        return Survey(None, _mask_classes(contents, len(names or []), data))
     if task == "multilabel":
         return _survey_of_flags(contents.first_label.numel(), names, data)
     if contents.first_label.is_floating_point() or task == "regress":
         return Survey(None, contents.first_label.numel())
     if not contents.has_classes:
-        return Survey(None, _mask_classes(contents, len(names or []), notes))
+        return Survey(None, _mask_classes(contents, len(names or []), data))
     smallest, largest = (int(label) for label in contents.class_labels.aminmax())
     if smallest < 0:
         raise InputError(f"{data.name} gives the label {smallest}. Number classes from 0; for regression give floats.")
@@ -105,17 +106,16 @@ def _survey_of_flags(width: int, names: list[str] | None, data: Data) -> Survey:
     return Survey.of(names) if names else Survey(None, width)
 
 
-def _mask_classes(contents: Contents, named: int, notes: list[str]) -> int:
+def _mask_classes(contents: Contents, named: int, data: Data) -> int:
     """255 is a class only where the other labels, or the named classes, reach that far."""
-    largest, has_void = 0, False
-    for masks in label_batches(contents.dataset, contents.collate):
-        is_void = masks == VOID
-        largest, has_void = max(largest, int(masks.masked_fill(is_void, 0).max())), has_void or bool(is_void.any())
-    if has_void and (largest >= VOID - 1 or named > VOID):
+    batches = label_batches(contents.dataset, contents.collate)
+    values = {value for masks in batches for value in masks.long().unique_consecutive().unique().tolist()}
+    largest = max((values - {VOID}) | {0})
+    if VOID in values and (largest >= VOID - 1 or named > VOID):
         return max(largest, VOID) + 1
-    if has_void:
-        notes.append(
-            f"The masks' value {VOID} is taken as void, not as a class. If it is one, number the classes from 0 with "
-            "no gaps."
+    if VOID in values and largest >= max(named, 16 * len(values)) and preprocessing_of(data).version > 2:
+        raise InputError(
+            f"The masks of {data.name} hold {some_of(list(map(str, sorted(values))))}, which look like shades of grey. "
+            f"Return class numbers from 0, with {VOID} for void; or name each number in data.classes."
         )
     return largest + 1
