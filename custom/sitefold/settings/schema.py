@@ -75,6 +75,7 @@ class Model(Section):
     loss: Annotated[str, _one_of(*BUILT_IN_LOSSES, other="my_file:loss")] | None = None  # None: the model's usual one
     metrics: Annotated[str, _one_of(other="my_file:metrics")] | None = None
     outputs: Count | None = None  # None: as the data says
+    returns: Literal["logits", "probabilities", "log_probabilities"] | None = None  # None: as its last layer gives
     pretrained: bool = False
     checkpoint: str | None = None
     freeze: list[str] = []
