@@ -22,7 +22,7 @@ BATCH = 32
 
 def ours(folder: Path, batches: int) -> tuple[Callable[[], int], set[str]]:
     """A timed run, and the files it draws from."""
-    source = open_source(Data(name="folder", path=str(folder), workers=0), seed=0)
+    source = open_source(Data(name="folder", path=str(folder), workers=0, crop=True, flip=True), seed=0)
     samples = source.site_data(source.survey(), 0, 1).train
 
     def run() -> int:

@@ -127,7 +127,7 @@ def test_a_bad_download_leaves_nothing_and_the_next_one_works(serve, tmp_path):
     assert batch.labels.tolist() == [7, 3]
     assert batch.inputs[0].unique().tolist() == pytest.approx([(1 - 0.1307) / 0.3081])
     (file := tmp_path / "MNIST/raw/train-images-idx3-ubyte").write_bytes(file.read_bytes()[:-1])
-    with pytest.raises(InputError, match="train-images-idx3-ubyte: it is cut short"):
+    with pytest.raises(InputError, match="raw: a file is cut short"):
         whole(Data(name="mnist"))
 
 

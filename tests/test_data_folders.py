@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,13 +8,15 @@ import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from data_support import CPU, contents, folder_data, read, shades, whole, write_image, write_images, write_noise
 from sitefold.data.base import Request
 from sitefold.data.catalog import Survey, agree
-from sitefold.data.images import cache, pictures
+from sitefold.data.images import cache, origins, pictures
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
@@ -181,6 +184,34 @@ def test_the_cache_decodes_once_and_notices_every_change(root, decoded):
     write_image(root / "train/a/0.png", 9)
     assert contents(root) == ({9: "a", 1: "a", 3: "a"}, {4: "a"})
     assert decoded[4:] == ["0.png", "2.png"]
+
+
+def test_digests_know_a_picture_wherever_it_lies_and_tell_near_copies_apart(root, monkeypatch):
+    for ending in "png", "jpg", "bmp":
+        pixels = write_noise(root / f"train/a/0.{ending}", 0, (120, 120))
+        pixels[30, :8] ^= 128
+        Image.fromarray(pixels).save(root / f"train/a/1.{ending}")
+    write_image(root / "test/a/x.png")
+
+    def digests(folder, **settings):
+        source = open_source(folder_data(folder, **settings), 0)
+        return source.loaded.digests(source.survey()).tolist()
+
+    before, moved = digests(root), shutil.copytree(root, root.with_name("copy"))
+    (moved / "train/a/0.png").rename(moved / "test/a/y.png")
+    assert len(set(before)) == 7
+    assert digests(moved) == [*before[:2], *before[3:], before[2]]
+    assert set(digests(root, limit=2)) < set(before)
+    monkeypatch.setattr(origins, "_digest", pytest.fail)
+    assert digests(root) == before
+
+
+def test_exact_copies_stay_on_one_side_of_a_hold_out(root):
+    for shade, copy in np.ndindex(30, 3):
+        write_image(root / "ab"[shade % 2] / f"{copy}-{shade}.png", shade)
+    site = whole(folder_data(root))
+    train, test = (set(read(part).inputs[0].flatten().tolist()) for part in (site.train, site.test))
+    assert (len(train | test), train & test, len(site.test)) == (30, set(), 3 * len(test))
 
 
 def test_an_interrupted_or_damaged_cache_is_rebuilt(root, monkeypatch):

@@ -21,7 +21,7 @@ from sitefold.data.images.pictures import check_files, open_picture
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.images.walking import walk
 from sitefold.data.preprocessing import in_run
-from sitefold.data.source import prepare_files
+from sitefold.data.source import open_source, prepare_files
 from sitefold.errors import InputError
 from sitefold.messages import Preprocessing
 from sitefold.settings.schema import Settings
@@ -174,6 +174,91 @@ def test_padding_and_nan_are_black_and_move_no_percentile(tmp_path):
     for path in gaps, write_dicom(tmp_path / "ct.dcm", padded, bits=16, PixelPaddingValue=-2000):
         expected = np.pad(seen(plain, intensity="percentile"), ((0, 4), (0, 0)))
         np.testing.assert_array_equal(seen(path, intensity="percentile"), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "outside", "tags"),
+    [
+        (np.int16, 16, [-2000], [("Value", "US", 63536)]),
+        (np.int16, 12, [-2000], [("Value", "US", 63536)]),
+        (np.int16, 12, [-2000], [("Value", "US", 2096)]),
+        (np.uint16, 16, [63536], [("Value", "SS", -2000)]),
+        (np.uint16, 12, [63536], [("Value", "SS", -2000)]),
+        (np.int16, 16, [-2000, -1500], [("Value", "SS", -2000), ("RangeLimit", "US", 64036)]),
+        (np.int16, 16, [-2000, -1], [("Value", "US", 65535), ("RangeLimit", "US", 63536)]),
+    ],
+)
+def test_padding_is_no_tissue_in_either_signedness(tmp_path, dtype, bits, outside, tags):
+    tissue = (TWELVE_BITS // 4).astype(dtype)
+    expected = np.pad(seen(write_dicom(tmp_path / "a.dcm", tissue), intensity="percentile"), ((0, 4), (0, 0)))
+    dataset = pydicom.dcmread(write_dicom(path := tmp_path / "b.dcm", np.pad(tissue, ((0, 4), (0, 0))), bits=bits))
+    dataset.PixelData = np.vstack([tissue, np.resize(np.array(outside, dtype), (4, 16))]).tobytes()
+    for name, kind, value in tags:
+        dataset.add_new(f"PixelPadding{name}", kind, value)
+    dataset.save_as(path)
+    np.testing.assert_array_equal(seen(path, intensity="percentile"), expected)
+    stored = in_run(Settings(data=folder_data(tmp_path, intensity="percentile")), Preprocessing(2)).data
+    assert (np.asarray(open_picture(str(path), stored))[..., 1] != expected).any()
+
+
+@pytest.mark.parametrize(("shown_as", "outside"), [("MONOCHROME2", 255), ("MONOCHROME1", 0)])
+def test_padding_is_black_in_8_bits_too(tmp_path, shown_as, outside):
+    path = write_dicom(tmp_path / "a.dcm", np.array([[outside, 100]], np.uint8), shown_as, 8, PixelPaddingValue=outside)
+    assert seen(path, intensity="percentile").tolist() == [[0, 100 if outside else 155]]
+
+
+def write_patients(root, tags, folder=lambda patient, number: "ab"[patient % 2]):
+    """Three slices for each of 20 patients. A slice's shade tells its patient."""
+    for patient, number in np.ndindex(20, 3):
+        pixels = np.full((8, 8), 3 * patient + number, np.uint8)
+        write_dicom(root / folder(patient, number) / f"IM{number}{patient:03}", pixels, bits=8, **tags(patient))
+
+
+def patients_by_part(data):
+    """Of each of two sites' training and test parts."""
+    source = open_source(data, 0)
+    sites = [source.site_data(source.survey(), site, 2) for site in range(2)]
+    parts = [read(part).inputs[0][:, 0, 0, 0] for site in sites for part in (site.train, site.test) if len(part)]
+    return [patient for part in parts for patient in set(((part * 255).round() // 3).tolist())]
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        lambda n: {"PatientID": f"P{n}", "PatientName": "X", "StudyInstanceUID": pydicom.uid.generate_uid()},
+        lambda n: {"PatientID": "", "PatientName": f"Case^{n}"},
+        lambda n: {"PatientID": "TRIAL", "PatientName": "TRIAL", "StudyInstanceUID": f"1.2.{n}"},
+        lambda n: {"PatientID": ("Anonymous", "", f"P{n}")[n % 3], "SeriesInstanceUID": f"1.2.{n}"},
+    ],
+    ids=["id", "name", "placeholder", "mixed"],
+)
+def test_a_patients_dicom_files_stay_on_one_side_and_at_one_site(tmp_path, monkeypatch, tags):
+    write_patients(tmp_path, tags)
+    data = folder_data(tmp_path, split="iid")
+    assert sorted(patients_by_part(data)) == list(range(20))
+    assert len(set(limited := patients_by_part(data.model_copy(update={"limit": 9})))) == len(limited)
+    assert len(patients_by_part(data.model_copy(update={"group": False}))) > 30
+    assert open_source(in_run(Settings(data=data), Preprocessing(2)).data, 0).loaded.groups is None
+    monkeypatch.setitem(sys.modules, "pydicom", None)  # a warm start reads no file
+    assert sorted(patients_by_part(data)) == list(range(20))
+
+
+def test_files_that_all_name_one_patient_name_none(tmp_path):
+    write_patients(tmp_path, lambda n: {"PatientID": "0000"})
+    assert open_source(folder_data(tmp_path), 0).loaded.groups is None
+
+
+def test_a_split_that_tears_a_patient_apart_is_refused_unless_the_job_names_the_groups(tmp_path):
+    def folder(patient, number):
+        return f"{'test' if patient > 15 or (patient, number) == (7, 0) else 'train'}/{'ab'[patient % 2]}"
+
+    write_patients(tmp_path, lambda n: {"PatientID": f"P{n}"}, folder)
+    with pytest.raises(InputError, match=r"1 patient, such as PatientID 'P7' in test/b/IM0007.*data\.group = false"):
+        whole(folder_data(tmp_path))
+    assert len(whole(folder_data(tmp_path, group=False)).test) == 13
+    rows = [f"{path.name},eye {number}\n" for number, path in enumerate(tmp_path.glob("*/*/*"))]
+    (tmp_path / "eyes.csv").write_text("file,eye\n" + "".join(rows))
+    assert len(set(whole(folder_data(tmp_path, group="eye")).groups)) == 47
 
 
 def test_a_volume_points_to_a_loader_of_ones_own(tmp_path):

@@ -11,9 +11,11 @@ from data_support import CPU, folder_data, read, whole, write_image, write_noise
 from sitefold.data.base import Request
 from sitefold.data.images import folder
 from sitefold.data.images.recipe import Recipe
+from sitefold.data.preprocessing import in_run
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
+from sitefold.messages import Preprocessing
+from sitefold.settings.schema import Data, Settings
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 
@@ -88,14 +90,14 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header(tmp_path):
         seen(path, max_pixels=100)
 
 
-def test_large_images_are_evaluated_as_torchvision_does(tmp_path):
+def test_large_photographs_are_evaluated_as_torchvision_does(tmp_path):
     from torchvision import transforms
 
     smooth = Image.fromarray(np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8))
     smooth.resize((1400, 1024), Image.Resampling.BICUBIC).save(path := tmp_path / "photo.jpg", quality=95)
     normalize = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
     usual = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor(), normalize])
-    ours = prepare_files(Data(name="folder"), [path])
+    ours = prepare_files(Data(name="folder", crop=True), [path])
     assert ours.is_contiguous(memory_format=torch.channels_last)
     assert (ours[0] - usual(Image.open(path))).abs().mean() < 0.02
 
@@ -169,11 +171,62 @@ def test_workers_and_the_memory_budget_change_no_bit(noise, size, monkeypatch):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def write_corners(path, shape):
+    """Grey, with another colour in each corner's own 4 × 4 pixels."""
+    picture = np.full((*shape, 3), 60, np.uint8)
+    picture[:4, :4], picture[:4, -4:], picture[-4:, :4], picture[-4:, -4:] = RED, GREEN, BLUE, WHITE
+    path.parent.mkdir()
+    Image.fromarray(picture).save(path)
+
+
+def corners_seen(inputs):
+    """For each picture, the quarter in which each of the four colours shows best."""
+    distances = (inputs[:, None] * 255 - torch.tensor([RED, GREEN, BLUE, WHITE])[:, :, None, None]).abs().amax(2)
+    nearest, place = distances.flatten(2).min(2)
+    assert nearest.max() < 120
+    size = inputs.shape[3]
+    return {tuple(row) for row in (2 * (place // size >= size / 2) + (place % size >= size / 2)).tolist()}
+
+
+@pytest.mark.parametrize(("size", "resident_bytes"), [(48, 2**30), (48, 0), (96, 0)])
+@pytest.mark.parametrize("shape", [(40, 90), (90, 40)])
+def test_the_whole_picture_reaches_the_model_and_is_mirrored_only_if_asked(
+    tmp_path, monkeypatch, size, resident_bytes, shape
+):
+    monkeypatch.setattr(folder, "RESIDENT_BYTES", resident_bytes)
+    write_corners(path := tmp_path / "a/a.png", shape)
+
+    def trained_on(**settings):
+        train = whole(folder_data(tmp_path, image_size=size, workers=0, **settings)).train
+        return torch.cat([read(train, seed=seed).inputs[0] for seed in range(30)])
+
+    upright, mirrored = (0, 1, 2, 3), (1, 0, 3, 2)
+    assert len(trained_on().unique(dim=0)) == 30
+    assert corners_seen(trained_on()) == {upright}
+    assert (
+        corners_seen(trained_on(flip=True)) == corners_seen(trained_on(flip=True, augment=False)) == {upright, mirrored}
+    )
+    assert corners_seen(prepare_files(folder_data(tmp_path, image_size=size, flip=True), [path])) == {upright}
+
+
+@pytest.mark.parametrize("size", [16, 72])
+def test_a_stored_run_keeps_its_crop_and_flip(noise, size):
+    data = folder_data(noise, image_size=size, workers=0)
+    stored, asked = (
+        in_run(Settings(data=data), Preprocessing(2)).data,
+        data.model_copy(update={"crop": True, "flip": True}),
+    )
+    for seed in None, 3:
+        new, old, photographs = (read(whole(one).train, seed=seed).inputs[0] for one in (data, stored, asked))
+        assert old.equal(photographs)
+        assert not old.equal(new)
+
+
 def test_random_resized_crops_vary_in_place_scale_and_direction(tmp_path):
     ramp = np.broadcast_to(np.arange(256, dtype=np.uint8), (256, 256))
     (tmp_path / "ramp").mkdir()
     Image.fromarray(ramp).save(tmp_path / "ramp/ramp.png")
-    train = whole(folder_data(tmp_path, image_size=72, workers=0)).train
+    train = whole(folder_data(tmp_path, image_size=72, workers=0, crop=True, flip=True)).train
     lines = torch.stack([read(train, seed=seed).inputs[0][0, 0, 0] for seed in range(100)])
     spans = lines[:, -1] - lines[:, 0]
     assert 30 < (spans < 0).sum() < 70

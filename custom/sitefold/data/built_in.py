@@ -1,7 +1,6 @@
 """The built-in data sets."""
 
 import gzip
-import math
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -66,24 +65,16 @@ def _boolops() -> Arrays:
 
 
 def _mnist(folder: Path) -> Arrays:
-    train, train_labels, test, test_labels = (_read_idx(folder / name) for name in catalog.MNIST_FILES)
-    if (train.shape, test.shape) != ((len(train_labels), 28, 28), (len(test_labels), 28, 28)):
-        raise _damaged(folder, "its images and labels do not match")
+    """An IDX file is its bytes after a header, of 16 for images and 8 for labels."""
+    try:
+        train, train_labels, test, test_labels = (
+            np.fromfile(folder / name, np.uint8, offset=16 if "images" in name else 8) for name in catalog.MNIST_FILES
+        )
+        train, test = train.reshape(len(train_labels), 28, 28), test.reshape(len(test_labels), 28, 28)
+    except (OSError, ValueError) as error:
+        raise _damaged(folder, f"a file is cut short, or is not MNIST's ({error})") from None
     labels = np.concatenate([train_labels, test_labels])
     return (np.concatenate([train, test])[..., None],), labels, np.arange(len(labels)) >= len(train)
-
-
-def _read_idx(path: Path) -> NDArray[np.uint8]:
-    """Not torchvision's reader, whose import alone takes 1.6 s of CPU time."""
-    try:
-        content = np.fromfile(path, np.uint8)
-        start = 4 + 4 * int(content[3])
-        shape = content[4:start].view(">u4").tolist()
-        if content[:3].tolist() != [0, 0, 8] or len(content) != start + math.prod(shape):
-            raise ValueError("it is cut short, or not an IDX file")
-    except (OSError, ValueError, IndexError) as error:
-        raise _damaged(path, error) from None
-    return content[start:].reshape(shape)
 
 
 def _cifar_from_folders(folder: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
@@ -95,7 +86,7 @@ def _cifar_from_folders(folder: Path, data: Data, seed: int, rule: HoldOutRule) 
             'For other images, set data.name = "folder".'
         )
     mapping = torch.tensor([classes.index(name_key(name)) for name in found])
-    return replace(loaded, pool=loaded.pool.relabelled(mapping), survey=catalog.Survey.of(classes))
+    return replace(loaded, pool=loaded.pool.relabelled(mapping), survey=catalog.Survey.of(classes), digests=None)
 
 
 def _cifar_from_batches(folder: Path) -> Arrays:

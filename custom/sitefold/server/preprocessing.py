@@ -27,7 +27,7 @@ def _of_first_weights(settings: Settings) -> Preprocessing:
     if model.hf:
         from sitefold.models.hf.images import image_preprocessing
 
-        return image_preprocessing(Path(model.hf))
+        return image_preprocessing(Path(model.hf), any_size=bool(settings.data.image_size))
     if model.checkpoint:
         with suppress(DamagedFile):  # which here means that no run wrote it
             notes = load_notes(Path(model.checkpoint))
@@ -46,4 +46,5 @@ def notes_on(preprocessing: Preprocessing, data: Data) -> list[str]:
             "/".join(f"{value:.3g}" for value in row) for row in (preprocessing.mean, preprocessing.deviation)
         )
         parts.append(f"the mean {mean} and deviation {deviation} (data.normalize)")
+    parts += ["blue first"] * preprocessing.bgr
     return [f"Images get what the first weights were trained with: {', and '.join(parts)}."] if parts else []

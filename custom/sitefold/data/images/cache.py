@@ -1,11 +1,13 @@
-"""Decoding each file once. The cache holds a readable file's stamp, its `Reading` and, if small, its pixels."""
+"""Reading each file once. The cache holds a readable file's stamp, and what was read from it."""
 
 import logging
 import os
 import zlib
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +29,8 @@ FORMAT = 2  # part of the file's name: raise it whenever decoding would give oth
 _FILES_A_TASK = 256
 _LARGE_FILE_BYTES = 10_000
 _NO_SETTING = Decoding()
+Fields = dict[str, Tensor]  # each with a row for each file
+Read = Callable[[str], Sequence[Any]]  # from a path to its row of each field
 
 log = logging.getLogger(__name__)
 
@@ -41,29 +45,43 @@ class Decoded:
 def decode_once(
     root: Path, files: list[str], keep: Recipe | None, max_pixels: int, selection: str, decoding: Decoding = _NO_SETTING
 ) -> Decoded:
-    """Read the files that are new or changed. With `keep`, keep their pixels; `selection` tells samples apart."""
+    """Check and judge the files. With `keep`, keep their pixels; `selection` tells samples apart."""
     shape, decoding = ((keep.size, keep.size, keep.channels), keep.decoding) if keep else ((0,), decoding)
-    name = derive_seed(str(root.resolve()), str(shape), max_pixels, selection, repr(decoding))
-    path = cache_root() / "images" / f"{name:016x}.v{FORMAT}.safetensors"
-    stamps = stamp_files(root, files)
-    known, held = _load(path, shape)
-    unreadable: dict[int, str] = {}
-    if not np.array_equal(known, stamps):
-        with locked(path, "SITEFOLD_CACHE"):
-            known, held = _load(path, shape)  # whoever held the lock may have done the work
-            new = np.flatnonzero(~np.isin(stamps, known))
-            fresh = _room_for(len(new), shape)
-            failed = _read_files(root, [files[index] for index in new], fresh, keep, decoding, max_pixels)
-            unreadable = {int(new[place]): reason for place, reason in sorted(failed.items())}
-            readable = np.delete(stamps, list(unreadable))
-            if not np.array_equal(known, readable):
-                place_of = {stamp: place for place, stamp in enumerate([*known.tolist(), *stamps[new].tolist()])}
-                places = torch.tensor([place_of[stamp] for stamp in readable.tolist()], dtype=torch.int64)
-                both = {key: torch.cat([held[key], fresh[key]]) for key in fresh} if len(known) else fresh
-                _save(path, readable, {key: tensor[places] for key, tensor in both.items()})
-                _, held = _load(path, shape)
+
+    def read(path: str) -> Sequence[Any]:
+        from sitefold.data.images.pictures import check_picture, read_picture  # a warm start needs no Pillow
+
+        return read_picture(path, keep, max_pixels) if keep else ((), check_picture(path, decoding, max_pixels))
+
+    readings = torch.empty(0, len(Reading._fields), dtype=torch.float64)
+    empty = {"pixels": torch.empty(0, *shape, dtype=torch.uint8), "readings": readings}
+    key = repr((shape, keep and keep.crop, max_pixels, selection, decoding))
+    held, unreadable = read_once(root, files, key, empty, read)
     names = [file for index, file in enumerate(files) if index not in unreadable] if unreadable else files
     return Decoded(held["pixels"] if keep else None, unreadable, judge(held["readings"].numpy(), names, decoding))
+
+
+def read_once(root: Path, files: list[str], key: str, empty: Fields, read: Read) -> tuple[Fields, dict[int, str]]:
+    """The readable files' fields, of which only new or changed ones are read; and each other's reason, by its index."""
+    path = cache_root() / "images" / f"{derive_seed(str(root.resolve()), key):016x}.v{FORMAT}.safetensors"
+    stamps = stamp_files(root, files)
+    known, held = _load(path, empty)
+    if np.array_equal(known, stamps):
+        return held, {}
+    with locked(path, "SITEFOLD_CACHE"):
+        known, held = _load(path, empty)  # whoever held the lock may have done the work
+        new = np.flatnonzero(~np.isin(stamps, known))
+        fresh = {name: tensor.new_empty(len(new), *tensor.shape[1:]) for name, tensor in empty.items()}
+        failed = _read_files(root, [files[index] for index in new], fresh, read)
+        unreadable = {int(new[place]): reason for place, reason in sorted(failed.items())}
+        readable = np.delete(stamps, list(unreadable))
+        if not np.array_equal(known, readable):
+            place_of = {stamp: place for place, stamp in enumerate([*known.tolist(), *stamps[new].tolist()])}
+            places = torch.tensor([place_of[stamp] for stamp in readable.tolist()], dtype=torch.int64)
+            both = {name: torch.cat([held[name], fresh[name]]) for name in fresh} if len(known) else fresh
+            _save(path, readable, {name: tensor[places] for name, tensor in both.items()})
+            _, held = _load(path, empty)
+    return held, unreadable
 
 
 def stamp_files(root: Path, files: list[str]) -> Indices:
@@ -84,21 +102,15 @@ def stamp_files(root: Path, files: list[str]) -> Indices:
         os.close(folder)
 
 
-def _read_files(
-    root: Path, files: list[str], room: dict[str, Tensor], keep: Recipe | None, decoding: Decoding, max_pixels: int
-) -> dict[int, str]:
-    from sitefold.data.images.pictures import check_picture, read_picture  # a warm start needs no Pillow
-
+def _read_files(root: Path, files: list[str], room: Fields, read: Read) -> dict[int, str]:
     failed: dict[int, str] = {}
-    pixels, readings = room["pixels"], room["readings"].numpy()
+    arrays = [tensor.numpy() for tensor in room.values()]
 
     def read_from(start: int) -> None:
         for place, file in enumerate(files[start : start + _FILES_A_TASK], start):
             try:
-                if keep:
-                    pixels[place], readings[place] = read_picture(f"{root}/{file}", keep, max_pixels)
-                else:
-                    readings[place] = check_picture(f"{root}/{file}", decoding, max_pixels)
+                for array, row in zip(arrays, read(f"{root}/{file}"), strict=True):
+                    array[place] = np.asarray(row)
             except Refused as reason:
                 raise InputError(f"Cannot use {root / file}: {reason}.") from None
             except Unreadable as reason:
@@ -120,21 +132,16 @@ def _useful_threads(root: Path, files: list[str]) -> int:
     return min(os.cpu_count() or 1, 16) if sizes and np.mean(sizes) > _LARGE_FILE_BYTES else 1
 
 
-def _room_for(count: int, shape: tuple[int, ...]) -> dict[str, Tensor]:
-    readings = torch.empty(count, len(Reading._fields), dtype=torch.float64)
-    return {"pixels": torch.empty(count, *shape, dtype=torch.uint8), "readings": readings}
-
-
-def _load(path: Path, shape: tuple[int, ...]) -> tuple[Indices, dict[str, Tensor]]:
+def _load(path: Path, empty: Fields) -> tuple[Indices, Fields]:
     """The stamps, and the memory-mapped rest. A missing or damaged cache is an empty one."""
     try:
         with safe_open(path, "pt") as cache:
-            return cache.get_tensor("stamps").numpy(), {key: cache.get_tensor(key) for key in ("pixels", "readings")}
+            return cache.get_tensor("stamps").numpy(), {key: cache.get_tensor(key) for key in empty}
     except (OSError, SafetensorError):
-        return np.empty(0, np.int64), _room_for(0, shape)
+        return np.empty(0, np.int64), empty
 
 
-def _save(path: Path, stamps: Indices, tensors: dict[str, Tensor]) -> None:
+def _save(path: Path, stamps: Indices, tensors: Fields) -> None:
     try:
         with replacing(path) as scratch:
             save_file({"stamps": torch.from_numpy(stamps), **tensors}, scratch)

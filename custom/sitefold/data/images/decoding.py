@@ -24,11 +24,13 @@ class Decoding:
 
     intensity: Literal["percentile"] | tuple[float, ...] | None = None
     medical: bool = True  # False in version 1: no DICOM, a stack's first page, and 16 bits always divided by 65,535
+    all_padding: bool = True  # False before version 3: DICOM's counts only as a whole number of the pixels' own sign
 
     @classmethod
     def of(cls, data: Data) -> "Decoding":
         intensity = tuple(data.intensity) if isinstance(data.intensity, list) else data.intensity
-        return cls(intensity, preprocessing_of(data).version > 1 or intensity is not None)
+        version = preprocessing_of(data).version
+        return cls(intensity, version > 1 or intensity is not None, version > 2)
 
 
 def check_size(width: int, height: int, max_pixels: int) -> None:

@@ -1,6 +1,5 @@
 """The true values of ordinary formats above 8 bits. Pillow cuts colour to 8, rescales grey, and opens few TIFFs."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -80,19 +79,13 @@ def read_tiff(path: str, max_pixels: int) -> Scan:
 def _read_netpbm(path: str, image: Image.Image) -> Scan | None:
     if image.mode == "F":
         return Scan(np.asarray(image), 1)
-    decoder, _, offset, arguments = image.tile[0]  # type: ignore[attr-defined]
-    top = arguments[-1] if decoder != "raw" and image.mode != "1" else 65535 if image.mode == "I" else 255
-    if top <= 255:
+    decoder, *_, arguments = image.tile[0]  # type: ignore[attr-defined]
+    if image.mode == "1" or (image.mode != "I" and (decoder == "raw" or arguments[-1] <= 255)):
         return None
-    body = Path(path).read_bytes()[offset:]
-    plain = decoder == "ppm_plain"
-    values = (
-        np.array(re.sub(rb"#.*", b"", body).split(), np.uint16) if plain else np.frombuffer(body, ">u2", len(body) // 2)
-    )
-    count = image.width * image.height * len(image.getbands())
-    if len(values) < count:
-        raise Unreadable("it is cut short")
-    return _with_alpha(values[:count].reshape(image.height, image.width, -1), top)
+    from netpbmfile import NetpbmFile
+
+    with NetpbmFile(path) as file:
+        return _with_alpha(file.asarray().reshape(-1, file.height, file.width, file.depth)[0], file.maxval)
 
 
 def _read_jpeg_2000(path: str) -> Scan | None:

@@ -1,5 +1,6 @@
-"""One DICOM frame, in the units of its modality."""
+"""One DICOM frame, in the units of its modality, and whose it is."""
 
+import re
 from importlib.util import find_spec
 from typing import Any, BinaryIO
 
@@ -9,18 +10,33 @@ from numpy.typing import NDArray
 from sitefold.data.images.decoding import Refused, Unreadable, check_size, volume
 from sitefold.data.images.intensity import Scan
 
+PATIENT_TAGS = ("PatientID", "PatientName", "StudyInstanceUID", "SeriesInstanceUID")  # the surest first
+_PLACEHOLDER = re.compile(r"(?i)[\W_]*(anon(ym(ous|i[sz]ed)?)?|de-?identified|removed|unknown|none|n/?a|)[\W_]*")
 _PIXEL_KEYS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 
 
-def read_dicom(file: BinaryIO, max_pixels: int) -> Scan:
+def read_patient(path: str) -> list[str]:
+    """The file's `PATIENT_TAGS`, with "" for one that says nothing."""
+    read = _pydicom().dcmread
     try:
-        import pydicom
-        from pydicom.pixels import apply_color_lut
+        header = read(path, stop_before_pixels=True, force=True, specific_tags=list(PATIENT_TAGS))
+        values = [str(header.get(tag) or "").strip() for tag in PATIENT_TAGS]
+    except Exception as error:  # pydicom raises many types on damaged files
+        raise Unreadable(str(error)) from None
+    return ["" if _PLACEHOLDER.fullmatch(value) else value for value in values]
+
+
+def _pydicom() -> Any:
+    try:
+        import pydicom.pixels
     except ImportError:
         raise Refused("it is DICOM, which needs pydicom 3: pip install --upgrade pydicom") from None
+    return pydicom
 
+
+def read_dicom(file: BinaryIO, max_pixels: int, all_padding: bool) -> Scan:
     # Old files have no preamble. The pixels stay on disk until the header has passed.
-    dataset = pydicom.dcmread(file, defer_size="64 KB", force=True)
+    dataset = _pydicom().dcmread(file, defer_size="64 KB", force=True)
     if "Columns" not in dataset or not any(key in dataset for key in _PIXEL_KEYS):
         raise Unreadable("it is damaged, or DICOM with no image, such as a report or a set of contours")
     if (frames := int(dataset.get("NumberOfFrames") or 1)) > 1:
@@ -31,7 +47,7 @@ def read_dicom(file: BinaryIO, max_pixels: int) -> Scan:
         raise volume(f"DICOM of {len(stored):,} frames")
     shown_as = str(dataset.PhotometricInterpretation).strip().upper()
     if shown_as == "PALETTE COLOR":
-        colours = apply_color_lut(stored, dataset)[..., :3]
+        colours = _pydicom().pixels.apply_color_lut(stored, dataset)[..., :3]
         return Scan((colours >> 8 if colours.max() > 255 else colours).astype(np.uint8), 255)
     top = 1 if stored.dtype.kind == "f" else 2 ** (dataset.BitsStored - dataset.PixelRepresentation) - 1
     if stored.ndim == 3:
@@ -40,7 +56,10 @@ def read_dicom(file: BinaryIO, max_pixels: int) -> Scan:
     inverse = shown_as == "MONOCHROME1" or str(dataset.get("PresentationLUTShape")).strip().upper() == "INVERSE"
     measured = _in_modality_units(stored, dataset)
     values = stored if measured is None else measured
-    return Scan(_without_padding(values, stored, dataset), top if measured is None else None, inverse)
+    padding = _padding(stored, dataset, all_padding)
+    if padding.any() and not padding.all():  # it is no measurement, and must not move a percentile
+        values = np.where(padding, np.nan if values.dtype != np.uint8 else np.uint8(top * inverse), values)
+    return Scan(values, top if measured is None else None, inverse)
 
 
 def _stored_values(dataset: Any) -> NDArray:
@@ -81,11 +100,17 @@ def _in_modality_units(stored: NDArray, dataset: Any) -> NDArray | None:
     return None if (slope, intercept) == (1, 0) else stored * slope + intercept
 
 
-def _without_padding(values: NDArray, stored: NDArray, dataset: Any) -> NDArray:
-    """What lies outside the scanner's field is no measurement, and must not move a percentile."""
-    first, last = dataset.get("PixelPaddingValue"), dataset.get("PixelPaddingRangeLimit")
-    if not isinstance(first, int) or values.dtype == np.uint8:
-        return values
-    low, high = sorted((first, last if isinstance(last, int) else first))
-    padding = (stored >= low) & (stored <= high)
-    return np.where(padding, np.nan, values) if padding.any() and not padding.all() else values
+def _padding(stored: NDArray, dataset: Any, all_padding: bool) -> NDArray[np.bool_]:
+    """Which pixels lie outside the scanner's field."""
+    kind = next(key for key in _PIXEL_KEYS if key in dataset).removesuffix("Data")
+    ends = [dataset.get(f"{kind}Padding{end}") for end in ("Value", "RangeLimit")]
+    if ends[0] in (None, b"") or (not all_padding and (stored.dtype == np.uint8 or not isinstance(ends[0], int))):
+        return np.zeros(1, np.bool_)
+    ends = [int.from_bytes(end, "little") if isinstance(end, bytes) else end for end in ends if end not in (None, b"")]
+    if all_padding and kind == "Pixel":  # tools rewrite -2000 as 63536: take the bits as the pixels' own are taken
+        bits, signed = min(dataset.BitsStored, 16), dataset.PixelRepresentation
+        spans = [2 ** (bits if 0 <= end < 2**bits else 16) for end in ends]
+        ends = [(end + signed * span // 2) % span - signed * span // 2 for end, span in zip(ends, spans, strict=True)]
+        if max(map(abs, ends)) >= 2 ** (dataset.BitsStored - signed):  # such pixels have lost their high bits
+            stored = _pydicom().pixels.pixel_array(dataset, correct_unused_bits=False)
+    return (stored >= min(ends)) & (stored <= max(ends))

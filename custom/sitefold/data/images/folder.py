@@ -10,13 +10,15 @@ import torch
 from sitefold.data.base import Labels, LoadedData, Pool
 from sitefold.data.catalog import known_survey
 from sitefold.data.holdout import HoldOutRule, choose
-from sitefold.data.identities import of_names
+from sitefold.data.identities import Identities, of_names
 from sitefold.data.images.cache import decode_once
 from sitefold.data.images.decoding import Decoding
 from sitefold.data.images.listing import Listing, list_class_folders
+from sitefold.data.images.origins import dicom_patients, digests_of, hold_out_identities
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.images.walking import Tree, walk
 from sitefold.data.names import counted, some_of
+from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.tables.endings import TABLE_ENDINGS, TEXT_ENDINGS
 from sitefold.errors import InputError
@@ -29,8 +31,16 @@ def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, model: Mod
     task = model.asked_task if data.target else model.task
     listing = list_folder(root, data, task)
     own, groups = listing.labels_for(task), listing.groups
-    identify = partial(of_names, listing.files) if rule == "identity" else None
-    sides = choose(listing.labels, listing.is_test, data, seed, identify if groups is None else lambda: groups)
+    groups = dicom_patients(root, listing.files, listing.is_test, data) if groups is None else groups
+    digests = cache(partial(digests_of, root, listing.files))
+
+    def identify() -> Identities:
+        if groups is not None:
+            return groups
+        is_new = data.name == "folder" and preprocessing_of(data).version > 2
+        return hold_out_identities(listing.files, digests()) if is_new else of_names(listing.files)
+
+    sides = choose(listing.labels, listing.is_test, data, seed, identify if rule == "identity" or data.group else None)
     # Without a limit every file is read, so that one cache serves every seed and hold-out.
     chosen = np.union1d(sides.train, sides.test) if data.limit else np.arange(len(listing.files))
     files = [listing.files[index] for index in chosen] if data.limit else listing.files
@@ -80,6 +90,7 @@ def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, model: Mod
         groups=None if groups is None else groups[chosen],
         labels_for=cache(labels_for),
         unnamed_label=own.unnamed,
+        digests=lambda _: digests_of(root, files, selection) if data.limit else digests()[chosen],
     )
 
 
@@ -89,9 +100,9 @@ def list_folder(root: Path, data: Data, task: str | None = None) -> Listing:
     known, needs_table = (survey and survey.classes) or [], bool(data.target or data.time or data.group)
     tables = [data.labels] if data.labels else []
     if data.labels is None or (needs_table and not tables):
-        tables = _tables_in(tree, TEXT_ENDINGS)
+        tables = tables_in(tree, TEXT_ENDINGS)
         if not tables and (needs_table or len(list_class_folders(tree, known).classes) < 2):
-            tables = _tables_in(tree, TABLE_ENDINGS)
+            tables = tables_in(tree, TABLE_ENDINGS)
     if tables:
         from sitefold.data.images.label_listing import list_with_tables  # class folders need no polars
 
@@ -114,5 +125,5 @@ def list_folder(root: Path, data: Data, task: str | None = None) -> Listing:
     return listing
 
 
-def _tables_in(tree: Tree, endings: tuple[str, ...]) -> list[str]:
+def tables_in(tree: Tree, endings: tuple[str, ...]) -> list[str]:
     return [file for file in tree.others if "/" not in file and file.lower().endswith(endings)]

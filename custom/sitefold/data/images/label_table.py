@@ -53,7 +53,7 @@ def read_label_table(path: Path, index: FileIndex, data: Data, task: str | None,
     others = [name for name in table.columns if name not in roles and (table.as_written(name) != "").any()]
     split = _headed(others, _SPLIT)[:1]
     target, classes = data.target, [""] * len(table)
-    if not labels:
+    if not labels and task != "segment":
         unfit = {*split, *_headed(others, _NO_ROLE)}
         labels, target, classes = _own_labels(table, [name for name in others if name not in unfit], data, task)
     others = [name for name in others if name not in {*labels, *split}]

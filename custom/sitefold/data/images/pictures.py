@@ -66,16 +66,16 @@ def _read_named(files: Sequence[Path], decoding: Decoding, read: Callable[[str],
 
 def check_picture(path: str, decoding: Decoding, max_pixels: int) -> Reading:
     """Decode the whole file as cheaply as it allows: a header alone would not show that it is cut short."""
-    return _decode(path, partial(_centre, 1.0), 1, decoding, max_pixels)[1]
+    return _decode(path, _whole, 1, decoding, max_pixels)[1]
 
 
 def read_picture(path: str, recipe: Recipe, max_pixels: int, seed: int | None = None) -> tuple[Tensor, Reading]:
-    """uint8 HWC of the recipe's size: the centre or, with a seed, a random resized crop that may be flipped."""
-    framing: Framing = partial(_centre, 1.0 if recipe.small else EVALUATION_CROP)
+    """uint8 HWC of the recipe's size: all of it or, with `crop`, its centre or, with a seed, a random resized crop."""
+    framing: Framing = partial(_centre, 1.0 if recipe.small else EVALUATION_CROP) if recipe.crop else _whole
     flip = False
     if seed is not None:
         rng = random.Random(seed)
-        framing, flip = partial(_random_box, rng), rng.random() < 0.5
+        framing, flip = partial(_random_box, rng), rng.random() < 0.5 and recipe.flip
     picture, reading = _decode(path, framing, recipe.size, recipe.decoding, max_pixels)
     return _resized(picture, recipe, flip), reading
 
@@ -98,7 +98,9 @@ def _decode(
         Image.MAX_IMAGE_PIXELS = max_pixels
     try:
         with open(path, "rb") as file:  # noqa: PTH123 (a Path for each small file costs time)
-            opened = _open(path, file, max_pixels) if decoding.medical else _open_with_pillow(file, max_pixels)
+            opened = (
+                _open(path, file, decoding, max_pixels) if decoding.medical else _open_with_pillow(file, max_pixels)
+            )
             image, reading = _picture_of(opened, decoding) if isinstance(opened, Scan) else (opened, Reading())
             return _as_rgb(_framed(image, framing, size)), reading
     except Unreadable:
@@ -112,11 +114,11 @@ def _decode(
         raise Unreadable(" ".join(reason.split()).rstrip(".")) from None
 
 
-def _open(path: str, file: BinaryIO, max_pixels: int) -> Image.Image | Scan:
+def _open(path: str, file: BinaryIO, decoding: Decoding, max_pixels: int) -> Image.Image | Scan:
     start = file.read(HEADER_BYTES)
     file.seek(0)
     if has_dicom_mark(start):  # before Pillow, since DICOM may begin as a TIFF does
-        return read_dicom(file, max_pixels)
+        return read_dicom(file, max_pixels, decoding.all_padding)
     try:
         image = _open_with_pillow(file, max_pixels)
     except UnidentifiedImageError:
@@ -127,7 +129,7 @@ def _open(path: str, file: BinaryIO, max_pixels: int) -> Image.Image | Scan:
         if not path.lower().endswith(DICOM_ENDINGS):
             raise
         file.seek(0)
-        return read_dicom(file, max_pixels)
+        return read_dicom(file, max_pixels, decoding.all_padding)
     return read_deep(path, image, start, max_pixels) or image
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.data.images.decoding import Decoding
-from sitefold.data.loading import put, take
+from sitefold.data.loading import put, send, take
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.splits import Indices
@@ -23,10 +23,10 @@ _MEAN_AND_DEVIATION: dict[str, Statistics] = {
     "mnist": ((0.1307,), (0.3081,)),
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 }
-_BUILT_IN = {  # size, channels, shift, flip, normalisation
-    "cifar10": (32, 3, 4, True, "symmetric"),
-    "mnist": (28, 1, 2, False, "mnist"),
-    "digits": (8, 1, 1, False, "symmetric"),
+_BUILT_IN = {  # size, channels, shift, normalisation
+    "cifar10": (32, 3, 4, "symmetric"),
+    "mnist": (28, 1, 2, "mnist"),
+    "digits": (8, 1, 1, "symmetric"),
 }
 
 
@@ -37,11 +37,14 @@ class Recipe:
     size: int  # of the uint8 pictures
     channels: int
     shift: int  # the padding of the random crop of small pictures
-    flip: bool
+    flip: bool  # mirror at random in training
+    crop: bool  # a file gives its centre or a random part, not its whole picture
+    shrinks: bool  # augmentation keeps the whole picture in view
     normalize: Statistics
     input_size: int
     augment: bool
     reflect: bool
+    bgr: bool
     decoding: Decoding
 
     @classmethod
@@ -49,46 +52,68 @@ class Recipe:
         stored = preprocessing_of(data)
         asked = data.image_size or stored.size
         side = asked or 224
-        size, channels, shift, flip, usual = _BUILT_IN.get(data.name, (side, 3, side // 8, True, "imagenet"))
-        normalize, reflect = _MEAN_AND_DEVIATION[data.normalize or usual], data.padding == "reflect"
+        size, channels, shift, usual = _BUILT_IN.get(data.name, (side, 3, side // 8, "imagenet"))
+        is_own, crop = data.name not in _BUILT_IN, data.crop or stored.version < 3
+        usual_flip = data.augment and (data.name == "cifar10" or (is_own and stored.version < 3))
+        normalize = _MEAN_AND_DEVIATION[data.normalize or usual]
         if stored.mean and stored.deviation and not data.normalize:
             normalize = tuple(stored.mean), tuple(stored.deviation)
-        return cls(size, channels, shift, flip, normalize, asked or size, data.augment, reflect, Decoding.of(data))
+            channels = len(stored.mean) if is_own and stored.version > 2 else channels  # some models take grey
+        flip, shrinks = usual_flip if data.flip is None else data.flip, data.augment and is_own and not crop
+        rest = data.augment, data.padding == "reflect", stored.bgr, Decoding.of(data)
+        return cls(size, channels, shift, flip, crop, shrinks, normalize, asked or size, *rest)
 
     @property
     def small(self) -> bool:
-        """Small pictures are kept whole and shifted; large ones are cropped as they are decoded."""
+        """Small pictures are decoded once, and kept."""
         return self.size <= LARGEST_SMALL_SIZE
 
+    @property
+    def crops_as_it_decodes(self) -> bool:
+        return self.augment and self.crop and not self.small
+
     def inputs(self, pixels: Tensor, rows: Indices, seed: int | None) -> Tensor:
-        """fp32 NCHW in channels_last, from uint8 NHWC."""
-        if seed is not None and self.augment and self.small:
-            pixels = self._shift_and_flip(pixels, rows, seed)
+        """fp32 NCHW in channels_last, from uint8 NHWC, which it may change. Only training gives a seed."""
+        if seed is not None and not self.crops_as_it_decodes:
+            pixels = self._augmented(pixels, (sample_bits(seed, rows) >> 1).astype(np.int64))
         if len(self.normalize[0]) == 3:
             pixels = pixels.expand(-1, -1, -1, 3)
         scale, offset = _line_factors(self.normalize, self.size, pixels.shape[3], pixels.device)
         floats = pixels.to(torch.float32, memory_format=torch.contiguous_format).mul_(scale).add_(offset)
-        inputs = floats.permute(0, 3, 1, 2)
+        inputs = (floats.flip(3) if self.bgr else floats).permute(0, 3, 1, 2)
         if self.input_size != self.size:
             inputs = functional.interpolate(inputs, self.input_size, mode="bilinear", antialias=True)
         return inputs.contiguous(memory_format=torch.channels_last)
 
-    def _shift_and_flip(self, pixels: Tensor, rows: Indices, seed: int) -> Tensor:
+    def _augmented(self, pixels: Tensor, bits: Indices) -> Tensor:
+        if self.augment:
+            pixels = self._shrunk(pixels, bits) if self.shrinks else self._shifted(pixels, bits)
+        if self.flip and len(flipped := np.flatnonzero(bits & 1)):
+            mirrored = take(pixels, flipped).permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)  # torch vectorises this
+            put(pixels, flipped, mirrored)
+        return pixels
+
+    def _shrunk(self, pixels: Tensor, bits: Indices) -> Tensor:
+        """Each picture whole, in a random margin of up to an eighth of its side."""
+        margin, *places = ((bits[:, None] >> at & 0xFFFF) / 0xFFFF for at in (1, 17, 33))
+        centres = (2 * np.arange(self.size) + 1) / self.size - 1  # of the pixels, where the picture spans -1 to 1
+        lines = np.stack([centres + margin / 8 * (centres + 2 * place - 1) for place in places], dtype=np.float32)
+        across, down = send(torch.from_numpy(lines), pixels.device)
+        grid = torch.stack(torch.broadcast_tensors(across[:, None], down[:, :, None]), 3)
+        planes, padding = pixels.permute(0, 3, 1, 2).float(), "reflection" if self.reflect else "zeros"
+        return functional.grid_sample(planes, grid, padding_mode=padding, align_corners=False).permute(0, 2, 3, 1)
+
+    def _shifted(self, pixels: Tensor, bits: Indices) -> Tensor:
         """Not torchvision's crop and flip: for 128 CIFAR-10 images they take 7 ms of CPU time, and this 0.24 ms."""
         count, size, _, channels = pixels.shape
         padded = self._pad(pixels)
         picture_step, line_step, pixel_step, _ = padded.stride()
-        bits = (sample_bits(seed, rows) >> 1).astype(np.int64)
         places = 2 * self.shift + 1
         starts = np.arange(count) * picture_step + (bits >> 1) % places * line_step + (bits >> 32) % places * pixel_step
         # Every possible crop is a window on the flat buffer, so one indexing call copies whole lines for the batch.
         reach = (size - 1) * line_step + size * pixel_step
         windows = padded.as_strided((padded.numel() - reach + 1, size, size * channels), (1, line_step, 1))
-        crops = take(windows, starts).view_as(pixels)
-        if self.flip and len(flipped := np.flatnonzero(bits & 1)):
-            mirrored = take(crops, flipped).permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)  # torch vectorises this
-            put(crops, flipped, mirrored)
-        return crops
+        return take(windows, starts).view_as(pixels)
 
     def _pad(self, pixels: Tensor) -> Tensor:
         """Not `functional.pad`: to reflect 128 CIFAR-10 images it takes 1.4 ms of CPU time, and this 0.3 ms."""

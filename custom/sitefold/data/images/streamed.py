@@ -51,7 +51,7 @@ class StreamedImages(LabelledRows):
 def _read_order(recipe: Recipe, max_pixels: int, order: _Order) -> tuple[Tensor, Tensor, int | None]:
     rows = torch.tensor(order.rows)
     seeds = [None] * len(rows)
-    if order.seed is not None and recipe.augment and not recipe.small:
+    if order.seed is not None and recipe.crops_as_it_decodes:
         seeds = sample_bits(order.seed, rows.numpy()).tolist()
     pixels = torch.empty(len(rows), recipe.size, recipe.size, recipe.channels, dtype=torch.uint8)
     for slot, path, seed in zip(pixels, order.paths, seeds, strict=True):

@@ -12,11 +12,11 @@ DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
 VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh", ".mnc", ".hdr")
 HEADER_BYTES = 132
 # Formats that cannot be read are here too, so that such pictures are named instead of passed over.
-IMAGE_ENDINGS = (
+PICTURE_ENDINGS = (
     *(".jpg", ".jpeg", ".png", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".jxl"),
-    *DICOM_ENDINGS,
 )
+IMAGE_ENDINGS = (*PICTURE_ENDINGS, *DICOM_ENDINGS)
 DEEPEST_FOLDER = 100
 _HIDDEN_STARTS = (".", "~$")
 _LITTER = {
@@ -94,7 +94,7 @@ def _visit(folder: Path, parts: tuple[str, ...], ancestors: frozenset[Path], tre
                     continue
                 if entry.is_dir():
                     folders.append(name)
-                elif lower.endswith(IMAGE_ENDINGS) and not lower.endswith(DICOM_ENDINGS):
+                elif lower.endswith(PICTURE_ENDINGS):
                     images.append(prefix + name)
                 else:
                     others.append(prefix + name)
