@@ -14,13 +14,19 @@ from sitefold.data.tables.threads import side_by_side
 
 def of_rows(columns: Iterable[Column], count: int) -> Identities:
     """Copies are numbered, or data with few distinct rows would lose whole patterns to the hold-out."""
+    sums = of_cells(columns, count).view(np.uint64)
+    order = np.argsort(sums, kind="stable")
+    copy = np.arange(count) - np.searchsorted(sums[order], sums[order])
+    sums[order] += sample_bits(0, copy)
+    return sums.view(np.int64)
+
+
+def of_cells(columns: Iterable[Column], count: int) -> Identities:
+    """Equal for rows that are equal in these columns."""
     sums = np.zeros(count, np.uint64)
     alike = (column for column in columns if column.kind != "dates")  # each format writes dates in its own way
     for bits in side_by_side(_bits, alike):
         sums += bits
-    order = np.argsort(sums, kind="stable")
-    copy = np.arange(count) - np.searchsorted(sums[order], sums[order])
-    sums[order] += sample_bits(0, copy)
     return sums.view(np.int64)
 
 
