@@ -61,6 +61,15 @@ def test_a_folder_of_unlabelled_images_is_no_class(root, folders):
     assert contents(root)[1] == {99: "b"}
 
 
+@pytest.mark.parametrize("name", ["unlabeled", "Images", "test"])
+def test_a_training_folder_named_as_no_class_would_be_is_asked_about(root, name):
+    write_images(root, ["control/1.png", "other/1.png", f"{name}/1.png"])
+    with pytest.raises(InputError, match=rf"Is the folder '{name}' .* a class\? .* data\.classes"):
+        contents(root)
+    train, test = contents(root, classes=["control", "other", name])
+    assert (train | test)[3] == name
+
+
 def test_a_class_may_be_in_the_test_part_alone(root):
     write_images(root, ["train/good/1.png", "test/cracked/1.png"])
     assert contents(root, classes=["good", "cracked"])[1] == {2: "cracked"}

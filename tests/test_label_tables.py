@@ -118,6 +118,16 @@ def test_what_could_be_misread_is_refused(tmp_path, text, files, settings, messa
         source_of(tmp_path, text, files, **settings)
 
 
+@pytest.mark.parametrize(("heading", "step"), [("months", 1), ("target", 0.5)])
+def test_many_numbers_as_labels_need_the_task(tmp_path, heading, step):
+    files = [f"{number}.png" for number in range(30)]
+    text = f"file,{heading}\n" + "".join(f"{file},{number * step}\n" for number, file in enumerate(files))
+    with pytest.raises(InputError, match=rf"'{heading}' measurements or classes\? Set model\.task"):
+        source_of(tmp_path, text, files)
+    assert named_labels(source_of(tmp_path, text, files, "regress")) == [[number * step] for number in range(30)]
+    assert len(source_of(tmp_path, text, files, "classify").survey().classes) == 30
+
+
 @pytest.mark.parametrize("ending", ["parquet", "xlsx"])
 def test_a_workbook_or_a_parquet_file_is_a_label_table_too(tmp_path, ending):
     write_images(tmp_path, SKIN_FILES)

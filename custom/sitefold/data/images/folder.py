@@ -117,6 +117,11 @@ def list_folder(root: Path, data: Data, task: str | None = None) -> Listing:
     listing = listing.noting(*tree.notes)
     if others := [file for file in tree.others if file not in tables]:
         listing = listing.noting(f"Not images, and ignored: {counted(len(others), 'file')} ({some_of(others, 3)}).")
+    if listing.doubtful and preprocessing_of(data).version > 2:
+        raise InputError(
+            f"Is the folder {listing.doubtful[0]!r} in {root} a class? If so, list all the classes in data.classes. "
+            "If not, move it away, or name a table of its images' labels in data.labels."
+        )
     if listing.is_test.all():
         raise InputError(
             f"{root} holds no labelled training images. {''.join(f'{note} ' for note in listing.notes)}"

@@ -15,6 +15,7 @@ from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.rows import Rows
 from sitefold.data.tables.sheets import NotATable
 from sitefold.data.tables.table import Table
+from sitefold.data.tables.targets import MOST_NUMBERED_CLASSES
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
@@ -24,7 +25,7 @@ _ROWS_TO_JUDGE_BY = 200
 _FILE = "(image|img|file|picture|photo)(file)?(id|name|path|index|no|number)?|path|fname"
 _LABELS = ("labels?", "class|classname", "category|target")  # the first found wins
 _SPLIT = "split|set|subset"
-_NO_ROLE = "|(note|comment|remark)s?|index|row(no|number)?"
+_NO_ROLE = r"|unnamed\d+|(note|comment|remark)s?|index|row(no|number)?"
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +122,11 @@ def _own_labels(
             return columns, name, no_classes
         if task is None and cells.str.contains("|", literal=True).any():
             return columns, name, cells.to_list()
+        if task is None and is_new and not data.classes and _may_measure(table, name):
+            raise InputError(
+                f"{table.path}: are the numbers in the column {name!r} measurements or classes? "
+                'Set model.task = "regress" or model.task = "classify".'
+            )
         is_bad = cells.str.contains(r"[\x00-\x08\x0e-\x1f]") | (cells.str.len_chars() > LONGEST_NAME)
         is_bad |= table.text(name).is_null() & is_new
         Rows([table]).refuse(is_bad, name, "is no label", "Give one, or delete the row.")
@@ -138,6 +144,12 @@ def _own_labels(
         if (ones.sum(1) == 1).all():
             return flags, flags, [flags[place] for place in ones.argmax(1)]
     return [], None, no_classes
+
+
+def _may_measure(table: Table, name: str) -> bool:
+    if len(table.not_numbers(name)) or (numbers := table.numbers(name)).n_unique() <= MOST_NUMBERED_CLASSES:
+        return False
+    return bool((numbers != numbers.round()).any()) or not _headed([name], "|".join(_LABELS))
 
 
 def _one_file(table: Table, row: int, cell: str, index: FileIndex, part: str | None) -> str:

@@ -27,6 +27,7 @@ class Listing:
     classes: list[str]
     notes: list[str] = field(default_factory=list)
     groups: Identities | None = None
+    doubtful: list[str] = field(default_factory=list)  # folders taken as classes, with names such as images/
     read_targets: Callable[[str | None], Labels] | None = None  # a table's, where it says more than `labels` can
 
     def noting(self, *notes: str) -> "Listing":
@@ -101,9 +102,8 @@ def list_class_folders(tree: Tree, known: Sequence[str]) -> Listing:
     filled = {entry: files for entry, files in by_class.items() if files}
     if empty := sorted({name for _, name in by_class} - {name for _, name in filled}):
         notes.append(f"Folders with no images are not classes: {some_of(empty)}.")
-    if odd := sorted(name for part, name in filled if part == "train" and name_key(name) in _NOT_CLASSES):
-        notes.append(f"The folder {odd[0]!r} is taken as a class. If its images have no labels, move it away.")
-    return Listing.of(filled, notes, known)
+    odd = [name for part, name in filled if part == "train" and name_key(name) in _NOT_CLASSES and not known]
+    return replace(Listing.of(filled, notes, known), doubtful=odd)
 
 
 def _depth_of_parts(tree: Tree) -> int | None:
