@@ -169,6 +169,24 @@ def test_bad_input_fails_in_the_foreground(tmp_path, arguments, message):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("verb", ["run", "train"])
+def test_a_detached_run_lets_go_of_its_callers_pipes(tmp_path, verb):
+    settings = QUICK | {"federation.rounds": 100_000, "federation.sites": 1}
+    arguments = [sys.executable, "-m", "sitefold", verb, "digits_ddp", "--out", "run", "--detach", *flags(settings)]
+    ours, theirs = os.pipe()
+    try:
+        subprocess.run(arguments, cwd=tmp_path, capture_output=True, pass_fds=[theirs], timeout=300, check=True)
+        os.close(theirs)
+        os.set_blocking(ours, False)
+        assert os.read(ours, 1) == b""  # nothing holds its other end
+        assert control.status(RunFolder(tmp_path / "run"))["status"] == "running"
+    finally:
+        os.close(ours)
+        control.stop(RunFolder(tmp_path / "run"))
+    assert result(tmp_path / "run")["status"] == "interrupted"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["sim", "poc"])
 def test_a_detached_run_outlives_its_command_and_stops_in_order(tmp_path, on):
     run, settings = tmp_path / "run", QUICK | {"federation.rounds": 100_000, "federation.sites": 1}

@@ -26,7 +26,7 @@ def build_parser() -> ArgumentParser:
             sub.add_argument(flag, **_SHARED[flag])
         return sub
 
-    training = ("job", "--out", "--set", "--resume", "--from-round")
+    training = ("job", "--out", "--set", "--resume", "--from-round", "--detach")
     run = command("run", "training", "run a federation", *training, "--sites")
     stats = command("stats", "statistics", "show the sites' data side by side", "job", "--sites", "--out", "--set")
     for federated in (run, stats):
@@ -36,7 +36,6 @@ def build_parser() -> ArgumentParser:
             metavar="sim|poc|KIT_DIR",
             help="the simulator (default), a POC, or an admin start-up kit",
         )
-    run.add_argument("--detach", action="store_true", help="return once the run has started, and leave it running")
     status = command("status", "control", "show a run's round, sites, scores and time left", "run", "--on")
     status.add_argument("--json", action="store_true", help="print it as JSON")
     command("attach", "control", "follow a run, and end with its exit status", "run", "--on")
@@ -121,6 +120,7 @@ _SHARED: dict[str, dict[str, Any]] = {
         "help": "change a setting, as in train.lr=0.05",
     },
     "--resume": {"action": "store_true", "help": "go on with the run in --out, or with this job's latest under runs/"},
+    "--detach": {"action": "store_true", "help": "return once the run has started, and leave it running"},
     "--from-round": {
         "metavar": "N",
         "type": int,

@@ -77,9 +77,9 @@ def _print_status(seen: Overview) -> None:
 
 
 def _state(site: dict[str, Any]) -> str:
-    if site["cause"]:
-        return f"{site['state']}: {site['cause']}"
-    return site["state"] + (f", step {site['step']}/{site['steps']}" if site["step"] else "")
+    step = f", step {site['step']}/{site['steps']}" if site["step"] else ""
+    missed = f" (missed the last {counted(count, 'round')})" if (count := site.get("missed_rounds")) else ""
+    return site["state"] + (f": {site['cause']}" if site["cause"] else step) + missed
 
 
 def _last_sign(site: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from typing import NoReturn
 from sitefold.cli.arguments import build_parser
 from sitefold.errors import SitefoldError
 from sitefold.runs.holders import LetGo
+from sitefold.terminal import guard_output
 
 _RESUMABLE = "Interrupted. The same command with --resume goes on from the last checkpoint."
 _FORKED = "Interrupted. To go on, give --resume with the new run's folder as --out, and leave --from-round out."
@@ -19,6 +20,7 @@ _INTERRUPTED = {"run": _RESUMABLE, "train": _RESUMABLE, "attach": "No longer fol
 
 
 def main() -> NoReturn:
+    guard_output()
     # The deepspeed launcher puts this flag first. LOCAL_RANK says the same.
     arguments = build_parser().parse_args([word for word in sys.argv[1:] if not word.startswith("--local_rank=")])
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

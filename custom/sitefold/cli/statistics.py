@@ -4,10 +4,8 @@ import math
 from argparse import Namespace
 from pathlib import Path
 
-from rich.console import Console
-from rich.table import Column, Table
-
 from sitefold.cli.arguments import overrides
+from sitefold.cli.tables import print_table
 from sitefold.data.statistics.figures import Statistics
 from sitefold.report.statistics_rows import Cell, blocks, notes
 from sitefold.runs.folder import RunFolder
@@ -26,21 +24,19 @@ def stats(arguments: Namespace) -> None:
 
 def print_statistics(folder: RunFolder) -> None:
     whole = Statistics.read(folder.statistics)
-    found = blocks(whole)
-    sites = (Column(_plain(site, _LONGEST), justify="right") for site in (*whole.sites, "all sites"))
-    table = Table("", "", *sites, box=None, pad_edge=False)
+    found, rows = blocks(whole), []
     for block in found[:_MOST_BLOCKS]:
-        title = _plain(block.title, _LONGEST) + " (target)" * (block.role == "target")
+        title = _short(block.title) + " (target)" * (block.role == "target")
         for number, row in enumerate(block.rows):
-            names = ("" if number else title, _plain(row.label, _LONGEST)) if title else (row.label, "")
-            table.add_row(*names, *map(_shown, row.cells))
+            names = ("" if number else title, _short(row.label)) if title else (row.label, "")
+            rows.append([*names, *map(_shown, row.cells)])
     print()
-    Console(width=10**6, height=1, color_system=None, markup=False, emoji=False).print(table)
+    print_table(["", "", *map(_short, whole.sites), "all sites"], rows, labels=2)
     print()
     if more := len(found[_MOST_BLOCKS:]):
         print(f"{more:,} more columns are on the page.")
     for note in notes(whole):
-        print(_plain(note))
+        print(note)
     page = folder.statistics_page
     print(f"Page: {page.relative_to(Path.cwd()) if page.is_relative_to(Path.cwd()) else page}")
 
@@ -52,7 +48,6 @@ def _shown(cell: Cell) -> str:
     return "".join(_BARS[math.ceil(share / top * (len(_BARS) - 1))] for _, share in cell.bins)
 
 
-def _plain(text: str, longest: int | None = None) -> str:
-    """A site's text must not steer the terminal. A long name loses its middle: its end often tells it from the next."""
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
-    return f"{text[: longest // 2 - 1]}…{text[-longest // 2 :]}" if longest and len(text) > longest else text
+def _short(text: str) -> str:
+    """A long name loses its middle: its end often tells it from the next."""
+    return f"{text[: _LONGEST // 2 - 1]}…{text[-_LONGEST // 2 :]}" if len(text) > _LONGEST else text

@@ -2,11 +2,14 @@
 
 import shlex
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from sitefold.cli.arguments import overrides
 from sitefold.cli.reports import print_summary
 from sitefold.launch.detaching import Started, detach
+from sitefold.runs.result import Result
 from sitefold.settings.job import open_job
 
 
@@ -14,9 +17,13 @@ def run(arguments: Namespace) -> None:
     from sitefold.launch import federated
 
     options = {name: getattr(arguments, name) for name in ("sites", "on", "out", "resume", "from_round")}
+    _see_through(arguments, partial(federated.launch, arguments.job, overrides(arguments), **options))
 
+
+def _see_through(arguments: Namespace, launch: Callable[..., Result | None]) -> None:
     def to_its_end(started: Started | None = None) -> None:
-        print_summary(federated.launch(arguments.job, overrides(arguments), started=started, **options).folder)
+        if result := launch(started=started):
+            print_summary(result.folder)
 
     if not arguments.detach:
         return to_its_end()
@@ -30,8 +37,7 @@ def train(arguments: Namespace) -> None:
     from sitefold.launch import local
 
     job = open_job(arguments.job, overrides(arguments))
-    if result := local.train(job, arguments.out, arguments.resume, arguments.from_round):
-        print_summary(result.folder)
+    _see_through(arguments, partial(local.train, job, arguments.out, arguments.resume, arguments.from_round))
 
 
 def join(arguments: Namespace) -> None:

@@ -15,6 +15,7 @@ from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.engines.weights import PlainWeights, saved, take_first_ranks
 from sitefold.ranks import Ranks
 from sitefold.settings.schema import BUILT_IN_MODELS, Settings
+from sitefold.stalls import note_step
 from sitefold.tensors import Weights, made_whole, to_weight
 
 
@@ -49,6 +50,7 @@ class DdpEngine(PlainWeights):
             torch.compiler.cudagraph_mark_step_begin()
         for index, part in enumerate(parts):
             self._backward(part, last=index == len(parts) - 1)
+            note_step()
         optimizer: Any = self._optimizer
         parameters = self._optimizer.parameters
         # Anew at each step, since a view would not follow a model that assigns to `.data`.

@@ -21,6 +21,7 @@ from sitefold.engines.weights import saved, take_first_ranks
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
 from sitefold.settings.schema import Settings
+from sitefold.stalls import note_step
 from sitefold.tensors import Weights, to_weight
 
 _STEPS_TO_WATCH = 3  # watching costs a collective for each layer
@@ -86,6 +87,7 @@ class DeepSpeedEngine(DeepSpeedWeights):
             with self._nested.one_gradient_each(loss) if self._nested else nullcontext():
                 self._engine.backward(loss * self.ranks.count, scale_wrt_gas=False)  # DeepSpeed averages
             self._engine.step()
+            note_step()
         self._steps_to_watch = max(0, self._steps_to_watch - 1)
 
     def _run(self, use: Callable[[Forward], Any]) -> Any:

@@ -8,7 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Mapping
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
@@ -26,12 +26,13 @@ from sitefold.flare.wire import (
     to_slices,
 )
 from sitefold.memory import release_freed
-from sitefold.messages import ErrorKind, Instruction
+from sitefold.messages import ErrorKind, Instruction, Reply
 from sitefold.site.channel import Arrays
 from sitefold.site.devices import Placement
 from sitefold.site.group import Failure
 from sitefold.site.spec import SiteSpec
-from sitefold.site.supervisor import Supervisor, record_failure, write_to_log
+from sitefold.site.supervisor import Supervisor, disk_is_full, record_failure, write_to_log
+from sitefold.terminal import printable
 
 STEP_LOG = "sitefold.step"
 SENT_FILE = "sent.jsonl"
@@ -86,8 +87,13 @@ class Agent:
                 params = {name: torch.from_numpy(piece) for name, piece in params.items()}
             kind = flare.ParamsType.DIFF if flare.get_task_name() == "train" else flare.ParamsType.FULL
             meta = {FIELDS: reply, SHAPES: shapes}
-            with suppress(RunError) if reply["error"] else nullcontext():  # the error may be that the disk is full
+            try:
                 self._note_sent("error" if reply["error"] else task.kind, task.round, params, meta, _filled(reply))
+            except RunError as error:
+                if disk_is_full(self._config.folder, str(error)):
+                    params, meta = {}, {FIELDS: Reply(round=task.round, error="disk").model_dump(), SHAPES: {}}
+                elif not reply["error"]:
+                    raise
             flare.send(flare.FLModel(params_type=kind, params=params, meta=meta))
             del arrays, params
             if received.meta[LARGE]:
@@ -112,7 +118,8 @@ class Agent:
             return outcome
         self._plan_again = True
         if self._config.simulated:
-            print(f"{self._config.site}: {outcome.detail}", flush=True)
+            with suppress(OSError):
+                print(printable(f"{self._config.site}: {outcome.detail}"), flush=True)
         return record_failure(self._config.folder, task, outcome).model_dump(), {}
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import threading
+import traceback
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -41,6 +42,7 @@ from sitefold.runs.holders import stop_request
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job, load_job
 from sitefold.settings.shipped_code import check_no_code_job
+from sitefold.terminal import printable
 from sitefold.warm_start.client import FOLDER_VARIABLE
 
 if TYPE_CHECKING:
@@ -61,6 +63,7 @@ class FederationController(ModelController):
         self._transport: Transport | None = None
         self._request = RunRequest()
         self._bulletin: Bulletin | None = None
+        self._stalled: dict[str, bool] = {}
         self._opened = threading.Event()  # there is a transport, or there will be none
 
     def start_controller(self, fl_ctx: FLContext) -> None:
@@ -86,9 +89,8 @@ class FederationController(ModelController):
         if self._transport:
             self._transport.close()
         if failure:
-            log.error(
-                "%s", failure, exc_info=None if isinstance(failure, SitefoldError | KeyboardInterrupt) else failure
-            )
+            expected = isinstance(failure, SitefoldError | KeyboardInterrupt)
+            log.error("%s", printable(str(failure) if expected else "".join(traceback.format_exception(failure))))
             self.panic("The run failed." + (f" Its folder: {self._run.folder.path}" if self._run else ""))
         elif self._run:
             if final := self._run.folder.read_result()["final"]:
@@ -162,7 +164,10 @@ class FederationController(ModelController):
 
     def _presence(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         site = fl_ctx.get_peer_context().get_identity_name()
-        waiting = bool(request["waiting"])
+        waiting, stalled = bool(request["waiting"]), bool(request.get("stalled"))
+        if self._run and stalled != self._stalled.get(site, False):
+            self._stalled[site] = stalled
+            self._run.journal.emit("stall", site=site, stalled=stalled)
         if waiting and not self._opened.wait(HOLD_SECONDS):
             return Shareable({"keep_waiting": True})
         return Shareable({"keep_waiting": bool(self._transport and self._transport.hear(site, waiting))})
@@ -206,4 +211,4 @@ def _choose_folder(party: Party, job: Job, request: RunRequest) -> RunFolder:
 
 def _log_event(event: Event) -> None:
     if line := describe(event):
-        log.log(logging.WARNING if event["kind"] == "fault" else logging.INFO, line)
+        log.log(logging.WARNING if event["kind"] in ("fault", "stall") else logging.INFO, printable(line))

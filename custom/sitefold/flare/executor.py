@@ -31,7 +31,9 @@ from sitefold.messages import Instruction, Reply
 from sitefold.runs.forking import inherit_state
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import in_order
-from sitefold.site.supervisor import write_to_log
+from sitefold.site.group import Failure
+from sitefold.site.supervisor import record_failure, write_to_log
+from sitefold.stalls import is_stalled
 from sitefold.version import PROTOCOL, __version__
 from sitefold.warm_start.client import FOLDER_VARIABLE, command_for
 
@@ -62,6 +64,7 @@ class SiteExecutor(ClientAPIExecutor):
         self._agent_started = self._carries_large = False
         self._ended = threading.Event()
         self._plain: PlainResult | None = None
+        self._working_since: float | None = None
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
@@ -103,16 +106,20 @@ class SiteExecutor(ClientAPIExecutor):
                 "This site has Sitefold %s, and the server has %s, which it cannot work with. Install that version.",
                 *(__version__, fields.get("version")),
             )
-            refusal = Reply(round=fields.get("round", 0), error="version").model_dump()
-            return FLModelUtils.to_shareable(FLModel(metrics={}, meta={FIELDS: refusal}))
+            return _refusal(Reply(round=fields.get("round", 0), error="version"))
         if meta.get(LARGE):
             self._carries_large = True
             register_tensor_transport()
         if not self._agent_started:
-            self._configure_agent(Instruction(**fields), meta.get("run_folder"), fl_ctx)
+            try:
+                self._configure_agent(Instruction(**fields), meta.get("run_folder"), fl_ctx)
+            except RunError as error:  # not raised, as NVFlare streams a site's error log to the server
+                return _refusal(record_failure(self._folder, Instruction(**fields), Failure("crashed", str(error))))
             super().handle_event(EventType.START_RUN, fl_ctx)
             self._agent_started = True
+        self._working_since = time.time()
         result = super().execute(task_name, shareable, fl_ctx, abort_signal)
+        self._working_since = None
         if result.get_return_code() != ReturnCode.OK:
             self._stop_agent(fl_ctx)
         elif has_filters(fl_ctx, task_name, outgoing=True):
@@ -143,6 +150,7 @@ class SiteExecutor(ClientAPIExecutor):
             folder = Path(run_folder) / "sites" / party.name
         else:
             folder = (party.path_from_environment("SITEFOLD_SITE_DIR") or party.workspace / "sitefold") / task.run
+        self._folder = folder
         if request.fork:
             try:
                 inherit_state(folder, [folder.with_name(run) for run in request.fork.ancestors])
@@ -175,6 +183,11 @@ class SiteExecutor(ClientAPIExecutor):
 
     def _call_server(self, waiting: bool, timeout: float) -> Shareable:
         with self._flare.new_context() as fl_ctx:
-            request = Shareable({"waiting": waiting})
+            stalled = (since := self._working_since) is not None and is_stalled(self._folder, since)
+            request = Shareable({"waiting": waiting, "stalled": stalled})
             replies = self._flare.send_aux_request(["server"], PRESENCE_TOPIC, request, timeout, fl_ctx, optional=True)
         return (replies or {}).get("server") or Shareable()
+
+
+def _refusal(reply: Reply) -> Shareable:
+    return FLModelUtils.to_shareable(FLModel(metrics={}, meta={FIELDS: reply.model_dump()}))

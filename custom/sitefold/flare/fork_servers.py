@@ -7,6 +7,7 @@ process that lasts as long as the run, and they end with it.
 import socket
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 from sitefold.processes import ProcessTree, users_temporary_folder
 from sitefold.settings.job import Job
@@ -23,7 +24,9 @@ _FLARE_MODULES = [
 _THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "4096"}
 
 
-def start_fork_servers(job: Job, tree: ProcessTree, env: Mapping[str, str] | None = None) -> dict[str, str]:
+def start_fork_servers(
+    job: Job, tree: ProcessTree, env: Mapping[str, str] | None = None, log: Path | None = None
+) -> dict[str, str]:
     """The variable that leads to them. They can be asked at once, and answer when they are ready."""
     if sys.platform != "linux":
         return {}
@@ -31,7 +34,7 @@ def start_fork_servers(job: Job, tree: ProcessTree, env: Mapping[str, str] | Non
     for name, modules in ((FOR_FLARE, _FLARE_MODULES), (FOR_RANKS, modules_for_ranks(job))):
         with socket.create_server(str(tree.scratch / name), family=socket.AF_UNIX) as listener:
             command = [sys.executable, "-P", "-m", "sitefold.warm_start.server", *modules]
-            tree.start(command, None, env, stdin=listener.fileno())
+            tree.start(command, log, env, stdin=listener.fileno())
     return {FOLDER_VARIABLE: str(tree.scratch)}
 
 

@@ -20,7 +20,7 @@ def simulate(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Even
     sites, log = request.sites or [], folder.logs / "nvflare.log"
     offset = folder.end_of_events()
     with ProcessTree() as tree:
-        env = start_fork_servers(job, tree) | tree.own_temporary_files | {"SITEFOLD_OUT": str(folder.path)}
+        env = start_fork_servers(job, tree, log=log) | tree.own_temporary_files | {"SITEFOLD_OUT": str(folder.path)}
         # The workspace is scratch: the simulator wipes it, and fails on a path with a space.
         command = ["sitefold.flare.quick_simulator", str(stage(job, request, tree.scratch))]
         command += ["-w", str(tree.scratch / "workspace"), "-c", ",".join(sites), "-t", str(len(sites))]

@@ -7,6 +7,7 @@ from pathlib import Path
 from sitefold.runs.job_copy import copy_job
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job
+from sitefold.site.supervisor import disk_is_full
 
 TOKEN_KEY = "sitefold_submission"
 
@@ -32,4 +33,5 @@ def flare_name(name: str) -> str:
 def ended_early(what: str, log: Path) -> str:
     lines = log.read_text("utf-8", "replace").splitlines() if log.exists() else []
     errors = [re.sub(r"\x1b\[\d*(;\d+)*m", "", line) for line in lines[-200:] if "ERROR" in line]
+    errors += ["The server's disk is full."] * disk_is_full(log.parent, "\n".join(lines[-200:]))
     return "\n".join([f"{what} ended before the run did. Go on with --resume. NVFlare's log: {log}", *errors[-2:]])

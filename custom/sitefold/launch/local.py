@@ -3,20 +3,22 @@
 import os
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 from sitefold.errors import InputError, RunError
-from sitefold.files import make_private_folder
+from sitefold.files import append_line, make_private_folder, timestamp
+from sitefold.launch.detaching import Started
 from sitefold.launch.display import open_display, print_plainly
 from sitefold.launch.folder_lock import PathLike, choose_folder, locked_for_run
 from sitefold.launch.node import follow_once
 from sitefold.launch.preflight import plan_sites
 from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
 from sitefold.messages import BAD_INPUT
-from sitefold.runs.folder import RunFolder
+from sitefold.runs.folder import FORMAT, RunFolder
 from sitefold.runs.following import POLL_SECONDS, new_events
 from sitefold.runs.forking import describe_fork, fork_beside, plan_fork
 from sitefold.runs.request import RunRequest
@@ -28,18 +30,24 @@ from sitefold.site.devices import Placement
 from sitefold.site.gpus import is_mig, visible_gpus
 from sitefold.site.group import LOG_NAME, RankGroup
 from sitefold.site.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
+from sitefold.stalls import is_stalled, watch_progress
+from sitefold.terminal import unguarded
 
 
 def under_launcher() -> bool:
     return {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
-def train(job: Job, out: PathLike | None, resume: bool, from_round: int | None = None) -> Result | None:
-    """The result, except on a launcher's further ranks."""
+def train(
+    job: Job, out: PathLike | None, resume: bool, from_round: int | None = None, started: Started | None = None
+) -> Result | None:
+    """The result, except on a launcher's further ranks. `started` is for a detached run."""
     job = job.alone()
     if not under_launcher():
         adopt_tasks_as_ranks()
     nodes = None if under_launcher() else tasks_as_nodes()
+    if started and (nodes or under_launcher()):
+        raise InputError("A launcher would end the ranks that --detach leaves behind. Leave --detach out.")
     private = nodes.added_to(None, job.settings.train) if nodes else None
     settings, placement = plan_sites(job, [LOCAL_SITE], private)[LOCAL_SITE]
     spec = SiteSpec(
@@ -53,7 +61,7 @@ def train(job: Job, out: PathLike | None, resume: bool, from_round: int | None =
         return None
     job = Job(job.name, job.app, settings)
     folder = _folder_for(job, out, resume, from_round)
-    with locked_for_run(folder, job, RunRequest(resume=resume)) as request:
+    with locked_for_run(folder, job, RunRequest(resume=resume, sites=[LOCAL_SITE]), bool(started)) as request:
         spec.folder, spec.run_folder, spec.run_id, spec.resume = (
             folder.site(LOCAL_SITE),
             folder.path,
@@ -61,10 +69,12 @@ def train(job: Job, out: PathLike | None, resume: bool, from_round: int | None =
             resume,
         )
         make_private_folder(spec.folder)
-        if under_launcher():
-            _be_a_rank(spec)
-        else:
-            _start_ranks(spec, placement, folder)
+        with _telling_of_stalls(folder):
+            if under_launcher():
+                watch_progress(spec.folder)
+                _be_a_rank(spec)
+            else:
+                _start_ranks(spec, placement, folder, started)
         if folder.read_result()["status"] != "completed":
             raise RunError("The script ended before the run did. It must loop over session.rounds().")
     return Result.load(folder.path)
@@ -81,13 +91,35 @@ def _folder_for(job: Job, out: PathLike | None, resume: bool, from_round: int | 
     return resumed or choose_folder(job, out, resume=False)
 
 
-def _start_ranks(spec: SiteSpec, placement: Placement, folder: RunFolder) -> None:
-    events = new_events(folder, folder.end_of_events())
-    with open_display(quiet=False) as display, RankGroup(spec, placement, spec.folder / LOG_NAME) as ranks:
+@contextmanager
+def _telling_of_stalls(folder: RunFolder) -> Iterator[None]:
+    over, began = threading.Event(), time.time()
+
+    def look_out(stalled: bool = False) -> None:
+        while not over.wait(1):
+            if stalled != (stalled := is_stalled(folder.site(LOCAL_SITE), began)):
+                event = {"format": FORMAT, "kind": "stall", "time": timestamp(), "site": LOCAL_SITE, "stalled": stalled}
+                if under_launcher():  # nothing follows the events there
+                    print_plainly(event)
+                with suppress(RunError):
+                    append_line(folder.events, event)
+
+    threading.Thread(target=look_out, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _start_ranks(spec: SiteSpec, placement: Placement, folder: RunFolder, started: Started | None) -> None:
+    events, log = new_events(folder, folder.end_of_events()), spec.folder / LOG_NAME
+    with open_display(quiet=False, plain=bool(started)) as display, RankGroup(spec, placement, log) as ranks:
         while True:
             finished, failure = ranks.finished, ranks.failure()
             for event in next(events):
                 display(event)
+                if started and event["kind"] == "start":
+                    started(folder)
             if failure:
                 raise (InputError if failure.kind in BAD_INPUT else RunError)(failure.detail.rstrip())
             if finished:
@@ -105,7 +137,8 @@ def _be_a_rank(spec: SiteSpec) -> None:
         torch.set_num_threads(spec.settings.train.threads)
     Connection.listener = print_plainly
     start_logging(spec.site)
-    with _told_to_scripts(spec):
+    # A script's own bars and colours stay as they are under this launcher.
+    with _told_to_scripts(spec), redirect_stdout(unguarded(sys.stdout)), redirect_stderr(unguarded(sys.stderr)):
         run_rank(spec)
     sys.stdout.flush()
 

@@ -10,7 +10,7 @@ from sitefold.runs.folder import RunFolder
 from sitefold.site.supervisor import failure_file
 
 Listener = Callable[[Event], None]
-_EXPLAINED_AT_THE_SITE = {ERROR_TEXT[kind] for kind in ("input", "crashed", "state", "private", "classes")}
+_EXPLAINED_AT_THE_SITE = {ERROR_TEXT[kind] for kind in ("input", "crashed", "state", "private", "classes", "disk")}
 
 
 def watch(events: Iterable[Event], folder: RunFolder, listener: Listener) -> None:

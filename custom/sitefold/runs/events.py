@@ -47,6 +47,10 @@ def describe(event: Event) -> str | None:
             return f"global model {when}: {describe_score(score, event.get('shown'))}"
         case {"kind": "fault", "site": site, "round": number, "cause": cause}:
             return f"{f'round {number}' if number else 'start-up'}  {site} is left out: {cause}"
+        case {"kind": "stall", "site": site, "stalled": True}:
+            return f"{site} has made no progress for a minute or more, and may be hung. The run is waiting for it."
+        case {"kind": "stall", "site": site}:
+            return f"{site} is no longer holding up the run."
         case {"kind": "account", "site": site, "text": text}:
             return f"{site}: {text}"
         case {"kind": "note", "text": text}:

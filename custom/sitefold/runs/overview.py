@@ -1,7 +1,7 @@
 """A run at a glance, as `sitefold status --json` prints it."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from statistics import median
 from typing import Any
@@ -21,8 +21,11 @@ def overview(folder: RunFolder, result: dict[str, Any], tracker: Tracker) -> Ove
         state = tracker.sites.get(site, SiteState())
         if not running and state.state != "left out":
             state = SiteState("finished" if result["status"] == "completed" else "stopped")
+        elif tracker.stalled.get(site) and state.state != "left out":
+            state = replace(state, state="stalled", cause="no progress for a minute or more")
         seen = max(heard.get(site, 0), tracker.last_seen.get(site, 0))
         sites[site] = asdict(state) | {
+            "missed_rounds": tracker.missed[site],
             "last_seen": datetime.fromtimestamp(seen, UTC).isoformat(timespec="seconds") if seen else None,
             "silent_seconds": round(max(0, now - seen), 1) if seen and running else None,
         }

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,6 +39,8 @@ class Tracker:
         self.round: int | None = None
         self.round_began: float | None = None
         self.sites: dict[str, SiteState] = {}
+        self.stalled: dict[str, bool] = {}
+        self.missed = Counter[str]()  # the rounds that a site has missed since its last update
         self.end: Event = {}
         self._landmarks: dict[str, _Kept] = {}
         self._steps: deque[_Kept] = deque(maxlen=50)
@@ -78,9 +80,12 @@ class Tracker:
                 if number == self.round and self.sites[site].state != "sent":  # a log may come after its update
                     self.sites[site] = SiteState("training", done, steps)
             case {"kind": "update", "site": site}:
-                self.sites[site] = SiteState("sent")
+                self.sites[site], self.missed[site] = SiteState("sent"), 0
             case {"kind": "fault", "site": site, "cause": cause}:
                 self.sites[site] = SiteState("left out", cause=cause)
+                self.missed[site] += event["round"] == self.round
+            case {"kind": "stall", "site": site, "stalled": stalled}:
+                self.stalled[site] = stalled
             case {"kind": "score", "round": number, "score": score}:
                 self.scores[number] = score
             case {"kind": "end"}:

@@ -9,6 +9,7 @@ from sitefold.data.names import some_of
 from sitefold.metrics.score import finite
 from sitefold.runs.progress import Progress
 from sitefold.server.exchange import Exchange
+from sitefold.server.liveness import TOO_SLOW
 from sitefold.server.model import GlobalModel
 
 if TYPE_CHECKING:
@@ -66,6 +67,12 @@ def remark(
         run.tell(f"Held to be fixed, these moved in round {exchange.round} and are shared from now: {some_of(moved)}.")
     if suspect and len(counted) > 1:
         run.warn(f"Warning: in round {exchange.round} the update of {suspect} dwarfed the model and all the others.")
+    for site, cause in exchange.faults.items():
+        missed = exchange.round - run.progress.sites[site].last_joined
+        if cause in TOO_SLOW and missed >= min(2, run.job.settings.federation.rounds):
+            run.warn(
+                f"Warning: {site} is too slow for federation.round_timeout, and round after round goes without it."
+            )
     for site in counted:
         had, has = run.progress.sites[site].train_samples, exchange.answers[site].reply.samples
         if had not in (None, has) and not run.job.settings.train.script:

@@ -8,6 +8,9 @@ from sitefold.server.exchange import Exchange
 from sitefold.server.queueing import SchedulerQueue
 from sitefold.settings.schema import FederationSettings
 
+_ABSENT, _BUSY = "it did not come in time", "it is still busy with an earlier task"
+TOO_SLOW = (ERROR_TEXT["timeout"], _ABSENT, _BUSY)
+
 
 class Liveness:
     """With `take_turns`, as in the simulator, a site may be silent because another holds the thread that it needs."""
@@ -55,7 +58,7 @@ class Liveness:
                 continue
             if remaining == 0:
                 late = "it was not ready in time" if exchange.instructions[site].starts_up else ERROR_TEXT["timeout"]
-                exchange.miss(site, late if site in self._fetched else "it did not come in time")
+                exchange.miss(site, late if site in self._fetched else _ABSENT)
                 self._overdue.setdefault(site, now)
             elif now - self._last_sign(exchange, site) > patience:
                 self._lost.add(site)
@@ -64,7 +67,7 @@ class Liveness:
                 silent = f"nothing was heard from it for {patience:g} s (federation.site_timeout)"
                 exchange.miss(site, silent if site in self._heard else "it never started")
             elif now - self._overdue.get(site, now) > patience and exchange.quorate and not self._take_turns:
-                exchange.miss(site, "it is still busy with an earlier task")
+                exchange.miss(site, _BUSY)
 
     def remaining(self, exchange: Exchange, site: str) -> float | None:
         """Start-up has a deadline of its own. That of a round runs in it only once enough sites are ready."""

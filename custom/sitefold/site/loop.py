@@ -7,6 +7,7 @@ from sitefold.rounds.schedule import PHASES
 from sitefold.rounds.train import LocalRound
 from sitefold.settings.requirements import check_peers
 from sitefold.site.site import Site
+from sitefold.stalls import note_step
 
 _IDLE_TICK = 5.0
 
@@ -17,7 +18,8 @@ def training_rounds(site: Site) -> Iterator[LocalRound]:
     while True:
         # The wait for the server has no bound, and a collective has: so the ranks meet every few seconds.
         while not ranks.broadcast(link is not None and link.ready(_IDLE_TICK)):
-            pass
+            note_step()
+        note_step()
         fields, tensors = link.receive() if link else (None, {})
         if not (fields := ranks.broadcast(fields)):
             return

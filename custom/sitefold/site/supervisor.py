@@ -1,7 +1,11 @@
 """Keeps a site's ranks running from task to task, and answers for them when they crash or hang."""
 
+import errno
+import os
 import queue
+import shutil
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -33,7 +37,15 @@ def record_failure(folder: Path, task: Instruction, failure: Failure) -> Reply:
         with open_private(path, "w") as file:
             print(failure.detail.rstrip(), file=file)
     write_to_log(folder, f"round {task.round} failed ({failure.kind}): {failure.detail}")
-    return Reply(round=task.round, error=failure.kind)
+    return Reply(round=task.round, error="disk" if disk_is_full(folder, failure.detail) else failure.kind)
+
+
+def disk_is_full(folder: Path, detail: str) -> bool:
+    """By an error's words, or by the room that is left: a rank may have found none for its words."""
+    with suppress(OSError):
+        if min(shutil.disk_usage(place).free for place in (folder, tempfile.gettempdir())) < 2**16:
+            return True
+    return any(os.strerror(number) in detail for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 def write_to_log(folder: Path, text: str) -> None:

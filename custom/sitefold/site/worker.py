@@ -11,6 +11,7 @@ from typing import NoReturn, cast
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.messages import ErrorKind
@@ -25,6 +26,8 @@ from sitefold.site.loop import training_rounds
 from sitefold.site.site import Site
 from sitefold.site.spec import BACKEND_VARIABLE, SiteSpec
 from sitefold.site.trainer import Trainer
+from sitefold.stalls import note_step, watch_progress
+from sitefold.terminal import guard_output
 from sitefold.usercode import add_code_folder
 
 log = logging.getLogger("sitefold.rank")
@@ -118,6 +121,7 @@ def run_rank(spec: SiteSpec) -> None:
     train = spec.settings.train
     try:
         if train.script:
+            register_optimizer_step_post_hook(note_step)
             sys.argv = [str(spec.app / "custom" / train.script), *train.args]
             try:
                 runpy.run_path(sys.argv[0], run_name="__main__")
@@ -169,6 +173,10 @@ def start_logging(site: str) -> None:
 def main() -> NoReturn:
     spec = SiteSpec.from_environment()
     assert spec
+    if spec.role == "joining":  # it may print to the terminal of `sitefold join`
+        guard_output()
+    elif os.environ["RANK"] == "0":
+        watch_progress(spec.folder)
     start_logging(spec.site)
     try:
         run_rank(spec)
