@@ -13,6 +13,7 @@ from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Forward
 from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
+from sitefold.stalls import note_step
 from sitefold.tasks.base import Scored, Task
 from sitefold.tasks.readings import Reading
 from sitefold.tensors import Batch
@@ -67,6 +68,7 @@ def evaluate(
     with in_eval_mode(model):
         for part, batch in zip(parts, samples.batches(requests, ranks.device), strict=True):
             one = task.score(forward, batch)
+            note_step()
             if not len(part):
                 continue
             scored.append((len(part), one._replace(reading=None)))

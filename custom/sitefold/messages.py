@@ -23,6 +23,7 @@ ErrorKind = Literal[
     "filter",
     "range",
     "protocol",
+    "disk",
 ]
 BAD_INPUT = ("input", "classes", "base", "require", "filter")
 Note = Literal["batch_loss", "regression", "let_pass", "ranks_differ"]
@@ -32,6 +33,7 @@ MOVED = "sitefold.moved/"  # and that of the change in a tensor that was held to
 ERROR_TEXT: dict[str, str] = {
     "input": "its settings or data are wrong",
     "crashed": "its trainer crashed",
+    "disk": "its disk is full",
     "timeout": "it passed round_timeout",
     "version": "its Sitefold version is incompatible",
     "state": "it cannot read or write its saved state",
@@ -81,12 +83,14 @@ class Feature:
     """A table's column, as a site tells of it or as all have agreed. "flags" are numbers that are 0 or 1."""
 
     name: str
-    kind: Literal["numbers", "flags", "text", "dates", "empty"]
+    kind: Literal["numbers", "flags", "text", "dates", "empty", "identifier", "free text"]
     gaps: bool = False  # enough patients lack a value for a flag to say so
     rows: Amount = 0  # behind the mean and the deviation; 0 where they are not told
     mean: Annotated[float, Field(ge=-1e101, le=1e101)] = 0.0
     deviation: Annotated[float, Field(ge=0, le=1e101)] = 0.0
     categories: list[Annotated[str, Field(max_length=LONGEST_NAME)]] = field(default_factory=list)
+    code: Annotated[float, Field(ge=-1e9, le=1e9)] | None = None  # such as 0 or 99, apart from a site's other values
+    foretells: bool = False  # at a site, it alone all but gives the target away
 
     @property
     def holds(self) -> str:

@@ -56,8 +56,10 @@ class TrainedModel:
         self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, self.fingerprint, path)
         if self._unseen:  # the run's own sampling says nothing about these files
             own = self._sites[LOCAL_SITE]
-            whole = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
-            self._sites[LOCAL_SITE] = own.model_copy(update={"data": own.data.model_copy(update=whole)})
+            whole: dict[str, Any] = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
+            settled = {"task": own.model.task or self.survey.task or "classify"} if own.data.target else {}
+            data = own.data.model_copy(update=whole | {"group": own.data.group or False})  # nothing is held out
+            self._sites[LOCAL_SITE] = own.model_copy(update={"data": data, "model": model.model_copy(update=settled)})
         self.settings = settings = next(iter(self._sites.values()))
         on_gpu = settings.train.device != "cpu" and torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
