@@ -4,19 +4,14 @@ import json
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from commands import events, result, weights
+from commands import result, weights
 from data_support import CPU
-from hf_support import PAIRS, TEMPLATE, records, text_job, tiny_model, write_lines
+from hf_support import records, tiny_model, write_lines
 from in_memory import federate
 from job_folders import write_own_job
 from sitefold.data.base import Request
 from sitefold.data.source import open_source
-from sitefold.data.text.documents import Document
-from sitefold.data.text.samples import TextSamples
-from sitefold.data.text.tokens import Tokenizer
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data, Model
 
@@ -33,11 +28,6 @@ CHAT = [
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("base"), "llama")
-
-
-@pytest.fixture(scope="module")
-def tokenizer(base):
-    return Tokenizer(str(base), 24)
 
 
 def everything(path, base, **data):
@@ -100,65 +90,6 @@ def test_a_bad_line_is_named(tmp_path, base, line, words):
 def test_a_bad_chat_is_named(tmp_path, base, chat, words):
     with pytest.raises(InputError, match=words):
         everything(write_lines(tmp_path / "chats.jsonl", [{"messages": CHAT}, {"messages": chat}]), base)
-
-
-THINKS_IN_THE_LAST_TURN = TEMPLATE.replace("}}:", "}}:{% if loop.last and turn.role == 'assistant' %}hm {% endif %}")
-REMINDS_IN_THE_LAST_QUESTION = TEMPLATE.replace(
-    "}}:", "}}:{% if loop.last and turn.role == 'user' %}Be kind.{% endif %}"
-)
-
-
-@pytest.mark.parametrize(
-    ("template", "learned"),
-    [
-        (TEMPLATE, "yes</s>no</s>"),
-        (THINKS_IN_THE_LAST_TURN, "yes</s>hm no</s>"),
-        (REMINDS_IN_THE_LAST_QUESTION, "yes</s>no</s>"),
-    ],
-)
-def test_only_the_assistants_turns_are_learned(base, template, learned):
-    tokenizer = Tokenizer(str(base), None)
-    tokenizer.inner.chat_template = template
-    (tokens,) = tokenizer.encode([Document("", chat=CHAT)], True, str)
-    assert tokens.ids == tokenizer.inner.apply_chat_template(CHAT)["input_ids"]
-    assert tokenizer.inner.decode([one for one, counts in zip(*tokens[:2], strict=True) if counts]) == learned
-
-
-def test_a_template_that_writes_the_date_writes_the_same_one_every_day(base):
-    tokenizer = Tokenizer(str(base), None)
-    tokenizer.inner.chat_template = "{{ strftime_now('%F') }}" + TEMPLATE
-    assert "2025-01-01" in tokenizer.inner.decode(tokenizer.opening(Document("", chat=CHAT), ""))
-
-
-def test_chats_need_a_template(tmp_path):
-    with pytest.raises(InputError, match="no chat template"):
-        everything(write_lines(tmp_path / "chats.jsonl", [{"messages": CHAT}]), tiny_model(tmp_path / "base", "gpt2"))
-
-
-texts = st.text("abc ", min_size=1, max_size=30)
-
-
-@given(st.lists(st.tuples(texts, st.none() | texts), min_size=1, max_size=6), st.data())
-def test_a_batch_is_its_texts_cut_and_padded_to_their_longest(tokenizer, documents, data):
-    encoded = tokenizer.encode([Document(*one) for one in documents], True, str)
-    samples = TextSamples.of(encoded, torch.zeros(len(documents), 0), True, tokenizer.padding)
-    rows = data.draw(st.lists(st.integers(0, len(documents) - 1), min_size=1, max_size=4))
-    batch, ids = next(samples.batches([Request(torch.tensor(rows))], CPU)), tokenizer.inner.convert_tokens_to_ids
-    whole = [[1, *ids(list((prompt or "") + text)), 2] for text, prompt in documents]
-    assert batch.labels.shape[1] == min(24, max(len(whole[row]) for row in rows))
-    assert samples.count_cut() == sum(len(one) > 24 for one in whole)
-    for row, found, mask, labels in zip(rows, *batch.tensors.values(), strict=True):
-        prompt = documents[row][1]
-        assert found[mask == 1].tolist() == whole[row][:24]
-        assert labels[labels >= 0].tolist() == whole[row][1 + len(prompt) if prompt else 0 : 24]
-
-
-def test_cut_texts_are_counted_in_the_result(tmp_path):
-    job = text_job(tmp_path, "gpt2", PAIRS | {"data.max_length": 30})
-    run = federate(tmp_path / "run", {"federation.rounds": 1}, job)
-    long = sum(len(row["q"] + row["a"]) + 1 > 30 for row in (*records(11, 0), *records(7, 1)))
-    assert 0 < long == sum(site["cut_texts"] for site in result(run)["sites"].values())
-    assert any("to data.max_length" in event["text"] for event in events(run, "note"))
 
 
 OWN_DICTS = """

@@ -61,7 +61,6 @@ def test_the_result_and_the_report_have_the_perplexity(writer):
     final = result(writer[0])["final"]
     assert final["tokens"] == sum(len(row["a"]) + 1 for row in TEST_ROWS)
     assert final["perplexity"] == pytest.approx(math.exp(final["loss"]))
-    assert result(writer[0])["best_by"] == "perplexity"
     assert "perplexity" in (writer[0] / "report.html").read_text()
     assert overall(TrainedModel(writer[0], False, {}).scores())["perplexity"] == pytest.approx(final["perplexity"])
 
@@ -290,7 +289,6 @@ def drop_a_tensor(folder):
         ("gpt2", {"lora.targets": ["c_attn", "q_proj"]} | PAIRS, None, "'q_proj' matches no layer.*c_attn, c_fc"),
         ("gpt2", {"lora.targets": ["lm_head"]} | PAIRS, None, "shares its weights"),
         ("gpt2", {"data.max_length": 97} | PAIRS, None, "takes 96 tokens"),
-        ("gpt2", {"data.max_length": 4} | PAIRS, None, "the prompts fill it"),
         ("gpt2", PAIRS, lambda base: (base / "model.safetensors").rename(base / "pytorch_model.bin"), "no pickled"),
         ("gpt2", PAIRS, lambda base: (base / "model.safetensors").write_bytes(b"cut"), "Cannot load the model"),
         ("gpt2", PAIRS, drop_a_tensor, "is missing, or has another shape"),

@@ -36,6 +36,7 @@ def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
     from sitefold.data.images.decoding import IMAGE_DATA
     from sitefold.data.images.recipe import Recipe
     from sitefold.data.text.pretrained import has_tokenizer, load_tokenizer
+    from sitefold.data.text.tokens import Tokenizer
     from sitefold.models.hf import images
 
     settings, pin = model.settings, model.survey.preprocessing.pin
@@ -53,6 +54,10 @@ def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
     if tokenizer:
         tokenizer.padding_side = tokenizer.padding_side if model.task.name == "generate" else "right"
         tokenizer.save_pretrained(folder)
+    if tokenizer and model.task.name == "generate":
+        generation = plain.generation_config
+        generation.eos_token_id = Tokenizer(settings.model.hf, None).end_tokens(generation.eos_token_id) or None
+        generation.to_json_file(folder / "generation_config.json")
     if settings.data.name in IMAGE_DATA:
         write_json(folder / images.FILE, images.processor_config(Recipe.of(settings.data)))
     classes = None if model.task.name == "generate" else list(plain.config.id2label.values())

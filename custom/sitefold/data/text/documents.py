@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sitefold.data.names import column_key, some_of
+from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.table import Table
 from sitefold.data.text.json_lines import JSON_ENDINGS, NESTED, parsed, read_json_lines
@@ -12,6 +13,7 @@ from sitefold.settings.schema import Data
 
 Chat = list[dict[str, Any]]
 _CHAT_KEY = "messages"
+_ARGUMENTS = ("tools", "documents", "enable_thinking", "chat_template_kwargs")
 _A_CHAT = 'Write it as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
 
@@ -19,44 +21,47 @@ class Document(NamedTuple):
     text: str  # for a chat, its JSON
     prompt: str | None = None  # it comes first, and is not learned
     chat: Chat | None = None
+    arguments: dict[str, Any] | None = None  # of the chat's template
 
 
-def open_texts(path: Path, data: Data) -> Table:
-    targets = data.target if isinstance(data.target, list) else [data.target]
+def open_texts(path: Path, data: Data, to_learn: bool = True) -> Table:
+    targets = (data.target if isinstance(data.target, list) else [data.target]) * to_learn
     if _is_json(path):
-        return read_json_lines(path, {column_key(name) for name in targets if name})
-    texts = (data.prompt, data.completion) if data.prompt else (data.text or "text",)
-    return read_table(path, tuple(name for name in (*texts, *targets, data.group) if name))
+        return read_json_lines(path, {column_key(name) for name in targets if name}, data)
+    others = (data.completion, *targets, data.group) * to_learn
+    return read_table(path, tuple(name for name in (data.prompt or data.text or "text", *others) if name), data)
 
 
 def read_documents(table: Table, data: Data) -> list[Document]:
-    prompt, name = columns_of(table, data)
-    texts = cells_of(table, name, "data.completion" if prompt else "data.text")
+    prompt, name = _columns_of(table, data)
+    texts = _filled(table, name, "data.completion" if prompt else "data.text")
     if prompt:
-        prompts = cells_of(table, prompt, "data.prompt")
+        prompts = _filled(table, prompt, "data.prompt")
         return list(map(Document, _plain(table, name, texts), _plain(table, prompt, prompts)))
-    if data.target or not _holds_chats(name, texts):
-        return list(map(Document, _plain(table, name, texts)))
-    documents = [Document(text, chat=_chat(text, table.where(row))) for row, text in enumerate(texts)]
+    documents = _texts_or_chats(table, name, texts, data)
     for row, document in enumerate(documents):
-        if not any(turn["role"] == "assistant" for turn in document.chat or ()):
+        if document.chat and not any(turn["role"] == "assistant" for turn in document.chat):
             raise InputError(f'{table.where(row)} has no turn of the role "assistant" to learn. Add one, or delete it.')
     return documents
 
 
-def read_prompts(table: Table, data: Data) -> list[Document]:
-    """To classify or to complete. A chat's last turn is left out if it is the assistant's."""
+def read_prompts(table: Table, data: Data) -> dict[int, Document]:
+    """By row, where it has a text to classify or to complete. A chat's last turn is left out if it is an answer."""
     name = data.prompt or data.text or next(filter(table.find, (_CHAT_KEY, "prompt") * (not data.target)), "text")
     if not table.find(name):
         name = table.columns[0] if len(table.columns) == 1 else next(filter(table.find, ("prompt", "text")), name)
-    texts = cells_of(table, name, "data.prompt" if data.prompt else "data.text")
-    if data.target or not _holds_chats(name, texts):
-        return list(map(Document, _plain(table, name, texts)))
-    chats = (_chat(text, table.where(row)) for row, text in enumerate(texts))
-    return [Document("", chat=chat[:-1] if chat[-1]["role"] == "assistant" else chat) for chat in chats]
+    texts = _cells(table, name, "data.prompt" if data.prompt else "data.text")
+    rows = [row for row, text in enumerate(texts) if text.strip() not in ("", f"{NESTED}[]")]
+    documents = dict(
+        zip(rows, _texts_or_chats(table.take(rows), name, [texts[row] for row in rows], data), strict=True)
+    )
+    for document in documents.values():
+        if document.chat and document.chat[-1]["role"] == "assistant":
+            document.chat.pop()
+    return {row: document for row, document in documents.items() if document.chat != []}
 
 
-def columns_of(table: Table, data: Data) -> tuple[str | None, str]:
+def _columns_of(table: Table, data: Data) -> tuple[str | None, str]:
     """That of the prompt, if there is one, and that of the text. Unless the job names them, the usual ones."""
     if named := data.completion or data.text:
         return data.prompt, named
@@ -70,16 +75,20 @@ def columns_of(table: Table, data: Data) -> tuple[str | None, str]:
     return found[0]
 
 
-def cells_of(table: Table, name: str, setting: str) -> list[str]:
+def _cells(table: Table, name: str, setting: str) -> list[str]:
     """JSON's strings stay as they are. In a table, outer spaces are the file's layout."""
     column = table.require(name, setting)
-    cells = table.verbatim(column) if _is_json(table.path) else table.as_written(column)
-    if len(empty := (cells.str.strip_chars() == "").arg_true()):
+    return (table.verbatim(column) if _is_json(table.path) else table.as_written(column)).to_list()
+
+
+def _filled(table: Table, name: str, setting: str) -> list[str]:
+    cells = _cells(table, name, setting)
+    if empty := [row for row, cell in enumerate(cells) if not cell.strip()]:
         raise InputError(
-            f"{table.where(empty[0])}: {column!r} is missing or empty"
+            f"{table.where(empty[0])}: {table.find(name)!r} is missing or empty"
             f"{f' (the first of {len(empty):,} such rows)' * (len(empty) > 1)}. Fill it in, or delete the row."
         )
-    return cells.to_list()
+    return cells
 
 
 def _plain(table: Table, name: str, texts: list[str]) -> list[str]:
@@ -95,8 +104,20 @@ def _is_json(path: Path) -> bool:
     return path.name.lower().endswith(JSON_ENDINGS)
 
 
-def _holds_chats(name: str, texts: list[str]) -> bool:
-    return name.casefold() == _CHAT_KEY or all(text.startswith(f"{NESTED}[") for text in texts)
+def _texts_or_chats(table: Table, name: str, texts: list[str], data: Data) -> list[Document]:
+    if data.target or not (name.casefold() == _CHAT_KEY or all(text.startswith(f"{NESTED}[") for text in texts)):
+        return list(map(Document, _plain(table, name, texts)))
+    given = {
+        key: _cells(table, key, "") for key in _ARGUMENTS if table.find(key) and preprocessing_of(data).version > 2
+    }
+    documents = []
+    for row, text in enumerate(texts):
+        where, cells = table.where(row), {key: cells[row].removeprefix(NESTED) for key, cells in given.items()}
+        arguments = {key: parsed(cell, f"{where}: {key!r}", "Correct it") for key, cell in cells.items() if cell}
+        if not isinstance(more := arguments.pop("chat_template_kwargs", {}), dict):
+            raise InputError(f'{where}: chat_template_kwargs is no object. Write it as {{"name": value}}.')
+        documents.append(Document(text, None, _chat(text, where), arguments | more))
+    return documents
 
 
 def _chat(text: str, where: str) -> Chat:
@@ -105,6 +126,8 @@ def _chat(text: str, where: str) -> Chat:
         raise InputError(f"{where}: the chat is not a list of turns. {_A_CHAT}.")
     turns = [{key.casefold(): value for key, value in turn.items()} for turn in turns]
     for number, turn in enumerate(turns, 1):
+        if turn.get("content") is None and str(turn.get("role")).strip().casefold() == "assistant":
+            turn["content"] = ""  # beside tool calls, or left for `predict` to write
         if not all(isinstance(turn.get(key), str) for key in ("role", "content")):
             raise InputError(f"{where}: turn {number} has no text as its role or its content. {_A_CHAT}.")
         turn["role"] = turn["role"].strip().casefold()

@@ -12,7 +12,6 @@ from sitefold.data.base import Labels, LoadedData, Pool
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.identities import of_names
-from sitefold.data.names import counted
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
 from sitefold.data.tables.files import table_files
@@ -20,7 +19,6 @@ from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
 from sitefold.data.text.documents import Document, open_texts, read_documents
 from sitefold.data.text.samples import TextSamples
-from sitefold.errors import InputError
 from sitefold.messages import Concern, Survey
 from sitefold.settings.schema import Data, Model
 
@@ -41,25 +39,12 @@ class RawTexts:
         return []
 
     def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
-        from sitefold.data.text.tokens import Tokenizer
+        from sitefold.data.text.stored_runs import tokenizer_of_run
 
         assert isinstance(pool, ResidentSamples)
-        tokenizer, generates = Tokenizer(str(self.model.hf), self.data.max_length), not self.data.target
+        tokenizer, generates = tokenizer_of_run(str(self.model.hf), self.data), not self.data.target
         encoded = tokenizer.encode(self.documents, generates, self.where)
-        texts = TextSamples.of(encoded, pool.labels, generates, tokenizer.padding)
-        idle, limit = texts.with_nothing_to_learn(), f"data.max_length = {tokenizer.max_length:,}"
-        if len(idle) == len(texts):
-            raise InputError(f"No text has a token to learn within {limit}: the prompts fill it. Raise it.")
-        notes = []
-        if cut := texts.is_cut.nonzero().flatten().tolist():
-            notes.append(
-                f"Cut to {limit}: {len(cut):,} of {counted(len(texts), 'text')} (the first: {self.where(cut[0])})."
-            )
-        if idle:
-            notes.append(
-                f"Left with no token to learn or to score: {counted(len(idle), 'text')} ({self.where(idle[0])})."
-            )
-        return texts, notes
+        return TextSamples.of(encoded, pool.labels, generates, tokenizer.padding), []
 
 
 def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> LoadedData:
@@ -68,7 +53,8 @@ def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> Lo
     tables, is_test, side_notes = given_sides(opened, None if "split" in roles else "split")
     rows, documents = Rows(tables), [document for table in tables for document in read_documents(table, data)]
     targets = Targets(rows, data.target, data, most_numbered_classes=1000)
-    labels = targets.labels(model.asked_task) if data.target else _of_writing(len(documents))
+    writes = Labels(torch.zeros(len(documents), 0), Survey(None, 1, "generate"))
+    labels = targets.labels(model.asked_task) if data.target else writes
     contents = [f"{document.prompt or ''}\0{document.text}" for document in documents]
     groups, identities = rows.groups(data.group, is_test), of_names(contents)  # copies of a text stay on one side
     # By length, so that a batch to score needs little padding; and so that the order in the file changes nothing.
@@ -87,8 +73,5 @@ def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> Lo
         preparer=RawTexts(documents, rows.where, data, model),
         labels_for=cache(targets.labels) if data.target else None,
         unnamed_label=labels.unnamed,
+        digests=lambda agreed: identities,
     )
-
-
-def _of_writing(count: int) -> Labels:
-    return Labels(torch.zeros(count, 0), Survey(None, 1, "generate"))

@@ -2,8 +2,8 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
@@ -20,29 +20,42 @@ _IGNORED = -100
 
 @dataclass(frozen=True, eq=False)
 class TextSamples(LabelledRows):
-    ids: Tensor  # all texts', one after another
+    """A sample is a window of a text. `subset` takes texts, so that a text's windows are never parted."""
+
+    ids: Tensor  # all windows', one after another
     learned: Tensor | None  # for each of those; None where a text has labels of its own
     starts: Tensor  # and the end of the last
+    texts: Tensor  # each window's
     is_cut: Tensor
     padding: int
 
     @classmethod
-    def of(cls, texts: Iterable["Tokens"], labels: Tensor, generates: bool, padding: int) -> "TextSamples":
-        ids, learned, starts, is_cut = array("i"), array("b"), [0], []
-        for text in texts:
-            ids.extend(text.ids)
-            learned.extend(text.learned)
+    def of(cls, texts: Iterable[list["Tokens"]], labels: Tensor, generates: bool, padding: int) -> "TextSamples":
+        ids, learned, starts, owners, is_cut = array("i"), array("b"), [0], [], []
+        for row, window in ((row, window) for row, windows in enumerate(texts) for window in windows):
+            ids.extend(window.ids)
+            learned.extend(window.learned)
             starts.append(len(ids))
-            is_cut.append(text.cut)
+            owners.append(row)
+            is_cut.append(window.cut)
         return cls(
-            labels,
-            torch.arange(len(labels)),
+            labels[owners],
+            torch.arange(len(owners)),
             torch.frombuffer(ids, dtype=torch.int32),
             torch.frombuffer(learned, dtype=torch.bool) if generates else None,
             torch.tensor(starts),
+            torch.tensor(owners),
             torch.tensor(is_cut),
             padding,
         )
+
+    def subset(self, indices: Tensor) -> Self:
+        first, ends = (torch.searchsorted(self.texts, indices, side=side) for side in ("left", "right"))
+        counts = ends - first
+        return replace(self, rows=(ends - counts.cumsum(0)).repeat_interleave(counts) + torch.arange(int(counts.sum())))
+
+    def text_rows(self) -> Tensor:
+        return self.texts[self.rows]
 
     def lengths(self, indices: Tensor) -> Tensor:
         rows = self.rows[indices]
@@ -50,13 +63,6 @@ class TextSamples(LabelledRows):
 
     def count_cut(self) -> int:
         return int(self.is_cut[self.rows].sum())
-
-    def with_nothing_to_learn(self) -> list[int]:
-        """Rows of the whole. A text's first token follows nothing, and is never predicted."""
-        if self.learned is None:
-            return []
-        so_far = self.learned.cumsum(0)
-        return (so_far[self.starts[1:] - 1] == so_far[self.starts[:-1]]).nonzero().flatten().tolist()
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         for request in requests:

@@ -41,7 +41,7 @@ def pin_model(settings: Settings) -> Pin:
         with _explaining_the_hub(model):
             from huggingface_hub import snapshot_download
 
-            wanted = {"revision": model.revision, "allow_patterns": [*_DESCRIPTION, *WEIGHTS]}
+            wanted = {"revision": model.revision, "allow_patterns": [*_DESCRIPTION, *WEIGHTS, "processor_config.json"]}
             folder = Path(snapshot_download(model.hf, local_files_only=offline(), **wanted))
         revision = folder.name
     if not (folder / "config.json").is_file() or not weight_files(folder) or (folder / "adapter_config.json").exists():
