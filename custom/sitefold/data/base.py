@@ -39,6 +39,9 @@ class Sequences(Protocol):
 
     def lengths(self, indices: Tensor) -> Tensor: ...
 
+    def text_rows(self) -> Tensor:
+        """Each sample's row in the pool as it was read. A long text is several samples."""
+
     def count_cut(self) -> int: ...
 
 
@@ -48,7 +51,7 @@ class SiteData:
     test: Samples  # may be empty
     skipped: int = 0  # unreadable files
     notes: list[str] = field(default_factory=list)  # on how the samples fit what was agreed
-    groups: Identities | None = None  # each training sample's patient, with `data.group`
+    groups: Identities | None = None  # each training sample's patient with `data.group`, or else each window's text
     validation: Samples | None = None  # set aside from the training samples, to choose the best model on
 
     @property

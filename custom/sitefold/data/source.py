@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sitefold.data import catalog
-from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples, SiteData
+from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples, Sequences, SiteData
 from sitefold.data.catalog import Survey
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.groups import shares_of_groups
@@ -100,11 +100,14 @@ class Source:
         validation = None
         if validates:
             labels = pool.class_labels()
-            strata = np.zeros(len(pool), np.int64) if labels is None else labels.numpy()
+            strata = np.zeros(len(self._loaded.pool), np.int64) if labels is None else labels.numpy()
             train, rows = set_validation_aside(train, strata, groups, self._seed)
             validation = pool.subset(torch.from_numpy(rows))
         trained, scored = (pool.subset(torch.from_numpy(rows)) for rows in (train, test))
         patients = None if groups is None else groups[train]
+        if isinstance(trained, Sequences) and len(trained) > len(train):  # the windows of a text are one record
+            texts = trained.text_rows().numpy()
+            patients = texts if groups is None else groups[texts]
         return SiteData(trained, scored, self._loaded.skipped, notes, patients, validation)
 
     def keep_sides(self, record: SplitRecord, agreed: Survey) -> list[str]:
@@ -137,7 +140,7 @@ class Source:
         """For other data than the run's: its test part, or else all of it, less what was trained on. With notes."""
         loaded, (pool, notes) = self._loaded, self._prepared(agreed, InputError)
         rows = np.union1d(loaded.train, loaded.test) if loaded.held_out else loaded.test
-        trained = np.zeros(len(pool), np.bool_)
+        trained = np.zeros(len(loaded.pool), np.bool_)
         if loaded.digests:
             digests = loaded.digests(agreed)
             for record in records:
