@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sitefold.data.directories import data_root, offline
-from sitefold.data.masks.agreement import agree_on_white
+from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import class_list, name_key, some_of, spellings, tidy
 from sitefold.data.tables.agreement import agree_on_features, remarks
 from sitefold.data.tables.files import table_files
@@ -62,7 +62,7 @@ def agree(surveys: list[Survey], known: Survey | None = None, sites: Sequence[st
         raise InputError(f"The sites' samples have different shapes, {shapes[0]} and {other}. Give them one size.")
     agreed = replace(known or _agree_on_classes(surveys), task=task, inputs=shapes[0])
     if not offers:
-        return replace(agreed, white=agree_on_white(by_site))
+        return replace(agreed, white=agree_on_white(by_site), palette=agree_on_palette(by_site))
     _check_one_coding(by_site)
     features = agree_on_features(offers)
     return replace(agreed if known else _with_withheld_class(agreed), inputs=[features.width], features=features)

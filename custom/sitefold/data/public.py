@@ -18,9 +18,8 @@ def public_survey(source: Source, settings: Settings, site_index: int, site_coun
         raise InputError("With [privacy] the classes come from the job, as public. List them in data.classes.")
     agreed = known or Survey(None, own.outputs)
     features = own.features and _features([feature.name for feature in own.features.columns], data)
-    return replace(
-        agreed, task=None if task == "classify" else task, inputs=own.inputs, white=own.white, features=features
-    )
+    agreed = replace(agreed, white=own.white, palette=own.palette)
+    return replace(agreed, task=None if task == "classify" else task, inputs=own.inputs, features=features)
 
 
 def as_the_site_decides(settings: Settings, own_hold_out: bool) -> Settings:
