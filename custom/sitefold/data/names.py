@@ -1,5 +1,6 @@
 """When two spellings are one name, and how names are shown in messages."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -53,6 +54,11 @@ def class_list(names: Iterable[str]) -> list[str]:
 def some_of(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:
     rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
     return separator.join([*items[:most], *rest])
+
+
+def quoted(name: str) -> str:
+    """As a job's file writes it."""
+    return json.dumps(name, ensure_ascii=False)
 
 
 def counted(count: int, noun: str) -> str:

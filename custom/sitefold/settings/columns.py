@@ -12,7 +12,8 @@ def table_refusals(settings: Settings) -> list[str]:
 
 def _on_targets(settings: Settings) -> list[str]:
     data, task = settings.data, settings.model.asked_task
-    given = [key for key in ("target", "time", "event", "group") if getattr(data, key)]
+    given = [key for key in ("target", "time", "event", "censored", "group") if getattr(data, key)]
+    given = [key for key in given if (key, data.name, task) != ("group", "folder", "segment")]
     if data.name not in ("table", "folder", "text") or task == "segment":
         return [
             f"data.{key} names a column of a table, or of the label table of images, and this job reads neither. "
@@ -20,11 +21,14 @@ def _on_targets(settings: Settings) -> list[str]:
             for key in given
         ] + ['A table has no masks. Set data.name = "folder", or another model.task'] * (data.name == "table")
     targets = data.target if isinstance(data.target, list) else [data.target]
-    names = [_key(name) for name in (*targets, data.time, data.event, data.group) if name]
-    is_survival = bool(data.time or data.event or task == "survival")
+    names = [_key(name) for name in (*targets, data.time, data.event, data.censored, data.group) if name]
+    is_survival = bool(data.time or data.event or data.censored or task == "survival")
     unsound = {
         "Survival needs both data.time and data.event, the columns of the time and of whether the event happened": (
-            is_survival and not (data.time and data.event)
+            is_survival and not (data.time and (data.event or data.censored))
+        ),
+        "data.censored stands in place of data.event, and takes no data.positive. Keep it, or them": (
+            data.censored and (data.event or data.positive)
         ),
         "data.time and data.event stand in place of data.target. Keep them, or it": is_survival and data.target,
         f"data.time and data.event are for survival, and the task is {task}. Remove them, or change model.task": (
@@ -55,8 +59,9 @@ def _on_features(settings: Settings) -> list[str]:
     if is_built_in and model not in ("linear", "mlp") and not settings.train.script:
         found.append(f'The model {model} cannot take a table. Set model.name to "linear", "mlp" or "my_file:build"')
     targets = data.target if isinstance(data.target, list) else [data.target]
-    others = {"target": targets, "time": [data.time], "event": [data.event], "group": [data.group]}
-    role_of = {_key(name): role for role, names in ({"ignore": data.ignore} | others).items() for name in names if name}
+    others = {"target": targets, "time": [data.time], "event": [data.event], "censored": [data.censored]}
+    others |= {"group": [data.group or None], "ignore": list(data.ignore)}
+    role_of = {_key(name): role for role, names in others.items() for name in names if name}
     for key in ("features", "categorical"):
         found += [
             f"The column {name!r} is in both data.{key} and data.{role_of[_key(name)]}. Take it out of one"

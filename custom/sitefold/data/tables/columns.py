@@ -15,6 +15,7 @@ from sitefold.data.tables.reader import Table
 from sitefold.errors import InputError
 from sitefold.settings.limits import shown
 
+FEW_CATEGORIES = 10  # text with more values is a feature only if the job says so
 _LARGEST = 1e100  # its square must still be a float
 _WITH_UNIT = re.compile(r"[+-]?(?:([$€£¥]) ?[+-]?[\d.,]*\d|[\d.,]*\d ?([^\d\s.,:+-][^\s]{0,15}))")
 

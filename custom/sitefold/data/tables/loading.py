@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sitefold.data.base import Labels, LoadedData, Pool
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.identities import Identities
 from sitefold.data.names import column_key, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
@@ -21,12 +22,13 @@ from sitefold.data.tables.concerns import concerns_of
 from sitefold.data.tables.encoding import encode
 from sitefold.data.tables.files import table_files
 from sitefold.data.tables.offer import describe
+from sitefold.data.tables.patients import asks_about_patients, check_columns, with_copies_together
 from sitefold.data.tables.reader import Table, read_table
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
 from sitefold.data.tables.threads import side_by_side
 from sitefold.errors import InputError
-from sitefold.messages import MOST_FEATURES, Concern, Feature, Features, Survey
+from sitefold.messages import MOST_FEATURES, Concern, Features, Survey
 from sitefold.settings.schema import Data, Model
 
 
@@ -35,6 +37,7 @@ class RawTable:
     """A `Preparer`."""
 
     features: list[Column]
+    targets: list[Column]
     labels: torch.Tensor
     names_from_cells: bool  # the classes' names are the data's own, not the job's
     reopen: Callable[[], list[Table]]
@@ -56,17 +59,20 @@ class RawTable:
         assert isinstance(pool, ResidentSamples)
         if not agreed.features:
             raise InputError('This run did not train on a table, so data.name cannot be "table".')
-        own, tables = {column_key(column.name): column for column in self.features}, cache(self.reopen)
+        columns = self._as_agreed(agreed)
+        return encode(agreed.features, lambda feature: columns[feature.name], pool.labels)
 
-        def column_for(feature: Feature) -> Column:
-            column = own.get(column_key(feature.name))
-            return column if column and column.kind == feature.holds else column_as_agreed(tables(), feature)
+    def digests(self, agreed: Survey) -> Identities:
+        """From the targets and the features that the run uses, so that no other column counts."""
+        return row_identities.of_cells([*self._as_agreed(agreed).values(), *self.targets], len(self.labels))
 
-        return encode(agreed.features, column_for, pool.labels)
-
-
-def column_as_agreed(tables: list[Table], feature: Feature) -> Column:
-    return read_column(tables, feature.name, feature.holds)
+    def _as_agreed(self, agreed: Survey) -> dict[str, Column]:
+        own, tables = {(column_key(column.name), column.kind): column for column in self.features}, cache(self.reopen)
+        return {
+            one.name: own.get((column_key(one.name), one.holds)) or read_column(tables(), one.name, one.holds)
+            for one in (agreed.features.columns if agreed.features else ())
+            if one.width
+        }
 
 
 def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> LoadedData:
@@ -83,14 +89,19 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
     labels, groups = Targets(rows, data.target, data).labels(model.asked_task), rows.groups(data.group, is_test)
     split = tables[0].find("split")
     names = [name for name in tables[0].columns if name != split and not _is_unnamed(name)]
-    shared = [name for name in names if all(table.find(name) for table in tables)]
+    shared = [name for name in tables[0].columns if name != split and all(table.find(name) for table in tables)]
     columns = dict(zip(shared, side_by_side(partial(read_column, tables), shared), strict=True))
-    order = np.argsort(identities := row_identities.of_rows(columns.values(), len(is_test)), kind="stable")
+    identities = row_identities.of_rows((columns[name] for name in shared if not _is_unnamed(name)), len(is_test))
+    order, (features, notes) = np.argsort(identities, kind="stable"), _features(tables, names, columns, data)
+    targets = [columns.pop(tables[0].find(name) or "", None) or read_column(tables, name) for name in _targets(data)]
     if groups is not None:
         identities = groups
+    elif asks_about_patients(data):
+        check_columns(rows, list(columns.values()), labels.values.numpy())
+        identities = with_copies_together(rows, features + targets, is_test, identities)
     # In the order of their identities, so that the order in the file changes no bit of a run.
     sides = choose(np.zeros(len(order), np.int64), is_test[order], data, seed, lambda: identities[order])
-    features, notes = _features(tables, names, columns, data)
+    raw = RawTable(features, targets, labels.values, labels.names_from_cells, reopen)
     return LoadedData(
         ResidentSamples.of((), labels.values),
         order[sides.train],
@@ -99,23 +110,27 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
         file_notes + labels.notes + notes + sides.notes,
         held_out=not is_test.any(),
         groups=groups,
-        concerns=[] if data.group else rows.unused_patients(),
-        preparer=RawTable(features, labels.values, labels.names_from_cells, reopen),
+        preparer=raw,
+        digests=raw.digests,
         labels_for=cache(labels_for),
         unnamed_label=labels.unnamed,
     )
 
 
 def _open(files: list[Path], data: Data) -> tuple[list[Table], NDArray[np.bool_], list[str]]:
-    tables = [read_table(file, tuple(_named(data))) for file in files]
+    tables = [read_table(file, tuple(_named(data)), data) for file in files]
     has_other_role = "split" in map(column_key, [*_named(data), *data.ignore])
     used, is_test, notes = given_sides(tables, None if has_other_role else "split")
     return used, is_test, [note for table in tables for note in table.notes] + notes
 
 
-def _roles(data: Data) -> list[str]:
+def _targets(data: Data) -> list[str]:
     targets = data.target if isinstance(data.target, list) else [data.target]
-    return [name for name in (*targets, data.time, data.event, data.group) if name]
+    return [name for name in (*targets, data.time, data.event, data.censored) if name]
+
+
+def _roles(data: Data) -> list[str]:
+    return [*_targets(data), *([data.group] if data.group else [])]
 
 
 def _named(data: Data) -> list[str]:

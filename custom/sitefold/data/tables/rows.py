@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -52,7 +53,9 @@ class Rows:
                 f"{f' (the first of {len(bad):,} such rows)' * (len(bad) > 1)}. {cure}"
             )
 
-    def groups(self, name: str | None, is_test: Mask, order: Sequence[int] | None = None) -> Identities | None:
+    def groups(
+        self, name: str | Literal[False] | None, is_test: Mask, order: Sequence[int] | None = None
+    ) -> Identities | None:
         """With `order`, of those rows, as `is_test` has them."""
         if not name:
             return None
