@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import sitefold
-from commands import events, metrics, result, weights
+from commands import metrics, result, weights
 from commands import sitefold as command
 from in_memory import federate
-from job_folders import write_images, write_own_job
+from job_folders import write_own_job
 from sitefold.launch.trained import TrainedModel
 from sitefold.metrics.score import Score
 from sitefold.runs.tensor_files import load_tensors, save_tensors
@@ -187,13 +187,20 @@ def test_a_loss_that_depends_on_the_cut_is_refused_where_batches_are_cut(tmp_pat
     assert result(tmp_path / "cut")["rounds_completed"] == 0
 
 
-def test_such_a_loss_trains_on_whole_batches_and_its_score_is_explained(tmp_path):
+def test_such_a_loss_trains_on_whole_batches_and_is_scored_on_the_whole_test_set(tmp_path):
     job, mine = write_own_job(tmp_path / "job", WEIGHTED, {"model.loss": "MINE:mean"})
-    assert_as_plain_pytorch(run := federate(tmp_path / "whole", WHOLE_BATCH, job), mine)
-    assert result(run)["warnings"] == []
-    (warning,) = result(federate(tmp_path / "small", WHOLE_BATCH | {"train.batch_size": 4}, job))["warnings"]
-    assert "mean over batches" in warning
-    assert "mean over batches" in (tmp_path / "small/report.html").read_text()
+    assert_as_plain_pytorch(federate(tmp_path / "whole", WHOLE_BATCH, job), mine)
+    run = federate(tmp_path / "small", WHOLE_BATCH | {"train.batch_size": 2}, job)
+    (model := mine.build(3)).load_state_dict(weights(run))
+    expected = pytest.approx(mine.plain(model, *mine.load(None, False).tensors).item(), 1e-5)
+    assert result(run)["final"]["loss"] == expected and not result(run)["warnings"]
+    assert TrainedModel(run, False, {}).scores()["site-1"].figures()["loss"] == expected
+
+
+def test_a_models_own_such_loss_is_refused_where_scoring_would_cut_it(tmp_path):
+    job, _ = write_own_job(tmp_path / "job", WEIGHTED, {"model.loss": "own", "model.name": "MINE:own_mean"})
+    with pytest.raises(sitefold.InputError, match="not a mean over samples"):
+        federate(tmp_path / "run", WHOLE_BATCH | {"train.batch_size": 2}, job)
 
 
 @pytest.mark.parametrize(("loss", "cause"), [("mean_and_count", "does not add up"), ("two_terms", "has a gradient")])
@@ -229,7 +236,7 @@ def test_a_run_that_began_with_no_trial_goes_on_with_a_warning(tmp_path):
 
 def test_unlabelled_samples_do_not_count():
     batch = Batch.of([torch.eye(4)], torch.tensor([0, 0, -100, -100]))
-    (task := choose_task(Model(), batch.labels)).examine(lambda x: x, batch, None)
+    (task := choose_task(Model(returns="logits"), batch.labels)).examine(lambda x: x, batch, None)
     loss = functional.cross_entropy(*batch.inputs, batch.labels).item()
     assert task.score(lambda x: x, batch).as_score(4).figures() == pytest.approx(
         {"accuracy": 0.5, "f1": 1 / 3, "loss": loss, "samples": 4}
@@ -286,15 +293,19 @@ MAPS, MASK = {"model.name": "MINE:maps"}, "(x[:, :4] > 0).view(-1, 1, 2, 2)"
 @pytest.mark.parametrize(
     ("labels", "settings", "cause"),
     [
-        ("(x[:, :3] > 0).float()", {}, "several classes a sample"),
+        ("(x[:, :3] > 0).float()", {}, '"multilabel" or "regress"'),
         ("(x[:, :3] > 0).float()", {"model.loss": "cross_entropy"}, "do not add up to 1"),
-        ("(x[:, :3] > 0).float()", {"model.name": "MINE:pair", "model.metrics": "MINE:first"}, "several classes"),
+        ("(x[:, :3] > 0).float()", {"model.name": "MINE:pair", "model.metrics": "MINE:first"}, "could be classes"),
         ("(x[:, :3] > 0).long()", {}, "several labels a sample"),
         ("(x[:, :3] > 0).long()", {"model.loss": "MINE:bce"}, "model.outputs = 3"),
-        (f"{MASK}.float()", MAPS | {"model.outputs": 1}, "look like masks"),
+        (f"{MASK}.float()", MAPS | {"model.outputs": 1}, '"segment" or "regress"'),
         (f"{MASK}.float()", MAPS | {"model.loss": "MINE:overlap"}, "channel for each of a mask's 4 pixels"),
         (f"{MASK}[:, 0].long() * 255", MAPS | {"model.outputs": 2}, "only 0 and 255"),
-        ("(x[:, 0] > 0).long()", {"model.outputs": 1}, "2 classes, and the model gives 1"),
+        ("(x[:, :2] > 0).sum(1)", {"model.outputs": 1}, "one score, for which each label must be 0 or 1"),
+        ("(x[:, :2] > 0).sum(1)", {"model.outputs": 2}, "3 classes, and the model gives 2"),
+        ("(x[:, :2] > 0).sum(1)", {"model.loss": "nll"}, "takes log-probabilities"),
+        ("(x[:, 0] > 0).float()", {}, '"classify" or "regress"'),
+        ("(x[:, :3] > 0) * 0.9 + 0.05", {}, "could be classes"),
     ],
 )
 def test_labels_that_the_loss_would_misread_are_refused(tmp_path, labels, settings, cause):
@@ -304,56 +315,14 @@ def test_labels_that_the_loss_would_misread_are_refused(tmp_path, labels, settin
 
 
 @pytest.mark.parametrize(
-    ("labels", "settings", "noted"),
+    ("labels", "settings", "metric"),
     [
-        ("(x[:, 0] > 0).float()", {}, True),
-        ("(x[:, :3] > 0).float()", {"model.loss": "mse"}, False),
-        ("(x[:, :3] > 0).float()", {"model.loss": "MINE:bce"}, False),
-        ("(x[:, :3] > 0) * 0.9 + 0.05", {}, True),
-        ("(x[:, 0] * 9).round()", {}, False),
+        ("(x[:, 0] > 0).float()", {"model.task": "classify"}, "sensitivity"),
+        ("(x[:, :3] > 0).float()", {"model.loss": "mse"}, "r2"),
+        ("(x[:, :3] > 0).float()", {"model.loss": "MINE:bce"}, "auc"),
+        ("(x[:, 0] * 9).round()", {}, "r2"),
     ],
 )
-def test_other_float_labels_train_with_a_note_where_in_doubt(tmp_path, labels, settings, noted):
+def test_other_float_labels_train_unasked(tmp_path, labels, settings, metric):
     job, _ = write_own_job(tmp_path / "job", LABELS.format(labels=labels), settings)
-    notes = [event["text"] for event in events(federate(tmp_path / "run", job=job), "note")]
-    assert any("train as a regression" in note for note in notes) == noted
-
-
-HEADS = """
-def logit(n):
-    return nn.Sequential(nn.Flatten(), nn.Linear(192, 1))
-
-def probability(n):
-    return logit(n).append(nn.Sigmoid())
-
-def softmax(n):
-    return nn.Sequential(nn.Flatten(), nn.Linear(192, n), nn.Softmax(1))
-
-def logit_loss(outputs, labels):
-    return F.binary_cross_entropy_with_logits(outputs, labels.float())
-
-def probability_loss(outputs, labels):
-    return F.binary_cross_entropy(outputs, labels.float())
-
-def softmax_loss(outputs, labels):
-    return F.nll_loss(outputs.log(), labels)
-"""
-
-
-@pytest.mark.parametrize("head", ["logit", "softmax", "probability"])
-def test_predict_gives_the_probabilities_that_the_loss_meant_or_refuses(tmp_path, head):
-    for part in ("train", "test"):
-        write_images(tmp_path / "images" / part, {"benign": "green", "malignant": "red"}, 1 if part == "test" else 4)
-    settings = {"model.name": f"MINE:{head}", "model.loss": f"MINE:{head}_loss", "data.name": "folder"}
-    job, _ = write_own_job(
-        tmp_path / "job", HEADS, settings | {"data.path": str(tmp_path / "images"), "data.image_size": 8}
-    )
-    run = federate(tmp_path / "run", {"federation.sites": 1, "train.lr": 1e-3}, job)
-    model, files = TrainedModel(run, False, {}), sorted(tmp_path.glob("images/test/*/*.png"))
-    if head == "probability":
-        with pytest.raises(sitefold.InputError, match="cannot tell what they mean"):
-            model.predict(files)
-        return
-    right = torch.tensor([found[file.parent.name] for file, found in zip(files, model.predict(files), strict=True)])
-    assert right.min() > 0.5
-    assert -right.log().mean().item() == pytest.approx(result(run)["final"]["loss"], abs=1e-5)
+    assert metric in result(federate(tmp_path / "run", job=job))["final"]

@@ -35,7 +35,8 @@ globals().update(LOSSES)  # for model.loss to name
 def scored(scores, labels, batch=4096, loss=None, **model):
     """By a model whose outputs are its inputs."""
     scores, labels = torch.as_tensor(scores).float(), torch.as_tensor(labels)
-    task = choose_task(Model(loss=f"test_metrics:{loss}" if loss in LOSSES else loss, **model), labels)
+    returns = "probabilities" if loss in ("probability", "of_probabilities") else None
+    task = choose_task(Model(returns=returns, loss=f"test_metrics:{loss}" if loss in LOSSES else loss, **model), labels)
     samples = wrap_dataset(TensorDataset(scores, labels))
     score = evaluate(nn.Identity(), lambda given: given, task, samples, Ranks(), batch, details=True).score
     return Score.model_validate_json(score.model_dump_json())
@@ -189,7 +190,6 @@ def test_one_score_for_two_classes(loss, kind, shape):
     scores = (1 / (1 + np.exp(-logits)) if loss == "probability" else logits).reshape(shape)
     expected = binary_reference(logits, labels)
     assert built_in(scored(scores, labels.astype(kind), 7, loss, task="classify").figures()) == pytest.approx(expected)
-    del expected["accuracy"]  # it would change which model of an older job is best
     assert built_in(scored(scores, labels.astype(kind), 7, loss).figures()) == pytest.approx(expected)
 
 

@@ -22,7 +22,9 @@ def build(name="lenet", outputs=10, seed=0, initial=True, **settings):
 
 def figures(forward, batch, **settings):
     with torch.no_grad():
-        return choose_task(Model(**settings), batch.labels).score(forward, batch).as_score(len(batch)).figures()
+        task = choose_task(Model(**settings), batch.labels)
+        task.learn_returns(lambda: task.outputs_beside_loss(forward, batch), batch.labels)
+        return task.score(forward, batch).as_score(len(batch)).figures()
 
 
 def same_weights(first, second):
@@ -180,7 +182,7 @@ def test_score_sums_over_samples_in_one_call():
     calls, scores = [], torch.tensor([[2.0, 0], [0, 1], [3, 0]], dtype=torch.bfloat16)
     batch = Batch.of((scores,), torch.tensor([0, 0, 0]))
     found = figures(lambda x: calls.append(x) or x, batch)
-    assert len(calls) == 1
+    assert len(calls) == 2  # the first shows what the outputs are
     loss = (0.126928 + 1.313262 + 0.048587) / 3
     assert found == pytest.approx({"accuracy": 2 / 3, "specificity": 2 / 3, "loss": loss, "samples": 3})
 
@@ -211,4 +213,4 @@ def test_a_loss_that_does_not_fit_is_explained(theirs):
         figures(nn.Identity(), batch)
     theirs.loss = lambda outputs, labels: outputs.sum(0)
     with pytest.raises(InputError, match=r"shape \[3\] for 4 samples"):
-        figures(nn.Identity(), batch, loss="theirs:loss")
+        figures(nn.Identity(), batch, loss="theirs:loss", returns="logits")

@@ -20,7 +20,7 @@ def run_on_patients(folder, settings=None, **options):
 
 
 def test_the_page_has_each_site_the_worst_one_intervals_and_curves(tmp_path):
-    run = run_on_patients(tmp_path)
+    run = run_on_patients(tmp_path, {"data.positive": "ill"})
     stored, text, table = result(run), Page(run / "report.html").text, score_table(read_run(run))
     easy, hard = (site["score"]["auc"] for site in stored["sites"].values())
     column = {row[0]: float(row[table.header.index("auc")]) for row in table.rows}
@@ -28,13 +28,15 @@ def test_the_page_has_each_site_the_worst_one_intervals_and_curves(tmp_path):
     assert column == pytest.approx(expected | {"all sites": stored["final"]["auc"]}, abs=1e-4)
     low, high = stored["intervals"]["sites"]["site-2"]["auc"]
     assert low < hard < high and f"{low:.4f}–{high:.4f}" in text
-    for part in ("ROC curve", "Calibration", "The positive class is well", f"{hard:.4f} at the worst site, site-2"):
+    for part in ("ROC curve", "Calibration", "The positive class is ill", f"{hard:.4f} at the worst site, site-2"):
         assert part in text
     assert [curve.name for curve in squares(read_run(run))[0].curves] == ["site-1", "site-2", "all sites"]
 
 
 def test_a_mean_of_sites_is_marked_and_a_closed_site_has_no_curve(tmp_path):
-    run = run_on_patients(tmp_path, {"federation.compare_alone": True}, share={"site-2": {"class_counts": False}})
+    run = run_on_patients(
+        tmp_path, {"federation.compare_alone": True, "data.positive": "ill"}, share={"site-2": {"class_counts": False}}
+    )
     text = Page(run / "report.html").text
     assert f"{result(run)['final']['auc']:.4f}*" in text and "Not pooled" in text
     assert "From the sites that share their class counts: site-1." in text
@@ -44,6 +46,13 @@ def test_a_mean_of_sites_is_marked_and_a_closed_site_has_no_curve(tmp_path):
 def test_sites_are_compared_alone_by_the_metric_that_decides(tmp_path):
     run = run_on_patients(tmp_path, {"federation.compare_alone": True, "model.best_by": "auc"})
     assert "auc on the test data of site-1 site-2 weighted mean" in Page(run / "report.html").text
+
+
+def test_the_page_says_which_samples_were_scored_and_which_chose_the_best_round(tmp_path):
+    text = Page(run_on_patients(tmp_path / "plain", {"data.validation": 0.3}) / "report.html").text
+    assert "validation samples" in text and "test samples" not in text and "best round" not in text
+    text = Page(run_on_patients(tmp_path / "chosen", {"model.best_by": "auc"}) / "report.html").text
+    assert "test samples" in text and "was chosen by auc on validation data" in text
 
 
 def test_many_classes_get_a_curve_each(tmp_path):

@@ -91,7 +91,7 @@ def test_best_by_chooses_the_best_model_and_ends_patience(tmp_path, best_by):
     run = federate(tmp_path / "run", {"train.lr": 0.3, "federation.rounds": 12, "federation.patience": 2}, job)
     (name, direction), stored = Criterion.of(best_by, None), result(run)
     lines = read_lines(run / "metrics.jsonl")[0]
-    best = max(lines, key=lambda line: (direction * line["global"][name], -line["global"]["loss"]))
+    best = max(lines, key=lambda line: (direction * line["validation"][name], -line["validation"]["loss"]))
     assert (stored["best"]["round"], stored["best"][name]) == (best["round"], best["global"][name])
     assert stored["stopped_by"] == "patience" and len(lines) <= best["round"] + 3
 

@@ -9,7 +9,7 @@ from sitefold.data.names import counted
 from sitefold.errors import InputError
 from sitefold.report import formats, tables
 from sitefold.report.records import read_run
-from sitefold.report.scores import headline_names, score_table
+from sitefold.report.scores import best_note, headline_names, score_table
 from sitefold.runs.events import describe_score
 from sitefold.runs.folder import RunFolder
 
@@ -59,7 +59,7 @@ def print_summary(folder: Path) -> None:
             print(f"{site}, fp32 optimizer elements by rank: {counts}")
     rounds, time = counted(result["rounds_completed"], "round"), formats.duration(result.get("seconds"))
     print(f"{result['status'].capitalize()}: {rounds} in {time}")
-    if best := result.get("best"):
+    if (best := result.get("best")) and (best_note(result) or result["status"] != "completed"):
         print(f"Best model:  {describe_score(best, headline_names(result, best))}, after round {best['round']}")
     if result["status"] == "completed":
         print(f"Final model: {describe_score(result['final'], headline_names(result, result['final']))}")

@@ -71,10 +71,12 @@ class TrainedScript:
         self.round, self.notes = load_notes(saved.file)["round"], list[str]()
 
     def scores(self) -> dict[str, Score]:
-        job, scores = self._saved.job, {}
+        job, first_format, scores = self._saved.job, self._saved.first_format, {}
         for site, index in self._places.items():
             settings = job.site_settings(site)
             place = {"site_index": index, "site_count": self._count, "model_file": self.file.resolve()}
             placement = place_here([settings.train], host_sites=self._count)  # as in the run, for the same bits
-            scores[site] = run_script(job, site, settings, placement, role="scoring", **place).score
+            scores[site] = run_script(
+                job, site, settings, placement, role="scoring", first_format=first_format, **place
+            ).score
         return scores

@@ -17,7 +17,10 @@ _SURE = 1e30  # stands for an infinite score
 
 
 class Auc(Metric):
-    """The state is histograms of log-odds: rows of the class, 1 for its own samples or 0 for the others, and a bin."""
+    """The state is histograms of log-odds: rows of the class, 1 for its own samples or 0 for the others, and a bin.
+
+    Of two classes it has the positive one. If that is not known, the class is -1 and has no curves.
+    """
 
     tasks = ("classify", "multilabel")
     decides = ("multilabel",)
@@ -28,7 +31,7 @@ class Auc(Metric):
         return mean(
             [
                 float((others.searchsorted(own) + others.searchsorted(own, "right")).mean()) / 2 / len(others)
-                for _, others, own in _log_odds(scores, labels)
+                for _, others, own in _log_odds(scores, labels, self.positive)
                 if len(others) and len(own)
             ]
         )
@@ -42,7 +45,7 @@ class Auc(Metric):
         quantiles = min(_MOST_QUANTILES, max(_FEWEST_QUANTILES, _ALL_QUANTILES // scores.shape[1]))
         parts = [
             np.column_stack([np.tile([index, side], (len(bins), 1)), bins]).ravel()
-            for index, others, own in _log_odds(scores, labels)
+            for index, others, own in _log_odds(scores, labels, self.positive)
             if len(others) or len(own)
             for side, bins in enumerate(binned(others, own, quantiles))
         ]
@@ -75,7 +78,7 @@ class Auc(Metric):
     def curves(self, state: State) -> dict[str, Any]:
         from sitefold.metrics.histograms import calibration, roc
 
-        classes = _by_class(state)
+        classes = {index: sides for index, sides in _by_class(state).items() if index >= 0}
         kinds = {"roc": roc, "calibration": calibration} if 0 < len(classes) <= _MOST_CURVES else {}
         return {kind: {str(index): draw(*sides) for index, sides in classes.items()} for kind, draw in kinds.items()}
 
@@ -91,27 +94,27 @@ def _by_class(state: State) -> dict[int, tuple["Array", "Array"]]:
     return {int(index): pair for index, pair in zip(indexes, sides, strict=False) if all(map(len, pair))}
 
 
-def _log_odds(scores: "Tensor", labels: "Tensor") -> Iterator[tuple[int, "Array", "Array"]]:
+def _log_odds(scores: "Tensor", labels: "Tensor", positive: int | None) -> Iterator[tuple[int, "Array", "Array"]]:
     """Each class, with its sorted log-odds among the other samples and among its own. Probabilities would saturate."""
     import numpy as np
 
     if scores.isnan().any():
         return
     flags, true = labels.ndim == 2, labels.numpy()
-    columns = enumerate(scores.double().T) if flags else _against_the_rest(scores)
+    columns = enumerate(scores.double().T) if flags else _against_the_rest(scores, -1 if positive is None else positive)
     for index, column in columns:
         values = column.clamp(-_SURE, _SURE).numpy()
-        own, known = (true[:, index] > 0, true[:, index] >= 0) if flags else (true == index, true >= 0)
+        own, known = (true[:, index] > 0, true[:, index] >= 0) if flags else (true == abs(index), true >= 0)
         yield index, np.sort(values[known & ~own]), np.sort(values[own])
 
 
-def _against_the_rest(scores: "Tensor") -> Iterator[tuple[int, "Tensor"]]:
+def _against_the_rest(scores: "Tensor", positive: int) -> Iterator[tuple[int, "Tensor"]]:
     """From logits or log-probabilities. A column at a time, since there may be a thousand."""
     import torch
 
     scores = scores.clamp(-_SURE, _SURE)
     if scores.shape[1] == 2:
-        yield 1, scores[:, 1].double() - scores[:, 0]
+        yield positive, (scores[:, 1].double() - scores[:, 0]) * (1 if positive else -1)
         return
     highest, top = scores.max(1)
     parts = zip(scores.split(1024), top.split(1024), strict=True)

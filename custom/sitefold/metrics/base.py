@@ -1,8 +1,9 @@
 """What a metric is. Nothing in this package imports torch when it is loaded: the command line shows metrics too."""
 
+import copy
 import math
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +29,13 @@ class Metric:
     whole = False  # `update` takes a site's whole test set at once, on the CPU
     shows_labels = False  # the state shows class counts or the like, and leaves only a site that shares those
     bulky = False  # the state travels only when it is needed, and a site's own figure comes from `exact`
+    positive: int | None = 1  # of two classes; None where it is not known
+
+    def about(self, positive: int | None) -> Self:
+        """A copy for which this is the positive one of two classes."""
+        metric = copy.copy(self)
+        metric.positive = positive
+        return metric
 
     def applies(self, scores: "Tensor", labels: "Tensor") -> bool:
         """By their shapes alone."""

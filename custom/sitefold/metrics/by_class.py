@@ -1,7 +1,4 @@
-"""Metrics of three counts for each class: its hits, how often it is true, and how often it is predicted.
-
-Of two classes, the second is the positive one.
-"""
+"""Metrics of three counts for each class: its hits, how often it is true, and how often it is predicted."""
 
 import math
 from typing import TYPE_CHECKING
@@ -52,9 +49,12 @@ class F1(ByClass):
 
     tasks = ("classify", "multilabel")
 
+    def applies(self, scores: "Tensor", labels: "Tensor") -> bool:
+        return self.positive is not None or not _are_two(scores, labels)
+
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
         counts = super().update(scores, labels)
-        return counts[3:] if labels.ndim == 1 and scores.shape[1] == 2 else counts
+        return counts.view(2, 3)[self.positive] if _are_two(scores, labels) else counts
 
     def compute(self, state: State) -> float | None:
         return mean(overlaps(rows(state, 3))) if any(state[1::3]) else None
@@ -64,12 +64,17 @@ class F1(ByClass):
 
 
 class Sensitivity(ByClass):
+    """The state has the positive class second."""
+
     tasks = ("classify",)
     percent = True
     recalled = 1
 
     def applies(self, scores: "Tensor", labels: "Tensor") -> bool:
-        return scores.shape[1] == 2
+        return self.positive is not None and _are_two(scores, labels)
+
+    def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
+        return super().update(scores, labels).roll(0 if self.positive else 3)
 
     def is_state(self, state: State) -> bool:
         return len(state) == 6 and super().is_state(state)
@@ -105,6 +110,10 @@ class IoU(Dice):
 
     def compute(self, state: State) -> float | None:
         return mean([dice / (2 - dice) for dice in overlaps(rows(state, 3)[1:])])
+
+
+def _are_two(scores: "Tensor", labels: "Tensor") -> bool:
+    return labels.ndim == 1 and scores.shape[1] == 2
 
 
 def overlaps(counts: list[State]) -> list[float]:

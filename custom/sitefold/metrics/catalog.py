@@ -28,6 +28,7 @@ METRICS: dict[str, Metric] = {
     "loss": Loss(),
     "tokens": Tokens(),
 }
+ABOUT_THE_POSITIVE = ("sensitivity", "specificity", "f1")  # with two classes
 MEAN_OF = "weighted_mean_of"  # beside overall figures: for each that is not pooled, the sites whose mean it is
 NOT_METRICS = ("samples", "sites", "round", MEAN_OF)
 

@@ -37,20 +37,22 @@ def write_card(path: Path, card: Card) -> None:
     ]
     if card.score:
         figures = describe_score(card.score, [name for name in METRICS if name in card.score])
-        facts.append(f"On the sites' own test data: {figures}.")
+        facts.append(f"On the sites' own {'validation' if data.validation else 'test'} data: {figures}.")
     if card.classes:
         facts.append(f"`{CLASSES_FILE}` names its {len(card.classes):,} outputs, in order.")
     if data.prompt:
-        facts.append("A prompt and its completion were tokenised apart, and joined with nothing between them.")
+        facts.append("A prompt and its completion were joined with nothing between them.")
     if data.max_length:
-        facts.append(f"Texts were cut to {data.max_length:,} tokens.")
+        facts.append(f"It was shown at most {data.max_length:,} tokens at once.")
     facts.append("The base's licence and limits apply. A model can give away what it was trained on.")
     lines = ["---", *head, "---", "", f"# Fine-tuned from {origin}", "", *(f"- {fact}" for fact in facts), ""]
     path.write_text("\n".join([*lines, "```python", *_loading(card), "```", ""]), "utf-8")
 
 
 def _loading(card: Card) -> list[str]:
-    start, folder = [f"from transformers import {card.model_class}", ""], 'folder = "."  # where this file is'
+    stops = card.is_adapter and card.task == "generate"  # the base may not know the token that ends an answer
+    start = [f"from transformers import {'GenerationConfig, ' * stops}{card.model_class}", ""]
+    folder = 'folder = "."  # where this file is'
     if not card.is_adapter:
         return [*start, folder, f"model = {card.model_class}.from_pretrained(folder)"]
     arguments = [repr(card.base), *[f"revision={card.revision!r}"] * bool(card.revision), 'dtype="float32"']
@@ -65,5 +67,6 @@ def _loading(card: Card) -> list[str]:
         f"base = {card.model_class}.from_pretrained(",
         *(f"    {argument}," for argument in arguments),
         ")",
+        *["base.generation_config = GenerationConfig.from_pretrained(folder)"] * stops,
         "model = PeftModel.from_pretrained(base, folder)",
     ]

@@ -25,6 +25,7 @@ def write_report(folder: Path) -> Path:
         run=run,
         result=result,
         figures=_headline_figures(run),
+        scored_on=scores.scored_on(result),
         final=scores.score_table(run),
         squares=curves.squares(run),
         scores=progress.score_charts(run),
@@ -75,7 +76,8 @@ def _headline_figures(run: StoredRun) -> list[tuple[str, str, str]]:
         notes = ["the sites' weighted mean"] if dig(final, MEAN_OF, metric) else []
         if worst := scores.worst_site(result, metric):
             notes.append(f"{formats.metric(metric, scores.by_site(result, metric)[worst])} at the worst site, {worst}")
-        if best and metric in best and bool(dig(best, MEAN_OF, metric)) == bool(dig(final or best, MEAN_OF, metric)):
+        is_alike = bool(dig(best, MEAN_OF, metric)) == bool(dig(final or best, MEAN_OF, metric))
+        if best and metric in best and is_alike and (scores.best_note(result) or not final):
             notes.append(f"{formats.metric(metric, best[metric])} at the best round, {best['round']}")
         figures.append((f"Final {metric}", formats.metric(metric, dig(final, metric)), "\n".join(notes)))
     stopped = f", stopped by {result['stopped_by']}" if result.get("stopped_by") else ""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
+from sitefold.data.positive import describe_positive, positive_class
 from sitefold.metrics.best_by import Criterion
 from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
 from sitefold.report import formats
@@ -48,10 +49,28 @@ def interval(result: Record, name: str, *whose: str) -> str | None:
     return "–".join(formats.metric(name, end) for end in ends) if ends else None
 
 
-def positive_class(result: Record) -> str | None:
-    names = set(result.get("final") or ())
-    has_two = names & {"sensitivity", "specificity"} or (result.get("outputs") == 2 and names >= {"accuracy", "auc"})
-    return ((result.get("classes") or [])[1:] or ["1"])[0] if has_two else None
+def scored_on(result: Record) -> str:
+    """What the samples are called that the run's scores are of."""
+    return "validation" if dig(result, "settings", "data", "validation") else "test"
+
+
+def positive_note(result: Record) -> str | None:
+    """For two classes: which one is positive, or the line that would say so."""
+    names, data = set(result.get("final") or ()), dig(result, "settings", "data") or {}
+    classes = result.get("classes") or data.get("classes")
+    if names & {"sensitivity", "specificity"} or (result.get("outputs") == 2 and names >= {"accuracy", "auc"}):
+        if not classes and data.get("positive"):  # a script's own data has the names
+            return describe_positive([data["positive"]], 0)
+        return describe_positive(classes, positive_class(classes, data.get("positive"), result.get("first_format", 1)))
+    return describe_positive(classes, None) if "balanced_accuracy" in names and "f1" not in names else None
+
+
+def best_note(result: Record) -> str | None:
+    """How the best round was chosen. None where the best model is simply the last."""
+    if not result.get("best") or (result.get("first_format", 1) >= 3 and not result.get("best_by")):
+        return None
+    data = "validation data" if result.get("first_format", 1) >= 3 else "these same samples, which flatters its score"
+    return f"The best round, {result['best']['round']}, was chosen by {criterion(result).name} on {data}."
 
 
 def score_table(run: StoredRun) -> ScoreTable:
@@ -77,12 +96,12 @@ def score_table(run: StoredRun) -> ScoreTable:
         for column, name in enumerate(names, 1)
         if score.get("samples", 0) < _SMALL_TEST_SET and (text := interval(result, name, *whose))
     }
-    notes = [f"The positive class is {positive}."] if (positive := positive_class(result)) else []
+    notes = list(filter(None, [positive_note(result), best_note(result)]))
     if means:
         notes.append(
-            f"{_MARK} Not pooled, but the weighted mean of the sites that have it, by their test samples"
+            f"{_MARK} Not pooled, but the weighted mean of the sites that have it, by their samples"
             + ("." if dig(result, "settings", "train", "script") else ": not all share class counts.")
         )
     if any(score and name not in score for _, score, _ in scores for name in names):
-        notes.append(f"{formats.UNKNOWN} Undefined on that site's test data, as with one class only, or not shared.")
+        notes.append(f"{formats.UNKNOWN} Undefined on that site's data, as with one class only, or not shared.")
     return ScoreTable(["final model", *names], rows, intervals, notes)

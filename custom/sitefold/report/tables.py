@@ -6,7 +6,7 @@ from collections import defaultdict
 from sitefold.metrics.catalog import metric_names
 from sitefold.report import formats
 from sitefold.report.records import Record, StoredRun, dig, site_total
-from sitefold.report.scores import criterion, direction
+from sitefold.report.scores import criterion, direction, scored_on
 from sitefold.runs.folder import beside_global
 from sitefold.settings.job import in_order
 from sitefold.settings.reading import flatten
@@ -36,7 +36,8 @@ def comparison_table(result: Record) -> Table:
         values = [dig(comparison, model, site, metric) for site in sites]
         mean = _mean(comparison, model, sites, metric)
         rows.append([label, *(formats.metric(metric, value) for value in [*values, mean])])
-    return [f"{metric} on the test data of", *sites, "all sites" if metric in _MEANS else "weighted mean"], rows
+    title = f"{metric} on the {scored_on(result)} data of"
+    return [title, *sites, "all sites" if metric in _MEANS else "weighted mean"], rows
 
 
 def comparison_verdict(result: Record) -> str | None:
@@ -64,7 +65,7 @@ def comparison_verdict(result: Record) -> str | None:
     )
     if not at_home:
         return None
-    verdict = f"On their own test data, {at_home} do better with the federated model than alone"
+    verdict = f"On their own {scored_on(result)} data, {at_home} do better with the federated model than alone"
     return f"{verdict}; on all sites' data, {overall} do." if overall else f"{verdict}."
 
 
@@ -93,7 +94,8 @@ def runs_table(results: dict[str, Record]) -> Table:
         ]
         for name, result in results.items()
     ]
-    return ["run", "job", "status", "rounds", *metrics, "test samples", "time", "sent"], rows
+    samples = " or ".join(sorted(set(map(scored_on, results.values())))) + " samples"
+    return ["run", "job", "status", "rounds", *metrics, samples, "time", "sent"], rows
 
 
 def differences_table(results: dict[str, Record]) -> Table:
@@ -109,7 +111,7 @@ def sites_table(run: StoredRun) -> Table:
     sites = [dig(run.result, "sites", name) or {} for name in run.sites]
     columns = {
         "train samples": [formats.count(site.get("train_samples")) for site in sites],
-        "test samples": [formats.count(site.get("test_samples")) for site in sites],
+        f"{scored_on(run.result)} samples": [formats.count(site.get("test_samples")) for site in sites],
         "skipped files": [formats.count(site.get("skipped_files") or None) for site in sites],
         "cut texts": [formats.count(site.get("cut_texts") or None) for site in sites],
         "privacy spent": [_spent(site.get("privacy")) for site in sites],

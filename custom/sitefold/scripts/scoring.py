@@ -1,8 +1,9 @@
 """A script's own scoring, `evaluate=`, and the built-in metrics that it may hand over."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,9 @@ from sitefold.evaluate import Evaluation, evaluate
 from sitefold.metrics.catalog import NOT_METRICS, metric_named
 from sitefold.metrics.score import MOST_SAMPLES, Score
 from sitefold.ranks import Ranks
-from sitefold.settings.schema import Model
+from sitefold.settings.schema import Model, Settings
 from sitefold.tasks.catalog import choose_task
+from sitefold.tasks.readings import LastLayers, Returns, are_bounded, check_returns
 
 _TASKS = ("classify", "multilabel", "regress", "segment", "survival")
 _FORM = 'Return a dict such as {"samples": len(test), "dice": 0.8}'
@@ -24,71 +26,117 @@ _AT_ONCE = 256
 class Metrics:
     """Sitefold's own metrics of a task, which the server can pool over sites. Return it among `evaluate=`'s values.
 
-    Each test sample is given to `update` once, on any rank; or all of them are, on every rank.
+    Each test sample is given to `update` once, on any rank; or all of them are, on every rank. `returns` says what
+    the outputs are, as `model.returns` does.
     """
 
-    def __init__(self, task: str = "classify") -> None:
+    def __init__(
+        self, task: str = "classify", *, returns: Literal["logits", "probabilities", "log_probabilities"] | None = None
+    ) -> None:
         if task not in _TASKS:
             raise InputError(f"sitefold.Metrics has no task {task!r}. It has {', '.join(_TASKS)}.")
-        self._task = task
+        if returns not in (None, "logits", "probabilities", "log_probabilities"):
+            raise InputError(
+                f"sitefold.Metrics got returns={returns!r}. Give logits, probabilities or log_probabilities."
+            )
+        self._task, self._returns = task, returns
         self._batches: list[tuple[Tensor, Tensor]] = []
 
     def update(self, outputs: Tensor, labels: Tensor) -> None:
-        """A batch's logits, or a regression's values. For two classes, one logit a sample will do."""
+        """A batch's outputs. For two classes, one score a sample will do."""
         outputs, labels = torch.as_tensor(outputs).detach().float().cpu(), torch.as_tensor(labels).detach().cpu()
         if outputs.shape[:1] != labels.shape[:1] or not outputs.ndim:
             raise InputError(
                 f"Metrics.update got outputs of shape {list(outputs.shape)}, and labels of {list(labels.shape)}."
             )
-        if self._task == "classify" and outputs.shape[1:] in ((), (1,)):
-            outputs, labels = torch.stack([-outputs.flatten(), outputs.flatten()], 1) / 2, labels.flatten().long()
         is_classes = self._task in ("classify", "segment") and not labels.is_floating_point()
         self._batches.append((outputs.clone(), labels.long().clone() if is_classes else labels.float().clone()))
 
 
-def _pooled(metrics: Metrics | None, samples: int, ranks: Ranks, best_by: str | None, details: bool) -> Evaluation:
-    """Collective. Only rank 0 is sure to have `metrics`."""
-    everyone = ranks.gather(metrics._batches if metrics else [])
-    counts = [sum(len(labels) for _, labels in batches) for batches in everyone]
-    if samples not in (sum(counts), counts[0]):
-        raise InputError(
-            f"sitefold.Metrics saw {' + '.join(map(str, counts))} samples, and evaluate= says {samples}. Give it each "
-            "once. A DistributedSampler repeats some: use sampler=range(rank, len(test), ranks)."
-        )
-    found = None
-    if ranks.first and metrics:
-        batches = everyone[0] if counts[0] == samples else [batch for some in everyone for batch in some]
-        outputs, labels = map(torch.cat, zip(*batches, strict=True))
-        task = choose_task(Model.model_validate({"task": metrics._task, "best_by": best_by}), labels)
-        task.check_labels(outputs, labels, int(labels.max()) + 1 if metrics._task == "classify" else None)
-        scored = ResidentSamples.of((outputs,), labels)
-        found = evaluate(nn.Identity(), lambda given: given, task, scored, Ranks(), _AT_ONCE, details)
-    return ranks.broadcast(found) or Evaluation(Score())
+@dataclass(frozen=True)
+class ScriptScoring:
+    """Turns what a script's `evaluate=` returns into the site's score. Its methods are collective."""
+
+    settings: Settings
+    ranks: Ranks
+    first_format: int = 3  # a run of an earlier one is asked nothing
+
+    def evaluate(self, scoring: Callable[[], Any], details: bool) -> Evaluation:
+        figures, metrics = self._parts(scoring())
+        figures, *others = self.ranks.gather(figures)
+        differing = [
+            name for other in others for name in other if not _close(other[name], figures.get(name, other[name]))
+        ]
+        if differing and self.first_format > 2:
+            raise InputError(
+                f"evaluate= gives a different {differing[0]!r} on different ranks. Return the whole site's figures: "
+                "add them up with torch.distributed.all_reduce, or return None on all ranks but the first."
+            )
+        samples = figures.pop("samples", math.nan)
+        if not (0 <= samples <= MOST_SAMPLES and samples == int(samples)):
+            raise InputError(f"evaluate= must give `samples`, the size of the whole site's test data. {_FORM}.")
+        if not samples:
+            return Evaluation(Score())
+        found = Evaluation(Score(samples=int(samples)))
+        if self.ranks.broadcast(bool(metrics)):
+            found = self._pooled(metrics, self._returns(metrics, scoring), int(samples), figures, details)
+        for name, value in figures.items():
+            _put(found.score, name, value)
+        return found
+
+    def _parts(self, returned: Any) -> tuple[dict[str, float], Metrics | None]:
+        if not isinstance(returned, Mapping) and (self.ranks.first or returned is not None):
+            raise InputError(f"evaluate= returned a {type(returned).__name__}. {_FORM}.")
+        handed = [value for value in (returned or {}).values() if isinstance(value, Metrics)]
+        if len(handed) > 1:
+            raise InputError("evaluate= returned several sitefold.Metrics, whose names would clash. Return one.")
+        own = {str(name): _number(name, one) for name, one in (returned or {}).items() if not isinstance(one, Metrics)}
+        return own, next(iter(handed), None)
+
+    def _returns(self, metrics: Metrics | None, scoring: Callable[[], Any]) -> Returns:
+        """On the first rank. Outputs that could be probabilities are made once more, to see which layer makes them."""
+        declared = metrics and (metrics._returns or self.settings.model.returns)
+        is_open = metrics and metrics._batches and not declared and metrics._task not in ("regress", "survival")
+        if not self.ranks.broadcast(
+            bool(metrics and is_open and are_bounded(torch.cat([o for o, _ in metrics._batches])))
+        ):
+            return declared or "logits"
+        with LastLayers() as layers:
+            returned = scoring()
+        again = self._parts(returned)[1]
+        found = layers.returns(again._batches[-1][0]) if again and again._batches else "logits"
+        return "probabilities" if found == "unknown" and self.first_format < 3 else found
+
+    def _pooled(
+        self, metrics: Metrics | None, returns: Returns, samples: int, own: Collection[str], details: bool
+    ) -> Evaluation:
+        """Only the first rank is sure to have `metrics`."""
+        everyone = self.ranks.gather(metrics._batches if metrics else [])
+        counts = [sum(len(labels) for _, labels in batches) for batches in everyone]
+        if samples not in (sum(counts), counts[0]):
+            raise InputError(
+                f"sitefold.Metrics saw {' + '.join(map(str, counts))} samples, and evaluate= says {samples}. Give it "
+                "each once. A DistributedSampler repeats some: use sampler=range(rank, len(test), ranks)."
+            )
+        found = None
+        if self.ranks.first and metrics:
+            batches = everyone[0] if counts[0] == samples else [batch for some in everyone for batch in some]
+            outputs, labels = map(torch.cat, zip(*batches, strict=True))
+            check_returns(returns, outputs, "sitefold.Metrics' argument returns")
+            model = Model.model_validate({"task": metrics._task, "best_by": self.settings.model.best_by})
+            task = choose_task(model, labels)
+            task.declare(self.settings.data, self.settings.data.classes, self.first_format)
+            task.returns = "values" if metrics._task == "regress" else returns
+            task.check_labels(outputs, labels, int(labels.max()) + 1 if metrics._task == "classify" else None)
+            if self.first_format > 2:
+                task.check_positive(task.read(outputs[:1], labels[:1]), own)
+            scored = ResidentSamples.of((outputs,), labels)
+            found = evaluate(nn.Identity(), lambda given: given, task, scored, Ranks(), _AT_ONCE, details)
+        return self.ranks.broadcast(found) or Evaluation(Score())
 
 
-def from_figures(returned: Any, ranks: Ranks, best_by: str | None, details: bool) -> tuple[Evaluation, bool]:
-    """Collective. What `evaluate=` returned on rank 0, and whether the other ranks that returned any agree."""
-    if not isinstance(returned, Mapping) and (ranks.first or returned is not None):
-        raise InputError(f"evaluate= returned a {type(returned).__name__}. {_FORM}.")
-    handed = [value for value in (returned or {}).values() if isinstance(value, Metrics)]
-    if len(handed) > 1:
-        raise InputError("evaluate= returned several sitefold.Metrics, whose names would clash. Return one.")
-    own = {
-        str(name): _number(name, value) for name, value in (returned or {}).items() if not isinstance(value, Metrics)
-    }
-    figures, *others = ranks.gather(own)
-    agree = all(_close(value, figures.get(name, value)) for other in others for name, value in other.items())
-    samples = figures.pop("samples", math.nan)
-    if not (0 <= samples <= MOST_SAMPLES and samples == int(samples)):
-        raise InputError(f"evaluate= must give `samples`, the size of the whole site's test data. {_FORM}.")
-    if not samples:
-        return Evaluation(Score()), agree
-    found = Evaluation(Score(samples=int(samples)))
-    if ranks.broadcast(bool(handed)):
-        found = _pooled(next(iter(handed), None), int(samples), ranks, best_by, details)
-    for name, value in figures.items():
-        _put(found.score, name, value)
-    return found, agree
+def from_figures(returned: Any, ranks: Ranks, best_by: str | None, details: bool) -> tuple[Evaluation, bool]:  # SHIM
+    return ScriptScoring(Settings(model=Model(best_by=best_by)), ranks, 2).evaluate(lambda: returned, details), True
 
 
 def _put(score: Score, name: str, value: float) -> None:

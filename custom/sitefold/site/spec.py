@@ -37,6 +37,7 @@ class SiteSpec(BaseModel):
     run_folder: Path | None = None  # a local run's
     run_id: str = ""
     resume: bool = False
+    first_format: int = 3  # of the run whose `model_file` is scored
     model_file: Path | None = None  # to score
 
     @property

@@ -1,26 +1,28 @@
 """What a model learns: how a batch becomes a loss, metrics and predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from sitefold.data.positive import positive_class
 from sitefold.errors import InputError
-from sitefold.messages import Note
 from sitefold.metrics.base import Metric
 from sitefold.metrics.best_by import Criterion, check_best_by
-from sitefold.metrics.catalog import METRICS
+from sitefold.metrics.catalog import ABOUT_THE_POSITIVE, METRICS
 from sitefold.metrics.score import Score
 from sitefold.models.building import is_users_own
 from sitefold.settings import schema
-from sitefold.tasks.readings import Meaning, Reading, meaning_of, read_as
+from sitefold.tasks.readings import LastLayers, Reading, Returns, are_bounded, as_logits, check_returns
 from sitefold.tensors import Arguments, Batch
 from sitefold.usercode import load_object
 
 Forward = Callable[..., Any]
+VOID = 255  # in a mask, as a negative number is: a pixel with no label
 
 
 class WeightedSum(NamedTuple):
@@ -34,6 +36,7 @@ class Scored(NamedTuple):
     sums: dict[str, WeightedSum]  # the loss, and the user's own metrics
     states: dict[str, Tensor]  # the built-in metrics, but for those that take a whole test set
     reading: Reading | None
+    scores: Tensor | None = None  # as the model gave them
 
     def as_score(self, samples: int) -> Score:
         sums, weights = ({name: float(pair[side]) for name, pair in self.sums.items()} for side in (0, 1))
@@ -50,11 +53,13 @@ class Task(ABC):
     named: str | None = None  # the task that the job or its data names; None where the labels' type suggests it
     class_weights: Tensor | None = None  # on the copy that trains
     first_format = 3  # of the run, which keeps the rules that it began with
+    positive: int | None = 1  # of two classes; None where it is not known
+    returns: Returns | None = None  # what the model's outputs are, once `learn_returns` has seen some
+    _declared_positive: str | None = None
 
     def __init__(self, name: str, model: schema.Model, loss: str | None) -> None:
         self.name, self.loss_name = name, loss
-        self._best_by = model.best_by
-        self._meaning: Meaning | None = None
+        self._best_by, self._declared_returns = model.best_by, model.returns
         self._users_loss = load_object(loss, "model.loss") if loss and ":" in loss else None
         self._users_metrics = load_object(model.metrics, "model.metrics") if model.metrics else None
         self._plain_layout = is_users_own(model) or bool(model.hf)
@@ -79,19 +84,76 @@ class Task(ABC):
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         """For each sample, each class's probability, or its numbers."""
 
-    @abstractmethod
-    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> None:  # noqa: B027
         """Refuse labels that the built-in loss would misread. `needed` is how many outputs all the labels need."""
 
-    def examine(self, forward: Forward, batch: Batch, needed: int | None) -> list[Note]:
-        """Once, before any training."""
+    def declare(self, data: schema.Data, classes: list[str] | None, first_format: int = 3) -> None:
+        """Take the run's classes, and the rules that it began with."""
+        self.first_format, self._declared_positive = first_format, None if data.time else data.positive
+        self.positive = positive_class(classes, self._declared_positive, first_format)
+        if first_format < 3 and not self.has_users_loss:  # its loss has taken any outputs for logits
+            self._declared_returns = self._declared_returns or "logits"
+
+    def examine(self, forward: Forward, batch: Batch, needed: int | None) -> None:
+        """Once, before any training: learn what the outputs and the loss are, and refuse what would be misread."""
         scores = main_tensor(self.outputs(forward, batch))
-        notes = [] if scores is None or self.has_users_loss else self.check_labels(scores, batch.labels, needed)
         with _explaining_a_misfit_head(scores, batch.labels) if self.has_users_loss else nullcontext():
-            sums, _, reading = self.learn_weighing(forward, batch)
-        built_in = [*(self.metrics_for(reading) if reading else ()), "loss"]
-        check_best_by(self._best_by, built_in, [name for name in sums if name != "loss"])
-        return notes
+            self.learn_returns(lambda: self.outputs_beside_loss(forward, batch), batch.labels)
+            if scores is not None and not self.has_users_loss:
+                self.check_labels(scores, batch.labels, needed)
+            sums, _, reading, _ = self.learn_weighing(forward, batch)
+        own = [name for name in sums if name != "loss"]
+        self.check_positive(reading, own)
+        check_best_by(self._best_by, [*(self.metrics_for(reading) if reading else ()), "loss"], own)
+
+    def check_positive(self, reading: Reading | None, own_metrics: Collection[str]) -> None:
+        has_two = reading and reading.task == "classify" and reading.scores.shape[1] == 2
+        if self._declared_positive and not has_two:
+            raise InputError("data.positive is for a model that tells two classes apart, and this is none. Remove it.")
+        name = self.criterion.name
+        if has_two and self.positive is None and name in ABOUT_THE_POSITIVE and name not in own_metrics:
+            raise InputError(f'model.best_by = "{name}" needs the positive class. Name it: data.positive = "CLASS".')
+
+    def learn_returns(self, compute: Callable[[], Any], labels: Tensor | None = None) -> None:
+        """Set `returns` from `model.returns`, or else from the last layer and, for a single score, the user's loss."""
+        scores, kind = main_tensor(outputs := compute()), self.named or self.name
+        is_free = self.has_users_loss and not self.named  # nothing says whether the labels are classes
+        self.returns = "unknown" if is_free else "values"
+        if scores is None or not (is_free or kind in ("classify", "multilabel", "segment")):
+            return
+        if labels is None and kind == "multilabel":  # for `predict`, in the form that the run's data had
+            labels = torch.ones_like(scores)
+        elif labels is None:
+            labels = torch.ones(scores.shape[:1] + scores.shape[2:], dtype=torch.int64, device=scores.device)
+        one_each = self.has_users_loss and scores.numel() == labels.numel()
+        are_flags = not is_free or is_zero_or_one(labels[(labels >= 0) & (labels != VOID)])
+        returns: Returns | None = self._declared_returns
+        if not returns and are_bounded(scores) and (are_flags or (not one_each and kind != "regress")):
+            with LastLayers() as layers:
+                returns = layers.returns(required_tensor(compute()))
+        if returns:
+            likeliest: Returns = "probabilities" if one_each else "logits"  # for a stored run, which is not asked
+            self.returns = likeliest if returns == "unknown" else returns
+            check_returns(returns, scores)
+        if not self._declared_returns and returns in (None, "logits"):
+            self.returns = self._as_the_loss_takes(outputs, labels, are_flags) if one_each else "logits"
+
+    def _as_the_loss_takes(self, outputs: Any, labels: Tensor, are_flags: bool) -> Returns:
+        """One score a label is a logit if the right sign costs least, and a value if the label itself costs nothing."""
+        shape = required_tensor(outputs).shape
+
+        def cost(scores: Tensor, labels: Tensor) -> float:
+            given = tree_map_only(Tensor, lambda one: scores.reshape(shape) if one.shape == shape else one, outputs)
+            return float(self.run(lambda _: given, Batch.of([labels], labels))[0].sum)
+
+        if not self._users_loss:
+            return "logits" if self.named else "unknown"
+        if are_flags:
+            flags = (torch.arange(labels.numel()) % 2 == 0).reshape(labels.shape).to(labels)
+            right = flags.float() * 6 - 3
+            if cost(right, flags) + 1e-3 < min(cost(right * 0, flags), cost(right - 6, flags)):
+                return "logits"
+        return "values" if abs(cost(labels.float(), labels)) < 1e-6 else "unknown"
 
     def learn_weighing(self, forward: Forward, batch: Batch) -> Scored:
         scored = self.score(forward, batch)
@@ -102,6 +164,9 @@ class Task(ABC):
     def outputs(self, forward: Forward, batch: Batch) -> Any:
         """All that the loss and the metrics see of the model; None where they cannot be had apart from the loss."""
         return self.call(forward, batch.arguments)
+
+    def outputs_beside_loss(self, forward: Forward, batch: Batch) -> Any:
+        return self.outputs(forward, batch)
 
     def weight_from_labels(self, batch: Batch) -> Tensor | None:
         """The loss's weight, where it can be told without running the model."""
@@ -129,13 +194,18 @@ class Task(ABC):
             outputs = forward(*(tensor.contiguous() if self._plain_layout else tensor for tensor in inputs))
         return outputs["logits"] if self._gives_logits and isinstance(outputs, Mapping) else outputs
 
+    def scores_to_predict(self, forward: Forward, inputs: Arguments) -> Tensor:
+        if not self.returns:
+            self.learn_returns(lambda: self.call(forward, inputs))
+        return required_tensor(self.call(forward, inputs))
+
     def score(self, forward: Forward, batch: Batch) -> Scored:
         loss, outputs = self.run(forward, batch)
         sums, scores = {"loss": loss} | self._users_sums(outputs, batch), main_tensor(outputs)
         if scores is None or not (reading := self.reading_of(loss, scores, batch.labels)):
-            return Scored(sums, {}, None)
+            return Scored(sums, {}, None, scores)
         by_batch = {name: one for name, one in self.metrics_for(reading).items() if not one.whole and name not in sums}
-        return Scored(sums, {name: one.update(*reading[1:]) for name, one in by_batch.items()}, reading)
+        return Scored(sums, {name: one.update(*reading[1:]) for name, one in by_batch.items()}, reading, scores)
 
     def reading_of(self, loss: WeightedSum, scores: Tensor, labels: Tensor) -> Reading | None:
         """For a task whose metrics follow from its loss, which would be costly to take twice."""
@@ -145,35 +215,31 @@ class Task(ABC):
         """For the built-in metrics. None where nobody knows what the scores mean."""
         return Reading(self.name, scores, labels)
 
-    def are_probabilities(self, scores: Tensor) -> bool:
-        """Of classes, where logits are usual. Many samples' scores tell it more surely than a few."""
+    def are_probabilities(self, scores: Tensor) -> bool:  # SHIM
         return False
 
-    def read_one_score_each(self, scores: Tensor, labels: Tensor, usual: Meaning) -> Reading | None:
-        """`usual` is what a score means unless the user's loss shows otherwise."""
-        if scores.squeeze().shape != labels.squeeze().shape or not scores.ndim:
+    def meaning(self, *_: Tensor) -> str:  # SHIM
+        return "probability" if self.returns in ("probabilities", "values") else "logit"
+
+    def read_one_score_each(self, scores: Tensor, labels: Tensor, usual: str = "") -> Reading | None:
+        """As values, or as flags. A single flag is one of two classes."""
+        returns = self.returns or {"value": "values", "logit": "logits"}.get(usual, "unknown")  # SHIM
+        if scores.squeeze().shape != labels.squeeze().shape or not scores.ndim or returns == "unknown":
             return None
-        meaning = self.meaning(scores, labels)
-        if meaning == "unknown" or (self.named and (meaning == "value") != (self.named == "regress")):
-            meaning = usual
-        return read_as(meaning, scores, labels, several=self.named == "multilabel")
-
-    def meaning(self, scores: Tensor, *forms: Tensor) -> Meaning:
-        """Of a single score. `forms` are labels of each shape and type that the user's loss may be written for."""
-
-        def loss(made_up: Tensor, labels: Tensor) -> float:
-            return float(self.run(lambda given: given, Batch.of([made_up], labels))[0].sum)
-
-        found = (meaning_of(loss, scores, labels) for labels in forms if self._users_loss)
-        self._meaning = self._meaning or next((one for one in found if one != "unknown"), "unknown")
-        return self._meaning
+        if returns == "values" and self.named != "classify":
+            return Reading("regress", scores, labels)
+        if scores.ndim > 2:
+            return None
+        logits = as_logits(scores, self.returns, each=True).reshape(len(labels), -1)
+        flags = labels.long().where((labels == 0) | (labels == 1), -1).reshape(logits.shape)
+        if self.named == "multilabel" or logits.shape[1] > 1:
+            return Reading("multilabel", logits, flags)
+        return Reading("classify", torch.cat([-logits, logits], 1) / 2, flags.flatten())
 
     def metrics_for(self, reading: Reading) -> dict[str, Metric]:
         task, scores, labels = reading
-        found = {name: one for name, one in METRICS.items() if task in one.tasks and one.applies(scores, labels)}
-        if self._meaning and not self.named and not self._best_by:  # such a job's best model is chosen by its loss
-            found.pop(self.criterion.name, None)
-        return found
+        found = {name: one.about(self.positive) for name, one in METRICS.items() if task in one.tasks}
+        return {name: one for name, one in found.items() if one.applies(scores, labels)}
 
     def _users_sums(self, outputs: Any, batch: Batch) -> dict[str, WeightedSum]:
         if not self._users_metrics:

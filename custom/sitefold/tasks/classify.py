@@ -5,13 +5,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
-from sitefold.messages import Note
 from sitefold.metrics.accuracy import are_classes
-from sitefold.tasks.base import Forward, Task, WeightedSum, required_tensor
-from sitefold.tasks.readings import Reading
+from sitefold.tasks.base import VOID, Forward, Task, WeightedSum, is_zero_or_one
+from sitefold.tasks.readings import Reading, as_logits
 from sitefold.tensors import Arguments, Batch
 
-_VOID, _IGNORED = 255, -100
+_IGNORED = -100
 _OWN_BCE = "give a model.loss of your own, such as binary_cross_entropy_with_logits"
 
 
@@ -26,6 +25,9 @@ class Classify(Task):
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         name = self.loss_name or "cross_entropy"
         weight: Tensor | int = len(labels)
+        if _is_single(scores) and _is_single(labels):
+            labels = labels.flatten().long()
+        scores = self._logits(scores)
         if labels.is_floating_point():
             if name == "nll" or labels.shape != scores.shape or labels.ndim < 2:
                 raise self.misfit(name, scores, labels, 'Give classes as integers, or set model.loss = "mse"')
@@ -54,47 +56,56 @@ class Classify(Task):
             raise InputError("model.class_weights needs labels that are class numbers, not probabilities. Remove it.")
         return torch.bincount(labels[_counted(labels, classes)], minlength=classes)
 
-    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
-        self._classes, self._has_unlabelled = scores.shape[1] if scores.ndim > 1 else 0, bool((labels < 0).any())
-        if labels.is_floating_point():
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> None:
+        logits = self._logits(scores)
+        self._classes, self._has_unlabelled = logits.shape[1], bool((labels < 0).any())
+        if _is_single(scores) and ((needed or 0) > 2 or not is_zero_or_one(labels[labels >= 0])):
+            raise InputError("The model gives one score, for which each label must be 0 or 1. Correct model.outputs.")
+        if self.loss_name == "nll" and logits.logsumexp(1).abs().max() > 0.1:
+            raise InputError("The loss nll takes log-probabilities, and the model gives logits. Remove model.loss.")
+        if labels.is_floating_point() and not _is_single(scores):
             if labels.shape == scores.shape and labels.ndim > 1 and (labels.sum(1) - 1).abs().max() > 0.01:
                 raise InputError(
                     "cross_entropy takes float labels as probabilities, and these do not add up to 1. "
                     f"For several labels a sample, or a mask of 0 and 1, {_OWN_BCE}."
                 )
-        elif labels.ndim > 1 and (needed == 1 or self._classes == 1) and (labels == _VOID).any():
+        elif labels.ndim > 1 and (needed == 1 or self._classes == 1) and (labels == VOID).any():
             raise InputError(
-                f"The masks hold only 0 and {_VOID}, and {_VOID} marks void pixels. If it is the foreground, make it 1."
+                f"The masks hold only 0 and {VOID}, and {VOID} marks void pixels. If it is the foreground, make it 1."
             )
         elif needed and 0 < self._classes < needed:
             raise InputError(
                 f"The labels have {needed} classes, and the model gives {self._classes} score(s). "
-                f"Correct model.outputs or the model; for a single score, {_OWN_BCE}."
+                "Correct model.outputs or the model."
             )
-        return []
 
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
         if are_classes(scores, labels):
-            return Reading("classify", scores, labels)
-        return self.read_one_score_each(scores, labels, "unknown")
+            return Reading("classify", self._logits(scores), labels)
+        return self.read_one_score_each(scores, labels) if self.has_users_loss or _is_single(scores) else None
 
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
-        scores = required_tensor(self.call(forward, inputs))
-        scores = scores.unsqueeze(1) if scores.ndim == 1 else scores
-        forms = torch.zeros(1).long(), torch.zeros(1)
-        if scores.shape[1:] == (1,) and classes == 2 and self.meaning(scores, *forms) == "logit":
-            return torch.cat([-scores, scores], 1).sigmoid()
-        if scores.ndim != 2 or scores.shape[1] < classes:
+        logits = self._logits(scores := self.scores_to_predict(forward, inputs))
+        is_unclear = _is_single(scores) and self.returns == "unknown"
+        if is_unclear or logits.ndim != 2 or logits.shape[1] < classes:
             raise InputError(
                 f"The model gives {list(scores.shape[1:])} values for {classes} classes, and Sitefold cannot tell what "
-                "they mean. Load model.safetensors in a script of your own."
+                "they mean. Set model.returns, or load model.safetensors in a script of your own."
             )
-        return scores if self.are_probabilities(scores) else scores.softmax(1)
+        return logits.softmax(1)
 
-    def are_probabilities(self, scores: Tensor) -> bool:
-        return self.has_users_loss and bool(scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 0.01)
+    def _logits(self, scores: Tensor) -> Tensor:
+        """One for each class. A single score is the second class's."""
+        if not _is_single(scores):
+            return as_logits(scores, self.returns, each=False)
+        logit = as_logits(scores.reshape(-1, 1), self.returns, each=True)
+        return torch.cat([-logit, logit], 1) / 2
+
+
+def _is_single(scores: Tensor) -> bool:
+    return scores.shape[1:] in ((), (1,))
 
 
 def _counted(labels: Tensor, classes: int) -> Tensor:
     """All but the void ones: negative, or 255 in a mask where that is no class."""
-    return (labels >= 0) & (labels != _VOID) if classes <= _VOID and labels.ndim > 1 else labels >= 0
+    return (labels >= 0) & (labels != VOID) if classes <= VOID and labels.ndim > 1 else labels >= 0

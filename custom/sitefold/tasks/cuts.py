@@ -1,20 +1,21 @@
-"""Whether a user's loss or metric changes with how a batch is cut.
+"""The check that a user's loss or metric is a mean over samples: the same on a whole batch and on its pieces.
 
-An untrained model scores all samples alike, which hides any weighting. So the user's functions also get made-up
-outputs, and in a model's own loss the divisors of torch's class losses are watched.
+An untrained model scores all samples alike, which hides any weighting. So the user's functions also get random
+outputs, and in a model's own loss the divisors of torch's class losses are compared.
 """
 
 import math
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from sitefold.data.sample_seeds import seed_globals
-from sitefold.errors import SitefoldError
+from sitefold.errors import InputError
 from sitefold.metrics.score import Score, finite
 from sitefold.tasks.base import Forward, Task
 from sitefold.tensors import Batch
@@ -25,50 +26,45 @@ _DIVISORS = ""  # no metric's name
 
 def depending_on_the_cut(task: Task, forward: Forward, batch: Batch, rounding: float) -> list[str]:
     """The sums, by name, whose mean over the batch's pieces is not that of the whole."""
-    varying: list[str] = []
-    for call, whole, tolerance in _trials(task, forward, batch, rounding):
-        first, again = (_figures(task, call, [whole], seed) for seed in (0, 1))
-        # Pairs show most. Code that cannot take them, such as an AUC, may take two mixed halves.
-        cut = _figures(task, call, whole.split(2 if len(whole) > 2 else 1), 0)
-        cut = cut or _figures(task, call, [whole.rows(slice(start, None, 2)) for start in (0, 1)], 0)
-        varying += [
+    outputs = task.outputs(forward, batch)
+    if not all(isinstance(part, Tensor) and part.shape[:1] == (len(batch),) for part in tree_leaves(outputs)):
+        return _varying(task, forward, batch, rounding)
+
+    def varying_with(given: Any) -> list[str]:
+        given = tree_map(lambda part: part.float() if part.is_floating_point() else part, given)
+        numbered = Batch.of([torch.arange(len(batch))], batch.labels)
+        return _varying(task, lambda rows: tree_map(lambda part: part[rows], given), numbered, _EXACT)
+
+    found = varying_with(outputs)
+    seed_globals(0)
+    with suppress(Exception):  # code may rightly reject outputs that its model could never give
+        found += varying_with(tree_map(_random_like, outputs))
+    return found
+
+
+def _random_like(real: Tensor) -> Tensor:
+    draw = torch.rand if (real >= 0).all() else torch.randn
+    return draw(real.shape).to(real.device) if real.is_floating_point() else real
+
+
+def _varying(task: Task, forward: Forward, batch: Batch, tolerance: float) -> list[str]:
+    whole, again = (_figures(task, forward, [batch], seed) for seed in (0, 1))
+    for pieces in (batch.split(2 if len(batch) > 2 else 1), [batch.rows(slice(start, None, 2)) for start in (0, 1)]):
+        try:
+            cut = _figures(task, forward, pieces, 0)
+        except Exception as error:  # pairs show most, but code that cannot take them, such as an AUC, may take halves
+            failure = error
+            continue
+        return [
             name or "loss"
-            for name, value in (first if cut else {}).items()
+            for name, value in whole.items()
             # One that draws random numbers cannot be judged.
             if _close(value, again.get(name), 1e-6) and not _close(value, cut.get(name), tolerance if name else _EXACT)
         ]
-    return list(dict.fromkeys(varying))
-
-
-def _trials(task: Task, forward: Forward, batch: Batch, rounding: float) -> Iterator[tuple[Forward, Batch, float]]:
-    outputs = task.outputs(forward, batch)
-    parts = list(
-        outputs.values() if type(outputs) is dict else outputs if type(outputs) in (tuple, list) else [outputs]
-    )
-    if not all(isinstance(part, Tensor) and part.shape[:1] == (len(batch),) for part in parts):
-        yield forward, batch, rounding
-        return
-
-    def rebuilt(*given: Tensor) -> Any:
-        if isinstance(outputs, Tensor):
-            return given[0]
-        return dict(zip(outputs, given, strict=True)) if type(outputs) is dict else type(outputs)(given)
-
-    seed_globals(0)
-    real = [part.float() if part.is_floating_point() else part for part in parts]
-    for given in (real, list(map(_made_up, real))):
-        yield rebuilt, Batch.of(given, batch.labels), _EXACT
-
-
-def _made_up(real: Tensor) -> Tensor:
-    """From 0 to 1 where the real ones could be probabilities."""
-    if not real.is_floating_point() or not real.numel():
-        return real
-    return (torch.rand if real.min() >= 0 else torch.randn)(real.shape).to(real.device)
+    raise InputError(f"The loss or metrics fail on half of a batch ({failure}). Let them take any number of samples.")
 
 
 def _figures(task: Task, forward: Forward, pieces: list[Batch], seed: int) -> dict[str, float | None]:
-    """Empty where the user's code raises: `Task.examine` has shown that it takes a real, whole batch."""
     seed_globals(seed)
     scores, divisors = [], _Divisors()
 
@@ -76,17 +72,10 @@ def _figures(task: Task, forward: Forward, pieces: list[Batch], seed: int) -> di
         with divisors:
             return forward(*inputs, **named)
 
-    try:
-        for piece in filter(len, pieces):
-            divisors.samples = len(piece)
-            scores.append(task.score(watched, piece).as_score(len(piece)))
-    except SitefoldError:
-        raise
-    except Exception:
-        return {}
-    total = Score.total(scores)
-    figures = {name: value for name, value in (total.figures() or {}).items() if name in total.sums}
-    return figures | ({_DIVISORS: finite(divisors.spread)} if task.weighs_samples else {})
+    for piece in filter(len, pieces):
+        divisors.samples = len(piece)
+        scores.append(task.score(watched, piece)._replace(states={}).as_score(len(piece)))
+    return (Score.total(scores).figures() or {}) | ({_DIVISORS: finite(divisors.spread)} if task.weighs_samples else {})
 
 
 class _Divisors(TorchFunctionMode):

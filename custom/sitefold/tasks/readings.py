@@ -1,15 +1,21 @@
-"""What a model's outputs mean to the metrics. Where only the loss could tell and does not, they are not scored."""
+"""What a model's outputs mean (`model.returns`), and their form for the metrics."""
 
-import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from sitefold.data.sample_seeds import globals_restored
+from sitefold.errors import InputError
 
-Meaning = Literal["logit", "probability", "value", "unknown"]
+Returns = Literal["logits", "probabilities", "log_probabilities", "values", "unknown"]
+_MADE_BY: dict[str, Returns] = {
+    **dict.fromkeys(("linear", "addmm", "matmul", "conv1d", "conv2d", "conv3d", "conv_transpose2d"), "logits"),
+    **dict.fromkeys(("sigmoid", "hardsigmoid", "special_expit", "softmax"), "probabilities"),
+    **dict.fromkeys(("log_softmax", "log_sigmoid"), "log_probabilities"),
+    **dict.fromkeys(("exp", "tanh", "erf", "clamp", "clip", "div", "truediv", "numpy", "array", "gt", "ge"), "unknown"),
+}
 
 
 class Reading(NamedTuple):
@@ -20,36 +26,54 @@ class Reading(NamedTuple):
     labels: Tensor
 
 
-def meaning_of(loss: Callable[[Tensor, Tensor], float], scores: Tensor, labels: Tensor) -> Meaning:
-    """Of one score for each label, found by trying the loss on made-up ones of these shapes.
+class LastLayers(TorchFunctionMode):
+    """Records the result of the last linear layer, the last sigmoid and so on, with the latest first."""
 
-    On the CPU, since on a GPU a score out of range would end the process.
-    """
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: dict[Returns, Any] = {}
 
-    def tried(score: float, label: int) -> float:
-        given = torch.full((2, *scores.shape[1:]), score), torch.full((2, *labels.shape[1:]), label, dtype=labels.dtype)
-        try:
-            with globals_restored():
-                return loss(*given)
-        except Exception:  # as binary_cross_entropy does, outside 0 to 1
-            return math.nan
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if kind := _MADE_BY.get(function.__name__.strip("_")):
+            self._results.pop(kind, None)
+            self._results = {kind: result, **self._results}
+        return result
 
-    if tried(-8.0, 0) < tried(0.0, 0) and tried(8.0, 1) <= tried(1.0, 1):
-        return "logit"
-    if tried(2.9, 3) > tried(3.0, 3) < tried(3.1, 3):
-        return "value"
-    within = tried(0.1, 0) < tried(0.5, 0) and tried(0.9, 1) < tried(0.5, 1)
-    return "probability" if within and math.isnan(tried(8.0, 0) + tried(-8.0, 1)) else "unknown"
+    def returns(self, scores: Tensor) -> Returns:
+        """Which kind of layer made these scores. Their range alone proves nothing: small logits lie from 0 to 1 too."""
+        last = scores[-1].flatten()[:64].cpu()
+        for kind, result in self._results.items():
+            if kind != "unknown" and torch.isin(last, torch.atleast_1d(result)[-1:].float().cpu()).all():
+                return kind
+        if next(iter(self._results), None) == "logits" or scores.min() < 0:
+            return "logits"
+        is_own_softmax = self._results and scores.ndim > 1 and (scores.sum(1) - 1).abs().max() < 0.01
+        return "probabilities" if is_own_softmax else "unknown"
 
 
-def read_as(meaning: Meaning, scores: Tensor, labels: Tensor, several: bool) -> Reading | None:
-    """One score for each label. Unless there are `several` labels, a single score is one for two classes."""
-    if meaning == "value":
-        return Reading("regress", scores, labels)
-    if meaning == "unknown" or scores.ndim > 2:
-        return None
-    logits = (scores.logit() if meaning == "probability" else scores).reshape(len(labels), -1)
-    flags = labels.long().where((labels == 0) | (labels == 1), -1).reshape(logits.shape)
-    if several or logits.shape[1] > 1:
-        return Reading("multilabel", logits, flags)
-    return Reading("classify", torch.cat([-logits, logits], 1) / 2, flags.flatten())
+def are_bounded(scores: Tensor) -> bool:
+    """Whether they could be probabilities or their logarithms."""
+    return bool(scores.numel() and scores.max() <= 1 and (scores.min() >= 0 or scores.max() <= 0))
+
+
+def check_returns(returns: Returns, scores: Tensor, line: str = "model.returns") -> None:
+    """Ask where nobody knows what the scores are, or they cannot be what was declared."""
+    if returns == "unknown":
+        raise InputError(
+            "The model's outputs all lie from 0 to 1, and come straight from no linear layer, sigmoid or softmax. Say "
+            f'what they are: {line} = "probabilities" or "logits".'
+        )
+    low, high = float(scores.min()), float(scores.max())
+    if (returns == "probabilities" and (low < 0 or high > 1.001)) or (returns == "log_probabilities" and high > 0.001):
+        raise InputError(f'{line} = "{returns}", but the outputs run from {low:.3g} to {high:.3g}. Give "logits".')
+
+
+def as_logits(scores: Tensor, returns: Returns | None, each: bool) -> Tensor:
+    """For a softmax over the classes; or with `each`, for a sigmoid of each score, whose target is then 0 or 1."""
+    if returns == "log_probabilities" and each:
+        scores = scores.exp()
+    elif returns not in ("probabilities", "values"):
+        return scores
+    tiny = torch.finfo(scores.dtype).tiny
+    return scores.clamp(min=tiny).log() - ((1 - scores).clamp(min=tiny).log() if each else 0)

@@ -14,6 +14,7 @@ from sitefold.tasks.cuts import depending_on_the_cut
 from sitefold.tensors import Batch
 
 _MOST_SAMPLES = 32
+_MOST_SCORES = 2**27  # of a test set whose loss is taken at once
 _SUM_AND_WEIGHT = "Return a sum and its weight, such as `losses.sum(), weights.sum()`"
 
 
@@ -26,46 +27,59 @@ class Use:
     cuts_scoring: bool  # over ranks, batches or sites
     outputs: int | None = None  # as many as the labels need
     rounding: float = 1e-3  # by how much the model's own arithmetic may vary with the batch
+    test_samples: int = 0
 
 
 @torch.no_grad()
 def try_task(
-    task: Task, forward: Forward, samples: Samples, device: torch.device, use: Use, first_format: int = 2
+    task: Task, forward: Forward, samples: Samples, device: torch.device, use: Use, first_format: int = 3
 ) -> list[Note]:
-    """`forward` is in eval mode. Every rank tries the same samples. Returns what the user should be told."""
+    """`forward` is in eval mode. Every rank tries the same samples. A run of an earlier format is asked nothing."""
     count = min(_MOST_SAMPLES, use.batch_size, len(samples))
     batch = next(samples.batches([Request(_varied(samples, count - count % 2 * (count > 1)))], device))
     with globals_restored():
         try:
-            return task.examine(forward, batch, use.outputs) + _check_cuts(task, forward, batch, use)
+            task.examine(forward, batch, use.outputs)
+            if task.has_users_code:
+                _check_cuts(task, forward, batch, use)
         except InputError:
-            if first_format > 1:
+            if first_format > 2:
                 raise
-            task.learn_weighing(forward, batch)  # a run that began with no trial must still resume
+            task.learn_weighing(forward, batch)
             return ["let_pass"]
+    return []
 
 
-def _check_cuts(task: Task, forward: Forward, batch: Batch, use: Use) -> list[Note]:
-    varying = depending_on_the_cut(task, forward, batch, use.rounding) if task.has_users_code else []
-    if task.couples_samples:  # such a loss is never given a part
-        varying = [name for name in varying if name != "loss"]
-    if "loss" in varying and task.has_users_loss and not task.weighs_samples:
-        raise InputError(
-            f"The loss ({task.loss_name}) gives a pair, which means (sum, weight), and its sum does not add up over "
-            'the parts of a batch. Sum it, with reduction="sum", or return the mean alone.'
-        )
-    if "loss" in varying and use.cuts_training:
-        raise InputError(
-            f"The loss ({task.loss_name}) is not a mean over samples: it changes with how a batch is cut, and ranks "
-            f"and accumulation cut it. {_SUM_AND_WEIGHT}; a model returns them as ((sum, weight), outputs). If it "
-            "needs the whole batch at once, set train.ranks = 1 and train.accumulation = 1."
-        )
+def learn_task(task: Task, forward: Forward, samples: Samples, device: torch.device, batch_size: int) -> None:
+    """For scoring outside a run: learn what the outputs and the loss are, and ask nothing."""
+    try_task(task, forward, samples, device, Use(batch_size, False, True, test_samples=len(samples)), first_format=1)
+
+
+def _check_cuts(task: Task, forward: Forward, batch: Batch, use: Use) -> None:
+    varying = depending_on_the_cut(task, forward, batch, use.rounding)
     if (metrics := [name for name in varying if name != "loss"]) and use.cuts_scoring:
         raise InputError(
             f"The metric {metrics[0]!r} of model.metrics is not a mean over samples: it changes with how the test data "
             f"is cut into batches, ranks and sites. {_SUM_AND_WEIGHT}, or a mean such as the squared error."
         )
-    return ["batch_loss"] if "loss" in varying and use.cuts_scoring else []
+    if "loss" not in varying or task.couples_samples or not task.has_users_loss:
+        return
+    if not task.weighs_samples:
+        raise InputError(
+            f"The loss ({task.loss_name}) gives a pair, which means (sum, weight), and its sum does not add up over "
+            'the parts of a batch. Sum it, with reduction="sum", or return the mean alone.'
+        )
+    outputs = task.outputs(forward, batch)
+    # Batches of sequences have unequal lengths, so their outputs cannot be joined.
+    can_join = isinstance(outputs, Tensor) and (outputs.ndim < 3 or batch.labels.ndim > 2)
+    can_join = can_join and outputs[0].numel() * use.test_samples <= _MOST_SCORES
+    if use.cuts_training or (use.cuts_scoring and not can_join):
+        raise InputError(
+            f"The loss ({task.loss_name}) is not a mean over samples: it changes with how ranks, accumulation or "
+            f"scoring cut a batch. {_SUM_AND_WEIGHT}; a model returns them as ((sum, weight), outputs). One that needs "
+            "a whole batch takes one tensor of outputs, with train.ranks = 1 and train.accumulation = 1."
+        )
+    task.couples_samples = can_join
 
 
 def _varied(samples: Samples, count: int) -> Tensor:
