@@ -16,6 +16,7 @@ from sitefold.ranks import Ranks
 from sitefold.stalls import note_step
 from sitefold.tasks.base import Scored, Task
 from sitefold.tasks.readings import Reading
+from sitefold.tasks.trial import learn_task
 from sitefold.tensors import Batch
 
 # Of a site's whole test set, for the metrics that take them all at once: in any round, and where they are needed.
@@ -63,51 +64,56 @@ def evaluate(
     ]
     requests = (Request(part if len(part) else torch.zeros(1, dtype=torch.int64)) for part in parts)
     scored: list[tuple[int, Scored]] = []  # left on the device, so that the host never waits for it
-    kept: list[tuple[str, Tensor, Tensor, Tensor]] = []  # a reading's task, and its rows, scores and labels
+    kept: list[tuple[Tensor, Tensor, Tensor]] = []  # rows, scores and labels
     pairs: Counter[tuple[int, int]] = Counter()
     with in_eval_mode(model):
+        if not task.returns:
+            learn_task(task, forward, samples, ranks.device, batch_size)
         for part, batch in zip(parts, samples.batches(requests, ranks.device), strict=True):
             one = task.score(forward, batch)
             note_step()
             if not len(part):
                 continue
-            scored.append((len(part), one._replace(reading=None)))
-            if (reading := one.reading) and _is_needed_whole(task, reading, len(samples), details):
-                outputs, labels = (tensor.to("cpu", non_blocking=True, copy=True) for tensor in reading[1:])
-                kept.append((reading.task, part, outputs, labels))
+            scored.append((len(part), one._replace(reading=None, scores=None)))
+            reading = one.reading
+            if one.scores is not None and _is_needed_whole(task, reading, len(samples), details):
+                outputs, labels = (each.to("cpu", non_blocking=True, copy=True) for each in (one.scores, batch.labels))
+                kept.append((part, outputs, labels))
             if details and reading and reading.task == "classify":
                 pairs.update(zip(reading.labels.tolist(), reading.scores.argmax(1).tolist(), strict=True))
     mine = Score.total(one.as_score(size) for size, one in scored)  # this waits for the copies too
     scores, counts, pieces = zip(*ranks.gather((mine, pairs, kept)), strict=True)
     score = Score.total(scores)
     if any(pieces):
-        kinds, *columns = zip(*chain(*pieces), strict=True)
-        rows, outputs, labels = map(torch.cat, columns)
+        rows, outputs, labels = map(torch.cat, zip(*chain(*pieces), strict=True))
         order = rows.argsort() if ranks.count > 1 else slice(None)
-        _add_the_whole(score, task, Reading(kinds[0], outputs[order], labels[order]), ranks.device, details)
+        _add_the_whole(score, task, outputs[order], labels[order], ranks.device, details)
     cells = sum(counts, Counter[tuple[int, int]]())
     return Evaluation(score, [(true, guess, n) for (true, guess), n in cells.items() if true >= 0] or None)
 
 
-def _is_needed_whole(task: Task, reading: Reading, samples: int, details: bool) -> bool:
+def _is_needed_whole(task: Task, reading: Reading | None, samples: int, details: bool) -> bool:
+    if task.couples_samples or not reading:
+        return task.couples_samples
     names = [name for name, metric in task.metrics_for(reading).items() if metric.whole]
     most = _MOST_IF_NEEDED if details or task.criterion.name in names else _MOST_SCORES
-    return task.couples_samples or (bool(names) and samples * reading.scores.shape[1:].numel() <= most)
+    return bool(names) and samples * reading.scores.shape[1:].numel() <= most
 
 
-def _add_the_whole(score: Score, task: Task, reading: Reading, device: torch.device, details: bool) -> None:
-    _, outputs, labels = reading
-    if reading.task == "classify" and task.are_probabilities(outputs):
-        outputs = outputs.log()
+def _add_the_whole(
+    score: Score, task: Task, outputs: Tensor, labels: Tensor, device: torch.device, details: bool
+) -> None:
     if task.couples_samples:
         loss, _ = task.run(lambda given: given, Batch.of([outputs.to(device)], labels.to(device)))
         # Sites count by their samples: the loss's own weight, such as a count of events, may be a secret.
         score.weights["loss"] = weight = float(score.samples if loss.weight else 0)
         score.sums["loss"] = weight and float(loss.sum) / float(loss.weight) * weight
+    if not (reading := task.read(outputs, labels)):
+        return
     for name, metric in task.metrics_for(reading).items():
         if not metric.whole or name in score.sums:
             continue
         if not metric.bulky or details or name == task.criterion.name:
-            score.states[name] = metric.update(outputs, labels).tolist()
-        if metric.bulky and (figure := metric.exact(outputs, labels)) is not None:
+            score.states[name] = metric.update(*reading[1:]).tolist()
+        if metric.bulky and (figure := metric.exact(*reading[1:])) is not None:
             score.site_figures[name] = figure

@@ -33,8 +33,8 @@ def read_user_data(data: Data, seed: int, rule: HoldOutRule, task: str | None = 
     test_count = 0 if test is None else checked_length(test, f"What {data.name} returns for train=False")
     if train_count == 0:
         raise InputError(f"{data.name} returned no training samples. Check data.path, which is {data.path}.")
-    names = _class_names(train)
-    if test_count and names and _class_names(test) not in (None, names):
+    names = class_names(train)
+    if test_count and names and class_names(test) not in (None, names):
         raise InputError(f"{data.name} gives its training and test data different `classes`. Number both by one list.")
     pool = wrap_dataset(ConcatDataset([train, test]) if test_count else train, data.workers or 0, data.collate)
     labels = pool.class_labels()
@@ -67,9 +67,9 @@ def _load(data: Data, seed: int) -> list[Any]:
     return datasets
 
 
-def _class_names(dataset: Any) -> list[str] | None:
+def class_names(dataset: Any) -> list[str] | None:
     if type(dataset) is Subset:
-        return _class_names(dataset.dataset)
+        return class_names(dataset.dataset)
     names = getattr(dataset, "classes", None)
     if not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None) is not None:
         return None

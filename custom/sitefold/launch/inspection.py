@@ -19,7 +19,6 @@ from sitefold.data.public import as_the_site_decides, public_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
-from sitefold.messages import NOTE_TEXT
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
 from sitefold.models.local_tensors import layout_of
@@ -107,10 +106,12 @@ def inspect_job(
         with naming(site, own_data):
             data, train = source.site_data(survey, index, len(sources), job.settings.validates()), sites[site].train
         use = planned_use(train, ranks[site] * train.nodes, len(sites), len(data.test), survey.outputs)
-        found = try_task(task := task_for(job.settings.model, data.train, survey.task), model, data.train, cpu, use)
+        task = task_for(job.settings.model, data.train, survey.task)
+        task.declare(sites[site].data, survey.classes)
+        try_task(task, model, data.train, cpu, use)
         for_training(task, job.settings.model, data.train, survey, cpu)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
-        notes = file_notes(sites[site]) + source.notes() + data.notes + [NOTE_TEXT[note] for note in found]
+        notes = file_notes(sites[site]) + source.notes() + data.notes
         if job.settings.privacy:
             notes.append(_on_noise(copy.deepcopy(model), task, data, sites[site], ranks[site] * train.nodes))
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()

@@ -8,6 +8,7 @@ import torch
 
 from sitefold.data.catalog import Survey
 from sitefold.data.holdout import rule_of_run
+from sitefold.data.positive import describe_positive
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, prepare_files
 from sitefold.data.split_record import SplitRecord, stored_records
@@ -30,7 +31,7 @@ from sitefold.usercode import add_code_folder
 
 
 def names_other_data(overrides: Mapping[str, Any]) -> bool:
-    return any(key.startswith("data.") for key in overrides)
+    return any(key.startswith("data.") and key != "data.positive" for key in overrides)
 
 
 class TrainedModel:
@@ -77,6 +78,7 @@ class TrainedModel:
         self.notes: list[str] = []  # on how other data fitted the model
         self.batch_size = scoring_batch_size(settings.train, 1)
         self.task = choose_task(settings.model, torch.zeros(1, dtype=torch.int64), self.survey.task)
+        self.task.declare(settings.data, self.survey.classes, saved.first_format)
 
     def scores(self) -> dict[str, Score]:
         """On each site's test data, as far as the job's settings say where that is."""
@@ -90,7 +92,10 @@ class TrainedModel:
                 test = source.site_data(self.survey, self._places[site], self._site_count).test
             self.notes += [note for note in notes if note not in self.notes]
             task = task_for(self.settings.model, test, self.survey.task)
+            task.declare(self.settings.data, self.survey.classes, self._saved.first_format)
             scores[site] = evaluate(self.module, self._forward, task, test, ranks, self.batch_size, details=True).score
+        if self.survey.outputs == 2 and any("accuracy" in score.states for score in scores.values()):
+            self.notes.append(describe_positive(self.survey.classes, self.task.positive))
         return scores
 
     def _keep_sides(self, site: str, source: Source, records: dict[str, SplitRecord]) -> list[str]:

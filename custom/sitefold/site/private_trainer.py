@@ -54,8 +54,7 @@ class PrivateTrainer(Trainer):
         # Else the server could learn, from whether the site fails, if any record has a class that it leaves out.
         if not told or not _names(own) <= _names(told) or told.outputs < own.outputs:
             raise InputError("The run lacks some of this site's data.classes. List the same ones as the job does.")
-        checked = max(instruction.first_format, 2)  # the first format is let off checks
-        engine = super().prepare(instruction.model_copy(update={"first_format": checked}))
+        engine = super().prepare(instruction)
         self._gradients = checked_gradients(engine.model, self.task, self.data.train, self.ranks.device)
         self._gradients.weighing_by(self._training_task)
         rate = self.plan.sample_rate

@@ -97,6 +97,7 @@ class Trainer:
             raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
         self.engine = create_engine(partial(build_for, settings, survey, initial=False), settings, self.ranks)
         self.layout, self.task = Layout.of(self.engine.model), task_for(settings.model, data.train, survey.task)
+        self.task.declare(settings.data, survey.classes, instruction.first_format)
         seed = derive_seed(settings.seed, "site", instruction.site_index)
         rounds, scheduler = settings.federation.rounds, settings.deepspeed.scheduler
         self.plan = Plan(settings.train, len(data.train), self.ranks.count, rounds, seed, scheduler)
