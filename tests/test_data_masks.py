@@ -8,6 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFilter
+from pydicom import dcmread
+from pydicom.data import get_testdata_file
 
 from mask_folders import boxes, with_void, write_pairs, write_site
 from sitefold.data.base import Request
@@ -270,8 +272,67 @@ def test_a_named_table_of_labels_beside_masks_means_classes(tmp_path):
     write_pairs(tmp_path)
     (tmp_path / "labels.csv").write_text("file,label\n" + "".join(f"images/case-0{n}.png,{n % 2}\n" for n in range(4)))
     assert opened(tmp_path, Model(), labels="labels.csv").survey().classes == ["0", "1"]
-    with pytest.raises(InputError, match="this job's labels are masks"):
-        opened(tmp_path, labels="labels.csv")
+    with pytest.raises(InputError, match="this job has masks"):
+        opened(tmp_path, target="label")
+
+
+def write_patients(folder, count, more=lambda number: ""):
+    """Three images of each."""
+    rows = (f"case-{number:02}.png;H{number // 3};{more(number)}\n" for number in reversed(range(count)))
+    (folder / "scans.csv").write_text("Image;Hospital no;split\n" + "".join(rows))
+
+
+def test_a_table_keeps_each_patient_on_one_side_and_at_one_site(tmp_path):
+    write_pairs(tmp_path, range(60))
+    with pytest.raises(InputError, match=r"data\.group needs a table"):
+        opened(tmp_path, group="hospital no")
+    write_patients(tmp_path, 60)
+    with pytest.raises(InputError, match=r"(?s)Hospital no.*data\.group"):
+        opened(tmp_path).survey()
+    assert opened(tmp_path, group=False).loaded.groups is None
+    source = opened(tmp_path, group="hospital no", split="iid")
+    shares = [set(rows // 3) for site in range(3) for rows in source.rows(source.survey(), site, 3)]
+    assert sorted(patient for share in shares for patient in share) == list(range(20))
+
+
+def test_a_given_split_is_kept_unless_it_tears_a_patient_apart(tmp_path):
+    write_pairs(tmp_path / "table", range(9))
+    write_patients(tmp_path / "table", 9, lambda number: "train" if number > 2 else "test")
+    source = opened(tmp_path / "table", group="Hospital no")
+    assert np.array_equal(batch_of(source, list(source.loaded.test)).labels, [boxes(seed)[1] for seed in range(3)])
+    write_patients(write_site(tmp_path / "folders"), 15)
+    with pytest.raises(InputError, match=r"both the training and the test data .*'H3'"):
+        opened(tmp_path / "folders", group="Hospital no")
+
+
+def test_dicom_images_say_whose_they_are(tmp_path):
+    write_pairs(tmp_path, range(30))
+    for number, file in enumerate(sorted((tmp_path / "images").iterdir())):
+        scan = dcmread(get_testdata_file("CT_small.dcm"))
+        scan.set_pixel_data(np.array(Image.open(file).convert("L")), "MONOCHROME2", 8)
+        scan.PatientID = f"H{number // 3}"
+        scan.save_as(file.with_suffix(".dcm"))
+        file.unlink()
+    loaded = opened(tmp_path, intensity="percentile").loaded
+    assert len(loaded.test) and not set(loaded.train // 3) & set(loaded.test // 3)
+
+
+def test_an_image_is_known_again_under_another_name_and_with_another_mask(tmp_path):
+    write_pairs(tmp_path)
+    before = (source := opened(tmp_path)).loaded.digests(source.survey())
+    (tmp_path / "images/case-00.png").rename(tmp_path / "images/last.png")
+    Image.new("L", (16, 16)).save(tmp_path / "masks/last.png")
+    assert opened(tmp_path).loaded.digests(source.survey()).tolist() == np.roll(before, -1).tolist()
+    assert len(set(before)) == 4
+
+
+def test_nothing_is_mirrored_or_cut_off_unless_the_job_asks(tmp_path):
+    masks = write_pairs(tmp_path, range(12))
+    usual, plain = batch_of(opened(tmp_path), seed=1), batch_of(opened(tmp_path))
+    assert torch.equal(usual.inputs[0], plain.inputs[0]) and np.array_equal(usual.labels, masks)
+    flipped = batch_of(opened(tmp_path, flip=True), seed=1).labels.numpy()
+    same, mirrored = ((flipped == one).all((1, 2)) for one in (masks, masks[..., ::-1]))
+    assert (same | mirrored).all() and not same.all() and not mirrored.all()
 
 
 def test_an_edited_mask_is_read_again(tmp_path):
@@ -296,7 +357,8 @@ def test_deep_images_follow_the_window(tmp_path):
 def wide(tmp_path_factory):
     write_pairs(folder := tmp_path_factory.mktemp("wide"), size=(48, 24), classes=3)
     return {
-        padding: opened(folder, padding=padding, image_size=48, normalize="unit") for padding in ("zeros", "reflect")
+        padding: opened(folder, padding=padding, flip=True, crop=True, image_size=48, normalize="unit")
+        for padding in ("zeros", "reflect")
     }
 
 

@@ -1,6 +1,5 @@
 """A folder of images and their masks, from its listing to samples."""
 
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ from sitefold.data.base import LoadedData
 from sitefold.data.holdout import choose
 from sitefold.data.identities import of_names
 from sitefold.data.images.cache import decode_once
+from sitefold.data.images.origins import dicom_patients, digests_of, hold_out_identities
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.images.walking import walk
 from sitefold.data.masks.pairs import find_pairs
@@ -24,13 +24,9 @@ from sitefold.settings.schema import Data, Model
 
 
 def read_masked_folder(root: Path, data: Data, seed: int, model: Model) -> LoadedData:
-    for key in ("labels", "target", "group", "time", "event"):
-        if getattr(data, key):
-            raise InputError(
-                f"data.{key} is for a table of labels, and this job's labels are masks. Remove it. "
-                "To keep patients whole, put all of each one's images under train/ or under test/."
-            )
-    pairs, recipe = find_pairs(root, walk(root)), Recipe.of(data)
+    if data.target or data.time:
+        raise InputError("data.target and data.time are for a table of labels, and this job has masks. Remove them.")
+    pairs, recipe = find_pairs(root, walk(root), data), Recipe.of(data)
     # Every pair is read, even under data.limit: what the values mean must not hang on the sample.
     decoded = decode_once(root, pairs.images, None, data.max_pixels, "with masks", recipe.decoding)
     reasons = [f"{pairs.images[index]}: {reason}" for index, reason in decoded.unreadable.items()]
@@ -58,11 +54,16 @@ def read_masked_folder(root: Path, data: Data, seed: int, model: Model) -> Loade
             f"The masks in {root} have {rule.outputs} classes with the background, and data.classes names "
             f'{len(data.classes)}. Name each number from 0, as in ["background", "tumour"].'
         )
-    identify = partial(of_names, [pairs.images[i] for i in kept])
-    sides = choose(np.zeros(len(kept), np.int64), is_test, data, seed, identify)
+    images = [pairs.images[i] for i in kept]
+    groups = dicom_patients(root, images, is_test, data) if pairs.groups is None else pairs.groups[kept]
+    digests = digests_of(root, images, "with masks")
+    own = hold_out_identities(images, digests) if version > 2 else of_names(images)
+    sides = choose(np.zeros(len(kept), np.int64), is_test, data, seed, lambda: own if groups is None else groups)
     notes += [str(rule), *sides.notes]
     if not is_test.any() and data.validation is None:
         notes.append(f"There are no test images, so a seeded {data.holdout:.0%} is held out (data.holdout).")
     pool = MaskedImages(records, rule.classes, torch.arange(len(records)), recipe, [root / one for one in masks], data)
     survey = Survey(None, rule.outputs, "segment", white=rule.white, palette=palette)
-    return LoadedData(pool, sides.train, sides.test, survey, notes, len(reasons), not is_test.any())
+    return LoadedData(
+        pool, sides.train, sides.test, survey, notes, len(reasons), not is_test.any(), groups, digests=lambda _: digests
+    )

@@ -7,9 +7,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from sitefold.data.images.listing import PARTS
+from sitefold.data.identities import Identities
+from sitefold.data.images.folder import tables_in
 from sitefold.data.images.walking import IMAGE_ENDINGS, Tree
-from sitefold.data.names import counted, folded, some_of
+from sitefold.data.names import PARTS, counted, folded, some_of
+from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.tables.endings import TABLE_ENDINGS
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data, Model
 
@@ -23,6 +26,7 @@ class Pairs:
     images: list[str]
     masks: list[str]
     is_test: NDArray[np.bool_]
+    groups: Identities | None  # as a table gives them
     notes: list[str]
 
 
@@ -43,13 +47,23 @@ def means_masks(data: Data, model: Model) -> bool:
     return any(set(map(_ROLES.get, level)) >= {"image", "mask"} for level in levels)
 
 
-def find_pairs(root: Path, tree: Tree) -> Pairs:
-    found, notes = _by_role(root, tree)
-    images, masks = found["image"], found["mask"]
+def find_pairs(root: Path, tree: Tree, data: Data) -> Pairs:
+    """A table beside the images may give their patients, and their split."""
+    names = [data.labels] if data.labels else tables_in(tree, TABLE_ENDINGS) * (preprocessing_of(data).version > 2)
+    if data.group and not names:
+        raise InputError(f"data.group needs a table with a row for each image. Put it in {root}, or set data.labels.")
+    found, notes = _by_role(root, tree, names)
+    images, masks, tables = found["image"], found["mask"], []
+    if names:
+        from sitefold.data.images.label_listing import groups_in, read_label_tables  # only a table needs polars
+
+        tables, said = read_label_tables(root, Tree({(): list(images.values())}), names, data, "segment", optional=True)
+        notes += said
     for key in [key for key in masks if key not in images]:
         if (plain := (*key[:-1], _SUFFIX.sub("", key[-1]))) in images:
             _add(root, masks, plain, masks.pop(key))
-    parts = {key: next((PARTS[name] for name in key[:-1] if name in PARTS), "train") for key in images}
+    split = {file: part for table in tables for file, part in zip(table.files, table.parts, strict=True)}
+    parts = {key: next(filter(None, map(PARTS.get, key[:-1])), split.get(images[key], "train")) for key in images}
     if "train" not in parts.values():
         raise InputError(
             f"{root} holds no training images for segmentation. Put them in train/images/, and a mask of the same "
@@ -66,8 +80,9 @@ def find_pairs(root: Path, tree: Tree) -> Pairs:
         )
     if spare := [file for key, file in masks.items() if key not in images]:
         notes.append(f"Not used, as no image has their name: {counted(len(spare), 'mask')} ({some_of(spare, 3)}).")
-    is_test = np.array([parts[key] != "train" for key in used])
-    return Pairs([images[key] for key in used], [masks[key] for key in used], is_test, notes)
+    files, is_test = [images[key] for key in used], np.array([parts[key] != "train" for key in used])
+    groups = groups_in(tables, files, is_test, data) if tables else None
+    return Pairs(files, [masks[key] for key in used], is_test, groups, notes)
 
 
 def stem_of(name: str) -> str:
@@ -75,9 +90,9 @@ def stem_of(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(IMAGE_ENDINGS) else name
 
 
-def _by_role(root: Path, tree: Tree) -> tuple[dict[str, dict[_Key, str]], list[str]]:
+def _by_role(root: Path, tree: Tree, tables: list[str]) -> tuple[dict[str, dict[_Key, str]], list[str]]:
     found: dict[str, dict[_Key, str]] = {"image": {}, "mask": {}}
-    others = list(tree.others)
+    others = [file for file in tree.others if file not in tables]
     for folder, files in tree.images.items():
         names = [folded(name) for name in folder]
         place = max((place for place, name in enumerate(names) if name in _ROLES), default=None)

@@ -51,7 +51,7 @@ class MaskedImages:
         for request in requests:
             rows = self.rows[request.indices].numpy()
             pixels, masks = self.records["pixels"][rows], classes[self.records["mask"][rows]]
-            if request.seed is not None and self.recipe.augment and self.recipe.flip:
+            if request.seed is not None:
                 for place, bits in enumerate(sample_bits(request.seed, rows).tolist()):
                     pixels[place], masks[place] = self._shifted_and_flipped(pixels[place], masks[place], bits)
             inputs = self.recipe.inputs(send(torch.from_numpy(pixels), device), rows, None)
@@ -65,8 +65,8 @@ class MaskedImages:
             raise InputError(f"Cannot read {self.files[rows[place]]} any more: {reason}. Put it back.") from None
 
     def _shifted_and_flipped(self, pixels: NDArray, mask: NDArray, bits: int) -> tuple[NDArray, NDArray]:
-        """Both alike. What comes into view is the mirror image, or else black and void."""
-        reach, side = self.recipe.shift, self.recipe.size
+        """Both alike, and only as far as `data.crop` and `data.flip` ask. What comes into view is mirrored, or void."""
+        reach, side = self.recipe.shift * (self.recipe.augment and self.recipe.crop), self.recipe.size
         top, left = (part % (2 * reach + 1) for part in (bits >> 1, bits >> 32))
 
         def moved(array: NDArray, fill: int) -> NDArray:
@@ -74,6 +74,6 @@ class MaskedImages:
             padded = (
                 np.pad(array, widths, "reflect") if self.recipe.reflect else np.pad(array, widths, constant_values=fill)
             )
-            return padded[top : top + side, left : left + side][:, :: -1 if bits & 1 else 1]
+            return padded[top : top + side, left : left + side][:, :: -1 if bits & 1 and self.recipe.flip else 1]
 
         return moved(pixels, 0), moved(mask, -1)
