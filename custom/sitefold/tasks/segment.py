@@ -8,12 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
-from sitefold.messages import Note
-from sitefold.tasks.base import Forward, Scored, Task, WeightedSum, main_tensor, required_tensor
-from sitefold.tasks.readings import Reading
+from sitefold.tasks.base import VOID, Forward, Scored, Task, WeightedSum, main_tensor
+from sitefold.tasks.readings import Reading, as_logits
 from sitefold.tensors import Arguments, Batch
 
-_VOID = 255
 _SMOOTHING = 1.0  # in pixels, so that a class that an image lacks has a Dice of 1 if it is not predicted either
 
 
@@ -48,17 +46,17 @@ class Segment(Task):
         is_torchvisions = isinstance(outputs, Mapping) and "out" in outputs
         return {"logits": outputs["out"], **outputs} if is_torchvisions else outputs
 
-    def examine(self, forward: Forward, batch: Batch, needed: int | None) -> list[Note]:
+    def examine(self, forward: Forward, batch: Batch, needed: int | None) -> None:
         """Even under the user's own loss, Dice and the predicted masks must mean what they say."""
         if self.has_users_loss and (scores := main_tensor(self.outputs(forward, batch))) is not None:
             self.check_labels(scores, batch.labels, needed)
-        return super().examine(forward, batch, needed)
+        super().examine(forward, batch, needed)
 
-    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> None:
         self._check_shapes(scores, labels)
-        if needed == 1 or (needed or 0) > _VOID or 0 < labels.max() <= 0.5:
+        if needed == 1 or (needed or 0) > VOID or 0 < labels.max() <= 0.5:
             raise InputError(
-                f"The masks must hold class numbers: 0 for the background, the classes from 1, and {_VOID} or -1 for "
+                f"The masks must hold class numbers: 0 for the background, the classes from 1, and {VOID} or -1 for "
                 "void. For black and white masks, return `mask > 127`; and do not divide class numbers by 255."
             )
         if needed and (given := max(scores.shape[1], 2)) < needed:
@@ -66,7 +64,6 @@ class Segment(Task):
                 f"The masks have {needed} classes with the background, and the model tells {given} apart. "
                 "Correct model.outputs or the model."
             )
-        return []
 
     def score(self, forward: Forward, batch: Batch) -> Scored:
         """Dice and IoU count the masks that `predict` writes. The loss is at the model's size, as in training."""
@@ -81,15 +78,12 @@ class Segment(Task):
         return Reading(self.name, self._for_each_class(scores), _masks(labels))
 
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
-        return self._for_each_class(required_tensor(self.call(forward, inputs))).softmax(1)
+        return self._for_each_class(self.scores_to_predict(forward, inputs)).softmax(1)
 
     def _for_each_class(self, scores: Tensor) -> Tensor:
-        """A single channel is the foreground's: its logit, unless the user's loss takes it as a probability."""
-        if scores.shape[1] > 1:
-            return scores
-        spot = scores.new_zeros((1, 1, *scores.shape[2:]), device="cpu")
-        is_share = self.meaning(spot, spot, spot[:, 0], spot.long(), spot[:, 0].long()) in ("probability", "value")
-        return torch.cat([torch.zeros_like(scores), scores.logit(1e-7) if is_share else scores], 1)
+        """Logits. A single channel is the foreground's."""
+        logits = as_logits(scores, self.returns, each=scores.shape[1] == 1)
+        return logits if scores.shape[1] > 1 else torch.cat([torch.zeros_like(logits), logits], 1)
 
     def _check_shapes(self, scores: Tensor, labels: Tensor) -> None:
         if scores.ndim < 3 or scores.shape[:1] + scores.shape[2:] != _without_channel(labels).shape:
@@ -103,7 +97,7 @@ class Segment(Task):
 def predicted_mask(shares: Tensor, height: int, width: int) -> Tensor:
     """Each pixel's likeliest class, in uint8. One class is enlarged at a time, as all might not fit in memory."""
     best, classes = shares.new_full((height, width), -1), shares.new_zeros((height, width), dtype=torch.uint8)
-    for number, share in enumerate(shares[:_VOID]):
+    for number, share in enumerate(shares[:VOID]):
         if share.shape != best.shape:
             share = functional.interpolate(share[None, None], best.shape, mode="bilinear", antialias=True)[0, 0]
         classes.masked_fill_(share > best, number)
@@ -114,9 +108,9 @@ def predicted_mask(shares: Tensor, height: int, width: int) -> Tensor:
 def _count_overlaps(shares: Tensor, mask: Tensor) -> Tensor:
     """One image's state for `metrics.by_class`: each class's hits, true pixels and predicted pixels."""
     true = mask.to(shares.device)
-    found = predicted_mask(shares, *true.shape).masked_fill_(true == _VOID, _VOID)
-    counted = (true.where(true == found, _VOID), true, found)
-    return torch.stack([one.flatten().bincount(minlength=256)[:_VOID][: len(shares)] for one in counted], 1).flatten()
+    found = predicted_mask(shares, *true.shape).masked_fill_(true == VOID, VOID)
+    counted = (true.where(true == found, VOID), true, found)
+    return torch.stack([one.flatten().bincount(minlength=256)[:VOID][: len(shares)] for one in counted], 1).flatten()
 
 
 def _without_channel(labels: Tensor) -> Tensor:
@@ -126,7 +120,7 @@ def _without_channel(labels: Tensor) -> Tensor:
 def _masks(labels: Tensor) -> Tensor:
     """int64 with -1 for void. A user's Dataset may give floats with a channel, as torchvision's ToTensor does."""
     masks = _without_channel(labels.round() if labels.is_floating_point() else labels).long()
-    return masks.where(masks != _VOID, -1)
+    return masks.where(masks != VOID, -1)
 
 
 def _mean(weighted: Tensor, weights: Tensor) -> Tensor:
