@@ -42,7 +42,7 @@ def measure(root: Path, labels: str) -> tuple[float, float]:
     from sitefold.settings.schema import Data
 
     idle, start = megabytes("VmRSS"), time.process_time()
-    listing = list_folder(root, Data(name="folder", labels=labels))
+    listing = list_folder(root, Data(name="folder", labels=labels, group=False))
     choose(listing.labels, listing.is_test, Data(name="folder"), 0, lambda: of_names(listing.files))
     stamp_files(root, listing.files)
     return time.process_time() - start, megabytes("VmHWM") - idle

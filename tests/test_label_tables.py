@@ -72,7 +72,12 @@ def named_labels(source, agreed=None):
             ["Edema|Mass", "Mass", "No Finding", "Edema|Hernia"],
         ),
         (SKIN, SKIN_FILES, {"target": "dx", "group": "lesion_id"}, ["bkl", "bkl", "nv", "mel"]),
-        ("Study 4\n\n" + SKIN.replace(",", ";") + "Total;;;;185,5;\n", SKIN_FILES, {"target": "DX"}, None),
+        (
+            "Study 4\n\n" + SKIN.replace(",", ";") + "Total;;;;185,5;\n",
+            SKIN_FILES,
+            {"target": "DX", "group": False},
+            None,
+        ),
         (ONE_HOT, FLAT_FILES, {}, ["NV", "MEL", "BCC", "NV"]),
         (ONE_HOT.replace("1.0", "1.00E0").replace("0.0", "FALSE"), FLAT_FILES, {}, ["NV", "MEL", "BCC", "NV"]),
         (ONE_HOT, SKIN_FILES, {"target": ["MEL", "NV", "BCC"]}, ["NV", "MEL", "BCC", "NV"]),
@@ -164,6 +169,30 @@ def test_no_patients_images_lie_on_two_sides_or_at_two_sites(tmp_path, split, la
     shades = [read(part).inputs[0][:, 0, 0, 0] * 255 for site in sites for part in (site.train, site.test) if len(part)]
     assert sum(map(len, shades)) == 120
     assert sum(len(set(patients[part.round().long().numpy() - 1])) for part in shades) == len(set(patients))
+
+
+@pytest.mark.parametrize("heading", ["patient_id", "Aufnahme"])
+@pytest.mark.parametrize("labels", ["cells", "folders", "two tables"])
+def test_a_column_that_could_name_patients_is_asked_about(tmp_path, heading, labels):
+    patients = np.random.default_rng(0).permutation(np.arange(120) // 3)
+    files = [f"{'ab'[n % 2] if labels == 'folders' else 'all'}/{row}.png" for row, n in enumerate(patients)]
+    header, rows = (
+        f"file,label,{heading}\n",
+        [f"{f},{'ab'[n % 2]},H{n}\n" for f, n in zip(files, patients, strict=True)],
+    )
+    if labels == "two tables":
+        (tmp_path / "test.csv").write_text(header + "".join(rows[90:]))
+        del rows[90:]
+    settings = {"name": "train.csv", "labels": "" if labels == "folders" else None}
+    with pytest.raises(InputError, match=f'data.group = "{heading}"'):
+        source_of(tmp_path, header + "".join(rows), files, **settings)
+    assert source_of(tmp_path, header + "".join(rows), files, group=False, **settings).loaded.groups is None
+
+
+def test_an_image_in_the_tables_of_both_sides_is_refused(tmp_path):
+    (tmp_path / "test.csv").write_text("file,label\nb.png,y\n")
+    with pytest.raises(InputError, match=r"share b\.png"):
+        source_of(tmp_path, "file,label\na.png,x\nb.png,y\n", ["a.png", "b.png"], name="train.csv")
 
 
 def test_class_folders_take_only_their_groups_from_a_table(tmp_path):

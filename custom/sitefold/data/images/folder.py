@@ -99,7 +99,8 @@ def list_folder(root: Path, data: Data, task: str | None = None) -> Listing:
     tree, survey = walk(root, Decoding.of(data).medical), known_survey(data)
     known, needs_table = (survey and survey.classes) or [], bool(data.target or data.time or data.group)
     tables = [data.labels] if data.labels else []
-    if data.labels is None or (needs_table and not tables):
+    may_ask = data.group is None and preprocessing_of(data).version > 2  # about a column of patients
+    if data.labels is None or ((needs_table or may_ask) and not tables):
         tables = tables_in(tree, TEXT_ENDINGS)
         if not tables and (needs_table or len(list_class_folders(tree, known).classes) < 2):
             tables = tables_in(tree, TABLE_ENDINGS)

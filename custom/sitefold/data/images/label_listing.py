@@ -1,5 +1,6 @@
 """From the tables in an image folder to its listing: which of them counts, and what it says of each image."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from sitefold.data.images.label_table import LabelTable, read_label_table
 from sitefold.data.images.listing import ByClass, Listing, list_class_folders
 from sitefold.data.images.walking import Tree
 from sitefold.data.names import PARTS, counted, name_key, some_of
+from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.tables.patients import check_patients
 from sitefold.data.tables.rows import Rows
 from sitefold.data.tables.sheets import NotATable
 from sitefold.data.tables.targets import Targets
@@ -29,7 +32,7 @@ def list_with_tables(
     tables, notes = read_label_tables(root, tree, names, data, task, optional=has_folders)
     if not has_folders and (question := next((table.question for table in tables if table.question), None)):
         raise InputError(question)
-    if labelled := [table for table in tables if not table.question and data.labels != ""]:
+    if labelled := [table for table in tables if not table.question]:
         tables, found = labelled, [data.labels or table.cells.path.name for table in labelled]
         if len(found) > 1 and not all(map(_part_by_name, found)):
             raise InputError(f"{root} holds several tables of labels ({some_of(found)}). Name one in data.labels.")
@@ -41,7 +44,10 @@ def list_with_tables(
                 f"In {root}, {found[0]} and the folders ({some_of(listing.classes, 3)}) give different classes. "
                 f'Set data.labels = "{found[0]}" to use the table, or data.labels = "" to use the folders.'
             )
-    return replace(listing.noting(*notes), groups=groups_in(tables, listing.files, listing.is_test, data))
+    if tables and listing.files:
+        labels = listing.labels_for(task if listing.read_targets else None).values.numpy()
+        listing = replace(listing, groups=groups_in(tables, listing.files, listing.is_test, data, labels))
+    return listing.noting(*notes)
 
 
 def read_label_tables(
@@ -61,12 +67,20 @@ def read_label_tables(
     return tables, [*(note for table in tables for note in table.cells.notes), *(f"Not used: {e}" for e in errors)]
 
 
-def groups_in(tables: list[LabelTable], files: list[str], is_test: NDArray[np.bool_], data: Data) -> Identities | None:
+def groups_in(
+    tables: list[LabelTable], files: list[str], is_test: NDArray[np.bool_], data: Data, labels: NDArray | None = None
+) -> Identities | None:
     """The patients of these files, by `data.group`. Without it, a column that could name them is asked about."""
-    if not data.group:
-        return None
-    rows, order = _rows_of(tables, files)
-    return rows.groups(data.group, is_test, order)
+    if data.group:
+        rows, order = _rows_of(tables, files)
+        return rows.groups(data.group, is_test, order)
+    labels = np.zeros(len(files), np.int64) if labels is None else labels
+    for some in [tables] if all(_part_by_name(one.cells.path.name) for one in tables) else [[one] for one in tables]:
+        listed = {file for table in some for file in table.files}
+        if places := [place for place, file in enumerate(files) if file in listed]:
+            rows, order = _rows_of(some, [files[place] for place in places])
+            check_patients(rows, some[0].others, labels[places][np.argsort(order)], data)
+    return None
 
 
 def _part_by_name(table: str) -> str | None:
@@ -78,7 +92,11 @@ def _by_tables(tables: list[LabelTable], tree: Tree, data: Data, known: Sequence
     for table in tables:  # sorting its rows must not change the run
         for file, part, name in sorted(zip(table.files, table.parts, table.classes, strict=True)):
             by_class.setdefault((part, name), []).append(file)
-    listed, notes = {file for table in tables for file in table.files}, []
+    listed, notes = Counter(file for table in tables for file in table.files), []
+    if (twice := [file for file, count in listed.items() if count > 1]) and preprocessing_of(data).version > 2:
+        raise InputError(
+            f"{some_of([str(one.cells.path) for one in tables])} share {some_of(twice)}. Keep each in one."
+        )
     if unlisted := [file for images in tree.images.values() for file in images if file not in listed]:
         notes.append(f"Not used, as no row names them: {counted(len(unlisted), 'image')} ({some_of(unlisted, 3)}).")
     listing, target = Listing.of(by_class, notes, known), next((table.target for table in tables if table.target), None)

@@ -54,7 +54,7 @@ def read_label_table(path: Path, index: FileIndex, data: Data, task: str | None,
     others = [name for name in table.columns if name not in roles and (table.as_written(name) != "").any()]
     split = _headed(others, _SPLIT)[:1]
     target, classes = data.target, [""] * len(table)
-    if not labels and task != "segment":
+    if not labels and task != "segment" and data.labels != "":
         unfit = {*split, *_headed(others, _NO_ROLE)}
         labels, target, classes = _own_labels(table, [name for name in others if name not in unfit], data, task)
     others = [name for name in others if name not in {*labels, *split}]
@@ -147,9 +147,9 @@ def _own_labels(
 
 
 def _may_measure(table: Table, name: str) -> bool:
-    if len(table.not_numbers(name)) or (numbers := table.numbers(name)).n_unique() <= MOST_NUMBERED_CLASSES:
+    if table.text(name).n_unique() <= MOST_NUMBERED_CLASSES or len(table.not_numbers(name)):
         return False
-    return bool((numbers != numbers.round()).any()) or not _headed([name], "|".join(_LABELS))
+    return not _headed([name], "|".join(_LABELS)) or bool((table.numbers(name) % 1 != 0).any())
 
 
 def _one_file(table: Table, row: int, cell: str, index: FileIndex, part: str | None) -> str:
