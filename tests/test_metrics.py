@@ -220,6 +220,14 @@ def test_an_interval_holds_the_true_value_about_19_times_in_20(name):
     assert 0.9 <= np.mean([low <= true <= high for low, high in intervals]) <= 0.99
 
 
+def test_an_interval_allows_for_a_patients_repeated_samples():
+    logits, labels = binary_case(1, 300)
+    once, thrice = (scored(two_classes(logits.repeat(times)), labels.repeat(times)) for times in (1, 3))
+    thrice.same_patient = 300 * 3 * 2
+    for name, ends in once.intervals().items():
+        assert thrice.intervals()[name] == pytest.approx(ends, abs=0.01)
+
+
 def test_the_curves_are_scikit_learns():
     logits, labels = binary_case(3, 300)
     state = pooled(at_sites(two_classes(logits), labels, [100])).states["auc"]

@@ -23,7 +23,7 @@ def build(name="lenet", outputs=10, seed=0, initial=True, **settings):
 def figures(forward, batch, **settings):
     with torch.no_grad():
         task = choose_task(Model(**settings), batch.labels)
-        task.learn_returns(lambda: task.outputs_beside_loss(forward, batch), batch.labels)
+        task.learn_returns(lambda: task.run(forward, batch)[1], batch.labels)
         return task.score(forward, batch).as_score(len(batch)).figures()
 
 

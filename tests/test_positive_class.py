@@ -52,7 +52,7 @@ def test_a_stored_run_keeps_its_second_class():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"data.classes": ["died", "survived"], "data.positive": "DIED"}, {"data.classes": ["yes", "no"]}]
+    "settings", [{"data.classes": ["died", "survived"], "data.positive": "died"}, {"data.classes": ["yes", "no"]}]
 )
 def test_the_first_class_may_be_positive(tmp_path, settings):
     run, mine = run_with(tmp_path, settings)

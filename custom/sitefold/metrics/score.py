@@ -17,6 +17,7 @@ class Score(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     samples: Amount = 0
+    same_patient: Amount = 0  # ordered pairs of samples that are one patient's
     sums: dict[str, float] = {}  # of the loss and the user's own metrics
     weights: dict[str, float] = {}  # what a sum is divided by, where that is not `samples`
     states: dict[str, list[float]] = {}  # of the built-in metrics
@@ -35,6 +36,7 @@ class Score(BaseModel):
         total = cls()
         for score in scores:
             total.samples += score.samples
+            total.same_patient += score.same_patient
             for name, value in score.sums.items():
                 total.sums[name] = total.sums.get(name, 0.0) + value
                 total.weights[name] = total.weights.get(name, 0.0) + score.weights.get(name, score.samples)
@@ -54,9 +56,15 @@ class Score(BaseModel):
         return {name: finite(value) for name, value in values.items() if value is not None} | {"samples": self.samples}
 
     def intervals(self) -> dict[str, Interval]:
-        """Of 95%, for the metrics that have one."""
-        found = {name: METRICS[name].interval(state) for name, state in self.states.items()}
-        return {name: ends for name, ends in found.items() if ends and all(map(math.isfinite, ends))}
+        """Of 95%, for the metrics that have one. They widen as if a patient's samples were all alike (Kish, 1965)."""
+        found, stretch = {}, math.sqrt(1 + self.same_patient / max(self.samples, 1))
+        for name, state in self.states.items():
+            metric = METRICS[name]
+            if (ends := metric.interval(state)) and all(map(math.isfinite, ends)):
+                centre, highest = metric.compute(state) or 0.0, 1.0 if metric.direction > 0 else math.inf
+                low, high = (centre + (end - centre) * stretch for end in ends)
+                found[name] = max(low, 0.0), min(high, highest)
+        return found
 
     def curves(self) -> dict[str, Any]:
         return {kind: one for name, state in self.states.items() for kind, one in METRICS[name].curves(state).items()}

@@ -59,9 +59,10 @@ def positive_note(result: Record) -> str | None:
     names, data = set(result.get("final") or ()), dig(result, "settings", "data") or {}
     classes = result.get("classes") or data.get("classes")
     if names & {"sensitivity", "specificity"} or (result.get("outputs") == 2 and names >= {"accuracy", "auc"}):
-        if not classes and data.get("positive"):  # a script's own data has the names
-            return describe_positive([data["positive"]], 0)
-        return describe_positive(classes, positive_class(classes, data.get("positive"), result.get("first_format", 1)))
+        if declared := data.get("positive"):
+            return describe_positive([declared], 0)
+        classes = classes if len(classes or ()) == 2 else None
+        return describe_positive(classes, positive_class(classes, None, result.get("first_format", 1)))
     return describe_positive(classes, None) if "balanced_accuracy" in names and "f1" not in names else None
 
 

@@ -97,8 +97,9 @@ class Task(ABC):
     def examine(self, forward: Forward, batch: Batch, needed: int | None) -> None:
         """Once, before any training: learn what the outputs and the loss are, and refuse what would be misread."""
         scores = main_tensor(self.outputs(forward, batch))
+        compute = self.outputs if scores is not None else lambda *given: self.run(*given)[1]  # a model's own loss
         with _explaining_a_misfit_head(scores, batch.labels) if self.has_users_loss else nullcontext():
-            self.learn_returns(lambda: self.outputs_beside_loss(forward, batch), batch.labels)
+            self.learn_returns(lambda: compute(forward, batch), batch.labels)
             if scores is not None and not self.has_users_loss:
                 self.check_labels(scores, batch.labels, needed)
             sums, _, reading, _ = self.learn_weighing(forward, batch)
@@ -153,7 +154,8 @@ class Task(ABC):
             right = flags.float() * 6 - 3
             if cost(right, flags) + 1e-3 < min(cost(right * 0, flags), cost(right - 6, flags)):
                 return "logits"
-        return "values" if abs(cost(labels.float(), labels)) < 1e-6 else "unknown"
+        unclear: Returns = "logits" if self.named in ("multilabel", "segment") else "unknown"
+        return "values" if abs(cost(labels.float(), labels)) < 1e-6 else unclear
 
     def learn_weighing(self, forward: Forward, batch: Batch) -> Scored:
         scored = self.score(forward, batch)
@@ -164,9 +166,6 @@ class Task(ABC):
     def outputs(self, forward: Forward, batch: Batch) -> Any:
         """All that the loss and the metrics see of the model; None where they cannot be had apart from the loss."""
         return self.call(forward, batch.arguments)
-
-    def outputs_beside_loss(self, forward: Forward, batch: Batch) -> Any:
-        return self.outputs(forward, batch)
 
     def weight_from_labels(self, batch: Batch) -> Tensor | None:
         """The loss's weight, where it can be told without running the model."""
@@ -215,9 +214,6 @@ class Task(ABC):
         """For the built-in metrics. None where nobody knows what the scores mean."""
         return Reading(self.name, scores, labels)
 
-    def are_probabilities(self, scores: Tensor) -> bool:  # SHIM
-        return False
-
     def meaning(self, *_: Tensor) -> str:  # SHIM
         return "probability" if self.returns in ("probabilities", "values") else "logit"
 
@@ -226,7 +222,7 @@ class Task(ABC):
         returns = self.returns or {"value": "values", "logit": "logits"}.get(usual, "unknown")  # SHIM
         if scores.squeeze().shape != labels.squeeze().shape or not scores.ndim or returns == "unknown":
             return None
-        if returns == "values" and self.named != "classify":
+        if returns == "values" and self.named in (None, "regress"):
             return Reading("regress", scores, labels)
         if scores.ndim > 2:
             return None

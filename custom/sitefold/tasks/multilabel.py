@@ -40,10 +40,7 @@ class Multilabel(Task):
         return (counts[0] / counts[1]).where(counts.all(0), 1)
 
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
-        if scores.numel() != labels.numel():
-            return None
-        flags = labels.long().where((labels == 0) | (labels == 1), -1)
-        return Reading(self.name, self._logits(scores), flags.reshape(len(labels), -1))
+        return self.read_one_score_each(scores.reshape(len(labels), -1), labels.reshape(len(labels), -1))
 
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         return self._logits(self.scores_to_predict(forward, inputs)).sigmoid()

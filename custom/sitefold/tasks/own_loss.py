@@ -29,9 +29,6 @@ class OwnLoss(Classify):
     def outputs(self, forward: Forward, batch: Batch) -> None:
         return None
 
-    def outputs_beside_loss(self, forward: Forward, batch: Batch) -> Any:
-        return self.run(forward, batch)[1]
-
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         try:
             return super().predict(forward, inputs, classes)
