@@ -55,6 +55,16 @@ def test_the_page_says_which_samples_were_scored_and_which_chose_the_best_round(
     assert "test samples" in text and "was chosen by auc on validation data" in text
 
 
+def test_each_row_given_four_times_does_not_narrow_the_intervals(tmp_path):
+    def width(times):
+        table = patients(600).assign(patient=range(600)).loc[list(range(600)) * times]
+        run = federate(tmp_path / f"run{times}", job=table_job(tmp_path / f"job{times}", [table], group="patient"))
+        low, high = result(run)["intervals"]["final"]["accuracy"]
+        return high - low
+
+    assert width(4) == pytest.approx(width(1), rel=0.2)
+
+
 def test_many_classes_get_a_curve_each(tmp_path):
     roc, _ = squares(read_run(federate(tmp_path, {"federation.rounds": 1})))
     assert [curve.name for curve in roc.curves] == list("0123456789")
