@@ -138,6 +138,15 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
+class Scale:
+    """Of a regression's targets: in training, an output `z` stands for `mean + deviation * z`."""
+
+    mean: list[float]
+    deviation: list[float]
+    head: str = ""  # the layer that a saved model has it folded into
+
+
+@dataclass(frozen=True)
 class Survey:
     """What a site tells the server about its data, and what all then agree on, so that one model fits them all."""
 
@@ -148,6 +157,11 @@ class Survey:
     features: Features | None = None  # a table's
     white: Literal["foreground", "void"] | None = None  # what 255 means in a folder's masks, where any has it
     palette: dict[Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")], Amount] = field(default_factory=dict)  # of masks
+    samples: Amount = 0  # for training; once agreed, at all sites
+    targets: list[Feature] = field(default_factory=list)  # a site's own, for a regression
+    scale: Scale | None = None  # what those come to
+    defaults: dict[str, int | float | str] = field(default_factory=dict)  # see settings/defaults.py
+    shortcut: bool = False  # see `Mlp`
     concerns: list[Concern] = field(default_factory=list)  # a site's own; none are agreed on
     preprocessing: Preprocessing = Preprocessing(version=1)  # the server's word; the default is for runs that had none
 
