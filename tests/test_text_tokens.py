@@ -77,6 +77,7 @@ def predicted(run, file, *words):
     ("template", "turns", "arguments", "answers"),
     [
         (TEMPLATE, CHAT, {}, "yes</s>no</s>"),
+        (TEMPLATE.replace(":", ": "), CHAT, {}, "yes</s>no</s>"),
         (THINKS_LAST, CHAT, {}, "yes</s>hm no</s>"),
         (REMINDS_LAST, CHAT, {}, "yes</s>no</s>"),
         (TEMPLATE + "{{ eos_token if not add_generation_prompt }}", CHAT, {}, "yes</s>no</s></s>"),
@@ -146,6 +147,13 @@ def test_an_answer_follows_the_tokens_that_its_prompt_has_alone(tmp_path, prompt
     assert tokenizer.inner.convert_ids_to_tokens(learned([tokens])) == [*answer.split(), "</s>"]
     assert tokens.ids == tokenizer.opening(Document(prompt), "") + learned([tokens])
     assert tokenizer.inner.decode(tokens.ids) == f"{prompt}{completion}</s>"
+
+
+@given(st.text("a0 \n", min_size=1, max_size=9), st.text("a0 \n", min_size=1, max_size=9))
+def test_with_a_token_for_each_character_just_the_completion_is_learned(tokenizer, prompt, completion):
+    (tokens,) = windows_of(tokenizer, Document(completion, prompt))
+    assert tokenizer.inner.decode(tokens.ids) == f"<s>{prompt}{completion}</s>"
+    assert tokenizer.inner.decode(learned([tokens])) == f"{completion}</s>"
 
 
 def test_a_text_that_names_the_first_token_does_not_get_another(tokenizer):

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
-from sitefold.messages import Note
 from sitefold.tasks.base import Forward, Task, WeightedSum
 from sitefold.tasks.readings import Reading
 from sitefold.tensors import Arguments, Batch
@@ -31,9 +30,6 @@ class Generate(Task):
 
     def weight_from_labels(self, batch: Batch) -> Tensor | None:
         return None if self.has_users_loss else (batch.labels[:, 1:] >= 0).sum()
-
-    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
-        return []
 
     def reading_of(self, loss: WeightedSum, scores: Tensor, labels: Tensor) -> Reading:
         total, tokens = self.built_in_loss(scores, labels) if self.has_users_loss else loss

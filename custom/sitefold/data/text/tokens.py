@@ -60,7 +60,7 @@ class Tokenizer:
             prompt, before, _ = template.asking(document.chat)
             template.check_input([*document.chat, {"role": "assistant", "content": "0"}])
             answered = [f"{before}0"]
-        ways = [prompt + self._word, f"{prompt}0"] if prompt[-1:].isspace() else [prompt]
+        ways = [prompt + (self._word or "a"), f"{prompt}0"] if prompt[-1:].isspace() else [prompt]
         ids: Any = commonprefix(self._ids(ways + answered))  # noqa: RUF071 (tokens)
         return ids if document.chat else self._begun(ids)
 
@@ -91,7 +91,7 @@ class Tokenizer:
     def _to_learn(self, document: Document, ids: list[int], where: str) -> Iterator[Tokens]:
         if document.chat:
             for text, spans in Template(self.inner, document.arguments or {}, where).texts_to_learn(document.chat):
-                spans = [(start - (text[start - 1] == " " and self._word != "0"), end) for start, end in spans]
+                spans = [(start - (text[start - 1] == " " and bool(self._word)), end) for start, end in spans]
                 yield from self._windows(self._of_spans(text, spans), self.limit)
             return
         ids, opening = self._begun(ids), self.opening(document, where) if document.prompt else []
@@ -122,7 +122,7 @@ class Tokenizer:
     def _word(self) -> str:
         """A word that is one token with the space before it, if the vocabulary has any."""
         words = (token[1:] for token in self.inner.get_vocab() if re.fullmatch("[ Ġ▁][A-Za-z]+", token))
-        return min(words, key=lambda word: (len(word), word), default="0")
+        return min(words, key=lambda word: (len(word), word), default="")
 
     def _begun(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._begin)] == self._begin else self._begin + ids
