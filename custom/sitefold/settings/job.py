@@ -45,6 +45,10 @@ class Job:
             table.get("train", {}).pop("args", None)  # a site's file serves all jobs
         data = table.setdefault("data", {})
         name, own_data = data.get("name", self.settings.data.name), own.get("data", {})
+        if "positive" in own_data and not data.get("time"):
+            raise InputError(
+                f"{site} sets data.positive, which must be one class at all sites. Set it under the job's [data]."
+            )
         if name in _NEED_NO_FILES and private and private.data.path:
             del data["path"], own_data["path"]  # a site's file serves all jobs, the demo too
         if name in _NEED_NO_FILES and "path" in data:

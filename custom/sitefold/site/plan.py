@@ -24,7 +24,7 @@ def planned_use(train: Train, ranks: int, sites: int, test_samples: int, outputs
     size = scoring_batch_size(train, ranks)
     cuts_scoring = test_samples > 0 and (ranks > 1 or sites > 1 or test_samples > size)
     rounding = 1e-3 if train.precision == "fp32" else 3e-2
-    return Use(size, ranks > 1 or train.accumulation > 1, cuts_scoring, outputs, rounding)
+    return Use(size, ranks > 1 or train.accumulation > 1, cuts_scoring, outputs, rounding, test_samples)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
-from sitefold.messages import Note
 from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one, required_tensor
 from sitefold.tasks.readings import Reading
 from sitefold.tensors import Arguments
@@ -25,26 +24,21 @@ class Regress(Task):
         distance = functional.l1_loss if self.loss_name == "l1" else functional.mse_loss
         return WeightedSum(distance(scores, labels.float().reshape(scores.shape)) * len(labels), len(labels))
 
-    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> None:
         if self.loss_name or self.named:
-            return []
+            return
         values, is_map = labels.unique(), labels.ndim > 2 and labels[0].numel() > 1
-        flags = is_zero_or_one(values)
         class_map = is_map and len(values) <= _MOST_CLASSES and bool((values == values.round()).all())
-        if len(values) > 1 and (class_map or (flags and labels[0].numel() > 1)):
-            raise InputError(
-                f"The labels are floats that look like {'masks' if is_map else 'several classes a sample'}, and floats "
-                "mean a regression. Give a model.loss of your own, such as binary_cross_entropy_with_logits, with "
-                'model.outputs; or give class numbers as integers; or, for a regression, set model.loss = "mse".'
-            )
         within_unit = is_map and values[0] >= 0 and values[-1] <= 1
         few_levels = labels[0].numel() > 1 and len(values) <= 3 < labels.numel() // 2  # smoothed, or -1 for unknown
-        return ["regression"] if flags or within_unit or few_levels else []
+        if is_zero_or_one(values) or class_map or within_unit or few_levels:
+            likely = "segment" if is_map else "multilabel" if labels[0].numel() > 1 else "classify"
+            raise InputError(
+                f'The labels are floats that could be classes. Say what they are: model.task = "{likely}" or "regress".'
+            )
 
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
-        return self.read_one_score_each(
-            scores, labels, "unknown" if self.has_users_loss and not self.named else "value"
-        )
+        return self.read_one_score_each(scores, labels)
 
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         scores = required_tensor(self.call(forward, inputs))

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from sitefold.errors import InputError
-from sitefold.messages import Note
 from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one, required_tensor
 from sitefold.tensors import Arguments
 
@@ -21,13 +20,12 @@ class Survival(Task):
         at_risk = risks.logcumsumexp(0)[torch.searchsorted(earlier, earlier, right=True) - 1]
         return WeightedSum(((at_risk - risks) * events).sum(), events.sum())
 
-    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> list[Note]:
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> None:
         if labels.shape[1:] != (2,) or not is_zero_or_one(labels[:, 1]) or not (labels[:, 0] >= 0).all():
             raise InputError(
                 'With model.task = "survival", a sample\'s label is two numbers: its time, from 0, and then 1 if the '
                 "event happened or 0 if not."
             )
-        return []
 
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         return required_tensor(self.call(forward, inputs)).reshape(-1, 1)
