@@ -39,7 +39,7 @@ def list_with_tables(
         by_tables = _by_tables(tables, tree, data, known)
         if not has_folders:
             listing = by_tables.noting(f"Labels come from {' and '.join(found)}.")
-        elif not _group_alike(listing, by_tables):
+        elif preprocessing_of(data).version > 2 and not _group_alike(listing, by_tables):
             raise InputError(
                 f"In {root}, {found[0]} and the folders ({some_of(listing.classes, 3)}) give different classes. "
                 f'Set data.labels = "{found[0]}" to use the table, or data.labels = "" to use the folders.'

@@ -141,7 +141,7 @@ def _own_labels(
         if task == "multilabel":
             return flags, flags, no_classes
         ones = np.stack([table.numbers(name).to_numpy() for name in flags], 1)
-        if (ones.sum(1) == 1).all():
+        if len(flags) > 1 and (ones.sum(1) == 1).all():
             return flags, flags, [flags[place] for place in ones.argmax(1)]
     return [], None, no_classes
 
