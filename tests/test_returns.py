@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import sitefold
-from commands import result, weights
+from commands import assert_same_bits, result, weights
 from in_memory import federate
 from job_folders import write_own_job
 from sitefold.launch.trained import TrainedModel
@@ -89,6 +89,7 @@ def test_any_ending_trains_scores_and_predicts_as_its_logits_do(tmp_path, task, 
 @pytest.mark.parametrize(
     ("ending", "settings", "said"),
     [
+        ("z.sigmoid() @ torch.ones(1, 1) * 0.9", {}, "Say what they are"),
         (BY_HAND, {}, 'model.returns = "probabilities" or "logits"'),
         ("z", {"model.returns": "probabilities"}, "run from"),
     ],
@@ -166,3 +167,13 @@ def test_a_sessions_test_data_is_scored_on_a_sigmoids_probabilities(small):
     figures, risks = session.send(samples=1), model(x).detach().flatten()
     assert figures["accuracy"] == pytest.approx(((risks > 0.5) == y).float().mean().item())
     assert figures["loss"] == pytest.approx(functional.binary_cross_entropy(risks, y.float()).item(), abs=1e-5)
+
+
+def test_a_stored_run_goes_on_taking_its_softmax_for_logits(tmp_path):
+    def as_format_two(site, task):
+        return task.model_copy(update={"first_format": 2})
+
+    labels, shape, _ = TASKS["classes"]
+    job, _ = write_own_job(tmp_path / "job", CODE.format(labels=labels, shape=shape, ending="z.softmax(1)"))
+    old = federate(tmp_path / "old", job=job, forge=as_format_two)
+    assert_same_bits(old, federate(tmp_path / "declared", {"model.returns": "logits"}, job))

@@ -122,7 +122,7 @@ class ScriptScoring:
         if self.ranks.first and metrics:
             batches = everyone[0] if counts[0] == samples else [batch for some in everyone for batch in some]
             outputs, labels = map(torch.cat, zip(*batches, strict=True))
-            check_returns(returns, outputs, "sitefold.Metrics' argument returns")
+            check_returns(returns, outputs, "in sitefold.Metrics, returns")
             model = Model.model_validate({"task": metrics._task, "best_by": self.settings.model.best_by})
             task = choose_task(model, labels)
             task.declare(self.settings.data, self.settings.data.classes, self.first_format)

@@ -11,7 +11,7 @@ from sitefold.errors import InputError
 
 Returns = Literal["logits", "probabilities", "log_probabilities", "values", "unknown"]
 _MADE_BY: dict[str, Returns] = {
-    **dict.fromkeys(("linear", "addmm", "matmul", "conv1d", "conv2d", "conv3d", "conv_transpose2d"), "logits"),
+    **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"), "logits"),
     **dict.fromkeys(("sigmoid", "hardsigmoid", "special_expit", "softmax"), "probabilities"),
     **dict.fromkeys(("log_softmax", "log_sigmoid"), "log_probabilities"),
     **dict.fromkeys(("exp", "tanh", "erf", "clamp", "clip", "div", "truediv", "numpy", "array", "gt", "ge"), "unknown"),
@@ -54,7 +54,7 @@ class LastLayers(TorchFunctionMode):
 
 def are_bounded(scores: Tensor) -> bool:
     """Whether they could be probabilities or their logarithms."""
-    return bool(scores.numel() and scores.max() <= 1 and (scores.min() >= 0 or scores.max() <= 0))
+    return bool(scores.any() and scores.max() <= 1 and (scores.min() >= 0 or scores.max() <= 0))
 
 
 def check_returns(returns: Returns, scores: Tensor, line: str = "model.returns") -> None:
