@@ -92,6 +92,16 @@ def test_a_bad_chat_is_named(tmp_path, base, chat, words):
         everything(write_lines(tmp_path / "chats.jsonl", [{"messages": CHAT}, {"messages": chat}]), base)
 
 
+@pytest.mark.parametrize("target", [{}, {"target": "colour"}])
+def test_a_column_that_could_name_patients_is_asked_about(tmp_path, base, target):
+    rows = [{"text": row["q"], "colour": row["colour"], "akte": f"K-{n // 3}"} for n, row in enumerate(records(90, 0))]
+    file = write_lines(tmp_path / "notes.jsonl", rows)
+    with pytest.raises(InputError, match=r'data\.group = "akte"'):
+        everything(file, base, **target)
+    assert sum(len(side["labels"]) for side in everything(file, base, group=False, **target)) == 90
+    assert all(len(side["labels"]) % 3 == 0 for side in everything(file, base, group="akte", **target))
+
+
 OWN_DICTS = """
 class Two(nn.Module):
     def __init__(self, n):

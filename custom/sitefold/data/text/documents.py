@@ -25,10 +25,9 @@ class Document(NamedTuple):
 
 
 def open_texts(path: Path, data: Data, to_learn: bool = True) -> Table:
-    targets = (data.target if isinstance(data.target, list) else [data.target]) * to_learn
     if _is_json(path):
-        return read_json_lines(path, {column_key(name) for name in targets if name}, data)
-    others = (data.completion, *targets, data.group) * to_learn
+        return read_json_lines(path, set(map(column_key, _targets(data) * to_learn)), data)
+    others = (data.completion, *_targets(data), data.group) * to_learn
     return read_table(path, tuple(name for name in (data.prompt or data.text or "text", *others) if name), data)
 
 
@@ -52,13 +51,22 @@ def read_prompts(table: Table, data: Data) -> dict[int, Document]:
         name = table.columns[0] if len(table.columns) == 1 else next(filter(table.find, ("prompt", "text")), name)
     texts = _cells(table, name, "data.prompt" if data.prompt else "data.text")
     rows = [row for row, text in enumerate(texts) if text.strip() not in ("", f"{NESTED}[]")]
-    documents = dict(
-        zip(rows, _texts_or_chats(table.take(rows), name, [texts[row] for row in rows], data), strict=True)
-    )
-    for document in documents.values():
+    documents = _texts_or_chats(table.take(rows), name, [texts[row] for row in rows], data)
+    for document in documents:
         if document.chat and document.chat[-1]["role"] == "assistant":
             document.chat.pop()
-    return {row: document for row, document in documents.items() if document.chat != []}
+    return {row: document for row, document in zip(rows, documents, strict=True) if document.chat != []}
+
+
+def other_columns(table: Table, data: Data) -> list[str]:
+    """Those that the model is neither shown nor taught, but for columns of sentences, which name no patient."""
+    used = (*_columns_of(table, data), *_targets(data), *_ARGUMENTS, "split")
+    others = sorted(set(table.columns) - {table.find(name) for name in used if name})
+    return [name for name in others if not table.text(name).str.contains(r"(?s)\s.*\s.*[.?!]$").all()]
+
+
+def _targets(data: Data) -> list[str]:
+    return [data.target] if isinstance(data.target, str) else data.target or []
 
 
 def _columns_of(table: Table, data: Data) -> tuple[str | None, str]:
@@ -107,10 +115,8 @@ def _is_json(path: Path) -> bool:
 def _texts_or_chats(table: Table, name: str, texts: list[str], data: Data) -> list[Document]:
     if data.target or not (name.casefold() == _CHAT_KEY or all(text.startswith(f"{NESTED}[") for text in texts)):
         return list(map(Document, _plain(table, name, texts)))
-    given = {
-        key: _cells(table, key, "") for key in _ARGUMENTS if table.find(key) and preprocessing_of(data).version > 2
-    }
-    documents = []
+    keys = filter(table.find, _ARGUMENTS * (preprocessing_of(data).version > 2))
+    given, documents = {key: _cells(table, key, "") for key in keys}, []
     for row, text in enumerate(texts):
         where, cells = table.where(row), {key: cells[row].removeprefix(NESTED) for key, cells in given.items()}
         arguments = {key: parsed(cell, f"{where}: {key!r}", "Correct it") for key, cell in cells.items() if cell}
