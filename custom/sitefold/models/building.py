@@ -21,6 +21,7 @@ from sitefold.models.unet import unet
 from sitefold.models.zoos import build_timm, build_torchvision, nearest
 from sitefold.seeds import derive_seed
 from sitefold.settings import schema
+from sitefold.settings.defaults import SHORTCUT_GAIN
 from sitefold.usercode import load_object
 
 SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "unet": unet}
@@ -29,7 +30,7 @@ SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "une
 def build_for(settings: schema.Settings, survey: Survey, initial: bool) -> nn.Module:
     """A job's model, to be `made_whole` or sharded. The settings of an `hf:` one must be `located`."""
     if not settings.model.hf:
-        return build_model(settings.model, survey.outputs, settings.seed, initial, survey.inputs)
+        return build_model(settings.model, survey.outputs, settings.seed, initial, survey.inputs, survey.shortcut)
     from sitefold.models.hf.building import build_pretrained
 
     with globals_restored():
@@ -40,7 +41,12 @@ def build_for(settings: schema.Settings, survey: Survey, initial: bool) -> nn.Mo
 
 
 def build_model(
-    model: schema.Model, outputs: int, seed: int, initial: bool, inputs: Sequence[int] | None = None
+    model: schema.Model,
+    outputs: int,
+    seed: int,
+    initial: bool,
+    inputs: Sequence[int] | None = None,
+    shortcut: bool = False,
 ) -> nn.Module:
     """On the CPU in fp32. Only the `initial` one loads pretrained weights or a checkpoint: sites are sent theirs.
 
@@ -48,7 +54,9 @@ def build_model(
     """
     outputs = model.outputs or outputs
     with globals_restored():
-        module = _construct(model, outputs, derive_seed(seed, "model"), initial, inputs).cpu()
+        build = _builder(model, inputs, shortcut)  # importing the user's file may draw random numbers, only once
+        seed_globals(derive_seed(seed, "model"))
+        module = _construct(model, build, outputs, initial).cpu()
     wide = {key: buffer for key, buffer in module.named_buffers() if initial and buffer.dtype == torch.float64}
     module.float()
     for key, buffer in wide.items():  # sites compute in fp32, and the run stores these whole
@@ -63,8 +71,10 @@ def is_users_own(model: schema.Model) -> bool:
     return model.name not in schema.BUILT_IN_MODELS and not model.name.startswith(("torchvision:", "timm:", "hf:"))
 
 
-def _builder(model: schema.Model, inputs: Sequence[int] | None) -> Callable[[int], Any] | None:
+def _builder(model: schema.Model, inputs: Sequence[int] | None, shortcut: bool) -> Callable[[int], Any] | None:
     """None for a model from a zoo."""
+    if shortcut:
+        return partial(mlp, inputs or (), model.widths, shortcut=SHORTCUT_GAIN)
     if model.name in SIZED:
         return partial(SIZED[model.name], inputs, model.widths)
     if not is_users_own(model):
@@ -73,9 +83,7 @@ def _builder(model: schema.Model, inputs: Sequence[int] | None) -> Callable[[int
     return partial(build, inputs=math.prod(inputs)) if inputs and "inputs" in signature(build).parameters else build
 
 
-def _construct(model: schema.Model, outputs: int, seed: int, initial: bool, inputs: Sequence[int] | None) -> nn.Module:
-    build = _builder(model, inputs)  # importing the user's file may draw random numbers, and happens only once
-    seed_globals(seed)
+def _construct(model: schema.Model, build: Callable[[int], Any] | None, outputs: int, initial: bool) -> nn.Module:
     zoo, _, name = model.name.partition(":")
     if build is None:
         load = initial and model.pretrained

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sitefold.errors import InputError
 from sitefold.settings.deepspeed_file import merge_deepspeed_file
+from sitefold.settings.defaults import KEYS, kept_defaults, with_defaults
 from sitefold.settings.job import Job
 from sitefold.settings.moved_data import SAMPLE, data_paths, sample_of, stored_data
 from sitefold.settings.reading import Table, flatten
@@ -40,16 +41,17 @@ _HOW_IT_RUNS = {
 }
 
 
-def fingerprint(job: Job) -> Table:
+def fingerprint(job: Job, defaults: Table | None = None) -> Table:
     """What a run stores of its job, to judge a later one by."""
-    flat = _flat(job.settings)
+    defaults = defaults or {}
+    flat = _flat(job.settings, defaults) | {key: None for key in defaults if defaults[key] is None}  # not yet chosen
     paths = data_paths(flat) if job.data_is_here else {}
     return flat | {key + SAMPLE: sample_of(path) for key, path in paths.items()}
 
 
-def _flat(settings: Settings) -> Table:
+def _flat(settings: Settings, defaults: Table) -> Table:
     """All settings as one flat table, defaults and the DeepSpeed file's values included."""
-    merged = merge_deepspeed_file(settings) if settings.deepspeed.config else settings
+    merged = with_defaults(merge_deepspeed_file(settings), defaults)
     sites = {name: section.model_dump(exclude_unset=True) for name, section in settings.sites.items()}
     return flatten(merged.model_dump() | {"sites": sites})
 
@@ -57,9 +59,10 @@ def _flat(settings: Settings) -> Table:
 def check_resumable(before: Table, job: Job, run: Path, rounds_done: int) -> None:
     """`before` is the fingerprint of the run whose folder is now at `run`."""
     settings = job.settings
-    now = _flat(settings)
+    now = _flat(settings, kept_defaults(settings, before))
+    before = {key: value for key, value in before.items() if value is not None or key not in KEYS}  # never chosen
     # A key that an older release did not know had its default.
-    before = _flat(Settings()) | before | _moved_paths(before, now, job, run)
+    before = _flat(Settings(), {}) | before | _moved_paths(before, now, job, run)
     if settings.model.hf and before["model.name"].startswith("hf:/"):  # its hash tells whether it only moved
         before["model.name"] = now["model.name"]
     tied = any(value and key.endswith(("keep_optimizer", "rank_batch_size")) for key, value in now.items())
@@ -78,8 +81,8 @@ def check_resumable(before: Table, job: Job, run: Path, rounds_done: int) -> Non
             f"This run keeps {kept} checkpoints, and the default would delete the older ones. "
             f"Give --set federation.keep_checkpoints={kept} again, or the number that you want."
         )
-    if settings.federation.rounds < rounds_done:
-        raise InputError(f"federation.rounds is {settings.federation.rounds}, but {rounds_done} are already done.")
+    if (rounds := now["federation.rounds"]) < rounds_done:
+        raise InputError(f"federation.rounds is {rounds}, but {rounds_done} are already done.")
 
 
 def _moved_paths(before: Table, now: Table, job: Job, run: Path) -> Table:

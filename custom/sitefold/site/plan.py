@@ -35,6 +35,7 @@ class Plan:
     rounds: int
     seed: int  # the site's own
     scheduler: Scheduler | None = None  # in place of train.schedule
+    even: bool = False  # an epoch's batches have one size, so that no short one adds its noise
 
     @property
     def batch_size(self) -> int:
@@ -81,9 +82,8 @@ class Plan:
             epoch, position = divmod(step, self.steps_an_epoch)
             if position == 0 or not order:
                 seed = derive_seed(self.seed, "epoch", epoch)
-                order = torch.randperm(self.samples, generator=torch.Generator().manual_seed(seed)).split(
-                    self.batch_size
-                )
+                rows = torch.randperm(self.samples, generator=torch.Generator().manual_seed(seed))
+                order = rows.tensor_split(self.steps_an_epoch) if self.even else rows.split(self.batch_size)
             yield order[position], seed
 
     def parts(self, batch: Tensor, rank: int, lengths: Callable[[Tensor], Tensor] | None = None) -> tuple[Tensor, ...]:

@@ -1,9 +1,14 @@
 """Numbers for each sample."""
 
-from torch import Tensor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 from torch.nn import functional
 
+from sitefold.data.base import Request, Samples
 from sitefold.errors import InputError
+from sitefold.messages import Scale
 from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one, required_tensor
 from sitefold.tasks.readings import Reading
 from sitefold.tensors import Arguments
@@ -13,6 +18,16 @@ _MOST_CLASSES = 32
 
 class Regress(Task):
     built_in_losses = ("mse", "l1")
+    scale: Tensor | None = None  # the means, and the deviations
+
+    def call(self, forward: Forward, inputs: Arguments) -> Any:
+        """Outputs in the targets' own unit, whose gradient is that of the loss on scaled targets."""
+        outputs = super().call(forward, inputs)
+        if self.scale is None:
+            return outputs
+        (mean, deviation), scaled = self.scale, outputs.float()
+        carrier = scaled if self.loss_name == "l1" else scaled / deviation
+        return (mean + deviation * scaled).detach() + (carrier - carrier.detach())
 
     @staticmethod
     def fits(loss: str | None, labels: Tensor) -> bool:
@@ -43,3 +58,22 @@ class Regress(Task):
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         scores = required_tensor(self.call(forward, inputs))
         return scores.reshape(len(scores), -1)
+
+
+@torch.no_grad()
+def scale_targets(
+    task: Task, scale: Scale | None, model: nn.Module, forward: Forward, samples: Samples, device: torch.device
+) -> None:
+    """From now on the model's outputs count deviations from the targets' mean."""
+    if not scale or not isinstance(task, Regress):
+        return
+    seen: list[Tensor] = []
+    batch = next(samples.batches([Request(torch.arange(min(len(samples), 8)))], device))
+    with model.get_submodule(scale.head).register_forward_hook(lambda *call: seen.append(call[2].clone())):
+        outputs = task.call(forward, batch.arguments)
+    if not (seen and isinstance(outputs, Tensor) and outputs.flatten().float().equal(seen[-1].flatten().float())):
+        raise InputError(
+            f"The targets are scaled in the model's last linear layer, {scale.head}, and the model returns something "
+            "else than that layer's output. Return it as it is, or give the targets in a unit from 1 to 100."
+        )
+    task.scale = torch.tensor([scale.mean, scale.deviation], device=device)

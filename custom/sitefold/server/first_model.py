@@ -1,0 +1,84 @@
+"""What a new run fixes once the sites have agreed: its training defaults, its targets' scale and its first model."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from sitefold.data.names import column_key, some_of
+from sitefold.data.target_scale import pooled_scale
+from sitefold.errors import InputError
+from sitefold.messages import Scale, Survey
+from sitefold.models.building import build_for, is_users_own
+from sitefold.models.first_weights import read_checkpoint
+from sitefold.runs.tensor_files import DamagedFile, load_notes
+from sitefold.settings.defaults import choose_defaults
+from sitefold.settings.schema import Settings
+
+_A_TRIAL = 50  # so few samples only try a job out
+
+
+def first_model(settings: Settings, agreed: Survey, surveys: Sequence[Survey]) -> tuple[nn.Module, Survey]:
+    """The model to train, and `agreed` with all that the sites need to train it. `settings` are `located`."""
+    agreed = replace(agreed, samples=sum(survey.samples for survey in surveys))
+    defaults = choose_defaults(settings, agreed)
+    agreed = replace(agreed, defaults=defaults, shortcut=_has_shortcut(settings, "train.schedule" in defaults))
+    model = build_for(settings, agreed, initial=True)
+    scale = None if settings.model.loss == "own" else pooled_scale(surveys) or _from_bounds(settings, agreed)
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    name, head = layers.popitem() if layers else ("", None)
+    if not scale or not head or head.out_features != len(scale.mean):
+        return model, agreed
+    has_own_code = is_users_own(settings.model) or ":" in settings.data.name + (settings.model.loss or "")
+    is_moderate = max(map(abs, scale.mean + scale.deviation)) <= 100 and min(scale.deviation) >= 0.05
+    if has_own_code and is_moderate:  # such code may count on plain targets, as with a sigmoid at its end
+        return model, agreed
+    if head.bias is None:
+        scale = Scale([0.0] * len(scale.mean), list(map(math.hypot, scale.mean, scale.deviation)))
+    if _is_trained(head, settings):  # in the targets' own unit, as every saved model is
+        mean, deviation = torch.tensor(scale.mean), torch.tensor(scale.deviation)
+        head.weight.data = head.weight / deviation[:, None]
+        if head.bias is not None:
+            head.bias.data = (head.bias - mean) / deviation
+    return model, replace(agreed, scale=replace(scale, head=name))
+
+
+def _has_shortcut(settings: Settings, trains_by_default: bool) -> bool:
+    if not settings.model.checkpoint or settings.model.name != "mlp":
+        return trains_by_default and settings.model.name == "mlp"
+    with suppress(DamagedFile):  # which here means that no run wrote it
+        return bool(load_notes(Path(settings.model.checkpoint)).get("shortcut"))
+    return False
+
+
+def _from_bounds(settings: Settings, agreed: Survey) -> Scale | None:
+    target, bounds = settings.data.target, {column_key(name): ends for name, ends in settings.data.bounds.items()}
+    if agreed.task != "regress" or not target:
+        return None
+    names = [target] if isinstance(target, str) else target
+    if not (lacking := [repr(name) for name in names if column_key(name) not in bounds]):
+        ends = [bounds[column_key(name)] for name in names]  # as if it were spread evenly
+        return Scale([(low + high) / 2 for low, high in ends], [(high - low) / 12**0.5 for low, high in ends])
+    if settings.privacy or agreed.samples > _A_TRIAL:
+        why = "With [privacy] no statistics leave a site" if settings.privacy else "No site may tell a mean ([share])"
+        raise InputError(
+            f"{why}, so the target {some_of(lacking)} needs its public range to be scaled by. "
+            f"Add {lacking[0]} = [LOW, HIGH] under [data.bounds]."
+        )
+    return None
+
+
+def _is_trained(head: nn.Linear, settings: Settings) -> bool:
+    if settings.model.checkpoint:
+        given = read_checkpoint(Path(settings.model.checkpoint)).values()
+        return any(tensor.float().equal(head.weight) for tensor in given)
+    if not settings.model.hf:
+        return False
+    from sitefold.data.text.pretrained import load_config
+
+    config = load_config(settings.model.hf)
+    return config.problem_type == "regression" and config.num_labels == head.out_features

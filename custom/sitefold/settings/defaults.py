@@ -1,0 +1,116 @@
+"""Training defaults that depend on the model and the data. Every other default is in the schema.
+
+The server chooses them once, as dotted keys, and they stay with the run in `Survey.defaults`.
+"""
+
+import math
+from typing import NamedTuple
+
+from sitefold.messages import Survey
+from sitefold.settings.deepspeed_file import merge_deepspeed_file
+from sitefold.settings.reading import Table, as_table, flatten, nest, overlay
+from sitefold.settings.schema import Settings
+
+KEYS = (
+    *(f"train.{key}" for key in ("optimizer", "lr", "momentum", "weight_decay", "clip", "schedule")),
+    *(f"train.{key}" for key in ("batch_size", "epochs", "steps")),
+    *(f"federation.{key}" for key in ("rounds", "weighting", "strategy", "server_optimizer", "server_lr")),
+    "federation.server_momentum",
+)
+SHORTCUT_GAIN = 3.0  # see `Mlp`
+
+# Noise grows with the steps, and no figure of the data may be used.
+_PRIVATE_TABLE = {
+    "train.batch_size": 32,
+    "train.steps": 10,
+    "train.lr": 0.15,
+    "train.momentum": 0.0,
+    "federation.rounds": 15,
+}
+_TABLE_ROUNDS, _TABLE_STEPS = 50, 16
+
+
+class _Loss(NamedTuple):
+    curvature: float  # the most, along one standardised column
+    noise: float  # about how large one sample's gradient is by chance
+
+
+_LOSSES = {"regress": _Loss(2, 2), "survival": _Loss(1, 2), "multilabel": _Loss(0.25, 0.5), "classify": _Loss(0.5, 0.7)}
+
+
+def choose_defaults(settings: Settings, survey: Survey | None = None) -> Table:
+    """For the keys that the job leaves open. Those that follow from the data are None without a `survey`."""
+    settings = merge_deepspeed_file(settings)
+    stated, model = flatten(as_table(settings)), settings.model
+    if settings.train.script:
+        return {}
+    if model.hf or model.pretrained or model.task == "generate":
+        return _open(_for_fine_tuning(settings, stated), settings)
+    has_own_optimizer = any(key.endswith(("train.optimizer", "train.lr", "train.momentum")) for key in stated)
+    if has_own_optimizer or settings.data.name != "table" or model.name not in ("linear", "mlp"):
+        return {}
+    return _open(_PRIVATE_TABLE if settings.privacy else _for_table(settings, stated, survey), settings)
+
+
+def _for_fine_tuning(settings: Settings, stated: Table) -> Table:
+    model = settings.model
+    lr = 1e-4 if (model.hf or model.pretrained) and not settings.lora else 1e-3  # trained weights, or new ones
+    rates = [value for key, value in stated.items() if key.endswith("train.lr")]
+    means_sgd = (
+        any(key.endswith("train.momentum") or (key.endswith(".optimizer") and stated[key] == "sgd") for key in stated)
+        or max(rates, default=0) >= 10 * lr
+        or settings.federation.strategy == "scaffold"
+    )
+    return {} if means_sgd else {"train.optimizer": "adamw", "train.lr": lr}
+
+
+def _for_table(settings: Settings, stated: Table, survey: Survey | None) -> Table:
+    """SGD down to a rate of 0, in many short rounds with momentum at the server.
+
+    Long rounds would take unlike sites each to its own fit, and the mean of those is not the pooled fit. Adam would
+    rescale each site's gradient, with the same effect.
+    """
+    train, federation = settings.train, settings.federation
+    rounds = stated.get("federation.rounds", _TABLE_ROUNDS)
+    steps = max(_TABLE_STEPS, _TABLE_ROUNDS * _TABLE_STEPS // rounds)
+    chosen: Table = {"federation.rounds": rounds, "train.steps": steps, "train.schedule": "cosine"}
+    is_delayed = "topk" in (federation.compression, federation.broadcast_compression) or federation.sites_per_round
+    momentum = 0 if is_delayed or "federation.strategy" in stated else round(min(max(1 - 7.5 / rounds, 0), 0.85), 2)
+    if momentum:
+        server = {"strategy": "fedopt", "server_optimizer": "nesterov", "server_lr": 1.0, "server_momentum": momentum}
+        chosen |= flatten({"federation": server})
+    if not survey or not survey.features:
+        return chosen | dict.fromkeys(("train.batch_size", "train.lr", "train.weight_decay", "train.clip"))
+    task, rows = survey.task or "classify", max(survey.samples, 1)
+    loss, averaged = _LOSSES[task], survey.outputs if task in ("regress", "multilabel") else 1
+    columns = max(10, 1 + sum(feature.width > 0 for feature in survey.features.columns))
+    batch_size = train.rank_batch_size or stated.get("train.batch_size", min(max(256, rows // 200), 4096))
+    # Stable even if all columns are alike. The server's momentum, or a small batch's noise, takes its share.
+    lr = (1 - 0.8 * momentum) * min(1, batch_size / 64) * averaged / (loss.curvature * columns)
+    decay, gain = 1 / rows, 1.0  # as scikit-learn's logistic regression has it
+    if settings.model.name == "mlp":  # a hidden unit dies unless it fits more than chance would give it
+        decay, gain = 0.2 * loss.noise * math.sqrt(survey.features.width / rows), SHORTCUT_GAIN
+    figures = {"train.lr": lr / gain**2, "train.weight_decay": decay / averaged}
+    if not settings.deepspeed.config:  # whose file says whether to clip
+        figures["train.clip"] = 2 * gain * loss.noise * math.sqrt(columns)  # met only by far-out values
+    return chosen | {"train.batch_size": batch_size} | {key: float(f"{value:.2g}") for key, value in figures.items()}
+
+
+def kept_defaults(settings: Settings, fingerprint: Table) -> Table:
+    """For a resume: the values that the run has, for the keys that the job leaves open."""
+    usual = flatten(Settings().model_dump())
+    kept = {key: fingerprint[key] for key in KEYS if fingerprint.get(key) not in (None, usual[key])}
+    return {} if settings.train.script else _open(kept, merge_deepspeed_file(settings))
+
+
+def _open(values: Table, settings: Settings) -> Table:
+    stated = as_table(settings)
+    return {key: value for key, value in flatten(overlay(nest(values), stated)).items() if key not in flatten(stated)}
+
+
+def with_defaults(settings: Settings, defaults: Table) -> Settings:
+    """These settings over those defaults. A site has them from the server, so only harmless ones count."""
+    taken = {key: value for key, value in defaults.items() if key in KEYS and value is not None}
+    below = nest({key: value for key, value in taken.items() if key != "federation.strategy" or value == "fedopt"})
+    whole = Settings.model_validate(overlay(below, as_table(settings))) if below else settings
+    return settings.model_copy(update={section: getattr(whole, section) for section in below})
