@@ -228,7 +228,7 @@ def test_a_seeded_sample_of_the_sites_trains_each_round(tmp_path):
 
 
 def test_early_stopping_and_the_step_limit_really_stop(tmp_path):
-    still = {"train.lr": 0.0, "federation.rounds": 20, "federation.patience": 2}
+    still = {"train.lr": 1e-30, "federation.rounds": 20, "federation.patience": 2}
     stopped = result(federate(tmp_path / "patience", still, smooth_job(tmp_path)))
     assert (stopped["status"], stopped["stopped_by"], stopped["rounds_completed"]) == ("completed", "patience", 4)
 

@@ -26,7 +26,7 @@ ErrorKind = Literal[
     "disk",
 ]
 BAD_INPUT = ("input", "classes", "base", "require", "filter")
-Note = Literal["batch_loss", "regression", "let_pass", "ranks_differ"]
+Note = Literal["let_pass"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
 MOVED = "sitefold.moved/"  # and that of the change in a tensor that was held to be fixed
 
@@ -46,14 +46,8 @@ ERROR_TEXT: dict[str, str] = {
     "base": "it lacks the pretrained model, or its copy has another hash. See base.path and base.from_server",
 }
 NOTE_TEXT: dict[str, str] = {
-    "batch_loss": "The loss is not a mean over samples, so the reported one is its mean over batches of test data. "
-    "For the exact figure, let it return a sum and a weight.",
-    "regression": "The labels are floats that could be classes, and train as a regression. If they are, "
-    'give integers or a model.loss of your own; if not, model.loss = "mse" ends this note.',
-    "ranks_differ": "The script's evaluate= gave different figures on different ranks, and the first rank's are "
-    "reported. It should return the whole site's: add them up with torch.distributed.all_reduce.",
-    "let_pass": "This run goes on as version 0.1 began it, but a new one would be refused: its loss, metrics or labels "
-    "do not mean what they seem. `sitefold check` says why.",
+    "let_pass": "This run goes on as an earlier version began it, but a new one would be refused: its loss, "
+    "metrics or labels do not mean what they seem. `sitefold check` says why.",
 }
 CONCERN_TEXT: dict[str, str] = {
     "patients": "The column {0!r} seems to name patients with several samples each, and data.group is not set: one "

@@ -1,5 +1,6 @@
 """`check`."""
 
+import json
 from argparse import Namespace
 from collections.abc import Mapping
 
@@ -9,6 +10,7 @@ from sitefold.launch.disclosure import on_the_budget, what_leaves
 from sitefold.launch.preflight import plan_sites
 from sitefold.runs.events import describe_score
 from sitefold.runs.job_copy import own_code
+from sitefold.settings.defaults import choose_defaults, with_defaults
 from sitefold.settings.job import Job, numbered_sites, open_job, read_private_file, site_of
 from sitefold.settings.schema import PrivateFile, Settings
 from sitefold.site.devices import Placement
@@ -25,7 +27,7 @@ def check(arguments: Namespace) -> None:
         plans = plan_sites(job, [site_of(job, arguments.site_file)], private, whole_federation=False)
     else:
         plans = plan_sites(job, numbered_sites(job.settings.federation.sites))
-    federation = job.settings.federation
+    federation = with_defaults(job.settings, choose_defaults(job.settings)).federation
     print(f"{job.name}: {federation.rounds} round(s) of {federation.strategy}")
     for site, (settings, placement) in plans.items():
         train = settings.train
@@ -69,7 +71,10 @@ def _inspect(job: Job, plans: Mapping[str, tuple[Settings, Placement]], private:
 
     ranks = {site: placement.ranks for site, (_, placement) in plans.items()}
     found = inspect_job(job, {site: settings for site, (settings, _) in plans.items()}, ranks, private)
-    print(f"model: {job.settings.model.name}, {found.trainable:,} parameters to train, {found.frozen:,} frozen\n")
+    print(f"model: {job.settings.model.name}, {found.trainable:,} parameters to train, {found.frozen:,} frozen")
+    for key, value in found.defaults.items():
+        print(f"by default, {key} = {json.dumps(value)}")
+    print()
     columns = found.sites.values()
     rows = [
         [name, *(f"{site.train_classes[label]:,} / {site.test_classes[label]:,}" for site in columns)]

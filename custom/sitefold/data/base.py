@@ -53,6 +53,7 @@ class SiteData:
     notes: list[str] = field(default_factory=list)  # on how the samples fit what was agreed
     groups: Identities | None = None  # each training sample's patient with `data.group`, or else each window's text
     validation: Samples | None = None  # set aside from the training samples, to choose the best model on
+    same_patient: int = 0  # ordered pairs of test samples that are one patient's
 
     @property
     def cut(self) -> int:

@@ -21,6 +21,7 @@ from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.split_record import SplitRecord
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
+from sitefold.data.target_scale import describe_targets, is_regression
 from sitefold.data.wrapped import wrap_dataset
 from sitefold.errors import ForeignClass, InputError
 from sitefold.messages import Concern
@@ -52,10 +53,14 @@ class Source:
             rule = Disclosure.of(share, rows, loaded.groups)
             offer = loaded.preparer.offer(loaded.survey, rows, rule)
             survey = replace(survey, features=offer.features) if self._data.classes else offer
+            survey = replace(survey, samples=len(rows))
             concerns = self.concerns(site_index, site_count) if rule.allows() else []
         elif self._model.name in SIZED_BY_THE_DATA:
             first = next(loaded.pool.batches([Request(torch.zeros(1, dtype=torch.int64))], torch.device("cpu")))
             survey = replace(survey, inputs=list(first.inputs[0].shape[1:]))
+        if is_regression(loaded, self._model):
+            rows = self.rows(self._survey, site_index, site_count)[0]
+            survey = replace(survey, samples=len(rows), targets=describe_targets(loaded, rows, self._data, share))
         return replace(survey, concerns=concerns if share.statistics else [])
 
     def concerns(self, site_index: int = 0, site_count: int = 1) -> list[Concern]:
@@ -108,7 +113,8 @@ class Source:
         if isinstance(trained, Sequences) and len(trained) > len(train):  # the windows of a text are one record
             texts = trained.text_rows().numpy()
             patients = texts if groups is None else groups[texts]
-        return SiteData(trained, scored, self._loaded.skipped, notes, patients, validation)
+        sizes = np.unique([] if groups is None else groups[test], return_counts=True)[1]
+        return SiteData(trained, scored, self._loaded.skipped, notes, patients, validation, int(sizes @ (sizes - 1)))
 
     def keep_sides(self, record: SplitRecord, agreed: Survey) -> list[str]:
         """Put each sample back on the side that it had in the run, whatever has changed since. Returns notes."""

@@ -40,6 +40,9 @@ def what_leaves(settings: Settings, private: PrivateFile, own_code: list[str]) -
         f"Each column's mean, deviation and categories, where {share.fewest_patients} patients stand behind them.": (
             data.name == "table" and share.statistics and not privacy
         ),
+        f"For a regression, the targets' means and deviations, of {share.fewest_patients} patients or more.": (
+            share.statistics and not privacy and not data.classes and not settings.train.script
+        ),
         "Its engine, ranks and precision, but for what this file sets and does not share.": True,
         "A model trained on its data alone, which the other sites receive.": federation.compare_alone
         and share.own_model,

@@ -19,18 +19,21 @@ from sitefold.data.public import as_the_site_decides, public_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
-from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
 from sitefold.models.local_tensors import layout_of
+from sitefold.server.first_model import first_model
 from sitefold.server.preprocessing import notes_on, preprocessing_for
 from sitefold.settings.deepspeed_file import file_notes
+from sitefold.settings.defaults import with_defaults
 from sitefold.settings.job import Job
 from sitefold.settings.privacy import check_no_private_validation
 from sitefold.settings.schema import PrivateFile, Settings
+from sitefold.site.learnable import check_learnable
 from sitefold.site.plan import Plan, planned_use
 from sitefold.tasks.base import Task
 from sitefold.tasks.catalog import task_for
 from sitefold.tasks.class_weights import for_training
+from sitefold.tasks.regress import scale_targets
 from sitefold.tasks.trial import try_task
 from sitefold.tensors import made_whole
 from sitefold.usercode import add_code_folder
@@ -50,6 +53,7 @@ class Findings:
     sites: dict[str, SiteCounts]
     trainable: int
     frozen: int
+    defaults: dict[str, int | float | str]
     notes: list[str]
 
 
@@ -99,21 +103,28 @@ def inspect_job(
             )
     survey = agree(surveys, known_survey(job.settings.data), list(sources))
     cpu = torch.device("cpu")
-    model = made_whole(build_for(next(iter(sites.values())), survey, initial=True), cpu).float().eval()
+    at_server = job.settings.model_copy(update={"model": next(iter(sites.values())).model})  # which is located
+    model, survey = first_model(at_server, survey, surveys)
+    model = made_whole(model, cpu).float().eval()
+    sites = {site: with_defaults(settings, survey.defaults) for site, settings in sites.items()}
     own = layout_of(model, job.settings.model.local).own
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
             data, train = source.site_data(survey, index, len(sources), job.settings.validates()), sites[site].train
         use = planned_use(train, ranks[site] * train.nodes, len(sites), len(data.test), survey.outputs)
-        task = task_for(job.settings.model, data.train, survey.task)
-        task.declare(sites[site].data, survey.classes)
+        task, one = task_for(job.settings.model, data.train, survey.task), sites[site]
+        task.declare(one.data, survey.classes)
+        scale_targets(task, survey.scale, model, model, data.train, cpu)
         try_task(task, model, data.train, cpu, use)
+        rounds, scheduler = one.federation.rounds, one.deepspeed.scheduler
+        plan = Plan(train, len(data.train), ranks[site] * train.nodes, rounds, 0, scheduler)
+        check_learnable(plan, task, one, source.loaded, len(sites) == 1 and not private)
         for_training(task, job.settings.model, data.train, survey, cpu)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
         notes = file_notes(sites[site]) + source.notes() + data.notes
         if job.settings.privacy:
-            notes.append(_on_noise(copy.deepcopy(model), task, data, sites[site], ranks[site] * train.nodes))
+            notes.append(_on_noise(copy.deepcopy(model), task, data, one, plan))
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()
         if on_cpu and (precision := runnable_precision(train.precision, cpu)) != train.precision:
             notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")
@@ -128,6 +139,7 @@ def inspect_job(
         sites=counts,
         trainable=sizes[True],
         frozen=sizes[False],
+        defaults=survey.defaults,
         notes=notes_on(preprocessing, job.settings.data)
         + warnings_of(survey, surveys, list(sources))
         + [f"These tensors stay at each site: {some_of(own, 40)}."] * bool(own)
@@ -135,13 +147,12 @@ def inspect_job(
     )
 
 
-def _on_noise(model: nn.Module, task: Task, data: SiteData, settings: Settings, ranks: int) -> str:
+def _on_noise(model: nn.Module, task: Task, data: SiteData, settings: Settings, plan: Plan) -> str:
     from sitefold.privacy.accounting import noise_for
     from sitefold.privacy.soundness import checked_gradients
 
     assert settings.privacy
     checked_gradients(model, task, data.train, torch.device("cpu"))
-    plan = Plan(settings.train, len(data.train), ranks, settings.federation.rounds, 0)
     steps = plan.total_steps * (1 + settings.federation.compare_alone)
     noise = noise_for(settings.privacy.epsilon, settings.privacy.delta, plan.sample_rate, steps)
     return f"{steps:,} private steps, each on {plan.sample_rate:.2%} of the data, with noise {noise:.3g} × clip."

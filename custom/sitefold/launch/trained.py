@@ -73,7 +73,7 @@ class TrainedModel:
                 f"{self.file} has no {lacking[0]}. Use the settings and libraries that it was trained with."
             )
         self.module.eval()  # only now, since a model may fold its weights together then
-        self.precision = runnable_precision(settings.train.precision, self.device)
+        self.precision = runnable_precision("fp32" if self.survey.scale else settings.train.precision, self.device)
         self._forward = autocasting(self.module, self.precision, self.device)
         self.notes: list[str] = []  # on how other data fitted the model
         self.batch_size = scoring_batch_size(settings.train, 1)

@@ -10,7 +10,6 @@ from sitefold.algorithms.loading import load_algorithm
 from sitefold.data.catalog import agree, known_survey, settled_survey, warnings_of
 from sitefold.errors import NotShared, RunError
 from sitefold.messages import FileName, Instruction, Reply, Sha256, Survey
-from sitefold.models.building import build_for
 from sitefold.models.hf.files import lacking, located
 from sitefold.models.local_tensors import layout_of
 from sitefold.rounds import base_files
@@ -19,9 +18,11 @@ from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.tensor_files import load_tensors, save_tensors
 from sitefold.server import own_tensors
 from sitefold.server.exchange import Exchange
+from sitefold.server.first_model import first_model
 from sitefold.server.model import GlobalModel
 from sitefold.server.preprocessing import notes_on, preprocessing_for
 from sitefold.settings.deepspeed_file import file_notes
+from sitefold.settings.defaults import choose_defaults
 from sitefold.tensors import Layout, Weights, to_weight
 from sitefold.usercode import add_code_folder
 
@@ -78,7 +79,7 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
     for note in notes_on(preprocessing, settings.data) + file_notes(settings):
         run.tell(note)
     if not progress.labels and known and (settled := settled_survey(settings)):
-        progress.labels = replace(settled, preprocessing=preprocessing)
+        progress.labels = replace(settled, preprocessing=preprocessing, defaults=choose_defaults(settings))
     hello = yield from _greet(federation, knows_classes=bool(known), preprocessing=preprocessing)
     if wanted := {site: answer.reply.lacks for site, answer in hello.in_order() if answer.reply.lacks}:
         yield from base_files.send(federation, preprocessing, wanted)
@@ -98,10 +99,12 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
         layout = Layout(**progress.layout)
         start = (load_tensors(run.checkpoints.start)[0] if layout.frozen or layout.own else {}) | checkpoint.weights
     else:
-        layout, start = (yield from _ask_for_model(federation, hello)) if settings.train.script else _build(federation)
+        by_script = settings.train.script
+        layout, start = (yield from _ask_for_model(federation, hello)) if by_script else _build(federation, told)
         progress.layout, progress.origin, progress.learned = asdict(layout), uuid.uuid4().hex, False
     federation.model = GlobalModel.of(layout, start)
     own_tensors.begin(run, layout)
+    settings = federation.settings  # now with all of the run's defaults
     algorithm = load_algorithm(settings.federation.strategy)
     strategy = algorithm.server(layout.parameters, settings.federation)
     if hello.needed < algorithm.fewest_sites:
@@ -115,9 +118,9 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
         strategy.load_state_dict(checkpoint.strategy)
         federation.broadcast.unsent = checkpoint.unsent
     versions = {site: answer.reply.version for site, answer in hello.in_order()}
-    audit.write(
-        run.folder, "ready", round=progress.round, site_versions=versions, model_sha256=federation.model.sha256()
-    )
+    chosen = {"defaults": progress.labels.defaults} if progress.labels and progress.labels.defaults else {}
+    sha256 = federation.model.sha256(progress.labels)
+    audit.write(run.folder, "ready", round=progress.round, site_versions=versions, model_sha256=sha256, **chosen)
     return strategy
 
 
@@ -128,10 +131,13 @@ def _greet(federation: "Federation", **fields: Any) -> Generator[Exchange, None,
     return hello
 
 
-def _build(federation: "Federation") -> tuple[Layout, Weights]:
-    labels, settings = federation.run.progress.labels, federation.settings
+def _build(federation: "Federation", told: dict[str, Survey]) -> tuple[Layout, Weights]:
+    run = federation.run
+    labels = run.progress.labels
     assert labels
-    model = build_for(located(settings, labels.preprocessing.pin, at_server=True), labels, initial=True)
+    settings = located(run.job.settings, labels.preprocessing.pin, at_server=True)
+    model, run.progress.labels = first_model(settings, labels, list(told.values()))
+    run.use_defaults(run.progress.labels.defaults)
     layout, state = layout_of(model, settings.model.local), model.state_dict()
     return layout, {key: to_weight(state[key]) for key in layout.shared + layout.frozen + layout.own}
 

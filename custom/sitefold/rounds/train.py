@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_site_half
-from sitefold.errors import RunError
+from sitefold.errors import InputError, RunError
 from sitefold.messages import EXTRA, MOVED, Instruction, Reply
 from sitefold.metrics.score import Amount, Score
 from sitefold.privacy.announcement import Announcement
@@ -106,6 +106,8 @@ def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
         _aggregate(federation, strategy, exchange, inbox)
     if federation.settings.train.script and run.progress.round and not run.progress.learned:
         raise RunError(f"The script learned nothing: in every round {STUCK}")
+    if run.progress.round and not run.progress.learned and federation.settings.data.time:
+        raise InputError("No site has met a patient with the event, so nothing was learned. Check data.event.")
 
 
 def _inbox_for(exchange: Exchange, federation: "Federation") -> "Inbox | SecureInbox":
@@ -166,7 +168,8 @@ def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange,
         progress.stopped_by = "patience"
     run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict(), federation.broadcast.unsent))
     took_part = {"sites": {site: progress.sites[site].train_samples for site in inbox.norms}, "missed": exchange.faults}
-    audit.write(run.folder, "round", round=progress.round, **took_part, model_sha256=federation.model.sha256())
+    sha256 = federation.model.sha256(progress.labels)
+    audit.write(run.folder, "round", round=progress.round, **took_part, model_sha256=sha256)
     if progress.stopped_by and progress.round < settings.rounds:
         run.tell(f"Stopping after round {progress.round}: {progress.stopped_by} is reached.")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, check_format, write_error
 from sitefold.messages import Instruction
@@ -52,7 +53,7 @@ def save_site_model(
     try:
         _copy_code(job, files[0].parent / job.code.name)
         for file in files:
-            save_tensors(file, weights, notes, PRIVATE)
+            save_tensors(file, in_own_unit(weights, task.labels), notes, PRIVATE)
     except RunError as error:
         raise StateError(str(error)) from None
 

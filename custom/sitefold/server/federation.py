@@ -9,6 +9,7 @@ from sitefold.server.exchange import Exchange
 from sitefold.server.model import GlobalModel
 from sitefold.server.run import Run
 from sitefold.settings.privacy import threshold
+from sitefold.settings.schema import Settings
 from sitefold.tensors import Weights
 
 Phase = TypeVar("Phase", bound=Instruction)
@@ -19,9 +20,12 @@ class Federation:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.settings = run.job.settings
         self.have_base: set[str] = set()
         self.broadcast = broadcast_for(self.settings.federation)
+
+    @property
+    def settings(self) -> Settings:
+        return self.run.settings
 
     @property
     def sites(self) -> list[str]:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import BadUpdate, RunError
+from sitefold.messages import Survey
 from sitefold.tensors import Layout, Weights, model_hash
 from sitefold.updates.validate import check_tensors, norm
 
@@ -33,8 +35,9 @@ class GlobalModel:
         whole |= {key: torch.view_as_complex(whole[key].contiguous()) for key in self.layout.complex if key in whole}
         return whole | {alias: whole[key] for alias, key in self.layout.aliases.items() if key in whole}
 
-    def sha256(self) -> str:
-        return model_hash(self.state_dict())
+    def sha256(self, survey: Survey | None) -> str:
+        """Of the model as it is saved."""
+        return model_hash(in_own_unit(self.state_dict(), survey))
 
     def norm(self) -> float:
         return math.hypot(*map(norm, self.parameters.values()))

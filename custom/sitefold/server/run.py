@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
@@ -27,6 +27,8 @@ from sitefold.runs.progress import Progress, SiteRecord
 from sitefold.runs.request import RunRequest
 from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_notes
 from sitefold.settings.checks import check_site_count
+from sitefold.settings.deepspeed_file import merge_deepspeed_file
+from sitefold.settings.defaults import choose_defaults, kept_defaults, with_defaults
 from sitefold.settings.job import Job, in_order
 from sitefold.settings.privacy import budgeted_rounds, check_budget, check_no_private_validation
 from sitefold.settings.resuming import check_resumable, fingerprint
@@ -58,6 +60,7 @@ class Run:
         self, job: Job, folder: RunFolder, request: RunRequest, listener: Callable[[Event], None] | None = None
     ) -> None:
         self.job, self.folder, self.request = job, folder, request
+        self.settings = job.settings  # the job's, and from `open` on with the run's defaults
         self.checkpoints = Checkpoints(folder, job.settings.federation.keep_checkpoints)
         self._progress: Progress | None = None
         self.submitter: dict[str, str] = {"name": psutil.Process().username()}  # a deployment knows better
@@ -86,22 +89,27 @@ class Run:
 
     def open(self, connected: Sequence[str]) -> Checkpoint | None:
         """Settle the sites and the round to go on from. A refusal leaves the checkpoints and metrics as they were."""
-        settings = self.job.settings
         sites = in_order(self.request.sites or connected)
         checkpoint = self.checkpoints.load_latest(self.tell) if self.request.resume else None
         new = Progress(settings={}, sites={site: SiteRecord() for site in sites}, first_format=NEWEST_FORMAT)
-        new.lineage, new.budgeted_rounds = self.id, budgeted_rounds(settings)
         progress = checkpoint.progress if checkpoint else new
         if checkpoint:
             check_resumable(progress.settings, self.job, self.folder.path, progress.round)
+        if labels := progress.labels:
+            kept = labels.defaults | kept_defaults(self.job.settings, progress.settings)
+            progress.labels = labels = replace(labels, defaults=kept)
+        defaults = labels.defaults if labels else choose_defaults(self.job.settings)
+        settings = with_defaults(self.job.settings, defaults)
+        new.lineage, new.budgeted_rounds = self.id, budgeted_rounds(settings)
+        if checkpoint:
             check_no_new_site(sites, progress.sites)
             check_budget(progress.budgeted_rounds, settings)
             _check_same_validation(progress, settings)
         else:
             check_no_private_validation(settings)
         check_site_count(settings, len(progress.sites))
-        progress.settings = fingerprint(self.job)
         self._progress = progress
+        self.use_defaults(defaults)
         self._started -= progress.seconds
         if not checkpoint:
             self._keep_job()
@@ -126,6 +134,10 @@ class Run:
             self.tell(f"The job's code has changed since the run began: {', '.join(changed)}.")
         self.write_result("running")
         return checkpoint
+
+    def use_defaults(self, defaults: dict[str, Any]) -> None:
+        self.settings = with_defaults(merge_deepspeed_file(self.job.settings), defaults)
+        self.progress.settings = fingerprint(self.job, defaults)
 
     def _keep_job(self) -> None:
         """`evaluate` and `predict` need the run's own settings and code."""
@@ -186,7 +198,7 @@ class Run:
             "job": self.job.name,
             "sitefold": __version__,
             "rounds_completed": progress.round,
-            "rounds_planned": self.job.settings.federation.rounds,
+            "rounds_planned": self.settings.federation.rounds,
             "stopped_by": progress.stopped_by,
             "seconds": round(time.monotonic() - self._started, 2),
             "final": outcome.final,
@@ -200,7 +212,7 @@ class Run:
             "intervals": outcome.intervals,
             "confusion": outcome.confusion,
             "comparison": outcome.comparison,
-            "settings": self.job.settings.model_dump()
+            "settings": self.settings.model_dump()
             | {"sites": {site: own.model_dump(exclude_unset=True) for site, own in self.job.settings.sites.items()}},
             "fingerprint": progress.settings,
         }

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sitefold.data.target_scale import in_own_unit
 from sitefold.files import write_json
 from sitefold.metrics.best_by import Criterion
 from sitefold.metrics.catalog import metric_named, metric_names
@@ -58,7 +59,8 @@ def _choose(run: "Run", scores: dict[str, Score]) -> bool:
 def save_model(run: "Run", model: GlobalModel, scores: Mapping[str, Score], path: Path) -> None:
     labels = asdict(run.progress.labels) if run.progress.labels else {}
     base = {"base_hash": run.progress.base_hash} if run.progress.base_hash else {}
-    save_tensors(path, model.state_dict(), {"round": run.progress.round, "score": summary(scores), **labels, **base})
+    weights = in_own_unit(model.state_dict(), run.progress.labels)
+    save_tensors(path, weights, {"round": run.progress.round, "score": summary(scores), **labels, **base})
 
 
 def out_of_patience(progress: Progress, federation: FederationSettings) -> bool:

@@ -49,7 +49,7 @@ def _on_bounds(settings: Settings) -> list[str]:
         for name, (low, high) in data.bounds.items()
         if not -1e100 < low < high < 1e100
     ]
-    if (data.bounds or data.categories) and data.name != "table":
+    if ((data.bounds and not data.target) or data.categories) and data.name != "table":
         found.append('data.bounds and data.categories are for data.name = "table". Remove them')
     return found
 

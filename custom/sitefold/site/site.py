@@ -9,6 +9,7 @@ from sitefold.evaluate import Evaluation
 from sitefold.messages import Instruction, Reply, Setup
 from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
+from sitefold.settings.defaults import with_defaults
 from sitefold.site.learner import Learner
 from sitefold.site.links import Link
 from sitefold.site.model import SiteModel
@@ -33,7 +34,9 @@ class Site:
         self._began = time.monotonic()
 
     def model(self, instruction: Instruction) -> SiteModel:
-        self._model = self._model or SiteModel(self.learner.prepare(instruction), self.ranks, self.state, self.settings)
+        if not self._model:
+            self.settings = with_defaults(self.settings, instruction.labels.defaults if instruction.labels else {})
+            self._model = SiteModel(self.learner.prepare(instruction), self.ranks, self.state, self.settings)
         return self._model
 
     def load(self, instruction: Instruction, tensors: Weights) -> SiteModel:

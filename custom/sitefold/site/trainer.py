@@ -26,7 +26,9 @@ from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound, Train
 from sitefold.seeds import derive_seed
 from sitefold.settings.deepspeed_file import file_notes
+from sitefold.settings.defaults import with_defaults
 from sitefold.settings.schema import Settings
+from sitefold.site.learnable import check_learnable
 from sitefold.site.learner import Work
 from sitefold.site.plan import Plan, planned_use, scoring_batch_size
 from sitefold.site.spec import SiteSpec
@@ -35,6 +37,7 @@ from sitefold.site.steps import Stepper, TakesSteps
 from sitefold.tasks.base import WeightedSum
 from sitefold.tasks.catalog import task_for
 from sitefold.tasks.class_weights import for_training
+from sitefold.tasks.regress import scale_targets
 from sitefold.tasks.trial import try_task
 from sitefold.tensors import Layout, Weights
 
@@ -87,7 +90,8 @@ class Trainer:
             return self.engine
         assert instruction.labels
         source = self._open(instruction)
-        settings, survey = self.settings, instruction.labels
+        survey = instruction.labels
+        self.settings = settings = with_defaults(self.settings, survey.defaults)
         self.outputs = survey.outputs
         self._keep_sides(source, survey, instruction.lineage)
         validates = settings.validates(instruction.first_format)
@@ -100,10 +104,15 @@ class Trainer:
         self.task.declare(settings.data, survey.classes, instruction.first_format)
         seed = derive_seed(settings.seed, "site", instruction.site_index)
         rounds, scheduler = settings.federation.rounds, settings.deepspeed.scheduler
-        self.plan = Plan(settings.train, len(data.train), self.ranks.count, rounds, seed, scheduler)
+        is_new = instruction.first_format >= 3
+        even = is_new and "train.batch_size" in survey.defaults
+        self.plan = Plan(settings.train, len(data.train), self.ranks.count, rounds, seed, scheduler, even)
         use = planned_use(settings.train, self.ranks.count, instruction.site_count, len(data.test), survey.outputs)
         with in_eval_mode(self.engine.model), self.engine.evaluating() as forward:
+            scale_targets(self.task, survey.scale, self.engine.model, forward, data.train, self.ranks.device)
             self._notes = try_task(self.task, forward, data.train, self.ranks.device, use, instruction.first_format)
+        if is_new:
+            check_learnable(self.plan, self.task, settings, source.loaded, instruction.site_count == 1)
         self._training_task = for_training(self.task, settings.model, data.train, survey, self.ranks.device)
         self._setup: dict[str, Any] = {"engine": settings.train.engine, "ranks": self.ranks.count}
         self._setup |= {"precision": self.engine.precision, "precision_asked": settings.train.precision}
@@ -128,7 +137,9 @@ class Trainer:
         self._unsaved = None
 
     def evaluate(self, confusion: bool) -> Evaluation:
-        return self._evaluate(self.data.test, confusion)
+        found = self._evaluate(self.data.test, confusion)
+        found.score.same_patient = self.data.same_patient
+        return found
 
     def validate(self) -> Score:
         assert self.data.validation is not None
