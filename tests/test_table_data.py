@@ -23,6 +23,10 @@ def checked(job):
     return "\n".join(inspect_job(job, sites, dict.fromkeys(sites, 1)).notes)
 
 
+def foretelling(source):
+    return [feature.name for feature in source.survey().features.columns if feature.foretells]
+
+
 def assert_same_sides(first, second):
     for one, other in zip(sides(first), sides(second), strict=True):
         torch.testing.assert_close((one.inputs, one.labels), (other.inputs, other.labels), rtol=0, atol=0)
@@ -136,7 +140,7 @@ def test_odd_columns_have_a_told_outcome(tmp_path):
         assert "site-2: The feature 'Chol' is missing in every training row" in notes
         assert "no site has a value in its training rows: 'unused'" in notes
         assert "as dates: 'admitted'" in notes
-        assert "no site names a category: 'note'" in notes
+        assert "more than ten values: 'note'" in notes
         assert "all but a few at each site: 'year'" in notes
     assert run["final"]["accuracy"] > 0.65
 
@@ -144,9 +148,8 @@ def test_odd_columns_have_a_told_outcome(tmp_path):
 @pytest.mark.parametrize(
     "name, values, warning",
     [
-        ("record", lambda t: 5000 + 2 * np.arange(200), "'record' looks like an identifier"),
-        ("SampleID", lambda t: [f"s{n}" for n in range(200)], "'SampleID' looks like an identifier"),
-        ("patient_id", lambda t: np.arange(200) // 2, 'Set data.group = "patient_id"'),
+        ("record", lambda t: 5000 + 2 * np.arange(200), "Left out as identifiers: 'record'"),
+        ("SampleID", lambda t: [f"s{n}" for n in range(200)], "Left out as identifiers: 'SampleID'"),
         ("drug", lambda t: t.outcome.map({"ill": "given", "well": "none given"}), "'drug' alone all but gives"),
         ("score", lambda t: (t.outcome == "ill") + np.linspace(0, 0.9, 200), "'score' alone all but gives"),
         ("ward_days", lambda t: t.age.where(t.outcome == "ill"), "'ward_days' alone all but gives"),
@@ -162,15 +165,65 @@ def test_identifiers_and_leaks_are_told_before_training(tmp_path, name, values, 
 def test_leaks_of_numbers_and_of_events_are_told(tmp_path):
     table = patients().assign(cost=np.random.default_rng(0).lognormal(5, 1, 200))
     file = saved(table.assign(bill=table.cost * 1.1 + 3, dead=table.smoker), tmp_path / "t.csv")
-    assert [c.column for c in source_of(file, "regress", target="cost").concerns()] == ["bill"]
-    survival = source_of(file, target=None, time="cost", event="dead")
-    assert [c.column for c in survival.concerns()] == ["smoker", "bill"]
+    assert foretelling(source_of(file, "regress", target="cost")) == ["bill"]
+    assert foretelling(source_of(file, target=None, time="cost", event="dead")) == ["smoker", "bill"]
 
 
 @given(st.integers(0, 999), st.integers(15, 400))
-def test_plain_tables_raise_no_concern_even_sorted_by_target(tmp_path_factory, seed, count):
+def test_plain_tables_show_no_leak_even_sorted_by_target(tmp_path_factory, seed, count):
     table = patients(count, seed).sort_values("outcome")
-    assert source_of(saved(table, tmp_path_factory.mktemp("plain") / "t.csv")).concerns() == []
+    assert foretelling(source_of(saved(table, tmp_path_factory.mktemp("plain") / "t.csv"))) == []
+
+
+def test_an_identifier_in_the_order_of_the_outcome_is_no_input_unless_listed(tmp_path):
+    file = saved(patients().sort_values("outcome").assign(record=range(1001, 1201)), tmp_path / "t.csv")
+    assert_same_sides(source_of(file), source_of(file, ignore=["record"]))
+    assert agree([source_of(file, features=["age", "record"]).survey()]).inputs == [2]
+
+
+def test_text_of_over_ten_values_is_a_feature_only_if_the_job_says_so(tmp_path):
+    names = [f"canary{letter}" for letter in "abcdefghijklmnop"]
+    tables = [patients(400, seed).assign(kin=np.resize(names, 400)) for seed in range(2)]
+    run = federate(tmp_path / "run", job=table_job(tmp_path / "job", tables))
+    assert "Left out as text with more than ten values: 'kin'" in str(result(run)["warnings"])
+    assert not any(b"canary" in file.read_bytes() for file in run.rglob("*") if file.is_file())
+    halves = [table.assign(kin=np.resize(names[n::2], 400)) for n, table in enumerate(tables)]
+    assert "more than ten values: 'kin'" in checked(table_job(tmp_path / "halves", halves))
+    for key in ("features", "categorical"):
+        assert "'kin'" not in checked(table_job(tmp_path / key, halves, **{key: ["kin"]}))
+        offer = source_of(tmp_path / "job/site-1.csv", **{key: ["kin"]}).survey()
+        assert agree([offer]).features.columns[-3 if key == "categorical" else 0].categories == names
+
+
+@pytest.mark.parametrize("share", [0.02, 0.4, 0.7, 0.97])
+@pytest.mark.parametrize("odd", ["<5", "> 90", "not done", "{} mg/L", "≤{}", "{}%"])
+def test_numbers_among_words_are_asked_about_whatever_their_share(tmp_path, odd, share):
+    values = np.random.default_rng(0).lognormal(2, 1, 200).round(1)
+    cells = [odd.format(value) if row < 200 * share else value for row, value in enumerate(values)]
+    file = saved(patients().assign(crp=cells), tmp_path / "t.csv")
+    for keys in ({}, {"features": ["age", "crp"]}):
+        with pytest.raises(InputError, match="'crp' holds numbers"):
+            source_of(file, **keys).survey()
+    assert source_of(file, categorical=["crp"]).survey().features.columns[-1].kind == "text"
+
+
+@pytest.mark.parametrize("levels", [["<40", "40-60", ">60"], ["1", "2a", "2b", "3a", "3b"], ["10 mg", "20 mg", "none"]])
+def test_categories_with_digits_are_not_asked_about(tmp_path, levels):
+    file = saved(patients().assign(band=np.resize(levels, 200)), tmp_path / "t.csv")
+    assert source_of(file).survey().features.columns[-1].categories == sorted(levels)
+
+
+def test_a_rows_digest_is_of_the_agreed_features_and_the_target_alone(tmp_path):
+    table = patients().assign(note="seen")
+    source = source_of(saved(table, tmp_path / "t.csv"), ignore=["note"])
+    agreed = agree([source.survey()])
+    digests = source.loaded.digests(agreed)
+    other = table.assign(note="read", new=1.5).iloc[[*range(199, -1, -1), 0], ::-1].rename(columns=str.upper)
+    other.iloc[0, other.columns.get_loc("AGE")] += 1
+    other.iloc[1, other.columns.get_loc("OUTCOME")] = "away"
+    found = source_of(saved(other, tmp_path / "other.csv")).loaded.digests(agreed)
+    assert found[2:].tolist() == [*digests[197::-1], digests[0]]
+    assert not set(found[:2]) & set(digests)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from sitefold.data.tables.columns import Column
 from sitefold.data.tables.offer import describe
 from sitefold.errors import InputError
 from sitefold.messages import Feature, Features
-from sitefold.settings.schema import Share
+from sitefold.settings.schema import Data, Share
 from table_support import patients, saved, source_of, table_job
 
 NORMAL = np.random.default_rng(0).normal(50, 10, 100)
@@ -46,7 +46,7 @@ def test_the_agreed_figures_are_those_of_the_pooled_rows(seed, centre, sizes):
     rng = np.random.default_rng(seed)
     parts = [centre + rng.normal(rng.normal(), 1, size) for size in sizes]
     offers = {str(site): Features([told(values)]) for site, values in enumerate(parts)}
-    agreed, pooled = agree_on_features(offers).columns[0], np.concatenate(parts) - centre
+    agreed, pooled = agree_on_features(offers, Data()).columns[0], np.concatenate(parts) - centre
     assert (agreed.mean - centre, agreed.deviation) == pytest.approx((pooled.mean(), pooled.std()), abs=1e-3)
 
 
@@ -136,9 +136,10 @@ def test_a_site_that_shares_no_statistics_tells_names_and_types_alone_and_still_
         tmp_path / "job", [patients().assign(row_id=range(200)), patients(seed=1).assign(row_id=range(200))]
     )
     heard = json.loads(hellos(tmp_path / "run", job, share={"site-1": {"statistics": False}})["site-1"])
-    assert (heard["classes"], heard["outputs"], heard["concerns"]) == ([], 0, [])
+    assert (heard["classes"], heard["outputs"]) == ([], 0)
     assert [Feature(**column) for column in heard["features"]["columns"]] == [
-        Feature(name, "text" if name == "ward" else "numbers") for name in ("age", "Chol", "smoker", "ward", "row_id")
+        *(Feature(name, "text" if name == "ward" else "numbers") for name in ("age", "Chol", "smoker", "ward")),
+        Feature("row_id", "identifier"),
     ]
     assert result(tmp_path / "run")["sites"]["site-1"]["score"]["accuracy"] > 0.65
     silent = {site: {"statistics": False} for site in ("site-1", "site-2")}

@@ -1,16 +1,12 @@
-import json
-
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import TensorDataset
 
 from data_support import read, user_data
-from in_memory import federate
-from sitefold.data.catalog import agree, known_survey, warnings_of
+from sitefold.data.catalog import agree, known_survey
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
-from sitefold.launch.inspection import inspect_job
 from sitefold.settings.job import open_job
 from sitefold.settings.schema import Data, Model, Share
 
@@ -33,6 +29,7 @@ def agreement(*sources):
 
 
 AB, SURVIVAL = {"target": ["A", "b"]}, {"time": "t", "event": "e"}
+CENS = {"time": "t", "event": "cens"}
 
 
 @pytest.mark.parametrize(
@@ -45,8 +42,16 @@ AB, SURVIVAL = {"target": ["A", "b"]}, {"time": "t", "event": "e"}
         ("y", ["0.5", "2"], {"task": "classify"}, None, ["0.5", "2"], [0, 1]),
         ("y", ["0.5", "2"], {"classes": ["0.5", "2"]}, None, ["0.5", "2"], [0, 1]),
         ("y", ["1", "2"], {"task": "regress"}, "regress", None, [[1], [2]]),
-        ("y", range(21), {}, "regress", None, [[number] for number in range(21)]),
-        ("b,a", ["1,5", "0,6"], AB, "regress", None, [[5, 1], [6, 0]]),
+        ("y", range(30, 51), {}, "regress", None, [[number] for number in range(30, 51)]),
+        ("b,a", ["1,5.5", "0,6"], AB, "regress", None, [[5.5, 1], [6, 0]]),
+        ("y", ["0|1|1", "True|False|-1.0"], {}, "multilabel", ["0", "1", "2"], [[0, 1, 1], [1, 0, -1]]),
+        ("y", ['"[1, 1]"', "[0. 0.]"], {"classes": ["z", "a"]}, "multilabel", ["z", "a"], [[1, 1], [0, 0]]),
+        ("y", ["0|1|0", "1|0|0"], {}, None, ["0", "1", "2"], [1, 0]),
+        ("y", ["0|1", "2"], {}, "multilabel", ["0", "1", "2"], [[1, 1, 0], [0, 0, 1]]),
+        ("t,c", ["1,1", "2,no", "3,dead"], {"time": "t", "censored": "c"}, "survival", None, [[1, 0], [2, 1], [3, 1]]),
+        ("t,e", ["1,1", "2,2.0"], SURVIVAL | {"positive": "2"}, "survival", None, [[1, 0], [2, 1]]),
+        ("t,cens", ["1,1", "2,0"], CENS | {"positive": "1"}, "survival", None, [[1, 1], [2, 0]]),
+        ("t,cens", ["1,censored", "2,event"], CENS, "survival", None, [[1, 0], [2, 1]]),
         (
             "y",
             ["b | a|", "a", "", "?", "B|b"],
@@ -94,6 +99,17 @@ def test_cells_become_labels(tmp_path, header, rows, keys, task, classes, labels
         ("t,e", ["1,1", "NA,0"], SURVIVAL, "line 3: .* gives no value"),
         ("t,e", ["2020-01-02,1"], SURVIVAL, "holds dates"),
         ("t,e", ["1,1", "2,2"], SURVIVAL, "line 3: '2' .* Write 1 where the event happened"),
+        ("t,e", ["1,1", "2,2"], SURVIVAL | {"positive": "dead"}, "has 1, 2, and no 'dead'"),
+        *(
+            (f"t,{name}", ["1,1", "2,0"], {"time": "t", "event": name}, f'data.censored = "{name}"')
+            for name in ("CNSR", "censorship", "os_Censored", "zensiert", "is alive")
+        ),
+        ("y", range(12), {}, "could be measurements or codes. Set model.task"),
+        ("y", range(1, 78), {}, "could be measurements or codes. Set model.task"),
+        ("a,b", ["1,2", "2,2"], AB, "write each label as 1 or 0"),
+        ("y", ["a", "b", "a;b"], {}, r"'a;b' .* Put \| between"),
+        ("y", ["['a']", "\"['a', 'b']\""], {}, "looks like several labels"),
+        ("y", ["0|1|1", "0|1"], {}, "line 3: .* is no list of 3 flags"),
         ("t,e", ["1,1", "2,"], SURVIVAL, "line 3: .* does not say if the event happened"),
         ("y,split", ["a,train", "b,dev"], {}, "line 3: 'dev' .* should be train, test or val"),
         ("y,split", ["a,test"], {}, "no row says train"),
@@ -145,7 +161,6 @@ def test_a_site_with_one_label_a_row_joins_those_with_several(tmp_path):
     assert (agreed.task, agreed.classes) == ("multilabel", ["Edema", "Mass", "Nodule"])
     assert labels_of(several, agreed)[:2] == [[1, 1, 0], [-1, -1, -1]]
     assert labels_of(single, agreed)[:2] == [[0, 1, 0], [0, 0, 1]]
-    assert "each sample at north has just one" in warnings_of(agreed, [single.survey()], ["north"])[0]
 
 
 def test_a_label_for_which_a_site_has_no_column_is_unknown_there(tmp_path):
@@ -201,20 +216,10 @@ TABLE = {"data.name": "table", "data.path": "t.csv", "model.name": "linear"}
         (TABLE | {"data.time": "t"}, "Survival needs both"),
         (TABLE | {"data.target": "y", "model.task": "survival"}, "Survival needs both"),
         (TABLE | {"data.target": "y", "data.time": "t", "data.event": "e"}, "in place of"),
+        (TABLE | {"data.time": "t", "data.event": "e", "data.censored": "c"}, "in place of data.event"),
         (TABLE | {"data.target": "y", "data.group": "Y"}, "named twice"),
     ],
 )
 def test_keys_that_contradict_each_other_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
         open_job("digits_ddp", settings).site_settings("site-1")
-
-
-def test_check_and_run_point_out_an_unused_patient_column(tmp_path):
-    rows = (f"{number % 7},{number // 2},{number // 4},{'ab'[number % 3 > 0]}\n" for number in range(200))
-    (tmp_path / "t.csv").write_text("x,lesion_id,Patient ID,y\n" + "".join(rows))
-    settings = TABLE | {"data.path": str(tmp_path / "t.csv"), "data.target": "y", "data.features": ["x"]}
-    result = json.loads((federate(tmp_path / "run", settings) / "result.json").read_text())
-    assert sum('Set data.group = "Patient ID"' in warning for warning in result["warnings"]) == 1
-    job = open_job("digits_ddp", settings)
-    notes = inspect_job(job, {"site-1": job.site_settings("site-1")}, {"site-1": 1}).notes
-    assert sum('Set data.group = "Patient ID"' in note for note in notes) == 1

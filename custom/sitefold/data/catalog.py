@@ -8,7 +8,8 @@ from pathlib import Path
 from sitefold.data.directories import data_root, offline
 from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import class_list, name_key, some_of, spellings, tidy
-from sitefold.data.tables.agreement import agree_on_features, remarks
+from sitefold.data.tables.agreement import agree_on_features, remarks, remarks_of_site
+from sitefold.data.tables.differences import check_names
 from sitefold.data.tables.files import table_files
 from sitefold.errors import InputError
 from sitefold.messages import Survey as Survey
@@ -50,7 +51,9 @@ def settled_survey(settings: Settings) -> Survey | None:
     return None if says_more else known_survey(settings.data)
 
 
-def agree(surveys: list[Survey], known: Survey | None = None, sites: Sequence[str] = ()) -> Survey:
+def agree(
+    surveys: list[Survey], known: Survey | None = None, sites: Sequence[str] = (), data: Data | None = None
+) -> Survey:
     """What one model for all these sites must fit. `known` has the classes that the job lists."""
     by_site = dict(zip(sites or [f"site-{n + 1}" for n in range(len(surveys))], surveys, strict=True))
     offers = {site: survey.features for site, survey in by_site.items() if survey.features}
@@ -61,10 +64,13 @@ def agree(surveys: list[Survey], known: Survey | None = None, sites: Sequence[st
     if other := next((shape for shape in shapes if shape != shapes[0]), None):
         raise InputError(f"The sites' samples have different shapes, {shapes[0]} and {other}. Give them one size.")
     agreed = replace(known or _agree_on_classes(surveys), task=task, inputs=shapes[0])
+    if not known:
+        named = {site: survey.classes or () for site, survey in by_site.items()}
+        what = f"The target {data.target!r}" if data and data.target else "The label"
+        check_names(what, named, "If these are all different classes, list them in data.classes.", task != "multilabel")
     if not offers:
         return replace(agreed, white=agree_on_white(by_site), palette=agree_on_palette(by_site))
-    _check_one_coding(by_site)
-    features = agree_on_features(offers)
+    features = agree_on_features(offers, data or Data())
     return replace(agreed if known else _with_withheld_class(agreed), inputs=[features.width], features=features)
 
 
@@ -72,15 +78,10 @@ def warnings_of(agreed: Survey, surveys: list[Survey], sites: Sequence[str]) -> 
     """What the user should hear before training, each thing once."""
     raised_by: dict[str, list[str]] = {}
     for site, survey in zip(sites, surveys, strict=True):
-        for concern in survey.concerns:
-            raised_by.setdefault(str(concern), []).append(site)
-    concerns = [text if len(at) == len(sites) else f"{', '.join(at)}: {text}" for text, at in raised_by.items()]
-    if others := [site for site, survey in zip(sites, surveys, strict=True) if agreed.task and not survey.task]:
-        concerns.append(
-            f"The task is {agreed.task}, as the other sites' labels say, though each sample at {some_of(others)} has "
-            "just one. Set model.task to settle it."
-        )
-    return concerns + (remarks(agreed.features) if agreed.features else [])
+        for remark in remarks_of_site(survey.features, agreed.features) if survey.features and agreed.features else ():
+            raised_by.setdefault(remark, []).append(site)
+    own = [text if len(at) == len(sites) else f"{', '.join(at)}: {text}" for text, at in raised_by.items()]
+    return own + (remarks(agreed.features) if agreed.features else [])
 
 
 def _agree_on_task(surveys: dict[str, Survey]) -> str | None:
@@ -98,19 +99,6 @@ def _agree_on_task(surveys: dict[str, Survey]) -> str | None:
         found = " and ".join(f"{width} at {site}" for width, site in widths.items())
         raise InputError(f"The sites have different numbers of targets: {found}. Give all the same, or name them.")
     return next((survey.task for survey in surveys.values() if survey.task), None)
-
-
-def _check_one_coding(surveys: dict[str, Survey]) -> None:
-    """Or 0 and 1 at one site, and no and yes at another, would be four classes."""
-    coders = {
-        pair: site
-        for site, survey in surveys.items()
-        for pair in _OPPOSITES
-        if survey.classes and not survey.task and set(map(name_key, survey.classes)) <= set(pair)
-    }
-    if len(coders) > 1:
-        found = " and ".join(f"{'/'.join(pair)} at {site}" for pair, site in coders.items())
-        raise InputError(f"The target is written as {found}. Write it in one way at every site.")
 
 
 def _with_withheld_class(agreed: Survey) -> Survey:

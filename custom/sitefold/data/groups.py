@@ -1,7 +1,6 @@
 """Keeping a patient's samples together: `data.group`. To `holdout.choose`, a sample's identity is its group's."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +11,6 @@ from sitefold.data.splits import Indices
 from sitefold.errors import InputError
 
 Shares = tuple[list[Indices], list[Indices]]
-
-_NUMBER = r"((instance)?u?id|no|nr|nbr|num|number|code|key|name|barcode)"
-_NAMES_A_PATIENT = re.compile(
-    rf"(patient|subject|participant|person|donor|pat|pt|subj|medicalrecord|chart|socialsecurity|nhs){_NUMBER}"
-    r"|patient|subject|participant|donor|pid|mrn|ssn|usubjid"
-)
-_NAMES_A_CASE = re.compile(rf"(case|lesion|study|exam|encounter|visit|admission|hadm){_NUMBER}")
 
 
 def identify_groups(names: Sequence[str], is_test: NDArray[np.bool_], where: str) -> Identities:
@@ -33,12 +25,6 @@ def identify_groups(names: Sequence[str], is_test: NDArray[np.bool_], where: str
             f"({some_of(both)}). Put each on one side, or remove the split so that whole groups are held out."
         )
     return groups
-
-
-def likely_patient_columns(columns: Iterable[str]) -> list[str]:
-    """By their names. A patient's own come before those of a lesion or a visit."""
-    keys = {name: re.sub(r"[\W_]", "", name.lower()) for name in columns}
-    return [name for pattern in (_NAMES_A_PATIENT, _NAMES_A_CASE) for name in keys if pattern.fullmatch(keys[name])]
 
 
 def shares_of_groups(deal: Callable[[Indices, Indices], Shares], sides: list[tuple[Indices, Identities]]) -> Shares:

@@ -10,6 +10,11 @@ PARTS = {  # what people call the parts of a data set
     **dict.fromkeys(("test", "testing"), "test"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
 }
+YES_OR_NO = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y", "positive", "present"), 1),
+    **dict.fromkeys(("0", "false", "f", "no", "n", "negative", "absent"), 0),
+}
+FEW_CATEGORIES = 10  # text with more values is a feature only if the job says so
 # As pandas, spreadsheets and numpy.savetxt write a whole number. Not 1.000, which may be a thousand.
 _NUMBER_AS_FLOAT = re.compile(r"-?\d{1,15}[.,]00?|-?\d([.,]\d+)?e\+0\d")
 

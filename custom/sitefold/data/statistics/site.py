@@ -1,6 +1,7 @@
 """All that one site tells of its samples, training and test together."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -48,13 +49,15 @@ class SiteStatistics:
         }
 
     def _features(self) -> Iterator[Summary]:
-        from sitefold.data.tables.concerns import is_named_as_identifier
+        from sitefold.data.tables.patients import is_named_as_identifier
 
-        for column in getattr(self._loaded.preparer, "features", ()):
+        table: Any = self._loaded.preparer
+        for column in getattr(table, "features", ()):
             values = column.values[self._rows]
-            if column.fault:
+            is_withheld = column.name in table.left_out or is_named_as_identifier(column.name)
+            if column.fault and not is_withheld:
                 raise InputError(column.fault)
-            if column.kind == "dates" or is_named_as_identifier(column.name):
+            if column.kind == "dates" or is_withheld:
                 yield Summary(summaries.of_presence(column.name, column.kind, column.missing(self._rows), self._rule))
             elif column.kind == "text":
                 yield Summary(summaries.of_categories(column.name, "feature", values, column.levels, self._rule))

@@ -1,7 +1,5 @@
 """A table's columns as numbers, categories or dates, before anything is agreed with other sites."""
 
-import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,9 +13,7 @@ from sitefold.data.tables.reader import Table
 from sitefold.errors import InputError
 from sitefold.settings.limits import shown
 
-FEW_CATEGORIES = 10  # text with more values is a feature only if the job says so
 _LARGEST = 1e100  # its square must still be a float
-_WITH_UNIT = re.compile(r"[+-]?(?:([$€£¥]) ?[+-]?[\d.,]*\d|[\d.,]*\d ?([^\d\s.,:+-][^\s]{0,15}))")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +37,6 @@ def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> 
         text = pl.concat([table.text(column) for table, column in places])
         return Column(name, "text", *_coded(text), fault=None if kind == "text" else str(doubt))
     words = [table.not_numbers(column) for table, column in places]
-    is_given = kind is not None
     if kind is None and any(table.is_dates(column) for table, column in places):
         kind = "dates"
     elif kind is None and sum(map(len, words)) > np.count_nonzero(~np.isnan(numbers)):
@@ -49,7 +44,7 @@ def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> 
     if kind in ("text", "dates"):
         values, levels = _coded(pl.concat([_spelled(table, column) for table, column in places]))
         fault = next(filter(None, (_merged_codes(*place) for place in places if kind == "text")), None)
-        return Column(name, kind, values, levels, fault or (None if is_given else _unit_fault(*places[0], levels)))
+        return Column(name, kind, values, levels, fault)
     return Column(name, "numbers", numbers, fault=_fault(places, words, numbers))
 
 
@@ -83,25 +78,13 @@ def _coded(text: pl.Series) -> tuple[NDArray[np.int32], list[str]]:
     return codes.to_numpy(), list(code_of)
 
 
-def _unit_fault(table: Table, column: str, levels: list[str]) -> str | None:
-    """Measurements with their unit would pass for as many rare categories."""
-    units = Counter(match[1] or match[2] for level in levels[:1000] if (match := _WITH_UNIT.fullmatch(level)))
-    for unit, count in units.most_common(1):
-        if count > max(10, len(levels[:1000]) / 2):
-            return (
-                f"{table.path}: the numbers in the column {column!r} are written with {shown(unit)}. Remove it from "
-                "the cells. List a column of categories in data.categorical, and one that is no feature in data.ignore."
-            )
-    return None
-
-
 def _fault(places: list[tuple[Table, str]], words: list[pl.Series], numbers: NDArray[np.float64]) -> str | None:
     for (table, column), rows in zip(places, words, strict=True):
         if len(rows):
             word, others = shown(table.text(column)[rows[0]]), f" It has {len(rows):,} such values." * (len(rows) > 1)
             return (
                 f"{table.where(rows[0])}: the column {column!r} holds numbers, and {word} is no number.{others} "
-                "Correct it, or leave the cell empty if the value is missing. If these are "
+                "Correct it, or list it in data.missing if it means missing. If these are "
                 "categories, list the column in data.categorical; if they are no feature, in data.ignore."
             )
     for table, column in places if (np.abs(numbers) > _LARGEST).any() else ():

@@ -6,7 +6,6 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from sitefold.data.base import Labels, LoadedData, Pool
@@ -16,19 +15,20 @@ from sitefold.data.identities import Identities
 from sitefold.data.names import column_key, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
-from sitefold.data.tables import row_identities
+from sitefold.data.tables import leaks, row_identities
+from sitefold.data.tables.agreement import listed_features
 from sitefold.data.tables.columns import Column, read_column
-from sitefold.data.tables.concerns import concerns_of
 from sitefold.data.tables.encoding import encode
 from sitefold.data.tables.files import table_files
-from sitefold.data.tables.offer import describe
+from sitefold.data.tables.offer import LeftOut, describe, left_out_as
 from sitefold.data.tables.patients import asks_about_patients, check_columns, with_copies_together
+from sitefold.data.tables.questions import check_cells, fitting
 from sitefold.data.tables.reader import Table, read_table
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
 from sitefold.data.tables.threads import side_by_side
 from sitefold.errors import InputError
-from sitefold.messages import MOST_FEATURES, Concern, Features, Survey
+from sitefold.messages import MOST_FEATURES, Feature, Features, Survey
 from sitefold.settings.schema import Data, Model
 
 
@@ -37,34 +37,46 @@ class RawTable:
     """A `Preparer`."""
 
     features: list[Column]
+    left_out: dict[str, LeftOut]  # by name
     targets: list[Column]
-    labels: torch.Tensor
-    names_from_cells: bool  # the classes' names are the data's own, not the job's
+    labels: Labels
+    data: Data
     reopen: Callable[[], list[Table]]
 
     def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
-        if own.classes is not None and self.names_from_cells:
-            labels = self.labels.numpy()[rows]
+        labels = self.labels.values.numpy()[rows]
+        if own.classes is not None and self.labels.names_from_cells:
             named = (
                 rule.common(labels) if labels.ndim == 1 else np.flatnonzero([*map(rule.allows, (labels == 1).T)])
             ).tolist()
             own = Survey.of([own.classes[label] for label in sorted(named)], own.task)
-        described = side_by_side(lambda column: describe(column, rows, rule), self.features)
-        return replace(own, features=Features(list(described)))
+        once = np.sort(np.unique(rule.patients, return_index=True)[1])[: leaks.MOST_ROWS]
+        ranks = leaks.ranks_of(labels[once]) if rule.allows() else []
 
-    def concerns(self, rows: Indices) -> list[Concern]:
-        return concerns_of(self.features, rows, self.labels.numpy().reshape(len(self.labels), -1))
+        def account(column: Column) -> Feature:
+            if self.left_out.get(column.name) != "identifier":
+                check_cells(column, self.data)
+            if column.name in self.left_out:
+                return Feature(column.name, self.left_out[column.name])
+            return replace(describe(column, rows, rule), foretells=leaks.foretells(column, rows[once], ranks))
+
+        for target in self.targets if own.task in ("regress", "survival") else ():
+            check_cells(target, self.data)
+        return replace(own, features=Features(list(side_by_side(account, self.features))))
+
+    def concerns(self, rows: Indices) -> list:
+        return []
 
     def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
         assert isinstance(pool, ResidentSamples)
         if not agreed.features:
             raise InputError('This run did not train on a table, so data.name cannot be "table".')
         columns = self._as_agreed(agreed)
-        return encode(agreed.features, lambda feature: columns[feature.name], pool.labels)
+        return encode(agreed.features, lambda one: fitting(columns[one.name], one, self.data), pool.labels)
 
     def digests(self, agreed: Survey) -> Identities:
         """From the targets and the features that the run uses, so that no other column counts."""
-        return row_identities.of_cells([*self._as_agreed(agreed).values(), *self.targets], len(self.labels))
+        return row_identities.of_cells([*self._as_agreed(agreed).values(), *self.targets], len(self.labels.values))
 
     def _as_agreed(self, agreed: Survey) -> dict[str, Column]:
         own, tables = {(column_key(column.name), column.kind): column for column in self.features}, cache(self.reopen)
@@ -94,14 +106,19 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
     identities = row_identities.of_rows((columns[name] for name in shared if not _is_unnamed(name)), len(is_test))
     order, (features, notes) = np.argsort(identities, kind="stable"), _features(tables, names, columns, data)
     targets = [columns.pop(tables[0].find(name) or "", None) or read_column(tables, name) for name in _targets(data)]
+    listed = listed_features(data)
+    left_out = {one.name: why for one in features if column_key(one.name) not in listed and (why := left_out_as(one))}
+    if len(features) == 1 and features[0].kind == "numbers":  # what else could the job mean?
+        left_out = {}
     if groups is not None:
         identities = groups
     elif asks_about_patients(data):
         check_columns(rows, list(columns.values()), labels.values.numpy())
-        identities = with_copies_together(rows, features + targets, is_test, identities)
+        used = [column for column in features if column.name not in left_out]
+        identities = with_copies_together(rows, used + targets, is_test, identities)
     # In the order of their identities, so that the order in the file changes no bit of a run.
     sides = choose(np.zeros(len(order), np.int64), is_test[order], data, seed, lambda: identities[order])
-    raw = RawTable(features, targets, labels.values, labels.names_from_cells, reopen)
+    raw = RawTable(features, left_out, targets, labels, data, reopen)
     return LoadedData(
         ResidentSamples.of((), labels.values),
         order[sides.train],

@@ -19,9 +19,14 @@ from sitefold.settings.schema import Data
 
 _NUMBER = r"(u?id|no|nr|nbr|num|number|code|key|name|barcode)"
 _NAMES_A_PATIENT = re.compile(
-    rf"(patient|subject|participant|person|donor|pat|pt|subj|medicalrecord|nhs){_NUMBER}|pid|mrn|ssn|usubjid"
+    rf"(patient|subject|participant|person|donor|pat|pt|subj|medicalrecord|chart|socialsecurity|nhs){_NUMBER}"
+    r"|pid|mrn|ssn|usubjid"
 )
 _MAY_NAME_ONE = re.compile(r"(case|lesion|study|exam|encounter|admission|hadm)(instance)?u?id|patient|participant|id")
+_NAMES_A_PERSON = re.compile(
+    r"subject|donor|uid|uuid|guid|identifier|(full|first|given|fore|middle|last|family|sur)?name"
+    r"|(email|home|street)?address|email|(tele)?phone(number)?"
+)
 
 
 def check_patients(rows: Rows, names: Sequence[str], labels: NDArray, data: Data) -> None:
@@ -62,6 +67,10 @@ def with_copies_together(rows: Rows, columns: Sequence[Column], is_test: Mask, i
             "each row is another patient, set data.group = false."
         )
     return pl.DataFrame({"own": identities, "cells": cells}).select(pl.col("own").min().over("cells"))["own"].to_numpy()
+
+
+def is_named_as_identifier(name: str) -> bool:
+    return any(pattern.fullmatch(_letters(name)) for pattern in (_NAMES_A_PATIENT, _MAY_NAME_ONE, _NAMES_A_PERSON))
 
 
 def _letters(name: str) -> str:

@@ -9,12 +9,11 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from sitefold.data.groups import identify_groups, likely_patient_columns
+from sitefold.data.groups import identify_groups
 from sitefold.data.identities import Identities
 from sitefold.data.names import PARTS, counted
 from sitefold.data.tables.table import Table
 from sitefold.errors import InputError
-from sitefold.messages import Concern
 from sitefold.settings.limits import shown
 
 Mask = NDArray[np.bool_]
@@ -66,13 +65,6 @@ class Rows:
         return identify_groups(
             (cells if order is None else cells.gather(list(order))).to_list(), is_test, str(self.path)
         )
-
-    def unused_patients(self) -> list[Concern]:
-        """For data with no `data.group`: the likeliest column that should be it."""
-        for name in likely_patient_columns(self.tables[0].columns):
-            if all(table.find(name) for table in self.tables) and self.text(name).drop_nulls().is_duplicated().any():
-                return [Concern("patients", name)]
-        return []
 
     def _joined(self, read: Callable[[Table, str], pl.Series], name: str, setting: str) -> pl.Series:
         return pl.concat([read(table, table.require(name, setting)) for table in self.tables])

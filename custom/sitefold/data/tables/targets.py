@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from sitefold.data.base import Labels
-from sitefold.data.names import counted, name_key, some_of, tidy
+from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, counted, name_key, quoted, some_of, tidy
+from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.rows import Rows
 from sitefold.errors import InputError
 from sitefold.messages import LONGEST_NAME, Survey
@@ -21,16 +22,14 @@ MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a measurement
 MOST_LABELS = 10_000
 MOST_FLAGS = 500_000_000  # rows times labels
 _LARGEST = 1e18  # its square must fit single precision
-_YES_OR_NO = {
-    **dict.fromkeys(("1", "true", "t", "yes", "y", "positive", "present"), 1),
-    **dict.fromkeys(("0", "false", "f", "no", "n", "negative", "absent"), 0),
-}
-_FLAGS = _YES_OR_NO | dict.fromkeys(("-1", "unknown", "uncertain"), -1)
+_FLAGS = YES_OR_NO | dict.fromkeys(("-1", "unknown", "uncertain"), -1)
+_FLAG = r"(?:-1|0|1)(?:\.0*)?|true|false"
+_FLAG_LIST = rf"^(({_FLAG})( *\| *({_FLAG}))+|\[ *({_FLAG})([, ]+({_FLAG}))+ *\])$"
 _EVENTS = {
-    **_YES_OR_NO,
     **dict.fromkeys(("event", "dead", "died", "death", "deceased", "1:deceased"), 1),
     **dict.fromkeys(("censored", "alive", "living", "0:living"), 0),
 }
+_NAMES_NO_EVENT = re.compile(r"(?i)(?<!li)[cz]en[sz](?!us)|cnsr|цензур|alive|living|survived|free")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,32 +42,35 @@ class Targets:
     def labels(self, task: str | None) -> Labels:
         """With no `task`, the one that the cells suggest."""
         data, target = self.data, self.target
-        if data.time and data.event:
-            return self._survival(data.time, data.event)
+        if data.time:
+            return self._survival(data.time)
         assert target
         names = [target] if isinstance(target, str) else target
-        if task == "regress":
-            return self._measurements(names)
+        if task == "regress" or (task is None and not data.classes and self._measures(names)):
+            return self._measurements(names, "" if task else ' If these are classes, set model.task = "classify".')
         if len(names) > 1 or (task == "multilabel" and names is target and self._holds_flags(target[0])):
-            return self._of_columns(names, task)
+            cure = "A label's column holds 1 or 0, and -1 or nothing where it is unknown."
+            flags = np.stack([self._flags(name, _FLAGS, cure) for name in names], 1)
+            return self._of_flags(flags, list(map(tidy, names)), task)
+        if self._is_new and (listed := self._listed_flags(names[0])) is not None:
+            return self._of_flags(listed, data.classes or list(map(str, range(listed.shape[1]))), task)
         if task == "multilabel" or (task is None and self._has_lists(names[0])):
-            return self._of_lists(names[0], guessed=task is None)
-        if task is None and not data.classes and self._measures(names[0]):
-            return self._guessed_measurements(names)
+            return self._of_lists(names[0])
         return self._of_classes(names[0], guessed=task is None and not data.classes)
+
+    @property
+    def _is_new(self) -> bool:
+        """A stored run reads its cells as it began to, and is asked nothing more."""
+        return preprocessing_of(self.data).version > 2
 
     def _of_classes(self, name: str, guessed: bool) -> Labels:
         self.rows.refuse(self.rows.text(name).is_null(), name, "gives no class", _GIVE_ONE + _OR_NO_LABEL * guessed)
         codes, classes = self._coded(self.rows.text(name), name)
-        notes = _other_separators(classes, name) if guessed else []
-        if guessed and len(classes) > 2 and not self.rows.numbers(name).has_nulls():
-            notes.append(
-                f"The {len(classes):,} numbers in the column {name!r} are taken as classes. If they are measurements, "
-                'set model.task = "regress".'
-            )
-        return Labels(torch.from_numpy(codes), Survey.of(classes), notes, names_from_cells=True)
+        if guessed and self._is_new:
+            self._check_separators(classes, name, ' If it is one class, set model.task = "classify".')
+        return Labels(torch.from_numpy(codes), Survey.of(classes), names_from_cells=True)
 
-    def _of_lists(self, name: str, guessed: bool) -> Labels:
+    def _of_lists(self, name: str) -> Labels:
         """An empty cell has none of the labels. One that says `?` or `NA` is unknown."""
         text, written = self.rows.text(name), self.rows.as_written(name)
         lists = pl.DataFrame({"label": text.str.split("|")}).with_row_index("row").explode("label")
@@ -81,25 +83,35 @@ class Targets:
                 f"{self.rows.path}: the column {name!r} has {len(classes):,} labels in {len(text):,} rows. The limits "
                 f"are {MOST_LABELS:,} labels, and {MOST_FLAGS:,} for rows times labels. Check data.target."
             )
-        if not self._has_lists(name) and (doubts := _other_separators(classes, name)):
-            raise InputError(f"{self.rows.path}: {doubts[0]}")
+        if not self._has_lists(name):
+            self._check_separators(classes, name)
         flags = np.zeros((len(text), len(classes)), np.float32)
         flags[found["row"].to_numpy(), codes] = 1
         unknown = (text.is_null() & (written != "")).to_numpy()
         flags[unknown] = -1
-        notes = [f"The column {name!r} has several labels in a cell, so the task is multilabel."] * guessed
+        notes = []
         if empty := int((written == "").sum()):
             notes.append(f"Taken to have none of the labels, as {name!r} is empty: {counted(empty, 'row')}.")
         if unknown.any():
             notes.append(f"Not learned from or scored, as {name!r} is unknown: {counted(int(unknown.sum()), 'row')}.")
         return Labels(torch.from_numpy(flags), Survey.of(classes, "multilabel"), notes, True, unnamed=0)
 
-    def _of_columns(self, names: list[str], task: str | None) -> Labels:
-        if task is None and not self.data.classes and any(map(self._has_other_numbers, names)):
-            return self._guessed_measurements(names)
-        cure = "A label's column holds 1 or 0, and -1 or nothing where it is unknown."
-        flags = np.stack([self._flags(name, _FLAGS, cure) for name in names], 1)
-        classes, is_one_hot = list(map(tidy, names)), (flags >= 0).all(1) & (flags.sum(1) == 1)
+    def _listed_flags(self, name: str) -> NDArray[np.float32] | None:
+        """Where the cells list a 0 or a 1 for every label, as [0, 1, 1] or 0|1|1 does."""
+        text = self.rows.as_written(name).str.to_lowercase()
+        if not (is_list := text.str.contains(_FLAG_LIST)).any():
+            return None
+        lists = text.str.extract_all(_FLAG)
+        counts = lists.list.len() * is_list
+        if not is_list.all() and not (counts > 2).any():  # 0|1 beside 2 names the labels 0, 1 and 2
+            return None
+        count = len(self.data.classes or lists.filter(is_list)[0])
+        self.rows.refuse(counts != count, name, f"is no list of {count} flags", "Give a 1 or a 0 for each label.")
+        flags = lists.explode().str.replace(r"\.0*$", "").replace_strict(_FLAGS, return_dtype=pl.Float32)
+        return flags.to_numpy(writable=True).reshape(-1, count)
+
+    def _of_flags(self, flags: NDArray[np.float32], classes: list[str], task: str | None) -> Labels:
+        is_one_hot = (flags >= 0).all(1) & (flags.sum(1) == 1)
         if task == "classify" and not is_one_hot.all():
             raise InputError(
                 f"{self.rows.where(int(is_one_hot.argmin()))}: to classify, one of {some_of(classes)} must be 1 and "
@@ -113,26 +125,15 @@ class Targets:
                 "where a sample does not have a label."
             )
         notes = []
-        if task is None:
-            notes.append(
-                f"The task is multilabel, since not every row has one 1 and else 0: {int((~is_one_hot).sum()):,} of "
-                f"{len(flags):,} do not ({self.rows.where(int(is_one_hot.argmin()))})."
-            )
         if unknown := int((flags < 0).sum()):
             notes.append(f"Not learned from or scored, as they are empty or -1: {unknown:,} of {flags.size:,} labels.")
         return Labels(torch.from_numpy(flags), Survey.of(classes, "multilabel"), notes)
 
-    def _guessed_measurements(self, names: list[str]) -> Labels:
-        other = 'If they are classes, set model.task = "classify".' if len(names) == 1 else _FLAGS_ONLY
-        labels = self._measurements(names, f" {other}")
-        note = f"The numbers in {some_of(list(map(repr, names)))} are taken as measurements to regress on. {other}"
-        return replace(labels, notes=[note])
-
-    def _measurements(self, names: list[str], other_cure: str = "") -> Labels:
+    def _measurements(self, names: list[str], other_cure: str) -> Labels:
         columns = [self._numbers(name, "data.target", other_cure) for name in names]
         return Labels(torch.from_numpy(np.stack(columns, 1)), Survey(None, len(names), "regress"))
 
-    def _survival(self, time: str, event: str) -> Labels:
+    def _survival(self, time: str) -> Labels:
         rows = self.rows
         if any(table.is_dates(table.require(time, "data.time")) for table in rows.tables):
             raise InputError(
@@ -141,10 +142,32 @@ class Targets:
             )
         times = self._numbers(time, "data.time")
         rows.refuse(times < 0, time, "is no time", "A time counts from 0: correct it, or delete the row.")
+        event = self.data.event or self.data.censored or ""
         rows.refuse(rows.text(event, "data.event").is_null(), event, "does not say if the event happened", _GIVE_ONE)
-        events = self._flags(event, _EVENTS, "Write 1 where the event happened, and 0 where the time is censored.")
+        events = self._events(event)
         notes = [] if events.any() else [f"No row has an event in {event!r}, so nothing can be learned from these."]
         return Labels(torch.from_numpy(np.stack([times, events], 1)), Survey(None, 1, "survival"), notes)
+
+    def _events(self, name: str) -> NDArray[np.float32]:
+        if positive := self.data.positive:
+            codes, values = self._coded(self.rows.text(name), name)
+            is_event = np.array([name_key(value) == name_key(positive) for value in values], np.float32)
+            if len(values) > 1 and not is_event.any():
+                raise InputError(
+                    f"{self.rows.path}: {name!r} has {some_of(values)}, and no {positive!r} (data.positive)."
+                )
+            return is_event[codes]
+        cure = 'Write 1 where the event happened and 0 where not, or name the value of an event: data.positive = "2".'
+        if self.data.censored:
+            meanings = {word: 1 - flag for word, flag in YES_OR_NO.items()} | _EVENTS
+            return self._flags(name, meanings, "Write 1 where the time is censored, and 0 where the event happened.")
+        if self._is_new and _NAMES_NO_EVENT.search(name) and self._meanings(name, _EVENTS).has_nulls():
+            raise InputError(
+                f"{self.rows.path}: by its name, the column {name!r} may mark the patients who had no event. If so, "
+                f"set data.censored = {quoted(name)} in place of data.event. If not, name the value of an event, as "
+                'in data.positive = "1".'
+            )
+        return self._flags(name, YES_OR_NO | _EVENTS, cure)
 
     def _numbers(self, name: str, setting: str, other_cure: str = "") -> NDArray[np.float32]:
         rows, numbers = self.rows, self.rows.numbers(name, setting)
@@ -167,18 +190,45 @@ class Targets:
     def _holds_flags(self, name: str) -> bool:
         return not self._meanings(name, _FLAGS).has_nulls()
 
-    def _has_other_numbers(self, name: str) -> bool:
-        return not self.rows.numbers(name).drop_nulls().is_in([-1.0, 0.0, 1.0]).all()
-
     def _has_lists(self, name: str) -> bool:
         is_a_class = any("|" in known for known in self.data.classes or ())
         return not is_a_class and bool(self.rows.text(name).str.contains("|", literal=True).any())
 
-    def _measures(self, name: str) -> bool:
-        numbers = self.rows.numbers(name).drop_nulls()
-        return 2 * len(numbers) > self.rows.text(name).count() and (
-            numbers.n_unique() > self.most_numbered_classes or bool((numbers != numbers.round()).any())
-        )
+    def _measures(self, names: list[str]) -> bool:
+        """Fractions do. Whole numbers are classes if they are few; where that is in doubt, the job is asked."""
+        numbers = pl.concat([self.rows.numbers(name) for name in names]).drop_nulls()
+        if len(names) == 1 and 2 * len(numbers) <= self.rows.text(names[0]).count():
+            return False
+        if ((values := numbers.unique().sort()) != values.round()).any():
+            return True
+        if len(names) > 1:
+            measures = not values.is_in([-1.0, 0.0, 1.0]).all()
+            in_doubt = measures and len(values) <= FEW_CATEGORIES
+        else:
+            measures, is_index = (
+                len(values) > self.most_numbered_classes,
+                values[0] in (0, 1) and values.diff().max() == 1,
+            )
+            may_be_many = self.most_numbered_classes > MOST_NUMBERED_CLASSES
+            in_doubt = len(values) > FEW_CATEGORIES and (is_index if measures else not (is_index and may_be_many))
+        if in_doubt and self._is_new:
+            raise InputError(
+                f"{self.rows.path}: the whole numbers in {some_of(list(map(repr, names)))} could be measurements or "
+                'codes. Set model.task = "regress", or '
+                + ('"classify".' if len(names) == 1 else "write each label as 1 or 0.")
+            )
+        return measures
+
+    def _check_separators(self, classes: Sequence[str], column: str, other_cure: str = "") -> None:
+        """Refuse a name that is a list in brackets, or other names with a comma or a semicolon between."""
+        keys = set(map(name_key, classes))
+        for name in classes:
+            is_bracketed = self._is_new and re.fullmatch(r"""\[(['"].*['"]|\d+(, \d+){2,})\]""", name)
+            if is_bracketed or (len(parts := re.split("[;,]", name)) > 1 and keys >= set(map(name_key, parts))):
+                raise InputError(
+                    f"{self.rows.path}: {shown(name)} in the column {column!r} looks like several labels. "
+                    f"Put | between them.{other_cure}"
+                )
 
     def _coded(self, cells: pl.Series, column: str) -> tuple[NDArray[np.int64], list[str]]:
         """The classes in sorted order, each in its most common spelling."""
@@ -200,13 +250,3 @@ class Targets:
 
 _GIVE_ONE = "Fill it in, or delete the row."
 _OR_NO_LABEL = ' If a row may have any number of labels, or none, set model.task = "multilabel".'
-_FLAGS_ONLY = "Columns of labels hold only 1, 0, and -1 or nothing for unknown."
-
-
-def _other_separators(classes: Sequence[str], column: str) -> list[str]:
-    """A name that is two other names with a comma or a semicolon between."""
-    keys = set(map(name_key, classes))
-    lists = (name for name in classes if len(parts := re.split("[;,]", name)) > 1 and keys >= set(map(name_key, parts)))
-    return [f"{shown(name)} in the column {column!r} looks like several labels. Put | between them." for name in lists][
-        :1
-    ]

@@ -12,8 +12,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sitefold.data.disclosure import Numbers
+from sitefold.data.names import FEW_CATEGORIES
 from sitefold.data.splits import Indices
-from sitefold.data.tables.columns import FEW_CATEGORIES, Column
+from sitefold.data.tables.columns import Column
 
 _MOST_VISITS = 25  # a value with more rows could as well be a hospital
 _ALIKE, _FIXED = 0.25, 0.7  # strengths of a tie: the share of the distance between strangers that it takes away

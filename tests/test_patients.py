@@ -1,0 +1,125 @@
+"""The question about a column that could name patients, and copies of a row."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from in_memory import federate
+from sitefold.data.tables.patients import check_patients
+from sitefold.data.tables.reader import read_table
+from sitefold.data.tables.rows import Rows
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data
+from table_support import patients, saved, source_of, table_job
+
+NAMES = {
+    "numbers": lambda rng, count: 704_211 + 37 * np.arange(count),
+    "from one": lambda rng, count: np.arange(count) + 1,
+    "codes": lambda rng, count: np.array([f"H-{number}" for number in rng.permutation(count)]),
+    "names": lambda rng, count: np.array(["".join(rng.choice(list("aeklmnor"), 9)) for _ in range(count)]),
+    "births": lambda rng, count: days(rng.choice(20_000, count, replace=False)),
+}
+
+
+def days(numbers, form="%d.%m.%Y"):
+    return np.array((pd.Timestamp("1940-01-01") + pd.to_timedelta(numbers, "D")).strftime(form))
+
+
+def visits(seed, count=100, each=2, names="numbers", labs=4, own_outcome=True, traits=False):
+    rng = np.random.default_rng(seed)
+    who = rng.permutation(np.repeat(np.arange(count), each))
+    table = pd.DataFrame({"Номер": NAMES[names](rng, count)[who], "pulse": rng.integers(50, 120, len(who))})
+    for lab in range(labs):
+        table[f"lab{lab}"] = (rng.normal(size=count)[who] + rng.normal(0, 0.4, len(who))).round(2)
+    if traits:
+        table["sex"], table["smoker"] = rng.choice(["f", "m"], count)[who], rng.integers(0, 2, count)[who]
+    return table.assign(outcome=rng.integers(0, 2, count)[who] if own_outcome else rng.integers(0, 2, len(who)))
+
+
+def admissions(seed, count, hospitals):
+    """One row a patient, with columns that follow from each other."""
+    rng = np.random.default_rng(seed)
+    hospital, code, day = (rng.integers(most, size=count) for most in (hospitals, 60, 1500))
+    age, weight, stay = rng.normal(65, 13, count).round(), rng.normal(78, 15, count).round(), rng.geometric(0.2, count)
+    risk = (age - 65) / 12 + rng.normal(0, 0.4, hospitals)[hospital] + rng.normal(0, 0.8, 60)[code]
+    columns = {"age": age, "decade": age // 10, "kg": weight, "lb": (weight * 2.2046).round()}
+    columns |= {"pressure": rng.normal(150, 25, count).round(-1), "stay": stay, "cost": 1200 * stay + 100 * (code % 9)}
+    columns |= {"hospital": hospital, "country": rng.choice(list("abcdef"), hospitals)[hospital]}
+    columns |= {"icd": [f"{'ABCDEFGH'[n // 8]}{n % 8}0.1" for n in code], "illness": NAMES["names"](rng, 60)[code]}
+    columns |= {"admitted": days(day), "left": days(day + stay), "weekday": days(day, "%a"), "month": days(day, "%b")}
+    columns |= {"STUDYID": "S1", "surname": rng.choice(NAMES["names"](rng, 60), count)}
+    return pd.DataFrame(columns).assign(outcome=(rng.logistic(size=count) < risk).astype(int))
+
+
+@pytest.mark.parametrize("names", NAMES)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {},
+        {"count": 25, "each": 40},
+        {"count": 300, "each": [1, 1, 1, 1, 1, 1, 1, 1, 1, 2] * 30},
+        {"labs": 0},
+        {"labs": 1, "each": 3, "own_outcome": False},
+        {"labs": 0, "each": 3, "own_outcome": False, "traits": True},
+    ],
+)
+def test_a_column_that_ties_rows_is_asked_about_under_any_name(tmp_path, names, shape):
+    with pytest.raises(InputError, match=r'set data\.group = "Номер".*data\.group = false'):
+        source_of(saved(visits(0, names=names, **shape), tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("count", "hospitals"), [(40, 12), (300, 4), (1000, 70), (12_000, 460)])
+def test_ordinary_columns_are_not_asked_about(tmp_path, seed, count, hospitals):
+    loaded = source_of(saved(admissions(seed, count, hospitals), tmp_path / "t.csv")).loaded
+    assert len(loaded.train) + len(loaded.test) == count
+
+
+def test_only_data_group_answers(tmp_path):
+    table = visits(1)
+    file = saved(table, tmp_path / "t.csv")
+    for keys in ({"ignore": ["Номер"]}, {"features": ["lab0"]}):
+        with pytest.raises(InputError, match="Номер"):
+            federate(tmp_path / "run", job=table_job(tmp_path / str(*keys), [table], **keys))
+    grouped, alone = (source_of(file, group=group).loaded for group in ("номер", False))
+    assert not set(table.Номер[grouped.train]) & set(table.Номер[grouped.test])
+    assert set(table.Номер[alone.train]) & set(table.Номер[alone.test])
+
+
+def test_a_split_of_ones_own_and_row_names_are_looked_at_too(tmp_path):
+    table = visits(2)
+    saved(table[:150], tmp_path / "two/train.csv")
+    saved(table[150:], tmp_path / "two/test.csv")
+    with pytest.raises(InputError, match="Номер"):
+        source_of(tmp_path / "two")
+    table.set_index("Номер").rename_axis(None).to_csv(tmp_path / "t.csv")
+    with pytest.raises(InputError, match='data.group = "Unnamed: 0"'):
+        source_of(tmp_path / "t.csv")
+    assert len(set(source_of(tmp_path / "t.csv", group="Unnamed: 0").loaded.groups)) == 100
+
+
+@pytest.mark.parametrize("name", ["patient_id", "MRN", "Subject No.", "id"])
+def test_one_repeat_is_enough_under_a_patients_heading(tmp_path, name):
+    with pytest.raises(InputError, match=f'data.group = "{name}"'):
+        source_of(saved(patients().assign(**{name: [7, *range(199)]}), tmp_path / "t.csv"))
+
+
+def test_beside_images_or_texts_a_code_with_few_rows_is_enough(tmp_path):
+    def check(table):
+        rows = Rows([read_table(saved(table, tmp_path / "t.csv"))])
+        check_patients(rows, list(table.columns[:-1]), table.outcome.to_numpy(), Data())
+
+    check(admissions(0, 1000, 8).drop(columns="cost"))
+    with pytest.raises(InputError, match="Номер"):
+        check(visits(0, names="codes", labs=0, own_outcome=False))
+
+
+def test_copies_of_a_row_stay_on_one_side_unless_they_could_be_chance(tmp_path):
+    table = patients().assign(lab=np.random.default_rng(0).random(200)).drop(columns="age")
+    twice = pd.concat([table, table], ignore_index=True)
+    loaded = source_of(saved(twice.assign(row=range(400)), tmp_path / "t.csv")).loaded
+    assert len(loaded.test) and not set(loaded.train % 200) & set(loaded.test % 200)
+    loaded = source_of(saved(twice[["smoker", "outcome"]], tmp_path / "few.csv")).loaded
+    assert len(twice.iloc[loaded.test][["smoker", "outcome"]].drop_duplicates()) == 4
+    with pytest.raises(InputError, match=r"50 test rows are copies of training rows .*line 202"):
+        source_of(saved(twice[:250].assign(split=["train"] * 200 + ["test"] * 50), tmp_path / "split.csv"))
