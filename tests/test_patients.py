@@ -93,7 +93,7 @@ def test_a_split_of_ones_own_and_row_names_are_looked_at_too(tmp_path):
     with pytest.raises(InputError, match="Номер"):
         source_of(tmp_path / "two")
     table.set_index("Номер").rename_axis(None).to_csv(tmp_path / "t.csv")
-    with pytest.raises(InputError, match='data.group = "Unnamed: 0"'):
+    with pytest.raises(InputError, match=r'data\.group = "Unnamed: 0"'):
         source_of(tmp_path / "t.csv")
     assert len(set(source_of(tmp_path / "t.csv", group="Unnamed: 0").loaded.groups)) == 100
 

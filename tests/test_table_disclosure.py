@@ -89,7 +89,7 @@ def test_common_codes_are_those_of_ten_patients(cells):
 def test_test_rows_and_other_sites_rows_change_nothing(tmp_path):
     table = patients().assign(split=["train", "test"] * 100)
     changed = table.copy()
-    changed.loc[1::2, ["age", "Chol", "ward"]] = [999, np.nan, "secret"]
+    changed.loc[1::2, ["age", "Chol", "ward"]] = [500, np.nan, "secret"]
     assert (
         source_of(saved(table, tmp_path / "a.csv")).survey() == source_of(saved(changed, tmp_path / "b.csv")).survey()
     )
@@ -106,7 +106,7 @@ def test_rare_names_and_identifiers_stay_at_the_site(tmp_path, name):
     first = patients().assign(**{name: [f"zelda{row // 20}" for row in range(200)]})
     first.loc[:8, "ward"] = "leprosy"
     second = patients(seed=1).assign(**{name: "yorick"})
-    heard = hellos(tmp_path / "run", table_job(tmp_path / "job", [first, second]))
+    heard = hellos(tmp_path / "run", table_job(tmp_path / "job", [first, second]), settings={"data.group": False})
     assert "north" in heard["site-1"]
     stored = b"".join(file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())
     assert [word for word in ("leprosy", "zelda", "yorick") if word in str(heard) or word.encode() in stored] == []

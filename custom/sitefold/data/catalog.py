@@ -7,9 +7,9 @@ from pathlib import Path
 
 from sitefold.data.directories import data_root, offline
 from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
-from sitefold.data.names import class_list, name_key, some_of, spellings, tidy
+from sitefold.data.names import class_list, column_key, name_key, some_of, spellings, tidy
 from sitefold.data.tables.agreement import agree_on_features, remarks, remarks_of_site
-from sitefold.data.tables.differences import check_names
+from sitefold.data.tables.differences import check_alike, check_names
 from sitefold.data.tables.files import table_files
 from sitefold.errors import InputError
 from sitefold.messages import Survey as Survey
@@ -64,13 +64,10 @@ def agree(
     if other := next((shape for shape in shapes if shape != shapes[0]), None):
         raise InputError(f"The sites' samples have different shapes, {shapes[0]} and {other}. Give them one size.")
     agreed = replace(known or _agree_on_classes(surveys), task=task, inputs=shapes[0])
-    if not known:
-        named = {site: survey.classes or () for site, survey in by_site.items()}
-        what = f"The target {data.target!r}" if data and data.target else "The label"
-        check_names(what, named, "If these are all different classes, list them in data.classes.", task != "multilabel")
+    _check_targets(by_site, bool(known), data := data or Data())
     if not offers:
         return replace(agreed, white=agree_on_white(by_site), palette=agree_on_palette(by_site))
-    features = agree_on_features(offers, data or Data())
+    features = agree_on_features(offers, data)
     return replace(agreed if known else _with_withheld_class(agreed), inputs=[features.width], features=features)
 
 
@@ -99,6 +96,17 @@ def _agree_on_task(surveys: dict[str, Survey]) -> str | None:
         found = " and ".join(f"{width} at {site}" for width, site in widths.items())
         raise InputError(f"The sites have different numbers of targets: {found}. Give all the same, or name them.")
     return next((survey.task for survey in surveys.values() if survey.task), None)
+
+
+def _check_targets(surveys: dict[str, Survey], are_listed: bool, data: Data) -> None:
+    """Or 0 and 1 at one site, and no and yes at another, would be four classes."""
+    named = {site: survey.classes for site, survey in surveys.items() if survey.classes and not are_listed}
+    what, is_one_each = f"The target {data.target or 'class'!r}", not any(survey.task for survey in surveys.values())
+    check_names(what, named, "If these are all different classes, list them in data.classes.", is_one_each)
+    told = {site: survey.targets for site, survey in surveys.items() if survey.targets}
+    for target in zip(*told.values(), strict=False):
+        if column_key(target[0].name) not in map(column_key, data.differs):
+            check_alike(dict(zip(told, target, strict=True)))
 
 
 def _with_withheld_class(agreed: Survey) -> Survey:

@@ -53,11 +53,12 @@ def check_columns(rows: Rows, columns: Sequence[Column], labels: NDArray, has_in
 
 
 def with_copies_together(rows: Rows, columns: Sequence[Column], is_test: Mask, identities: Identities) -> Identities:
-    """Gives rows that are equal in these columns one identity, unless two patients could well be equal by chance."""
+    """Gives rows that are equal in these columns one identity, unless so many could be equal by chance."""
     one, other = np.random.default_rng(0).integers(len(is_test), size=(2, 2000))
-    chance = [np.mean(np.isclose(c.values[one], c.values[other], 0, 0, equal_nan=True)) + 1e-4 for c in columns]
-    finest = [columns[place] for place in np.argsort(chance)[:8]]  # which spares most tables a pass over all
-    if np.prod(chance) * len(is_test) > 0.01 or pl.Series(of_cells(finest, len(is_test))).is_unique().all():
+    agreement = [np.mean(np.isclose(c.values[one], c.values[other], 0, 0, equal_nan=True)) + 1e-4 for c in columns]
+    finest = [columns[place] for place in np.argsort(agreement)[:8]]  # which spares most tables a pass over all
+    repeats = len(is_test) - pl.Series(of_cells(finest, len(is_test))).n_unique()
+    if repeats <= 2 + 10 * np.prod(agreement) * len(is_test) ** 2:
         return identities
     cells = of_cells(columns, len(is_test))
     if (copies := np.isin(cells[is_test], cells[~is_test])).sum() > 2 + len(copies) / 100:

@@ -17,7 +17,7 @@ from sitefold.data.splits import Indices
 from sitefold.data.tables.columns import Column
 
 _MOST_VISITS = 25  # a value with more rows could as well be a hospital
-_ALIKE, _FIXED = 0.25, 0.7  # strengths of a tie: the share of the distance between strangers that it takes away
+_ALIKE, _FIXED = 0.25, 0.6  # strengths of a tie: the share of the distance between strangers that it takes away
 _SAMPLE, _PAIRS = 10_000, 300
 _DAY_FORMATS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%Y")
 
