@@ -72,7 +72,7 @@ def test_other_units_codes_and_words_are_asked_about(tmp_path, one, other):
         (normal(45, 8), normal(70, 11)),
         (skewed(2), skewed(6)),
         (normal(0.1, 1), normal(2, 1)),
-        (one_of(2019), one_of(2021)),
+        (one_of(1), one_of(21)),
         (one_of(0, 1), one_of(0, 0, 1, 2, 3)),
         (coded(normal(60, 5), 0), coded(normal(60, 5), 0)),
         (one_of(*range(90, 100)), one_of(*range(92, 101))),

@@ -26,7 +26,8 @@ def check_alike(told: Mapping[str, Feature]) -> None:
                 f"Many patients at {site} have {one.code:.9g} in the column {name!r}, which at {other_site} is "
                 f"{_shown(other)}. {as_missing(name, one.code)} {as_real(name)}"
             )
-        if _is_in_a_smaller_unit(one, other) or (other.kind == "flags" and _holds_1_and_2(one)):
+        varies = told[site].deviation or told[other_site].deviation  # unlike the number of a site
+        if varies and (_is_in_a_smaller_unit(one, other) or (other.kind == "flags" and _holds_1_and_2(one))):
             raise InputError(
                 f"The column {name!r} is {_shown(one)} at {site} and {_shown(other)} at {other_site}. Write it in one "
                 f"unit or coding at every site, and list a code for a missing value in data.missing. {as_real(name)}"
@@ -55,7 +56,7 @@ def as_real(column: str) -> str:
 def _is_in_a_smaller_unit(one: Feature, other: Feature) -> bool:
     """A unit scales the mean and the deviation alike. Older or sicker patients move the mean by a few deviations."""
     gap, spread = abs(one.mean - other.mean), one.deviation + other.deviation
-    if gap > 3 * spread > 0:  # Fahrenheit too
+    if gap > 3 * spread:  # Fahrenheit too
         return True
     if not other.deviation:
         return False
