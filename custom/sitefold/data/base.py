@@ -11,7 +11,6 @@ from sitefold.data.catalog import Survey as Survey
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.identities import Identities
 from sitefold.data.splits import Indices
-from sitefold.messages import Concern
 from sitefold.tensors import Batch
 
 
@@ -117,9 +116,6 @@ class Preparer(Protocol):
     def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
         """What the site tells, from these training rows."""
 
-    def concerns(self, rows: Indices) -> list[Concern]:
-        """From one training row of each patient."""
-
     def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
         """The pool with its inputs, and notes for the user."""
 
@@ -136,7 +132,6 @@ class LoadedData:
     skipped: int = 0
     held_out: bool = False  # the data has no test part of its own
     groups: Identities | None = None  # each sample's patient, with `data.group`
-    concerns: list[Concern] = field(default_factory=list)  # unlike notes, they reach the server
     preparer: Preparer | None = None
     labels_for: Callable[[str], Labels] | None = None  # where the sites may agree on another task than `survey` has
     unnamed_label: int = -1  # as `Labels.unnamed`

@@ -24,7 +24,6 @@ from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
 from sitefold.data.target_scale import describe_targets, is_regression
 from sitefold.data.wrapped import wrap_dataset
 from sitefold.errors import ForeignClass, InputError
-from sitefold.messages import Concern
 from sitefold.seeds import derive_seed
 from sitefold.settings.schema import SIZED_BY_THE_DATA, Data, Model, Share
 
@@ -47,30 +46,20 @@ class Source:
 
     def survey(self, site_index: int = 0, site_count: int = 1, share: Share = Share()) -> Survey:
         """What this site tells the server."""
-        loaded, survey, concerns = self._loaded, self._survey, self._loaded.concerns
+        loaded, survey = self._loaded, self._survey
         if loaded.preparer:
             rows = self.rows(survey, site_index, site_count)[0]
             rule = Disclosure.of(share, rows, loaded.groups)
             offer = loaded.preparer.offer(loaded.survey, rows, rule)
             survey = replace(survey, features=offer.features) if self._data.classes else offer
             survey = replace(survey, samples=len(rows))
-            concerns = self.concerns(site_index, site_count) if rule.allows() else []
         elif self._model.name in SIZED_BY_THE_DATA:
             first = next(loaded.pool.batches([Request(torch.zeros(1, dtype=torch.int64))], torch.device("cpu")))
             survey = replace(survey, inputs=list(first.inputs[0].shape[1:]))
         if is_regression(loaded, self._model):
             rows = self.rows(self._survey, site_index, site_count)[0]
             survey = replace(survey, samples=len(rows), targets=describe_targets(loaded, rows, self._data, share))
-        return replace(survey, concerns=concerns if share.statistics else [])
-
-    def concerns(self, site_index: int = 0, site_count: int = 1) -> list[Concern]:
-        loaded = self._loaded
-        if not loaded.preparer:
-            return loaded.concerns
-        rows = self.rows(self._survey, site_index, site_count)[0]
-        if loaded.groups is not None:
-            rows = rows[np.sort(np.unique(loaded.groups[rows], return_index=True)[1])]
-        return loaded.concerns + loaded.preparer.concerns(rows)
+        return survey
 
     def notes(self) -> list[str]:
         """What a user should know about this data, though it can be trained on."""

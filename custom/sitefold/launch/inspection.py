@@ -101,7 +101,7 @@ def inspect_job(
             surveys.append(
                 public_survey(source, sites[site], *place) if job.settings.privacy else source.survey(*place)
             )
-    survey = agree(surveys, known_survey(job.settings.data), list(sources))
+    survey = agree(surveys, known_survey(job.settings.data), list(sources), job.settings.data)
     cpu = torch.device("cpu")
     at_server = job.settings.model_copy(update={"model": next(iter(sites.values())).model})  # which is located
     model, survey = first_model(at_server, survey, surveys)

@@ -88,7 +88,8 @@ def begin(federation: "Federation", connected: Sequence[str]) -> Generator[Excha
         )
     if told := {site: answer.reply.labels for site, answer in hello.in_order() if answer.reply.labels}:
         surveys, sites = list(told.values()), list(told)
-        progress.labels = progress.labels or replace(agree(surveys, known, sites), preprocessing=preprocessing)
+        if not progress.labels:
+            progress.labels = replace(agree(surveys, known, sites, settings.data), preprocessing=preprocessing)
         for warning in warnings_of(progress.labels, surveys, sites):
             run.warn(warning)
         if hello.faults and not known:

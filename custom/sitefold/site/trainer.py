@@ -64,7 +64,7 @@ class Trainer:
             settings = in_run(self.settings, preprocessing)
             self._source = self._read(settings, instruction)
             self._tell(file_notes(settings))
-            self._tell([*self._source.notes(), *self._source.concerns(instruction.site_index, instruction.site_count)])
+            self._tell(self._source.notes())
         return self._source
 
     def _read(self, settings: Settings, instruction: Instruction) -> Source:
