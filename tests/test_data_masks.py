@@ -170,6 +170,7 @@ def with_speck(mask):
     ("how", "said", "classes"),
     [
         ({"values": [1], "edit": with_speck}, "only in specks", 3),
+        ({"values": [], "ending": "jpg"}, "all empty", 2),
         ({"values": [1], "edit": lambda mask: mask + 1}, "never have the value 0", 3),
         ({"values": lambda number: range(1, number + 2)}, "number their objects", 5),
         ({"values": [255], "edit": lambda mask: mask | np.eye(64, dtype=np.uint8) * 128}, "values 0, 128, 255", 2),
@@ -179,6 +180,11 @@ def test_values_that_may_be_no_classes_are_asked_about(tmp_path, how, said, clas
     with pytest.raises(InputError, match=rf"{said}.*data\.classes"):
         opened(discs(tmp_path, **how))
     assert opened(tmp_path, classes=list("abcde"[:classes])).survey().outputs == classes
+
+
+def test_a_stray_number_does_not_make_white_objects_void(tmp_path):
+    with pytest.raises(InputError, match="only in specks"):
+        opened(discs(tmp_path, [255], edit=with_speck), classes=["a", "b", "c"])
 
 
 def test_a_colour_is_one_class_at_all_sites(tmp_path):

@@ -1,5 +1,7 @@
 """Segmentation: its loss against a plain loop, its metrics against scikit-learn, and the masks that it predicts."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -113,6 +115,15 @@ def test_the_reported_scores_are_scikit_learns_for_the_predicted_files(trained, 
         assert figures["iou"] == pytest.approx(jaccard_score(*pair, **how), abs=1e-6)
     assert 0.6 < stored["final"]["dice"] < 1
     assert overall(TrainedModel(trained / "run", False, {}).scores())["dice"] == pytest.approx(stored["final"]["dice"])
+
+
+def test_an_older_runs_rounds_stay_at_the_models_size_and_evaluate_does_not(tmp_path):
+    settings = segment_settings(write_site(tmp_path / "site", size=(41, 29))) | LEARNING | {"federation.sites": 1}
+    new = result(federate(tmp_path / "new", settings))["final"]
+    old = federate(tmp_path / "old", settings, forge=lambda site, task: task.model_copy(update={"first_format": 2}))
+    assert result(old)["final"]["loss"] == new["loss"] and abs(result(old)["final"]["dice"] - new["dice"]) > 1e-3
+    (old / "result.json").write_text(json.dumps(result(old) | {"first_format": 2}))
+    assert overall(TrainedModel(old, False, {}).scores())["dice"] == pytest.approx(new["dice"])
 
 
 def test_a_mask_has_its_images_size(trained, tmp_path):

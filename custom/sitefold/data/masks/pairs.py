@@ -53,7 +53,8 @@ def find_pairs(root: Path, tree: Tree, data: Data) -> Pairs:
     if data.group and not names:
         raise InputError(f"data.group needs a table with a row for each image. Put it in {root}, or set data.labels.")
     found, notes = _by_role(root, tree, names)
-    images, masks, tables = found["image"], found["mask"], []
+    images, masks = found["image"], found["mask"]
+    tables = []
     if names:
         from sitefold.data.images.label_listing import groups_in, read_label_tables  # only a table needs polars
 

@@ -89,10 +89,12 @@ def _check_numbers(files: list[str], records: NDArray, listed: int | None) -> No
     """Refuse small values that may be no class numbers."""
     has, totals = records["counts"][:, 1:WHITE] > 0, records["counts"].sum(0)
     is_speck = ((20 * totals < totals[1:].sum()) & ~records["inner"].any(0))[1:WHITE]
+    may_be_stray = not listed or totals[1:WHITE].sum() < _MORE_THAN_A_SPECK
     numbers_objects = len(set(has.sum(1)) - {0}) > 3 and (has[:, 1:] <= has[:, :-1]).all()
     doubts = {
         "hold class numbers, which JPEG and other lossy compression changes": records["lossy"] & has.any(),
-        "have a value only in specks, as JPEG or smooth resizing leaves them": has[:, is_speck].any(1) & (not listed),
+        "are all empty, as JPEG leaves small objects of class 1": records["lossy"] & (not listed),
+        "have a value only in specks, as JPEG or smooth resizing leaves them": has[:, is_speck].any(1) & may_be_stray,
         "seem to number their objects, and not classes": (has.sum(1) > 3) & (numbers_objects and not listed),
         "never have the value 0, which is the background": has.any(1) & (not totals[0] and not listed),
     }
