@@ -1,4 +1,4 @@
-"""Seconds and peak memory from a table's file to a site's first batch, with the survey and the agreement between.
+"""Seconds and peak memory from a table's file to a site's first batch, beside a bare read by polars.
 
 python benchmarks/table_loading.py [--rows N] [--columns N] [--format csv|parquet] [--decimals N] [--group]
 
@@ -22,7 +22,7 @@ def write_table(file: Path, rows: int, columns: int, decimals: int) -> None:
     cells = {"patient": pl.Series(np.arange(rows) // 4), "outcome": pl.Series(rng.integers(0, 2, rows))}
     for number in range(columns):
         if number % 10 == 0:
-            column = pl.Series([f"ward {ward}" for ward in range(12)]).gather(rng.integers(0, 12, rows))
+            column = pl.Series([f"ward {ward}" for ward in range(10)]).gather(rng.integers(0, 10, rows))
         elif number % 10 == 1:
             column = pl.Series(rng.integers(0, 2, rows))
         else:
@@ -32,8 +32,22 @@ def write_table(file: Path, rows: int, columns: int, decimals: int) -> None:
     getattr(pl.DataFrame(cells), f"write_{file.suffix[1:]}")(file)
 
 
-def measure(file: Path, group: bool) -> str:
-    """It needs a fresh process, on Linux."""
+def bare_read(file: Path, group: bool) -> None:
+    import polars as pl
+
+    getattr(pl, f"read_{file.suffix[1:]}")(file)
+
+
+def read_as_numbers(file: Path, group: bool) -> None:
+    from sitefold.data.tables.reader import read_table
+    from sitefold.data.tables.threads import side_by_side
+
+    table = read_table(file, ("outcome",))
+    list(side_by_side(table.numbers, table.columns))
+
+
+def load_site(file: Path, group: bool) -> None:
+    """With the survey, the hold-out and the agreement."""
     import torch
 
     from sitefold.data.base import Request
@@ -41,17 +55,22 @@ def measure(file: Path, group: bool) -> str:
     from sitefold.data.source import open_source
     from sitefold.settings.schema import Data, Model
 
-    patients = {"group": "patient"} if group else {"ignore": ["patient"]}
-    start, cpu_start = time.monotonic(), time.process_time()
+    patients = {"group": "patient"} if group else {"group": False, "ignore": ["patient"]}
     source = open_source(Data(name="table", path=str(file), target="outcome", **patients), 0, model=Model(name="mlp"))
     source.notes()
     train = source.site_data(agree([source.survey()]), 0, 1).train
-    batch = next(train.batches([Request(torch.arange(64))], torch.device("cpu")))
+    next(train.batches([Request(torch.arange(64))], torch.device("cpu")))
+
+
+def measure(work, file: Path, group: bool) -> tuple[float, float, int]:
+    """Seconds, seconds of CPU, and the peak in bytes, torch included. It needs a fresh process, on Linux."""
+    import sitefold.data.source
+    import sitefold.data.tables.loading  # noqa: F401  (imports are not timed)
+
+    start, cpu_start = time.monotonic(), time.process_time()
+    work(file, group)
     peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-    return (
-        f"{len(train):,} training rows of {batch.inputs[0].shape[1]} inputs in {time.monotonic() - start:.1f} s "
-        f"({time.process_time() - cpu_start:.1f} s of CPU), with a peak of {peak / 1e9:.2f} GB, torch included"
-    )
+    return time.monotonic() - start, time.process_time() - cpu_start, peak
 
 
 def in_a_fresh_process(function, *arguments):
@@ -70,8 +89,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, f"table.{given.format}")
         in_a_fresh_process(write_table, file, given.rows, given.columns, given.decimals)
+        print(f"{file.stat().st_size / 1e6:,.0f} MB of {given.format}")
+        works = {"polars alone": bare_read, "read_table, as numbers": read_as_numbers, "a site's loading": load_site}
+        figures = {name: in_a_fresh_process(measure, work, file, given.group) for name, work in works.items()}
+    bare_seconds, bare_cpu, _ = figures["polars alone"]
+    for name, (seconds, cpu, peak) in figures.items():
         print(
-            f"{file.stat().st_size / 1e6:,.0f} MB of {given.format}: {in_a_fresh_process(measure, file, given.group)}"
+            f"{name}: {seconds:.2f} s ({seconds / bare_seconds:.1f} times), "
+            f"{cpu:.2f} s of CPU ({cpu / bare_cpu:.1f} times), with a peak of {peak / 1e9:.2f} GB"
         )
 
 

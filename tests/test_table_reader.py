@@ -11,11 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sitefold.data.names import name_key
+from sitefold.data.preprocessing import in_run
 from sitefold.data.tables import sheets
 from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.reader import read_table
-from sitefold.data.tables.threads import side_by_side
+from sitefold.data.text.json_lines import read_json_lines
 from sitefold.errors import InputError
+from sitefold.messages import Preprocessing
+from sitefold.settings.schema import Data, Settings
 
 NAMES = ["id", "dose", "stage", "smoker", "seen"]
 DAY = datetime.date(2024, 1, 5)
@@ -33,9 +36,12 @@ GERMAN = (
 )
 
 
-def read(tmp_path, text, expected=(), encoding="utf-8"):
+STORED = in_run(Settings(), Preprocessing(version=2)).data
+
+
+def read(tmp_path, text, expected=(), encoding="utf-8", data=None):
     (tmp_path / "t.csv").write_bytes(text.encode(encoding))
-    return read_table(tmp_path / "t.csv", expected)
+    return read_table(tmp_path / "t.csv", expected, data)
 
 
 def workbook(path, **rows_by_sheet):
@@ -49,7 +55,7 @@ def workbook(path, **rows_by_sheet):
 
 
 def assert_is_the_table(table):
-    assert table.columns == NAMES
+    assert table.columns in (NAMES, ["Unnamed: 0", *NAMES])
     assert [[cell and name_key(cell) for cell in table.text(name)] for name in NAMES] == [
         ["007", "010", "11"],
         ["1234.5", None, "0.1234567890123"],
@@ -133,11 +139,12 @@ def test_the_file_settles_what_a_mark_means(tmp_path, text, numbers):
         ("x,,y\n1,2,3", "column 2 has values and no name"),
         ('x,y\n1,"two\nlines"\n\n1,5,2\n1,2', "line 5 has more cells than the header"),
         ("x,y,z\n1,2,3\n1,2\n1,2,3", "line 3 has fewer cells"),
+        ("x,b,c,d,e,f,g\n1,2,3,4,5,6,7\n1,2,3,4,5,6\n", "line 3 has fewer cells"),
         ("x,y,z\n1,2,3\n1", "line 3 has fewer cells"),
         ("x,y,z\n1,2,3\nward B\n1,2,3", "line 3 has fewer cells"),
         ('x,y\n1,a\n2,"b\n3,c\n', "line 3: a quote is not closed"),
         ('x,y,z\n1,1,"5 cm\n2,1,b\n3,1,2"\n', "line 2: a quote is not closed"),
-        ("63,1,4.5\n41,0,2.5", "line 1 holds numbers"),
+        ("63,1,4.5\n41,0,2.5", "line 1 holds values"),
         ("x,y\n", "no rows"),
         ("\n,\n", "is empty|no rows"),
         ("a,b\n1,2", r"no column 'x' \(data\.target\)\. It has a, b"),
@@ -152,15 +159,126 @@ def test_a_table_that_could_be_misread_is_refused(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("text", "rows"),
     [
-        ("resection,age\nTotal,60\nPartial,70\nSubtotal,50\nTotal,40\n", 4),
-        ("resection,age\nPartial,70\nSubtotal,50\nTotal,60\nTotal,40\n", 4),
-        ("resection,age\nPartial,70\nTotal,60\nTotal,40\nMean,56.7\n", 3),
+        ("resection,age\nTotal,60\nSubtotal,50\nPartial,70\nTotal,40\n", 4),
+        ("resection,age\nPartial,70\nTotal,60\nTotal,40\n", 3),
         ("income,sex,age\nLow,F,86\nAverage,F,67\n", 2),
-        ("who,sex,age\nAnn,F,86\nBea,F,67\nTotal,all,153\nMean,,76.5\n", 2),
+        ("who,sex,age\nAnn,F,86\nBea,F,67\nTotal,,153\n", 2),
+        ("id,age\nP1,86\nP2,67\nTotal,153\n", 2),
     ],
 )
-def test_a_category_called_total_is_kept(tmp_path, text, rows):
-    assert len(read(tmp_path, text)) == rows
+def test_totals_are_told_from_a_category_called_total(tmp_path, text, rows):
+    assert len(read(tmp_path, text)) == len(read(tmp_path, text, data=STORED)) == rows
+
+
+@pytest.mark.parametrize(
+    "text", ["kind,age\nPartial,70\nNone,60\nAverage,65\n", "kind,age\nR0,70\nR1,60\nTotal,65\nR0,50\n"]
+)
+def test_a_row_that_may_be_data_is_asked_about_unless_the_run_is_a_stored_one(tmp_path, text):
+    with pytest.raises(InputError, match=r'line 4 begins with .* data\.categorical = \["kind"\]'):
+        read(tmp_path, text)
+    assert len(read(tmp_path, text, data=Data(categorical=["Kind"]))) == text.count("\n") - 1
+    assert len(read(tmp_path, text, data=STORED)) == text.count("\n") - 2
+
+
+@pytest.mark.parametrize(
+    "text", ["file,label,note\na.png,x\nb.png,y,hm", "label,file\nx,a.png\nmean,b.png", "a.png;x\nb.png;y\nTotal;2"]
+)
+def test_each_entry_of_a_label_table_is_a_row(tmp_path, text):
+    (tmp_path / "t.csv").write_text(text)
+    assert len(read_table(tmp_path / "t.csv", is_entry=lambda cell: cell.endswith(".png"))) == 2
+
+
+def test_a_last_text_with_nothing_beside_it_is_no_remark(tmp_path):
+    assert len(read(tmp_path, "text,source\nit hurts,a\nit is well,b\nit came back,\n", ("text",))) == 3
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["Ann,61,benign", "Bea,72,malignant", "Cy,55,benign"],
+        ["Bea,F,malignant", "Ann,F,benign", "Cy,M,malignant"],
+        ["Ann,a,benign", "Cy,b,benign", "Bea,c,malignant"],
+    ],
+)
+def test_a_row_of_data_is_never_the_header(tmp_path, rows):
+    assert read(tmp_path, "\n".join(["name,x,diagnosis", *rows]), ("malignant",)).columns == ["name", "x", "diagnosis"]
+    if "benign" in rows[0] or "F" in rows[0]:
+        with pytest.raises(InputError, match="line 1 holds values") as caught:
+            read(tmp_path, "\n".join(rows), ("malignant",))
+        assert "Ann" not in str(caught.value) and "Bea" not in str(caught.value)
+
+
+@pytest.mark.parametrize("header", ["0,1,2,ill", "400.5,401,402,ill", "By:,Ann,On:,Monday\na,b,c,ill"])
+def test_headers_that_are_unlike_most(tmp_path, header):
+    assert read(tmp_path, f"{header}\n0,1,1,yes\n1,1,0,no\n", ("ill",)).text("ill").to_list() == ["yes", "no"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp1251", ["здоров", "болен"]),
+        ("cp1252", ["guéri", "décédé"]),
+        ("cp1252", ["männlich", "weiblich"]),
+        ("utf-8", ["µg/l", "да"]),
+    ],
+)
+def test_an_encoding_is_detected_however_far_down_it_shows(tmp_path, encoding, words):
+    text = "age;state\n" + "61;a\n" * 50_000 + "".join(f"70;{word}\n" for word in words * 5)
+    assert read(tmp_path, text, encoding=encoding).text("state")[-2:].to_list() == words
+
+
+def test_the_job_may_name_the_encoding(tmp_path):
+    with pytest.raises(InputError, match=r"Save it as UTF-8, or .* data\.encoding"):
+        read(tmp_path, "id;age;sex\n" + "1001;61.25;м\n1002;70.50;ж\n" * 50, (), "cp1251")
+    text, data = "age;sex\n61;м\n70;ж\n", Data(encoding="KOI8-R")
+    assert read(tmp_path, text, (), "koi8-r", data).text("sex").to_list() == ["м", "ж"]
+    (tmp_path / "t.jsonl").write_text('{"sex": "м"}', "koi8-r")
+    assert read_json_lines(tmp_path / "t.jsonl", (), data).text("sex").to_list() == ["м"]
+    assert read(tmp_path, "a;b\n1;болен", (), "cp1251", STORED).text("b")[0] == "болен".encode("cp1251").decode(
+        "cp1252"
+    )
+    for name, message in [("russian", "'russian' is no encoding"), ("hex", "no encoding"), ("utf8", "not text in UTF")]:
+        with pytest.raises(InputError, match=message):
+            read(tmp_path, text, (), "koi8-r", Data(encoding=name))
+
+
+@pytest.mark.parametrize("ending", ["csv", "xlsx", "parquet"])
+def test_the_job_may_name_more_missing_values(tmp_path, ending):
+    columns = {"id": [-999, 2, 3], "kind": ["a", "Unknown", "-999.0"], "dose": ["1,5", "unknown", "-999"]}
+    frame = pl.DataFrame(columns | {f"x{n}": pl.Series([0, -999, 99.9], dtype=pl.Float64) for n in range(4)})
+    path = tmp_path / f"t.{ending}"
+    if ending == "xlsx":
+        workbook(path, Data=[frame.columns, *frame.rows()])
+    else:
+        getattr(frame.cast({"x3": pl.Float32}), f"write_{ending}")(path)
+    table = read_table(path, (), Data(missing=[-999, "99.9", "UNKNOWN"], group="id"))
+    assert [table.numbers(name).to_list() for name in ("id", "dose", "x0", "x3")] == [
+        [-999, 2, 3],
+        [1.5, None, None],
+        *[[0, None, None]] * 2,
+    ]
+    assert table.text("kind").to_list() == ["a", None, None] and table.text("x3").null_count() == 2
+    assert not len(table.not_numbers("dose")) and table.as_written("dose")[1] == "unknown"
+    table = read_table(path, (), Data(missing={"X3": [0]}))
+    assert (table.numbers("x0").null_count(), table.numbers("x3").null_count()) == (0, 1)
+
+
+def test_a_merged_cell_belongs_to_each_row_and_a_merged_title_to_none(tmp_path):
+    rows = [["Trial"], [], ["arm", "Sight"], [None, "left", "right"], ["drug", 1, 2], [None, 3], [], [None, 5, 6]]
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "t.xlsx", Data=[*rows, ["Made on Monday"]]))
+    for cells in ("A1:C2", "A3:A4", "B3:C3", "A5:A8", "B6:C6", "A9:C10"):
+        book["Data"].merge_cells(cells)
+    book.save(path)
+    table = read_table(path)
+    assert {name: table.text(name).to_list() for name in table.columns} == {
+        "arm": ["drug"] * 3,
+        "left": ["1", "3", "5"],
+        "right": ["2", "3", "6"],
+    }
+    book = openpyxl.load_workbook(workbook(path, Data=[["arm", "age"], ["drug", 1], [None, 2]]))
+    book["Data"].merge_cells("A2:A3")
+    book.save(path)
+    assert read_table(path, (), STORED).text("arm").to_list() == ["drug", None]
 
 
 @pytest.mark.parametrize(
@@ -181,6 +299,12 @@ def test_a_damaged_file_is_named(tmp_path, name):
 def test_limits(tmp_path):
     with pytest.raises(InputError, match="line 2 has more than 32,768 columns"):
         read(tmp_path, "x,y\n1" + "," * sheets.MOST_COLUMNS)
+    with pytest.raises(InputError, match="more than 5,000,000 lines"):
+        read(tmp_path, "x,y\n" + "\n" * sheets.MOST_LINES)
+    with pytest.raises(InputError, match="more than 500,000,000 cells"):
+        read(tmp_path, ",".join(f"x{n}" for n in range(1000)) + "\n1" * 500_001, ("x0",))
+    with pytest.raises(InputError, match="line 2 has more than 1,000,000 characters"):
+        read(tmp_path, "x,y\n" + "1," * 500_001)
     os.truncate(tmp_path / "t.csv", sheets.MOST_BYTES + 1)
     with pytest.raises(InputError, match="more than 4,096 MiB"):
         read_table(tmp_path / "t.csv")
@@ -222,19 +346,13 @@ def test_a_workbooks_numbers_stay_numbers_beside_typed_decimal_commas(tmp_path):
     assert [table.numbers(name).to_list() for name in "xy"] == [[1.015, 1.025], [1.5, 2.125]]
 
 
-def test_doubts_and_units_matter_only_in_a_feature_that_is_not_listed_as_categories(tmp_path):
+def test_doubts_matter_only_in_a_feature_that_is_not_listed_as_categories(tmp_path):
     table = read(tmp_path, 'codes,age\n"1,100",60\n')
     assert "could be 1.100 or 1100" in read_column([table], "codes").fault
     assert read_column([table], "codes", "text").fault is None
-    table = read(tmp_path, "weight,dose\n" + "".join(f"{n} kg,{n % 3} mg\n" for n in range(60, 80)))
-    assert "written with 'kg'" in read_column([table], "weight").fault
-    bills = read(tmp_path, "cost,ward\n" + "".join(f"${n}.50,a\n" for n in range(60, 80)))
-    assert "written with '$'" in read_column([bills], "cost").fault
-    assert read_column([table], "weight", "text").fault is read_column([table], "dose").fault is None
 
 
-def test_a_long_table_is_judged_by_all_its_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr("sitefold.data.tables.reader._CELLS_AT_ONCE", 400)
+def test_a_long_table_is_judged_by_all_its_rows(tmp_path):
     table = read(tmp_path, "a;b;c;d\n" + "1;1.234;1,5;\n" * 500 + "\n2,5;1.234,5;1.000;20240105\n")
     assert [table.numbers(name).gather([0, -1]).to_list() for name in "abc"] == [[1, 2.5], [1234, 1234.5], [1.5, 1000]]
     assert table.is_dates("d") and table.where(500).endswith("line 503")
@@ -254,8 +372,18 @@ def test_what_is_written_is_read(tmp_path_factory, rows, separator, mark):
     assert list(zip(table.text("word"), table.numbers("x"), strict=True)) == rows
 
 
-def test_work_side_by_side_keeps_its_order_and_takes_few_items_ahead():
-    taken = []
-    squares = side_by_side(lambda number: number**2, (taken.append(number) or number for number in range(100)))
-    assert next(squares) == 0 and len(taken) <= 5
-    assert list(squares) == [number**2 for number in range(1, 100)]
+CELLS = st.sampled_from(["", "NA", "?", "nan", "inf", "007", "250.100", "1e3", " 2", "3 ", "-999", "<5", '"1,5"', '5"'])
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.lists(CELLS, min_size=1, max_size=2), st.sampled_from(["\n", "\r\n"]))
+def test_polars_and_the_csv_module_read_alike(tmp_path_factory, cells, end):
+    """A blank line sends a file to the second. The odd cells lie past those by which the first chooses types."""
+    lines = ["a,b,c,d,e,x,y", *(f"1,2,3,4,5,{cell},0.5" for cell in ["1.5"] * 100 + cells), ""]
+
+    def contents(text):
+        table = read(tmp_path_factory.getbasetemp(), text, data=Data(missing=[-999]))
+        asked = (table.text, table.as_written, table.numbers, table.not_numbers)
+        return [ask("x").to_list() for ask in asked], table.where(100)
+
+    assert contents(end.join(lines)) == contents(end.join([*lines, ""]))

@@ -1,5 +1,6 @@
 """A file's rows, each with its results beside it, as CSV."""
 
+import json
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from sitefold.data.names import counted, folded
+from sitefold.data.tables.cells import written
 from sitefold.data.tables.files import table_files
 from sitefold.data.tables.table import Table
 from sitefold.errors import InputError
@@ -15,8 +17,8 @@ from sitefold.files import replacing
 from sitefold.launch.trained import TrainedModel
 from sitefold.settings.moved_data import data_paths
 
-_STARTS_A_FORMULA = r"^[=+\-@\t\r]"
-_IS_A_NUMBER = r"^[+-]?[\d.,]+([eE][+-]?\d+)?$"
+_STARTS_A_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
+_IS_A_NUMBER = r"^ *[+-]?[\d., ]*(\d[eE][+-]?\d+)?$"
 
 
 def the_one_file(model: TrainedModel, arguments: Namespace, kind: str) -> Path:
@@ -30,14 +32,15 @@ def the_one_file(model: TrainedModel, arguments: Namespace, kind: str) -> Path:
 
 def write_rows(table: Table, results: dict[str, pl.Series], notes: list[str], out: Path | None) -> None:
     """With no `out`, the CSV is printed."""
-    frame = _beside(table, results)
+    header, frame = _beside(table, results)
+    text = header.write_csv(include_header=False) + frame.write_csv(include_header=False)
     for note in table.notes + notes:
         print(f"Note: {note}", file=sys.stderr)
     if not out:
-        sys.stdout.write(frame.write_csv())
+        sys.stdout.write(text)
         return
     with replacing(out) as scratch:
-        frame.write_csv(scratch)
+        scratch.write_text(text, "utf-8", newline="")
     print(f"Wrote {counted(len(frame), 'row')} to {out}")
 
 
@@ -68,16 +71,27 @@ def named_outputs(model: TrainedModel, outputs: np.ndarray) -> dict[str, pl.Seri
     return {"prediction": as_text(found), **shares}
 
 
-def _beside(table: Table, results: dict[str, pl.Series]) -> pl.DataFrame:
-    """The table's own columns come first. One that has a result's name gives way."""
-    columns, taken = {}, set(map(folded, results))
-    for column, name in zip(table.columns, as_text(pl.Series(table.columns)), strict=True):
-        while folded(name) in taken:
+def _beside(table: Table, results: dict[str, pl.Series]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The header and the rows. The file's own columns come first, and one that has a result's name gives way."""
+    columns, names, taken = table.original.columns(), [], set(map(folded, results))
+    for name in (column.name for column in columns):
+        while name and folded(name) in taken:
             name = f"input_{name}"
         taken.add(folded(name))
-        written = table.as_written(column).replace("", None)  # "?" in a target is not what an empty cell is
-        columns[name] = as_text(table.text(column).fill_null(written))
-    return pl.DataFrame(columns | results)
+        names.append(name)
+    count, cells = len(columns[0]), as_text(pl.concat(map(_as_written, columns))).replace("", None)
+    rows = pl.repeat(None, count, dtype=pl.Int64, eager=True).scatter(table.original.rows, np.arange(len(table)))
+    parts = [cells.slice(place * count, count) for place in range(len(columns))]
+    parts += [result.gather(rows) for result in results.values()]  # a remark has none
+    header = as_text(pl.Series([*names, *results])).replace("", None).to_frame().transpose()
+    return header, pl.DataFrame({str(place): part for place, part in enumerate(parts)})
+
+
+def _as_written(column: pl.Series) -> pl.Series:
+    if not column.dtype.is_nested() and column.dtype != pl.Binary:
+        return written(column)
+    cells = [None if cell is None else json.dumps(cell, ensure_ascii=False, default=str) for cell in column.to_list()]
+    return pl.Series(cells, dtype=pl.String)
 
 
 def as_text(cells: pl.Series) -> pl.Series:

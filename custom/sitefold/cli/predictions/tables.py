@@ -16,7 +16,7 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
     file, features = the_one_file(model, arguments, "table"), model.survey.features
     assert features
     used = tuple(feature.name for feature in features.columns if feature.width)
-    table = read_table(file, used, model.settings.data)
+    table = read_table(file, used, model.settings.data, every_row=True)
     rows, notes = encode(features, lambda one: read_column([table], one.name, one.holds), torch.zeros(len(table)))
     requests = map(Request, torch.arange(len(rows)).split(model.batch_size))
     outputs = torch.cat([model.outputs(batch.inputs[0]) for batch in rows.batches(requests, torch.device("cpu"))])

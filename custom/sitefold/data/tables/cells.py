@@ -2,7 +2,11 @@
 
 import re
 
+import numpy as np
 import polars as pl
+
+from sitefold.data.names import column_key, folded
+from sitefold.settings.schema import Data
 
 MISSING = [
     *("", "?", "??", "NA", "na", "N/A", "n/a", "N/a", "N.A.", "n.a.", "<NA>", "NaN", "nan", "NAN", "-nan", "NaT"),
@@ -13,6 +17,7 @@ MISSING_AMONG_NUMBERS = ["None", "none", ".", "-", "--", "–", "—"]  # among 
 EITHER_MARK = r"^[+\-−]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234
 SURE_MARK = re.compile(rf"(?!{EITHER_MARK})[+-]?\d*([.,])\d+([eE][+-]?\d+)?")  # 1,5
 _SPACES = r"[ '’\u{a0}\u{202f}\u{2009}]"
+_CODE = r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?"
 _TRUTH = {"true": 1.0, "false": 0.0}
 _MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-zé]{0,6}\.?"
 _DAY = r"([0-2]?\d|3[01])"
@@ -35,11 +40,25 @@ def written(column: pl.Series) -> pl.Series:
         return column.dt.to_string("iso")
     if column.dtype.is_float():
         return column.cast(pl.String).str.strip_suffix(".0")
-    return without_midnight(column.cast(pl.String)) if column.dtype == pl.Datetime else column.cast(pl.String)
+    if column.dtype == pl.Datetime:
+        return column.cast(pl.String).str.replace(r" 00:00:00(\.0+)?$", "")
+    return column.cast(pl.String)
 
 
-def without_midnight(text: pl.Series) -> pl.Series:
-    return text.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00(\.0+)?$", "$1")
+def missing_in(data: Data, column: str) -> tuple[list[str], list[float]]:
+    """The words and the numbers that `data.missing` has for this column."""
+    if isinstance(data.missing, dict):
+        given = [cell for name, own in data.missing.items() if column_key(name) == column_key(column) for cell in own]
+    else:  # a patient's number may be 999
+        given = [] if column_key(column) == column_key(data.group or "") else data.missing
+    numbers = [float(str(cell).replace(",", ".")) for cell in given if re.fullmatch(_CODE, str(cell).strip())]
+    # Parquet may have them in single precision.
+    return [folded(cell) for cell in given if isinstance(cell, str)], numbers + np.float32(numbers).tolist()
+
+
+def without_words(text: pl.Series, words: list[str]) -> pl.Series:
+    """In any letter case."""
+    return without(text, [cell for cell in text.drop_nulls().unique() if folded(cell) in words]) if words else text
 
 
 def present(cells: pl.Series) -> pl.Series:

@@ -42,13 +42,14 @@ def encode(agreed: Features, column_for: Callable[[Feature], Column], labels: Te
     places = sum(feature.width for feature in texts)
     numbers = np.empty((len(labels), agreed.width - places), np.float32)
     ones = np.empty((len(labels), len(texts)), np.int32)
-    remarks = _Remarks()
+    remarks, start = _Remarks(), 0
     for first in range(0, len(others), 8):  # filling one column at a time would touch every cache line for each
-        start, block = sum(feature.width for feature in others[:first]), []
+        block = []
         for feature in others[first : first + 8]:
             column = _checked(column_for(feature), feature, remarks)
             block += [_scaled(column, feature, remarks), *([column.missing()] if feature.gaps else [])]
         numbers[:, start : start + len(block)] = np.array(block, np.float32).T
+        start += len(block)
     start = 0
     for index, feature in enumerate(texts):
         own = _places(_checked(column_for(feature), feature, remarks), feature, remarks)

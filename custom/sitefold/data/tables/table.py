@@ -11,14 +11,22 @@ import polars as pl
 from sitefold.data.names import column_key, some_of
 from sitefold.data.tables import cells
 from sitefold.errors import InputError
+from sitefold.settings.schema import Data
 
 Columns = Mapping[str, Callable[[], pl.Series]]  # each reads its cells as they are stored: text, or typed
-_NO_ROWS = pl.Series(dtype=pl.UInt32)
+
+
+@dataclass(frozen=True)
+class Original:
+    """A file's own rows and columns, with those that are not data."""
+
+    columns: Callable[[], list[pl.Series]]  # each named as in the file
+    rows: pl.Series  # where the table's rows are among them
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Columns are kept packed, and unpacked one at a time: ask all about one before the next.
+    """Columns are parsed one at a time: ask all about one before the next.
 
     Polars' threads do not survive a fork, so turn a table into tensors before a DataLoader's workers get any of it.
     """
@@ -27,8 +35,11 @@ class Table:
     _columns: Columns
     _rows: int
     where: Callable[[int], str]  # a row's file and line, for a message
+    _data: Data
+    notes: list[str]  # on how the file was read
+    original: Original
+    _numbers: Mapping[str, pl.Series] = field(default_factory=dict)  # the columns that came parsed
     _has_points: bool = True  # 1.234 is a fraction, where no cell tells
-    notes: list[str] = field(default_factory=list)  # on what was left out
     _last: threading.local = field(default_factory=threading.local, init=False)
 
     def __len__(self) -> int:
@@ -83,8 +94,15 @@ class Table:
 
     def take(self, rows: list[int] | pl.Series) -> "Table":
         """Only these rows, in this order."""
-        columns = {name: partial(_gathered, read, pl.Series(rows)) for name, read in self._columns.items()}
-        return replace(self, _columns=columns, _rows=len(rows), where=lambda row: self.where(rows[int(row)]))
+        taken = pl.Series(rows).cast(pl.Int64)
+        return replace(
+            self,
+            _columns={name: partial(_gathered, read, taken) for name, read in self._columns.items()},
+            _numbers={name: numbers.gather(taken) for name, numbers in self._numbers.items()},
+            _rows=len(rows),
+            where=lambda row: self.where(rows[int(row)]),
+            original=replace(self.original, rows=self.original.rows.gather(taken)),
+        )
 
     @cached_property
     def _by_key(self) -> dict[str, str]:
@@ -94,8 +112,8 @@ class Table:
     def _file_marks(self) -> set[str]:
         """The decimal marks of the columns that hold numbers alone. A list such as 1,2 among words says nothing."""
         marks: set[str] = set()
-        for read in self._columns.values():
-            if (stored := read()).dtype == pl.String:
+        for name, read in self._columns.items():
+            if (stored := read()).dtype == pl.String and not name.startswith("Unnamed: "):
                 text = cells.without(cells.present(stored.head(10_000)), cells.MISSING_AMONG_NUMBERS).drop_nulls()
                 if text.str.contains(r"^[+\-−]?[\d.,]").all():
                     marks |= cells.decimal_marks(text)
@@ -105,13 +123,21 @@ class Table:
         last = vars(self._last)  # this thread's
         if name not in last:
             last.clear()
-            stored = self._columns[name]().alias(name)
-            last[name] = _typed(stored) if stored.dtype.is_numeric() else self._parsed(cells.written(stored))
+            words, codes = cells.missing_in(self._data, name)
+            last[name] = _without_codes(self._read(name, words), codes)
         return last[name]
 
+    def _read(self, name: str, missing: list[str]) -> "_Column":
+        def stored() -> pl.Series:
+            return self._columns[name]().alias(name)
+
+        typed = self._numbers[name].alias(name) if name in self._numbers else stored()
+        if typed.dtype.is_numeric() and not (numbers := typed.cast(pl.Float64).fill_nan(None)).is_infinite().any():
+            return _Column(lambda: cells.written(stored()).str.strip_chars().set(numbers.is_null(), None), numbers)
+        text = cells.without_words(cells.written(stored() if name in self._numbers else typed), missing)
+        return self._plain(text) or self._parsed(text)
+
     def _parsed(self, stored: pl.Series) -> "_Column":
-        if column := self._plain(stored):
-            return column
         spellings = stored.unique(maintain_order=True)  # few in a column of words, however long it is
         text = cells.present(spellings)
         mark, is_doubtful = self._decimal_mark(text)
@@ -150,14 +176,16 @@ class Table:
         numbers = cells.finite(text.cast(pl.Float64, strict=False))
         if numbers.has_nulls() and not set(stored.filter(numbers.is_null()).unique()) <= {None, *cells.MISSING}:
             return None
-        return _Column(lambda: text.set(numbers.is_null(), None), numbers, _NO_ROWS)
+        return _Column(lambda: text.set(numbers.is_null(), None), numbers)
 
 
 @dataclass(frozen=True)
 class _Column:
     make_text: Callable[[], pl.Series]
     numbers: pl.Series
-    words: pl.Series  # the rows with a value that is no number
+    words: pl.Series = field(
+        default_factory=partial(pl.Series, dtype=pl.UInt32)
+    )  # the rows with a value that is no number
     doubtful: int | None = None  # the first row such as 1,234, if nothing settles it
 
     @cached_property
@@ -165,11 +193,11 @@ class _Column:
         return self.make_text()
 
 
-def _typed(stored: pl.Series) -> _Column:
-    stored = stored.fill_nan(None) if stored.dtype.is_float() else stored
-    numbers = cells.finite(stored.cast(pl.Float64))
-    return _Column(partial(cells.written, stored), numbers, (numbers.is_null() & stored.is_not_null()).arg_true())
+def _without_codes(column: _Column, codes: list[float]) -> _Column:
+    if not codes or not (is_code := column.numbers.is_in(codes).fill_null(False)).any():
+        return column
+    return replace(column, make_text=lambda: column.text.set(is_code, None), numbers=column.numbers.set(is_code, None))
 
 
 def _gathered(read: Callable[[], pl.Series], rows: pl.Series) -> pl.Series:
-    return read().gather(rows.cast(pl.Int64))
+    return read().gather(rows)

@@ -10,8 +10,10 @@ from typing import Any
 import polars as pl
 
 from sitefold.data.names import column_key
-from sitefold.data.tables.sheets import PastLimit, check_file, check_shape, text_lines
-from sitefold.data.tables.table import Table
+from sitefold.data.tables.delimited import count_lines, text_lines
+from sitefold.data.tables.sheets import PastLimit, check_file, check_shape
+from sitefold.data.tables.table import Original, Table
+from sitefold.data.text_files import read_utf8
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
@@ -25,10 +27,12 @@ _ONE_A_LINE = "Write one whole object, {...}, on each line"
 def read_json_lines(path: Path, label_keys: Collection[str] = (), data: Data | None = None) -> Table:
     """Keys that differ only in letter case are one. Under the `label_keys`, a list is joined by |, as in a table."""
     check_file(path)
+    content, notes = read_utf8(path, data := data or Data())
+    count_lines(path, content)
     places: list[str] = []
     spellings: dict[str, str] = {}
     columns: dict[str, dict[int, str]] = {}
-    for row, (place, record) in enumerate(_records(path)):
+    for row, (place, record) in enumerate(_records(path, content)):
         if not isinstance(record, dict):
             raise InputError(f"{path}, {place} is not an object. {_ONE_A_LINE}.")
         places.append(place)
@@ -45,7 +49,12 @@ def read_json_lines(path: Path, label_keys: Collection[str] = (), data: Data | N
     if not places:
         raise InputError(f"{path} is empty. Export it again.")
     readers = {name: partial(_series, cells, len(places)) for name, cells in columns.items()}
-    return Table(path, readers, len(places), lambda row: f"{path}, {places[row]}")
+
+    def as_written() -> list[pl.Series]:
+        return [read().str.strip_prefix(NESTED).alias(name) for name, read in readers.items()]
+
+    original = Original(as_written, pl.int_range(len(places), eager=True))
+    return Table(path, readers, len(places), lambda row: f"{path}, {places[row]}", data, notes, original)
 
 
 def parsed(text: str, where: str, cure: str = _ONE_A_LINE) -> Any:
@@ -58,8 +67,8 @@ def parsed(text: str, where: str, cure: str = _ONE_A_LINE) -> Any:
         raise InputError(f"{where} is nested too deeply, or has a number that is too long. Correct it.") from None
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
-    lines = ((number, line) for number, line in text_lines(path, _MOST_ARRAY_BYTES) if not line.isspace() and line)
+def _records(path: Path, content: bytes) -> Iterator[tuple[str, Any]]:
+    lines = (pair for pair in enumerate(text_lines(path, content, _MOST_ARRAY_BYTES), 1) if pair[1].strip())
     for number, line in lines:
         if line.lstrip().startswith("[") and path.suffix.lower() == ".json":
             check_file(path, _MOST_ARRAY_BYTES)

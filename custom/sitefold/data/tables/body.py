@@ -1,0 +1,144 @@
+"""Which rows below a header are data, and which are repeated headers, remarks or totals."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cache
+
+import polars as pl
+
+from sitefold.data.names import column_key, counted
+from sitefold.data.tables.cells import present
+from sitefold.data.tables.delimited import LEADING_COLUMNS
+from sitefold.data.tables.header import NUMBER, Header, Wanted, filled
+from sitefold.data.tables.sheets import Grid
+from sitefold.errors import InputError
+
+_TOTAL = r"(?i)^\s*((grand |sub-?)?totals?|sum(me)?|gesamt|totaal|totale|count|mean|average)( ?\(.*\))?:?\s*$"
+
+
+@dataclass
+class OtherRows:
+    """The rows of a grid that are not data."""
+
+    layout: list[int] = field(default_factory=list)  # blank ones, and titles and headers that come again
+    remarks: list[int] = field(default_factory=list)
+    totals: list[int] = field(default_factory=list)
+
+    def notes(self, header: Header, grid: Grid) -> list[str]:
+        return [
+            f"Not data, but {kind}: {counted(len(rows), 'row')} ({header.sheet.where} {grid.lines[min(rows)]})."
+            for kind, rows in (("totals", self.totals), ("remarks", self.remarks))
+            if rows
+        ]
+
+
+def other_rows(header: Header, grid: Grid, wanted: Wanted) -> OtherRows:
+    """It raises for a row of data with too few or too many cells."""
+    titles = [filled(cells) for _, cells in header.sheet.head[: header.place]] + [filled(header.names)]
+    again = {tuple(map(column_key, cells)) for cells in titles}
+    needed = max(place for place, name in enumerate(header.names, 1) if name)
+    is_entry, (_, opening) = wanted.is_entry, header.sheet.head[header.place :][:2][-1]
+    entries = [place for place, cell in enumerate(opening[:needed]) if is_entry and is_entry(cell)]
+    others, says_total, last = OtherRows(), dict[int, int](), -1
+    lone: list[int] = []  # rows of one cell, which are remarks if they end a page or the table
+
+    @cache
+    def is_prose(place: int) -> bool:
+        is_wanted = column_key(header.names[place]) in wanted.keys and not wanted.is_stored_run
+        return is_wanted and 2 * grid.text(place).str.strip_chars().str.contains(" ").sum() > len(grid.lines)
+
+    def are_data(rows: list[int]) -> None:
+        for row in rows:
+            if (width := grid.widths[row]) > len(header.names) or (width < needed and not is_entry):
+                cure = (
+                    "Complete it" if width < needed else f"Put a value that holds {header.sheet.separator!r} in quotes"
+                )
+                raise InputError(
+                    f"{header.sheet.where} {grid.lines[row]} has {'fewer' if width < needed else 'more'} cells than "
+                    f"the header: {width}, not {needed}. {cure}, or delete the row."
+                )
+        lone.clear()
+
+    odd = _odd_rows(grid, [cells[0] for cells in titles], needed)
+    for row, width, values in zip(odd, grid.widths[odd], grid.cells[odd].iter_rows(), strict=True):
+        if row > last + 1:
+            are_data(lone)
+        last, cells = row, ["" if value is None else str(value).strip() for value in values]
+        first, *rest = filled(cells) or [""]
+        place, is_lone = cells.index(first), needed > 1 and not rest
+        if width > len(header.names) or (is_entry and entries and all(is_entry(cells[at]) for at in entries)):
+            are_data([*lone, row])
+        elif not first:
+            others.layout.append(row)
+        elif tuple(map(column_key, [first, *rest])) in again:
+            others.layout += [*lone, row]
+            lone.clear()
+        elif is_lone and width < needed and first.startswith("#"):
+            others.remarks.append(row)
+        elif is_lone and (" " in first or (width < needed and not NUMBER.fullmatch(first))) and not is_prose(place):
+            lone.append(row)
+        elif re.match(_TOTAL, first):
+            says_total[row] = place
+        else:
+            are_data([*lone, row])
+    if last + 1 < len(grid.lines):
+        are_data(lone)
+    others.remarks += lone
+    for place in set(says_total.values()):
+        rest_of_rows = all_but(grid, [*others.layout, *others.remarks, *says_total])
+        rows = [row for row, its in says_total.items() if its == place]
+        others.totals += _totals(header, grid, wanted, place, rows, rest_of_rows) if len(rest_of_rows) else []
+    are_data(sorted(says_total.keys() - set(others.totals)))
+    return others
+
+
+def all_but(grid: Grid, rows: list[int]) -> pl.Series:
+    return (~pl.int_range(len(grid.lines), eager=True).is_in(rows)).arg_true()
+
+
+def _odd_rows(grid: Grid, first_names: list[str], needed: int) -> pl.Series:
+    """Those that need a closer look. In a large table they are few."""
+    words = [column for column in grid.cells if column.dtype == pl.String]
+    is_filled = (pl.col(pl.String).str.strip_chars() != "", pl.col(pl.Float64).is_not_null())
+    odd = grid.cells.select(pl.sum_horizontal(is_filled) < min(needed, 2)).to_series()
+    odd |= ~grid.widths.is_between(needed, grid.cells.width)
+    for column in [column for column in words if column.str.len_bytes().max()][:LEADING_COLUMNS]:
+        spelled = column.str.contains(rf"(?i)^\s*({'|'.join(map(pl.escape_regex, first_names))})\s*$|{_TOTAL}")
+        odd |= spelled.fill_null(False)
+    return odd.arg_true()
+
+
+def _totals(header: Header, grid: Grid, wanted: Wanted, place: int, rows: list[int], data: pl.Series) -> list[int]:
+    """Of the `rows` that begin with a word such as "Total" in this column, those that are no category of it."""
+    name, words, end = header.names[place], grid.text(place).str.strip_chars(), data[-1]
+    values, said = present(words[data]).drop_nulls(), words[rows]
+    if column_key(name) in map(column_key, wanted.data.categorical) and not wanted.is_stored_run:
+        return []
+    if wanted.every_row:  # a row gets a prediction unless the word stands where the model needs a number
+        return rows * (column_key(name) in wanted.keys and values.str.contains(f"^{NUMBER.pattern}$").all())
+    among_ids = values.str.contains(r"\d").all() or (wanted.is_entry and wanted.is_entry(values[0]))
+    alone_at_end = [row for row, once in zip(rows, said.is_unique(), strict=True) if once and row > end]
+    if among_ids:  # or among numbers
+        suspects, sure = rows, set(alone_at_end)
+    elif wanted.is_stored_run and rows[0] < end:
+        return []
+    else:  # sorting puts a category "Total" last too, but its row shares another word with those above
+        suspects, sure = [row for row in alone_at_end if not _shares_a_word(grid, row, data)], set()
+    for column in grid.cells if suspects else ():  # a row that lacks what all others have is no patient's
+        if not _is_blank(column[data]).any():
+            sure.update(pl.Series(suspects).filter(_is_blank(column[suspects])))
+    if (doubted := sorted(set(suspects) - sure)) and not wanted.is_stored_run:
+        raise InputError(
+            f"{header.sheet.where} {grid.lines[doubted[0]]} begins with {words[doubted[0]][:40]!r}. If it sums up "
+            f'other rows, delete it. If it is data, say that this is a category: data.categorical = ["{name}"].'
+        )
+    return suspects
+
+
+def _is_blank(column: pl.Series) -> pl.Series:
+    return column.is_null() if column.dtype != pl.String else column.str.strip_chars().fill_null("") == ""
+
+
+def _shares_a_word(grid: Grid, row: int, data: pl.Series) -> bool:
+    columns = (present(column) for column in grid.cells if column.dtype == pl.String and column[row])
+    return any(cell and not NUMBER.fullmatch(cell) and cell in one[data] for one in columns for cell in [one[row]])
