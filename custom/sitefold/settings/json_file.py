@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sitefold.errors import InputError
-from sitefold.settings.limits import check_values, read_text, shortened, too_many_digits
+from sitefold.settings.limits import parsed, read_text, shortened
 
 
 def read_json_object(path: Path, cure: str = "", repeats_allowed: bool = False) -> dict[str, Any]:
@@ -20,15 +21,12 @@ def read_json_object(path: Path, cure: str = "", repeats_allowed: bool = False) 
 
     text = read_text(path, cure)
     try:
-        content = json.loads(text, object_pairs_hook=without_repeats)
+        content = parsed(partial(json.loads, object_pairs_hook=without_repeats), text, str(path))
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. "
             "It should be plain JSON, with no comments and no comma before a closing bracket."
         ) from None
-    except ValueError:  # Python's own limit on an integer's digits
-        raise too_many_digits(str(path)) from None
     if not isinstance(content, dict):
         raise InputError(f"{path} should hold one JSON object: {{...}}.")
-    check_values(content, str(path))
     return content

@@ -2,8 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
-from itertools import accumulate
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,37 +20,34 @@ MOST_OF = {
 }
 _MOST_OF_ANY_OTHER = 10**18  # torch and NumPy count in 64 bits
 
-# The strings and comments of TOML, and so JSON's strings too. An unclosed one matches, so that no text is read twice.
-_QUOTED = re.compile(
-    r'''"""(?:[^"\\]|\\.|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?|'''
-    r"""'''(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?|#[^\n]*+""",
-    re.DOTALL,
-)
+_LONG_DOTTED_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_LEVELS}}}""")
 
 
 def read_text(path: Path, cure: str = "") -> str:
-    """A user's TOML or JSON file, once it is known to be safe to parse."""
+    """A user's TOML or JSON file."""
     try:
         if path.exists() and not path.is_file():  # a pipe would block, and a device may never end
             raise InputError(f"{path} is a folder, a pipe or a device. It should be a plain file.")
         if path.stat().st_size > MOST_BYTES:
             raise _too_large(str(path))
-        text = path.read_text("utf-8-sig")
+        return path.read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {cure}".rstrip()) from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    check_nesting(text, str(path))
-    return text
 
 
-def check_nesting(text: str, source: str) -> None:
-    """Before parsing: the parsers recurse into brackets, and take quadratic time over a dotted key."""
-    bare = _QUOTED.sub("", text)
-    depths = accumulate(1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", bare))
-    dots = max(piece.count(".") for piece in re.split(r"[=,\n]", bare))
-    if max(depths, default=0) > MOST_LEVELS or dots >= MOST_LEVELS:
-        raise _too_deep(source)
+def parsed(parse: Callable[[str], Any], text: str, source: str) -> Any:
+    """What a parser of TOML or JSON makes of the text. Its own error for bad syntax is left to the caller."""
+    try:
+        if _LONG_DOTTED_KEY.search(text):  # tomllib would take quadratic time and memory
+            raise RecursionError
+        check_values(values := parse(text), source)
+    except RecursionError:
+        raise _too_deep(source) from None
+    except ValueError as error:  # a plain one is Python's own limit on an integer's digits
+        raise _too_many_digits(source) if type(error) is ValueError else error from None
+    return values
 
 
 def check_values(values: Any, source: str) -> None:
@@ -63,7 +59,7 @@ def check_values(values: Any, source: str) -> None:
         if size > MOST_BYTES:
             raise _too_large(source)
         if isinstance(value, int) and abs(value) >= 10**MOST_DIGITS:
-            raise too_many_digits(source)
+            raise _too_many_digits(source)
         if isinstance(value, dict | list | tuple):
             if level >= MOST_LEVELS:
                 raise _too_deep(source)
@@ -93,7 +89,7 @@ def shown(value: Any) -> str:
     return shortened(repr(value) if isinstance(value, str) else reprlib.repr(value))
 
 
-def too_many_digits(source: str) -> InputError:
+def _too_many_digits(source: str) -> InputError:
     return InputError(f"{source} has a number past the limit of {MOST_DIGITS} digits. Correct it.")
 
 

@@ -22,7 +22,7 @@ _MOST_PROBLEMS = 10
 def read_toml(path: Path) -> Table:
     text = limits.read_text(path)
     try:
-        return _parse(text, str(path))
+        return limits.parsed(tomllib.loads, text, str(path))
     except tomllib.TOMLDecodeError as error:
         hint = " Put a path with backslashes in 'single quotes'." if "\\" in text else ""
         raise InputError(f"{path} is not valid TOML: {shortened(str(error))}.{hint}") from None
@@ -33,23 +33,10 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals or not (key := key.strip()):
         raise InputError(f"--set {shortened(text)}: write it as KEY=VALUE, for example --set train.lr=0.05.")
-    source = f"--set {shortened(key)}"
-    limits.check_nesting(value, source)
     try:
-        return key, _parse(f"value = {value}", source)["value"]
+        return key, limits.parsed(tomllib.loads, f"value = {value}", f"--set {shortened(key)}")["value"]
     except tomllib.TOMLDecodeError:
         return key, value
-
-
-def _parse(text: str, source: str) -> Table:
-    try:
-        table = tomllib.loads(text)
-    except tomllib.TOMLDecodeError:
-        raise
-    except ValueError:  # Python's own limit on an integer's digits
-        raise limits.too_many_digits(source) from None
-    limits.check_values(table, source)
-    return table
 
 
 def nest(dotted: Mapping[str, Any]) -> Table:
@@ -58,10 +45,10 @@ def nest(dotted: Mapping[str, Any]) -> Table:
     for key, value in dotted.items():
         if not isinstance(key, str):
             raise InputError(f'A setting\'s key should be text, such as "train.lr", not {shown(key)}.')
-        limits.check_nesting(key, "--set")
         for part in reversed(key.split(".", limits.MOST_LEVELS)):
             value = {part: value}
         _lay_on(table, value)
+    limits.check_values(table, "--set")
     return table
 
 
