@@ -13,7 +13,8 @@ from job_folders import write_own_job
 from sitefold.launch.trained import TrainedModel
 from sitefold.ranks import Ranks
 from sitefold.scripts.scoring import ScriptScoring
-from sitefold.settings.schema import Data, Settings
+from sitefold.settings.schema import Data, Model, Settings
+from sitefold.tasks.catalog import choose_task
 
 CODE = """
 def load(path, train):
@@ -167,6 +168,11 @@ def test_a_sessions_test_data_is_scored_on_a_sigmoids_probabilities(small):
     figures, risks = session.send(samples=1), model(x).detach().flatten()
     assert figures["accuracy"] == pytest.approx(((risks > 0.5) == y).float().mean().item())
     assert figures["loss"] == pytest.approx(functional.binary_cross_entropy(risks, y.float()).item(), abs=1e-5)
+
+
+def test_one_sure_sample_is_predicted_as_sure():
+    task, sure = choose_task(Model(), torch.zeros(1).long()), (torch.tensor([[-200.0]]),)
+    assert task.predict(torch.sigmoid, sure, 2).tolist() == [pytest.approx([1, 0])]
 
 
 def test_a_stored_run_goes_on_taking_its_softmax_for_logits(tmp_path):

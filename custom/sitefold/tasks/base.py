@@ -214,15 +214,11 @@ class Task(ABC):
         """For the built-in metrics. None where nobody knows what the scores mean."""
         return Reading(self.name, scores, labels)
 
-    def meaning(self, *_: Tensor) -> str:  # SHIM
-        return "probability" if self.returns in ("probabilities", "values") else "logit"
-
-    def read_one_score_each(self, scores: Tensor, labels: Tensor, usual: str = "") -> Reading | None:
+    def read_one_score_each(self, scores: Tensor, labels: Tensor) -> Reading | None:
         """As values, or as flags. A single flag is one of two classes."""
-        returns = self.returns or {"value": "values", "logit": "logits"}.get(usual, "unknown")  # SHIM
-        if scores.squeeze().shape != labels.squeeze().shape or not scores.ndim or returns == "unknown":
+        if scores.squeeze().shape != labels.squeeze().shape or not scores.ndim or self.returns in (None, "unknown"):
             return None
-        if returns == "values" and self.named in (None, "regress"):
+        if self.returns == "values" and self.named in (None, "regress"):
             return Reading("regress", scores, labels)
         if scores.ndim > 2:
             return None

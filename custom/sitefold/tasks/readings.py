@@ -46,7 +46,7 @@ class LastLayers(TorchFunctionMode):
         for kind, result in self._results.items():
             if kind != "unknown" and torch.isin(last, torch.atleast_1d(result)[-1:].float().cpu()).all():
                 return kind
-        if next(iter(self._results), None) == "logits" or scores.min() < 0:
+        if next(iter(self._results), None) == "logits" or scores.max() <= 0:
             return "logits"
         is_own_softmax = self._results and scores.ndim > 1 and (scores.sum(1) - 1).abs().max() < 0.01
         return "probabilities" if is_own_softmax else "unknown"
@@ -54,7 +54,7 @@ class LastLayers(TorchFunctionMode):
 
 def are_bounded(scores: Tensor) -> bool:
     """Whether they could be probabilities or their logarithms."""
-    return bool(scores.any() and scores.max() <= 1 and (scores.min() >= 0 or scores.max() <= 0))
+    return bool(scores.numel() and scores.max() <= 1 and (scores.min() >= 0 or scores.max() <= 0))
 
 
 def check_returns(returns: Returns, scores: Tensor, line: str = "model.returns") -> None:
