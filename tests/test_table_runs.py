@@ -112,12 +112,12 @@ def test_predict_tells_what_is_new_and_keeps_text_as_text(run, tmp_path, capsys)
     assert [part for part in ("'age' (1 row)", "another unit: 'Chol'", "(1 row: '@annex')") if part not in told] == []
 
 
-def test_predict_copies_cells_as_written_and_tells_what_it_left_out(run, tmp_path, capsys):
+def test_predict_copies_cells_as_written_and_tells_what_is_not_data(run, tmp_path, capsys):
     (tmp_path / "t.csv").write_text("age,chol,smoker,ward,land,dx\n50,,0,east,NA,?\n60,1,0,east,DE,\nMean,1,0,,,\n")
     predicted(run, tmp_path / "t.csv")
     lines = (tmp_path / "predictions.csv").read_text().splitlines()[1:]
-    assert [line.rsplit(",", 3)[0] for line in lines] == ["50,,0,east,NA,?", "60,1,0,east,DE,"]
-    assert "Left out as totals: 1 row" in capsys.readouterr().err
+    assert [line.rsplit(",", 3)[0] for line in lines] == ["50,,0,east,NA,?", "60,1,0,east,DE,", "Mean,1,0,,,"]
+    assert "Not data, but totals: 1 row" in capsys.readouterr().err
 
 
 def test_a_validation_score_does_not_pass_for_a_test_score(run, tmp_path):

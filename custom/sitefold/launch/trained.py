@@ -92,7 +92,8 @@ class TrainedModel:
                 test = source.site_data(self.survey, self._places[site], self._site_count).test
             self.notes += [note for note in notes if note not in self.notes]
             task = task_for(self.settings.model, test, self.survey.task)
-            task.declare(self.settings.data, self.survey.classes)
+            task.declare(self.settings.data, self.survey.classes, self._saved.first_format)
+            task.first_format = 3  # only an older run's rounds go on scoring masks at the model's size
             scores[site] = evaluate(self.module, self._forward, task, test, ranks, self.batch_size, details=True).score
         if self.survey.outputs == 2 and any("accuracy" in score.states for score in scores.values()):
             self.notes.append(describe_positive(self.survey.classes, self.task.positive))
