@@ -197,6 +197,22 @@ def test_such_a_loss_trains_on_whole_batches_and_is_scored_on_the_whole_test_set
     assert TrainedModel(run, False, {}).scores()["site-1"].figures()["loss"] == expected
 
 
+IN_GRAMS = """
+def load(path, train):
+    x = noise(train, 40, 8)
+    return TensorDataset(x, 3000 + 500 * x[:, :1])
+
+def root(outputs, labels):
+    return F.mse_loss(outputs, labels).sqrt()
+"""
+
+
+def test_such_a_loss_is_scored_in_the_unit_of_scaled_targets(tmp_path):
+    job, _ = write_own_job(tmp_path / "job", IN_GRAMS, {"model.loss": "MINE:root", "model.task": "regress"})
+    final = result(federate(tmp_path / "run", WHOLE_BATCH | {"train.batch_size": 2}, job))["final"]
+    assert final["loss"] == pytest.approx(final["rmse"], 1e-4)
+
+
 def test_a_models_own_such_loss_is_refused_where_scoring_would_cut_it(tmp_path):
     job, _ = write_own_job(tmp_path / "job", WEIGHTED, {"model.loss": "own", "model.name": "MINE:own_mean"})
     with pytest.raises(sitefold.InputError, match="not a mean over samples"):

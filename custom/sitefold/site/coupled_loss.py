@@ -33,7 +33,7 @@ def share_coupled_loss(
     ]
     everyone = [pair for pairs in ranks.gather(own) for pair in pairs]
     scores, labels = (torch.cat(side).to(ranks.device) for side in zip(*everyone, strict=True))
-    whole = task.run(lambda given: given, Batch.of([scores.requires_grad_()], labels))[0]
+    whole = task.loss_of(scores.requires_grad_(), labels)
     (gradient,) = torch.autograd.grad(whole.sum, scores)
     gradients = gradient.split([len(piece) for piece, _ in everyone])[ranks.rank * len(parts) :]
     weight = torch.as_tensor(whole.weight, device=ranks.device)

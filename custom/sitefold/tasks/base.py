@@ -145,7 +145,7 @@ class Task(ABC):
 
         def cost(scores: Tensor, labels: Tensor) -> float:
             given = tree_map_only(Tensor, lambda one: scores.reshape(shape) if one.shape == shape else one, outputs)
-            return float(self.run(lambda _: given, Batch.of([labels], labels))[0].sum)
+            return float(self.loss_of(given, labels).sum)
 
         if not self._users_loss:
             return "logits" if self.named else "unknown"
@@ -182,9 +182,12 @@ class Task(ABC):
     def run(self, forward: Forward, batch: Batch) -> tuple[WeightedSum, Any]:
         """The loss, and the model's outputs."""
         outputs = self.call(forward, batch.arguments)
+        return self.loss_of(outputs, batch.labels), outputs
+
+    def loss_of(self, outputs: Any, labels: Tensor) -> WeightedSum:
         if self._users_loss:
-            return as_loss(self._users_loss(*_aligned(outputs, batch.labels)), batch, str(self.loss_name)), outputs
-        return self.built_in_loss(required_tensor(outputs), batch.labels), outputs
+            return as_loss(self._users_loss(*_aligned(outputs, labels)), Batch.of([], labels), str(self.loss_name))
+        return self.built_in_loss(required_tensor(outputs), labels)
 
     def call(self, forward: Forward, inputs: Arguments) -> Any:
         if isinstance(inputs, dict):
