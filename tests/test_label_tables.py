@@ -123,14 +123,20 @@ def test_what_could_be_misread_is_refused(tmp_path, text, files, settings, messa
         source_of(tmp_path, text, files, **settings)
 
 
-@pytest.mark.parametrize(("heading", "step"), [("months", 1), ("target", 0.5)])
-def test_many_numbers_as_labels_need_the_task(tmp_path, heading, step):
+def test_labels_that_may_be_no_classes_are_read_as_a_named_target_is(tmp_path):
     files = [f"{number}.png" for number in range(30)]
-    text = f"file,{heading}\n" + "".join(f"{file},{number * step}\n" for number, file in enumerate(files))
-    with pytest.raises(InputError, match=rf"'{heading}' measurements or classes\? Set model\.task"):
-        source_of(tmp_path, text, files)
-    assert named_labels(source_of(tmp_path, text, files, "regress")) == [[number * step] for number in range(30)]
-    assert len(source_of(tmp_path, text, files, "classify").survey().classes) == 30
+
+    def labels(cell, task=None):
+        text = "file,y\n" + "".join(f"{file},{cell(number)}\n" for number, file in enumerate(files))
+        return named_labels(source_of(tmp_path, text, files, task))
+
+    assert labels(lambda n: n) == list(map(str, range(30)))
+    assert labels(lambda n: n / 2) == [[n / 2] for n in range(30)]
+    assert labels(lambda n: n * 3, "regress") == [[n * 3] for n in range(30)]
+    with pytest.raises(InputError, match=r"'y' could be measurements.*model\.task"):
+        labels(lambda n: n * 3)
+    with pytest.raises(InputError, match="looks like several labels"):
+        labels(lambda n: ("a", "b", "a;b")[n % 3])
 
 
 @pytest.mark.parametrize("ending", ["parquet", "xlsx"])

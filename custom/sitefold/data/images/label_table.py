@@ -9,13 +9,12 @@ import numpy as np
 
 from sitefold.data.images.file_index import FileIndex
 from sitefold.data.images.walking import IMAGE_ENDINGS
-from sitefold.data.names import PARTS, name_key, some_of
+from sitefold.data.names import FEW_CATEGORIES, PARTS, name_key, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.rows import Rows
 from sitefold.data.tables.sheets import NotATable
 from sitefold.data.tables.table import Table
-from sitefold.data.tables.targets import MOST_NUMBERED_CLASSES
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
@@ -122,11 +121,11 @@ def _own_labels(
             return columns, name, no_classes
         if task is None and cells.str.contains("|", literal=True).any():
             return columns, name, cells.to_list()
-        if task is None and is_new and not data.classes and _may_measure(table, name):
-            raise InputError(
-                f"{table.path}: are the numbers in the column {name!r} measurements or classes? "
-                'Set model.task = "regress" or model.task = "classify".'
-            )
+        if task is None and is_new and not data.classes:  # what may be no class's name is read as a named target is
+            if cells.n_unique() > FEW_CATEGORIES and not len(table.not_numbers(name)):
+                return columns, name, no_classes if (table.numbers(name) % 1 != 0).any() else cells.to_list()
+            if cells.str.contains(r"^\[|\D[;,]").any():
+                return columns, name, cells.to_list()
         is_bad = cells.str.contains(r"[\x00-\x08\x0e-\x1f]") | (cells.str.len_chars() > LONGEST_NAME)
         is_bad |= table.text(name).is_null() & is_new
         Rows([table]).refuse(is_bad, name, "is no label", "Give one, or delete the row.")
@@ -144,12 +143,6 @@ def _own_labels(
         if len(flags) > 1 and (ones.sum(1) == 1).all():
             return flags, flags, [flags[place] for place in ones.argmax(1)]
     return [], None, no_classes
-
-
-def _may_measure(table: Table, name: str) -> bool:
-    if table.text(name).n_unique() <= MOST_NUMBERED_CLASSES or len(table.not_numbers(name)):
-        return False
-    return not _headed([name], "|".join(_LABELS)) or bool((table.numbers(name) % 1 != 0).any())
 
 
 def _one_file(table: Table, row: int, cell: str, index: FileIndex, part: str | None) -> str:
