@@ -65,7 +65,7 @@ def test_the_encodings_that_spreadsheets_write(tmp_path, encoding):
         (PLAIN.replace("c.jpg,cat", "c.jpg,cat\0"), "line 4: .* is no label"),
         (PLAIN.replace("c.jpg,cat", 'c.jpg,"cat'), "line 4: a quote is not closed"),
         ('file,label,note\na.png,cat,"5 cm\nc.jpg,cat,\nd.png,dog,2"\n', "line 2: a quote is not closed"),
-        (",file\n0,a.png\n1,c.jpg\n2,d.png\n", "one of labels"),
+        (",file\n0,a.png\n1,c.jpg\n2,d.png\n", "no column holds labels"),
     ],
 )
 def test_a_table_that_could_be_misread_is_refused(tmp_path, text, message):

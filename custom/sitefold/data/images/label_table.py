@@ -53,11 +53,12 @@ def read_label_table(path: Path, index: FileIndex, data: Data, task: str | None,
     others = [name for name in table.columns if name not in roles and (table.as_written(name) != "").any()]
     split = _headed(others, _SPLIT)[:1]
     target, classes = data.target, [""] * len(table)
+    unfit = {*split, *_headed(others, _NO_ROLE)}
+    fit = [name for name in others if name not in unfit]
     if not labels and task != "segment" and data.labels != "":
-        unfit = {*split, *_headed(others, _NO_ROLE)}
-        labels, target, classes = _own_labels(table, [name for name in others if name not in unfit], data, task)
+        labels, target, classes = _own_labels(table, fit, data, task)
     others = [name for name in others if name not in {*labels, *split}]
-    problem = f"the labels could be in any of {_titles(others)}" if others else "no column holds labels"
+    problem = f"the labels could be in any of {_titles(fit)}" if fit else "no column holds labels"
     question = None if labels else f'{path}: {problem}. Name their column or columns: data.target = "COLUMN".'
 
     rows, names = Rows([table]), table.as_written(file)
