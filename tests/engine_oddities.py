@@ -1,7 +1,10 @@
 """Checks for engine_ranks.py on models that an engine could train wrongly without a word."""
 
 import copy
+import importlib
 import tempfile
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.checkpoint import checkpoint
 
 from engine_checks import assert_same, settings_for
-from sitefold.engines.factory import create_engine
+from sitefold.engines.factory import attach, create_engine
 from sitefold.errors import InputError
 
 
@@ -60,6 +63,93 @@ def assert_trains_as_plain(ranks, engine, build, parts=1, steps=6, evaluated=Fal
         trainer.step([part_of(ranks, step, ranks.rank, part, ranks.device) for part in range(parts)], 0.05)
     expected = plain_weights(ranks, build(), steps, parts)
     assert_same(trainer.read(list(expected)), expected, tolerance)
+
+
+class Constrained(nn.Module):
+    """It clamps one layer and prunes another, in its forward pass or when it is told to."""
+
+    def __init__(self, in_forward):
+        super().__init__()
+        self.stem, self.head = nn.Linear(8, 7), nn.Linear(7, 3)
+        if in_forward:
+            self.stem.register_forward_pre_hook(lambda *_: self.clamp())
+            self.head.register_forward_pre_hook(lambda *_: self.prune())
+
+    def clamp(self):
+        self.stem.weight.data.clamp_(-0.125, 0.125)
+
+    def prune(self):
+        self.head.weight.data[:, ::2] = 0
+
+    def forward(self, inputs, step, rank):
+        return self.head(self.stem(inputs.to(self.stem.bias.dtype))).float()
+
+
+def keeps_edits_in_forward(ranks, engine, precision="fp32"):
+    options = {"train": {"precision": precision}, "tolerance": 1e-5 if precision == "fp32" else 0.01}
+    assert_trains_as_plain(ranks, engine, lambda: seeded(Constrained, True), **options)
+
+
+def keeps_a_scripts_edits(ranks, stage, precision="fp32", emptied=False, gathers=False):
+    import deepspeed
+
+    model, plain = seeded(Constrained, False), seeded(Constrained, False)
+    zero = {
+        "stage": int(stage[4]),
+        "reduce_bucket_size": 1000,
+        "stage3_param_persistence_threshold": 0 if emptied else 99,
+    }
+    config = {"train_batch_size": ranks.count, "bf16": {"enabled": precision == "bf16"}, "zero_optimization": zero}
+    config |= {"gradient_clipping": 0, "zero_allow_untested_optimizer": True}
+    optimizers = [torch.optim.SGD(one.parameters(), 0.05, 0.9) for one in (model, plain)]
+    engine = deepspeed.initialize(model=model, optimizer=optimizers[0], config=config)[0]
+    access = attach(engine, None, ranks)[1]
+    for step in range(3):
+        engine.backward(part_of(ranks, step, ranks.rank, 0, ranks.device)(engine) * ranks.count)
+        engine.step()
+        if emptied and not gathers:
+            with pytest.raises(InputError, match=r"stem\.weight is edited .*GatheredParameters"):
+                model.clamp()
+            assert access.read(["stem.weight"])  # which ends the watch
+            return
+        plain_backward(ranks, plain, step, 1)
+        optimizers[1].step()
+        with deepspeed.zero.GatheredParameters(list(model.parameters()), 0) if gathers else nullcontext():
+            for one in (model, plain):
+                one.clamp()
+                one.prune()
+    saved = access.read(list(plain.state_dict()))
+    assert saved["stem.weight"].to(model.stem.weight.dtype).abs().max() == 0.125
+    assert not saved["head.weight"][:, ::2].any()
+    assert_same(saved, plain.state_dict(), 1e-5 if precision == "fp32" else 0.01)
+
+
+def averages_through_the_host(ranks, engine):
+    """As on a GPU that ranks share, where DeepSpeed gives gloo copies of its tensors."""
+    backend = importlib.import_module("deepspeed.comm.torch")
+
+    class Elsewhere(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            is_staging = function is torch.Tensor.to and args[1:] == ("cpu",)
+            return args[0].clone() if is_staging else function(*args, **(kwargs or {}))
+
+    def staged(method):
+        def call(*arguments, **named):
+            with Elsewhere():
+                return method(*arguments, **named)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(backend, "_needs_cpu_staging", lambda tensor, group=None: isinstance(tensor, torch.Tensor))
+        for name in ("reduce_scatter_tensor", "all_gather_into_tensor", "all_reduce", "broadcast"):
+            patch.setattr(backend.TorchBackend, name, staged(getattr(backend.TorchBackend, name)))
+        build = partial(seeded, Constrained, False)
+        assert_trains_as_plain(ranks, engine, build)
+        patch.delattr(importlib.import_module("deepspeed.comm.comm").cdb, "reduce_scatter_tensor")
+        patch.setattr("sitefold.engines.deepspeed_internals.reduce_scatter_from_copies", lambda: None)
+        with pytest.raises(AssertionError, match="not close"):  # once this fails, DeepSpeed has mended it
+            assert_trains_as_plain(ranks, engine, build)
 
 
 class Recompute(torch.autograd.Function):

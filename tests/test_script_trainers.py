@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from commands import ROOT, assert_same_bits, result, sitefold, weights
+from commands import ROOT, assert_same_bits, metrics, result, sitefold, weights
 from job_folders import write_job
 from script_support import run_script
 from sitefold.errors import InputError
@@ -125,6 +125,8 @@ def test_real_sites_of_two_ranks_equal_the_loop_by_hand(tmp_path, name, deepspee
     sitefold("run", edited(tmp_path, name, changes, settings), "--out", "run", cwd=tmp_path)
     assert result(tmp_path / "run")["sites"]["site-1"]["engine"] == ("deepspeed" if deepspeed else "ddp")
     assert_as_by_hand(name, tmp_path / "run")
+    weighed = [facts["train_samples"] for facts in result(tmp_path / "run")["sites"].values()]
+    assert weighed == [48 if name == "script_hf" else 512] * 2
 
 
 SMALLER = {
@@ -160,13 +162,61 @@ def test_patience_stops_a_trainer_and_more_rounds_than_it_plans_are_refused(tmp_
     job = edited(
         tmp_path,
         name,
-        SMALLER[name] | {"federate(trainer": "federate(trainer, evaluate=lambda _: {'samples': 1, 'loss': 1}"},
+        SMALLER[name] | {"federate(trainer": "federate(trainer, validation=lambda _: {'samples': 1, 'loss': 1}"},
     )
     assert result(run_script(job, tmp_path / "short", {"federation.patience": 1}))["rounds_completed"] == 3
     with pytest.raises(InputError, match="cannot be spread over"):
         run_script(job, tmp_path / "many", {"federation.rounds": 11})
     with pytest.raises(InputError, match="has taken all its steps"):
         run_script(job, run_script(job, tmp_path / "run", {"federation.rounds": 1}), {"federation.rounds": 2})
+
+
+@pytest.mark.parametrize(("name", "data"), [("script_hf", "sentences"), ("script_lightning", "rings")])
+def test_a_trainer_scores_a_dataset_for_validation_as_it_does_its_own(tmp_path, name, data):
+    def last_line(out, changes, settings):
+        job = edited(tmp_path / out, name, SMALLER[name] | changes, {"federation.rounds": 2})
+        return metrics(run_script(job, tmp_path / out / "run", settings))[-1]
+
+    choosing = {"federate(trainer": f"federate(trainer, validation={data}(40, 7)"}
+    both = last_line("both", choosing, {"model.best_by": "accuracy"})
+    swapped = last_line("swapped", {f"{data}(128, own + 1000)": f"{data}(40, 7)"}, {})
+    assert both["validation"] == swapped["global"]
+    assert (both["validation"]["samples"], both["global"]["samples"]) == (40, 128)
+
+
+SAMPLER = "torch.utils.data.SubsetRandomSampler(range(70))"
+STREAM = """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(rings(100, 0))
+
+    def __len__(self):
+        return 100
+
+def main"""
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "samples"),
+    [
+        ("script_lightning", {"shuffle=True": f"sampler={SAMPLER}"}, 70),
+        ("script_lightning", {"32, shuffle=True": "batch_sampler=[[1, 2, 3], [4, 5]]"}, 5),
+        ("script_lightning", {"shuffle=True": "sampler=torch.utils.data.RandomSampler(range(128), True, 200)"}, 128),
+        ("script_lightning", {"max_epochs=1": "max_epochs=1, limit_train_batches=0.5"}, 64),
+        ("script_lightning", {"def main": STREAM, "rings(128, own), 32, shuffle=True": "Stream(), 32"}, 100),
+        ("script_hf", {}, 150),
+        (
+            "script_hf",
+            {"    sitefold.fed": f"    trainer._get_train_sampler = lambda *_: {SAMPLER}\n    sitefold.fed"},
+            70,
+        ),
+        ("script_hf", {"num_train_epochs=2": "max_steps=2"}, 2 * 2 * 16),
+    ],
+)
+def test_a_sites_weight_is_the_samples_that_it_draws(tmp_path, name, changes, samples):
+    shorter = {"max_epochs=8": "max_epochs=1"} if name == "script_lightning" else {}
+    job = edited(tmp_path, name, SMALLER[name] | shorter | changes, {"federation.rounds": 1})
+    assert result(run_script(job, tmp_path / "run"))["sites"]["local"]["train_samples"] == samples
 
 
 def test_a_peft_models_base_stays_at_home(tmp_path):

@@ -156,8 +156,9 @@ def score(model):
 """
 
 
-def test_a_scripts_own_figures_are_reported_and_choose_the_best_model(tmp_path):
-    code = looping("evaluate=lambda model: {'samples': 7, 'size': model[0].weight.norm()}")
+def test_a_scripts_own_figures_are_reported_and_its_validation_chooses_the_best_model(tmp_path):
+    sized = "lambda model: {'samples': 7, 'size': %d * model[0].weight.norm()}"
+    code = looping(f"evaluate={sized % 1}, validation={sized % -1}")
     run = run_script(script_job(tmp_path / "job", code, {"model.best_by": "min:size"}), tmp_path / "run")
     sizes, stored = [line["global"]["size"] for line in metrics(run)], result(run)
     assert stored["final"] == {
@@ -165,8 +166,19 @@ def test_a_scripts_own_figures_are_reported_and_choose_the_best_model(tmp_path):
         "samples": 7,
         "sites": ["local"],
     }
-    assert (stored["best"]["size"], stored["best_by"]) == (min(sizes), "min:size")
+    assert (stored["best"]["size"], stored["best_by"]) == (max(sizes), "min:size")
     assert "Global model: size" in (run / "report.html").read_text()
+
+
+def test_a_dataset_for_validation_is_scored_as_the_test_data_is(tmp_path):
+    parts = "test, valid = (torch.utils.data.TensorDataset(x[rows], y[rows]) for rows in (range(25), range(25, 40)))"
+    job = script_job(tmp_path / "job", looping("test, validation=valid", parts), {"federation.patience": 5})
+    model, x, y = plain_model(run := run_script(job, tmp_path / "run"))
+    model.load_state_dict(weights(run))
+    for name, rows in (("global", slice(25)), ("validation", slice(25, 40))):
+        expected = nn.functional.cross_entropy(model.eval()(x[rows]), y[rows]).item()
+        assert metrics(run)[-1][name]["loss"] == pytest.approx(expected)
+    assert result(run)["sites"]["local"]["test_samples"] == 25
 
 
 def test_it_may_hand_over_the_built_in_metrics(tmp_path):
@@ -194,6 +206,8 @@ def test_a_figure_that_is_not_finite_is_warned_of(tmp_path):
         ("evaluate=lambda model: {'samples': 4, 'dice': [0.9, 1]}", "", {}, "'dice' as a list"),
         ("evaluate=lambda model: {'samples': 4, 'accuracy': 93}", "", {}, "Divide it by 100"),
         ("evaluate=lambda model: score(model) | {'samples': 39}", OWN_SCORE, {}, "saw 40 samples"),
+        ("evaluate=score", OWN_SCORE, {"model.best_by": "auc"}, "Add validation="),
+        ("evaluate=score, validation=score", OWN_SCORE, {"federation.patience": 2}, "Add validation="),
         ("state={'epoch': 3}", "", {}, "needs state_dict"),
         ("state={'it': it}", "it = nn.Identity(); it.state_dict = lambda: {'f': print}", {}, "of it holds a builtin"),
         ("", "optimizer = None", {"federation.strategy": "fedprox"}, "Give the Session your optimizers"),
@@ -291,20 +305,41 @@ rows = torch.arange(10 if sitefold.site_name() == "site-1" else 40)
 def score(model):
     pooled = sitefold.Metrics()
     pooled.update(model(x[rows[rank::ranks]]), y[rows[rank::ranks]])
-    return {"samples": len(rows), "pooled": pooled, "own": len(rows), "rank": rank}
+    return {"samples": len(rows), "pooled": pooled, "own": len(rows)}
 """
+
+
+DRAWS = """
+import random, numpy
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+torch.manual_seed(1337 + rank)
+random.seed(0)
+"""
+
+
+@pytest.mark.slow
+def test_ranks_draw_apart_unless_the_script_seeded_them_alike_and_a_resume_repeats_them(tmp_path):
+    drawn = "torch.rand(1).item(), random.random(), numpy.random.rand()"
+    body = f"step(optimizer); print({drawn}, file=open(f'{{sys.argv[1]}}{{rank}}', 'a'), flush=True)"
+    job = script_job(tmp_path / "job", looping(before=DRAWS, body=body), {"train.ranks": 2, "train.threads": 1})
+    for name, rounds, *more in (("whole", 2), ("broken", 1), ("broken", 2, "--resume")):
+        settings = {"train.args": [name], "federation.rounds": rounds}
+        sitefold("train", job, "--out", name, *more, cwd=tmp_path, settings=settings)
+    whole, broken = ([np.loadtxt(tmp_path / f"{name}{rank}") for rank in (0, 1)] for name in ("whole", "broken"))
+    assert [len(set(draws)) for draws in np.concatenate(whole).T] == [4, 2, 4]
+    np.testing.assert_array_equal(broken, whole)
 
 
 @pytest.mark.lengthy
 def test_real_sites_report_weighted_means_and_evaluate_repeats_them(tmp_path):
-    settings = {"federation.sites": 2, "federation.rounds": 1, "sites.site-2.train.ranks": 2, "model.best_by": "auc"}
+    settings = {"federation.sites": 2, "federation.rounds": 1, "sites.site-2.train.ranks": 2}
     job = script_job(tmp_path / "job", looping("evaluate=score", ON_RANKS), settings)
     output = sitefold("run", job, "--out", "run", cwd=tmp_path)
     stored = result(run := tmp_path / "run")
     assert stored["final"]["own"] == (10 * 10 + 40 * 40) / 50
-    assert stored["final"]["weighted_mean_of"].keys() == {"own", "rank"}
+    assert stored["final"]["weighted_mean_of"].keys() == {"own"}
     assert "own 34.0000 (weighted mean)" in output
-    assert "different figures on different ranks" in stored["warnings"][0]
     assert "weighted mean" in (run / "report.html").read_text()
     again = sitefold("evaluate", run, cwd=tmp_path).splitlines()[-1]
     assert f"auc {stored['final']['auc']:.4f}," in again

@@ -57,6 +57,8 @@ class DeepSpeedEngine(DeepSpeedWeights):
         self._nested = NestedBackward(self._trainable) if internals.reduces_during_backward(self._engine) else None
         self._stand_ins = StandInWatch(model, self._engine) if self._stage == 3 else None
         self._create_optimizer_state()
+        if not settings.model.name.startswith(("hf:", "timm:", "torchvision:")):  # these edit nothing, and are large
+            self.follow_edits(watched=False)
 
     def _create_optimizer_state(self) -> None:
         """Before the first step, so that a new, a reset and a restored optimizer all run the same kernels."""

@@ -1,10 +1,13 @@
 """Every use of a DeepSpeed name that its documentation does not promise, with the reason for it."""
 
 import inspect
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.comm import comm
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
@@ -15,6 +18,16 @@ _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hyster
 def forbid_shared_memory_op() -> None:
     """On a CPU, `init_distributed` compiles this op for minutes, and no setting or variable turns it off."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def reduce_scatter_from_copies() -> None:
+    """For a GPU over gloo, DeepSpeed copies the input back from the host last: over the result, a slice of it."""
+    backend = comm.cdb
+
+    def reduce_scatter(output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        return type(backend).reduce_scatter_tensor(backend, output_tensor, input_tensor.clone(), **options)
+
+    backend.reduce_scatter_tensor = reduce_scatter
 
 
 def check_config(config: dict[str, Any]) -> None:
@@ -53,6 +66,30 @@ def unsharded_masters(engine: Any) -> dict[int, Tensor]:
             pieces = optimizer.fp32_groups[index]
         masters |= {id(p): piece.detach().view_as(p) for p, piece in zip(group, pieces, strict=True)}
     return masters
+
+
+def values_and_masters(engine: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """This rank's part of each master, beside that part as the model has it. The `safe_*` functions give copies."""
+    optimizer, unsharded = engine.optimizer, unsharded_masters(engine)
+    if engine.zero_optimization_stage() == 3 and hasattr(optimizer, "fp16_groups"):
+        optimizer.empty_partition_cache()
+        for group, flat in zip(optimizer.fp16_groups, optimizer.fp32_partitioned_groups_flat, strict=True):
+            shards = list(map(own_shard, group))
+            if sum(sizes := list(map(len, shards))) == len(flat):  # else either is on NVMe
+                yield from zip(shards, flat.split(sizes), strict=True)
+    for parameter in engine.module.parameters():
+        if id(parameter) in unsharded:
+            yield parameter, unsharded[id(parameter)]
+        elif mapping := getattr(parameter, "_hp_mapping", None):
+            part = mapping.lp_fragment_address
+            yield parameter.flatten().narrow(0, part.start, part.numel), mapping.hp_fragment
+
+
+def write_back_gathered_parameters(engine: Any) -> None:
+    """Stage 3 drops a gathered parameter, edits and all. Where gathering rounds the values, it has to."""
+    rounds = engine.torch_autocast_enabled() or engine.zero_quantized_weights()
+    for parameter in () if rounds or engine.zero_quantized_nontrainable_weights() else engine.module.parameters():
+        parameter.partition = partial(parameter.partition, has_been_updated=True)
 
 
 def parameters_with_sharded_masters(engine: Any) -> set[int]:

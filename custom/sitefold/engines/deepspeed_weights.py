@@ -1,6 +1,7 @@
 """Weights in and out of a DeepSpeed engine. `load_state_dict` will not do: the next step undoes it from the masters."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from sitefold.engines import deepspeed_internals as internals
 from sitefold.engines.optimizers import Correction
 from sitefold.engines.script_optimizers import ScriptOptimizers
+from sitefold.engines.stand_ins import RefuseStandIns
 from sitefold.engines.weights import PlainWeights
 from sitefold.ranks import Ranks
 from sitefold.tensors import to_weight
@@ -49,6 +51,41 @@ class DeepSpeedWeights(PlainWeights):
         self._sharded = internals.parameters_with_sharded_masters(engine)
         self._unrounded: dict[int, Tensor] = {}  # 16-bit parameters with no master, such as frozen ones, as loaded
         self._first_loss_scale = internals.loss_scale(engine)
+        self._watch = ExitStack()
+        if ranks.count > 1 and torch.distributed.get_backend() == "gloo":
+            internals.reduce_scatter_from_copies()
+
+    def follow_edits(self, watched: bool) -> None:
+        """Let each step start from parameters as they were edited in place, and not from their stale masters.
+
+        An edit of one that stage 3 has emptied does nothing. If `watched`, it is refused after steps 1, 2, 4 and so on.
+        """
+        if not (self._sharded or self._masters):
+            return
+        step, steps, is_stage_3 = self._engine.optimizer.step, 0, self._engine.zero_optimization_stage() == 3
+
+        def step_from_edits(*arguments: Any, **named: Any) -> Any:
+            nonlocal steps
+            self._take_edits()
+            result, steps = step(*arguments, **named), steps + 1
+            if watched and is_stage_3 and steps.bit_count() == 1:
+                self._watch.enter_context(RefuseStandIns(self.model, only_edits=True))
+            return result
+
+        if is_stage_3:
+            internals.write_back_gathered_parameters(self._engine)
+        self._engine.optimizer.step = step_from_edits
+
+    @torch.no_grad()
+    def _take_edits(self) -> None:
+        self._watch.close()
+        for value, master in internals.values_and_masters(self._engine):
+            value = value.to(master.device)
+            torch.where(master.to(value.dtype) == value, master, value, out=master)
+
+    def _find(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        self._take_edits()  # those since the last step, before anything is read
+        return super()._find(keys)
 
     def reset_optimizer(self) -> None:
         super().reset_optimizer()

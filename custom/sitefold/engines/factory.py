@@ -69,7 +69,9 @@ def attach(model: nn.Module | Mapping[str, nn.Module], optimizer: Any, ranks: Ra
         return plain, PlainWeights(plain, ranks, several)
     from sitefold.engines.deepspeed_weights import DeepSpeedWeights
 
-    return plain, DeepSpeedWeights(plain, ranks, deepspeed_engine)
+    weights = DeepSpeedWeights(plain, ranks, deepspeed_engine)
+    weights.follow_edits(watched=True)
+    return plain, weights
 
 
 def _unwrapped(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
@@ -103,7 +105,7 @@ def _refuse_max_norm(model: nn.Module, spread: bool) -> None:
     for name, module in model.named_modules():
         if spread and isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise InputError(
-                f"The model's {name} sets max_norm, which edits weights during the forward pass: ranks would drift "
-                "apart, and DeepSpeed's master weights would never see it. Drop max_norm and scale the looked-up "
+                f"The model's {name} sets max_norm, which edits weights during the forward pass: each rank would edit "
+                "the rows that it looks up, and they would drift apart. Drop max_norm and scale the looked-up "
                 'rows instead (`rows.renorm(2, 0, max_norm)`), or use train.engine = "ddp" with train.ranks = 1.'
             )

@@ -33,7 +33,7 @@ class StandInWatch:
         self._steps += 1
         if self._steps == 1:  # what an evaluation left gathered would hide a use that fails after the next `load`
             internals.forget_gathered_parameters(self._engine)
-        return _RefuseStandIns(self._model) if self._steps.bit_count() == 1 else nullcontext()
+        return RefuseStandIns(self._model) if self._steps.bit_count() == 1 else nullcontext()
 
     @contextmanager
     def evaluation(self, forward: Forward) -> Iterator[Forward]:
@@ -46,16 +46,17 @@ class StandInWatch:
                 nonlocal due
                 watch.close()
                 if due:
-                    watch.enter_context(_RefuseStandIns(self._model))
+                    watch.enter_context(RefuseStandIns(self._model))
                 due = False
                 return forward(*inputs, **named)
 
             yield watched
 
 
-class _RefuseStandIns(TorchFunctionMode):
-    def __init__(self, model: nn.Module) -> None:
+class RefuseStandIns(TorchFunctionMode):
+    def __init__(self, model: nn.Module, only_edits: bool = False) -> None:
         super().__init__()
+        self._only_edits = only_edits
         self._keys = {id(parameter): key for key, parameter in model.named_parameters()}
         self._aliases: dict[int, Tensor] = {}  # kept alive, so that their ids stay theirs
 
@@ -64,12 +65,19 @@ class _RefuseStandIns(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(function.__self__, "__name__", name)
-        key = self._stand_in_among(args[:1] if name in _TAKE_ONLY_THE_TYPE else (args, kwargs))
+        key = self._stand_in_among(args[:1] if self._only_edits or name in _TAKE_ONLY_THE_TYPE else (args, kwargs))
         if key is None or name in _HARMLESS or internals.called_by_deepspeed():
             return function(*args, **kwargs)
         if name in _ALIASES and (alias := function(*args, **kwargs)) is not None:
             self._keys[id(alias)], self._aliases[id(alias)] = key, alias
             return alias
+        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+            raise InputError(
+                f"{key} is edited (by `{name}`) while ZeRO stage 3 leaves it empty, which changes nothing. Edit it "
+                "inside deepspeed.zero.GatheredParameters(parameter, modifier_rank=0), or use stage 2."
+            )
+        if self._only_edits:
+            return function(*args, **kwargs)
         raise InputError(
             f"The model or its loss uses {key} (in `{name}`) outside the forward of the layer that owns it, where "
             "ZeRO stage 3 leaves it empty. Set deepspeed.zero_stage = 2. Or, in the model's forward, reach it as an "

@@ -7,12 +7,14 @@ step's own logging and evaluation; so two private methods are wrapped. tests/tes
 import inspect
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback, __version__
 
 from sitefold.errors import InputError
-from sitefold.scripts.trainers import Options, Stateful, Stretches, check_ranks, count_samples
+from sitefold.scripts.learner import OwnScoring
+from sitefold.scripts.trainers import Options, Stateful, Stretches, check_ranks
 
 _EPOCH_ARGUMENTS = {"epoch", "num_update_steps_per_epoch", "epochs_trained", "steps_trained_in_current_epoch"}
 _KEPT = (
@@ -37,8 +39,8 @@ def attach(trainer: Any, options: Options) -> None:
         raise InputError("Sitefold federates a Trainer under DDP or DeepSpeed, and not under FSDP. Use ZeRO stage 3.")
     if trainer.args.load_best_model_at_end:
         raise InputError(
-            "load_best_model_at_end would load one site's own checkpoint. Turn it off: the run keeps the best global "
-            "model, by federation.best_by."
+            "load_best_model_at_end would load one site's own checkpoint. Turn it off. To keep the best global "
+            "model, set model.best_by, and give sitefold.federate validation=."
         )
     check_ranks(trainer.args.world_size, 'on a CPU give the Trainer use_cpu=True and ddp_backend="gloo"')
     trainer.add_callback(_Federating(trainer, options))
@@ -47,12 +49,11 @@ def attach(trainer: Any, options: Options) -> None:
 class _Federating(TrainerCallback):
     def __init__(self, trainer: Any, options: Options) -> None:
         self._trainer, self._options = trainer, options
-        self._samples = count_samples(options, trainer.train_dataset)
         self._inner_epoch: Callable[..., None] = trainer._run_epoch
         self._inner_logging: Callable[..., None] = trainer._maybe_log_save_evaluate
         trainer._run_epoch, trainer._maybe_log_save_evaluate = self._run_epoch, self._after_step
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
         trainer = self._trainer
         if state.global_step:
             raise InputError("Sitefold resumes the Trainer itself. Call train() without resume_from_checkpoint.")
@@ -60,9 +61,17 @@ class _Federating(TrainerCallback):
         kept |= {"scaler": trainer.accelerator.scaler} if trainer.accelerator.scaler else {}
         score = None if trainer.eval_dataset is None else self._score
         self._stretches = Stretches(
-            trainer.model_wrapped, [trainer.optimizer], self._options, score, kept, state.max_steps, "step(s)"
+            trainer.model_wrapped,
+            [trainer.optimizer],
+            self._options,
+            score,
+            self._scoring_on,
+            kept,
+            state.max_steps,
+            "step(s)",
         )
-        self._stretches.begin()
+        dataset = getattr(train_dataloader, "dataset", None) if trainer.train_dataset is None else trainer.train_dataset
+        self._stretches.begin(train_dataloader, dataset, state.max_steps * args.gradient_accumulation_steps)
         self._first_step = state.global_step
         trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step  # for its means of the loss
 
@@ -92,7 +101,7 @@ class _Federating(TrainerCallback):
             self._turn(stopping=False)
 
     def _turn(self, stopping: bool) -> None:
-        self._stretches.turn(self._trainer.state.global_step, self._samples, stopping)
+        self._stretches.turn(self._trainer.state.global_step, stopping)
         self._trainer.control.should_training_stop |= self._stretches.over
 
     def _position(self) -> dict[str, Any]:
@@ -102,19 +111,23 @@ class _Federating(TrainerCallback):
         if position["global_step"] != self._trainer.state.global_step:
             vars(self._trainer.state).update(position)
 
-    def _score(self, model: Any) -> dict[str, Any]:
+    def _scoring_on(self, data: Any) -> OwnScoring | None:
+        is_test_data = data is self._trainer.eval_dataset and not self._options.evaluate
+        return None if is_test_data else partial(self._score, data=data)
+
+    def _score(self, model: Any, data: Any = None) -> dict[str, Any]:
         trainer, handler = self._trainer, self._trainer.callback_handler
-        callbacks = handler.callbacks
+        callbacks, own_data = handler.callbacks, trainer.eval_dataset
+        parts = [data] if data is not None else own_data.values() if isinstance(own_data, dict) else [own_data]
+        if not all(hasattr(part, "__len__") for part in parts):
+            raise InputError("The data to score has no length. Give sitefold.federate a function of your own for it.")
         handler.callbacks = [one for one in callbacks if not isinstance(one, EarlyStoppingCallback)]
         try:
-            metrics = trainer.evaluate()
+            if data is not None:  # by name, or persistent workers would serve the test data again
+                trainer.eval_dataset = {"validation": data}
+            metrics = trainer.evaluate() if data is None else trainer.evaluate("validation")
         finally:
-            handler.callbacks = callbacks
-        parts = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
-        if not all(hasattr(part, "__len__") for part in parts):
-            raise InputError(
-                "The Trainer's eval_dataset has no length. Give sitefold.federate an evaluate= of your own."
-            )
+            handler.callbacks, trainer.eval_dataset = callbacks, own_data
         figures = {
             name.removeprefix("eval_"): value for name, value in metrics.items() if not name.endswith(_NOT_SCORES)
         }

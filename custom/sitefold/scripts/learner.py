@@ -1,8 +1,8 @@
 """A script's model, optimizers and scoring, as a site's `Learner`."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
-from sitefold.data.sample_seeds import globals_restored
+from sitefold.data.base import Samples
+from sitefold.data.user_loader import class_names
 from sitefold.data.wrapped import wrap_dataset
 from sitefold.engines.base import WeightAccess
 from sitefold.engines.factory import attach
@@ -21,8 +22,8 @@ from sitefold.messages import Instruction, Note
 from sitefold.metrics.score import Score
 from sitefold.models.local_tensors import layout_of
 from sitefold.ranks import Ranks
-from sitefold.scripts.scoring import from_figures
-from sitefold.scripts.seeding import draws_private_noise, seed_publicly
+from sitefold.scripts.scoring import ScriptScoring
+from sitefold.scripts.seeding import ALIKE, draws_private_noise, generators_restored, seed_publicly, seed_secretly
 from sitefold.seeds import derive_seed
 from sitefold.settings.schema import Settings
 from sitefold.tasks.base import Task
@@ -32,6 +33,12 @@ from sitefold.tensors import Weights
 
 Models = nn.Module | Mapping[str, nn.Module]
 OwnScoring = Callable[[Any], Mapping[str, Any] | None]
+Scoring = Dataset[Any] | OwnScoring
+_NO_VALIDATION = (
+    "model.best_by and federation.patience choose a model on validation data, and the script gives none apart from "
+    "its test data. Add validation= to its sitefold.Session or federate call: a Dataset, or a function like "
+    "evaluate=. Or remove those settings, and the last model is kept."
+)
 
 
 class ScriptModel:
@@ -41,19 +48,24 @@ class ScriptModel:
         ranks: Ranks,
         model: Models,
         optimizer: Any,
-        test_data: Dataset[Any] | None,
-        own_scoring: OwnScoring | None,
+        test: Scoring | None,
+        validation: Scoring | None,
         seeded: bool,
     ) -> None:
-        if test_data is not None and (own_scoring or isinstance(model, Mapping)):
-            raise InputError("test_data is for one model that Sitefold scores itself. With evaluate=, leave it out.")
         self.settings, self.ranks = settings, ranks
         self.model, self.access = attach(model, optimizer, ranks)
         self._given: Any = model
-        self._own_scoring, self._seeded = own_scoring, seeded
+        self._seeded, self._test_samples, self.first_format = seeded, 0, 3
+        self.streams: Sequence[int] = ALIKE
         self._notes: list[Note] = []
-        self._test = None if test_data is None else wrap_dataset(test_data, collate=settings.data.collate)
-        self._test_samples = len(self._test or ())
+        self._test, self._validation = (
+            one if one is None or callable(one) else wrap_dataset(one, collate=settings.data.collate)
+            for one in (test, None if validation is test else validation)
+        )
+        self._classes = class_names(test) or class_names(validation) or settings.data.classes
+        self._data = [one for one in (self._test, self._validation) if one is not None and not callable(one)]
+        if self._data and isinstance(model, Mapping):
+            raise InputError("Sitefold scores a Dataset on one model. For several, give a function, as to evaluate=.")
 
     @property
     def seeded(self) -> bool:
@@ -62,17 +74,20 @@ class ScriptModel:
 
     def greet(self, instruction: Instruction) -> None:
         layout_of(self.model, self.settings.model.local)  # so that a wrong pattern is told at the start
+        if self.settings.validates(instruction.first_format) and self._validation is None:
+            raise InputError(_NO_VALIDATION)
         if self.settings.federation.strategy == "fedprox":
             self.access.optimizers.check_can_pull()
 
     def prepare(self, instruction: Instruction) -> WeightAccess:
-        if self._test:
+        self.first_format = instruction.first_format
+        if self._data and (data := self._data[0]):
             size = self.settings.train.batch_size
-            cut = self.ranks.count > 1 or instruction.site_count > 1 or len(self._test) > size
-            use = Use(size, cuts_training=False, cuts_scoring=cut, rounding=3e-2)
+            cut = self.ranks.count > 1 or instruction.site_count > 1 or len(data) > size
+            use = Use(size, cuts_training=False, cuts_scoring=cut, rounding=3e-2, test_samples=len(data))
             with in_eval_mode(self.model):
                 self._notes = try_task(
-                    self._task, self._forward, self._test, self.ranks.device, use, instruction.first_format
+                    self._task, self._forward, data, self.ranks.device, use, instruction.first_format
                 )
         return self.access
 
@@ -85,35 +100,42 @@ class ScriptModel:
         self.access.correct_gradients(pull, offset or None, exempt)
 
     def evaluate(self, confusion: bool) -> Evaluation:
-        if self._own_scoring:
-            return self._evaluate_its_own_way(self._own_scoring, confusion)
-        if self._test is None:
-            return Evaluation(Score())
-        size = self.settings.train.batch_size
-        return evaluate(self.model, self._forward, self._task, self._test, self.ranks, size, confusion)
-
-    def _evaluate_its_own_way(self, scoring: OwnScoring, confusion: bool) -> Evaluation:
-        with in_eval_mode(self.model), torch.no_grad(), self._the_same_draws_each_time():
-            returned = scoring(self._given)
-        found, ranks_agree = from_figures(returned, self.ranks, self.settings.model.best_by, confusion)
-        self._test_samples, self._notes = found.score.samples, [] if ranks_agree else ["ranks_differ"]
+        found = self._score(self._test, confusion)
+        self._test_samples = found.score.samples
         return found
 
-    @contextmanager
-    def _the_same_draws_each_time(self) -> Iterator[None]:
-        """So that a score depends on the weights alone, and scoring changes no later draw."""
-        if not self.seeded:
-            yield
-            return
-        device = self.ranks.device
-        with globals_restored(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            seed_publicly(derive_seed(self.settings.seed, "script's score"))
-            yield
+    def validate(self) -> Score:
+        return self._score(self._validation, confusion=False).score
+
+    def seed(self, *purpose: int | str) -> None:
+        """Collective. Ranks go on drawing alike or apart, as they did when the script began its rounds."""
+        streams = self.streams if self.first_format >= 3 else ALIKE
+        if self.seeded:
+            seed_publicly(derive_seed(self.settings.seed, *purpose), streams)
+        else:
+            seed_secretly(self.ranks, streams)
+
+    def _score(self, on: Samples | OwnScoring | None, confusion: bool) -> Evaluation:
+        if on is None:
+            return Evaluation(Score())
+        if not callable(on):
+            size = self.settings.train.batch_size
+            return evaluate(self.model, self._forward, self._task, on, self.ranks, size, confusion)
+        return ScriptScoring(self.settings, self.ranks, self.first_format).evaluate(partial(self._call, on), confusion)
+
+    def _call(self, scoring: OwnScoring) -> Any:
+        """With the same draws each time, so that a score depends on the weights alone and changes no later draw."""
+        draws = generators_restored(self.ranks.device) if self.seeded else nullcontext()
+        with in_eval_mode(self.model), torch.no_grad(), draws:
+            if self.seeded:
+                self.seed("script's score")
+            return scoring(self._given)
 
     @cached_property
     def _task(self) -> Task:
-        assert self._test is not None
-        return task_for(self.settings.model, self._test)
+        task = task_for(self.settings.model, self._data[0])
+        task.declare(self.settings.data, self._classes, self.first_format)
+        return task
 
     def _forward(self, *inputs: Tensor, **named: Tensor) -> Any:
         dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)

@@ -6,11 +6,15 @@ uses its loops. tests/test_script_trainers.py holds them.
 
 import re
 from collections.abc import Sized
+from functools import partial
 from importlib import import_module
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from sitefold.errors import InputError
-from sitefold.scripts.trainers import Options, Stateful, Stretches, check_ranks, count_samples
+from sitefold.scripts.learner import OwnScoring
+from sitefold.scripts.trainers import Options, Stateful, Stretches, check_ranks
 
 _STAGE = re.compile(r"^(val|valid|validation)[_/.-]")
 
@@ -42,24 +46,31 @@ class _Federating:
         if trainer.global_step:
             raise InputError("Sitefold resumes the Trainer itself. Call fit() once, and without ckpt_path.")
         self._trainer = trainer
-        self._samples = count_samples(self._options, getattr(trainer.train_dataloader, "dataset", None))
         kept = {f"scheduler {number}": one.scheduler for number, one in enumerate(trainer.lr_scheduler_configs)}
         kept |= {"trainer": Stateful(self._position, self._go_to), "precision": trainer.precision_plugin}
         score = self._score if trainer.enable_validation else None
         self._stretches = Stretches(
-            trainer.strategy.model, trainer.optimizers, self._options, score, kept, trainer.max_epochs, "epoch(s)"
+            trainer.strategy.model,
+            trainer.optimizers,
+            self._options,
+            score,
+            self._scoring_on,
+            kept,
+            trainer.max_epochs,
+            "epoch(s)",
         )
-        self._stretches.begin()
+        loader = trainer.train_dataloader
+        self._stretches.begin(loader, getattr(loader, "dataset", None), trainer.num_training_batches)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         """Not at the last one's end, which comes before its schedulers' step."""
-        self._stretches.turn(trainer.current_epoch, self._samples)
+        self._stretches.turn(trainer.current_epoch)
         if self._stretches.over:
             raise StopIteration  # how its loop over the epochs is ended
         self._stretches.seed_once()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._stretches.turn(trainer.current_epoch, self._samples, stopping=True)
+        self._stretches.turn(trainer.current_epoch, stopping=True)
 
     def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
         if self._scored is not None:
@@ -88,18 +99,30 @@ class _Federating:
         for counter, state in zip(self._counters(), position["counters"], strict=True):
             counter.load_state_dict(state)
 
-    def _score(self, model: Any) -> dict[str, Any]:
+    def _scoring_on(self, data: Any) -> OwnScoring:
+        """A second validation loop. A Dataset is batched as the Trainer's own data is."""
+        trainer, own = self._trainer, self._trainer.fit_loop.epoch_loop.val_loop
+        if not isinstance(data, DataLoader):
+            like = trainer.train_dataloader if trainer.val_dataloaders is None else trainer.val_dataloaders
+            data = DataLoader(data, getattr(like, "batch_size", 1) or 1, collate_fn=getattr(like, "collate_fn", None))
+        loop = type(own)(trainer, own._trainer_fn, own._stage, verbose=False, inference_mode=False)
+        loop._data_source.instance = data
+        return partial(self._score, loop=loop)
+
+    def _score(self, model: Any, loop: Any = None) -> dict[str, Any]:
         """What validation_step logs, as the mean over the ranks, whether or not it was synchronised."""
         trainer, kinds, self._scored = self._trainer, self._package.callbacks, 0
         callbacks, unwanted = trainer.callbacks, (kinds.Checkpoint, kinds.EarlyStopping, kinds.ProgressBar)
         trainer.callbacks, trainer.validating = [one for one in callbacks if not isinstance(one, unwanted)], True
+        epochs, own_loop = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop
         try:
-            logged = trainer.fit_loop.epoch_loop.val_loop.run()
+            epochs.val_loop = loop or own_loop
+            logged = epochs.val_loop.run()
+            dataset = getattr(trainer.val_dataloaders, "dataset", None)  # its sampler repeats some, to fill each rank
         finally:
-            trainer.callbacks, trainer.training = callbacks, True
+            trainer.callbacks, trainer.training, epochs.val_loop = callbacks, True, own_loop
         own = {_STAGE.sub("", name): float(value) for figures in logged for name, value in figures.items()}
         everyone, self._scored = self._stretches.ranks.gather((self._scored or 0, own)), None
         samples = sum(count for count, _ in everyone)
         means = {name: sum(count * figures[name] for count, figures in everyone) / max(samples, 1) for name in own}
-        dataset = getattr(trainer.val_dataloaders, "dataset", None)  # its sampler repeats some, to fill each rank
         return means | {"samples": min(samples, len(dataset)) if isinstance(dataset, Sized) else samples}

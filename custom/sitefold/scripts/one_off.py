@@ -25,6 +25,7 @@ ROLES = ("checking", "scoring")
 def begin(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None) -> None:
     """What a run does before its first step. It returns only if that step is to be tried."""
     instruction = Instruction(kind=spec.role, run=spec.role, site_index=spec.site_index, site_count=spec.site_count)
+    instruction.first_format = spec.first_format
     learner.greet(instruction)
     learner.prepare(instruction)
     layout, shapes = Layout.of(learner.model), learner.access.shapes()
@@ -32,7 +33,7 @@ def begin(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None) -> None:
         _load(spec, learner, layout)
     score = learner.evaluate(confusion=True).score
     sizes = {"trainable": layout.parameters, "frozen": layout.frozen + layout.pinned}
-    notes = [NOTE_TEXT[note] for note in learner.facts(details=False)["notes"]] + _on_scoring(spec, score)
+    notes = [NOTE_TEXT[note] for note in learner.facts(details=False)["notes"]] + _on_scoring(learner, score)
     if not learner.seeded:
         notes.append("Each round's random numbers will come from a secret of the site's, so a run will not repeat.")
     if learner.ranks.first:
@@ -73,11 +74,12 @@ def _load(spec: SiteSpec, learner: ScriptModel, layout: Layout) -> None:
     learner.access.load(learner.ranks.stream({key: to_weight(stored[key]) for key in keys if stored}))
 
 
-def _on_scoring(spec: SiteSpec, score: Score) -> list[str]:
-    if not (figures := score.figures()):
-        return ["The script gives no score. Give its Session test_data, or evaluate=."]
-    best_by = spec.settings.model.best_by
-    if (name := Criterion.of(best_by, None).name) not in figures and (best_by or "loss" not in figures):
+def _on_scoring(learner: ScriptModel, score: Score) -> list[str]:
+    notes = ["The script gives no score. Give its Session test_data, or evaluate=."] * (not score.samples)
+    figures, best_by = learner.validate().figures() or {}, learner.settings.model.best_by
+    if figures and (name := Criterion.of(best_by, None).name) not in figures and (best_by or "loss" not in figures):
         known = ", ".join(name for name in figures if name != "samples")
-        return [f'The script reports {known}, and not {name}. To keep the best model, set model.best_by = "max:NAME".']
-    return []
+        notes.append(
+            f'Its validation= gives {known}, and not {name}. To choose by one, set model.best_by = "max:NAME".'
+        )
+    return notes

@@ -15,9 +15,8 @@ from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound
 from sitefold.scripts import one_off
 from sitefold.scripts.kept_state import KeptState
-from sitefold.scripts.learner import Models, OwnScoring, ScriptModel
-from sitefold.scripts.seeding import seed_publicly, seed_secretly
-from sitefold.seeds import derive_seed
+from sitefold.scripts.learner import Models, OwnScoring, Scoring, ScriptModel
+from sitefold.scripts.seeding import own_streams
 from sitefold.settings.schema import Settings
 from sitefold.site.learner import Work
 from sitefold.site.loop import training_rounds
@@ -40,9 +39,10 @@ class Session:
 
     `model` is a module, a DistributedDataParallel, a DeepSpeed engine, or a dict of modules. `optimizer` is one or a
     list; a DeepSpeed engine brings its own. The model is scored on `test_data`, or by `evaluate(model)`, which returns
-    `{"samples": n, NAME: value}`. What `state` names stays at the site, and survives a restart. With `seeded=False`
-    each round's random numbers come from a secret. With `send_base=False` frozen tensors neither travel nor are saved.
-    A script that Sitefold did not start runs one round alone, with its own weights.
+    `{"samples": n, NAME: value}`. `validation` is either, for other samples: the best model is chosen on it. What
+    `state` names stays at the site, and survives a restart. With `seeded=False` each round's random numbers come from
+    a secret. With `send_base=False` frozen tensors neither travel nor are saved. A script that Sitefold did not start
+    runs one round alone, with its own weights.
     """
 
     def __init__(
@@ -52,17 +52,22 @@ class Session:
         test_data: Dataset[Any] | None = None,
         *,
         evaluate: OwnScoring | None = None,
+        validation: Scoring | None = None,
         state: Mapping[str, Any] | None = None,
         seeded: bool = True,
         send_base: bool = True,
     ) -> None:
+        if test_data is not None and evaluate:
+            raise InputError("test_data is for a model that Sitefold scores itself. With evaluate=, leave it out.")
         ranks = Ranks.current(_device_of(model))
         if ranks.device.type == "cuda":
             torch.cuda.set_device(ranks.device)  # collectives on objects use the current device
         spec = SiteSpec.from_environment()
         self._spec = spec = spec and agree_on_spec(spec, ranks)
         settings = spec.settings if spec else Settings()
-        self._learner = learner = ScriptModel(settings, ranks, model, optimizer, test_data, evaluate, seeded)
+        self._learner = learner = ScriptModel(
+            settings, ranks, model, optimizer, evaluate or test_data, validation, seeded
+        )
         if not send_base:
             setattr(learner.model, PINNED, set(Layout.of(learner.model).frozen))
         self._kept: KeptState | None = None
@@ -75,6 +80,7 @@ class Session:
 
     def rounds(self) -> Iterator[Round]:
         """Yield each round with the global weights, plus what compression left unsent, on every rank. Then `send`."""
+        self._learner.streams = own_streams(self._learner.ranks)
         if not (site := self._site):
             if self._spec:
                 one_off.begin(self._spec, self._learner, self._kept)
@@ -89,7 +95,7 @@ class Session:
                 self._learner.model.zero_grad()  # a restart would lose what the last round left there
             self._seed()
             yield Round(local.instruction.round, site.settings.federation.rounds)
-            if self._kept and local.sent:  # only now, for a scheduler that steps on what `send` returned
+            if self._kept and local.sent:  # only now, for a scheduler that steps after `send`
                 local.hand_in(self._kept.take())
                 Connection.holds_update = False
 
@@ -129,14 +135,8 @@ class Session:
 
     def _seed(self) -> None:
         """Else a relaunched script would draw the same order and dropout in every round."""
-        if not self._round:
-            return None
-        if not self._learner.seeded:
-            return seed_secretly(self._learner.ranks)
-        instruction = self._round.instruction
-        return seed_publicly(
-            derive_seed(self._learner.settings.seed, "script", instruction.site_index, instruction.round)
-        )
+        if self._round:
+            self._learner.seed("script", self._round.instruction.site_index, self._round.instruction.round)
 
 
 def _device_of(model: Any) -> torch.device:

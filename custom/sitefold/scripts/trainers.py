@@ -2,16 +2,21 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
+from copy import copy
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any
+from itertools import islice
+from typing import Any, cast
 
 from torch import nn
+from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
 from sitefold.errors import InputError
+from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound
-from sitefold.scripts.learner import OwnScoring
+from sitefold.scripts.learner import OwnScoring, Scoring
+from sitefold.scripts.seeding import generators_restored
 from sitefold.scripts.session import Session
 from sitefold.site.learner import Work
 from sitefold.site.spec import SiteSpec
@@ -24,6 +29,7 @@ _NO_MORE = "The Trainer has taken all its steps, and the run asks for another ro
 @dataclass(frozen=True)
 class Options:
     evaluate: OwnScoring | None
+    validation: Scoring | None
     state: Mapping[str, Any]
     samples: int | None
     seeded: bool
@@ -34,6 +40,7 @@ def federate(
     trainer: Any,
     *,
     evaluate: OwnScoring | None = None,
+    validation: Scoring | None = None,
     state: Mapping[str, Any] | None = None,
     samples: int | None = None,
     seeded: bool = True,
@@ -43,7 +50,7 @@ def federate(
 
     The steps or epochs that the trainer plans are spread over the job's rounds. The arguments are as for a `Session`;
     left out, they are the trainer's own evaluation and count of samples, and a peft model's base does not travel.
-    Where Sitefold did not start the script, it does nothing.
+    The trainer itself scores a Dataset given as `validation`. Where Sitefold did not start the script, it does nothing.
     """
     packages = (kind.__module__.partition(".")[0] for kind in type(trainer).__mro__ if kind.__name__ == "Trainer")
     if not (package := next((name for name in packages if name in _ADAPTERS), None)):
@@ -55,7 +62,7 @@ def federate(
     if spec.settings.federation.compare_alone:
         raise InputError("A Trainer cannot go back to its start, which federation.compare_alone needs. Remove that.")
     adapter = import_module(f"sitefold.scripts.{_ADAPTERS[package]}")
-    adapter.attach(trainer, Options(evaluate, state or {}, samples, seeded, send_base))
+    adapter.attach(trainer, Options(evaluate, validation, state or {}, samples, seeded, send_base))
 
 
 class Stretches(Session):
@@ -67,16 +74,19 @@ class Stretches(Session):
         optimizers: list[Any],
         options: Options,
         evaluate: OwnScoring | None,
+        scoring_on: Callable[[Any], OwnScoring | None],
         state: Mapping[str, Any],
         planned: int,
         unit: str,
     ) -> None:
         self._done, self._position, self._saved_in, self._is_last = 0, 0, 0, False
+        self._options, validation = options, options.validation
         has_adapters = any(type(module).__module__.startswith("peft.") for module in model.modules())
         super().__init__(
             model,
             optimizers,
             evaluate=options.evaluate or evaluate,
+            validation=validation if validation is None or callable(validation) else scoring_on(validation),
             state={**options.state, **state, "stretches": Stateful(lambda: [self._done, self._position], self._go_to)},
             seeded=options.seeded,
             send_base=not has_adapters if options.send_base is None else options.send_base,
@@ -90,7 +100,15 @@ class Stretches(Session):
             )
         self._each_round, self._needs_seed, self.over = self.rounds(), False, False
 
-    def begin(self) -> None:
+    def begin(self, loader: Any, dataset: Any, batches: float) -> None:
+        """An epoch takes at most `batches` from the `loader`."""
+        given = self._options.samples
+        self._samples = samples_an_epoch(loader, dataset, batches, self.ranks) if given is None else given
+        self._next_round()
+        if self._learner.first_format < 3 and given is None:
+            self._samples = len(dataset)
+
+    def _next_round(self) -> None:
         """Wait for a round to train. Afterwards the trainer is where it last stopped, or the run is `over`."""
         self.over = next(self._each_round, None) is None
         self._needs_seed = not self.over
@@ -101,16 +119,16 @@ class Stretches(Session):
             self._needs_seed = False
             self._seed()
 
-    def turn(self, position: int, samples: int, stopping: bool = False) -> None:
+    def turn(self, position: int, stopping: bool = False) -> None:
         """If the round's stretch ends here, send the update and wait for the next round."""
         if self.over or not (stopping or position >= math.ceil((self._done + 1) * self._planned / self._total)):
             return
         if position <= self._position:
             raise InputError(_NO_MORE)
         self._done, self._position, self._is_last = self._done + 1, position, stopping and position < self._planned
-        self.send(samples)
+        self.send(self._samples)
         self._saved_in = self._round.instruction.round if self._round else 0
-        self.begin()
+        self._next_round()
         if stopping and not self.over:
             raise InputError(_NO_MORE)
 
@@ -141,7 +159,21 @@ def check_ranks(trainers: int, cure: str) -> None:
         )
 
 
-def count_samples(options: Options, dataset: Any) -> int:
-    if options.samples is None and not hasattr(dataset, "__len__"):
+def samples_an_epoch(loader: Any, dataset: Any, batches: float, ranks: Ranks) -> int:
+    """Collective. How many samples the site's loaders draw in an epoch, of at most `batches` batches on each rank."""
+    if not isinstance(dataset, Sized):
         raise InputError("The training data has no length. Give its size: sitefold.federate(trainer, samples=N).")
-    return len(dataset) if options.samples is None else options.samples
+    batches = int(min(batches, 2**31))
+    if isinstance(dataset, IterableDataset) or not hasattr(loader, "batch_sampler"):
+        return min(len(dataset), batches * (getattr(loader, "batch_size", None) or 1) * ranks.count)
+    own = getattr(loader, "sampler", ()) if loader.batch_sampler is None else loader.batch_sampler
+    batcher = getattr(own, "batch_sampler", own)  # accelerate's wrapper deals out the batches of the site's sampler
+    copies = 1 if batcher is own else ranks.count
+    if type(batcher) is BatchSampler and isinstance(sampler := batcher.sampler, Sized):
+        if isinstance(sampler, DistributedSampler):  # without the repeats that fill its ranks
+            sampler, copies = cast(Sized, sampler.dataset), ranks.count
+        drawn = min(len(sampler), batches * copies * batcher.batch_size)
+    else:
+        with generators_restored(ranks.device):
+            drawn = sum(len(one) if isinstance(one, Sized) else 1 for one in islice(copy(batcher), batches * copies))
+    return sum(ranks.gather(min(drawn, len(dataset)))) // copies

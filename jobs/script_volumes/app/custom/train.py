@@ -39,6 +39,7 @@ def dice(found: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     return (2 * (found * truth).flatten(1).sum(1) + 1) / ((found + truth).flatten(1).sum(1) + 1)
 
 
+@torch.no_grad()
 def mean_dice(model: nn.Module, data, device: torch.device) -> float:
     each = [dice((model(one["image"].to(device)) > 0).float(), one["label"].to(device)) for one in DataLoader(data)]
     return float(torch.cat(each).mean())
@@ -46,24 +47,24 @@ def mean_dice(model: nn.Module, data, device: torch.device) -> float:
 
 def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    train, test = scans(48, seed=0), scans(12, seed=1)
+    train, test, valid = scans(48, seed=0), scans(12, seed=1), scans(6, seed=2)
     train, test = sitefold.share(train, test)  # +
     model = UNet().to(device)
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=1)
 
-    def score(model):  # +
-        return {"samples": len(test), "dice": mean_dice(model, test, device)}  # +
+    def on(data):  # +
+        return lambda model: {"samples": len(data), "dice": mean_dice(model, data, device)}  # +
 
-    session = sitefold.Session(model, optimizer, evaluate=score, state={"plateau": plateau})  # +
+    session = sitefold.Session(model, optimizer, evaluate=on(test), validation=on(valid), state={"lr": plateau})  # +
     for _ in session.rounds():  # +
         model.train()
         for batch in DataLoader(train, 2, shuffle=True):
             optimizer.zero_grad()
             (1 - dice(model(batch["image"].to(device)).sigmoid(), batch["label"].to(device))).mean().backward()
             optimizer.step()
-        metric = session.send(samples=len(train))["dice"]  # +
-        plateau.step(metric)
+        plateau.step(metric := mean_dice(model.eval(), valid, device))
+        session.send(samples=len(train))  # +
         print(f"mean Dice {metric:.3f}")
 
 
