@@ -31,6 +31,7 @@ def progress_after(
     progress = before.model_copy(deep=True)
     progress.round, progress.origin = exchange.round, uuid.uuid4().hex
     rows: dict[str, Any] = {}
+    is_cox = progress.labels and progress.labels.task == "survival"
     for site, answer in exchange.in_order():
         reply, record, joined = answer.reply, progress.sites[site], site in norms
         sent, received = answer.size * joined, exchange.downloads.get(site, 0)
@@ -41,7 +42,7 @@ def progress_after(
         if joined:
             record.train_samples, record.last_joined = reply.samples, progress.round
             record.rounds_joined += 1
-            progress.learned |= not reply.stuck
+            progress.learned |= not reply.stuck and not (is_cox and reply.train_loss is None)  # as with no event
             rows[site] |= {"local": reply.local.figures(), "train_loss": finite(reply.train_loss)}
             rows[site] |= {"steps": reply.steps or 0, "update_norm": finite(norms[site])}
     timing = {
