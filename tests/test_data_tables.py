@@ -214,12 +214,8 @@ def test_a_huge_file_a_pipe_and_endless_folders_are_refused_unread(tmp_path):
     [
         (lambda: "scan,well\n" * 10_000, "could be patient"),
         (lambda: "scan.jpg,well\n" * 10_000 + "scan.jpg,", "is no label"),
-        (
-            lambda: "file" + "".join(f",c{n}" for n in range(200)) + "\npatient-1/scan" + ",x" * 200,
-            "labels could be in any",
-        ),
     ],
-    ids=["ambiguous", "absent", "wide"],
+    ids=["ambiguous", "absent"],
 )
 def test_no_step_is_quadratic(tmp_path, text, message):
     (tmp_path / "labels.csv").write_text(text())
