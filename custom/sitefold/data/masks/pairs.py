@@ -53,8 +53,7 @@ def find_pairs(root: Path, tree: Tree, data: Data) -> Pairs:
     if data.group and not names:
         raise InputError(f"data.group needs a table with a row for each image. Put it in {root}, or set data.labels.")
     found, notes = _by_role(root, tree, names)
-    images, masks = found["image"], found["mask"]
-    tables = []
+    images, masks, split = found["image"], found["mask"], {}
     if names:
         from sitefold.data.images.label_listing import groups_in, read_label_tables  # only a table needs polars
 
@@ -63,7 +62,7 @@ def find_pairs(root: Path, tree: Tree, data: Data) -> Pairs:
     for key in [key for key in masks if key not in images]:
         if (plain := (*key[:-1], _SUFFIX.sub("", key[-1]))) in images:
             _add(root, masks, plain, masks.pop(key))
-    split = {file: part for table in tables for file, part in zip(table.files, table.parts, strict=True)}
+        split = {file: part for table in tables for file, part in zip(table.files, table.parts, strict=True)}
     parts = {key: next(filter(None, map(PARTS.get, key[:-1])), split.get(images[key], "train")) for key in images}
     if "train" not in parts.values():
         raise InputError(
@@ -82,7 +81,7 @@ def find_pairs(root: Path, tree: Tree, data: Data) -> Pairs:
     if spare := [file for key, file in masks.items() if key not in images]:
         notes.append(f"Not used, as no image has their name: {counted(len(spare), 'mask')} ({some_of(spare, 3)}).")
     files, is_test = [images[key] for key in used], np.array([parts[key] != "train" for key in used])
-    groups = groups_in(tables, files, is_test, data) if tables else None
+    groups = groups_in(tables, files, is_test, data) if names else None
     return Pairs(files, [masks[key] for key in used], is_test, groups, notes)
 
 
