@@ -58,11 +58,11 @@ def find_pairs(root: Path, tree: Tree, data: Data) -> Pairs:
         from sitefold.data.images.label_listing import groups_in, read_label_tables  # only a table needs polars
 
         tables, said = read_label_tables(root, Tree({(): list(images.values())}), names, data, "segment", optional=True)
+        split = {file: part for table in tables for file, part in zip(table.files, table.parts, strict=True)}
         notes += said
     for key in [key for key in masks if key not in images]:
         if (plain := (*key[:-1], _SUFFIX.sub("", key[-1]))) in images:
             _add(root, masks, plain, masks.pop(key))
-        split = {file: part for table in tables for file, part in zip(table.files, table.parts, strict=True)}
     parts = {key: next(filter(None, map(PARTS.get, key[:-1])), split.get(images[key], "train")) for key in images}
     if "train" not in parts.values():
         raise InputError(
