@@ -17,7 +17,6 @@ from sitefold.stalls import note_step
 from sitefold.tasks.base import Scored, Task
 from sitefold.tasks.readings import Reading
 from sitefold.tasks.trial import learn_task
-from sitefold.tensors import Batch
 
 # Of a site's whole test set, for the metrics that take them all at once: in any round, and where they are needed.
 _MOST_SCORES, _MOST_IF_NEEDED = 2**22, 2**27
@@ -104,7 +103,7 @@ def _add_the_whole(
     score: Score, task: Task, outputs: Tensor, labels: Tensor, device: torch.device, details: bool
 ) -> None:
     if task.couples_samples:
-        loss, _ = task.run(lambda given: given, Batch.of([outputs.to(device)], labels.to(device)))
+        loss = task.loss_of(outputs.to(device), labels.to(device))
         # Sites count by their samples: the loss's own weight, such as a count of events, may be a secret.
         score.weights["loss"] = weight = float(score.samples if loss.weight else 0)
         score.sums["loss"] = weight and float(loss.sum) / float(loss.weight) * weight
