@@ -102,6 +102,27 @@ def test_a_column_that_could_name_patients_is_asked_about(tmp_path, base, target
     assert all(len(side["labels"]) % 3 == 0 for side in everything(file, base, group="akte", **target))
 
 
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("flags.jsonl", lambda text, flags: json.dumps({"text": text, "labels": flags})),
+        ("flags.jsonl", lambda text, flags: json.dumps({"text": text, "labels": list(map(bool, flags))})),
+        ("flags.csv", lambda text, flags: f'{text},"{list(map(float, flags))}"'),
+    ],
+)
+def test_a_list_of_flags_has_a_place_for_each_label(tmp_path, base, name, write):
+    flags = [[number & 1, number >> 1 & 1, number >> 2] for number in range(8)]
+    lines = ["text,labels"] * name.endswith("csv") + [write("a" * size, one) for size, one in enumerate(flags, 1)]
+    (tmp_path / name).write_text("\n".join(lines))
+    sides = everything(tmp_path / name, base, target="labels", classes=["rash", "cough", "fever"])
+    found = {
+        int(n): one.tolist()
+        for side in sides
+        for n, one in zip(side["attention_mask"].sum(1), side["labels"], strict=True)
+    }
+    assert [found[size] for size in sorted(found)] == flags
+
+
 OWN_DICTS = """
 class Two(nn.Module):
     def __init__(self, n):

@@ -233,7 +233,7 @@ def test_a_text_to_classify_is_cut_only_if_the_job_says_so(tmp_path):
 def test_predict_gives_back_rows_with_no_label_and_no_text(tmp_path, kind, settings, column):
     run = federate(tmp_path / "run", job=text_job(tmp_path, kind, settings | {"federation.rounds": 1}))
     empty = dict.fromkeys(("q", "a", "colour"), "")
-    rows = [{"q": "sky", "a": "sky", "colour": "blue"}, empty | {"colour": "red"}, *[empty | {column: "sky"}] * 2]
+    rows = [{"q": "a sky", "a": "a sky", "colour": "blue"}, empty | {"colour": "red"}, *[empty | {column: "a sky"}] * 2]
     (tmp_path / "new.csv").write_text("q,a,colour\n" + "".join(",".join(row.values()) + "\n" for row in rows))
     lines = write_lines(tmp_path / "new.jsonl", [{key: cell for key, cell in row.items() if cell} for row in rows])
     for file in (tmp_path / "new.csv", lines):

@@ -28,7 +28,8 @@ def open_texts(path: Path, data: Data, to_learn: bool = True) -> Table:
     if _is_json(path):
         return read_json_lines(path, set(map(column_key, _targets(data) * to_learn)), data)
     others = (data.completion, *_targets(data), data.group) * to_learn
-    return read_table(path, tuple(name for name in (data.prompt or data.text or "text", *others) if name), data)
+    expected = tuple(name for name in (data.prompt or data.text or "text", *others) if name)
+    return read_table(path, expected, data, every_row=not to_learn)
 
 
 def read_documents(table: Table, data: Data) -> list[Document]:
