@@ -20,7 +20,7 @@ from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
 from sitefold.data.text.documents import Document, open_texts, other_columns, read_documents
 from sitefold.data.text.samples import TextSamples
-from sitefold.messages import Concern, Survey
+from sitefold.messages import Survey
 from sitefold.settings.schema import Data, Model
 
 
@@ -35,9 +35,6 @@ class RawTexts:
 
     def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
         return own
-
-    def concerns(self, rows: Indices) -> list[Concern]:
-        return []
 
     def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
         from sitefold.data.text.stored_runs import tokenizer_of_run
