@@ -203,7 +203,7 @@ def test_regression_never_broadcasts(theirs, label_shape, output_shape, loss, ex
 def test_a_models_own_loss_with_or_without_outputs():
     batch, expected = Batch.of((torch.eye(2),), torch.tensor([0, 0])), {"loss": 1.5, "samples": 2}
     assert figures(lambda x, y: torch.tensor(1.5), batch, loss="own") == expected
-    with_outputs = figures(lambda x, y: (torch.tensor(1.5), x), batch, loss="own")
+    with_outputs = figures(lambda x, y: (torch.tensor(1.5), x), batch, loss="own", returns="logits")
     assert with_outputs == expected | {"accuracy": 0.5, "specificity": 0.5}
 
 

@@ -8,8 +8,10 @@ from torch.nn import functional
 
 import sitefold
 from commands import assert_same_bits, result, weights
+from commands import sitefold as command
 from in_memory import federate
 from job_folders import write_own_job
+from script_support import script_job
 from sitefold.launch.trained import TrainedModel
 from sitefold.ranks import Ranks
 from sitefold.scripts.scoring import ScriptScoring
@@ -183,3 +185,29 @@ def test_a_stored_run_goes_on_taking_its_softmax_for_logits(tmp_path):
     job, _ = write_own_job(tmp_path / "job", CODE.format(labels=labels, shape=shape, ending="z.softmax(1)"))
     old = federate(tmp_path / "old", job=job, forge=as_format_two)
     assert_same_bits(old, federate(tmp_path / "declared", {"model.returns": "logits"}, job))
+
+
+ON_RANKS = """
+import sys, torch, sitefold
+torch.distributed.init_process_group("gloo")
+rank, x = torch.distributed.get_rank(), torch.linspace(-1, 1, 20)[:, None]
+model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False), torch.nn.Sigmoid())
+torch.nn.init.ones_(model[0].weight)
+
+def score(model):
+    metrics = sitefold.Metrics()
+    metrics.update(model(x[rank::2]), x[rank::2] > 0)
+    return {"samples": 20, "metrics": metrics, "own": rank * len(sys.argv[1:])}
+
+session = sitefold.Session(model, evaluate=score)
+for _ in session.rounds():
+    session.send(samples=20)
+"""
+
+
+@pytest.mark.lengthy
+def test_ranks_share_their_probabilities_and_must_agree_on_their_own_figures(tmp_path):
+    job = script_job(tmp_path / "job", ON_RANKS, {"train.ranks": 2})
+    assert "accuracy 100.00%" in command("check", job, cwd=tmp_path)
+    said = command("check", job, cwd=tmp_path, settings={"train.args": ["differ"]}, status=2)
+    assert "a different 'own' on different ranks" in said

@@ -135,10 +135,6 @@ class ScriptScoring:
         return self.ranks.broadcast(found) or Evaluation(Score())
 
 
-def from_figures(returned: Any, ranks: Ranks, best_by: str | None, details: bool) -> tuple[Evaluation, bool]:  # SHIM
-    return ScriptScoring(Settings(model=Model(best_by=best_by)), ranks, 2).evaluate(lambda: returned, details), True
-
-
 def _put(score: Score, name: str, value: float) -> None:
     if name in NOT_METRICS:
         raise InputError(f"evaluate= returns {name!r}, which Sitefold reports itself. Rename it.")
