@@ -95,11 +95,10 @@ class ScriptScoring:
 
     def _returns(self, metrics: Metrics | None, scoring: Callable[[], Any]) -> Returns:
         """On the first rank. Outputs that could be probabilities are made once more, to see which layer makes them."""
-        declared = metrics and (metrics._returns or self.settings.model.returns)
-        is_open = metrics and metrics._batches and not declared and metrics._task not in ("regress", "survival")
-        if not self.ranks.broadcast(
-            bool(metrics and is_open and are_bounded(torch.cat([o for o, _ in metrics._batches])))
-        ):
+        declared: Returns | None = (metrics._returns if metrics else None) or self.settings.model.returns
+        of_classes = metrics._batches if metrics and metrics._task not in ("regress", "survival") else []
+        is_open = bool(of_classes) and not declared and are_bounded(torch.cat([outputs for outputs, _ in of_classes]))
+        if not self.ranks.broadcast(is_open):
             return declared or "logits"
         with LastLayers() as layers:
             returned = scoring()
