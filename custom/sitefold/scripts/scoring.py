@@ -103,7 +103,7 @@ class ScriptScoring:
         with LastLayers() as layers:
             returned = scoring()
         again = self._parts(returned)[1]
-        found = layers.returns(again._batches[-1][0]) if again and again._batches else "logits"
+        found: Returns = layers.returns(again._batches[-1][0]) if again and again._batches else "logits"
         return "probabilities" if found == "unknown" and self.first_format < 3 else found
 
     def _pooled(
