@@ -25,7 +25,7 @@ class Column:
     fault: str | None = None  # an error only if the column is a feature
 
     def missing(self, rows: Indices | slice = slice(None)) -> NDArray[np.bool_]:
-        return (np.isnan(self.values) if self.kind == "numbers" else self.values < 0)[rows]
+        return np.isnan(self.values[rows]) if self.kind == "numbers" else self.values[rows] < 0
 
 
 def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> Column:

@@ -64,9 +64,6 @@ class RawTable:
             check_cells(target, self.data)
         return replace(own, features=Features(list(side_by_side(account, self.features))))
 
-    def concerns(self, rows: Indices) -> list:
-        return []
-
     def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
         assert isinstance(pool, ResidentSamples)
         if not agreed.features:

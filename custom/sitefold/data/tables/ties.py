@@ -68,14 +68,14 @@ class Ties:
                 return True
         is_heard = (self._usual > 0) & ~is_synonym & [one is not column for one in self._witnesses]
         could_be_ages = column.kind == "numbers" and codes[0] > 1 and codes[-1] <= 120
-        return self._are_tied(same, neighbours, is_heard, visits <= _MOST_VISITS, needs_several=could_be_ages)
+        return self._are_tied(same, neighbours, is_heard, bool(visits <= _MOST_VISITS), needs_several=could_be_ages)
 
     def _are_tied(self, same: Numbers, neighbours: Numbers, is_heard: NDArray, few: bool, needs_several: bool) -> bool:
         """By the target; by most of the row; or, with `few` rows a value, by one measurement or two separate traits."""
         weights = is_heard / np.where(is_heard, self._usual, 1)
         strength = (np.minimum(neighbours.mean(0), self._usual) - same.mean(0)) * weights
         is_tied = strength >= _ALIKE
-        if is_tied.sum() > max(2, is_heard.sum() / 2) and _is_no_chance(same @ weights, neighbours @ weights):
+        if is_tied.sum() > max(2 - few, is_heard.sum() / 2) and _is_no_chance(same @ weights, neighbours @ weights):
             return True
         is_tied[is_tied] = [_is_no_chance(same[:, one], neighbours[:, one]) for one in np.flatnonzero(is_tied)]
         equal, is_fixed = self._strangers == 0, is_tied & (strength >= _FIXED) & (not needs_several)
@@ -85,8 +85,8 @@ class Ties:
 
     def _codes(self, column: Column) -> NDArray:
         """The sample's different values; none where they have fractions, as only measurements do."""
-        values = column.values[self._sample][~column.missing(self._sample)]
-        return values[:0] if (values % 1).any() else np.unique(values)
+        values = column.values[self._sample[~column.missing(self._sample)]]
+        return np.unique(values) if (values == values.round()).all() else values[:0]
 
     def _pairs(self, starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
         """Places among sorted rows: pairs with one value, and their first rows with rows of neighbouring values."""
