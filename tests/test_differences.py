@@ -36,7 +36,10 @@ def agreement(folder, *sites, name="x", seed=0, **keys):
         for n, values in enumerate(sites)
     )
     sources = [source_of(saved(table, folder / f"{n}.csv"), **keys) for n, table in enumerate(tables)]
-    return agree([source.survey() for source in sources], data=sources[0]._data)
+    agreed = agree([source.survey() for source in sources], data=sources[0]._data)
+    for source in sources:
+        source.site_data(agreed, 0, 1)
+    return agreed
 
 
 @pytest.mark.parametrize(
@@ -73,6 +76,7 @@ def test_other_units_codes_and_words_are_asked_about(tmp_path, one, other):
         (skewed(2), skewed(6)),
         (normal(0.1, 1), normal(2, 1)),
         (one_of(1), one_of(21)),
+        (one_of(1), one_of(1, 2)),
         (one_of(0, 1), one_of(0, 0, 1, 2, 3)),
         (coded(normal(60, 5), 0), coded(normal(60, 5), 0)),
         (one_of(*range(90, 100)), one_of(*range(92, 101))),

@@ -55,7 +55,7 @@ def test_a_few_patients_leave_no_trace(few):
     def with_few(usual, odd):
         return told([*usual[: 100 - few], *[odd] * few])
 
-    assert with_few([0] * 100, 1) == with_few([0] * 100, 7.5) == told([0] * 100) == Feature("x", "flags")
+    assert with_few([0] * 100, 1) == with_few([0] * 100, 7.5) == told([0] * 100) == Feature("x", "flags", code=0)
     assert with_few([4.5] * 100, 6) == told([4.5] * 100)
     levels = [2] * 30 + [1] * 70
     assert with_few(levels, 3) == with_few(levels, np.nan) == told(levels)

@@ -1,6 +1,6 @@
 """The rule of ten: what a site may tell of its patients' values. docs/privacy.md states it for users."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,11 @@ class Disclosure:
         """`rows` index `groups`. With no groups, each row is a patient."""
         patients = np.arange(len(rows)) if groups is None else np.unique(groups[rows], return_inverse=True)[1]
         return cls(patients, share.fewest_patients if share.statistics else np.inf, groups is None)
+
+    def of_first(self, count: int) -> "Disclosure":
+        """For the first of its rows."""
+        patients = self.patients[:count]
+        return replace(self, patients=patients if self.one_row_each else np.unique(patients, return_inverse=True)[1])
 
     def allows(self, rows: Mask | None = None) -> bool:
         """Whether enough patients stand behind these rows, or behind all."""

@@ -60,7 +60,7 @@ def _merged(told: dict[str, Feature], is_listed: bool) -> Feature:
     gaps = any(feature.gaps for feature in told.values())
     merged = Feature(name, min(kinds) if kinds else "empty", gaps, categories=categories)  # flags before numbers
     if not (parts := [feature for feature in told.values() if feature.rows]):
-        return merged
+        return replace(merged, code=0.0 if any(feature.code == 0 for feature in told.values()) else None)
     # Around one site's mean, so that large means cost no digits and equal ones leave no deviation.
     rows, origin = sum(part.rows for part in parts), parts[0].mean
     shift = sum(part.rows * (part.mean - origin) for part in parts) / rows

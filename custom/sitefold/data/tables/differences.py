@@ -21,13 +21,14 @@ def check_alike(told: Mapping[str, Feature]) -> None:
     flags = {site: replace(one, rows=10, mean=0.5, deviation=0.5) for site, one in told.items() if one.kind == "flags"}
     figures = {site: one for site, one in ({**told} | flags).items() if one.rows}
     for (site, one), (other_site, other) in permutations(figures.items(), 2):
-        if one.code not in (None, other.code) and 0 < 2 * other.deviation < abs(one.code - other.mean):
+        is_own_code = one.kind == "numbers" and one.code != other.code
+        if one.code is not None and is_own_code and 0 < 2 * other.deviation < abs(one.code - other.mean):
             raise InputError(
                 f"Many patients at {site} have {one.code:.9g} in the column {name!r}, which at {other_site} is "
                 f"{_shown(other)}. {as_missing(name, one.code)} {as_real(name)}"
             )
         varies = told[site].deviation or told[other_site].deviation  # unlike the number of a site
-        if varies and (_is_in_a_smaller_unit(one, other) or (other.kind == "flags" and _holds_1_and_2(one))):
+        if varies and (_is_in_a_smaller_unit(one, other) or (other.code == 0 and _holds_1_and_2(one))):
             raise InputError(
                 f"The column {name!r} is {_shown(one)} at {site} and {_shown(other)} at {other_site}. Write it in one "
                 f"unit or coding at every site, and list a code for a missing value in data.missing. {as_real(name)}"

@@ -102,7 +102,7 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
     columns = dict(zip(shared, side_by_side(partial(read_column, tables), shared), strict=True))
     identities = row_identities.of_rows((columns[name] for name in shared if not _is_unnamed(name)), len(is_test))
     order, (features, notes) = np.argsort(identities, kind="stable"), _features(tables, names, columns, data)
-    targets = [columns.pop(tables[0].find(name) or "", None) or read_column(tables, name) for name in _targets(data)]
+    targets = [columns.pop(tables[0].require(name, "data.target")) for name in _targets(data)]
     listed = listed_features(data)
     left_out = {one.name: why for one in features if column_key(one.name) not in listed and (why := left_out_as(one))}
     if len(features) == 1 and features[0].kind == "numbers":  # what else could the job mean?

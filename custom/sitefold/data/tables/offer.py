@@ -16,14 +16,15 @@ from sitefold.errors import InputError
 from sitefold.messages import LONGEST_NAME, MOST_CATEGORIES, Feature
 
 LeftOut = Literal["identifier", "free text"]
+_MOST_SUMMED = 100_000  # rows. More would not improve a scale.
 _ENDS_IN_ID = re.compile(r"(?i:(.*[\W_])?(id|uid|uuid|guid|ssn|identifier))|.*[a-z](ID|Id)")
 
 
 def describe(column: Column, rows: Indices, rule: Disclosure) -> Feature:
     if column.fault:
         raise InputError(column.fault)
-    values = column.values[rows]
-    missing = replace(column, values=values).missing()  # not a second gather: the rows are in no order
+    missing = column.missing()
+    missing = missing[rows] if missing.any() else np.zeros(len(rows), np.bool_)
     gaps = rule.allows(missing)
     if missing.all():
         return Feature(column.name, "empty", gaps)
@@ -31,9 +32,12 @@ def describe(column: Column, rows: Indices, rule: Disclosure) -> Feature:
         return Feature(column.name, "dates")
     if column.kind == "text":
         return Feature(column.name, "text", gaps, categories=sorted(common_categories(column, rows, rule)))
-    told = rule.summable(values)
+    if np.count_nonzero(~missing[:_MOST_SUMMED]) > _MOST_SUMMED / 2:  # the rows are in random order
+        rows, missing, rule = rows[:_MOST_SUMMED], missing[:_MOST_SUMMED], rule.of_first(_MOST_SUMMED)
+    told = rule.summable(values := column.values[rows])
     if rule.allows(~missing) and _are_flags(values[~missing] if told is None else told):
-        return Feature(column.name, "flags", gaps)  # they need no scale, and their sum is a count
+        # They need no scale, and their sum is a count. A column of 1 and 2 with few 2 has no 0.
+        return Feature(column.name, "flags", gaps, code=0.0 if rule.allows(values == 0) else None)
     if told is None:
         return Feature(column.name, "numbers", gaps)
     offsets = told - told[0]  # exact for a constant, and sound for a large mean

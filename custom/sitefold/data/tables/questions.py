@@ -40,7 +40,11 @@ def fitting(column: Column, agreed: Feature, data: Data) -> Column:
         if column.kind == "numbers":
             check_cells(column, data)
             rows = np.arange(0, len(column.values), len(column.values) // 5000 + 1)
-            own = replace(describe(column, rows, Disclosure.of(Share(), rows, None)), code=None)
+            own = describe(column, rows, Disclosure.of(Share(), rows, None))
+            if own.kind == "numbers":  # the run's sites may have had its code too
+                own = replace(own, code=None)
+            elif own.kind == "flags" and (low := np.nanmin(column.values)) == np.nanmax(column.values):
+                own = Feature(column.name, "numbers", rows=len(rows), mean=low)  # such as the site's number
         if agreed.rows != 1:  # as public bounds have it, which are no figures of data
             check_alike({"this site": own, "the run's sites": agreed})
     return column
