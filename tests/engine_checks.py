@@ -329,9 +329,10 @@ def refuses(ranks, engine, train, words, max_norm=None):
         )
 
 
-def refuses_uneven_paths(ranks, engine):
+def refuses_uneven_paths(ranks, engine, since=0):
+    (site := Site(ranks, engine, {})).steps(range(since))
     with pytest.raises(InputError, match=r"different layers .*model\.frozen against model\.sometimes"):
-        Site(ranks, engine, {}).steps([0], uneven=True)
+        site.steps([since], uneven=True)
 
 
 def imported(ranks, names):

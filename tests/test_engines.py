@@ -65,6 +65,7 @@ TWO_RANKS = cases(
     [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ("ddp", "zero3")],
     [case("counts_elements", engine=engine) for engine in ENGINES],
     [case("refuses_uneven_paths", engine=engine) for engine in ("zero2", "zero3")],
+    [case("refuses_uneven_paths", engine="zero2", since=6)],
     checkpointing(["ddp"], ["reentrant", "not reentrant", "own"], ["last", "also outside", "late", "one rank"]),
     checkpointing(["zero0", "zero1"], ["reentrant"], ["twice"]),
     checkpointing(["zero2", "zero3"], ["reentrant"], ["last"]),

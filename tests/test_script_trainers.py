@@ -40,6 +40,7 @@ WHOLE_BATCHES = {
     "script_lightning": {
         "Dropout(0.1)": "Dropout(0)",
         "max_epochs=8": "max_epochs=6",
+        "rings(128": "rings(127",  # which two ranks cannot share evenly
         "own), 32,": "own), 512,",
         "lr=0.03": "lr=0.03, eps=1e-4",
     },
@@ -51,7 +52,7 @@ def site_by_hand(name, site):
     if name == "script_lightning":
         model = script["Classifier"]().eval()
         optimizer = torch.optim.Adam(model.parameters(), 0.03, eps=1e-4)
-        data = [script["rings"](*which).tensors for which in ((512, own), (128, own + 1000))]
+        data = [script["rings"](*which).tensors for which in ((512, own), (127, own + 1000))]
         losses = [lambda x=x, y=y: nn.functional.cross_entropy(model.network(x), y) for x, y in data]
         return model, optimizer, losses, lambda step: 0.03 * 0.8**step, None
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -82,7 +83,8 @@ def assert_as_by_hand(name, run, mu=0.0):
     torch.testing.assert_close(weights(run), shared, rtol=0, atol=1e-5)
     for (model, _, (_, test_loss), *_), facts in zip(sites, result(run)["sites"].values(), strict=True):
         model.load_state_dict(shared)
-        assert (facts["score"]["loss"], facts["score"]["samples"]) == (pytest.approx(test_loss().item(), abs=1e-5), 128)
+        assert facts["score"]["loss"] == pytest.approx(test_loss().item(), abs=1e-5)
+        assert facts["score"]["samples"] == (128 if name == "script_hf" else 127)
 
 
 @pytest.mark.parametrize("name", WHOLE_BATCHES)

@@ -53,7 +53,7 @@ class DeepSpeedEngine(DeepSpeedWeights):
         self._stage = settings.deepspeed.zero_stage
         self._trainable = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
         self._optimizer: torch.optim.Optimizer = self._engine.basic_optimizer
-        self._steps_to_watch = _STEPS_TO_WATCH if self._stage > 1 and ranks.count > 1 else 0
+        self._steps_to_watch = _STEPS_TO_WATCH if self._stage == 3 else 0
         self._nested = NestedBackward(self._trainable) if internals.reduces_during_backward(self._engine) else None
         self._stand_ins = StandInWatch(model, self._engine) if self._stage == 3 else None
         self._create_optimizer_state()
@@ -83,8 +83,8 @@ class DeepSpeedEngine(DeepSpeedWeights):
                 parameter.grad = torch.zeros_like(parameter)
         stand_ins = self._stand_ins.step() if self._stand_ins else nullcontext()
         for part in parts:
-            lockstep = same_layers_on_all_ranks(self.model, self.ranks) if self._steps_to_watch else nullcontext()
-            with lockstep, stand_ins:
+            lockstep = same_layers_on_all_ranks(self.model, self.ranks, at_each_layer=self._steps_to_watch > 0)
+            with lockstep if self._stage > 1 and self.ranks.count > 1 else nullcontext(), stand_ins:
                 loss = self._run(part)
             with self._nested.one_gradient_each(loss) if self._nested else nullcontext():
                 self._engine.backward(loss * self.ranks.count, scale_wrt_gas=False)  # DeepSpeed averages

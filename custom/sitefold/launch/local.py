@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sitefold.errors import InputError, RunError
@@ -31,7 +31,6 @@ from sitefold.site.gpus import is_mig, visible_gpus
 from sitefold.site.group import LOG_NAME, RankGroup
 from sitefold.site.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
 from sitefold.stalls import is_stalled, watch_progress
-from sitefold.terminal import unguarded
 
 
 def under_launcher() -> bool:
@@ -137,8 +136,7 @@ def _be_a_rank(spec: SiteSpec) -> None:
         torch.set_num_threads(spec.settings.train.threads)
     Connection.listener = print_plainly
     start_logging(spec.site)
-    # A script's own bars and colours stay as they are under this launcher.
-    with _told_to_scripts(spec), redirect_stdout(unguarded(sys.stdout)), redirect_stderr(unguarded(sys.stderr)):
+    with _told_to_scripts(spec):
         run_rank(spec)
     sys.stdout.flush()
 

@@ -5,12 +5,13 @@ uses its loops. tests/test_script_trainers.py holds them.
 """
 
 import re
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from sitefold.errors import InputError
 from sitefold.scripts.learner import OwnScoring
@@ -117,12 +118,33 @@ class _Federating:
         epochs, own_loop = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop
         try:
             epochs.val_loop = loop or own_loop
-            logged = epochs.val_loop.run()
-            dataset = getattr(trainer.val_dataloaders, "dataset", None)  # its sampler repeats some, to fill each rank
+            with _without_repeats(epochs.val_loop) as copies:
+                logged = epochs.val_loop.run()
+            dataset = getattr(trainer.val_dataloaders, "dataset", None)  # its batches are only counted by their shapes
         finally:
             trainer.callbacks, trainer.training, epochs.val_loop = callbacks, True, own_loop
         own = {_STAGE.sub("", name): float(value) for figures in logged for name, value in figures.items()}
         everyone, self._scored = self._stretches.ranks.gather((self._scored or 0, own)), None
         samples = sum(count for count, _ in everyone)
         means = {name: sum(count * figures[name] for count, figures in everyone) / max(samples, 1) for name in own}
-        return means | {"samples": min(samples, len(dataset)) if isinstance(dataset, Sized) else samples}
+        return means | {"samples": min(samples // copies, len(dataset) if isinstance(dataset, Sized) else samples)}
+
+
+@contextmanager
+def _without_repeats(loop: Any) -> Iterator[int]:
+    """Where a sampler would repeat samples to fill its ranks, each rank scores them all. Yields how many ranks do."""
+    loop.setup_data()
+    loaders = loop._combined_loader.flattened
+    samplers = [getattr(loader, "sampler", None) for loader in loaders]
+    shared: list[Any] = [one for one in samplers if isinstance(one, DistributedSampler)]
+    uneven = len(shared) == len(loaders) and any(one.total_size != len(one.dataset) for one in shared)
+    if not uneven or loop._max_batches != list(map(len, loaders)):
+        yield 1
+        return
+    with ExitStack() as undo:
+        undo.callback(setattr, loop, "_max_batches", loop._max_batches)
+        for one in shared:
+            undo.callback(vars(one).update, dict(vars(one)))
+            one.rank, one.num_replicas, one.num_samples, one.total_size = 0, 1, len(one.dataset), len(one.dataset)
+        loop._max_batches = list(map(len, loaders))
+        yield loop.trainer.world_size

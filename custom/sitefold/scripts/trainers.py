@@ -170,9 +170,10 @@ def samples_an_epoch(loader: Any, dataset: Any, batches: float, ranks: Ranks) ->
     batcher = getattr(own, "batch_sampler", own)  # accelerate's wrapper deals out the batches of the site's sampler
     copies = 1 if batcher is own else ranks.count
     if type(batcher) is BatchSampler and isinstance(sampler := batcher.sampler, Sized):
+        size = len(sampler)
         if isinstance(sampler, DistributedSampler):  # without the repeats that fill its ranks
-            sampler, copies = cast(Sized, sampler.dataset), ranks.count
-        drawn = min(len(sampler), batches * copies * batcher.batch_size)
+            size, copies = len(cast(Sized, sampler.dataset)), ranks.count
+        drawn = min(size, batches * copies * batcher.batch_size)
     else:
         with generators_restored(ranks.device):
             drawn = sum(len(one) if isinstance(one, Sized) else 1 for one in islice(copy(batcher), batches * copies))
