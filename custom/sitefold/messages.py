@@ -49,27 +49,7 @@ NOTE_TEXT: dict[str, str] = {
     "let_pass": "This run goes on as an earlier version began it, but a new one would be refused: its loss, "
     "metrics or labels do not mean what they seem. `sitefold check` says why.",
 }
-CONCERN_TEXT: dict[str, str] = {
-    "patients": "The column {0!r} seems to name patients with several samples each, and data.group is not set: one "
-    'patient may be both trained and scored on, which flatters the score. Set data.group = "{0}".',
-    "identifier": "The feature {0!r} looks like an identifier, which says nothing of a new patient. "
-    "List it in data.ignore, or name it in data.group if a patient has several rows.",
-    "leak": "The feature {0!r} alone all but gives the target away. If it is not known at the time of a prediction, "
-    "that is a leak, which flatters the score: list it in data.ignore.",
-    "empty": "The feature {0!r} is missing in every training row.",
-}
 MOST_FEATURES, MOST_CATEGORIES, LONGEST_NAME = 100_000, 200, 200  # that one site tells
-
-
-@dataclass(frozen=True)
-class Concern:
-    """A doubt about one column, which whoever starts the run should hear of."""
-
-    kind: Literal["patients", "identifier", "leak", "empty"]
-    column: str
-
-    def __str__(self) -> str:
-        return CONCERN_TEXT[self.kind].format(self.column)
 
 
 @dataclass(frozen=True)
@@ -156,7 +136,6 @@ class Survey:
     scale: Scale | None = None  # what those come to
     defaults: dict[str, int | float | str] = field(default_factory=dict)  # see settings/defaults.py
     shortcut: bool = False  # see `Mlp`
-    concerns: list[Concern] = field(default_factory=list)  # a site's own; none are agreed on
     preprocessing: Preprocessing = Preprocessing(version=1)  # the server's word; the default is for runs that had none
 
     @classmethod
