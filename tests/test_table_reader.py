@@ -140,6 +140,7 @@ def test_the_file_settles_what_a_mark_means(tmp_path, text, numbers):
         ('x,y\n1,"two\nlines"\n\n1,5,2\n1,2', "line 5 has more cells than the header"),
         ("x,y,z\n1,2,3\n1,2\n1,2,3", "line 3 has fewer cells"),
         ("x,b,c,d,e,f,g\n1,2,3,4,5,6,7\n1,2,3,4,5,6\n", "line 3 has fewer cells"),
+        ('x,y,z\n1,"a,b",3\n1,2\n', "line 3 has fewer cells"),
         ("x,y,z\n1,2,3\n1", "line 3 has fewer cells"),
         ("x,y,z\n1,2,3\nward B\n1,2,3", "line 3 has fewer cells"),
         ('x,y\n1,a\n2,"b\n3,c\n', "line 3: a quote is not closed"),

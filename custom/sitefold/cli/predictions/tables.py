@@ -8,6 +8,7 @@ from sitefold.cli.predictions.rows import named_outputs, the_one_file, write_row
 from sitefold.data.base import Request
 from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.encoding import encode
+from sitefold.data.tables.questions import fitting
 from sitefold.data.tables.reader import read_table
 from sitefold.launch.trained import TrainedModel
 
@@ -17,7 +18,10 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
     assert features
     used = tuple(feature.name for feature in features.columns if feature.width)
     table = read_table(file, used, model.settings.data, every_row=True)
-    rows, notes = encode(features, lambda one: read_column([table], one.name, one.holds), torch.zeros(len(table)))
+    data = model.settings.data.model_copy(update={"path": str(file)})
+    rows, notes = encode(
+        features, lambda one: fitting(read_column([table], one.name, one.holds), one, data), torch.zeros(len(table))
+    )
     requests = map(Request, torch.arange(len(rows)).split(model.batch_size))
     outputs = torch.cat([model.outputs(batch.inputs[0]) for batch in rows.batches(requests, torch.device("cpu"))])
     write_rows(table, named_outputs(model, outputs.float().numpy()), notes, arguments.out)

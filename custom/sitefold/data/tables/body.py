@@ -44,7 +44,7 @@ def other_rows(header: Header, grid: Grid, wanted: Wanted) -> OtherRows:
 
     @cache
     def is_prose(place: int) -> bool:
-        is_wanted = column_key(header.names[place]) in wanted.keys and not wanted.is_stored_run
+        is_wanted = column_key(header.names[place]) in wanted.keys and (wanted.every_row or not wanted.is_stored_run)
         return is_wanted and 2 * grid.text(place).str.strip_chars().str.contains(" ").sum() > len(grid.lines)
 
     def are_data(rows: list[int]) -> None:
@@ -99,9 +99,10 @@ def all_but(grid: Grid, rows: list[int]) -> pl.Series:
 def _odd_rows(grid: Grid, first_names: list[str], needed: int) -> pl.Series:
     """Those that need a closer look. In a large table they are few."""
     words = [column for column in grid.cells if column.dtype == pl.String]
-    is_filled = (pl.col(pl.String).str.strip_chars() != "", pl.col(pl.Float64).is_not_null())
-    odd = grid.cells.select(pl.sum_horizontal(is_filled) < min(needed, 2)).to_series()
-    odd |= ~grid.widths.is_between(needed, grid.cells.width)
+    count = grid.cells.select(pl.sum_horizontal(0, pl.col(pl.Float64).is_not_null())).to_series()
+    if (count < 2).any():
+        count += grid.cells.select(pl.sum_horizontal(pl.col(pl.String).str.strip_chars() != "")).to_series()
+    odd = ~grid.widths.is_between(needed, grid.cells.width) | (count < min(needed, 2))
     for column in [column for column in words if column.str.len_bytes().max()][:LEADING_COLUMNS]:
         spelled = column.str.contains(rf"(?i)^\s*({'|'.join(map(pl.escape_regex, first_names))})\s*$|{_TOTAL}")
         odd |= spelled.fill_null(False)

@@ -87,20 +87,21 @@ def _regular_grid(content: bytes, separator: str, first: int, last: int, width: 
     """None unless each of these lines is one whole row: polars would pad a short one, and does not number lines."""
     above, texts = b"".join(islice(io.BytesIO(content), first - 1)), {str(place): pl.String for place in range(width)}
     read = partial(pl.read_csv, content, has_header=False, separator=separator, skip_lines=first - 1, schema=texts)
+    rows = last - first + 1
+    spare = _count(content, separator) - _count(above, separator) - rows * (width - 1)  # these must be within cells
+    if spare < 0 or len(above.splitlines()) != first - 1:
+        return None
     try:
         gaps = {} if separator == ";" else _number_columns(read(n_rows=100))  # beside semicolons, 1.234 may be 1234
         frame = read(schema=texts | dict.fromkeys(gaps, pl.Float64), null_values=gaps or None)
     except pl.exceptions.PolarsError:
         return None
-    words = pl.concat([column for column in frame if column.dtype == pl.String])
-    marks = (
-        _count(content, separator) - _count(above, separator) - words.str.count_matches(separator, literal=True).sum()
-    )
-    if (
-        (len(above.splitlines()), len(frame), marks) != (first - 1, last - first + 1, len(frame) * (width - 1))
-        or words.str.contains_any(['"', "\r", "\x1f", "\ufeff"]).any()
-        or (frame.select(pl.sum_horizontal(pl.col(pl.String).str.len_bytes())).to_series() > LONGEST_CELL).any()
-    ):
+    for words in frame.select(pl.col(pl.String).str.join("")).row(0):
+        if any(mark in words for mark in '"\r\x1f\ufeff'):
+            return None
+        spare -= words.count(separator)
+    is_long = frame.select(pl.sum_horizontal(pl.col(pl.String).str.len_bytes())).to_series() > LONGEST_CELL
+    if spare or len(frame) != rows or is_long.any():
         return None
     step = 1 + width // 32  # each reading passes over the whole file
     block = lru_cache(4)(lambda start: read(columns=range(start, min(start + step, width))))
@@ -108,7 +109,7 @@ def _regular_grid(content: bytes, separator: str, first: int, last: int, width: 
     def text(place: int) -> pl.Series:
         return block(place - place % step).to_series(place % step) if str(place) in gaps else frame.to_series(place)
 
-    return Grid(frame, text, pl.int_range(first, last + 1, eager=True), pl.repeat(width, len(frame), eager=True))
+    return Grid(frame, text, pl.int_range(first, last + 1, eager=True), pl.repeat(width, rows, eager=True))
 
 
 def _number_columns(head: pl.DataFrame) -> dict[str, str]:

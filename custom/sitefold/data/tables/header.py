@@ -117,10 +117,11 @@ def _checked(header: Header, wanted: Wanted) -> Header:
         numbered = [f"column {place + 1}" for place in range(len(header.names))]
         return replace(header, names=numbered, first=head[header.place][0])
     below = [cells for _, cells in head[header.place :]]
-    values = {column_key(cell) for cells in below if cells != header.names for cell in cells}
+    own = [place for place, name in enumerate(header.names) if column_key(name) in wanted.keys]
+    is_value = [any(cells[at : at + 1] == [header.names[at]] for cells in below if cells != below[0]) for at in own]
     numbers = [name for name in names if NUMBER.fullmatch(name)]
     counts_up = numbers == [str(number) for number in range(len(numbers))] and len(numbers) > 2  # as pandas names them
-    is_named = wanted.is_stored_run or counts_up or wanted.keys.intersection(map(column_key, names)) - values
+    is_named = wanted.is_stored_run or counts_up or not all(is_value)
     if not is_named and _likeness(below, 0, frozenset(wanted.keys)) > 0:
         raise InputError(f"{header.where} holds values, not the names of the columns. Add a header row above it.")
     return header

@@ -138,7 +138,7 @@ class Table:
         return self._plain(text) or self._parsed(text)
 
     def _parsed(self, stored: pl.Series) -> "_Column":
-        spellings = stored.unique(maintain_order=True)  # few in a column of words, however long it is
+        spellings = stored.unique(maintain_order=True).drop_nulls()  # few in a column of words, however long it is
         text = cells.present(spellings)
         mark, is_doubtful = self._decimal_mark(text)
         rest = cells.without(text, cells.MISSING_AMONG_NUMBERS)
@@ -146,7 +146,7 @@ class Table:
         numbers = cells.numbers_of(pointed)
         if numbers.count() and numbers.count() == rest.count():
             text = rest if is_doubtful.any() else pointed
-        rows = stored.replace_strict(spellings, pl.int_range(len(spellings), eager=True), default=None)
+        rows = stored.cast(pl.Enum(spellings)).to_physical()
         words, doubtful = (one.gather(rows).arg_true() for one in (numbers.is_null() & text.is_not_null(), is_doubtful))
         return _Column(partial(text.gather, rows), numbers.gather(rows), words, doubtful[0] if len(doubtful) else None)
 
