@@ -99,7 +99,8 @@ def all_but(grid: Grid, rows: list[int]) -> pl.Series:
 def _odd_rows(grid: Grid, first_names: list[str], needed: int) -> pl.Series:
     """Those that need a closer look. In a large table they are few."""
     words = [column for column in grid.cells if column.dtype == pl.String]
-    count = grid.cells.select(pl.sum_horizontal(0, pl.col(pl.Float64).is_not_null())).to_series()
+    numbers = grid.cells.select(pl.col(pl.Float64).is_not_null())
+    count = numbers.sum_horizontal() if numbers.width else pl.zeros(len(grid.lines), pl.UInt32, eager=True)
     if (count < 2).any():
         count += grid.cells.select(pl.sum_horizontal(pl.col(pl.String).str.strip_chars() != "")).to_series()
     odd = ~grid.widths.is_between(needed, grid.cells.width) | (count < min(needed, 2))
@@ -117,7 +118,8 @@ def _totals(header: Header, grid: Grid, wanted: Wanted, place: int, rows: list[i
         return []
     if wanted.every_row:  # a row gets a prediction unless the word stands where the model needs a number
         return rows * (column_key(name) in wanted.keys and values.str.contains(f"^{NUMBER.pattern}$").all())
-    among_ids = values.str.contains(r"\d").all() or (wanted.is_entry and wanted.is_entry(values[0]))
+    has_digits = len(values) and values.str.contains(r"\d").all()
+    among_ids = has_digits or (wanted.is_entry and any(map(wanted.is_entry, values.head(1))))
     alone_at_end = [row for row, once in zip(rows, said.is_unique(), strict=True) if once and row > end]
     if among_ids:  # or among numbers
         suspects, sure = rows, set(alone_at_end)

@@ -71,7 +71,7 @@ def _read_sheet(path: Path, wanted: Wanted) -> Table:
     own, kept = all_but(grid, others.layout), all_but(grid, [*others.layout, *others.remarks, *others.totals])
     original = Original(
         lambda: [grid.text(place).gather(own).alias(header.names[place]) for place in places.values()],
-        own.search_sorted(pl.int_range(len(grid.lines), dtype=own.dtype, eager=True)),
+        pl.int_range(len(grid.lines), eager=True).is_in(others.layout).not_().cum_sum().cast(pl.Int64) - 1,
     )
     table = Table(
         path,
