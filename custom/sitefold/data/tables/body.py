@@ -1,12 +1,11 @@
 """Which rows below a header are data, and which are repeated headers, remarks or totals."""
 
 import re
-from dataclasses import dataclass, field
 from functools import cache
 
 import polars as pl
 
-from sitefold.data.names import column_key, counted
+from sitefold.data.names import column_key
 from sitefold.data.tables.cells import present
 from sitefold.data.tables.delimited import LEADING_COLUMNS
 from sitefold.data.tables.header import NUMBER, Header, Wanted, filled
@@ -16,30 +15,14 @@ from sitefold.errors import InputError
 _TOTAL = r"(?i)^\s*((grand |sub-?)?totals?|sum(me)?|gesamt|totaal|totale|count|mean|average)( ?\(.*\))?:?\s*$"
 
 
-@dataclass
-class OtherRows:
-    """The rows of a grid that are not data."""
-
-    layout: list[int] = field(default_factory=list)  # blank ones, and titles and headers that come again
-    remarks: list[int] = field(default_factory=list)
-    totals: list[int] = field(default_factory=list)
-
-    def notes(self, header: Header, grid: Grid) -> list[str]:
-        return [
-            f"Not data, but {kind}: {counted(len(rows), 'row')} ({header.sheet.where} {grid.lines[min(rows)]})."
-            for kind, rows in (("totals", self.totals), ("remarks", self.remarks))
-            if rows
-        ]
-
-
-def other_rows(header: Header, grid: Grid, wanted: Wanted) -> OtherRows:
-    """It raises for a row of data with too few or too many cells."""
+def other_rows(header: Header, grid: Grid, wanted: Wanted) -> tuple[list[int], list[int]]:
+    """Those that are blank or repeat the header, and the totals and remarks. A row of data must have all its cells."""
     titles = [filled(cells) for _, cells in header.sheet.head[: header.place]] + [filled(header.names)]
     again = {tuple(map(column_key, cells)) for cells in titles}
     needed = max(place for place, name in enumerate(header.names, 1) if name)
     is_entry, (_, opening) = wanted.is_entry, header.sheet.head[header.place :][:2][-1]
     entries = [place for place, cell in enumerate(opening[:needed]) if is_entry and is_entry(cell)]
-    others, says_total, last = OtherRows(), dict[int, int](), -1
+    layout, extra, says_total, last = list[int](), list[int](), dict[int, int](), -1
     lone: list[int] = []  # rows of one cell, which are remarks if they end a page or the table
 
     @cache
@@ -50,12 +33,10 @@ def other_rows(header: Header, grid: Grid, wanted: Wanted) -> OtherRows:
     def are_data(rows: list[int]) -> None:
         for row in rows:
             if (width := grid.widths[row]) > len(header.names) or (width < needed and not is_entry):
-                cure = (
-                    "Complete it" if width < needed else f"Put a value that holds {header.sheet.separator!r} in quotes"
-                )
+                amount, cure = ("fewer", "Complete it") if width < needed else ("more", "Quote cells with a separator")
                 raise InputError(
-                    f"{header.sheet.where} {grid.lines[row]} has {'fewer' if width < needed else 'more'} cells than "
-                    f"the header: {width}, not {needed}. {cure}, or delete the row."
+                    f"{header.sheet.where} {grid.lines[row]} has {amount} cells than the header: {width}, not "
+                    f"{needed}. {cure}, or delete the row."
                 )
         lone.clear()
 
@@ -69,12 +50,13 @@ def other_rows(header: Header, grid: Grid, wanted: Wanted) -> OtherRows:
         if width > len(header.names) or (is_entry and entries and all(is_entry(cells[at]) for at in entries)):
             are_data([*lone, row])
         elif not first:
-            others.layout.append(row)
+            layout.append(row)
         elif tuple(map(column_key, [first, *rest])) in again:
-            others.layout += [*lone, row]
+            layout.append(row)
+            extra += lone
             lone.clear()
         elif is_lone and width < needed and first.startswith("#"):
-            others.remarks.append(row)
+            extra.append(row)
         elif is_lone and (" " in first or (width < needed and not NUMBER.fullmatch(first))) and not is_prose(place):
             lone.append(row)
         elif re.match(_TOTAL, first):
@@ -83,13 +65,12 @@ def other_rows(header: Header, grid: Grid, wanted: Wanted) -> OtherRows:
             are_data([*lone, row])
     if last + 1 < len(grid.lines):
         are_data(lone)
-    others.remarks += lone
-    for place in set(says_total.values()):
-        rest_of_rows = all_but(grid, [*others.layout, *others.remarks, *says_total])
-        rows = [row for row, its in says_total.items() if its == place]
-        others.totals += _totals(header, grid, wanted, place, rows, rest_of_rows) if len(rest_of_rows) else []
-    are_data(sorted(says_total.keys() - set(others.totals)))
-    return others
+    extra += lone
+    if len(data := all_but(grid, [*layout, *extra, *says_total])):
+        for place in set(says_total.values()):
+            extra += _totals(header, grid, wanted, place, [row for row in says_total if says_total[row] == place], data)
+    are_data(sorted(says_total.keys() - set(extra)))
+    return layout, extra
 
 
 def all_but(grid: Grid, rows: list[int]) -> pl.Series:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
-from sitefold.data.names import column_key
+from sitefold.data.names import column_key, counted
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables import delimited, parquet, workbooks
 from sitefold.data.tables.body import all_but, other_rows
@@ -66,12 +66,15 @@ def _read_sheet(path: Path, wanted: Wanted) -> Table:
     sheet, grid = header.sheet, header.sheet.grid(header.first, len(header.names))
     if any(other.head and other.name != sheet.name for other in sheets):
         notes.append(f"Of the sheets in {path}, {sheet.name!r} is read.")
-    others, places = other_rows(header, grid, wanted), _places(header.where, header.names, grid.text)
+    (layout, extra), places = other_rows(header, grid, wanted), _places(header.where, header.names, grid.text)
+    if extra:
+        first = f"{sheet.where} {grid.lines[min(extra)]}"
+        notes.append(f"Not data, but totals or remarks: {counted(len(extra), 'row')} ({first}).")
     numbers = {name: grid.cells.to_series(place) for name, place in places.items()}
-    own, kept = all_but(grid, others.layout), all_but(grid, [*others.layout, *others.remarks, *others.totals])
+    own, kept = all_but(grid, layout), all_but(grid, layout + extra)
     original = Original(
         lambda: [grid.text(place).gather(own).alias(header.names[place]) for place in places.values()],
-        pl.int_range(len(grid.lines), eager=True).is_in(others.layout).not_().cum_sum().cast(pl.Int64) - 1,
+        pl.int_range(len(grid.lines), eager=True).is_in(layout).not_().cum_sum().cast(pl.Int64) - 1,
     )
     table = Table(
         path,
@@ -79,7 +82,7 @@ def _read_sheet(path: Path, wanted: Wanted) -> Table:
         len(grid.lines),
         lambda row: f"{sheet.where} {grid.lines[int(row)]}",
         wanted.data,
-        notes + others.notes(header, grid),
+        notes,
         original,
         _numbers={name: column for name, column in numbers.items() if column.dtype.is_float()},
         _has_points=sheet.separator != ";",  # semicolons are there because commas are taken

@@ -183,9 +183,7 @@ class Table:
 class _Column:
     make_text: Callable[[], pl.Series]
     numbers: pl.Series
-    words: pl.Series = field(
-        default_factory=partial(pl.Series, dtype=pl.UInt32)
-    )  # the rows with a value that is no number
+    words: pl.Series = field(default_factory=lambda: pl.Series(dtype=pl.UInt32))  # rows with a value, and no number
     doubtful: int | None = None  # the first row such as 1,234, if nothing settles it
 
     @cached_property
