@@ -117,7 +117,7 @@ def test_predict_copies_cells_as_written_and_tells_what_is_not_data(run, tmp_pat
     predicted(run, tmp_path / "t.csv")
     lines = (tmp_path / "predictions.csv").read_text().splitlines()[1:]
     assert [line.rsplit(",", 3)[0] for line in lines] == ["50,,0,east,NA,?", "60,1,0,east,DE,", "Mean,1,0,,,"]
-    assert "Not data, but totals: 1 row" in capsys.readouterr().err
+    assert "Not data, but totals or remarks: 1 row" in capsys.readouterr().err
 
 
 def test_a_validation_score_does_not_pass_for_a_test_score(run, tmp_path):
