@@ -53,7 +53,7 @@ def describe_targets(loaded: LoadedData, rows: Indices, data: Data, share: Share
 def pooled_scale(surveys: Sequence[Survey]) -> Scale | None:
     """Over the sites that tell theirs."""
     told = [[(one.rows, one.mean, one.deviation) for one in survey.targets] for survey in surveys if survey.targets]
-    if not told or len(set(map(len, told))) > 1:
+    if not told or surveys[0].task == "survival" or len(set(map(len, told))) > 1:
         return None
     rows, means, deviations = np.array(told).transpose(2, 0, 1)
     mean = np.average(means, 0, rows)

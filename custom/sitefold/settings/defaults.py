@@ -46,10 +46,15 @@ def choose_defaults(settings: Settings, survey: Survey | None = None) -> Table:
         return {}
     if model.hf or model.pretrained or model.task == "generate":
         return _open(_for_fine_tuning(settings, stated), settings)
-    has_own_optimizer = any(key.endswith(("train.optimizer", "train.lr", "train.momentum")) for key in stated)
-    if has_own_optimizer or settings.data.name != "table" or model.name not in ("linear", "mlp"):
+    if not fits_table_by_default(settings):
         return {}
     return _open(_PRIVATE_TABLE if settings.privacy else _for_table(settings, stated, survey), settings)
+
+
+def fits_table_by_default(settings: Settings) -> bool:
+    stated = flatten(as_table(merge_deepspeed_file(settings)))
+    has_own_optimizer = any(key.endswith(("train.optimizer", "train.lr", "train.momentum")) for key in stated)
+    return settings.data.name == "table" and settings.model.name in ("linear", "mlp") and not has_own_optimizer
 
 
 def _for_fine_tuning(settings: Settings, stated: Table) -> Table:
@@ -85,11 +90,11 @@ def _for_table(settings: Settings, stated: Table, survey: Survey | None) -> Tabl
     loss, averaged = _LOSSES[task], survey.outputs if task in ("regress", "multilabel") else 1
     columns = max(10, 1 + sum(feature.width > 0 for feature in survey.features.columns))
     batch_size = train.rank_batch_size or stated.get("train.batch_size", min(max(256, rows // 200), 4096))
-    # Stable even if all columns are alike. The server's momentum, or a small batch's noise, takes its share.
-    lr = (1 - 0.8 * momentum) * min(1, batch_size / 64) * averaged / (loss.curvature * columns)
+    # Stable even if all columns are alike, and lower for a small batch's noise.
+    lr = 0.7 * min(1, batch_size / 64) * averaged / (loss.curvature * columns)
     decay, gain = 1 / rows, 1.0  # as scikit-learn's logistic regression has it
     if settings.model.name == "mlp":  # a hidden unit dies unless it fits more than chance would give it
-        decay, gain = 0.2 * loss.noise * math.sqrt(survey.features.width / rows), SHORTCUT_GAIN
+        decay, gain = 0.2 * loss.noise * math.sqrt((survey.features.width + 10) / rows), SHORTCUT_GAIN
     figures = {"train.lr": lr / gain**2, "train.weight_decay": decay / averaged}
     if not settings.deepspeed.config:  # whose file says whether to clip
         figures["train.clip"] = 2 * gain * loss.noise * math.sqrt(columns)  # met only by far-out values

@@ -25,6 +25,7 @@ _FREE_TO_CHANGE = {
         "base.path",
         "base.from_server",
         "data.workers",
+        "data.differs",
         "deepspeed.config",
         "wandb.project",
     ),

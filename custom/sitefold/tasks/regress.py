@@ -67,11 +67,10 @@ def scale_targets(
     """From now on the model's outputs count deviations from the targets' mean."""
     if not scale or not isinstance(task, Regress):
         return
-    seen: list[Tensor] = []
-    batch = next(samples.batches([Request(torch.arange(min(len(samples), 8)))], device))
-    with model.get_submodule(scale.head).register_forward_hook(lambda *call: seen.append(call[2].clone())):
+    batch, mark = next(samples.batches([Request(torch.zeros(1, dtype=torch.int64))], device)), -1024.0
+    with model.get_submodule(scale.head).register_forward_hook(lambda *call: torch.full_like(call[2], mark)):
         outputs = task.call(forward, batch.arguments)
-    if not (seen and isinstance(outputs, Tensor) and outputs.flatten().float().equal(seen[-1].flatten().float())):
+    if not (isinstance(outputs, Tensor) and (outputs == mark).all()):
         raise InputError(
             f"The targets are scaled in the model's last linear layer, {scale.head}, and the model returns something "
             "else than that layer's output. Return it as it is, or give the targets in a unit from 1 to 100."
