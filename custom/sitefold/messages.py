@@ -77,10 +77,14 @@ class Feature:
         return values and values + self.gaps
 
 
+Shares = dict[str, dict[str, Annotated[float, Field(ge=0, le=1.01)]]]  # by column, and by category
+
+
 @dataclass(frozen=True)
 class Features:
     columns: Annotated[list[Feature], Field(max_length=MOST_FEATURES)]
     format: Literal[1] = 1  # raised whenever the same figures would give other inputs
+    shares: Shares = field(default_factory=dict)  # see data/tables/centring.py
 
     @property
     def width(self) -> int:
@@ -133,8 +137,10 @@ class Survey:
     palette: dict[Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")], Amount] = field(default_factory=dict)  # of masks
     samples: Amount = 0  # for training; once agreed, at all sites
     targets: list[Feature] = field(default_factory=list)  # a site's own, for a regression
+    is_share: bool = False  # a site's own: its data is dealt out from one set, so it is written as the others' is
     scale: Scale | None = None  # what those come to
     defaults: dict[str, int | float | str] = field(default_factory=dict)  # see settings/defaults.py
+    even_batches: bool = False  # as `Plan.even`
     shortcut: bool = False  # see `Mlp`
     preprocessing: Preprocessing = Preprocessing(version=1)  # the server's word; the default is for runs that had none
 

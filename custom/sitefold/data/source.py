@@ -59,7 +59,7 @@ class Source:
         if is_regression(loaded, self._model):
             rows = self.rows(self._survey, site_index, site_count)[0]
             survey = replace(survey, samples=len(rows), targets=describe_targets(loaded, rows, self._data, share))
-        return survey
+        return replace(survey, is_share=self._data.split in ("iid", "dirichlet") and site_count > 1)
 
     def notes(self) -> list[str]:
         """What a user should know about this data, though it can be trained on."""

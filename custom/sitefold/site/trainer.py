@@ -104,14 +104,14 @@ class Trainer:
         self.task.declare(settings.data, survey.classes, instruction.first_format)
         seed = derive_seed(settings.seed, "site", instruction.site_index)
         rounds, scheduler = settings.federation.rounds, settings.deepspeed.scheduler
-        is_new = instruction.first_format >= 3
-        even = is_new and "train.batch_size" in survey.defaults
-        self.plan = Plan(settings.train, len(data.train), self.ranks.count, rounds, seed, scheduler, even)
+        self.plan = Plan(
+            settings.train, len(data.train), self.ranks.count, rounds, seed, scheduler, survey.even_batches
+        )
         use = planned_use(settings.train, self.ranks.count, instruction.site_count, len(data.test), survey.outputs)
         with in_eval_mode(self.engine.model), self.engine.evaluating() as forward:
             scale_targets(self.task, survey.scale, self.engine.model, forward, data.train, self.ranks.device)
             self._notes = try_task(self.task, forward, data.train, self.ranks.device, use, instruction.first_format)
-        if is_new:
+        if instruction.first_format >= 3:
             check_learnable(self.plan, self.task, settings, source.loaded, instruction.site_count == 1)
         self._training_task = for_training(self.task, settings.model, data.train, survey, self.ranks.device)
         self._setup: dict[str, Any] = {"engine": settings.train.engine, "ranks": self.ranks.count}
