@@ -124,6 +124,13 @@ def test_a_site_may_lack_a_class(sites):
     assert agree([Survey.of(names.split()) for names in sites]).classes == sorted(set(" ".join(sites).split()))
 
 
+@pytest.mark.parametrize("keys", [{"target": "x", "task": "regress"}, {"target": None, "time": "x", "event": "smoker"}])
+def test_the_units_of_targets_and_times_are_compared_too(tmp_path, keys):
+    assert agreement(tmp_path, skewed(2), skewed(3), **keys).outputs == 1
+    with pytest.raises(InputError, match="column 'x'"):
+        agreement(tmp_path, skewed(2), skewed(24), **keys)
+
+
 def test_a_run_names_the_column_and_takes_the_answer(tmp_path):
     other = patients(seed=1)
     job = table_job(tmp_path / "units", [patients(), other.assign(Chol=other.Chol / 38.67)])

@@ -121,5 +121,7 @@ def test_copies_of_a_row_stay_on_one_side_unless_they_could_be_chance(tmp_path):
     assert len(loaded.test) and not set(loaded.train % 200) & set(loaded.test % 200)
     loaded = source_of(saved(twice[["smoker", "outcome"]], tmp_path / "few.csv")).loaded
     assert len(twice.iloc[loaded.test][["smoker", "outcome"]].drop_duplicates()) == 4
+    derived = admissions(0, 600, 4)[["age", "decade", "kg", "lb", "admitted", "left", "outcome"]]
+    assert len(source_of(saved(derived.assign(split=["train", "test"] * 300), tmp_path / "t.csv")).loaded.test) == 300
     with pytest.raises(InputError, match=r"50 test rows are copies of training rows .*line 202"):
         source_of(saved(twice[:250].assign(split=["train"] * 200 + ["test"] * 50), tmp_path / "split.csv"))

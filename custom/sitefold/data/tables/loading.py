@@ -62,7 +62,8 @@ class RawTable:
 
         for target in self.targets if own.task in ("regress", "survival") else ():
             check_cells(target, self.data)
-        return replace(own, features=Features(list(side_by_side(account, self.features))))
+        time = [describe(self.targets[0], rows, rule)] if own.task == "survival" else []
+        return replace(own, targets=time, features=Features(list(side_by_side(account, self.features))))
 
     def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
         assert isinstance(pool, ResidentSamples)

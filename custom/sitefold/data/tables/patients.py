@@ -20,11 +20,13 @@ from sitefold.settings.schema import Data
 _NUMBER = r"(u?id|no|nr|nbr|num|number|code|key|name|barcode)"
 _NAMES_A_PATIENT = re.compile(
     rf"(patient|subject|participant|person|donor|pat|pt|subj|medicalrecord|chart|socialsecurity|nhs){_NUMBER}"
-    r"|pid|mrn|ssn|usubjid"
+    r"|mrn|ssn|usubjid"
 )
-_MAY_NAME_ONE = re.compile(r"(case|lesion|study|exam|encounter|admission|hadm)(instance)?u?id|patient|participant|id")
+_MAY_NAME_ONE = re.compile(
+    r"(case|lesion|study|exam|encounter|admission|hadm)(instance)?u?id|patient|participant|subject|p?id"
+)
 _NAMES_A_PERSON = re.compile(
-    r"subject|donor|uid|uuid|guid|identifier|(full|first|given|fore|middle|last|family|sur)?name"
+    r"donor|uid|uuid|guid|identifier|(full|first|given|fore|middle|last|family|sur)?name"
     r"|(email|home|street)?address|email|(tele)?phone(number)?"
 )
 
@@ -53,14 +55,16 @@ def check_columns(rows: Rows, columns: Sequence[Column], labels: NDArray, has_in
 
 
 def with_copies_together(rows: Rows, columns: Sequence[Column], is_test: Mask, identities: Identities) -> Identities:
-    """Gives rows that are equal in these columns one identity, unless so many could be equal by chance."""
-    one, other = np.random.default_rng(0).integers(len(is_test), size=(2, 2000))
+    """Gives equal rows one identity, unless so many could be equal by chance. The last column is a target."""
+    count, columns = len(is_test), [column for column in columns if column.kind != "dates"]
+    one, other = np.random.default_rng(0).integers(count, size=(2, 2000))
     agreement = [np.mean(np.isclose(c.values[one], c.values[other], 0, 0, equal_nan=True)) + 1e-4 for c in columns]
     finest = [columns[place] for place in np.argsort(agreement)[:8]]  # which spares most tables a pass over all
-    repeats = len(is_test) - pl.Series(of_cells(finest, len(is_test))).n_unique()
-    if repeats <= 2 + 10 * np.prod(agreement) * len(is_test) ** 2:
+    if _repeats(of_cells(finest, count)) <= 2 + 10 * np.prod(agreement) * count**2:
         return identities
-    cells = of_cells(columns, len(is_test))
+    cells = of_cells(columns, count)
+    if _repeats(cells) <= 0.9 * _repeats(of_cells(columns[:-1], count)):  # two patients often differ in the target
+        return identities
     if (copies := np.isin(cells[is_test], cells[~is_test])).sum() > 2 + len(copies) / 100:
         raise InputError(
             f"{copies.sum():,} test rows are copies of training rows (the first: "
@@ -68,6 +72,10 @@ def with_copies_together(rows: Rows, columns: Sequence[Column], is_test: Mask, i
             "each row is another patient, set data.group = false."
         )
     return pl.DataFrame({"own": identities, "cells": cells}).select(pl.col("own").min().over("cells"))["own"].to_numpy()
+
+
+def _repeats(cells: Identities) -> int:
+    return len(cells) - pl.Series(cells).n_unique()
 
 
 def is_named_as_identifier(name: str) -> bool:

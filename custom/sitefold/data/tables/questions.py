@@ -66,7 +66,8 @@ def _check_words(column: Column, path: str | None) -> None:
         or (plain and any(match["bound"] for match in measured))
     ):
         raise InputError(
-            f"{path}: the column {column.name!r} holds numbers, and "
+            column.fault
+            or f"{path}: the column {column.name!r} holds numbers, and "
             f"{shown(next((level for level in levels if level not in plain), levels[0]))} is no plain number. Correct "
             "such cells, or list them in data.missing if they mean missing. If these are categories, set "
             f"data.categorical = [{quoted(column.name)}]; if they are no feature, list the column in data.ignore."

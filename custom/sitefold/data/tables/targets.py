@@ -205,12 +205,10 @@ class Targets:
             measures = not values.is_in([-1.0, 0.0, 1.0]).all()
             in_doubt = measures and len(values) <= FEW_CATEGORIES
         else:
-            measures, is_index = (
-                len(values) > self.most_numbered_classes,
-                values[0] in (0, 1) and values.diff().max() == 1,
-            )
-            may_be_many = self.most_numbered_classes > MOST_NUMBERED_CLASSES
-            in_doubt = len(values) > FEW_CATEGORIES and (is_index if measures else not (is_index and may_be_many))
+            measures = len(values) > self.most_numbered_classes
+            is_index = values[0] in (0, 1) and values.diff().max() == 1  # as classes are numbered, and things counted
+            takes_many = self.most_numbered_classes > MOST_NUMBERED_CLASSES
+            in_doubt = len(values) > FEW_CATEGORIES and (is_index if measures else not (is_index and takes_many))
         if in_doubt and self._is_new:
             raise InputError(
                 f"{self.rows.path}: the whole numbers in {some_of(list(map(repr, names)))} could be measurements or "
