@@ -74,6 +74,7 @@ def test_other_units_codes_and_words_are_asked_about(tmp_path, one, other):
         (normal(45, 12), normal(78, 7)),
         (normal(45, 8), normal(70, 11)),
         (skewed(2), skewed(6)),
+        (normal(2.6, 1.6), normal(8.7, 3.4)),
         (normal(0.1, 1), normal(2, 1)),
         (one_of(1), one_of(21)),
         (one_of(1), one_of(1, 2)),
@@ -129,6 +130,15 @@ def test_the_units_of_targets_and_times_are_compared_too(tmp_path, keys):
     assert agreement(tmp_path, skewed(2), skewed(3), **keys).outputs == 1
     with pytest.raises(InputError, match="column 'x'"):
         agreement(tmp_path, skewed(2), skewed(24), **keys)
+
+
+def test_shares_of_one_file_are_not_compared(tmp_path):
+    table = patients().assign(dose=lambda t: t.age * np.where(t.outcome == "ill", 100, 1))
+    source = source_of(saved(table, tmp_path / "t.csv"), split="dirichlet", alpha=0.01)
+    surveys = [source.survey(site, 2) for site in range(2)]
+    low, high = sorted(survey.features.columns[-1].mean for survey in surveys)
+    assert high > 10 * low
+    assert agree(surveys).classes == ["ill", "well"]
 
 
 def test_a_run_names_the_column_and_takes_the_answer(tmp_path):

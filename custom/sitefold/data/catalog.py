@@ -64,10 +64,12 @@ def agree(
     if other := next((shape for shape in shapes if shape != shapes[0]), None):
         raise InputError(f"The sites' samples have different shapes, {shapes[0]} and {other}. Give them one size.")
     agreed = replace(known or _agree_on_classes(surveys), task=task, inputs=shapes[0])
-    _check_targets(by_site, bool(known), data := data or Data())
+    data, are_apart = data or Data(), not all(survey.is_share for survey in surveys)
+    if are_apart:
+        _check_targets(by_site, bool(known), data)
     if not offers:
         return replace(agreed, white=agree_on_white(by_site), palette=agree_on_palette(by_site))
-    features = agree_on_features(offers, data)
+    features = agree_on_features(offers, data, are_apart)
     return replace(agreed if known else _with_withheld_class(agreed), inputs=[features.width], features=features)
 
 

@@ -11,7 +11,7 @@ from sitefold.messages import Feature, Features
 from sitefold.settings.schema import Data
 
 
-def agree_on_features(offers: Mapping[str, Features], data: Data) -> Features:
+def agree_on_features(offers: Mapping[str, Features], data: Data, are_apart: bool = True) -> Features:
     """`offers` are by site. The columns come in the order of their names, so that no file's own order matters."""
     by_name: dict[str, dict[str, Feature]] = {}
     for site, offer in offers.items():
@@ -29,7 +29,7 @@ def agree_on_features(offers: Mapping[str, Features], data: Data) -> Features:
         )
     listed, differing = listed_features(data), set(map(column_key, data.differs))
     agreed = Features([_merged(told, key in listed) for key, told in sorted(by_name.items())])
-    for feature in agreed.columns:
+    for feature in agreed.columns if are_apart else ():  # shares of one file cannot differ in how they are written
         if feature.width and column_key(feature.name) not in differing:
             check_alike(by_name[column_key(feature.name)])
     if not agreed.width:

@@ -66,7 +66,7 @@ def _is_in_a_smaller_unit(one: Feature, other: Feature) -> bool:
         return wider > 10
     if larger > 5 and wider > 5:
         return gap > 3 * math.sqrt(one.deviation**2 / one.rows + other.deviation**2 / other.rows)
-    return larger > 1.5 and wider > math.sqrt(larger) and gap / spread > max(1, 2.4 / larger)
+    return larger > 1.5 and wider > larger**0.6 and gap / spread > max(1.3, 2.4 / larger)
 
 
 def _holds_1_and_2(feature: Feature) -> bool:
