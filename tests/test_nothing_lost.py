@@ -166,5 +166,5 @@ def test_a_site_may_be_named_global(tmp_path):
     named = federate(tmp_path / "named", {"federation.compare_alone": True}, sites=["global", "north"])
     usual = federate(tmp_path / "usual", {"federation.compare_alone": True})
     assert {path.name for path in named.glob("tensorboard/*")} == {"global", "global (site)", "north"}
-    rows, expected = (comparison_table(result(run))[1] for run in (named, usual))
+    rows, expected = (comparison_table(result(run)).rows for run in (named, usual))
     assert [row[1:] for row in rows] == [row[1:] for row in expected]

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sitefold.errors import InputError
-from sitefold.report import classes, formats, progress, tables
-from sitefold.report.charts import Axis, Series, line_chart
+from sitefold.report import formats, tables
+from sitefold.report.charts import Axis, Series, line_chart, round_phases
 from sitefold.report.page import write_comparison, write_report
 from sitefold.report.records import read_run
 from sitefold.settings.schema import Settings
@@ -173,16 +173,16 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path):
 
 def test_results_by_class():
     result = {"classes": ["a", "b", "c"], "confusion": {"counts": [[0, 0, 6], [0, 1, 1], [0, 2, 3], [1, 0, 2]]}}
-    assert classes.class_results(result) == [
-        classes.ClassResult("a", 10, 0.6, 0.75, "c"),
-        classes.ClassResult("b", 2, 0.0, 0.0, "a"),
-        classes.ClassResult("c", 0, None, 0.0, None),
+    assert tables.class_table(result).rows == [
+        ["a", "60.0%", "75.0%", "10", "c"],
+        ["b", "0.0%", "0.0%", "2", "a"],
+        ["c", "–", "0.0%", "0", "–"],
     ]
 
 
 def test_a_rounds_time_follows_its_slowest_site():
     sites = {"fast": {"seconds": {"train": 1, "total": 1}}, "slow": {"seconds": {"train": 4, "load": 2, "total": 7}}}
-    phases = progress.round_phases({"seconds": 12, "aggregate_seconds": 1, "sites": sites})
+    phases = round_phases({"seconds": 12, "aggregate_seconds": 1, "sites": sites})
     assert phases == {
         "train": 4,
         "evaluate": 0,
@@ -195,12 +195,11 @@ def test_a_rounds_time_follows_its_slowest_site():
 
 def test_the_comparison_weights_sites_and_gives_no_mean_over_missing_cells():
     comparison = {"b": {"b": score(0.95)}, "global": {"a": score(0.5, 100), "b": score(0.9, 300)}}
-    assert tables.comparison_table({"comparison": comparison}) == (
-        ["accuracy on the test data of", "a", "b", "all sites"],
-        [["federated", "50.0%", "90.0%", "80.0%"], ["b alone", "–", "95.0%", "–"]],
-    )
-    assert "0 of 1 sites" in tables.comparison_verdict({"comparison": comparison})
-    assert tables.comparison_table({"comparison": None}) == ([], [])
+    table = tables.comparison_table({"comparison": comparison})
+    assert table.header == ["accuracy on the test data of", "a", "b", "all sites"]
+    assert table.rows == [["federated", "50.0%", "90.0%", "80.0%"], ["b alone", "–", "95.0%", "–"]]
+    assert "0 of 1 sites" in table.notes[0]
+    assert tables.comparison_table({"comparison": None}) == tables.Table([], [])
 
 
 def test_runs_are_compared_by_score_and_by_the_settings_that_differ(tmp_path):
@@ -225,8 +224,8 @@ def test_an_axis_holds_any_values_with_a_few_ticks(values):
 
 
 def test_a_curve_breaks_where_a_round_has_no_value():
-    series = Series("a", "red", {1: 0.1, 2: 0.2, 4: 0.3})
-    assert re.findall("[ML]", line_chart("", [series], str).path(series)) == ["M", "L", "M"]
+    series = Series("a", "red", [(1, 0.1), (2, 0.2), (4, 0.3)])
+    assert re.findall("[ML]", next(line_chart("", [series], "loss")).path(series)) == ["M", "L", "M"]
 
 
 def test_sizes_and_times_carry_over_to_the_next_unit():

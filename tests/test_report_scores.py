@@ -4,10 +4,10 @@ import pytest
 
 from commands import result
 from in_memory import federate
-from sitefold.report.applied import applied_settings
-from sitefold.report.curves import squares
+from sitefold.report.charts import curve_charts
+from sitefold.report.page import applied_settings
 from sitefold.report.records import read_run
-from sitefold.report.scores import score_table
+from sitefold.report.tables import score_table
 from sitefold.settings.schema import Settings
 from table_support import patients, table_job
 from test_report import Page
@@ -30,7 +30,7 @@ def test_the_page_has_each_site_the_worst_one_intervals_and_curves(tmp_path):
     assert low < hard < high and f"{low:.4f}–{high:.4f}" in text
     for part in ("ROC curve", "Calibration", "The positive class is ill", f"{hard:.4f} at the worst site, site-2"):
         assert part in text
-    assert [curve.name for curve in squares(read_run(run))[0].curves] == ["site-1", "site-2", "all sites"]
+    assert [curve.name for curve in next(curve_charts(read_run(run))).series] == ["site-1", "site-2", "all sites"]
 
 
 def test_a_mean_of_sites_is_marked_and_a_closed_site_has_no_curve(tmp_path):
@@ -66,15 +66,19 @@ def test_each_row_given_four_times_does_not_narrow_the_intervals(tmp_path):
 
 
 def test_many_classes_get_a_curve_each(tmp_path):
-    roc, _ = squares(read_run(federate(tmp_path, {"federation.rounds": 1})))
-    assert [curve.name for curve in roc.curves] == list("0123456789")
+    roc, _ = curve_charts(read_run(federate(tmp_path, {"federation.rounds": 1})))
+    assert [curve.name for curve in roc.series] == list("0123456789")
 
 
 @pytest.mark.parametrize(
     ("given", "listed", "left_out"),
     [
         ({}, "train.momentum train.epochs data.augment", "train.betas deepspeed.zero_stage federation.mu data.alpha"),
-        ({"data": {"name": "table"}}, "data.holdout", "data.augment data.max_pixels data.padding data.ignore"),
+        (
+            {"data": {"name": "table"}},
+            "data.holdout",
+            "data.augment data.crop data.max_pixels data.padding data.ignore",
+        ),
         ({"train": {"optimizer": "adam", "steps": 3}}, "train.betas train.steps", "train.momentum train.epochs"),
         ({"train": {"script": "a.py"}}, "train.script train.ranks", "train.lr model.name"),
         (

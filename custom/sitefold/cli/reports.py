@@ -8,15 +8,13 @@ from sitefold.cli.tables import print_table
 from sitefold.data.names import counted
 from sitefold.errors import InputError
 from sitefold.report import formats, tables
-from sitefold.report.records import read_run
-from sitefold.report.scores import best_note, headline_names, score_table
+from sitefold.report.records import headline_names, read_run
 from sitefold.runs.events import describe_score
 from sitefold.runs.folder import RunFolder
 
 
 def report(arguments: Namespace) -> None:
-    from sitefold.report.page import name_runs, write_comparison, write_report
-    from sitefold.report.statistics import write_statistics_page
+    from sitefold.report.page import name_runs, write_comparison, write_report, write_statistics_page
 
     if len(arguments.runs) == 1:
         if arguments.out:
@@ -29,10 +27,7 @@ def report(arguments: Namespace) -> None:
         RunFolder(path).check_is_training()
     results = {name: RunFolder(folder).read_result() for name, folder in name_runs(arguments.runs).items()}
     page = write_comparison(arguments.runs, arguments.out or arguments.runs[-1] / "comparison.html")
-    for header, rows in (tables.runs_table(results), tables.differences_table(results)):
-        if rows:
-            print_table(header, rows)
-            print()
+    _print_tables(tables.runs_table(results), tables.differences_table(results))
     print(f"Comparison: {page}")
 
 
@@ -42,26 +37,24 @@ def print_summary(folder: Path) -> None:
         return
     run = read_run(folder)
     result = run.result
-    if (scores := score_table(run)).rows:
-        print()
-        print_table(scores.header, scores.rows)
-        print(*scores.notes, sep="\n", end="\n" * bool(scores.notes))
-    for header, rows in (tables.sites_table(run), tables.comparison_table(result)):
-        if rows:
-            print()
-            print_table(header, rows)
-    if verdict := tables.comparison_verdict(result):
-        print(verdict)
     print()
+    _print_tables(tables.score_table(run), tables.sites_table(run), tables.comparison_table(result))
     for site, facts in result["sites"].items():
         if facts["engine"] == "deepspeed" and (ranks := facts["optimizer_elements"]):
             counts = "; ".join(", ".join(f"{count:,} {role}" for role, count in rank.items()) for rank in ranks)
             print(f"{site}, fp32 optimizer elements by rank: {counts}")
     rounds, time = counted(result["rounds_completed"], "round"), formats.duration(result.get("seconds"))
     print(f"{result['status'].capitalize()}: {rounds} in {time}")
-    if (best := result.get("best")) and (best_note(result) or result["status"] != "completed"):
+    if (best := result.get("best")) and (tables.best_note(result) or result["status"] != "completed"):
         print(f"Best model:  {describe_score(best, headline_names(result, best))}, after round {best['round']}")
     if result["status"] == "completed":
         print(f"Final model: {describe_score(result['final'], headline_names(result, result['final']))}")
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     print(f"Run folder:  {shown}\nReport:      {shown / 'report.html'}")
+
+
+def _print_tables(*shown: tables.Table) -> None:
+    for table in shown:
+        if table.rows:
+            print_table(table.header, table.rows)
+            print(*table.notes, "", sep="\n")

@@ -1,5 +1,6 @@
 """`sitefold export-model`: a trained `hf:` model as a folder that peft or transformers loads."""
 
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,7 +9,10 @@ from typing import Any
 from sitefold.errors import InputError
 from sitefold.files import write_error, write_json
 from sitefold.launch.trained import TrainedModel
-from sitefold.report.model_card import CLASSES_FILE, Card, write_card
+from sitefold.metrics.catalog import METRICS
+from sitefold.runs.events import describe_score
+
+CLASSES_FILE = "classes.json"
 
 
 def export(model: TrainedModel, folder: Path, merge: bool) -> str:
@@ -63,16 +67,52 @@ def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
     classes = None if model.task.name == "generate" else list(plain.config.id2label.values())
     if classes:
         write_json(folder / CLASSES_FILE, classes)
-    card = Card(
-        base=base,
-        revision=pin.revision,
-        model_class=type(plain).__name__,
-        is_adapter=is_adapter,
-        task=model.task.name,
-        classes=classes,
-        padding=getattr(plain.config, "pad_token_id", None) if tokenizer and classes else None,
-        round=model.round,
-        score=model.score,
-        settings=settings,
-    )
-    write_card(folder / "README.md", card)
+    padding = getattr(plain.config, "pad_token_id", None) if tokenizer and classes else None
+    arguments = [repr(base), *[f"revision={pin.revision!r}"] * bool(pin.revision), 'dtype="float32"']
+    arguments += ["id2label=dict(enumerate(classes))", "ignore_mismatched_sizes=True"] * bool(classes)
+    arguments += [f"pad_token_id={padding}"] * (padding is not None)
+    code = _loading_code(model.task.name, type(plain).__name__, arguments if is_adapter else None, bool(classes))
+    lines = [*_model_card(model, pin.revision, is_adapter, classes), "", "```python", *code, "```", ""]
+    (folder / "README.md").write_text("\n".join(lines), "utf-8")
+
+
+def _model_card(model: TrainedModel, revision: str | None, is_adapter: bool, classes: list[str] | None) -> list[str]:
+    """It names no site, and quotes no class or column, which are users' text."""
+    lora, data, base = model.settings.lora, model.settings.data, model.name.removeprefix("hf:")
+    head = [f"library_name: {'peft' if is_adapter else 'transformers'}", "tags: [federated-learning]"]
+    head += [f"base_model: {json.dumps(base)}"] * bool(revision)
+    origin = f"`{base}` at revision `{revision}`" if revision else "a model in a local folder"
+    method = f"LoRA of rank {lora.rank}{'' if is_adapter else ', merged into the base'}" if lora else "all weights"
+    task, number = model.task.name, model.round
+    facts = [f"Task: {task}. Trained: {method}. Federated with Sitefold; this is the model after round {number}."]
+    if model.score:
+        figures = describe_score(model.score, [name for name in METRICS if name in model.score])
+        facts.append(f"On the sites' own {'validation' if data.validation else 'test'} data: {figures}.")
+    if classes:
+        facts.append(f"`{CLASSES_FILE}` names its {len(classes):,} outputs, in order.")
+    if data.prompt:
+        facts.append("A prompt and its completion were joined with nothing between them.")
+    if data.max_length:
+        facts.append(f"It was shown at most {data.max_length:,} tokens at once.")
+    facts.append("The base's licence and limits apply. A model can give away what it was trained on.")
+    return ["---", *head, "---", "", f"# Fine-tuned from {origin}", "", *(f"- {fact}" for fact in facts)]
+
+
+def _loading_code(task: str, model_class: str, base_arguments: list[str] | None, has_classes: bool) -> list[str]:
+    """`base_arguments` load an adapter's base. A whole model has none."""
+    stops = bool(base_arguments) and task == "generate"  # the base may not know the token that ends an answer
+    start = [f"from transformers import {'GenerationConfig, ' * stops}{model_class}", ""]
+    start.append('folder = "."  # where this file is')
+    if not base_arguments:
+        return [*start, f"model = {model_class}.from_pretrained(folder)"]
+    return [
+        *["import json", "from pathlib import Path", ""] * has_classes,
+        "from peft import PeftModel",
+        *start,
+        *[f'classes = json.loads(Path(folder, "{CLASSES_FILE}").read_text("utf-8"))'] * has_classes,
+        f"base = {model_class}.from_pretrained(",
+        *(f"    {argument}," for argument in base_arguments),
+        ")",
+        *["base.generation_config = GenerationConfig.from_pretrained(folder)"] * stops,
+        "model = PeftModel.from_pretrained(base, folder)",
+    ]

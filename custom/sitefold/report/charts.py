@@ -1,13 +1,34 @@
-"""The geometry of charts over rounds. The templates turn it into SVG, and so escape all text."""
+"""The report's charts and heat maps. The templates turn them into SVG, and so escape all text."""
 
 import colorsys
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import ClassVar
 
+from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
+from sitefold.report import formats
+from sitefold.report.records import Record, StoredRun, class_names, confusion_counts, dig, headline_names, site_total
+from sitefold.report.tables import LABELLED_CLASSES
+
+Format = Callable[[float], str]
 INK = "#1b2430"
 PALETTE = ("#2f6fde", "#e8833a", "#1f9e78", "#d1467c", "#8459d9", "#b39100", "#19a2c4", "#8d5b3f")
+PHASE_COLOURS = {
+    "train": "#2f6fde",
+    "evaluate": "#1f9e78",
+    "load": "#e8833a",
+    "other site work": "#8459d9",
+    "aggregate": "#d1467c",
+    "transfer and waiting": "#c3cad4",
+}
+_CURVES = {
+    "roc": ("ROC curve", "false positive rate", "true positive rate"),
+    "calibration": ("Calibration", "predicted probability", "share that is positive"),
+}
+_MOST_COLUMNS = 100  # of a heat map: more would each be thinner than a few pixels
 
 
 def colour(index: int) -> str:
@@ -22,7 +43,7 @@ def colour(index: int) -> str:
 class Series:
     name: str
     colour: str
-    values: dict[int, float]  # by round
+    points: Collection[tuple[float, float]]
     bold: bool = False
 
 
@@ -31,6 +52,7 @@ class Axis:
     low: float
     high: float
     ticks: list[float]
+    title: str = ""
 
     @classmethod
     def around(cls, values: Iterable[float]) -> "Axis":
@@ -44,11 +66,11 @@ class Axis:
         return cls(ticks[0], ticks[-1], ticks)
 
     @classmethod
-    def of_rounds(cls, rounds: Iterable[int], margin: float) -> "Axis":
-        first, *_, last = sorted(list(rounds) * 2)
+    def of_rounds(cls, rounds: Iterable[float], margin: float) -> "Axis":
+        first, *_, last = sorted(list(map(int, rounds)) * 2)
         step = max(1, int(_round_step(max(1, last - first) / 10)))
         margin = margin if last > first else 2
-        return cls(first - margin, last + margin, [tick for tick in range(first, last + 1) if tick % step == 0])
+        return cls(first - margin, last + margin, [n for n in range(first, last + 1) if n % step == 0], "round")
 
     def place(self, value: float, start: float, end: float) -> float:
         return round(start + (value - self.low) / (self.high - self.low) * (end - start), 1)
@@ -61,63 +83,173 @@ def _round_step(least: float) -> float:
 
 @dataclass(frozen=True)
 class Chart:
-    WIDTH: ClassVar = 520
-    HEIGHT: ClassVar = 220
     LEFT: ClassVar = 56
-    RIGHT: ClassVar = 508
     TOP: ClassVar = 10
-    BOTTOM: ClassVar = 186
 
     title: str
     series: list[Series]
-    rounds: Axis
-    values: Axis
-    label: Callable[[float], str]
+    across: Axis
+    up: Axis
+    label: Format = str  # of a value
+    total: Format | None = None  # for stacked bars, in place of lines: of a series' sum
+    right: int = 508
+    bottom: int = 186
 
-    def x(self, round_number: float) -> float:
-        return self.rounds.place(round_number, self.LEFT, self.RIGHT)
+    def x(self, value: float) -> float:
+        return self.across.place(value, self.LEFT, self.right)
 
     def y(self, value: float) -> float:
-        return self.values.place(value, self.BOTTOM, self.TOP)
+        return self.up.place(value, self.bottom, self.TOP)
 
     def path(self, series: Series) -> str:
         """A line that breaks at each round with no value. A lone point is a stroke of no length: a dot."""
-        return "".join(
-            f"L{self.x(number)},{self.y(value)}"
-            if number - 1 in series.values
-            else f"M{self.x(number)},{self.y(value)}h0"
-            for number, value in series.values.items()
-        )
+        strokes, before = [], -math.inf
+        for x, y in series.points:
+            strokes.append(f"L{self.x(x)},{self.y(y)}" if x - before <= 1 else f"M{self.x(x)},{self.y(y)}h0")
+            before = x
+        return "".join(strokes)
 
-    def stacks(self) -> list[tuple[Series, str]]:
+    def stacks(self) -> Iterator[tuple[Series, str]]:
         """Each series as one path of bars, which stand on those of the series before it."""
-        tops: dict[int, float] = {}
-        paths = []
+        tops: dict[float, float] = {}
         for series in self.series:
             bars = []
-            for number, value in series.values.items():
+            for number, value in series.points:
                 base = tops.get(number, 0)
                 tops[number] = base + value
                 left, right = self.x(number - 0.4), self.x(number + 0.4)
                 bars.append(f"M{left},{self.y(base)}V{self.y(base + value)}H{right}V{self.y(base)}Z")
-            paths.append((series, "".join(bars)))
-        return paths
+            yield series, "".join(bars)
 
 
-def line_chart(title: str, series: Sequence[Series], label: Callable[[float], str]) -> Chart | None:
-    """None if there is nothing to draw."""
-    drawn = [one for one in series if one.values]
-    if not drawn:
-        return None
-    rounds = Axis.of_rounds((number for one in drawn for number in one.values), margin=0.1)
-    return Chart(title, drawn, rounds, Axis.around(value for one in drawn for value in one.values.values()), label)
+def line_chart(title: str, series: Iterable[Series], metric: str) -> Iterator[Chart]:
+    """A metric over the rounds, if there is anything to draw."""
+    if drawn := [one for one in series if one.points]:
+        rounds, values = zip(*(point for one in drawn for point in one.points), strict=True)
+        scale, unit = (100, "%") if metric_named(metric).percent else (1, "")
+        yield Chart(title, drawn, Axis.of_rounds(rounds, 0.1), Axis.around(values), lambda y: f"{y * scale:.5g}{unit}")
 
 
-def bar_chart(title: str, series: Sequence[Series], label: Callable[[float], str]) -> Chart | None:
-    """None if there is nothing to draw."""
-    drawn = [one for one in series if any(one.values.values())]
-    if not drawn:
-        return None
-    rounds = {number for one in drawn for number in one.values}
-    totals = [sum(one.values.get(number, 0) for one in drawn) for number in rounds]
-    return Chart(title, drawn, Axis.of_rounds(rounds, margin=0.6), Axis.around([0, *totals]), label)
+def _bar_chart(title: str, series: Iterable[Series], label: Format, total: Format) -> Iterator[Chart]:
+    """Stacked bars over the rounds, if there is anything to draw. Every series has every round."""
+    if drawn := [one for one in series if any(value for _, value in one.points)]:
+        heights = [sum(value for _, value in bar) for bar in zip(*(one.points for one in drawn), strict=True)]
+        yield Chart(title, drawn, Axis.of_rounds(dict(drawn[0].points), 0.6), Axis.around([0, *heights]), label, total)
+
+
+def score_charts(run: StoredRun) -> Iterator[Chart]:
+    def by_site(*path: str) -> list[Series]:
+        return [Series(site, colour(n), run.series("sites", site, *path).items()) for n, site in enumerate(run.sites)]
+
+    def metrics_of(model: str) -> list[str]:
+        holders = (holder for record in run.rounds for holder in (record, *(record.get("sites") or {}).values()))
+        return headline_names(run.result, dict.fromkeys(metric_names(holder.get(model) for holder in holders)))
+
+    for metric in metrics_of("global"):
+        values = run.series("global", metric)
+        # A pooled figure after weighted means would look like a jump in the last round.
+        means = {number: values[number] for number in run.series("global", MEAN_OF, metric) if number in values}
+        overall = Series("all sites", INK, (means or values).items(), bold=True)
+        title = f"Global model: {metric}" + ", with the sites' weighted mean for all" * bool(means)
+        yield from line_chart(title, [*by_site("global", metric), overall], metric)
+    yield from line_chart("Training loss", by_site("train_loss"), "loss")
+    for metric in metrics_of("local")[:1]:
+        yield from line_chart(f"Each site's model before averaging: {metric}", by_site("local", metric), metric)
+
+
+def overlaid_charts(runs: dict[str, StoredRun]) -> Iterator[Chart]:
+    for metric in metric_names(record.get("global") for run in runs.values() for record in run.rounds):
+        if not metric_named(metric).is_count:
+            values = {name: run.series("global", metric).items() for name, run in runs.items()}
+            series = (Series(name, colour(index), values[name], bold=True) for index, name in enumerate(runs))
+            yield from line_chart(f"Global model: {metric}", series, metric)
+
+
+def cost_charts(run: StoredRun) -> Iterator[Chart]:
+    """Time and traffic."""
+    phases = {record["round"]: round_phases(record) for record in run.rounds}
+    time = [
+        Series(phase, shade, [(number, seconds[phase]) for number, seconds in phases.items()])
+        for phase, shade in PHASE_COLOURS.items()
+    ]
+    traffic = [
+        Series(name, shade, [(record["round"], site_total(record, key)) for record in run.rounds])
+        for name, shade, key in (("sent by sites", "#2f6fde", "bytes_sent"), ("received", "#a9c4f2", "bytes_received"))
+    ]
+    yield from _bar_chart("Time, as the slowest site spent it", time, "{:,.6g} s".format, formats.duration)
+    yield from _bar_chart("Bytes, over all sites", traffic, formats.size, formats.size)
+
+
+def round_phases(record: Record) -> dict[str, float]:
+    """A round's seconds by phase. Sites work at the same time, so the round waits for the slowest alone."""
+    timings = [site.get("seconds") or {} for site in (record.get("sites") or {}).values()]
+    slowest = max(timings, key=lambda seconds: seconds.get("total") or 0, default={})
+    phases = {phase: slowest.get(phase) or 0 for phase in ("train", "evaluate", "load")}
+    phases["other site work"] = max(0, (slowest.get("total") or 0) - sum(phases.values()))
+    phases["aggregate"] = record.get("aggregate_seconds") or 0
+    phases["transfer and waiting"] = max(0, (record.get("seconds") or 0) - sum(phases.values()))
+    return phases
+
+
+def attendance(run: StoredRun) -> dict[str, list[tuple[str, list[int]]]]:
+    """For each site, its stretches of rounds `joined`, `missed` or `idle`. Empty if every site joined every round."""
+
+    def state(record: Record, site: str) -> str:
+        if site in (record.get("missed") or {}):
+            return "missed"
+        return "joined" if dig(record, "sites", site, "joined") else "idle"
+
+    states = {site: [(state(record, site), record["round"]) for record in run.rounds] for site in run.sites}
+    if all(name == "joined" for row in states.values() for name, _ in row):
+        return {}
+    return {
+        site: [(name, [number for _, number in stretch]) for name, stretch in groupby(row, key=lambda pair: pair[0])]
+        for site, row in states.items()
+    }
+
+
+def curve_charts(run: StoredRun) -> Iterator[Chart]:
+    """The final model's ROC and calibration curves: for each class, or of one class for each site and for all."""
+    for kind, (title, *axis_titles) in _CURVES.items():
+        if not run.curves or not (pooled := run.curves["pooled"].get(kind)):
+            continue
+        if len(pooled) > 1:
+            names = class_names(run.result, max(map(int, pooled)) + 1)
+            series = [Series(names[int(index)], colour(n), pooled[index]) for n, index in enumerate(pooled)]
+        else:
+            [(index, points)] = pooled.items()
+            own = [dig(run.curves, "sites", site, kind, index) for site in run.sites if len(run.curves["sites"]) > 1]
+            series = [Series(run.sites[n], colour(n), curve) for n, curve in enumerate(own) if curve]
+            series.append(Series("all sites", INK, points, bold=True))
+        across, up = (Axis(0, 1, [0, 0.2, 0.4, 0.6, 0.8, 1], text) for text in axis_titles)
+        yield Chart(title, series, across, up, right=Chart.LEFT + 300, bottom=Chart.TOP + 300)
+
+
+class Heatmap:
+    """Counts by row and class. The rows are classes too, unless they are named. Many classes share their cells."""
+
+    def __init__(self, counts: Mapping[tuple[int, int], int], classes: list[str], rows: Sequence[str] = ()) -> None:
+        self.group = math.ceil(len(classes) / _MOST_COLUMNS)
+        parts = (classes[start : start + self.group] for start in range(0, len(classes), self.group))
+        self.columns = [part[0] if len(part) == 1 else f"{part[0]} … {part[-1]}" for part in parts]
+        self.rows, self.labelled = rows or self.columns, len(self.columns) <= LABELLED_CLASSES
+        self.counts, totals = Counter[tuple[int, int]](), Counter[int]()
+        for (row, column), count in counts.items():
+            row = row if rows else row // self.group
+            self.counts[row, column // self.group] += count
+            totals[row] += count
+        self.shares = {cell: count / totals[cell[0]] for cell, count in self.counts.items() if count}
+        largest = max(self.shares.values(), default=1)
+        # The power lifts small shares, so that rare mistakes show beside the diagonal.
+        self.shades = {cell: round((share / largest) ** 0.7, 2) for cell, share in self.shares.items()}
+
+
+def confusion_map(result: Record) -> Heatmap | None:
+    counts = confusion_counts(result)
+    return Heatmap(counts, class_names(result, max(map(max, counts)) + 1)) if counts else None
+
+
+def class_mix_map(run: StoredRun) -> Heatmap | None:
+    mixes = {site: mix for site in run.sites if (mix := dig(run.result, "sites", site, "class_counts"))}
+    counts = {(row, index): count for row, mix in enumerate(mixes.values()) for index, count in enumerate(mix)}
+    return Heatmap(counts, class_names(run.result, max(map(len, mixes.values()))), list(mixes)) if mixes else None

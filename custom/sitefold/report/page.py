@@ -1,44 +1,43 @@
-"""Self-contained HTML pages: one for a run, and one that compares runs."""
+"""Self-contained HTML pages: for a run, for several runs side by side, and for `sitefold stats`."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader
 
+from sitefold.data.statistics.figures import Statistics
 from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.metrics.catalog import MEAN_OF, METRICS
-from sitefold.report import classes, curves, formats, progress, scores, tables
-from sitefold.report.applied import applied_settings
-from sitefold.report.charts import INK, colour
-from sitefold.report.records import StoredRun, dig, read_run, site_total
+from sitefold.report import charts, formats, records, tables
+from sitefold.report.records import Record, StoredRun, dig, read_run
+from sitefold.report.statistics_rows import blocks, notes
+from sitefold.runs.folder import RunFolder
+from sitefold.settings.reading import flatten
+from sitefold.settings.schema import BUILT_IN_DATA, EXCLUSIVE_TRAIN_KEYS
 
 _CLASS_METRICS = [name for name, metric in METRICS.items() if "classify" in metric.tasks]
+Flat = dict[str, Any]
+_ADAPTIVE = ("adam", "yogi")
+_OF_THE_TRAINER = (
+    "train.compile train.batch_size train.rank_batch_size train.accumulation train.epochs train.steps train.max_steps "
+    "train.optimizer train.lr train.momentum train.betas train.eps train.weight_decay train.clip train.schedule "
+    "train.warmup_steps train.keep_optimizer train.log_every train.checkpoint_every train.precision model.name"
+)
 
 
 def write_report(folder: Path) -> Path:
     run = read_run(folder)
-    result = run.result
     return _write(
         folder / "report.html",
         "run.html",
         run=run,
-        result=result,
+        result=run.result,
         figures=_headline_figures(run),
-        scored_on=scores.scored_on(result),
-        final=scores.score_table(run),
-        squares=curves.squares(run),
-        scores=progress.score_charts(run),
-        sites=tables.sites_table(run),
-        comparison=tables.comparison_table(result),
-        verdict=tables.comparison_verdict(result),
-        class_results=classes.class_results(result),
-        confusion=classes.confusion_map(result),
-        class_mix=classes.class_mix_map(run),
-        costs=progress.cost_charts(run),
-        attendance=progress.attendance(run),
-        missed=tables.missed_table(run),
-        settings=applied_settings(result),
+        scored_on=records.scored_on(run.result),
+        settings=applied_settings(run.result),
     )
 
 
@@ -46,15 +45,14 @@ def write_comparison(folders: list[Path], out: Path) -> Path:
     if out.is_dir():
         raise InputError(f"{out} is a folder. Name the file to write, such as {out / 'comparison.html'}.")
     runs = {name: read_run(folder) for name, folder in name_runs(folders).items()}
-    results = {name: run.result for name, run in runs.items()}
-    return _write(
-        out,
-        "comparison.html",
-        names=list(runs),
-        runs=tables.runs_table(results),
-        scores=progress.overlaid_charts(runs),
-        differences=tables.differences_table(results),
-    )
+    return _write(out, "comparison.html", runs=runs, results={name: run.result for name, run in runs.items()})
+
+
+def write_statistics_page(folder: RunFolder) -> Path:
+    whole = Statistics.read(folder.statistics)
+    colours = [*map(charts.colour, range(len(whole.sites))), charts.INK]
+    content = {"whole": whole, "blocks": blocks(whole), "notes": notes(whole), "colours": colours}
+    return _write(folder.statistics_page, "statistics.html", **content)
 
 
 def name_runs(folders: list[Path]) -> dict[str, Path]:
@@ -72,19 +70,19 @@ def _headline_figures(run: StoredRun) -> list[tuple[str, str, str]]:
     result = run.result
     final, best = result.get("final"), result.get("best")
     figures = []
-    for metric in scores.headline_names(result, final or best):
+    for metric in records.headline_names(result, final or best):
         notes = ["the sites' weighted mean"] if dig(final, MEAN_OF, metric) else []
-        if worst := scores.worst_site(result, metric):
-            notes.append(f"{formats.metric(metric, scores.by_site(result, metric)[worst])} at the worst site, {worst}")
+        if worst := records.worst_site(result, metric):
+            notes.append(f"{formats.metric(metric, records.by_site(result, metric)[worst])} at the worst site, {worst}")
         is_alike = bool(dig(best, MEAN_OF, metric)) == bool(dig(final or best, MEAN_OF, metric))
-        if best and metric in best and is_alike and (scores.best_note(result) or not final):
+        if best and metric in best and is_alike and (tables.best_note(result) or not final):
             notes.append(f"{formats.metric(metric, best[metric])} at the best round, {best['round']}")
         figures.append((f"Final {metric}", formats.metric(metric, dig(final, metric)), "\n".join(notes)))
     stopped = f", stopped by {result['stopped_by']}" if result.get("stopped_by") else ""
     planned = f"of {formats.count(result.get('rounds_planned'))}{stopped}"
     seconds = run.series("seconds").values()
     pace = f"{formats.duration(sum(seconds) / len(seconds))} a round" if seconds else ""
-    sent, received = (formats.size(site_total(result, key)) for key in ("bytes_sent", "bytes_received"))
+    sent, received = (formats.size(records.site_total(result, key)) for key in ("bytes_sent", "bytes_received"))
     return [
         *figures,
         ("Rounds", formats.count(result.get("rounds_completed")), planned),
@@ -96,8 +94,71 @@ def _headline_figures(run: StoredRun) -> list[tuple[str, str, str]]:
 def _write(path: Path, template: str, **content: Any) -> Path:
     templates = FileSystemLoader(Path(__file__).with_name("templates"))
     environment = Environment(loader=templates, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.globals.update(formats=formats, colour=colour, INK=INK, CLASS_METRICS=_CLASS_METRICS)
+    environment.globals.update(charts=charts, formats=formats, tables=tables, CLASS_METRICS=_CLASS_METRICS)
     page = environment.get_template(template).render(content)
     with replacing(path) as scratch:
         scratch.write_text(page, "utf-8", errors="replace")  # a class folder's name need not be valid Unicode
     return path
+
+
+def _has_pictures(of: Flat) -> bool:
+    return of["data.name"] in ("folder", *BUILT_IN_DATA) and of["data.name"] != "boolops"
+
+
+# A key, or a section, applies unless one of its lines here says otherwise.
+_CONDITIONS: list[tuple[str, Callable[[Flat], object]]] = [
+    ("format", lambda of: False),
+    (_OF_THE_TRAINER, lambda of: not of["train.script"]),
+    ("data.augment data.flip data.crop data.normalize data.image_size", _has_pictures),
+    ("data.padding", lambda of: _has_pictures(of) and of["data.augment"]),
+    ("data.skip_unreadable data.max_pixels", lambda of: of["data.name"] == "folder"),
+    ("data.holdout", lambda of: of["data.name"] not in ("cifar10", "mnist", "boolops") and not of["data.validation"]),
+    ("data.alpha", lambda of: of["data.split"] == "dirichlet"),
+    ("train.epochs", lambda of: not of["train.steps"]),
+    ("train.batch_size", lambda of: not of["train.rank_batch_size"]),
+    ("train.momentum", lambda of: of["train.optimizer"] == "sgd"),
+    ("train.betas train.eps", lambda of: of["train.optimizer"] != "sgd"),
+    ("deepspeed", lambda of: of["train.engine"] == "deepspeed"),
+    ("federation.mu", lambda of: of["federation.strategy"] == "fedprox"),
+    ("federation.weighting", lambda of: of["federation.strategy"] != "median"),
+    ("federation.topk_fraction", lambda of: of["federation.compression"] == "topk"),
+    ("federation.broadcast_fraction", lambda of: of["federation.broadcast_compression"] == "topk"),
+    (
+        "federation.server_optimizer federation.server_lr federation.server_momentum federation.server_betas "
+        "federation.server_eps",
+        lambda of: of["federation.strategy"] == "fedopt",
+    ),
+    ("federation.server_momentum", lambda of: of["federation.server_optimizer"] not in _ADAPTIVE),
+    ("federation.server_betas federation.server_eps", lambda of: of["federation.server_optimizer"] in _ADAPTIVE),
+]
+
+
+def applied_settings(result: Record) -> dict[str, dict[str, str]]:
+    """The settings that had any effect, by section, as text. One for all sites counts if it applied at any."""
+    settings = result.get("settings") or {}
+    common = flatten({key: value for key, value in settings.items() if key != "sites"})
+    own = {site: flatten(table) for site, table in (settings.get("sites") or {}).items()}
+    at_sites = {site: _with_own(common, own.get(site, {})) for site in result.get("sites") or own or [""]}
+    listed = {
+        key: value
+        for key, value in common.items()
+        if any(key not in own.get(site, ()) and _applies(key, merged) for site, merged in at_sites.items())
+    }
+    for site, merged in at_sites.items():
+        listed |= {f"sites.{site}.{key}": value for key, value in own.get(site, {}).items() if _applies(key, merged)}
+    sections: dict[str, dict[str, str]] = {"": {}}  # first, since it has no heading
+    for key, value in listed.items():
+        section, _, name = key.rpartition(".")
+        if value is not None and value != []:
+            sections.setdefault(section, {})[name] = formats.setting(value)
+    return sections
+
+
+def _with_own(common: Flat, own: Flat) -> Flat:
+    displaced = {f"train.{second}": None for first, second in EXCLUSIVE_TRAIN_KEYS if f"train.{first}" in own}
+    return defaultdict(lambda: None, common | displaced | own)
+
+
+def _applies(key: str, settings: Flat) -> bool:
+    names = {key, key.partition(".")[0]}
+    return all(condition(settings) for keys, condition in _CONDITIONS if names.intersection(keys.split()))

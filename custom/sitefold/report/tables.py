@@ -1,81 +1,145 @@
 """Tables as a header and rows of plain text, for the page and the terminal alike."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
 
-from sitefold.metrics.catalog import metric_names
-from sitefold.report import formats
-from sitefold.report.records import Record, StoredRun, dig, site_total
-from sitefold.report.scores import criterion, direction, scored_on
-from sitefold.runs.folder import beside_global
+from sitefold.data.positive import describe_positive, positive_class
+from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
+from sitefold.report import formats, records
+from sitefold.report.records import Record, StoredRun, criterion, dig, scored_on
+from sitefold.runs.folder import GLOBAL, beside_global
 from sitefold.settings.job import in_order
 from sitefold.settings.reading import flatten
 
-Table = tuple[list[str], list[list[str]]]
+LABELLED_CLASSES = 24  # more cannot be taken in at once
+_SMALL_TEST_SET = 1000
 _MEANS = ("accuracy", "mae", "loss")  # over samples, so that the sites' weighted mean is the pooled figure
 
 
-def comparison_metric(result: Record) -> str | None:
-    scores = [score for row in (result.get("comparison") or {}).values() for score in row.values()]
-    names = metric_names(scores)
-    return criterion(result).name if criterion(result).name in names else next(iter(names), None)
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    notes: Sequence[str] = ()
+    bars: Sequence[str] = ()  # the columns whose percentages the page draws
+    intervals: dict[tuple[int, int], str] = field(default_factory=dict)  # by row and column
+
+
+def score_table(run: StoredRun) -> Table:
+    """The final model at each of `run.sites`, and then what sums them up. Small test sets get intervals."""
+    result, means = run.result, dig(run.result, "final", MEAN_OF) or {}
+    at_sites = [dig(result, "sites", site, "score") or {} for site in run.sites]
+    if not (names := metric_names(at_sites)):
+        return Table([], [])
+    table = Table(["final model", *names], [], _score_notes(result, at_sites))
+
+    def add_row(label: str, score: Record, intervals: Record | None = None, marked: Sequence[str] = ()) -> None:
+        for column, name in enumerate(names, 1):
+            if score.get("samples", 0) < _SMALL_TEST_SET and (ends := dig(intervals, name)):
+                table.intervals[len(table.rows), column] = "–".join(formats.metric(name, end) for end in ends)
+        table.rows.append([label, *(formats.metric(name, score.get(name)) + "*" * (name in marked) for name in names)])
+
+    for site, score in zip(run.sites, at_sites, strict=True):
+        add_row(site, score, dig(result, "intervals", "sites", site))
+    if len(at_sites) > 1:
+        values = {name: records.by_site(result, name) for name in names}
+        add_row("all sites", result.get("final") or {}, dig(result, "intervals", "final"), list(means))
+        add_row("mean of sites", {name: fmean(one.values()) for name, one in values.items() if one})
+        add_row("worst site", {name: values[name][at] for name in names if (at := records.worst_site(result, name))})
+    return table
+
+
+def _score_notes(result: Record, at_sites: list[Record]) -> list[str]:
+    notes = list(filter(None, [_positive_note(result), best_note(result)]))
+    if dig(result, "final", MEAN_OF):
+        why = "." if dig(result, "settings", "train", "script") else ": not all share class counts."
+        notes.append(f"* Not pooled, but the weighted mean of the sites that have it, by their samples{why}")
+    if any(score and name not in score for name in metric_names(at_sites) for score in at_sites):
+        notes.append(f"{formats.UNKNOWN} Undefined on that site's data, as with one class only, or not shared.")
+    return notes
+
+
+def _positive_note(result: Record) -> str | None:
+    """For two classes: which one is positive, or the line that would say so."""
+    names, data = set(result.get("final") or ()), dig(result, "settings", "data") or {}
+    classes = result.get("classes") or data.get("classes")
+    if names & {"sensitivity", "specificity"} or (result.get("outputs") == 2 and names >= {"accuracy", "auc"}):
+        if declared := data.get("positive"):
+            return describe_positive([declared], 0)
+        classes = classes if len(classes or ()) == 2 else None
+        return describe_positive(classes, positive_class(classes, None, result.get("first_format", 1)))
+    return describe_positive(classes, None) if "balanced_accuracy" in names and "f1" not in names else None
+
+
+def best_note(result: Record) -> str | None:
+    """How the best round was chosen. None where the best model is simply the last."""
+    if not result.get("best") or (result.get("first_format", 1) >= 3 and not result.get("best_by")):
+        return None
+    data = "validation data" if result.get("first_format", 1) >= 3 else "these same samples, which flatters its score"
+    return f"The best round, {result['best']['round']}, was chosen by {criterion(result).name} on {data}."
+
+
+def class_table(result: Record) -> Table:
+    """In class order; the weakest first where there are many."""
+    counts = records.confusion_counts(result)
+    names = records.class_names(result, max(map(max, counts)) + 1) if counts else []
+    actual, predicted = Counter[int](), Counter[int]()
+    commonest_mistake: dict[int, str] = {}
+    for (true, guess), count in counts.most_common():
+        actual[true] += count
+        predicted[guess] += count
+        if true != guess:
+            commonest_mistake.setdefault(true, names[guess])
+    recall, precision = ({index: counts[index, index] / of[index] for index in of} for of in (actual, predicted))
+    order, rows = list(range(len(names))), []
+    if len(names) > LABELLED_CLASSES:
+        order.sort(key=lambda index: recall.get(index, math.inf))
+    for index in order:
+        figures = formats.percent(recall.get(index)), formats.percent(precision.get(index)), f"{actual[index]:,}"
+        rows.append([names[index], *figures, commonest_mistake.get(index, formats.UNKNOWN)])
+    return Table(["class", "recall", "precision", "samples", "most often taken for"], rows, bars=["recall"])
 
 
 def comparison_table(result: Record) -> Table:
     """The federated model and each site's own, on each site's test data. No rows if the run did not compare."""
-    metric = comparison_metric(result)
-    if metric is None:
-        return [], []
-    comparison = result["comparison"]
+    comparison = result.get("comparison") or {}
+    if not (names := metric_names(score for row in comparison.values() for score in row.values())):
+        return Table([], [])
+    metric = criterion(result).name if criterion(result).name in names else names[0]
     sites = in_order(list({site for row in comparison.values() for site in row}))
-    labels = {"global": "federated"} | {
-        site: f"{site} alone" for site in in_order(list(comparison)) if site != "global"
-    }
     rows = []
-    for model, label in labels.items():
-        values = [dig(comparison, model, site, metric) for site in sites]
-        mean = _mean(comparison, model, sites, metric)
-        rows.append([label, *(formats.metric(metric, value) for value in [*values, mean])])
-    title = f"{metric} on the {scored_on(result)} data of"
-    return [title, *sites, "all sites" if metric in _MEANS else "weighted mean"], rows
+    for model in [GLOBAL, *in_order(list(comparison.keys() - {GLOBAL}))]:
+        values = [*(dig(comparison, model, site, metric) for site in sites), _mean(comparison, model, sites, metric)]
+        label = "federated" if model == GLOBAL else f"{model} alone"
+        rows.append([label, *(formats.metric(metric, value) for value in values)])
+    overall = "all sites" if metric in _MEANS else "weighted mean"
+    return Table([f"{metric} on the {scored_on(result)} data of", *sites, overall], rows, _verdict(result, metric))
 
 
-def comparison_verdict(result: Record) -> str | None:
-    metric = comparison_metric(result)
-    if metric is None or not (sign := direction(result, metric)):
-        return None  # only the user knows which way their own metric improves
-    comparison = result["comparison"]
-    sites = list(comparison["global"])
+def _verdict(result: Record, metric: str) -> list[str]:
+    """How many sites gain by federating. Nothing where only the user knows which way their own metric improves."""
+    comparison, sign = result["comparison"], records.direction(result, metric)
+    sites = list(comparison[GLOBAL])
 
-    def wins(pairs: list[tuple[float | None, float | None]]) -> str | None:
+    def wins(score: Callable[[str, str], float | None]) -> str | None:
+        pairs = [(score(GLOBAL, site), score(beside_global(site), site)) for site in sites]
         gains = [sign * (shared - own) for shared, own in pairs if shared is not None and own is not None]
-        return f"{sum(gain > 0 for gain in gains)} of {len(gains)} sites" if gains else None
+        return f"{sum(gain > 0 for gain in gains)} of {len(gains)} sites" if gains and sign else None
 
-    at_home = wins(
-        [
-            (dig(comparison, "global", site, metric), dig(comparison, beside_global(site), site, metric))
-            for site in sites
-        ]
-    )
-    overall = wins(
-        [
-            (_mean(comparison, "global", sites, metric), _mean(comparison, beside_global(s), sites, metric))
-            for s in sites
-        ]
-    )
-    if not at_home:
-        return None
+    at_home = wins(lambda model, site: dig(comparison, model, site, metric))
+    overall = wins(lambda model, _: _mean(comparison, model, sites, metric))
     verdict = f"On their own {scored_on(result)} data, {at_home} do better with the federated model than alone"
-    return f"{verdict}; on all sites' data, {overall} do." if overall else f"{verdict}."
+    return [verdict + (f"; on all sites' data, {overall} do." if overall else ".")] if at_home else []
 
 
 def _mean(comparison: Record, model: str, sites: list[str], metric: str) -> float | None:
     """None unless every site scored the model: a mean over only some could not be compared with the other rows."""
     values = [dig(comparison, model, site, metric) for site in sites]
     samples = [dig(comparison, model, site, "samples") or 0 for site in sites]
-    if None in values or not sum(samples):
-        return None
-    return float(sum(value * n for value, n in zip(values, samples, strict=True)) / sum(samples))
+    return fmean(values, samples) if None not in values and sum(samples) else None
 
 
 def runs_table(results: dict[str, Record]) -> Table:
@@ -90,12 +154,13 @@ def runs_table(results: dict[str, Record]) -> Table:
             *(formats.metric(metric, dig(result, "final", metric)) for metric in metrics),
             formats.count(dig(result, "final", "samples")),
             formats.duration(result.get("seconds")),
-            formats.size(site_total(result, "bytes_sent")),
+            formats.size(records.site_total(result, "bytes_sent")),
         ]
         for name, result in results.items()
     ]
     samples = " or ".join(sorted(set(map(scored_on, results.values())))) + " samples"
-    return ["run", "job", "status", "rounds", *metrics, samples, "time", "sent"], rows
+    bars = [metric for metric in metrics if metric_named(metric).percent]
+    return Table(["run", "job", "status", "rounds", *metrics, samples, "time", "sent"], rows, bars=bars)
 
 
 def differences_table(results: dict[str, Record]) -> Table:
@@ -103,7 +168,7 @@ def differences_table(results: dict[str, Record]) -> Table:
     settings = [flatten(result.get("settings") or {}) for result in results.values()]
     keys = dict.fromkeys(key for flat in settings for key in flat)
     rows = [[key, *(formats.setting(flat.get(key)) for flat in settings)] for key in keys]
-    return ["setting", *results], [row for row in rows if len(set(row[1:])) > 1]
+    return Table(["setting", *results], [row for row in rows if len(set(row[1:])) > 1])
 
 
 def sites_table(run: StoredRun) -> Table:
@@ -121,7 +186,7 @@ def sites_table(run: StoredRun) -> Table:
         **{key: [formats.setting(site.get(key)) for site in sites] for key in ("engine", "ranks", "precision")},
     }
     filled = {title: cells for title, cells in columns.items() if set(cells) != {formats.UNKNOWN}}
-    return ["site", *filled], [list(row) for row in zip(run.sites, *filled.values(), strict=True)]
+    return Table(["site", *filled], [list(row) for row in zip(run.sites, *filled.values(), strict=True)])
 
 
 def _spent(privacy: Record | None) -> str:
@@ -136,7 +201,7 @@ def missed_table(run: StoredRun) -> Table:
             rounds[site, cause].append(record["round"])
     rows = [[site, cause, _ranges(numbers)] for (site, cause), numbers in rounds.items()]
     sites = run.sites
-    return ["site", "cause", "missed rounds"], sorted(rows, key=lambda row: sites.index(row[0]))
+    return Table(["site", "cause", "missed rounds"], sorted(rows, key=lambda row: sites.index(row[0])))
 
 
 def _ranges(numbers: list[int]) -> str:
