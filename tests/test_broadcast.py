@@ -12,8 +12,7 @@ from sitefold.errors import StateError
 from sitefold.launch.trained import TrainedModel
 from sitefold.metrics.score import overall
 from sitefold.runs.tensor_files import load_tensors
-from sitefold.server.broadcast import CompressedBroadcast
-from sitefold.server.model import GlobalModel
+from sitefold.server.model import Broadcast, GlobalModel
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Layout
 from sitefold.updates.broadcast import Steps
@@ -25,7 +24,7 @@ LAYOUT = Layout.of(torch.nn.Linear(9, 7))
 @given(st.sampled_from(["int8", "topk"]), st.floats(0.01, 1), st.integers(0, 99))
 def test_nothing_is_lost_and_a_site_follows_to_the_bit(kind, fraction, seed):
     federation = FederationSettings(broadcast_compression=kind, broadcast_fraction=fraction)
-    broadcast, draw = CompressedBroadcast(federation), torch.Generator().manual_seed(seed)
+    broadcast, draw = Broadcast(federation), torch.Generator().manual_seed(seed)
     held = total = {"weight": torch.zeros(7, 9), "bias": torch.zeros(7)}
     model = GlobalModel.of(LAYOUT, held)
     for _ in range(4):
@@ -40,7 +39,7 @@ def test_nothing_is_lost_and_a_site_follows_to_the_bit(kind, fraction, seed):
 
 def test_a_model_with_another_hash_is_refused():
     federation = FederationSettings(broadcast_compression="int8")
-    broadcast, steps = CompressedBroadcast(federation), Steps(federation, LAYOUT.parameters)
+    broadcast, steps = Broadcast(federation), Steps(federation, LAYOUT.parameters)
     zeros, ones = (
         GlobalModel.of(LAYOUT, {"weight": torch.full((7, 9), v), "bias": torch.zeros(7)}) for v in (0.0, 1.0)
     )

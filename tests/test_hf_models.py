@@ -24,7 +24,7 @@ from sitefold.cli.arguments import build_parser
 from sitefold.errors import InputError, WrongBase
 from sitefold.launch.trained import TrainedModel
 from sitefold.metrics.score import overall
-from sitefold.rounds import base_files
+from sitefold.rounds import hello
 
 pytestmark = pytest.mark.xdist_group("hf")  # one worker pays for the imports
 TEST_ROWS = list(records(7, 1))
@@ -205,7 +205,7 @@ def test_a_base_that_changed_since_the_run_is_refused(tmp_path):
 
 def test_a_site_with_no_access_is_sent_the_base_once(tmp_path, monkeypatch):
     monkeypatch.setenv("SITEFOLD_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(base_files, "PIECE_BYTES", 10_000)
+    monkeypatch.setattr(hello, "PIECE_BYTES", 10_000)
     job, sent = text_job(tmp_path, "gpt2", PAIRS | LORA), []
     settings = {"sites.site-2.base.from_server": True, "federation.rounds": 1}
 

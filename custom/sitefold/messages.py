@@ -10,21 +10,6 @@ from sitefold.errors import InputError
 from sitefold.metrics.score import Amount
 from sitefold.version import PROTOCOL, __version__
 
-ErrorKind = Literal[
-    "input",
-    "crashed",
-    "timeout",
-    "version",
-    "state",
-    "private",
-    "classes",
-    "base",
-    "require",
-    "filter",
-    "range",
-    "protocol",
-    "disk",
-]
 BAD_INPUT = ("input", "classes", "base", "require", "filter")
 Note = Literal["let_pass"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
@@ -45,6 +30,7 @@ ERROR_TEXT: dict[str, str] = {
     "protocol": "it found the server's part of the secure sum to be false",
     "base": "it lacks the pretrained model, or its copy has another hash. See base.path and base.from_server",
 }
+ErrorKind = Annotated[str, Field(pattern=f"^({'|'.join(ERROR_TEXT)})$")]
 NOTE_TEXT: dict[str, str] = {
     "let_pass": "This run goes on as an earlier version began it, but a new one would be refused: its loss, "
     "metrics or labels do not mean what they seem. `sitefold check` says why.",

@@ -1,40 +1,27 @@
 """A run from end to end. Each kind of round is one file, with the server's half and the sites' half."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from sitefold.messages import Instruction
-from sitefold.rounds import alone, base_files, hand_over, hello, score, secure_phases, statistics, train
+from sitefold.rounds import alone, hand_over, hello, score, secure_phases, statistics, train
 from sitefold.server.exchange import Exchange
+from sitefold.server.federation import Federation
 from sitefold.server.run import Run
-from sitefold.server.statistics_run import StatisticsRun
 
-if TYPE_CHECKING:
-    from sitefold.server.federation import Federation
-
+_START = (hello.Hello, hello.FilePiece, hello.FirstWeights)
+_TRAINING = (train.Train, *secure_phases.PHASES, score.Evaluate, hand_over.HandOver, alone.TrainAlone)
 PHASES: dict[str, type[Instruction]] = {
     phase.model_fields["kind"].default: phase
-    for phase in (
-        hello.Hello,
-        hello.FirstWeights,
-        base_files.FilePieces,
-        train.Train,
-        *secure_phases.PHASES,
-        score.Evaluate,
-        hand_over.HandOver,
-        alone.TrainAlone,
-        statistics.Describe,
-        statistics.CountIntoBins,
-    )
+    for phase in (*_START, *_TRAINING, statistics.Describe, statistics.CountIntoBins)
 }
 
 
-def all_exchanges(federation: "Federation", connected: Sequence[str]) -> Iterator[Exchange]:
+def all_exchanges(federation: Federation, connected: Sequence[str]) -> Iterator[Exchange]:
     """Each must be carried out before the next is asked for. Nothing here knows how they travel."""
-    return PURPOSES[federation.run.request.purpose].schedule(federation, connected)
-
-
-def _training(federation: "Federation", connected: Sequence[str]) -> Iterator[Exchange]:
+    if federation.run.request.purpose == "statistics":
+        yield from statistics.gather(federation, connected)
+        return
     strategy = yield from hello.begin(federation, connected)
     yield from train.rounds(federation, strategy)
     yield from score.final(federation)
@@ -46,7 +33,6 @@ def _training(federation: "Federation", connected: Sequence[str]) -> Iterator[Ex
 
 class _Purpose(NamedTuple):
     run: type[Run]  # keeps its folder
-    schedule: Callable[["Federation", Sequence[str]], Iterator[Exchange]]
 
 
-PURPOSES = {"training": _Purpose(Run, _training), "statistics": _Purpose(StatisticsRun, statistics.gather)}
+PURPOSES = {"training": _Purpose(Run), "statistics": _Purpose(statistics.StatisticsRun)}

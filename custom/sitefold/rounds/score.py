@@ -1,18 +1,30 @@
-"""Scoring: each site loads a model and scores it on its own test data."""
+"""Scoring: each site scores a model on its own test data. The server adds the scores up, and keeps the best model."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from sitefold.data.names import counted
+from sitefold.data.target_scale import in_own_unit
+from sitefold.errors import RunError
+from sitefold.files import write_json
 from sitefold.messages import NOTE_TEXT, Instruction, Note, Reply, Setup, Spent
-from sitefold.metrics.score import Amount, Score
-from sitefold.server import scoring
+from sitefold.metrics.best_by import Criterion
+from sitefold.metrics.catalog import metric_named, metric_names
+from sitefold.metrics.score import Amount, Score, overall, pooled
+from sitefold.runs.folder import FORMAT
+from sitefold.runs.progress import Best
+from sitefold.runs.tensor_files import save_tensors
 from sitefold.server.exchange import Exchange
-from sitefold.server.runaways import check_the_model_sent, is_finite
+from sitefold.server.federation import Federation
+from sitefold.server.model import GlobalModel
+from sitefold.server.run import Run
 from sitefold.tensors import Weights
 
 if TYPE_CHECKING:
-    from sitefold.server.federation import Federation
     from sitefold.site.site import Site
 
 
@@ -28,6 +40,10 @@ class ScoreReply(Reply):
     class_counts: list[Amount] | None = None
     confusion: list[tuple[Amount, Amount, Amount]] | None = None  # true class, predicted class, count
 
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.received.sums.get("loss", 0.0))
+
 
 class Evaluate(Instruction):
     kind: str = "evaluate"
@@ -39,57 +55,160 @@ class Evaluate(Instruction):
         site.load(self, tensors)
         details = self.details and site.spec.share.class_counts
         found, validation = site.score_received(self, details)
-        scores = (
-            {"received": found.score, "validation": validation} if self.is_global else {"received": found.score.slim()}
+        reply = ScoreReply(round=self.round, confusion=found.confusion, **site.facts(details))
+        reply.received, reply.validation = (
+            (found.score, validation) if self.is_global else (found.score.slim(), Score())
         )
-        site.reply(ScoreReply(round=self.round, confusion=found.confusion, **scores, **site.facts(details)))
+        site.reply(reply)
 
 
-def take_scores(federation: "Federation", exchange: Exchange) -> dict[str, Score]:
-    """The sites scored the weights that they received: those of the round before this exchange."""
-    run, scores = federation.run, {}
-    federation.have_base, federation.broadcast.step = set(exchange.answers), {}
-    for site, answer in exchange.in_order():
-        reply, record = answer.reply, run.progress.sites[site]
-        scores[site] = reply.received
-        record.scored_finite = is_finite(reply)
-        for name in (name for name, value in (reply.received.figures() or {}).items() if value is None):
-            run.warn(f"At {site}, {name} was not finite. Check that site's test data, and the job's {name}.")
-        record.test_samples, record.skipped_files = reply.test_samples, reply.skipped_files
-        record.cut_texts, record.privacy = reply.cut_texts, reply.privacy
-        record.class_counts = reply.class_counts or record.class_counts
-        if setup := reply.setup:
-            setup.optimizer_elements = setup.optimizer_elements or record.setup.optimizer_elements
-            record.setup = setup
-            if setup.precision != setup.precision_asked:
-                run.tell(f"This device cannot do {setup.precision_asked}: training in {setup.precision}.")
-        for note in reply.notes:
-            run.warn(NOTE_TEXT[note])
-        if reply.skipped_files:
-            run.tell(f"{site} skipped {reply.skipped_files} unreadable file(s); its log names them.")
-        if reply.cut_texts:
-            run.tell(f"{site} cut {counted(reply.cut_texts, 'text')} to data.max_length.")
-    validation = {site: answer.reply.validation for site, answer in exchange.in_order()}
-    scoring.record(run, federation.model, scores, validation)
-    return scores
-
-
-def final(federation: "Federation") -> Iterator[Exchange]:
-    run, sites = federation.run, federation.sites
-    model, number = federation.model, run.progress.round
-    instructions = {site: federation.instruct(site, Evaluate, model, round=number, details=True) for site in sites}
-    exchange = federation.exchange(instructions, federation.outgoing(model, sites))
+def final(federation: Federation) -> Iterator[Exchange]:
+    """Score the final model, and store it with its scores at once, whatever happens to what follows."""
+    run, model, labels = federation.run, federation.model, federation.run.progress.labels
+    exchange = federation.ask(federation.sites, Evaluate, model, round=run.progress.round, details=True)
     run.journal.emit("phase", text="scoring the final model")
     yield exchange
     check_the_model_sent(run, exchange)
     for site, answer in exchange.in_order():
-        if not is_finite(answer.reply):
+        if not answer.reply.is_finite:
             exchange.refuse(site, "the loss on its test data is not finite")
     exchange.require_quorum("Scoring the final model")
     scores = take_scores(federation, exchange)
-    scoring.save_model(run, model, scores, run.folder.model)
-    cells = {site: answer.reply.confusion for site, answer in exchange.in_order()}
-    confusion = scoring.confusion(cells, run.progress.labels.outputs) if run.progress.labels else None
-    scoring.save_curves(run, scores)
-    figures = {site: score.figures() for site, score in scores.items()}
-    run.finish(figures, scoring.summary(scores), confusion, scoring.intervals(scores))
+    _save_model(run, model, scores, run.folder.model)
+    own = {site: score.curves() for site, score in scores.items() if score.states != score.slim().states}
+    run.folder.curves.unlink(missing_ok=True)
+    if curves := Score.total(scores[site] for site in own).curves():  # of the sites that sent histograms
+        write_json(run.folder.curves, {"format": FORMAT, "round": run.progress.round, "pooled": curves, "sites": own})
+    run.outcome.update(
+        scores={site: score.figures() for site, score in scores.items()},
+        final=_summary(scores),
+        confusion=labels and _confusion(exchange, labels.outputs),
+        intervals={
+            "final": pooled(scores).intervals(),
+            "sites": {site: one.intervals() for site, one in scores.items()},
+        },
+    )
+    run.write_result("running")
+
+
+def check_the_model_sent(run: Run, exchange: Exchange) -> None:
+    """Sites score a round's model only in the next exchange. If that shows it ruined, its round is taken back."""
+    if not (progress := run.progress).round:
+        return
+    finite = {site: reply.is_finite for site, reply in exchange.replies.items() if reply.received.samples}
+    newly = [site for site, fine in finite.items() if not fine and progress.sites[site].scored_finite]
+    if newly and (progress.suspect or not any(finite.values())):
+        symptom = f"its loss at {', '.join(newly)} is not finite"
+    elif progress.suspect and exchange.diverged and not exchange.quorate:
+        symptom = f"training from it diverged at {', '.join(exchange.diverged)}"
+    else:
+        return
+    rows = (progress.unscored or {}).get("sites", {})
+    sizes = ", ".join(f"{site} {row['update_norm']:.3g}" for site, row in rows.items() if row.get("update_norm"))
+    cause = f"{progress.suspect} is at fault: its update was enormous" if progress.suspect else "Training diverged"
+    message = f"Round {progress.round} ruined the model: {symptom}. {cause}. The updates' norms: {sizes}."
+    if run.take_back():
+        message += f" The run is set back to round {run.progress.round}, and --resume goes on from there."
+    raise RunError(f"{message} A lower train.lr, train.clip or federation.max_update_norm can prevent this.")
+
+
+def take_scores(federation: Federation, exchange: Exchange) -> dict[str, Score]:
+    """Record the scores of the model that the sites received, which is the last finished round's. Keep it if best."""
+    run, progress = federation.run, federation.run.progress
+    federation.have_base, federation.broadcast.step = set(exchange.answers), {}
+    scores, validation = {}, {}
+    for site, answer in exchange.in_order():
+        scores[site], validation[site] = answer.reply.received, answer.reply.validation
+        _take_facts(run, site, answer.reply)
+    figures, own = overall(scores), {run.criterion.name}.union(*(score.sums for score in scores.values()))
+    shown = [name for name in metric_names([figures]) if metric_named(name).brief or name in own]
+    run.journal.emit("score", round=progress.round, score=_summary(scores), shown=shown)
+    if not (line := progress.unscored):
+        return scores
+    line["global"] = figures
+    if validated := overall(validation):
+        line["validation"] = validated
+    for site, score in scores.items():
+        line["sites"].setdefault(site, {"joined": False})["global"] = score.figures()
+    run.journal.add_round(line)
+    progress.unscored = None
+    chooses_on_test = progress.first_format < 3  # a stored run goes on as it began
+    chooses = chooses_on_test or run.settings.validates()  # else the last model is the best
+    if _choose(run, scores if chooses_on_test else validation) if chooses else figures:
+        _save_model(run, federation.model, scores, run.folder.best)
+    return scores
+
+
+def _take_facts(run: Run, site: str, reply: ScoreReply) -> None:
+    """Record what a site tells of its data and its set-up, and pass on what the user should hear."""
+    record = run.progress.sites[site]
+    record.scored_finite, record.class_counts = reply.is_finite, reply.class_counts or record.class_counts
+    record.test_samples, record.skipped_files = reply.test_samples, reply.skipped_files
+    record.cut_texts, record.privacy = reply.cut_texts, reply.privacy
+    for name in (name for name, value in (reply.received.figures() or {}).items() if value is None):
+        run.warn(f"At {site}, {name} was not finite. Check that site's test data, and the job's {name}.")
+    if setup := reply.setup:
+        setup.optimizer_elements = setup.optimizer_elements or record.setup.optimizer_elements
+        record.setup = setup
+        if setup.precision != setup.precision_asked:
+            run.tell(f"This device cannot do {setup.precision_asked}: training in {setup.precision}.")
+    for note in reply.notes:
+        run.warn(NOTE_TEXT[note])
+    if reply.skipped_files:
+        run.tell(f"{site} skipped {reply.skipped_files} unreadable file(s); its log names them.")
+    if reply.cut_texts:
+        run.tell(f"{site} cut {counted(reply.cut_texts, 'text')} to data.max_length.")
+
+
+def _choose(run: Run, scores: dict[str, Score]) -> bool:
+    """Whether these scores make the last finished round the best so far."""
+    progress, by, figures = run.progress, run.criterion, overall(scores)
+    if figures and run.job.settings.model.best_by and by.name not in figures:
+        run.warn(
+            f"No site reported {by.name}, so the loss chose the best model in its place. A site's validation data may "
+            "have one class only, or the site may not share class counts."
+        )
+    if is_best := _beats(scores, progress.best, by):
+        kept = {site: score.slim() for site, score in scores.items()}
+        progress.best = Best(round=progress.round, scores=kept, figures=figures)
+    return is_best
+
+
+def _save_model(run: Run, model: GlobalModel, scores: Mapping[str, Score], path: Path) -> None:
+    labels = asdict(run.progress.labels) if run.progress.labels else {}
+    base = {"base_hash": run.progress.base_hash} if run.progress.base_hash else {}
+    weights = in_own_unit(model.state_dict(), run.progress.labels)
+    save_tensors(path, weights, {"round": run.progress.round, "score": _summary(scores), **labels, **base})
+
+
+def _summary(scores: Mapping[str, Score]) -> dict[str, Any] | None:
+    """The figures over all these sites' test data, and whose data that is."""
+    figures = overall(scores)
+    return figures and figures | {"sites": [site for site, score in scores.items() if score.samples]}
+
+
+def _beats(new: Mapping[str, Score], best: Best | None, by: Criterion) -> bool:
+    """On the sites that scored both: a hard site's absence makes no model best."""
+    if not best or (best.figures and best.scores.keys() == new.keys()):
+        challenger, holder = overall(new) or {}, (best and best.figures) or {}
+    else:
+        common = [site for site in new if site in best.scores]
+        challenger, holder = (overall({site: one[site].slim() for site in common}) or {} for one in (new, best.scores))
+    # A script's own figures need not have a loss. None is one that was not finite.
+    deciding = [name for name in (by.name, "loss") if name in challenger]
+    if not deciding or any(challenger[name] is None for name in deciding):
+        return False
+    if holder.get("loss", holder.get(by.name)) is None:
+        return True
+    if by.name in challenger and holder.get(by.name) not in (None, challenger[by.name]):
+        return by.direction * (challenger[by.name] - holder[by.name]) > 0
+    return challenger.get("loss", math.inf) < holder.get("loss", math.inf)
+
+
+def _confusion(exchange: Exchange, outputs: int) -> dict[str, Any] | None:
+    """The sum of the confusion matrices of the sites that share theirs."""
+    sharing = {site: cells for site, answer in exchange.in_order() if (cells := answer.reply.confusion) is not None}
+    counts: Counter[tuple[int, int]] = Counter()
+    for cells in sharing.values():
+        counts.update({(true, guess): count for true, guess, count in cells if max(true, guess) < outputs})
+    return {"sites": list(sharing), "counts": [[*cell, n] for cell, n in sorted(counts.items())]} if counts else None

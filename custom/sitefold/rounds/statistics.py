@@ -1,22 +1,30 @@
 """`sitefold stats`: sites describe their data, and then count it into bins that fit them all. There is no model."""
 
+import time
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
+from sitefold.data.names import counted
 from sitefold.data.statistics.figures import Edges, Figures, Statistics, Totals
 from sitefold.data.statistics.pooling import side_by_side
 from sitefold.files import timestamp, write_json
 from sitefold.messages import MOST_FEATURES, Instruction, Reply
 from sitefold.metrics.score import Amount
+from sitefold.report.statistics import write_statistics_page
+from sitefold.runs.progress import Progress, SiteRecord
 from sitefold.server.exchange import Exchange
+from sitefold.server.federation import Federation
+from sitefold.server.run import Run
+from sitefold.settings.job import in_order
+from sitefold.settings.resuming import fingerprint
 from sitefold.tensors import Weights
+from sitefold.version import __version__
 
 if TYPE_CHECKING:
     from sitefold.data.statistics.site import SiteStatistics
-    from sitefold.server.federation import Federation
     from sitefold.site.site import Site
 
 
@@ -55,10 +63,10 @@ def _statistics_of(site: "Site", index: int, count: int) -> "SiteStatistics":
     return SiteStatistics(site.settings, site.spec.share, index, count)
 
 
-def gather(federation: "Federation", connected: Sequence[str]) -> Iterator[Exchange]:
+def gather(federation: Federation, connected: Sequence[str]) -> Iterator[Exchange]:
     run = federation.run
     run.open(connected)
-    first = federation.exchange({site: federation.instruct(site, Describe) for site in federation.sites})
+    first = federation.ask(federation.sites, Describe)
     run.journal.emit("phase", text="the sites read their data")
     yield first
     first.require_quorum("`sitefold stats`")
@@ -83,3 +91,23 @@ def gather(federation: "Federation", connected: Sequence[str]) -> Iterator[Excha
         job=run.job.name, time=timestamp(), sites=totals, missed=first.faults, columns=[*columns.values()]
     )
     write_json(run.folder.statistics, whole.model_dump())
+
+
+class StatisticsRun(Run):
+    """What `sitefold stats` keeps on disk: a run's lock, logs and audit record, and no round or checkpoint."""
+
+    def open(self, connected: Sequence[str]) -> None:
+        sites, settings = in_order(self.request.sites or connected), fingerprint(self.job)
+        self._progress = Progress(settings=settings, sites={site: SiteRecord() for site in sites})
+        self._keep_job()
+        self._audit_start(purpose=self.request.purpose)
+        self.tell(f"{self.job.name}: asking {counted(len(sites), 'site')} for statistics")
+        self.write_result("running")
+
+    def write_result(self, status: str, error: str | None = None) -> None:
+        now = {"status": status, "error": error, "seconds": round(time.monotonic() - self._started, 2)}
+        write_json(self.folder.result, self.folder.read_result() | now | {"sitefold": __version__})
+
+    def write_page(self) -> None:
+        if self.folder.statistics.exists():
+            write_statistics_page(self.folder)

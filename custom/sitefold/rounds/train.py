@@ -12,18 +12,17 @@ from sitefold.errors import InputError, RunError
 from sitefold.messages import EXTRA, MOVED, Instruction, Reply
 from sitefold.metrics.score import Amount, Score
 from sitefold.privacy.announcement import Announcement
-from sitefold.rounds.score import Evaluate, ScoreReply, take_scores
+from sitefold.rounds.hand_over import note_best
+from sitefold.rounds.score import Evaluate, ScoreReply, check_the_model_sent, take_scores
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.journal import Journal
 from sitefold.runs.progress import Progress
 from sitefold.seeds import derive_seed
-from sitefold.server import own_tensors
 from sitefold.server.bookkeeping import STUCK, progress_after, remark
 from sitefold.server.exchange import Exchange
+from sitefold.server.federation import Federation
 from sitefold.server.inbox import Inbox
-from sitefold.server.runaways import check_the_model_sent
-from sitefold.server.scoring import out_of_patience
 from sitefold.settings.algorithms import ALGORITHMS
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Weights, under_prefix, with_prefix
@@ -31,7 +30,6 @@ from sitefold.updates.chain import UP, Chain
 
 if TYPE_CHECKING:
     from sitefold.rounds.secure_sum import SecureInbox
-    from sitefold.server.federation import Federation
     from sitefold.site.learner import Work
     from sitefold.site.site import Site
     from sitefold.site.state import Shelf
@@ -67,9 +65,9 @@ class Train(Instruction):
 # The server's half
 
 
-def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
+def rounds(federation: Federation, strategy: Strategy) -> Iterator[Exchange]:
     run, settings = federation.run, federation.settings.federation
-    if run.progress.stopped_by == "patience" and not out_of_patience(run.progress, settings):
+    if run.progress.stopped_by == "patience" and not _out_of_patience(run.progress, settings):
         run.progress.stopped_by = None
     if settings.weighting != "samples" and settings.strategy not in ALGORITHMS:
         run.tell(f"federation.weighting counts only if {settings.strategy} reads update.weight, not update.samples.")
@@ -82,12 +80,13 @@ def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
             else federation.instruct(site, Evaluate, federation.model, round=number)
             for site, record in progress.sites.items()
         }
-        exchange = federation.exchange(instructions, federation.outgoing(federation.model, federation.sites), trainers)
-        _send_along(exchange, with_prefix(EXTRA, strategy.broadcast()))
+        exchange = federation.exchange(instructions, federation.model, trainers)
+        extras = with_prefix(EXTRA, strategy.broadcast())
+        for site in exchange.voters:
+            exchange.tensors[site] |= extras
+        del extras  # they may be as large as the model
         inbox = _inbox_for(exchange, federation)
-        if (
-            settings.min_sites and not settings.secure_aggregation
-        ):  # a site that has taken all its steps has done its part
+        if settings.min_sites and not settings.secure_aggregation:  # a site with no steps left has done its part
             finished = sum(record.finished for record in progress.sites.values())
             exchange.needed = min(exchange.needed, max(0, settings.min_sites - finished))
         exchange.accepted = lambda site, reply: _announce(run.journal, site, reply)
@@ -102,7 +101,7 @@ def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
             progress.stopped_by = _why_finished(progress)
             return
         take_scores(federation, exchange)
-        own_tensors.note_best(run)
+        note_best(run)
         _aggregate(federation, strategy, exchange, inbox)
     if federation.settings.train.script and run.progress.round and not run.progress.learned:
         raise RunError(f"The script learned nothing: in every round {STUCK}")
@@ -110,7 +109,7 @@ def rounds(federation: "Federation", strategy: Strategy) -> Iterator[Exchange]:
         raise InputError("No site has met a patient with the event, so nothing was learned. Check data.event.")
 
 
-def _inbox_for(exchange: Exchange, federation: "Federation") -> "Inbox | SecureInbox":
+def _inbox_for(exchange: Exchange, federation: Federation) -> "Inbox | SecureInbox":
     settings = federation.settings.federation
     if not settings.secure_aggregation:
         return Inbox(exchange, dict.fromkeys(exchange.voters, federation.model), settings)
@@ -119,7 +118,7 @@ def _inbox_for(exchange: Exchange, federation: "Federation") -> "Inbox | SecureI
     return SecureInbox(exchange, federation)
 
 
-def _note_spending(federation: "Federation", exchange: Exchange) -> None:
+def _note_spending(federation: Federation, exchange: Exchange) -> None:
     """Also that of an update which is then refused, or of a round that fails."""
     run = federation.run
     for site, reply in exchange.replies.items():
@@ -130,20 +129,20 @@ def _note_spending(federation: "Federation", exchange: Exchange) -> None:
             run.warn(f"{site} has spent its privacy budget in round {exchange.round}, and trains no more.")
 
 
+def _out_of_patience(progress: Progress, federation: FederationSettings) -> bool:
+    """The last round's model is not yet scored."""
+    return bool(federation.patience and progress.best and progress.round - progress.best.round > federation.patience)
+
+
 def _why_finished(progress: Progress) -> Literal["max_steps", "the privacy budget"]:
     return "the privacy budget" if any(record.budget_is_spent for record in progress.sites.values()) else "max_steps"
 
 
-def _choose_trainers(federation: "Federation") -> list[str]:
+def _choose_trainers(federation: Federation) -> list[str]:
     progress = federation.run.progress
     able = [site for site, record in progress.sites.items() if not record.finished]
     count = min(federation.settings.federation.sites_per_round or len(able), len(able))
     return random.Random(derive_seed(federation.settings.seed, "sites", progress.round + 1)).sample(able, count)
-
-
-def _send_along(exchange: Exchange, extras: Weights) -> None:
-    for site in exchange.voters:
-        exchange.tensors[site] |= extras
 
 
 def _announce(journal: Journal, site: str, reply: Reply) -> None:
@@ -152,7 +151,7 @@ def _announce(journal: Journal, site: str, reply: Reply) -> None:
         journal.emit("update", site=site, round=reply.round, score=reply.local.figures(), seconds=seconds)
 
 
-def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange, inbox: "Inbox | SecureInbox") -> None:
+def _aggregate(federation: Federation, strategy: Strategy, exchange: Exchange, inbox: "Inbox | SecureInbox") -> None:
     run, settings, started = federation.run, federation.settings.federation, time.monotonic()
     before = federation.model
     federation.model = federation.broadcast.advance(before, inbox.combine(strategy, list(exchange.instructions)))
@@ -164,7 +163,7 @@ def _aggregate(federation: "Federation", strategy: Strategy, exchange: Exchange,
     del before
     if all(record.finished for record in progress.sites.values()):
         progress.stopped_by = _why_finished(progress)
-    elif out_of_patience(progress, settings):
+    elif _out_of_patience(progress, settings):
         progress.stopped_by = "patience"
     run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict(), federation.broadcast.unsent))
     took_part = {"sites": {site: progress.sites[site].train_samples for site in inbox.norms}, "missed": exchange.faults}

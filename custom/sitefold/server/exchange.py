@@ -1,6 +1,5 @@
 """Instructions sent to some sites, and what comes back. Whoever carries it calls `deliver` or `miss` for each site."""
 
-import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -73,12 +72,11 @@ class Exchange:
         except ValidationError as error:
             problem = error.errors()[0]
             return self.miss(site, f"its reply was refused: {'.'.join(map(str, problem['loc']))}: {problem['msg']}")
-        except NotFinite as error:
-            self.diverged.append(site)
-            if not math.isfinite(answer.reply.received.sums.get("loss", 0.0)):
-                return self.miss(site, "the loss of the model that it received was already not finite")
-            return self.miss(site, f"its update was refused: {error}")
         except BadUpdate as error:
+            if isinstance(error, NotFinite):
+                self.diverged.append(site)
+                if not answer.reply.is_finite:
+                    return self.miss(site, "the loss of the model that it received was already not finite")
             return self.miss(site, f"its update was refused: {error}")
         self.answers[site] = answer
         return self.accepted(site, answer.reply)

@@ -1,5 +1,6 @@
 """A round's updates at the server. Each is read twice: to be checked as it arrives, and to be combined."""
 
+import statistics
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,11 +17,14 @@ from sitefold.messages import EXTRA, MOVED
 from sitefold.metrics.score import MOST_SAMPLES
 from sitefold.server.exchange import Answer, Exchange
 from sitefold.server.model import GlobalModel
-from sitefold.server.runaways import BUFFERS_REFUSED_FROM, REFUSED_FROM, SUSPECT_FROM, runaway
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import delta_type
 from sitefold.updates.chain import UP, Chain
 from sitefold.updates.validate import CheckedUpdate, check_keys, check_size, check_tensors
+
+# How many times an update's norm is that of both the model and the other sites' updates.
+_REFUSED_FROM, _SUSPECT_FROM = 1000, 10
+_BUFFERS_REFUSED_FROM = 10**12  # an honest running variance follows the units of a site's data
 
 
 class Inbox:
@@ -63,14 +67,14 @@ class Inbox:
     def _refuse_runaways(self, model: GlobalModel) -> None:
         """Finite, and still no update: it would replace the model. A robust algorithm, or a cap, copes by itself."""
         groups = [
-            ("weights", [*model.layout.parameters, *model.base], REFUSED_FROM),
-            ("extras", [EXTRA + key for key in model.layout.parameters], REFUSED_FROM),
-            ("buffers", model.layout.buffers, BUFFERS_REFUSED_FROM),
+            ("weights", [*model.layout.parameters, *model.base], _REFUSED_FROM),
+            ("extras", [EXTRA + key for key in model.layout.parameters], _REFUSED_FROM),
+            ("buffers", model.layout.buffers, _BUFFERS_REFUSED_FROM),
         ]
         for name, keys, times in groups if self._algorithm.averages else ():
             while len(self.updates) > 1:
                 norms = {update.site: update.norm(keys) for update in self._reviewed(model, self.updates)}
-                if not (site := runaway(norms, model, times)):
+                if not (site := _runaway(norms, model, times)):
                     break
                 del self.updates[site]
                 cause = f"the norm of its {name}, {norms[site]:.3g}, is over {times:.0e} times the other updates'"
@@ -78,7 +82,7 @@ class Inbox:
 
     def suspect(self, before: GlobalModel) -> str | None:
         """The site whose update, though it was combined, dwarfed the model and the other updates."""
-        return runaway(self.norms, before, SUSPECT_FROM) if self._algorithm.averages else None
+        return _runaway(self.norms, before, _SUSPECT_FROM) if self._algorithm.averages else None
 
     def combine(self, strategy: Strategy, sites: Sequence[str]) -> GlobalModel:
         """The next model from the updates of these sites, which all had the same one. Their order fixes the sum's."""
@@ -118,3 +122,12 @@ def _with_zeros(update: CheckedUpdate, model: GlobalModel) -> CheckedUpdate:
         return update.delta[key] if key in update.delta else torch.zeros_like(weight, dtype=delta_type(weight))
 
     return replace(update, delta=LazyTensors(model.weights, read))
+
+
+def _runaway(norms: Mapping[str, float], model: GlobalModel, times: float) -> str | None:
+    """The site whose norm is that many times both the model's and the other sites'."""
+    if not norms:
+        return None
+    *others, largest = sorted(norms, key=norms.__getitem__)
+    usual = statistics.median_low(norms[site] for site in others) if others else 0.0
+    return largest if norms[largest] > times * max(usual, 1.0) and norms[largest] > times * model.norm() else None

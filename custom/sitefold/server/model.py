@@ -1,4 +1,4 @@
-"""The model as the server holds it: tensors and their roles."""
+"""The global model as the server holds it, and how it is sent to the sites."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,10 @@ from torch import Tensor
 from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import BadUpdate, RunError
 from sitefold.messages import Survey
+from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Layout, Weights, model_hash
+from sitefold.updates.broadcast import HASHES, Steps, hashes
+from sitefold.updates.chain import DOWN, Chain
 from sitefold.updates.validate import check_tensors, norm
 
 
@@ -60,3 +63,28 @@ class GlobalModel:
             largest = max(norms, key=norms.__getitem__)
             raise RunError(f"{problem}: {error}. The largest update, {norms[largest]:.3g}, is {largest}'s.") from None
         return new
+
+
+class Broadcast:
+    """Sends the global model whole or, with `broadcast_compression`, as a step whose error is carried here."""
+
+    def __init__(self, federation: FederationSettings) -> None:
+        self._federation, self._compresses = federation, federation.broadcast_compression != "none"
+        self.unsent: Weights = {}  # part of each checkpoint
+        self.step: Weights = {}  # for the sites that answered the last round, until it has gone out
+
+    def advance(self, before: GlobalModel, wanted: GlobalModel) -> GlobalModel:
+        """The next global model: the one that the sites will hold, score and train from."""
+        target = {key: one + self.unsent.pop(key) if key in self.unsent else one for key, one in wanted.weights.items()}
+        if not self._compresses or wanted.layout != before.layout:  # as when a frozen tensor has begun to train
+            return replace(wanted, weights=target)
+        steps = Steps(self._federation, wanted.layout.parameters)
+        step, self.unsent = steps.towards(before.weights, target)
+        weights = steps.taken(before.weights, step)
+        self.step = step | {HASHES: hashes(before.weights, weights)}
+        return replace(wanted, weights=weights)
+
+    def whole(self, model: GlobalModel) -> Weights:
+        if self._compresses:
+            return model.weights | {HASHES: hashes(model.weights)}
+        return Chain(DOWN, self._federation, model.layout.parameters).encode(model.weights)[0]

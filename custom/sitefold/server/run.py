@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -12,7 +12,6 @@ import psutil
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
 from sitefold.metrics.best_by import Criterion
-from sitefold.metrics.catalog import METRICS
 from sitefold.metrics.score import overall
 from sitefold.report.page import write_report
 from sitefold.runs import audit
@@ -36,25 +35,6 @@ from sitefold.settings.schema import Settings
 from sitefold.version import __version__
 
 
-@dataclass
-class Outcome:
-    """What is known of the final model, as result.json gives it."""
-
-    round: int = -1
-    scores: dict[str, Any] = field(default_factory=dict)  # by site
-    final: dict[str, Any] | None = None
-    confusion: dict[str, Any] | None = None
-    comparison: dict[str, Any] | None = None
-    intervals: dict[str, Any] | None = None
-
-    @classmethod
-    def of(cls, result: dict[str, Any]) -> "Outcome":
-        scores = {site: facts["score"] for site, facts in result["sites"].items() if facts["score"]}
-        return cls(
-            result["rounds_completed"], scores, *map(result.get, ("final", "confusion", "comparison", "intervals"))
-        )
-
-
 class Run:
     def __init__(
         self, job: Job, folder: RunFolder, request: RunRequest, listener: Callable[[Event], None] | None = None
@@ -68,7 +48,9 @@ class Run:
         self._told: set[str] = set()
         self._lock = folder.lock("server")
         self.id = admit(folder, job, request, as_server=True)
-        self.outcome = Outcome.of(folder.read_result())  # a resume keeps it until a further round is saved
+        stored = folder.read_result()  # a resume keeps its scores until a further round is saved
+        scores = {site: facts["score"] for site, facts in stored["sites"].items() if facts["score"]}
+        self._outcomes = {stored["rounds_completed"]: stored | {"scores": scores}}
         self.journal = Journal(folder, listener)
         self._started = time.monotonic()
 
@@ -83,9 +65,9 @@ class Run:
         return Criterion.of(model.best_by, model.task or (labels.task if labels else None))
 
     @property
-    def chooses_best(self) -> bool:
-        """Else the last model is the best. A run of an earlier format goes on choosing on its test data."""
-        return self.progress.first_format < 3 or self.job.settings.validates()
+    def outcome(self) -> dict[str, Any]:
+        """What is known of the present model as the final one: keys of result.json, and the sites' `scores`."""
+        return self._outcomes.setdefault(self.progress.round, {"scores": {}})
 
     def open(self, connected: Sequence[str]) -> Checkpoint | None:
         """Settle the sites and the round to go on from. A refusal leaves the checkpoints and metrics as they were."""
@@ -113,11 +95,7 @@ class Run:
         self._started -= progress.seconds
         if not checkpoint:
             self._keep_job()
-        job = audit.describe_job(self.job, progress.settings)
-        who = {"submitter": self.submitter, "sites": list(progress.sites), "resumed": bool(checkpoint)}
-        audit.write(
-            self.folder, "start", id=self.id, **who, **job, settings=progress.settings, versions=audit.versions()
-        )
+        self._audit_start(resumed=bool(checkpoint))
         self.journal.rewind(progress.round)
         if settings.wandb.project:
             self.journal.add_wandb(settings.wandb.project, self.id, progress.settings)
@@ -134,6 +112,11 @@ class Run:
             self.tell(f"The job's code has changed since the run began: {', '.join(changed)}.")
         self.write_result("running")
         return checkpoint
+
+    def _audit_start(self, **more: Any) -> None:
+        who = {"id": self.id, "submitter": self.submitter, "sites": list(self.progress.sites)}
+        job = audit.describe_job(self.job, settings := self.progress.settings)
+        audit.write(self.folder, "start", **who, **more, **job, settings=settings, versions=audit.versions())
 
     def use_defaults(self, defaults: dict[str, Any]) -> None:
         self.settings = with_defaults(merge_deepspeed_file(self.job.settings), defaults)
@@ -175,21 +158,9 @@ class Run:
         self._progress = checkpoint.progress.model_copy(update={"unscored": None})  # its line is already written
         return True
 
-    def finish(
-        self,
-        scores: dict[str, Any],
-        final: dict[str, Any] | None,
-        confusion: dict[str, Any] | None,
-        intervals: dict[str, Any],
-    ) -> None:
-        """The final model is saved. Its score is stored at once, whatever happens to what follows."""
-        earlier = self.outcome.comparison if self.outcome.round == self.progress.round else None
-        self.outcome = Outcome(self.progress.round, scores, final, confusion, earlier, intervals)
-        self.write_result("running")
-
     def write_result(self, status: str, error: str | None = None) -> None:
-        progress, labels, best = self.progress, self.progress.labels, self._best()
-        outcome = self.outcome if self.outcome.round == progress.round else Outcome()
+        progress, labels, outcome = self.progress, self.progress.labels, self.outcome
+        own_settings = {site: own.model_dump(exclude_unset=True) for site, own in self.job.settings.sites.items()}
         result = {
             "format": FORMAT,
             "status": status,
@@ -201,19 +172,15 @@ class Run:
             "rounds_planned": self.settings.federation.rounds,
             "stopped_by": progress.stopped_by,
             "seconds": round(time.monotonic() - self._started, 2),
-            "final": outcome.final,
-            "best": best,
+            **{key: outcome.get(key) for key in ("final", "intervals", "confusion", "comparison")},
+            "best": self.best(),
             "best_by": self._best_by(),
-            "sites": {site: _site_result(record, outcome.scores.get(site)) for site, record in progress.sites.items()},
+            "sites": {site: _site_result(one, outcome["scores"].get(site)) for site, one in progress.sites.items()},
             "classes": labels and labels.classes,
             "outputs": labels and labels.outputs,
             "warnings": progress.warnings,
             "first_format": progress.first_format,
-            "intervals": outcome.intervals,
-            "confusion": outcome.confusion,
-            "comparison": outcome.comparison,
-            "settings": self.settings.model_dump()
-            | {"sites": {site: own.model_dump(exclude_unset=True) for site, own in self.job.settings.sites.items()}},
+            "settings": self.settings.model_dump() | {"sites": own_settings},
             "fingerprint": progress.settings,
         }
         write_json(self.folder.result, result)
@@ -221,8 +188,8 @@ class Run:
     def write_page(self) -> None:
         write_report(self.folder.path)
 
-    def _best(self) -> dict[str, Any] | None:
-        """From the file itself, so that the score is always that model's own."""
+    def best(self) -> dict[str, Any] | None:
+        """The best model's round and score. From its file, which after a kill may be ahead of the checkpoint."""
         try:
             notes = load_notes(self.folder.best)
         except DamagedFile:
@@ -266,15 +233,6 @@ def _check_same_validation(progress: Progress, settings: Settings) -> None:
 
 
 def _site_result(record: SiteRecord, score: dict[str, Any] | None) -> dict[str, Any]:
-    counts = record.model_dump(
-        exclude={
-            "setup",
-            "last_joined",
-            "scored_finite",
-            "finished",
-            *["privacy", "budget_is_spent"] * (not record.privacy),
-        }
-    )
-    setup = record.setup.model_dump(exclude={"precision_asked"})
-    first = next(iter(METRICS))  # format 1 repeats it beside the score
-    return setup | counts | {first: score and score.get(first), "score": score}
+    hidden = {"setup", "last_joined", "scored_finite", "finished"}
+    counts = record.model_dump(exclude=hidden if record.privacy else hidden | {"privacy", "budget_is_spent"})
+    return record.setup.model_dump(exclude={"precision_asked"}) | counts | {"score": score}

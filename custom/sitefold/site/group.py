@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
 from sitefold.site.devices import Placement
@@ -42,9 +41,8 @@ class NodeRanks:
     def start(self, seats: Seats, first_node: str) -> None:
         spec, placement = self._spec, self._placement
         spec_file = self.scratch / "spec.json"
-        spec_file.write_text(
-            spec.model_copy(update={"scratch": self.scratch, "joins": seats.site}).model_dump_json(), "utf-8"
-        )
+        own = spec.model_copy(update={"scratch": self.scratch, "joins": seats.site})
+        spec_file.write_text(own.model_dump_json(), "utf-8")
         env = {
             SPEC_VARIABLE: str(spec_file),
             BACKEND_VARIABLE: "nccl" if seats.fits_nccl else "gloo",
@@ -95,13 +93,14 @@ class NodeRanks:
         self._tree.close()
 
 
-class RankGroup:
+class RankGroup(ExitStack):
     """All of a site's ranks, as its first node sees them."""
 
     def __init__(
         self, spec: SiteSpec, placement: Placement, log: Path | None, prepare: Callable[[Path], None] | None = None
     ) -> None:
         """`prepare` gets the scratch folder before any rank starts, since a forked one may look there at once."""
+        super().__init__()
         train = spec.settings.train
         self._others: FurtherNodes | None = None
         with ExitStack() as stack:
@@ -117,7 +116,7 @@ class RankGroup:
             else:
                 seats = Seats(port=port, first_rank=0, world_size=placement.ranks, fits_nccl=placement.fits_nccl)
                 self._own.start(seats, "127.0.0.1")
-            self._resources = stack.pop_all()
+            self.enter_context(stack.pop_all())
 
     @property
     def finished(self) -> bool:
@@ -135,12 +134,3 @@ class RankGroup:
         found = [failure for failure in (self._others.failure, own) if failure]
         found = [failure for failure in found if failure.kind != "crashed"][:1] or found
         return Failure(found[0].kind, "\n".join(failure.detail.rstrip() for failure in found)) if found else None
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor
 
 from sitefold.messages import Reply, StepLog
+from sitefold.rounds.schedule import all_exchanges
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
+from sitefold.server.federation import Federation
+from sitefold.server.run import Run
 from sitefold.settings.job import Job
 from sitefold.site.channel import SOCKET_NAME, receive_message, send_message
 from sitefold.site.spec import SiteSpec
@@ -57,10 +60,6 @@ class LocalLink:
     """A federation of one, so that a local run is the same loop and writes the same folder."""
 
     def __init__(self, spec: SiteSpec, listener: Callable[[Event], None] | None = None) -> None:
-        from sitefold.rounds.schedule import all_exchanges
-        from sitefold.server.federation import Federation
-        from sitefold.server.run import Run
-
         assert spec.run_folder
         self._site = spec.site
         request = RunRequest(id=spec.run_id, resume=spec.resume, sites=[spec.site])
