@@ -215,7 +215,7 @@ def test_the_result_says_whose_test_data_the_final_score_covers(tmp_path):
     final, sites = result(run)["final"], result(run)["sites"]
     assert final["sites"] == ["site-2"]
     assert final["samples"] == sites["site-2"]["test_samples"]
-    assert sites["site-1"]["accuracy"] is None
+    assert sites["site-1"]["score"] is None
 
 
 def test_a_seeded_sample_of_the_sites_trains_each_round(tmp_path):
