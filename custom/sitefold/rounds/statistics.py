@@ -13,7 +13,7 @@ from sitefold.data.statistics.pooling import side_by_side
 from sitefold.files import timestamp, write_json
 from sitefold.messages import MOST_FEATURES, Instruction, Reply
 from sitefold.metrics.score import Amount
-from sitefold.report.statistics import write_statistics_page
+from sitefold.report.page import write_statistics_page
 from sitefold.runs.progress import Progress, SiteRecord
 from sitefold.server.exchange import Exchange
 from sitefold.server.federation import Federation
