@@ -17,10 +17,10 @@ from in_memory import OneTask, federate, open_site
 from job_folders import write_images
 from sitefold.cli.statistics import print_statistics
 from sitefold.rounds.schedule import all_exchanges
+from sitefold.rounds.statistics import StatisticsRun
 from sitefold.runs.folder import RunFolder, read_lines
 from sitefold.runs.request import RunRequest
 from sitefold.server.federation import Federation
-from sitefold.server.statistics_run import StatisticsRun
 from sitefold.settings.job import bundled_jobs, numbered_sites, open_job
 from sitefold.settings.reading_only import without_training
 from sitefold.site.worker import train_all_rounds

@@ -11,6 +11,7 @@ from torch import Tensor
 from sitefold.data.base import Request
 from sitefold.data.names import counted, some_of
 from sitefold.data.resident import ResidentSamples
+from sitefold.data.tables.centring import centre_of
 from sitefold.data.tables.columns import Column
 from sitefold.errors import InputError
 from sitefold.messages import Feature, Features
@@ -25,14 +26,16 @@ class EncodedRows(ResidentSamples):
     """`inputs` are the numbers, and for each column of categories the place of its 1. Only a batch is spread out."""
 
     places: int = 0  # that categories take; this number itself stands for none of them
+    centre: Tensor | None = None
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
+        centre = None if self.centre is None else self.centre.to(device)
         for batch in super().batches(requests, device):
             inputs, ones = batch.inputs
             if self.places:
                 spread = inputs.new_zeros(len(inputs), self.places + 1).scatter_(1, ones.long(), 1.0)
                 inputs = torch.cat([inputs, spread[:, :-1]], 1)
-            yield Batch.of((inputs,), batch.labels)
+            yield Batch.of((inputs if centre is None else inputs - centre,), batch.labels)
 
 
 def encode(agreed: Features, column_for: Callable[[Feature], Column], labels: Tensor) -> tuple[EncodedRows, list[str]]:
@@ -56,7 +59,8 @@ def encode(agreed: Features, column_for: Callable[[Feature], Column], labels: Te
         ones[:, index] = np.where(own < 0, places, start + own)
         start += feature.width
     inputs = (torch.from_numpy(numbers), torch.from_numpy(ones))
-    return EncodedRows(labels, torch.arange(len(labels)), inputs, places=places), remarks.lines()
+    centre = torch.tensor([c for one in others + texts for c in centre_of(agreed, one)]) if agreed.shares else None
+    return EncodedRows(labels, torch.arange(len(labels)), inputs, places=places, centre=centre), remarks.lines()
 
 
 class _Remarks:

@@ -17,6 +17,7 @@ from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
 from sitefold.data.tables import leaks, row_identities
 from sitefold.data.tables.agreement import listed_features
+from sitefold.data.tables.centring import site_shares
 from sitefold.data.tables.columns import Column, read_column
 from sitefold.data.tables.encoding import encode
 from sitefold.data.tables.files import table_files
@@ -63,7 +64,8 @@ class RawTable:
         for target in self.targets if own.task in ("regress", "survival") else ():
             check_cells(target, self.data)
         time = [describe(self.targets[0], rows, rule)] if own.task == "survival" else []
-        return replace(own, targets=time, features=Features(list(side_by_side(account, self.features))))
+        told = list(side_by_side(account, self.features))
+        return replace(own, targets=time, features=Features(told, shares=site_shares(self.features, told, rows, rule)))
 
     def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
         assert isinstance(pool, ResidentSamples)
