@@ -35,7 +35,7 @@ def overview(folder: RunFolder, result: dict[str, Any], tracker: Tracker) -> Ove
         **{key: result.get(key) for key in ("job", "id", "status", "error", "rounds_completed", "rounds_planned")},
         "round": (running and tracker.round) or result["rounds_completed"],
         "phase": tracker.phase if running else None,
-        "seconds_left": _seconds_left(result, tracker, now) if running else None,
+        "seconds_left": _seconds_left(result, tracker, now) if running and not any(tracker.stalled.values()) else None,
         "sites": sites,
         "scores": [{"round": number, **score} for number, score in sorted(scores.items()) if score],
         "best": result.get("best"),
