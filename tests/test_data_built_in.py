@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from data_support import read, whole, write_images
-from sitefold.data import catalog, download
+from sitefold.data import built_in, catalog
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
@@ -92,7 +92,7 @@ def serve(tmp_path, monkeypatch):
         sources = [
             (f"http://127.0.0.1:{server.server_port}/{name}", hashlib.md5(files[name]).hexdigest()) for name in files
         ]
-        monkeypatch.setattr(download, "_sources", lambda name: sources)
+        monkeypatch.setattr(built_in, "_sources", lambda name: sources)
         return served
 
     monkeypatch.setenv("SITEFOLD_DATA", str(tmp_path))
@@ -107,7 +107,7 @@ def serve(tmp_path, monkeypatch):
 def test_cifar_is_downloaded_once_for_all_who_ask_together(serve, caplog):
     planes = np.random.default_rng(0).integers(0, 256, (3, 32, 32), np.uint8)
     serve({"cifar-10-python.tar.gz": cifar_archive(planes)})
-    with caplog.at_level("INFO", download.log.name), ThreadPoolExecutor(4) as pool:
+    with caplog.at_level("INFO", built_in.log.name), ThreadPoolExecutor(4) as pool:
         sites = list(pool.map(whole, [Data()] * 4))
     assert caplog.text.count("Downloading") == 1
     for site in sites:
@@ -134,10 +134,10 @@ def test_a_bad_download_leaves_nothing_and_the_next_one_works(serve, tmp_path):
 def test_a_server_that_never_answers_fails_by_the_timeout(tmp_path, monkeypatch):
     monkeypatch.setenv("SITEFOLD_OFFLINE", "0")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(built_in, "TIMEOUT_SECONDS", 0.1)
     with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as silent:
         monkeypatch.setattr(
-            download, "_sources", lambda name: [(f"http://127.0.0.1:{silent.server_port}/a.tar.gz", "")]
+            built_in, "_sources", lambda name: [(f"http://127.0.0.1:{silent.server_port}/a.tar.gz", "")]
         )
         with pytest.raises(InputError, match=r"timed out.*jobs/digits_ddp"):
             whole(Data(path=str(tmp_path)))

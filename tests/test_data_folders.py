@@ -16,10 +16,12 @@ from PIL import Image
 from data_support import CPU, contents, folder_data, read, shades, whole, write_image, write_images, write_noise
 from sitefold.data.base import Request
 from sitefold.data.catalog import Survey, agree
-from sitefold.data.images import cache, origins, pictures
+from sitefold.data.images import cache, pictures
+from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
+from sitefold.messages import Preprocessing
+from sitefold.settings.schema import Data, Settings
 
 
 @pytest.fixture
@@ -211,7 +213,7 @@ def test_digests_know_a_picture_wherever_it_lies_and_tell_near_copies_apart(root
     assert len(set(before)) == 7
     assert digests(moved) == [*before[:2], *before[3:], before[2]]
     assert set(digests(root, limit=2)) < set(before)
-    monkeypatch.setattr(origins, "_digest", pytest.fail)
+    monkeypatch.setattr(cache, "_digest", pytest.fail)
     assert digests(root) == before
 
 
@@ -223,18 +225,37 @@ def test_exact_copies_stay_on_one_side_of_a_hold_out(root):
     assert (len(train | test), train & test, len(site.test)) == (30, set(), 3 * len(test))
 
 
+def test_a_test_image_that_is_a_copy_of_a_training_image_is_not_scored(root):
+    write_images(
+        root, [f"{'test' if number > 11 else 'train'}/{'ab'[number % 2]}/{number}.png" for number in range(14)]
+    )
+    shutil.copy(root / "train/a/0.png", root / "test/a/copy.png")
+    assert contents(root)[1] == {13: "a", 14: "b"}
+    assert "copies of training images: 1 test image" in notes(root)
+    assert len(whole(in_run(Settings(data=folder_data(root)), Preprocessing(2)).data).test) == 3
+
+
+def test_unreadable_files_do_not_make_each_start_write_the_cache(root):
+    write_images(root, ["train/a/1.png", "test/a/2.png"])
+    (root / "train/a/bad.png").write_text("no picture")
+    written = []
+    for _ in range(2):
+        assert whole(folder_data(root, skip_unreadable=True)).skipped == 1
+        written += [file.stat().st_ctime_ns for file in root.parent.glob("cache/images/*.records")]
+    assert written == written[:1] * 2
+
+
 def test_an_interrupted_or_damaged_cache_is_rebuilt(root, monkeypatch):
     write_images(root, ["train/a/1.png", "test/a/2.png"])
 
-    def interrupted(tensors, path):
-        path.write_bytes(b"half")
+    def interrupted(descriptor):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(cache, "save_file", interrupted)
+        patch.setattr(os, "fsync", interrupted)
         contents(root)
     assert contents(root) == ({1: "a"}, {2: "a"})
-    (file,) = root.parent.glob("cache/images/*.safetensors")
+    (file,) = root.parent.glob("cache/images/*.records")
     file.write_bytes(file.read_bytes()[:-10])
     assert contents(root) == ({1: "a"}, {2: "a"})
 

@@ -114,7 +114,11 @@ def test_beside_class_numbers_255_is_void_even_in_a_mask_with_no_class(tmp_path,
         (lambda mask: paletted(1 - mask, RED, BLACK), Image.fromarray, "black is not number 0"),
         (lambda mask: painted(mask, GREEN, RED), bright, "case-00.png: it is painted in 2 colours"),
         (lambda mask: Image.fromarray(mask * np.uint16(300)), bright, "case-00.png: its values run from 0 to 300"),
-        (lambda mask: bright(mask[:12]), bright, "case-00.png: it is 32 × 12, and images/case-00.png is 32 × 32"),
+        (
+            lambda mask: bright(mask[:12]),
+            bright,
+            "images/case-00.png: it is 32 × 32, and its mask masks/case-00.png is 32 × 12",
+        ),
     ],
 )
 def test_masks_that_could_be_misread_are_refused(tmp_path, first, rest, said):

@@ -14,12 +14,10 @@ from PIL import Image
 from pydicom.data import get_testdata_file
 
 from data_support import folder_data, read, whole, write_image
-from sitefold.data.images.cache import decode_once
-from sitefold.data.images.decoding import Decoding
-from sitefold.data.images.intensity import Scan, to_shades
-from sitefold.data.images.pictures import check_files, open_picture
-from sitefold.data.images.recipe import Recipe
-from sitefold.data.images.walking import walk
+from sitefold.data.images.cache import read_images
+from sitefold.data.images.decoding import Decoding, Scan, to_shades
+from sitefold.data.images.listing import walk
+from sitefold.data.images.pictures import open_picture
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source, prepare_files
 from sitefold.errors import InputError
@@ -34,8 +32,8 @@ HOUNSFIELD = np.rint(RAMP * 1400 - 1000).astype(np.int16)
 
 def seen(path, **settings):
     data = folder_data(path.parent, **settings)
-    check_files([path], data)
-    return np.asarray(open_picture(str(path), data))[..., 1].astype(int)
+    prepare_files(data, [path])
+    return np.asarray(open_picture(str(path), data)[0])[..., 1].astype(int)
 
 
 def write_dicom(path, stored, shown_as="MONOCHROME2", bits=12, **tags):
@@ -198,7 +196,7 @@ def test_padding_is_no_tissue_in_either_signedness(tmp_path, dtype, bits, outsid
     dataset.save_as(path)
     np.testing.assert_array_equal(seen(path, intensity="percentile"), expected)
     stored = in_run(Settings(data=folder_data(tmp_path, intensity="percentile")), Preprocessing(2)).data
-    assert (np.asarray(open_picture(str(path), stored))[..., 1] != expected).any()
+    assert (np.asarray(open_picture(str(path), stored)[0])[..., 1] != expected).any()
 
 
 @pytest.mark.parametrize(("shown_as", "outside"), [("MONOCHROME2", 255), ("MONOCHROME1", 0)])
@@ -296,18 +294,19 @@ def test_dicom_is_found_under_the_names_that_scanners_give(tmp_path):
 
 
 def test_without_pydicom_the_message_has_the_command(tmp_path, monkeypatch):
-    write_dicom(tmp_path / "a.dcm", TWELVE_BITS)
+    write_dicom(tmp_path / "x/a.dcm", TWELVE_BITS)
     monkeypatch.setitem(sys.modules, "pydicom", None)
     with pytest.raises(InputError, match=r"pip install .*pydicom"):
-        decode_once(tmp_path, ["a.dcm"], None, 1000, "")
+        whole(folder_data(tmp_path, group=False, skip_unreadable=True))
 
 
 def test_the_cache_serves_nothing_that_was_made_under_another_setting(tmp_path):
-    tifffile.imwrite(tmp_path / "a.tif", TWELVE_BITS)
+    (tmp_path / "x").mkdir()
+    tifffile.imwrite(tmp_path / "x/a.tif", TWELVE_BITS)
 
     def brightest(preprocessing=Preprocessing(), **settings):  # noqa: B008
-        recipe = Recipe.of(in_run(Settings(data=folder_data(tmp_path, image_size=16, **settings)), preprocessing).data)
-        return decode_once(tmp_path, ["a.tif"], recipe, 1000, "").pixels.max()
+        data = in_run(Settings(data=folder_data(tmp_path, image_size=16, **settings)), preprocessing).data
+        return (read(whole(data).train).inputs[0].max() * 255).round()
 
     for _ in ("cold", "warm"):
         assert brightest(Preprocessing(version=1)) == 16
@@ -323,7 +322,8 @@ def test_one_flattened_image_refuses_a_set_and_one_that_is_dim_or_empty_does_not
         tifffile.imwrite(tmp_path / name, values.astype(np.uint16))
 
     def notes(names, intensity=None):
-        return " ".join(decode_once(tmp_path, names, None, 1000, "", Decoding(intensity)).notes)
+        data = folder_data(tmp_path, intensity=intensity and list(intensity))
+        return " ".join(read_images(tmp_path, names, data, "", [], lambda path: open_picture(path, data)[1:])[2])
 
     assert notes(["a", "b", "empty"]) == notes(list(files), (0, 65535)) == ""
     assert "1 of 3 images with more than 8 bits (dim)" in notes(["a", "b", "dim"])

@@ -4,10 +4,8 @@ import time
 import pytest
 
 from data_support import contents, folder_data, whole, write_images
-from sitefold.data.images.file_index import FileIndex
-from sitefold.data.images.label_listing import list_with_tables
-from sitefold.data.images.label_table import read_label_table
-from sitefold.data.images.walking import Tree
+from sitefold.data.images.label_tables import FileIndex, list_with_tables, read_label_table
+from sitefold.data.images.listing import Tree
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 

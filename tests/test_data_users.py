@@ -72,7 +72,7 @@ def test_regression_with_no_test_data_gets_a_hold_out(loaded_by):
     rows = [(np.array([float(row)]), np.array([row, -row], float)) for row in range(10)]
     source = open_source(loaded_by(lambda path, train: rows if train else None, split="dirichlet"), 0)
     site = source.site_data(source.survey(), 0, 1)
-    assert (source.survey(), len(site.train) + len(site.test)) == (Survey(None, 2), 10)
+    assert (source.survey(), len(site.train) + len(site.test)) == (Survey(None, 2, samples=7), 10)
     assert site.train.class_labels() is None
     assert read(site.test).labels.dtype == torch.float32
     with pytest.raises(InputError, match="not classes"):

@@ -21,9 +21,8 @@ from sitefold.data.base import Request
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
 from sitefold.data.text.documents import Document
-from sitefold.data.text.samples import TextSamples
-from sitefold.data.text.stored_runs import tokenizer_of_run
-from sitefold.data.text.tokens import Tokenizer
+from sitefold.data.text.loading import TextSamples
+from sitefold.data.text.tokens import Tokenizer, tokenizer_of_run
 from sitefold.errors import InputError
 from sitefold.messages import Preprocessing
 from sitefold.settings.schema import Data, Model, Settings

@@ -1,7 +1,9 @@
-"""The built-in data sets."""
+"""The built-in data sets, and the download of CIFAR-10 and MNIST."""
 
 import gzip
+import logging
 import pickle
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,29 +14,29 @@ from numpy.typing import NDArray
 
 from sitefold.data import catalog
 from sitefold.data.base import LoadedData
+from sitefold.data.directories import locked
 from sitefold.data.holdout import HoldOutRule, choose
-from sitefold.data.images.folder import read_folder
+from sitefold.data.images.folder import read_labelled_folder
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.names import name_key, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
+from sitefold.settings.schema import Data, Model
 
 Arrays = tuple[tuple[NDArray, ...], NDArray, NDArray[np.bool_]]  # inputs, labels, which samples are for testing
 
 _TRUTH_TABLE_COPIES = 100
+TIMEOUT_SECONDS = 5
+
+log = logging.getLogger(__name__)
 
 
-def read_built_in(data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
+def read_built_in(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
     survey = catalog.Survey.of(catalog.BUILT_IN_CLASSES[data.name])
     if data.name in ("digits", "boolops"):
         inputs, labels, is_test = _digits() if data.name == "digits" else _boolops()
     else:
-        folder = catalog.find_built_in(data)
-        if folder is None:
-            from sitefold.data.download import download
-
-            folder = download(data)
+        folder = catalog.find_built_in(data) or _download(data)
         if data.name == "cifar10" and (folder / "train").is_dir():
             return _cifar_from_folders(folder, data, seed, rule)
         inputs, labels, is_test = _mnist(folder) if data.name == "mnist" else _cifar_from_batches(folder)
@@ -78,7 +80,7 @@ def _mnist(folder: Path) -> Arrays:
 
 
 def _cifar_from_folders(folder: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
-    loaded = read_folder(folder, data, seed, rule)
+    loaded = read_labelled_folder(folder, data, seed, rule)
     classes, found = catalog.BUILT_IN_CLASSES["cifar10"], loaded.survey.classes or []
     if foreign := [name for name in found if name_key(name) not in classes]:
         raise InputError(
@@ -114,3 +116,43 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 def _damaged(path: Path, reason: object) -> InputError:
     return InputError(f"Cannot read {path}: {reason}. Put a whole copy there, or delete it to download it again.")
+
+
+def _download(data: Data) -> Path:
+    """Fetch a set once, however many processes ask. A file appears in torchvision's layout only once it is whole."""
+    import pooch
+
+    pooch.get_logger().setLevel(logging.WARNING)  # it writes to the terminal, past our own logging
+    root = catalog.built_in_root(data)
+    folder = root / (catalog.MNIST_FOLDER if data.name == "mnist" else catalog.CIFAR_FOLDER)
+    sources, downloader = _sources(data.name), pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS, chunk_size=2**20)
+    url, scratch = sources[0][0], root / f".{data.name}.partial"
+    try:
+        # Outside the lock, so that with no network the processes do not wait for each other's timeouts.
+        downloader(url, None, None, check_only=True)
+        with locked(root / data.name, "SITEFOLD_DATA"):
+            if found := catalog.find_built_in(data):
+                return found
+            shutil.rmtree(scratch, ignore_errors=True)
+            for url, md5 in sources:
+                log.info("Downloading %s", url)
+                name = url.rpartition("/")[2]
+                unpack = pooch.Untar() if name.endswith(".tar.gz") else pooch.Decompress(name=Path(name).stem)
+                unpacked = pooch.retrieve(url, f"md5:{md5}", name, scratch, unpack, downloader)
+                folder.mkdir(parents=True, exist_ok=True)
+                for file in map(Path, [unpacked] if isinstance(unpacked, str) else unpacked):
+                    file.replace(folder / file.name)
+            shutil.rmtree(scratch)
+    except (OSError, ValueError) as error:  # ValueError: the wrong checksum
+        cure = "check the network and the disk, and try again"
+        raise catalog.absent_error(data, f"the download from {url} failed ({error})", cure) from None
+    return folder
+
+
+def _sources(name: str) -> list[tuple[str, str]]:
+    """Addresses and checksums, as torchvision keeps them. Its own downloader has no timeout."""
+    from torchvision.datasets import CIFAR10, MNIST
+
+    if name == "cifar10":
+        return [(CIFAR10.url, CIFAR10.tgz_md5)]
+    return [(MNIST.mirrors[0] + file, md5) for file, md5 in MNIST.resources]

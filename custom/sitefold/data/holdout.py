@@ -29,24 +29,23 @@ class Sides:
     notes: list[str]
 
 
-def choose(labels: Indices, is_test: NDArray[np.bool_], data: Data, seed: int, identify: Identify | None) -> Sides:
-    """By the samples' identities or, with no `identify`, by their positions."""
+def choose(
+    labels: Indices, is_test: NDArray[np.bool_], data: Data, seed: int, identify: Identify | None, tell: bool = False
+) -> Sides:
+    """Split by the samples' identities or, with no `identify`, by position. `tell` adds a note on a hold-out."""
     train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
     asked = {"holdout": None if len(test) else data.holdout, "validation": data.validation}
     fractions = {purpose: fraction for purpose, fraction in asked.items() if fraction}
     identities = identify() if identify and fractions else None
-    notes = []
+    notes = [f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout)."]
+    notes = notes if tell and not len(test) and data.validation is None else []
     for purpose, fraction in fractions.items():
-        if identities is None:
-            kept, held = hold_out_by_position(labels[train], fraction, derive_seed(seed, purpose))
-        else:
-            kept, held, forced = hold_out_by_identity(identities[train], fraction, derive_seed(seed, purpose))
-            if forced:
-                notes.append(
-                    f"With so few samples, data.{purpose} would leave one side empty, so a sample was moved there. "
-                    "That choice can change when samples are added or removed."
-                )
-        train, test = train[kept], train[held]
+        train, test, forced = _hold_out(train, labels, identities, fraction, derive_seed(seed, purpose))
+        if forced:
+            notes.append(
+                f"With so few samples, data.{purpose} would leave one side empty, so a sample was moved there. "
+                "That choice can change when samples are added or removed."
+            )
     return Sides(
         _limited(train, data.limit, derive_seed(seed, "limit", "train"), identities),
         _limited(test, data.limit, derive_seed(seed, "limit", "test"), identities),
@@ -58,24 +57,24 @@ def set_validation_aside(
     rows: Indices, labels: Indices, groups: Identities | None, seed: int
 ) -> tuple[Indices, Indices]:
     """Cut a site's training rows into those that it trains on and those that choose the best model."""
-    seed = derive_seed(seed, "best model")
-    if groups is None:
-        kept, held = hold_out_by_position(labels[rows], VALIDATION_SHARE, seed)
-    else:
-        kept, held, _ = hold_out_by_identity(groups[rows], VALIDATION_SHARE, seed)
-    return rows[kept], rows[held]
+    return _hold_out(rows, labels, groups, VALIDATION_SHARE, derive_seed(seed, "best model"))[:2]
 
 
-def hold_out_by_identity(identities: Identities, fraction: float, seed: int) -> tuple[Indices, Indices, bool]:
-    """`(kept, held, forced)`. Each sample draws its own lot: an exact share would make its side depend on others."""
-    lots = _lots(identities, seed)
-    is_held = lots < fraction
+def _hold_out(
+    rows: Indices, labels: Indices, identities: Identities | None, fraction: float, seed: int
+) -> tuple[Indices, Indices, bool]:
+    """`(kept, held, forced)`, by a hash of each identity. An exact share would make one's side depend on others."""
+    if identities is None:
+        kept, held = hold_out_by_position(labels[rows], fraction, seed)
+        return rows[kept], rows[held], False
+    hashes = _hashes(identities[rows], seed)
+    is_held = hashes < fraction
     forced = bool(is_held.all() or not is_held.any())
     if is_held.all():
-        is_held = lots < lots.max()
-    elif forced and lots.min() < lots.max():
-        is_held = lots == lots.min()
-    return np.flatnonzero(~is_held), np.flatnonzero(is_held), forced and bool(is_held.any())
+        is_held = hashes < hashes.max()
+    elif forced and hashes.min() < hashes.max():
+        is_held = hashes == hashes.min()
+    return rows[~is_held], rows[is_held], forced and bool(is_held.any())
 
 
 def hold_out_by_position(labels: Indices, fraction: float, seed: int) -> tuple[Indices, Indices]:
@@ -102,9 +101,9 @@ def _limited(rows: Indices, limit: int | None, seed: int, identities: Identities
         return rows
     if identities is None:
         return np.sort(rows[np.random.default_rng(seed).permutation(len(rows))[:limit]])
-    return np.sort(rows[np.argsort(_lots(identities[rows], seed), kind="stable")[:limit]])
+    return np.sort(rows[np.argsort(_hashes(identities[rows], seed), kind="stable")[:limit]])
 
 
-def _lots(identities: Identities, seed: int) -> NDArray[np.float64]:
-    """A number from 0 to 1 for each."""
+def _hashes(identities: Identities, seed: int) -> NDArray[np.float64]:
+    """A seeded number from 0 to 1 for each identity."""
     return (sample_bits(seed, identities) >> 11) / 2.0**53

@@ -1,14 +1,20 @@
 """Reading batches in worker processes, and moving them to the device."""
 
+import fcntl
+import os
+import socket
+import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from sitefold.data.inherited import used_cut_connection
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError, SitefoldError
 
@@ -17,6 +23,10 @@ Task = TypeVar("Task")
 # Python 3.14's default, a fork server, would pickle a user's Dataset, which may hold lambdas and open files, and would
 # import torch again for each pass over the data. Forking is safe only on Linux.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+_DESCRIPTORS = Path("/proc/self/fd")  # where there is none, workers are spawned and inherit nothing
+_STANDARD_STREAMS = 3
+
+_cut_ends: list[socket.socket] = []  # in a worker: the far ends of what stands in for the connections
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -59,7 +69,6 @@ def read_ahead(
         num_workers=workers,
         multiprocessing_context=_START_METHOD,
         worker_init_fn=start_worker,
-        collate_fn=_unchanged,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting it would draw from the global one, and change dropout
     )
@@ -69,17 +78,17 @@ def read_ahead(
         yield result
 
 
+@dataclass
 class _Reader(Dataset):
-    def __init__(self, read: Callable[[Any], Any]) -> None:
-        self._read = read
+    read: Callable[[Any], Any]
 
     def __getitem__(self, task: Any) -> Any:
         try:
-            return self._read(task)
+            return self.read(task)
         except SitefoldError as error:
             return error  # raised here, DataLoader would bury the message in a traceback
         except Exception:
-            if not used_cut_connection():
+            if not _used_cut_connection():
                 raise
             return InputError(
                 "The data set reads through one connection, and several workers would get each other's replies. "
@@ -87,5 +96,43 @@ class _Reader(Dataset):
             )
 
 
-def _unchanged(result: Any) -> Any:
-    return result
+def open_sockets() -> frozenset[int]:
+    """This process's sockets, by inode."""
+    return frozenset(status.st_ino for status in _descriptors(stat.S_ISSOCK).values())
+
+
+def detach_worker(connections: frozenset[int], worker_id: int) -> None:
+    """Give a forked worker its own place in each open file, and take away the `connections`, which cannot be copied."""
+    for descriptor in _descriptors(stat.S_ISREG):
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        if flags & (os.O_WRONLY | os.O_APPEND) == 0:  # a log's writers do need to share their place
+            own = os.open(_DESCRIPTORS / str(descriptor), flags & os.O_ACCMODE)
+            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(own, descriptor, os.get_inheritable(descriptor))
+            os.close(own)
+    for descriptor, status in _descriptors(stat.S_ISSOCK).items():
+        if status.st_ino in connections:
+            # It looks closed by the server, so an idle one does no harm and a pool of them connects again.
+            near, far = socket.socketpair()
+            far.shutdown(socket.SHUT_WR)
+            far.setblocking(False)
+            os.dup2(near.fileno(), descriptor)
+            near.close()
+            _cut_ends.append(far)
+
+
+def _used_cut_connection() -> bool:
+    for end in _cut_ends:
+        with suppress(BlockingIOError):
+            if end.recv(1):
+                return True
+    return False
+
+
+def _descriptors(is_kind: Callable[[int], bool]) -> dict[int, os.stat_result]:
+    found = {}
+    for descriptor in (int(entry.name) for entry in _DESCRIPTORS.glob("*")):
+        with suppress(OSError):  # closed since, as the listing's own is
+            if descriptor >= _STANDARD_STREAMS and is_kind((status := os.fstat(descriptor)).st_mode):
+                found[descriptor] = status
+    return found

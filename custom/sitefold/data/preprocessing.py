@@ -9,7 +9,7 @@ class _DataOfRun(Data):
 
 
 def in_run(settings: Settings, preprocessing: Preprocessing) -> Settings:
-    """These settings, for a run that has fixed this. Plain settings stand for a new run from random weights."""
+    """The settings with a run's stored `preprocessing`. Without it, they stand for a new run from random weights."""
     values = dict(settings.data) | {"preprocessing": preprocessing}
     return settings.model_copy(update={"data": _DataOfRun.model_construct(settings.data.model_fields_set, **values)})
 

@@ -1,32 +1,44 @@
-"""`data.name = "my_file:load"`."""
+"""`data.name = "my_file:load"`: a user's own data sets, their classes, and what tells their samples apart."""
 
+import logging
+import os
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from sitefold.data.base import LoadedData
 from sitefold.data.catalog import Survey
 from sitefold.data.directories import cache_root, locked
 from sitefold.data.holdout import HoldOutRule, choose
-from sitefold.data.inherited import open_sockets
+from sitefold.data.identities import Identities, of_contents, of_names
+from sitefold.data.loading import open_sockets
+from sitefold.data.masks.pairs import asks_for_masks
 from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.sample_seeds import globals_restored, seed_globals
-from sitefold.data.user_identities import identify_samples
-from sitefold.data.wrapped import Contents, checked_length, label_batches, wrap_dataset
+from sitefold.data.wrapped import Contents, batch_of, checked_length, innermost, wrap_dataset
 from sitefold.errors import InputError
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import Data
+from sitefold.settings.schema import Data, Model
 from sitefold.usercode import load_object
 
 VOID = 255  # in a mask, as negative values are: a pixel with no label
+_NAME_LISTS = ("ids", "samples", "files", "filenames", "paths", "image_paths")  # `samples` is torchvision's
+_SAMPLES_READ_TWICE = 64
+_MANY_SAMPLES = 10_000
+
+log = logging.getLogger(__name__)
 
 
-def read_user_data(data: Data, seed: int, rule: HoldOutRule, task: str | None = None) -> LoadedData:
+def read_user_data(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+    task = "segment" if asks_for_masks(model) else model.task
     earlier_sockets = open_sockets()
     train, test = _load(data, seed)
     train_count = checked_length(train, f"What {data.name} returns for train=True")
@@ -40,17 +52,11 @@ def read_user_data(data: Data, seed: int, rule: HoldOutRule, task: str | None = 
     labels = pool.class_labels()
     strata = np.zeros(len(pool), np.int64) if labels is None else labels.numpy()
     notes: list[str] = []
-    identify = (
-        partial(identify_samples, Contents(train, pool.contents.collate), data.path, notes)
-        if rule == "identity"
-        else None
-    )
-    sides = choose(strata, np.arange(len(pool)) >= train_count, data, seed, identify)
-    if not test_count and data.validation is None:
-        notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
-    survey = replace(
-        _survey(pool.contents, names or data.classes, data, task), task=None if task == "classify" else task
-    )
+    identify = partial(_identify_samples, Contents(train, pool.contents.collate), data.path, notes)
+    is_test = np.arange(len(pool)) >= train_count
+    sides = choose(strata, is_test, data, seed, identify if rule == "identity" else None, tell=True)
+    survey = _survey(pool.contents, names or data.classes, data, task)
+    survey = replace(survey, task=None if task == "classify" else task)
     pool = replace(pool, connections=open_sockets() - earlier_sockets)  # last, as some connect at the first sample
     return LoadedData(pool, sides.train, sides.test, survey, notes + sides.notes, held_out=not test_count)
 
@@ -79,13 +85,17 @@ def class_names(dataset: Any) -> list[str] | None:
 def _survey(contents: Contents, names: list[str] | None, data: Data, task: str | None) -> Survey:
     if task in ("survival", "generate"):
         return Survey(None, 1)
-    if task == "segment":
-        return Survey(None, _mask_classes(contents, len(names or []), data))
+    width = contents.first_label.numel()
     if task == "multilabel":
-        return _survey_of_flags(contents.first_label.numel(), names, data)
-    if contents.first_label.is_floating_point() or task == "regress":
-        return Survey(None, contents.first_label.numel())
-    if not contents.has_classes:
+        if names and len(set(map(name_key, names))) != width:
+            raise InputError(
+                f"{data.name} gives a sample {counted(width, 'label')}, and the classes are {some_of(names, 12)}. With "
+                'model.task = "multilabel", return a row with 1, 0 or -1 (unknown) for each class.'
+            )
+        return Survey.of(names) if names else Survey(None, width)
+    if task == "regress" or (task != "segment" and contents.first_label.is_floating_point()):
+        return Survey(None, width)
+    if task == "segment" or contents.class_labels is None:
         return Survey(None, _mask_classes(contents, len(names or []), data))
     smallest, largest = (int(label) for label in contents.class_labels.aminmax())
     if smallest < 0:
@@ -97,18 +107,9 @@ def _survey(contents: Contents, names: list[str] | None, data: Data, task: str |
     return Survey.of(names) if names else Survey(None, largest + 1)
 
 
-def _survey_of_flags(width: int, names: list[str] | None, data: Data) -> Survey:
-    if names and len(set(map(name_key, names))) != width:
-        raise InputError(
-            f"{data.name} gives a sample {counted(width, 'label')}, and the classes are {some_of(names, 12)}. With "
-            'model.task = "multilabel", return a row with 1, 0 or -1 (unknown) for each class.'
-        )
-    return Survey.of(names) if names else Survey(None, width)
-
-
 def _mask_classes(contents: Contents, named: int, data: Data) -> int:
-    """255 is a class only where the other labels, or the named classes, reach that far."""
-    batches = label_batches(contents.dataset, contents.collate)
+    """How many classes the masks have. 255 is one only where the other labels, or the named classes, reach that far."""
+    batches = (masks for part in contents.parts() for masks in part.label_batches())
     values = {value for masks in batches for value in masks.long().unique_consecutive().unique().tolist()}
     largest = max((values - {VOID}) | {0})
     if VOID in values and (largest >= VOID - 1 or named > VOID):
@@ -119,3 +120,63 @@ def _mask_classes(contents: Contents, named: int, data: Data) -> int:
             f"Return class numbers from 0, with {VOID} for void; or name each number in data.classes."
         )
     return largest + 1
+
+
+@globals_restored()
+def _identify_samples(contents: Contents, path: str | None, notes: list[str]) -> Identities:
+    """By the samples' names, or else their inputs, or else their numbers, with a line added to `notes`."""
+    if (names := _names(contents.dataset, path)) is not None:
+        return of_names(names)
+    count = len(contents.dataset)
+    spots = np.linspace(0, count - 1, _SAMPLES_READ_TWICE).astype(np.int64).tolist()
+    if all(once == again for once, again in zip(_inputs(contents, spots), _inputs(contents, spots), strict=True)):
+        if count > _MANY_SAMPLES:
+            log.info("Reading %s for the hold-out. A list `ids` on the data set spares this.", counted(count, "sample"))
+        return of_contents(_inputs(contents, list(range(count))))
+    notes.append(
+        "A sample differs each time it is read, so the hold-out goes by its number, and changes if samples are "
+        "inserted or removed. Give the data set a list `ids` with a name for each sample."
+    )
+    return of_names(map(str, range(count)))
+
+
+def _inputs(contents: Contents, rows: list[int]) -> Iterator[bytes]:
+    """Each sample's inputs, all with the same random transforms. Not its label, which may be corrected later."""
+    dataset, places = innermost(contents.dataset, rows)
+    for place in places:
+        if type(dataset) is not TensorDataset:
+            seed_globals(0)
+        inputs = batch_of([dataset[place]], [place], contents.collate).inputs
+        tensors = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor for tensor in inputs)  # NumPy has none
+        yield b"".join(tensor.numpy(force=True).tobytes() for tensor in tensors)
+
+
+def _names(dataset: Any, path: str | None) -> list[str] | None:
+    if type(dataset) is Subset:
+        names = _names(dataset.dataset, path)
+        return names and [names[int(index)] for index in dataset.indices]
+    if type(dataset) is ConcatDataset:
+        parts = [_names(part, path) for part in dataset.datasets]
+        return None if None in parts else [name for part in parts for name in part or []]
+    roots = [root for root in (path, getattr(dataset, "root", None)) if isinstance(root, str | os.PathLike)]
+    prefixes = [f"{os.fspath(root).rstrip('/')}/" for root in roots]
+    for attribute in _NAME_LISTS:
+        entries: Any = getattr(dataset, attribute, None)
+        entries = entries.tolist() if getattr(entries, "ndim", None) == 1 else entries
+        if not isinstance(entries, list | tuple | range) or len(entries) != len(dataset):
+            continue
+        entries = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
+        kinds = (str, os.PathLike, Integral) if attribute == "ids" else (str, os.PathLike)
+        if all(isinstance(entry, kinds) for entry in entries):
+            names = [_portable(str(entry), prefixes) for entry in entries]
+            if len(set(names)) == len(names):
+                return names
+    return None
+
+
+def _portable(name: str, prefixes: list[str]) -> str:
+    """Without the part of a path that changes when the data moves."""
+    for prefix in prefixes:
+        if name.startswith(prefix):
+            return name.removeprefix(prefix)
+    return "/".join(name.split("/")[-2:]) if name.startswith("/") else name

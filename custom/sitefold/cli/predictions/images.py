@@ -1,9 +1,11 @@
 """A line for each image."""
 
+import sys
 from argparse import Namespace
 from itertools import islice
+from pathlib import Path
 
-from sitefold.cli.predictions.files import image_files
+from sitefold.data.images.listing import walk
 from sitefold.errors import InputError
 from sitefold.launch.trained import TrainedModel
 
@@ -21,6 +23,20 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
         else:
             line = _likeliest(found, arguments.top)
         print(f"{file}: {line}")
+
+
+def image_files(given: list[Path]) -> list[Path]:
+    """These files, and the images under these folders."""
+    return [file for path in given for file in (_images_under(path) if path.is_dir() else [path])]
+
+
+def _images_under(folder: Path) -> list[Path]:
+    tree = walk(folder)
+    for note in tree.notes:
+        print(f"Note: {note}", file=sys.stderr)
+    if not tree.files:
+        raise InputError(f"{folder} holds no images. Give image files, or a folder that has some.")
+    return [folder / file for file in tree.files]
 
 
 def _likeliest(found: dict[str, float], count: int) -> str:

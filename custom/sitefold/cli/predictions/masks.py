@@ -8,12 +8,13 @@ import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from sitefold.cli.predictions.files import image_files
-from sitefold.data.images.pictures import check_files, open_picture
+from sitefold.cli.predictions.images import image_files
+from sitefold.data.images.listing import stem_of
+from sitefold.data.images.pictures import open_picture
 from sitefold.data.images.recipe import Recipe
-from sitefold.data.masks.mask_files import stretched
-from sitefold.data.masks.pairs import stem_of
+from sitefold.data.masks.folder import stretched
 from sitefold.data.names import counted, folded
+from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.launch.trained import TrainedModel
@@ -24,19 +25,14 @@ _MARK = ("Software", "sitefold predict")
 
 def predict(model: TrainedModel, arguments: Namespace) -> None:
     data, out = model.settings.data, arguments.out
-    if data.name != "folder":
-        raise InputError(
-            f'This run\'s data is "{data.name}", so Sitefold does not know how a file becomes an input. '
-            "Load model.safetensors into the model in a script of your own."
-        )
     if not out or out.is_file() or (out.suffix.lower() == ".png" and not out.is_dir()):
         raise InputError("This run predicts masks, one file for each image. Give a folder for them with --out DIR.")
     files = list(dict.fromkeys(image_files(arguments.files)))
-    check_files(files, data)
+    prepare_files(data.model_copy(update={"image_size": 1}), files)  # refuses a bad one before any mask is written
     recipe, mark = Recipe.of(data), PngInfo()
     mark.add_text(*_MARK)
     for file, target in _targets(files, out).items():
-        picture = open_picture(str(file), data)
+        picture, _ = open_picture(str(file), data)
         pixels = torch.tensor(stretched(picture, recipe.size)).unsqueeze(0)
         shares = model.outputs(recipe.inputs(pixels, np.zeros(1, np.int64), None))
         mask = Image.fromarray(predicted_mask(shares[0], picture.height, picture.width).numpy())

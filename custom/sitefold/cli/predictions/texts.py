@@ -11,9 +11,8 @@ from transformers import GenerationConfig
 from sitefold.cli.predictions.rows import as_text, named_outputs, the_one_file, write_rows
 from sitefold.data.base import Request
 from sitefold.data.text.documents import Document, open_texts, read_prompts
-from sitefold.data.text.samples import TextSamples
-from sitefold.data.text.stored_runs import tokenizer_of_run
-from sitefold.data.text.tokens import Tokenizer
+from sitefold.data.text.loading import TextSamples
+from sitefold.data.text.tokens import Tokenizer, tokenizer_of_run
 from sitefold.engines.precision import autocasting
 from sitefold.errors import InputError
 from sitefold.launch.trained import TrainedModel

@@ -1,90 +1,123 @@
-"""Reading each file once. The cache holds a readable file's stamp, and what was read from it."""
+"""Reading each image file once, into a file of records that all ranks map, so that it may outgrow memory."""
 
+import hashlib
 import logging
 import os
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from numpy.typing import NDArray
 
 from sitefold.data.directories import cache_root, locked
-from sitefold.data.images.decoding import Decoding, Refused, Unreadable
-from sitefold.data.images.intensity import Reading, judge
-from sitefold.data.images.recipe import Recipe
-from sitefold.data.names import counted
+from sitefold.data.identities import Identities, of_names
+from sitefold.data.images.decoding import Decoding, Reading, Refused, Unreadable, judge
+from sitefold.data.names import counted, some_of
+from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError, RunError
 from sitefold.files import replacing
 from sitefold.seeds import derive_seed
+from sitefold.settings.schema import Data
 
-FORMAT = 2  # part of the file's name: raise it whenever decoding would give other pixels
-_FILES_A_TASK = 256
+FORMAT = 3  # part of the file's name: raise it whenever a record would be another
+_FILES_AT_ONCE, _THREADS = 256, min(os.cpu_count() or 1, 16)
 _LARGE_FILE_BYTES = 10_000
-_NO_SETTING = Decoding()
-Fields = dict[str, Tensor]  # each with a row for each file
-Read = Callable[[str], Sequence[Any]]  # from a path to its row of each field
+_SAMPLED_BYTES = 4096
+_FEWEST_PICTURES = 11  # where fewer repeat, as in made-up data, a whole class would count as copies of one
+Fields = Sequence[tuple[Any, ...]]  # of a NumPy structured type
+Read = Callable[[str], Sequence[Any]]  # from a path to the value of each field
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Decoded:
-    pixels: Tensor | None  # uint8 NHWC of the readable files, in order
-    unreadable: dict[int, str]  # a file's index, to the reason
-    notes: list[str]
+def read_images(
+    root: Path, files: list[str], data: Data, key: object, fields: Fields, read: Read, masks: Sequence[str] = ()
+) -> tuple[NDArray, Indices, list[str]]:
+    """The readable images' records, their places in `files`, and notes. `read` gives a `Reading`, then `fields`."""
+    decoding, is_own = Decoding.of(data), data.name == "folder"
+    key = key, decoding, data.max_pixels, is_own
+    fields = [("digest", np.int64), ("reading", np.float64, len(Reading._fields)), *fields]
+    records, failed = read_once(root, files, key, fields, lambda path: (is_own and _digest(path), *read(path)), masks)
+    kept = np.delete(np.arange(len(files)), list(failed))
+    notes = judge(records["reading"], [files[index] for index in kept] if failed else files, decoding)
+    if reasons := [f"{files[index]}: {reason}" for index, reason in sorted(failed.items())]:
+        if not data.skip_unreadable:
+            raise InputError(
+                f"Cannot read {counted(len(reasons), 'file')} in {root}:\n  " + some_of(reasons, 20, "\n  ") + "\n"
+                "Repair or remove them, or set data.skip_unreadable = true to go on without them."
+            )
+        notes.append(f"Skipped {counted(len(reasons), 'unreadable file')}: {some_of(reasons, 5, '; ')}.")
+    return records, kept, notes
 
 
-def decode_once(
-    root: Path, files: list[str], keep: Recipe | None, max_pixels: int, selection: str, decoding: Decoding = _NO_SETTING
-) -> Decoded:
-    """Check and judge the files. With `keep`, keep their pixels; `selection` tells samples apart."""
-    shape, decoding = ((keep.size, keep.size, keep.channels), keep.decoding) if keep else ((0,), decoding)
-
-    def read(path: str) -> Sequence[Any]:
-        from sitefold.data.images.pictures import check_picture, read_picture  # a warm start needs no Pillow
-
-        return read_picture(path, keep, max_pixels) if keep else ((), check_picture(path, decoding, max_pixels))
-
-    readings = torch.empty(0, len(Reading._fields), dtype=torch.float64)
-    empty = {"pixels": torch.empty(0, *shape, dtype=torch.uint8), "readings": readings}
-    key = repr((shape, keep and keep.crop, max_pixels, selection, decoding))
-    held, unreadable = read_once(root, files, key, empty, read)
-    names = [file for index, file in enumerate(files) if index not in unreadable] if unreadable else files
-    return Decoded(held["pixels"] if keep else None, unreadable, judge(held["readings"].numpy(), names, decoding))
+def identify_images(root: Path, files: list[str], groups: Identities | None, data: Data) -> Identities:
+    """What a hold-out goes by: each file's group, or else its name, or that of the first of its exact copies."""
+    if groups is not None:
+        return groups
+    names = of_names(files)
+    if data.name != "folder" or preprocessing_of(data).version < 3:
+        return names
+    digests = read_numbers(root, files, "digests", 1, lambda path: [_digest(path)])[:, 0]
+    _, first, copy_of = np.unique(digests, return_index=True, return_inverse=True)
+    return names if len(first) < _FEWEST_PICTURES else names[first[copy_of]]
 
 
-def read_once(root: Path, files: list[str], key: str, empty: Fields, read: Read) -> tuple[Fields, dict[int, str]]:
-    """The readable files' fields, of which only new or changed ones are read; and each other's reason, by its index."""
-    path = cache_root() / "images" / f"{derive_seed(str(root.resolve()), key):016x}.v{FORMAT}.safetensors"
-    stamps = stamp_files(root, files)
-    known, held = _load(path, empty)
-    if np.array_equal(known, stamps):
-        return held, {}
+def without_copies(test: Indices, train: Indices, digests: Identities, data: Data) -> tuple[Indices, list[str]]:
+    """The test rows that are no exact copy of a training image, and a note on the others."""
+    is_copy = np.isin(digests[test], digests[train])
+    if not is_copy.any() or len(np.unique(digests)) < _FEWEST_PICTURES or preprocessing_of(data).version < 3:
+        return test, []
+    return test[~is_copy], [f"Not scored, as copies of training images: {counted(int(is_copy.sum()), 'test image')}."]
+
+
+def read_numbers(root: Path, files: list[str], key: str, count: int, read: Read) -> Identities:
+    """`count` numbers for each file; zeros for an unreadable one, which `read_images` will name."""
+    records, failed = read_once(root, files, key, [("numbers", np.int64, (count,))], lambda path: [read(path)])
+    numbers = np.zeros((len(files), count), np.int64)
+    numbers[np.delete(np.arange(len(files)), list(failed))] = records["numbers"]
+    return numbers
+
+
+def read_once(
+    root: Path, files: list[str], key: object, fields: Fields, read: Read, masks: Sequence[str] = ()
+) -> tuple[NDArray, dict[int, str]]:
+    """The readable files' records, and each other's reason by its index. Only new or changed files are read."""
+    layout = np.dtype([("stamp", np.int64), *fields])
+    path = cache_root() / "images" / f"{derive_seed(str(root.resolve()), repr((key, layout))):016x}.v{FORMAT}.records"
+    stamps = stamp_files(root, files) + (31 * stamp_files(root, masks) if masks else 0)
+    if np.array_equal((known := _load(path, layout))["stamp"], stamps):
+        return known, {}
+    failed: dict[int, str] = {}
+
+    def record(index: int) -> bytes:
+        if (place := place_of.get(stamps[index])) is not None:
+            return bytes(known[place].tobytes())
+        try:
+            return np.array((stamps[index], *read(f"{root}/{files[index]}")), layout).tobytes()
+        except Refused as reason:
+            raise InputError(f"Cannot use {root / files[index]}: {reason}.") from None
+        except Unreadable as reason:
+            failed[index] = str(reason)
+            return b""
+
     with locked(path, "SITEFOLD_CACHE"):
-        known, held = _load(path, empty)  # whoever held the lock may have done the work
-        new = np.flatnonzero(~np.isin(stamps, known))
-        fresh = {name: tensor.new_empty(len(new), *tensor.shape[1:]) for name, tensor in empty.items()}
-        failed = _read_files(root, [files[index] for index in new], fresh, read)
-        unreadable = {int(new[place]): reason for place, reason in sorted(failed.items())}
-        readable = np.delete(stamps, list(unreadable))
-        if not np.array_equal(known, readable):
-            place_of = {stamp: place for place, stamp in enumerate([*known.tolist(), *stamps[new].tolist()])}
-            places = torch.tensor([place_of[stamp] for stamp in readable.tolist()], dtype=torch.int64)
-            both = {name: torch.cat([held[name], fresh[name]]) for name in fresh} if len(known) else fresh
-            _save(path, readable, {name: tensor[places] for name, tensor in both.items()})
-            _, held = _load(path, empty)
-    return held, unreadable
+        known = _load(path, layout)  # whoever held the lock may have done the work
+        place_of = {stamp: place for place, stamp in enumerate(known["stamp"].tolist())}
+        new = np.flatnonzero(~np.isin(stamps, known["stamp"])).tolist()
+        if len(known) and np.array_equal(known["stamp"], np.delete(stamps, new)) and not any(map(record, new)):
+            return known, failed  # all that it lacks is unreadable
+        if len(new) > 1000:
+            log.info("Reading %s in %s. Later runs read only what has changed.", counted(len(new), "image"), root)
+        _write(path, record, len(files), threaded=bool(masks) or _are_large(root, files))
+        return _load(path, layout), failed
 
 
-def stamp_files(root: Path, files: list[str]) -> Indices:
+def stamp_files(root: Path, files: Sequence[str]) -> Indices:
     """A number for each file that changes when it does. The change time shows even an edit that keeps the date."""
 
     def stamp(file: str) -> int:
@@ -102,50 +135,42 @@ def stamp_files(root: Path, files: list[str]) -> Indices:
         os.close(folder)
 
 
-def _read_files(root: Path, files: list[str], room: Fields, read: Read) -> dict[int, str]:
-    failed: dict[int, str] = {}
-    arrays = [tensor.numpy() for tensor in room.values()]
-
-    def read_from(start: int) -> None:
-        for place, file in enumerate(files[start : start + _FILES_A_TASK], start):
-            try:
-                for array, row in zip(arrays, read(f"{root}/{file}"), strict=True):
-                    array[place] = np.asarray(row)
-            except Refused as reason:
-                raise InputError(f"Cannot use {root / file}: {reason}.") from None
-            except Unreadable as reason:
-                failed[place] = str(reason)
-
-    if len(files) > 1000:
-        log.info("Reading %s in %s. Later runs read only what has changed.", counted(len(files), "image"), root)
-    pool = ThreadPoolExecutor(_useful_threads(root, files))
+def _digest(path: str) -> int:
+    """A number for the file's content."""
     try:
-        list(pool.map(read_from, range(0, len(files), _FILES_A_TASK)))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return failed
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path for each small file costs time)
+            size = os.fstat(file.fileno()).st_size
+            # In these formats a change anywhere shifts all later bits, or alters a checksum at the end.
+            if size > 2 * _SAMPLED_BYTES and file.read(3) in (b"\xff\xd8\xff", b"\x89PN"):
+                parts = [os.pread(file.fileno(), _SAMPLED_BYTES, at) for at in (size // 2, size - _SAMPLED_BYTES)]
+                digest = hashlib.sha256(b"".join([b"%d" % size, *parts]))
+            else:
+                file.seek(0)
+                digest = hashlib.sha256(file.read())
+    except OSError as error:
+        raise Unreadable(error.strerror) from None
+    return int.from_bytes(digest.digest()[:8], signed=True)
 
 
-def _useful_threads(root: Path, files: list[str]) -> int:
+def _are_large(root: Path, files: list[str]) -> bool:
     """Decoders release the GIL, but a tiny file takes mostly Python, and threads would only contend for it."""
     sizes = [path.stat().st_size for file in files[:: len(files) // 20 + 1] if os.path.isfile(path := root / file)]  # noqa: PTH113
-    return min(os.cpu_count() or 1, 16) if sizes and np.mean(sizes) > _LARGE_FILE_BYTES else 1
+    return sum(sizes) > _LARGE_FILE_BYTES * len(sizes)
 
 
-def _load(path: Path, empty: Fields) -> tuple[Indices, Fields]:
-    """The stamps, and the memory-mapped rest. A missing or damaged cache is an empty one."""
+def _write(path: Path, record: Callable[[int], bytes], count: int, threaded: bool) -> None:
     try:
-        with safe_open(path, "pt") as cache:
-            return cache.get_tensor("stamps").numpy(), {key: cache.get_tensor(key) for key in empty}
-    except (OSError, SafetensorError):
-        return np.empty(0, np.int64), empty
+        with replacing(path) as scratch, scratch.open("wb") as file, ThreadPoolExecutor(_THREADS) as pool:
+            for start in range(0, count, _FILES_AT_ONCE):
+                indices = range(start, min(start + _FILES_AT_ONCE, count))
+                file.writelines(pool.map(record, indices) if threaded else map(record, indices))
+    except RunError as error:
+        raise RunError(f"{error} Free some space, or set SITEFOLD_CACHE.") from error
 
 
-def _save(path: Path, stamps: Indices, tensors: Fields) -> None:
-    try:
-        with replacing(path) as scratch:
-            save_file({"stamps": torch.from_numpy(stamps), **tensors}, scratch)
-    except (RunError, SafetensorError) as error:
-        raise RunError(
-            f"Cannot write the image cache {path}: {error.__cause__ or error}. Free some space, or set SITEFOLD_CACHE."
-        ) from error
+def _load(path: Path, layout: np.dtype) -> NDArray:
+    """A missing or damaged cache is an empty one."""
+    with suppress(OSError, ValueError):
+        # torch takes only writable arrays, and `pixels` fit in memory, as a copy-on-write map must.
+        return np.asarray(np.memmap(path, layout, "c" if "pixels" in (layout.names or ()) else "r"))
+    return np.empty(0, layout)

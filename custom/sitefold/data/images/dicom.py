@@ -2,20 +2,59 @@
 
 import re
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sitefold.data.images.decoding import Refused, Unreadable, check_size, volume
-from sitefold.data.images.intensity import Scan
+from sitefold.data.identities import Identities, of_names
+from sitefold.data.images.cache import read_numbers
+from sitefold.data.images.decoding import Refused, Scan, Unreadable, check_size, volume
+from sitefold.data.images.listing import PICTURE_ENDINGS
+from sitefold.data.names import counted, name_key, some_of
+from sitefold.data.preprocessing import preprocessing_of
+from sitefold.errors import InputError
+from sitefold.settings.schema import Data
 
 PATIENT_TAGS = ("PatientID", "PatientName", "StudyInstanceUID", "SeriesInstanceUID")  # the surest first
 _PLACEHOLDER = re.compile(r"(?i)[\W_]*(anon(ym(ous|i[sz]ed)?)?|de-?identified|removed|unknown|none|n/?a|)[\W_]*")
 _PIXEL_KEYS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 
 
-def read_patient(path: str) -> list[str]:
+def dicom_patients(root: Path, files: list[str], is_test: NDArray[np.bool_], data: Data) -> Identities | None:
+    """Each file's patient, by the first of `PATIENT_TAGS` that it has. None where no file tells, or the job does."""
+    dicom = [row for row, file in enumerate(files) if not file.lower().endswith(PICTURE_ENDINGS)]
+    if not dicom or data.group is not None or preprocessing_of(data).version < 3:
+        return None
+    tags = np.zeros((len(files), len(PATIENT_TAGS)), np.int64)
+    tags[dicom] = read_numbers(root, [files[row] for row in dicom], "patients", len(PATIENT_TAGS), _patient_numbers)
+    told = tags[tags.any(1)]
+    tags[:, (told == told[:1]).all(0)] = 0  # one value in every file is an anonymiser's placeholder
+    if not tags.any():
+        return None
+    tag = (tags != 0).argmax(1)
+    patients = np.where(tags.any(1), tags[np.arange(len(files)), tag], of_names(files))
+    torn = np.flatnonzero(is_test & np.isin(patients, patients[~is_test]))
+    if len(torn := torn[np.sort(np.unique(patients[torn], return_index=True)[1])]):
+        named = [
+            f"{PATIENT_TAGS[tag[row]]} {_read_patient(f'{root}/{files[row]}')[tag[row]]!r} in {files[row]}"
+            for row in torn[:3]
+        ]
+        raise InputError(
+            f"{root}: both the training and the test data have DICOM files of {counted(len(torn), 'patient')}, such as "
+            f"{some_of(named)}. Put each on one side, or remove the split so that whole patients are held out. If the "
+            "files do not tell patients apart, name a label table's column in data.group, or set data.group = false."
+        )
+    return patients
+
+
+def _patient_numbers(path: str) -> list[int]:
+    values = _read_patient(path)
+    return (of_names(map(name_key, values)) * [bool(value) for value in values]).tolist()
+
+
+def _read_patient(path: str) -> list[str]:
     """The file's `PATIENT_TAGS`, with "" for one that says nothing."""
     read = _pydicom().dcmread
     try:

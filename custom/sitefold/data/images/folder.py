@@ -1,96 +1,96 @@
-"""A folder of images, from its listing to samples."""
+"""`data.name = "folder"`: a folder of images, from its listing to samples."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from sitefold.data.base import Labels, LoadedData, Pool
+from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
 from sitefold.data.catalog import known_survey
 from sitefold.data.holdout import HoldOutRule, choose
-from sitefold.data.identities import Identities, of_names
-from sitefold.data.images.cache import decode_once
-from sitefold.data.images.decoding import Decoding
-from sitefold.data.images.listing import Listing, list_class_folders
-from sitefold.data.images.origins import dicom_patients, digests_of, hold_out_identities
+from sitefold.data.images.cache import identify_images, read_images, without_copies
+from sitefold.data.images.decoding import Decoding, Unreadable
+from sitefold.data.images.dicom import dicom_patients
+from sitefold.data.images.listing import Listing, list_class_folders, walk
 from sitefold.data.images.recipe import Recipe
-from sitefold.data.images.walking import Tree, walk
+from sitefold.data.loading import read_ahead, send
+from sitefold.data.masks.pairs import means_masks
 from sitefold.data.names import counted, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.resident import ResidentSamples
+from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.tables.endings import TABLE_ENDINGS, TEXT_ENDINGS
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data, Model
+from sitefold.tensors import Batch
 
 RESIDENT_BYTES = 2 * 2**30
+MOST_DEFAULT_WORKERS = 8
+# A batch's paths, rows and seed. A forked worker that looked its paths up would come to copy the whole list.
+_Task = tuple[list[str], list[int], int | None]
 
 
-def read_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, model: Model = Model()) -> LoadedData:
+def read_folder(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+    if means_masks(data, model):
+        from sitefold.data.masks.folder import read_masked_folder
+
+        return read_masked_folder(Path(data.path or ""), data, seed, model)
+    return read_labelled_folder(Path(data.path or ""), data, seed, rule, model)
+
+
+def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, model: Model = Model()) -> LoadedData:
     task = model.asked_task if data.target else model.task
     listing = list_folder(root, data, task)
     own, groups = listing.labels_for(task), listing.groups
     groups = dicom_patients(root, listing.files, listing.is_test, data) if groups is None else groups
-    digests = cache(partial(digests_of, root, listing.files))
-
-    def identify() -> Identities:
-        if groups is not None:
-            return groups
-        is_new = data.name == "folder" and preprocessing_of(data).version > 2
-        return hold_out_identities(listing.files, digests()) if is_new else of_names(listing.files)
-
-    sides = choose(listing.labels, listing.is_test, data, seed, identify if rule == "identity" or data.group else None)
+    identify = partial(identify_images, root, listing.files, groups, data) if rule == "identity" or data.group else None
+    sides = choose(listing.labels, listing.is_test, data, seed, identify, tell=True)
     # Without a limit every file is read, so that one cache serves every seed and hold-out.
     chosen = np.union1d(sides.train, sides.test) if data.limit else np.arange(len(listing.files))
-    files = [listing.files[index] for index in chosen] if data.limit else listing.files
-    selection = repr((data.labels, data.limit and (data.limit, seed, data.holdout, data.validation)))
-    recipe = Recipe.of(data)
+    files, recipe = [listing.files[index] for index in chosen] if data.limit else listing.files, Recipe.of(data)
     fits = recipe.small and len(files) * recipe.size**2 * recipe.channels <= RESIDENT_BYTES
-    decoded = decode_once(root, files, recipe if fits else None, data.max_pixels, selection, recipe.decoding)
+    key = recipe.crop, data.labels, data.limit and (data.limit, seed, data.holdout, data.validation)
+    fields = [("pixels", np.uint8, (recipe.size, recipe.size, recipe.channels))] * fits
 
-    notes = listing.notes + own.notes + sides.notes + decoded.notes
-    if not listing.is_test.any() and data.validation is None:
-        share = f"{data.holdout:.0%}" + " of the groups" * (groups is not None)
-        notes.append(f"There are no test images, so a seeded {share} is held out (data.holdout).")
-    if decoded.unreadable:
-        reasons = [f"{files[index]}: {reason}" for index, reason in decoded.unreadable.items()]
-        if not data.skip_unreadable:
-            raise InputError(
-                f"Cannot read {counted(len(reasons), 'file')} in {root}:\n  " + some_of(reasons, 20, "\n  ") + "\n"
-                "Repair or remove them, or set data.skip_unreadable = true to go on without them."
-            )
-        notes.append(f"Skipped {counted(len(reasons), 'unreadable file')}: {some_of(reasons, 5, '; ')}.")
-        chosen = np.delete(chosen, list(decoded.unreadable))
-        files = [listing.files[index] for index in chosen]
+    def read(path: str) -> tuple[Any, ...]:
+        from sitefold.data.images.pictures import open_picture, read_picture  # a warm start needs no Pillow
 
-    def labels_for(agreed_task: str) -> Labels:
-        read = listing.labels_for(agreed_task)
-        return replace(read, values=read.values[chosen])
+        pixels, reading = read_picture(path, recipe, data.max_pixels) if fits else open_picture(path, data, size=1)
+        return (reading, np.asarray(pixels)) if fits else (reading,)
 
-    labels = own.values[chosen]
-    pool: Pool
-    if decoded.pixels is not None:
-        pool = ResidentSamples.of((decoded.pixels,), labels, recipe)
-    else:
-        from sitefold.data.images.streamed import StreamedImages  # a warm start from the cache needs no Pillow
-
-        pool = StreamedImages(labels, torch.arange(len(files)), root, files, recipe, data.max_pixels, data.workers)
+    records, kept, notes = read_images(root, files, data, key, fields, read)
+    chosen, digests = chosen[kept], records["digest"].copy()
     train, test = (np.flatnonzero(np.isin(chosen, part)) for part in (sides.train, sides.test))
     if not len(train):
         raise InputError(f"None of the training images in {root} can be read. {notes[-1]}")
+    test, copies = without_copies(test, train, digests, data)
+
+    def labels_for(agreed_task: str) -> Labels:
+        labels = listing.labels_for(agreed_task)
+        return replace(labels, values=labels.values[chosen])
+
+    pool: Pool
+    if fits:
+        pool = ResidentSamples.of((torch.from_numpy(records["pixels"]),), own.values[chosen], recipe)
+    else:
+        pool = StreamedImages(own.values[chosen], torch.arange(len(kept)), root, [files[row] for row in kept], data)
     return LoadedData(
         pool,
         train,
         test,
         own.survey,
-        notes,
-        len(decoded.unreadable),
-        not listing.is_test.any(),
+        listing.notes + own.notes + sides.notes + notes + copies,
+        skipped=len(files) - len(kept),
+        held_out=not listing.is_test.any(),
         groups=None if groups is None else groups[chosen],
         labels_for=cache(labels_for),
         unnamed_label=own.unnamed,
-        digests=lambda _: digests_of(root, files, selection) if data.limit else digests()[chosen],
+        digests=lambda _: digests,
     )
 
 
@@ -101,11 +101,11 @@ def list_folder(root: Path, data: Data, task: str | None = None) -> Listing:
     tables = [data.labels] if data.labels else []
     may_ask = data.group is None and preprocessing_of(data).version > 2  # about a column of patients
     if data.labels is None or ((needs_table or may_ask) and not tables):
-        tables = tables_in(tree, TEXT_ENDINGS)
+        tables = tree.tables(TEXT_ENDINGS)
         if not tables and (needs_table or len(list_class_folders(tree, known).classes) < 2):
-            tables = tables_in(tree, TABLE_ENDINGS)
+            tables = tree.tables(TABLE_ENDINGS)
     if tables:
-        from sitefold.data.images.label_listing import list_with_tables  # class folders need no polars
+        from sitefold.data.images.label_tables import list_with_tables  # class folders need no polars
 
         listing = list_with_tables(root, tree, tables, data, task, known)
     elif needs_table:
@@ -115,9 +115,9 @@ def list_folder(root: Path, data: Data, task: str | None = None) -> Listing:
         )
     else:
         listing = list_class_folders(tree, known)
-    listing = listing.noting(*tree.notes)
+    listing.notes += tree.notes
     if others := [file for file in tree.others if file not in tables]:
-        listing = listing.noting(f"Not images, and ignored: {counted(len(others), 'file')} ({some_of(others, 3)}).")
+        listing.notes.append(f"Not images, and ignored: {counted(len(others), 'file')} ({some_of(others, 3)}).")
     if listing.doubtful and preprocessing_of(data).version > 2:
         raise InputError(
             f"Is the folder {listing.doubtful[0]!r} in {root} a class? If so, list all the classes in data.classes. "
@@ -131,5 +131,38 @@ def list_folder(root: Path, data: Data, task: str | None = None) -> Listing:
     return listing
 
 
-def tables_in(tree: Tree, endings: tuple[str, ...]) -> list[str]:
-    return [file for file in tree.others if "/" not in file and file.lower().endswith(endings)]
+@dataclass(frozen=True, eq=False)
+class StreamedImages(LabelledRows):
+    """Images that are decoded from disk for each batch, so that the set may be far larger than memory."""
+
+    root: Path
+    files: list[str]
+    data: Data
+
+    def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
+        from sitefold.data.images.pictures import read_picture
+
+        recipe, workers = Recipe.of(self.data), self.data.workers
+        workers = min(torch.get_num_threads(), MOST_DEFAULT_WORKERS) if workers is None else workers
+        read = partial(_read_batch, partial(read_picture, recipe=recipe, max_pixels=self.data.max_pixels), recipe)
+        for pixels, rows, seed in read_ahead(read, map(self._task, requests), workers, device):
+            inputs = recipe.inputs(send(pixels, device), rows.numpy(), seed)
+            yield Batch.of((inputs,), send(self.labels[rows], device))
+
+    def _task(self, request: Request) -> _Task:
+        rows = self.rows[request.indices].tolist()
+        return [f"{self.root}/{self.files[row]}" for row in rows], rows, request.seed
+
+
+def _read_batch(read_picture: Callable[..., Any], recipe: Recipe, task: _Task) -> tuple[Tensor, Tensor, int | None]:
+    paths, rows, seed = task
+    seeds = [None] * len(rows)
+    if seed is not None and recipe.crops_as_it_decodes:
+        seeds = sample_bits(seed, np.array(rows)).tolist()
+    pixels = torch.empty(len(rows), recipe.size, recipe.size, recipe.channels, dtype=torch.uint8)
+    for slot, path, own_seed in zip(pixels, paths, seeds, strict=True):
+        try:
+            slot.copy_(read_picture(path, seed=own_seed)[0])
+        except Unreadable as reason:
+            raise InputError(f"{path} was readable when the run began, and now is not: {reason}.") from None
+    return pixels, torch.tensor(rows), seed

@@ -1,7 +1,9 @@
-"""A site's image files with their labels, and how class folders give them."""
+"""Finding the image files under a folder, and the classes and parts that their folders give."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,18 +11,116 @@ from numpy.typing import NDArray
 
 from sitefold.data.base import Labels
 from sitefold.data.identities import Identities
-from sitefold.data.images.walking import Tree
+from sitefold.data.images.decoding import VOLUME_CURE
 from sitefold.data.names import PARTS, class_list, counted, name_key, some_of, spellings
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError
 from sitefold.messages import Survey
 
+DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
+VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh", ".mnc", ".hdr")
+HEADER_BYTES = 132
+# Formats that cannot be read are here too, so that such pictures are named instead of passed over.
+PICTURE_ENDINGS = (
+    *(".jpg", ".jpeg", ".png", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".heic", ".heif", ".jxl"),
+)
+IMAGE_ENDINGS = (*PICTURE_ENDINGS, *DICOM_ENDINGS)
+DEEPEST_FOLDER = 100
+_HIDDEN_STARTS = (".", "~$")
+_LITTER = {
+    *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found", "paxheader"),
+    *("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "pax_global_header"),
+}
 _NOT_CLASSES = ("images", "image", "imgs", "img", "test", "unlabeled", "unlabelled")
 ByClass = dict[tuple[str, str], list[str]]  # a part and a class as it is spelt, to its files
 
 
-@dataclass(frozen=True)
+@dataclass
+class Tree:
+    """A folder's files, relative to it, with forward slashes, and in an order that no file system changes."""
+
+    images: dict[tuple[str, ...], list[str]] = field(default_factory=dict)  # each folder's parts, to its own images
+    others: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def files(self) -> list[str]:
+        return [file for images in self.images.values() for file in images]
+
+    def tables(self, endings: tuple[str, ...]) -> list[str]:
+        return [file for file in self.others if "/" not in file and file.lower().endswith(endings)]
+
+
+def walk(root: Path, medical: bool = True) -> Tree:
+    """All files but the hidden ones and litter. Without `Decoding.medical`, DICOM files are no images."""
+    tree, real_paths = Tree(), dict[tuple[str, ...], Path]()
+    for top, folders, names in os.walk(root, onerror=_refuse_folder, followlinks=True):
+        folder, parts = Path(top), Path(top).relative_to(root).parts
+        real_paths[parts] = folder.resolve()
+        if any(real_paths[parts[:depth]] == real_paths[parts] for depth in range(len(parts))):  # a link back up
+            folders.clear()
+            continue
+        if len(parts) > DEEPEST_FOLDER:
+            raise InputError(
+                f"The folders in {root / parts[0]} are nested more than {DEEPEST_FOLDER} deep, the limit. Flatten them."
+            )
+        folders[:], prefix = _without_litter(folders), "".join(f"{part}/" for part in parts)
+        images, others = list[str](), list[str]()
+        for name in _without_litter(names):
+            (images if name.lower().endswith(PICTURE_ENDINGS) else others).append(prefix + name)
+        dicom = _dicom_among(others, images, root) if medical else set()
+        tree.images[parts] = sorted([*images, *dicom])
+        tree.others += [file for file in others if file not in dicom]
+    if volumes := [file for file in tree.others if file.lower().endswith(VOLUME_ENDINGS)]:
+        found = f"{counted(len(volumes), 'volume')} ({some_of(volumes, 3)})"
+        if not any(tree.images.values()):
+            raise InputError(f"{root} holds no images, but {found}. {VOLUME_CURE}.")
+        tree.notes.append(f"Not used: {found}. {VOLUME_CURE}.")
+    return tree
+
+
+def stem_of(name: str) -> str:
+    """Without an image's ending. A scanner's name for a file may have dots in it, and no ending."""
+    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_ENDINGS) else name
+
+
+def has_dicom_mark(start: bytes) -> bool:
+    return start[HEADER_BYTES - 4 : HEADER_BYTES] == b"DICM"
+
+
+def _refuse_folder(error: OSError) -> None:
+    raise InputError(f"Cannot list {error.filename}: {error.strerror}. Make it readable, or move it away.") from None
+
+
+def _without_litter(names: list[str]) -> list[str]:
+    return sorted(name for name in names if not name.startswith(_HIDDEN_STARTS) and name.lower() not in _LITTER)
+
+
+def _is_dicom(path: Path) -> bool:
+    """Scanners write names such as IM0001, or an identifier with dots in it."""
+    name = path.name.lower()
+    if name.endswith(DICOM_ENDINGS):
+        return True
+    if name == "dicomdir" or ("." in name and not name.rpartition(".")[2].isdigit()) or not os.path.isfile(path):  # noqa: PTH113
+        return False
+    try:
+        with path.open("rb") as file:
+            return has_dicom_mark(file.read(HEADER_BYTES))
+    except OSError:
+        return False
+
+
+def _dicom_among(others: list[str], images: list[str], root: Path) -> set[str]:
+    """The DICOM files, but for those beside a copy in another format: one could be trained on, and one scored."""
+    copied = set(map(stem_of, images)) if others else set()
+    return {file for file in others if stem_of(file) not in copied and _is_dicom(root / file)}
+
+
+@dataclass
 class Listing:
+    """Image files with their labels, the training part first."""
+
     files: list[str]
     labels: Indices
     is_test: NDArray[np.bool_]
@@ -29,9 +129,6 @@ class Listing:
     groups: Identities | None = None
     doubtful: list[str] = field(default_factory=list)  # folders taken as classes, with names such as images/
     read_targets: Callable[[str | None], Labels] | None = None  # a table's, where it says more than `labels` can
-
-    def noting(self, *notes: str) -> "Listing":
-        return replace(self, notes=[*self.notes, *notes])
 
     def labels_for(self, task: str | None) -> Labels:
         if self.read_targets:
@@ -50,16 +147,16 @@ class Listing:
             count = counted(sum(len(by_class[entry]) for entry in unlabelled), "image")
             names = some_of([f"{name!r} in the {part} part" for part, name in unlabelled], 3)
             cure = "If it is a class, name it as the training data does, or list it in data.classes."
-            notes = [*notes, f"Taken as unlabelled, and not used: {count} ({names}). {cure}"]
+            notes.append(f"Taken as unlabelled, and not used: {count} ({names}). {cure}")
             by_class = {entry: by_class[entry] for entry in sorted(by_class.keys() - unlabelled)}
         if any(part == "test" for part, _ in by_class):
             if unused := sum(len(files) for (part, _), files in by_class.items() if part == "val"):
-                notes = [*notes, f"Scores come from the test images; not used: {counted(unused, 'validation image')}."]
+                notes.append(f"Scores come from the test images; not used: {counted(unused, 'validation image')}.")
             by_class = {(part, name): files for (part, name), files in by_class.items() if part != "val"}
         ways = spellings(name for _, name in by_class)
         merged = [" = ".join(map(repr, names)) for names in ways.values() if len(names) > 1]
         if merged:
-            notes = [*notes, f"Names taken as one class: {some_of(merged)}."]
+            notes.append(f"Names taken as one class: {some_of(merged)}.")
         label_of = {key: label for label, key in enumerate(ways)}
         order = sorted(by_class, key=lambda entry: (entry[0] != "train", name_key(entry[1]), entry[1]))
         sizes = [len(by_class[entry]) for entry in order]
@@ -112,12 +209,8 @@ def _depth_of_parts(tree: Tree) -> int | None:
     tops = {folder[0] for folder in filled}
     for depth in (0, 1) if len(tops) == 1 else (0,):
         parts = [(PARTS.get(name_key(folder[depth])), len(folder) - depth) for folder in filled if len(folder) > depth]
-        train_depths = [levels for part, levels in parts if part == "train"]
         # Beside car/ and bus/, a train/ that holds the pictures itself is a class.
-        if train_depths and (min(train_depths) > 1 or all(part for part, _ in parts) or _has_classes(parts)):
+        is_nested = [levels > 1 for part, levels in parts if part == "train"]
+        if is_nested and (all(is_nested) or sum(is_nested) > 1 or all(part for part, _ in parts)):
             return depth
     return None
-
-
-def _has_classes(parts: list[tuple[str | None, int]]) -> bool:
-    return sum(part == "train" and levels > 1 for part, levels in parts) > 1

@@ -4,69 +4,56 @@ import io
 import logging
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torch.nn import functional
 
-from sitefold.data.images.decoding import Decoding, check_size, volume
-from sitefold.data.images.decoding import Unreadable as Unreadable
-from sitefold.data.images.deep_formats import TIFF_STARTS, read_deep, read_tiff
+from sitefold.data.images.decoding import Decoding, Reading, Scan, Unreadable, check_size, judge, to_shades, volume
 from sitefold.data.images.dicom import read_dicom
-from sitefold.data.images.intensity import Reading, Scan, judge, to_shades
+from sitefold.data.images.listing import DICOM_ENDINGS, HEADER_BYTES, VOLUME_ENDINGS, has_dicom_mark
 from sitefold.data.images.recipe import Recipe
-from sitefold.data.images.walking import DICOM_ENDINGS, HEADER_BYTES, VOLUME_ENDINGS, has_dicom_mark
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
-T = TypeVar("T")
 Box = tuple[float, float, float, float]  # left, top, width, height
 Framing = Callable[[int, int], Box]  # from the upright picture's width and height
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 EVALUATION_CROP = 224 / 256
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TAG = ExifTags.Base
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2
+_THUMBNAIL_OR_MASK = 0b101
 
 log = logging.getLogger(__name__)
 
 
-def open_picture(path: str, data: Data) -> Image.Image:
-    """The whole picture, upright and in RGB. A set of files is first judged by `decode_once` or `check_files`."""
-    return _decode(path, _whole, None, Decoding.of(data), data.max_pixels)[0]
-
-
-def check_files(files: Sequence[Path], data: Data) -> None:
-    """For files that a user names: refuse those that cannot be read, or would lose their contrast."""
-    decoding = Decoding.of(data)
-    _read_named(files, decoding, lambda path: (None, check_picture(path, decoding, data.max_pixels)))
+def open_picture(path: str, data: Data, size: int | None = None) -> tuple[Image.Image, Reading]:
+    """The whole picture, upright and in RGB. A `size` of 1 is the cheapest check that the file is not cut short."""
+    return _decode(path, _whole, size, Decoding.of(data), data.max_pixels)
 
 
 def read_files(files: Sequence[Path], recipe: Recipe, max_pixels: int) -> list[Tensor]:
-    """As `read_picture` with no seed, and with the refusals of `check_files`."""
-    return _read_named(files, recipe.decoding, lambda path: read_picture(path, recipe, max_pixels))
-
-
-def _read_named(files: Sequence[Path], decoding: Decoding, read: Callable[[str], tuple[T, Reading]]) -> list[T]:
-    names, found = list(map(str, files)), []
-    for name in names:
+    """`read_picture` for files that a user names. It refuses those that are unreadable, or lose their contrast."""
+    found = []
+    for file in files:
         try:
-            found.append(read(name))
+            found.append(read_picture(str(file), recipe, max_pixels))
         except Unreadable as reason:
-            raise InputError(f"Cannot read {name} as an image: {reason}.") from None
-    readings = np.array([reading for _, reading in found]).reshape(-1, len(Reading._fields))
-    for note in judge(readings, names, decoding, whole_set=False):
+            raise InputError(f"Cannot read {file} as an image: {reason}.") from None
+    readings = np.array([reading for _, reading in found])
+    for note in judge(readings, list(map(str, files)), recipe.decoding, whole_set=False):
         log.warning(note)
     return [pixels for pixels, _ in found]
-
-
-def check_picture(path: str, decoding: Decoding, max_pixels: int) -> Reading:
-    """Decode the whole file as cheaply as it allows: a header alone would not show that it is cut short."""
-    return _decode(path, _whole, 1, decoding, max_pixels)[1]
 
 
 def read_picture(path: str, recipe: Recipe, max_pixels: int, seed: int | None = None) -> tuple[Tensor, Reading]:
@@ -77,17 +64,13 @@ def read_picture(path: str, recipe: Recipe, max_pixels: int, seed: int | None = 
         rng = random.Random(seed)
         framing, flip = partial(_random_box, rng), rng.random() < 0.5 and recipe.flip
     picture, reading = _decode(path, framing, recipe.size, recipe.decoding, max_pixels)
-    return _resized(picture, recipe, flip), reading
-
-
-def _resized(picture: Image.Image, recipe: Recipe, flip: bool) -> Tensor:
     mode = "RGB" if recipe.channels == 3 else "L"
     pixels = torch.from_numpy(np.atleast_3d(np.array(picture if picture.mode == mode else picture.convert(mode))))
     if picture.size == (recipe.size, recipe.size) and not flip:
-        return pixels
+        return pixels, reading
     # On uint8 in channels_last, torch resizes and flips with SIMD, which Pillow does not.
     planes = functional.interpolate(pixels[None].permute(0, 3, 1, 2), recipe.size, mode="bilinear", antialias=True)
-    return (planes.flip(3) if flip else planes)[0].permute(1, 2, 0)
+    return (planes.flip(3) if flip else planes)[0].permute(1, 2, 0), reading
 
 
 def _decode(
@@ -96,20 +79,24 @@ def _decode(
     """The framed part in RGB, at no less than `size` a side where the file has that much."""
     if Image.MAX_IMAGE_PIXELS is not None and max_pixels > Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max_pixels
+    with as_unreadable(max_pixels), open(path, "rb") as file:  # noqa: PTH123 (a Path for each small file costs time)
+        opened = _open(path, file, decoding, max_pixels) if decoding.medical else _open_with_pillow(file, max_pixels)
+        image, reading = _picture_of(opened, decoding) if isinstance(opened, Scan) else (opened, Reading())
+        return _as_rgb(_framed(image, framing, size)), reading
+
+
+@contextmanager
+def as_unreadable(max_pixels: int) -> Iterator[None]:
+    """Turn any error of a decoder into `Unreadable`: they raise a dozen types on damaged files."""
     try:
-        with open(path, "rb") as file:  # noqa: PTH123 (a Path for each small file costs time)
-            opened = (
-                _open(path, file, decoding, max_pixels) if decoding.medical else _open_with_pillow(file, max_pixels)
-            )
-            image, reading = _picture_of(opened, decoding) if isinstance(opened, Scan) else (opened, Reading())
-            return _as_rgb(_framed(image, framing, size)), reading
+        yield
     except Unreadable:
         raise
     except Image.DecompressionBombError:
         raise Unreadable(f"it has more pixels than data.max_pixels = {max_pixels:,}") from None
     except UnidentifiedImageError:
         raise Unreadable("it is empty, damaged, or in a format that Sitefold does not read") from None
-    except Exception as error:  # the decoders raise a dozen types on damaged files
+    except Exception as error:
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise Unreadable(" ".join(reason.split()).rstrip(".")) from None
 
@@ -122,15 +109,15 @@ def _open(path: str, file: BinaryIO, decoding: Decoding, max_pixels: int) -> Ima
     try:
         image = _open_with_pillow(file, max_pixels)
     except UnidentifiedImageError:
-        if start.startswith(TIFF_STARTS):
-            return read_tiff(path, max_pixels)
+        if start.startswith(_TIFF_STARTS):
+            return _read_tiff(path, max_pixels)
         if path.lower().endswith(VOLUME_ENDINGS):
             raise volume("by its name") from None
         if not path.lower().endswith(DICOM_ENDINGS):
             raise
         file.seek(0)
         return read_dicom(file, max_pixels, decoding.all_padding)
-    return read_deep(path, image, start, max_pixels) or image
+    return _read_deep(path, image, start, max_pixels) or image
 
 
 def _open_with_pillow(file: BinaryIO, max_pixels: int) -> Image.Image:
@@ -144,14 +131,14 @@ def _picture_of(scan: Scan, decoding: Decoding) -> tuple[Image.Image, Reading]:
     if scan.alpha is not None:
         shades = np.dstack([shades, np.rint((scan.alpha / scan.top).clip(0, 1) * 255).astype(np.uint8)])
     image = Image.fromarray(shades)
-    image.getexif()[ExifTags.Base.Orientation] = scan.orientation
+    image.getexif()[_TAG.Orientation] = scan.orientation
     return image, reading
 
 
 def _framed(image: Image.Image, framing: Framing, size: int | None) -> Image.Image:
     if image.format == "TIFF":
         image.load()  # which turns it upright
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    orientation = image.getexif().get(_TAG.Orientation, 1)
     width, height = image.size[::-1] if orientation in (5, 6, 7, 8) else image.size
     left, top, box_width, box_height = framing(width, height)
     surplus = min(box_width, box_height) / size if size else 1
@@ -199,3 +186,94 @@ def _random_box(rng: random.Random, width: int, height: int) -> Box:
         if box_width <= width and box_height <= height:
             return rng.uniform(0, width - box_width), rng.uniform(0, height - box_height), box_width, box_height
     return _centre(1.0, width, height)
+
+
+def _read_deep(path: str, image: Image.Image, start: bytes, max_pixels: int) -> Scan | None:
+    """The values above 8 bits, which Pillow cuts or rescales; else None. `start` is the file's first bytes."""
+    if image.format == "TIFF":
+        return _read_tiff(path, max_pixels) if _is_beyond_pillow(image) else None
+    if image.format == "PNG" and start[24] == 16:
+        from imagecodecs import png_decode
+
+        values = np.asarray(image) if image.mode.startswith("I") else png_decode(Path(path).read_bytes())
+        return _with_alpha(values, 65535, orientation=image.getexif().get(_TAG.Orientation, 1))
+    if image.format == "PPM":
+        return _read_netpbm(path, image)
+    if image.format == "JPEG2000":
+        return _read_jpeg_2000(path)
+    return None
+
+
+def _is_beyond_pillow(image: Image.Image) -> bool:
+    tags = image.tag_v2  # type: ignore[attr-defined]
+    if image.is_animated or "images=" in str(tags.get(_TAG.ImageDescription)):  # type: ignore[attr-defined]
+        _refuse_stack(image.fp.name)  # type: ignore[attr-defined]
+    shown_as = tags.get(_TAG.PhotometricInterpretation)
+    deep = max(tags.get(_TAG.BitsPerSample, (1,))) > 8 or max(tags.get(_TAG.SampleFormat, (1,))) > 1
+    # Pillow obeys WhiteIsZero up to 8 bits, unless the samples lie in planes.
+    in_planes = shown_as == _WHITE_IS_ZERO and tags.get(_TAG.PlanarConfiguration) == 2
+    return (deep and shown_as in (None, _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)) or in_planes
+
+
+def _refuse_stack(path: str) -> None:
+    """Further pages of another size are a pyramid or a thumbnail. ImageJ gives a large stack one page, and a count."""
+    from tifffile import TiffFile
+
+    with TiffFile(path) as tiff:
+        first, *others = (page.aspage() for page in tiff.pages[:3])
+        alike = any(page.shape == first.shape and not page.subfiletype & _THUMBNAIL_OR_MASK for page in others)
+        if alike or first.imagedepth > 1 or (tiff.imagej_metadata or {}).get("images", 1) > 1:
+            raise volume("a TIFF stack")
+
+
+def _read_tiff(path: str, max_pixels: int) -> Scan:
+    from tifffile import TiffFile
+
+    _refuse_stack(path)
+    with TiffFile(path) as tiff:
+        page = tiff.pages.first
+        check_size(page.imagewidth, page.imagelength, max_pixels)
+        shown_as = page.tags.valueof(_TAG.PhotometricInterpretation, _BLACK_IS_ZERO)
+        colours = 3 if shown_as == _RGB else 1
+        has_alpha = tuple(page.extrasamples) in ((1,), (2,))
+        if shown_as > _RGB or page.dtype is None or page.dtype.kind == "c":
+            raise Unreadable("it is a kind of TIFF that Sitefold does not read. Save it as grey or RGB")
+        if page.samplesperpixel > colours + (has_alpha or colours == 3):
+            raise volume(f"a TIFF of {page.samplesperpixel} channels")
+        values = page.asarray(maxworkers=1)
+        if page.axes.startswith("S"):
+            values = np.moveaxis(values, 0, -1)
+        if colours == 3 and not has_alpha:
+            values = values[..., :3]
+        top = 1 if values.dtype.kind == "f" else 2 ** min(page.bitspersample, 16) - 1
+        return _with_alpha(values, top, shown_as == _WHITE_IS_ZERO, int(page.tags.valueof(_TAG.Orientation, 1)))
+
+
+def _read_netpbm(path: str, image: Image.Image) -> Scan | None:
+    if image.mode == "F":
+        return Scan(np.asarray(image), 1)
+    decoder, *_, arguments = image.tile[0]  # type: ignore[attr-defined]
+    if image.mode == "1" or (image.mode != "I" and (decoder == "raw" or arguments[-1] <= 255)):
+        return None
+    from netpbmfile import NetpbmFile
+
+    with NetpbmFile(path) as file:
+        return _with_alpha(file.asarray().reshape(-1, file.height, file.width, file.depth)[0], file.maxval)
+
+
+def _read_jpeg_2000(path: str) -> Scan | None:
+    content = Path(path).read_bytes()
+    signed, highest_bit = divmod(content[content.index(b"\xff\x4f\xff\x51") + 42], 128)  # in the SIZ segment
+    if highest_bit < 8 and not signed:
+        return None
+    from imagecodecs import jpeg2k_decode
+
+    return _with_alpha(jpeg2k_decode(content), 2 ** (highest_bit + 1) - 1)
+
+
+def _with_alpha(values: NDArray, top: float, zero_is_white: bool = False, orientation: int = 1) -> Scan:
+    """A second or a fourth channel is alpha."""
+    values = np.atleast_3d(values)
+    channels = values.shape[2]
+    alpha = values[..., -1] if channels in (2, 4) else None
+    return Scan(values[..., 0] if channels < 3 else values[..., :3], top, zero_is_white, alpha, orientation)

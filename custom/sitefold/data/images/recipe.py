@@ -32,7 +32,7 @@ _BUILT_IN = {  # size, channels, shift, normalisation
 
 @dataclass(frozen=True)
 class Recipe:
-    """It follows from the settings and what the run has stored, so every site and `predict` treat a picture alike."""
+    """Preprocessing and augmentation, from the settings and the run's record: alike at all sites and in `predict`."""
 
     size: int  # of the uint8 pictures
     channels: int

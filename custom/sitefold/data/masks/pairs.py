@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sitefold.data.identities import Identities
-from sitefold.data.images.folder import tables_in
-from sitefold.data.images.walking import IMAGE_ENDINGS, Tree
+from sitefold.data.images.listing import Tree, stem_of
 from sitefold.data.names import PARTS, counted, folded, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.endings import TABLE_ENDINGS
@@ -35,7 +34,7 @@ def asks_for_masks(model: Model) -> bool:
 
 
 def means_masks(data: Data, model: Model) -> bool:
-    """Unasked too, where images/ and masks/ lie side by side, at the top or in train/, and no setting objects."""
+    """Whether to segment: if asked, or if images/ and masks/ lie at the top or in train/ and no setting objects."""
     if asks_for_masks(model) or model.asked_task or data.labels is not None or data.target:
         return asks_for_masks(model)
     try:
@@ -48,14 +47,14 @@ def means_masks(data: Data, model: Model) -> bool:
 
 
 def find_pairs(root: Path, tree: Tree, data: Data) -> Pairs:
-    """A table beside the images may give their patients, and their split."""
-    names = [data.labels] if data.labels else tables_in(tree, TABLE_ENDINGS) * (preprocessing_of(data).version > 2)
+    """Each image with its mask, the training part first. A table beside them may give patients and the split."""
+    names = [data.labels] if data.labels else tree.tables(TABLE_ENDINGS) * (preprocessing_of(data).version > 2)
     if data.group and not names:
         raise InputError(f"data.group needs a table with a row for each image. Put it in {root}, or set data.labels.")
     found, notes = _by_role(root, tree, names)
     images, masks, split = found["image"], found["mask"], {}
     if names:
-        from sitefold.data.images.label_listing import groups_in, read_label_tables  # only a table needs polars
+        from sitefold.data.images.label_tables import groups_in, read_label_tables  # only a table needs polars
 
         tables, said = read_label_tables(root, Tree({(): list(images.values())}), names, data, "segment", optional=True)
         split = {file: part for table in tables for file, part in zip(table.files, table.parts, strict=True)}
@@ -83,11 +82,6 @@ def find_pairs(root: Path, tree: Tree, data: Data) -> Pairs:
     files, is_test = [images[key] for key in used], np.array([parts[key] != "train" for key in used])
     groups = groups_in(tables, files, is_test, data) if names else None
     return Pairs(files, [masks[key] for key in used], is_test, groups, notes)
-
-
-def stem_of(name: str) -> str:
-    """A scanner's name for a file may have dots in it, and no ending."""
-    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_ENDINGS) else name
 
 
 def _by_role(root: Path, tree: Tree, tables: list[str]) -> tuple[dict[str, dict[_Key, str]], list[str]]:

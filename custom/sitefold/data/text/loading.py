@@ -1,17 +1,21 @@
-"""`data.name = "text"`: a site's texts, with their labels if they are to be classified."""
+"""`data.name = "text"`: a site's texts, with their labels if they are to be classified, and their batches."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from sitefold.data.base import Labels, LoadedData, Pool
+from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.identities import of_names
+from sitefold.data.loading import send
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
 from sitefold.data.tables.files import table_files
@@ -19,9 +23,14 @@ from sitefold.data.tables.patients import check_patients
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
 from sitefold.data.text.documents import Document, open_texts, other_columns, read_documents
-from sitefold.data.text.samples import TextSamples
 from sitefold.messages import Survey
 from sitefold.settings.schema import Data, Model
+from sitefold.tensors import Batch
+
+if TYPE_CHECKING:  # statistics need no tokenizer
+    from sitefold.data.text.tokens import Tokens
+
+_IGNORED = -100
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +46,7 @@ class RawTexts:
         return own
 
     def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
-        from sitefold.data.text.stored_runs import tokenizer_of_run
+        from sitefold.data.text.tokens import tokenizer_of_run
 
         assert isinstance(pool, ResidentSamples)
         tokenizer, generates = tokenizer_of_run(str(self.model.hf), self.data), not self.data.target
@@ -73,3 +82,61 @@ def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> Lo
         unnamed_label=labels.unnamed,
         digests=lambda agreed: identities,
     )
+
+
+@dataclass(frozen=True, eq=False)
+class TextSamples(LabelledRows):
+    """Windows of tokenised texts, padded on the right. `subset` takes texts, so their windows are never parted."""
+
+    ids: Tensor  # all windows', one after another
+    learned: Tensor | None  # for each of those; None where a text has labels of its own
+    starts: Tensor  # and the end of the last
+    texts: Tensor  # each window's
+    is_cut: Tensor
+    padding: int
+
+    @classmethod
+    def of(cls, texts: Iterable[list["Tokens"]], labels: Tensor, generates: bool, padding: int) -> "TextSamples":
+        ids, learned, starts, owners, is_cut = array("i"), array("b"), [0], [], []
+        for row, window in ((row, window) for row, windows in enumerate(texts) for window in windows):
+            ids.extend(window.ids)
+            learned.extend(window.learned)
+            starts.append(len(ids))
+            owners.append(row)
+            is_cut.append(window.cut)
+        return cls(
+            labels[owners],
+            torch.arange(len(owners)),
+            torch.frombuffer(ids, dtype=torch.int32),
+            torch.frombuffer(learned, dtype=torch.bool) if generates else None,
+            torch.tensor(starts),
+            torch.tensor(owners),
+            torch.tensor(is_cut),
+            padding,
+        )
+
+    def subset(self, indices: Tensor) -> Self:
+        first, ends = (torch.searchsorted(self.texts, indices, side=side) for side in ("left", "right"))
+        counts = ends - first
+        return replace(self, rows=(ends - counts.cumsum(0)).repeat_interleave(counts) + torch.arange(int(counts.sum())))
+
+    def text_rows(self) -> Tensor:
+        return self.texts[self.rows]
+
+    def lengths(self, indices: Tensor) -> Tensor:
+        rows = self.rows[indices]
+        return self.starts[rows + 1] - self.starts[rows]
+
+    def count_cut(self) -> int:
+        return int(self.is_cut[self.rows].sum())
+
+    def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
+        for request in requests:
+            rows, lengths = self.rows[request.indices], self.lengths(request.indices)
+            columns = torch.arange(int(lengths.max()))
+            is_real = columns < lengths[:, None]
+            places = (self.starts[rows, None] + columns) * is_real
+            ids = self.ids[places].long().where(is_real, self.padding)
+            labels = self.labels[rows] if self.learned is None else ids.where(self.learned[places] & is_real, _IGNORED)
+            tensors = {"input_ids": ids, "attention_mask": is_real.long(), "labels": labels}
+            yield Batch({name: send(tensor, device) for name, tensor in tensors.items()}, by_name=True)

@@ -1,31 +1,122 @@
-"""From documents to windows of tokens, with the places whose token is to be predicted."""
+"""From documents to windows of tokens, by the model's own chat template, with the tokens that are to be learned."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
+from jinja2 import TemplateError
 
-from sitefold.data.text.chats import Spans, Template
-from sitefold.data.text.documents import Document
+from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.text.documents import Chat, Document
 from sitefold.data.text.pretrained import load_config, load_tokenizer
 from sitefold.errors import InputError
+from sitefold.settings.schema import Data
 
+Spans = list[tuple[int, int]]  # of characters
+_ASKS_THE_DATE = re.compile(r"""strftime_now\((["'])([^"']*)\1\)""")
+_TODAY = datetime(2025, 1, 1)  # for templates that write the date in, whose scores would else change by the day
+_MARK = "@@mark@@"
 USUAL_WINDOW = 1024  # of a plain text
 _AT_ONCE = 1000
 _COUNT_PLACES_FROM_TWO = ("roberta", "camembert", "mpnet", "longformer", "data2vec-text", "xmod", "esm", "luke")
+
+
+@dataclass(frozen=True)
+class Template:
+    """A tokenizer's chat template, with one row's arguments, such as `tools`."""
+
+    tokenizer: Any
+    arguments: dict[str, Any]
+    where: str
+
+    def rendered(self, chat: Chat, to_answer: bool = False) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                f"{self.where} is a chat, and the model's tokenizer has no chat template. Take a model that was tuned "
+                "to chat, or give data.prompt and data.completion."
+            )
+        source = self.tokenizer.get_chat_template(tools=self.arguments.get("tools"))
+        source = _ASKS_THE_DATE.sub(lambda found: repr(_TODAY.strftime(found[2])), source)
+        options = self.arguments | {"tokenize": False, "add_generation_prompt": to_answer, "chat_template": source}
+        try:
+            return self.tokenizer.apply_chat_template(chat, **options) if chat else ""
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"{self.where}: the model's chat template refuses it: {error}. Correct it.") from None
+
+    def asking(self, chat: Chat) -> tuple[str, str, str]:
+        """The prompt for the next answer, and all that is written before and after a plain answer's content."""
+        before, _, after = self.rendered([*chat, {"role": "assistant", "content": _MARK}]).partition(_MARK)
+        prompt = self.rendered(chat, to_answer=True)
+        is_rewritten = not before.startswith(prompt) and not before.startswith(self.rendered(chat))
+        return before if is_rewritten or not chat else prompt, before, after
+
+    def closing_token(self, after: str) -> str | None:
+        """The token that ends a turn, in what follows its content."""
+        tokens = (token for token in self.tokenizer.added_tokens_encoder if token in after and token.strip())
+        return min(tokens, key=after.index, default=None)
+
+    def texts_to_learn(self, chat: Chat) -> Iterator[tuple[str, Spans]]:
+        """The whole chat. An answer that the template changes once others follow gets a text of its own."""
+        numbers = [number for number, turn in enumerate(chat) if turn["role"] == "assistant"]
+        self.check_input(chat := chat[: numbers[-1] + 1])
+        whole, spans, end = self.rendered(chat), [], self.tokenizer.eos_token or ""
+        for number in numbers:
+            (prompt, before, after), text = self.asking(chat[:number]), self.rendered(chat[: number + 1])
+            start = len(commonprefix([prompt, before]))  # noqa: RUF071 (text)
+            if before[start : start + 1].isspace():  # white space on both sides may become one token
+                start = len(prompt[:start].rstrip())
+            if not text.startswith(prompt[:start]):
+                raise self._dropped(f"its own prompt before turn {number + 1}", "Set the row's enable_thinking")
+            self._check_answer(chat[number], number, text[start:])
+            stop = "" if self.closing_token(after) else end  # or the model would never learn to stop
+            whole += stop * (number == numbers[-1])
+            # A last turn alone may get empty thoughts before its content, or the end token after it.
+            bare = text[:start] + text[len(before) :] if text.startswith(before) else text
+            if found := next(filter(whole.startswith, (text + stop, text, bare, text.removesuffix(end))), None):
+                spans.append((start, len(found)))
+            else:
+                yield text + stop, [(start, len(text + stop))]
+        yield whole, spans
+
+    def check_input(self, chat: Chat) -> None:
+        """Refuse a turn, a list of tools or a document that the model would never be shown."""
+        marks = {number: f"@@{number}@@" for number, turn in enumerate(chat) if turn["role"] != "assistant"}
+        marked = [turn | {"content": marks.get(number, turn["content"])} for number, turn in enumerate(chat)]
+        text = self.rendered(marked)
+        for number in (number for number, mark in marks.items() if mark not in text):
+            raise self._dropped(f"turn {number + 1}, of the role {chat[number]['role'][:40]!r}", "Change the role")
+        for name in filter(self.arguments.get, ("tools", "documents")):
+            if replace(self, arguments=self.arguments | {name: None}).rendered(marked) == text:
+                raise self._dropped(f"its {name!r}", "Write them into a turn")
+
+    def _check_answer(self, turn: dict[str, Any], number: int, written: str) -> None:
+        parts = [(key, turn.get(key)) for key in ("content", "reasoning_content", "reasoning", "thinking")]
+        try:
+            calls = [call.get("function", call) for call in turn.get("tool_calls") or ()]
+            parts += [(f"tool call's {key}", call.get(key)) for call in calls for key in ("name", "arguments")]
+        except (AttributeError, TypeError):
+            raise InputError(f"{self.where}: write the tool_calls of turn {number + 1} as a list of objects.") from None
+        if not any(part for _, part in parts):
+            raise InputError(f"{self.where}: turn {number + 1} has no content and no tool_calls. Fill it in.")
+        for name, part in parts:
+            if isinstance(part, str) and "".join(part.split()) not in "".join(written.split()):
+                cure = "Write them as an object" if name.endswith("arguments") else "Remove it"
+                raise self._dropped(f"or rewrites the {name} in turn {number + 1}", cure)
+
+    def _dropped(self, what: str, cure: str) -> InputError:
+        return InputError(f"{self.where}: the model's chat template drops {what}. {cure}, or take another model.")
 
 
 class Tokens(NamedTuple):
     ids: list[int]
     learned: list[bool]
     cut: bool = False
-
-
-Windows = list[Tokens]
 
 
 class Tokenizer:
@@ -41,7 +132,7 @@ class Tokenizer:
         added = self.inner("a", return_special_tokens_mask=True)
         self._begin = added["input_ids"][: [*added["special_tokens_mask"], 0].index(0)]
 
-    def encode(self, documents: Sequence[Document], generates: bool, where: Callable[[int], str]) -> Iterator[Windows]:
+    def encode(self, documents: list[Document], generates: bool, where: Callable[[int], str]) -> Iterator[list[Tokens]]:
         """For each document, its windows. One that is to be classified has one."""
         for start in range(0, len(documents), _AT_ONCE):
             some = documents[start : start + _AT_ONCE]
@@ -132,3 +223,47 @@ class Tokenizer:
 
     def _ids(self, text: str | list[str], special: bool = False, **options: Any) -> Any:
         return self.inner(text, add_special_tokens=special, verbose=False, **options)["input_ids"]
+
+
+def tokenizer_of_run(folder: str, data: Data) -> Tokenizer:
+    if preprocessing_of(data).version >= 3:
+        return Tokenizer(folder, data.max_length)
+    tokenizer = _CuttingTokenizer(folder, data.max_length)
+    tokenizer.max_length = data.max_length or min(tokenizer.limit, USUAL_WINDOW)
+    return tokenizer
+
+
+class _CuttingTokenizer(Tokenizer):
+    """For runs that began before format 3: a pair's halves are tokenised apart, and long texts are cut."""
+
+    def opening(self, document: Document, where: str) -> list[int]:
+        if document.chat:
+            return self._ids(Template(self.inner, {}, where).rendered(document.chat, to_answer=True))
+        ids = self._ids(document.prompt or document.text, special=True)
+        return ids[:-1] if len(ids) > 1 and ids[-1] == self.inner.eos_token_id else ids
+
+    def _to_learn(self, document: Document, ids: list[int], where: str) -> Iterator[Tokens]:
+        if document.chat:
+            ids, learned, _ = self._of_spans(*_answers(Template(self.inner, {}, where), document.chat))
+        else:
+            opening = self.opening(document, where) if document.prompt else []
+            ids = self._ended(opening + self._ids(document.text, special=not document.prompt))
+            learned = [place >= len(opening) for place in range(len(ids))]
+        yield Tokens(ids[: self.max_length], learned[: self.max_length], bool(ids[self.max_length :]))
+
+
+def _answers(template: Template, chat: Chat) -> tuple[str, Spans]:
+    whole, spans = template.rendered(chat), Spans()
+    for number in (number for number, turn in enumerate(chat) if turn["role"] == "assistant"):
+        prompt = template.rendered(chat[:number], to_answer=True)
+        start, is_moved = len(commonprefix([whole, prompt])), not whole.startswith(prompt)  # noqa: RUF071 (text)
+        if not is_moved and whole.startswith(through := template.rendered(chat[: number + 1])):
+            spans.append((start, len(through)))
+            continue
+        content, asked = chat[number]["content"].strip(), chat[number - 1]["content"].strip() * bool(number)
+        after = spans[-1][1] if spans else 0
+        found = whole.find(content, max(whole.find(asked, after), after) + len(asked) if is_moved else start)
+        end = found + len(content)
+        closing = (len(token) for token in template.tokenizer.get_added_vocab() if whole.startswith(token, end))
+        spans.append((found if is_moved else start, end + max(closing, default=0)))
+    return whole, spans
