@@ -3,7 +3,7 @@
 import random
 import secrets
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -36,7 +36,7 @@ def own_streams(ranks: Ranks) -> list[int]:
 
 
 def seed_publicly(seed: int, streams: Sequence[int]) -> None:
-    setters = (torch.manual_seed, torch.cuda.manual_seed_all, random.seed, np.random.seed)
+    setters: list[Callable[..., object]] = [torch.manual_seed, torch.cuda.manual_seed_all, random.seed, np.random.seed]
     for set_seed, stream in zip(setters, streams, strict=True):
         set_seed((seed + stream) % 2**32)
 
