@@ -36,10 +36,10 @@ def steps_as_opacus_does(ranks, folder, settings):
     from opacus.optimizers import DPOptimizer
 
     from commands import weights
-    from sitefold.site.private_steps import PrivateStepper
+    from sitefold.site.private_trainer import PrivateTrainer
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PrivateStepper, "_noise", lambda self, stream, shape: torch.zeros(shape))
+        patch.setattr(PrivateTrainer, "_noise", lambda self, stream, shape: torch.zeros(shape))
         mine = _run(ranks, folder := Path(folder), 5, settings | {"train.batch_size": 24, "train.steps": 5})
     if ranks.first:
         model, (x, y) = mine.build(3), mine.load(None, True).tensors

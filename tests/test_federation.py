@@ -167,7 +167,7 @@ def test_the_best_model_is_kept_with_its_own_score(tmp_path):
         if task.kind == "train" and task.round == 3:
             next(iter(reply.tensors.values())).add_(5)
 
-    run = federate(tmp_path, {"train.steps": 20}, tamper=ruin_last_round)
+    run = federate(tmp_path, {"train.steps": 20, "model.best_by": "accuracy"}, tamper=ruin_last_round)
     best, final = result(run)["best"], result(run)["final"]
     assert best["round"] == 2
     assert best["accuracy"] == metrics(run)[1]["global"]["accuracy"] > final["accuracy"]

@@ -26,7 +26,7 @@ from sitefold.ranks import Ranks
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.forking import fork_beside, plan_fork
 from sitefold.settings.job import open_job
-from sitefold.site.private_steps import PrivateStepper
+from sitefold.site.private_trainer import PrivateTrainer
 
 pytestmark = pytest.mark.xdist_group("hf")
 DIGITS = {"privacy.epsilon": 3.0, "train.batch_size": 32}
@@ -107,8 +107,8 @@ def write_visits(folder, settings):
 
 
 def test_patients_are_drawn_whole_and_by_lot(tmp_path, monkeypatch):
-    drawn, draw = [], PrivateStepper._draw
-    monkeypatch.setattr(PrivateStepper, "_draw", lambda self, stream: drawn.append(draw(self, stream)) or drawn[-1])
+    drawn, draw = [], PrivateTrainer._draw
+    monkeypatch.setattr(PrivateTrainer, "_draw", lambda self, stream: drawn.append(draw(self, stream)) or drawn[-1])
     federate(tmp_path / "run", {"train.steps": 150, "train.accumulation": 2}, write_visits(tmp_path, {}))
     assert all(set(owners.bincount().tolist()) == {3} for parts in drawn for _, owners in parts)
     counts = torch.tensor([sum(len(rows) for rows, _ in parts) / 3 for parts in drawn])
@@ -176,8 +176,8 @@ def test_a_lost_update_is_charged_before_it_leaves_and_the_site_stops_when_all_i
 
 
 def test_another_rounds_step_checkpoint_buys_no_steps(tmp_path, monkeypatch):
-    taken, draw = [], PrivateStepper._draw
-    monkeypatch.setattr(PrivateStepper, "_draw", lambda self, stream: taken.append(1) or draw(self, stream))
+    taken, draw = [], PrivateTrainer._draw
+    monkeypatch.setattr(PrivateTrainer, "_draw", lambda self, stream: taken.append(1) or draw(self, stream))
     settings = DIGITS | {"train.checkpoint_every": 1, "federation.sites": 1}
     federate(tmp_path, settings, forge=lambda site, task: task.model_copy(update={"origin": "always the same"}))
     assert len(taken) == sum(entry["steps"] for entry in charged(tmp_path)) == 12

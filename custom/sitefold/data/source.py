@@ -22,31 +22,21 @@ from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.split_record import SplitRecord
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
 from sitefold.data.target_scale import describe_targets, is_regression
-from sitefold.data.wrapped import wrap_dataset
 from sitefold.errors import ForeignClass, InputError
 from sitefold.seeds import derive_seed
 from sitefold.settings.schema import SIZED_BY_THE_DATA, Data, Model, Share
 
-__all__ = ["Source", "open_source", "prepare_files", "wrap_dataset"]
-
 
 class Source:
     def __init__(self, loaded: LoadedData, data: Data, seed: int, model: Model) -> None:
-        self._loaded = loaded
-        self._data = data
-        self._seed = seed
-        self._model = model
+        self.loaded, self._data, self._seed, self._model = loaded, data, seed, model
         known = catalog.known_survey(data) or loaded.survey
         self._survey = replace(loaded.survey, classes=known.classes, outputs=known.outputs)
-        self._pool_for(self._survey)  # a class outside data.classes is told now, not after the federation has met
-
-    @property
-    def loaded(self) -> LoadedData:
-        return self._loaded
+        self._pool_for(self._survey, InputError)  # a class outside data.classes is told before the sites meet
 
     def survey(self, site_index: int = 0, site_count: int = 1, share: Share = Share()) -> Survey:
         """What this site tells the server."""
-        loaded, survey = self._loaded, self._survey
+        loaded, survey = self.loaded, self._survey
         if loaded.preparer:
             rows = self.rows(survey, site_index, site_count)[0]
             rule = Disclosure.of(share, rows, loaded.groups)
@@ -63,13 +53,13 @@ class Source:
 
     def notes(self) -> list[str]:
         """What a user should know about this data, though it can be trained on."""
-        notes = list(self._loaded.notes)
+        notes = list(self.loaded.notes)
         classes, labels = self._survey.classes, self._pool_for(self._survey).class_labels()
-        if not len(self._loaded.test):
+        if not len(self.loaded.test):
             notes.append("There is too little data to hold any out, so this site gives no score.")
         if classes is None or labels is None:
             return notes
-        for part, rows in (("training", self._loaded.train), ("test", self._loaded.test)):
+        for part, rows in (("training", self.loaded.train), ("test", self.loaded.test)):
             counts = np.bincount(labels.numpy()[rows], minlength=len(classes))
             if len(rows) and (absent := [classes[label] for label in np.flatnonzero(counts == 0)]):
                 notes.append(f"Classes with no {part} samples: {some_of(absent)}.")
@@ -79,22 +69,22 @@ class Source:
 
     def rows(self, agreed: Survey, site_index: int, site_count: int) -> tuple[Indices, Indices]:
         """The training and test rows of site `site_index`, counted from 0."""
-        loaded = self._loaded
+        loaded = self.loaded
         if self._data.split not in ("iid", "dirichlet") or site_count == 1:
             return loaded.train, loaded.test
         # What a site offers comes from its share, which therefore cannot hang on what is agreed.
-        pool = loaded.pool if loaded.preparer else self._pool_for(agreed, ForeignClass)
+        pool = loaded.pool if loaded.preparer else self._pool_for(agreed)
         train_shares, test_shares = self._shares(pool, site_count)
         return loaded.train[train_shares[site_index]], loaded.test[test_shares[site_index]]
 
     def site_data(self, agreed: Survey, site_index: int, site_count: int, validates: bool = False) -> SiteData:
         """That site's share, with labels that index the agreed classes."""
-        pool, notes = self._prepared(agreed, ForeignClass)
-        (train, test), groups = self.rows(agreed, site_index, site_count), self._loaded.groups
+        pool, notes = self._prepared(agreed)
+        (train, test), groups = self.rows(agreed, site_index, site_count), self.loaded.groups
         validation = None
         if validates:
             labels = pool.class_labels()
-            strata = np.zeros(len(self._loaded.pool), np.int64) if labels is None else labels.numpy()
+            strata = np.zeros(len(self.loaded.pool), np.int64) if labels is None else labels.numpy()
             train, rows = set_validation_aside(train, strata, groups, self._seed)
             validation = pool.subset(torch.from_numpy(rows))
         trained, scored = (pool.subset(torch.from_numpy(rows)) for rows in (train, test))
@@ -103,37 +93,28 @@ class Source:
             texts = trained.text_rows().numpy()
             patients = texts if groups is None else groups[texts]
         sizes = np.unique([] if groups is None else groups[test], return_counts=True)[1]
-        return SiteData(trained, scored, self._loaded.skipped, notes, patients, validation, int(sizes @ (sizes - 1)))
+        return SiteData(trained, scored, self.loaded.skipped, notes, patients, validation, int(sizes @ (sizes - 1)))
 
     def keep_sides(self, record: SplitRecord, agreed: Survey) -> list[str]:
         """Put each sample back on the side that it had in the run, whatever has changed since. Returns notes."""
-        loaded = self._loaded
+        loaded = self.loaded
         if not loaded.digests:
             return []
         train, test = record.sides(loaded.digests(agreed), loaded.train, loaded.test, loaded.groups)
-        self._loaded = replace(loaded, train=train, test=test)
+        self.loaded = replace(loaded, train=train, test=test)
         doubtful = len(loaded.train) + len(loaded.test) - len(train) - len(test)
-        changed = (
-            f"The data has changed. Not scored, as the run may have trained on them: {counted(doubtful, 'sample')}."
-        )
-        return [changed] * bool(doubtful)
+        changed = "The data has changed. Not scored, as the run may have trained on them"
+        return [f"{changed}: {counted(doubtful, 'sample')}."] if doubtful else []
 
     def closest(self, records: Iterable[SplitRecord], agreed: Survey) -> SplitRecord:
         """Of several sites' records, the one that has most of these samples."""
-        assert self._loaded.digests
-        digests = self._loaded.digests(agreed)
+        assert self.loaded.digests
+        digests = self.loaded.digests(agreed)
         return max(records, key=lambda record: np.isin(record.trained, digests).sum())
-
-    def add_sides_to(self, record: SplitRecord, agreed: Survey) -> SplitRecord | None:
-        """None for data whose samples have no digests."""
-        if not self._loaded.digests:
-            return None
-        digests = self._loaded.digests(agreed)
-        return record.extended(digests[self._loaded.train], digests[self._loaded.test])
 
     def all_to_score(self, agreed: Survey, records: Iterable[SplitRecord] = ()) -> tuple[Samples, list[str]]:
         """For other data than the run's: its test part, or else all of it, less what was trained on. With notes."""
-        loaded, (pool, notes) = self._loaded, self._prepared(agreed, InputError)
+        loaded, (pool, notes) = self.loaded, self._prepared(agreed)
         rows = np.union1d(loaded.train, loaded.test) if loaded.held_out else loaded.test
         trained = np.zeros(len(loaded.pool), np.bool_)
         if loaded.digests:
@@ -146,12 +127,13 @@ class Source:
             notes = [*notes, f"Not scored, as the run trained on them or their patients: {counted(count, 'sample')}."]
         return pool.subset(torch.from_numpy(rows[~trained[rows]])), [*notes, *loaded.notes]
 
-    def _prepared(self, agreed: Survey, refusal: type[InputError]) -> tuple[Pool, list[str]]:
-        pool, preparer = self._pool_for(agreed, refusal), self._loaded.preparer
+    def _prepared(self, agreed: Survey) -> tuple[Pool, list[str]]:
+        pool, preparer = self._pool_for(agreed), self.loaded.preparer
         return preparer.prepared(pool, agreed) if preparer else (pool, [])
 
-    def _pool_for(self, agreed: Survey, refusal: type[InputError] = InputError) -> Pool:
-        loaded = self._loaded
+    def _pool_for(self, agreed: Survey, refusal: type[InputError] = ForeignClass) -> Pool:
+        """The samples, with labels that index the agreed classes."""
+        loaded = self.loaded
         own, pool, unnamed = loaded.survey, loaded.pool, loaded.unnamed_label
         if loaded.labels_for and own.task != agreed.task:
             assert isinstance(pool, LabelledRows)
@@ -181,14 +163,14 @@ class Source:
     def _strata(self, pool: Pool) -> Tensor | None:
         """What a skewed split goes by: a sample's class or, of several labels, its rarest."""
         classes = pool.class_labels()
-        if classes is not None or self._loaded.survey.task != "multilabel" or not isinstance(pool, LabelledRows):
+        if classes is not None or self.loaded.survey.task != "multilabel" or not isinstance(pool, LabelledRows):
             return classes
         has = pool.labels == 1
         rarest = has.sum(0).where(has, len(has) + 1).argmin(1)
         return rarest.where(has.any(1), -1)
 
     def _shares(self, pool: Pool, sites: int) -> tuple[list[Indices], list[Indices]]:
-        train, test, groups = self._loaded.train, self._loaded.test, self._loaded.groups
+        train, test, groups = self.loaded.train, self.loaded.test, self.loaded.groups
         labels = self._strata(pool) if self._data.split == "dirichlet" else torch.zeros(len(pool), dtype=torch.int64)
         if labels is None:
             raise InputError('data.split = "dirichlet" skews classes, and these labels are not classes. Use "iid".')
@@ -225,8 +207,6 @@ def prepare_files(data: Data, files: list[Path]) -> Tensor:
             f'This run\'s data is "{data.name}", so Sitefold does not know how a file becomes an input. '
             "Load model.safetensors into the model in a script of your own."
         )
-    if not files:
-        raise InputError("Give at least one image file.")
     recipe = Recipe.of(data)
     pictures = read_files(files, recipe, data.max_pixels)
     return recipe.inputs(torch.stack(pictures), np.arange(len(files)), None)

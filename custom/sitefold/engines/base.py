@@ -38,6 +38,12 @@ class WeightAccess(Protocol):
     def shapes(self) -> dict[str, Size]:
         """Of each tensor as `read` gives it."""
 
+    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
+        """Call after `load`. Until the next call, add `pull * (w - w now) + offset` to each clipped gradient.
+
+        The `exempt` parameters get neither, and need no offset.
+        """
+
     def reset_optimizer(self) -> None:
         """Make the next step equal a new optimizer's first."""
 
@@ -53,12 +59,6 @@ class Engine(WeightAccess, Protocol):
 
     def evaluating(self) -> AbstractContextManager[Forward]:
         """A forward for use under `no_grad`. Every rank must call it equally often."""
-
-    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
-        """Call after `load`. Until the next call, add `pull * (w - w now) + offset` to each clipped gradient.
-
-        The `exempt` parameters get neither, and need no offset.
-        """
 
     def state(self) -> Weights:
         """This rank's optimizer state, loss scale and buffers. With the weights, it is all that a step depends on.

@@ -111,10 +111,10 @@ class FederationController(ModelController):
         self._bulletin = None if party.simulated else Bulletin(folder)
         with lasting_imports():  # of torch, which takes seconds. Here, the sites are starting meanwhile.
             from sitefold.flare.transport import Transport
-            from sitefold.rounds.schedule import PURPOSES, all_exchanges
+            from sitefold.rounds.schedule import RUNS, all_exchanges
             from sitefold.server.federation import Federation
 
-        self._run = PURPOSES[request.purpose].run(job, folder, request, _log_event)
+        self._run = RUNS[request.purpose](job, folder, request, _log_event)
         self._transport = Transport(self, job.settings.federation, party.simulated, folder)
         self._opened.set()
         if party.simulated:

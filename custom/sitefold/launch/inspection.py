@@ -19,8 +19,10 @@ from sitefold.data.public import as_the_site_decides, public_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
+from sitefold.messages import Instruction
 from sitefold.models.hf.files import located
 from sitefold.models.local_tensors import layout_of
+from sitefold.ranks import Ranks
 from sitefold.server.first_model import first_model
 from sitefold.server.preprocessing import notes_on, preprocessing_for
 from sitefold.settings.deepspeed_file import file_notes
@@ -28,13 +30,9 @@ from sitefold.settings.defaults import with_defaults
 from sitefold.settings.job import Job
 from sitefold.settings.privacy import check_no_private_validation
 from sitefold.settings.schema import PrivateFile, Settings
-from sitefold.site.learnable import check_learnable
-from sitefold.site.plan import Plan, planned_use
+from sitefold.site.plan import Plan
+from sitefold.site.trainer import set_up_training
 from sitefold.tasks.base import Task
-from sitefold.tasks.catalog import task_for
-from sitefold.tasks.class_weights import for_training
-from sitefold.tasks.regress import scale_targets
-from sitefold.tasks.trial import try_task
 from sitefold.tensors import made_whole
 from sitefold.usercode import add_code_folder
 
@@ -112,19 +110,14 @@ def inspect_job(
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
             data, train = source.site_data(survey, index, len(sources), job.settings.validates()), sites[site].train
-        use = planned_use(train, ranks[site] * train.nodes, len(sites), len(data.test), survey.outputs)
-        task, one = task_for(job.settings.model, data.train, survey.task), sites[site]
-        task.declare(one.data, survey.classes)
-        scale_targets(task, survey.scale, model, model, data.train, cpu)
-        try_task(task, model, data.train, cpu, use)
-        rounds, scheduler = one.federation.rounds, one.deepspeed.scheduler
-        plan = Plan(train, len(data.train), ranks[site] * train.nodes, rounds, 0, scheduler)
-        check_learnable(plan, task, one, source.loaded, len(sites) == 1 and not private)
-        for_training(task, job.settings.model, data.train, survey, cpu)
+        count = max(len(sites), 2 if private else 1)  # a site with a file of its own is one of several
+        told = Instruction(kind="check", run="check", site_index=index, site_count=count, labels=survey)
+        group = Ranks(count=ranks[site] * train.nodes)
+        plan, task, _, _ = set_up_training(sites[site], told, source, data, model, model, group)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
         notes = file_notes(sites[site]) + source.notes() + data.notes
         if job.settings.privacy:
-            notes.append(_on_noise(copy.deepcopy(model), task, data, one, plan))
+            notes.append(_on_noise(copy.deepcopy(model), task, data, sites[site], plan))
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()
         if on_cpu and (precision := runnable_precision(train.precision, cpu)) != train.precision:
             notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")

@@ -20,16 +20,15 @@ from sitefold.tensors import Weights
 if TYPE_CHECKING:
     from sitefold.site.site import Site
 
-_PLAIN = FederationSettings()
-
 
 class TrainAlone(Train):
     kind: str = "alone"
+    series = "alone"
 
     def answer(self, site: "Site", tensors: Weights) -> LocalRound:
         if not site.spec.share.own_model or site.settings.federation.secure_aggregation:
             raise NotShared("The job compares sites' own models. Allow it with share.own_model = true.")
-        return LocalRound(site, self, tensors, _PLAIN, site.state.shelf("alone", self), observed=False)
+        return LocalRound(site, self, tensors)
 
 
 def compare(federation: Federation) -> Iterator[Exchange]:
@@ -60,7 +59,7 @@ def _train_alone(federation: Federation, models: dict[str, GlobalModel]) -> Iter
         exchange = federation.exchange({s: federation.instruct(s, TrainAlone, models[s], **fields) for s in sites})
         exchange.tensors = {site: federation.outgoing(models[site], [site])[site] for site in sites}
         exchange.needed = 0
-        inbox = Inbox(exchange, models, _PLAIN)
+        inbox = Inbox(exchange, models, FederationSettings())
         yield exchange
         for site, reply in exchange.replies.items():
             records[site].privacy = reply.privacy

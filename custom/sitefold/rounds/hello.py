@@ -56,6 +56,8 @@ class Hello(Instruction):
         if pin and may_ask and (lacks := set().union(*site.ranks.gather(lacking(pin)))):
             return site.reply(HelloReply(round=self.round, lacks=tuple(sorted(lacks))))
         survey = site.learner.greet(self)
+        if self.labels:  # all is agreed, so whatever does not fit can show before the first round
+            site.model(self)
         labels = replace(survey, classes=None) if survey and self.knows_classes else survey
         return site.reply(HelloReply(round=self.round, labels=labels))
 

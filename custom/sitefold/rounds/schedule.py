@@ -1,7 +1,6 @@
 """A run from end to end. Each kind of round is one file, with the server's half and the sites' half."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from sitefold.messages import Instruction
 from sitefold.rounds import alone, hand_over, hello, score, secure_phases, statistics, train
@@ -15,6 +14,7 @@ PHASES: dict[str, type[Instruction]] = {
     phase.model_fields["kind"].default: phase
     for phase in (*_START, *_TRAINING, statistics.Describe, statistics.CountIntoBins)
 }
+RUNS = {"training": Run, "statistics": statistics.StatisticsRun}  # by the request's purpose
 
 
 def all_exchanges(federation: Federation, connected: Sequence[str]) -> Iterator[Exchange]:
@@ -29,10 +29,3 @@ def all_exchanges(federation: Federation, connected: Sequence[str]) -> Iterator[
         yield from hand_over.own_models(federation)
     if federation.settings.federation.compare_alone:
         yield from alone.compare(federation)
-
-
-class _Purpose(NamedTuple):
-    run: type[Run]  # keeps its folder
-
-
-PURPOSES = {"training": _Purpose(Run), "statistics": _Purpose(statistics.StatisticsRun)}

@@ -36,7 +36,7 @@ class MaskedRound(LocalRound):
     """A site's half. It makes the checks that the server no longer can, and replies with keys in place of tensors."""
 
     def __init__(self, site: "Site", instruction: Train, tensors: Weights) -> None:
-        super().__init__(site, instruction, tensors, site.settings.federation, site.state.shelf("round", instruction))
+        super().__init__(site, instruction, tensors)
         model, state = self.model, site.state
         given = model.received | state.base(model.layout.frozen)
         if model.layout.own and not site.settings.train.script:

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_site_half
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from sitefold.rounds.secure_sum import SecureInbox
     from sitefold.site.learner import Work
     from sitefold.site.site import Site
-    from sitefold.site.state import Shelf
 
 
 class TrainReply(ScoreReply):
@@ -50,6 +49,7 @@ class TrainReply(ScoreReply):
 class Train(Instruction):
     kind: str = "train"
     flare_task, reply = "train", TrainReply
+    series: ClassVar[str] = "round"  # under which a site keeps its state
     origin: str = ""  # names the weights that this round starts from
     last_joined: int = 0  # the round whose site state to go on from
     keep_from: int = 0  # the oldest round that the server has a checkpoint of
@@ -59,7 +59,7 @@ class Train(Instruction):
             from sitefold.rounds.secure_sum import MaskedRound
 
             return MaskedRound(site, self, tensors)
-        return LocalRound(site, self, tensors, site.settings.federation, site.state.shelf("round", self))
+        return LocalRound(site, self, tensors)
 
 
 # The server's half
@@ -179,34 +179,27 @@ def _aggregate(federation: Federation, strategy: Strategy, exchange: Exchange, i
 class LocalRound:
     """From the received weights to the update sent. Whoever trains does so in between. All of it is collective.
 
-    A round that is not `observed` is neither scored nor logged, and saves no steps.
+    A round alone is not `observed`: it is plain FedAvg, is neither scored nor logged, and saves no steps.
     """
 
-    def __init__(
-        self,
-        site: "Site",
-        instruction: Train,
-        tensors: Weights,
-        federation: FederationSettings,
-        shelf: "Shelf",
-        observed: bool = True,
-    ) -> None:
-        self._site, self.instruction, self.shelf, self.observed = site, instruction, shelf, observed
-        self.sent = False
+    def __init__(self, site: "Site", instruction: Train, tensors: Weights) -> None:
+        self._site, self.instruction, self.shelf = site, instruction, site.state.shelf(instruction)
+        self.sent, self.observed = False, instruction.series == "round"
+        federation = site.settings.federation if self.observed else FederationSettings()
         extras = site.ranks.share(under_prefix(EXTRA, tensors))
         self.model = model = site.load(instruction, tensors)
         self._scores: dict[str, Score] = {}
-        if observed:
+        if self.observed:
             found, validation = site.score_received(instruction)
             self._scores = {"received": found.score, "validation": validation}
         self._began = time.monotonic()
         settings = site.settings.model_copy(update={"federation": federation})
         self._half = half = load_site_half(federation.strategy)(settings)
         self._chain = Chain(UP, federation, model.layout.parameters)
-        kept = site.ranks.share(shelf.kept(half.keeps)) if half.keeps else {}
+        kept = site.ranks.share(self.shelf.kept(half.keeps)) if half.keeps else {}
         pull, offset = half.correction(extras, kept)
-        site.learner.correct_gradients(pull, offset, model.layout.own)  # first, so that a pull is to the global model
-        model.access.load(site.ranks.stream(self._chain.resume(shelf.kept, model.received)))
+        model.access.correct_gradients(pull, offset or None, model.layout.own)  # first: a pull is to the global model
+        model.access.load(site.ranks.stream(self._chain.resume(self.shelf.kept, model.received)))
         model.access.reset_optimizer()
 
     def send(self, work: "Work") -> None:
@@ -218,7 +211,8 @@ class LocalRound:
         site, self.sent = self._site, True
         site.seconds["train"] = time.monotonic() - self._began
         change = self.model.take_change()
-        local = site.evaluate().score if self.observed else Score()
+        with site.timed("evaluate"):
+            local = site.learner.evaluate(confusion=False).score if self.observed else Score()
         learned = {key: change.shared[key] for key in self.model.layout.parameters if site.ranks.first}
         stuck = work.could_learn and not change.base and not any(delta.any() for delta in learned.values())
         wire: Weights = {}

@@ -1,6 +1,6 @@
 """A script's model, optimizers and scoring, as a site's `Learner`."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -29,7 +29,6 @@ from sitefold.settings.schema import Settings
 from sitefold.tasks.base import Task
 from sitefold.tasks.catalog import task_for
 from sitefold.tasks.trial import Use, try_task
-from sitefold.tensors import Weights
 
 Models = nn.Module | Mapping[str, nn.Module]
 OwnScoring = Callable[[Any], Mapping[str, Any] | None]
@@ -95,9 +94,6 @@ class ScriptModel:
         is_deepspeed = type(self._given).__module__.startswith("deepspeed")
         setup = {"engine": "deepspeed" if is_deepspeed else "ddp", "ranks": self.ranks.count}
         return {"test_samples": self._test_samples, "notes": self._notes, "setup": setup}
-
-    def correct_gradients(self, pull: float, offset: Weights, exempt: Collection[str]) -> None:
-        self.access.correct_gradients(pull, offset or None, exempt)
 
     def evaluate(self, confusion: bool) -> Evaluation:
         found = self._score(self._test, confusion)

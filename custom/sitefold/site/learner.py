@@ -1,6 +1,6 @@
 """What a site asks of whoever has the model and the data: the built-in trainer, or a user's script."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ class Learner(Protocol):
         """Get ready, so that bad data shows before training starts. Return its own labels if it was told none."""
 
     def prepare(self, instruction: Instruction) -> WeightAccess:
-        """Called once, before anything but `greet`, which may have done it already."""
+        """Called once, before anything but `greet`."""
 
     def facts(self, details: bool) -> dict[str, Any]:
         """What it holds and runs, as fields of a `ScoreReply`."""
@@ -27,9 +27,6 @@ class Learner(Protocol):
 
     def validate(self) -> Score:
         """The score on the validation data. Only called where `Settings.validates`."""
-
-    def correct_gradients(self, pull: float, offset: Weights, exempt: Collection[str]) -> None:
-        """As `Engine.correct_gradients`."""
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,7 @@ def training_rounds(site: Site) -> Iterator[LocalRound]:
         site.start_clock()
         instruction = PHASES[fields["kind"]].model_validate(fields)
         check_peers(site.spec.require, site.spec.site, instruction.sites)
-        if site.terms:
-            site.terms.check(instruction)
+        site.check_terms(instruction)
         if local := instruction.answer(site, tensors):
             yield local
             if not local.sent:

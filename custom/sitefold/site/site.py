@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from sitefold.errors import Foul
 from sitefold.evaluate import Evaluation
 from sitefold.messages import Instruction, Reply, Setup
 from sitefold.metrics.score import Score
@@ -15,7 +16,6 @@ from sitefold.site.links import Link
 from sitefold.site.model import SiteModel
 from sitefold.site.spec import SiteSpec
 from sitefold.site.state import SiteState
-from sitefold.site.terms import Terms
 from sitefold.tensors import Weights
 
 
@@ -23,8 +23,7 @@ class Site:
     def __init__(self, spec: SiteSpec, ranks: Ranks, link: Link | None, learner: Learner) -> None:
         self.spec, self.settings, self.ranks, self.link, self.learner = spec, spec.settings, ranks, link, learner
         self.state = SiteState(spec.folder, ranks)
-        is_wary = self.settings.privacy or self.settings.federation.secure_aggregation
-        self.terms = Terms(spec.site) if is_wary else None
+        self._terms: dict[str, object] = {}
         self._model: SiteModel | None = None
         self.has_loaded = False
         self.start_clock()
@@ -32,6 +31,25 @@ class Site:
     def start_clock(self) -> None:
         self.seconds: dict[str, float] = {}
         self._began = time.monotonic()
+
+    def check_terms(self, instruction: Instruction) -> None:
+        """With privacy or a secure sum, instructions must go on saying what the site was set up with.
+
+        Else a server could set one site up apart from its peers, and later have it sign what they were all told.
+        """
+        if not self.settings.privacy and not self.settings.federation.secure_aggregation:
+            return
+        sites, place, labels = instruction.sites, instruction.site_index, instruction.labels
+        if len(sites) != instruction.site_count or place < 0 or sites[place : place + 1] != [self.spec.site]:
+            raise Foul("The place that the server gives this site does not fit its list of the sites.")
+        told: dict[str, object] = {"sites": sites, "run": instruction.lineage}
+        if labels or instruction.flare_task not in ("secure_sum", "base_files"):
+            told["preprocessing"] = (labels or instruction).preprocessing
+        if labels:
+            told["classes and features"] = labels
+        for name, value in told.items():
+            if self._terms.setdefault(name, value) != value:
+                raise Foul(f"The server has changed the {name} since this site was set up.")
 
     def model(self, instruction: Instruction) -> SiteModel:
         if not self._model:
@@ -41,20 +59,16 @@ class Site:
 
     def load(self, instruction: Instruction, tensors: Weights) -> SiteModel:
         model, self.has_loaded = self.model(instruction), True
-        with self._timed("load"):
+        with self.timed("load"):
             model.load(tensors, instruction)
         return model
 
     def score_received(self, instruction: Instruction, confusion: bool = False) -> tuple[Evaluation, Score]:
         """On the test data, and on the validation data if the run chooses its best model."""
         assert self._model
-        with self._model.as_saved(), self._timed("evaluate"):
+        with self._model.as_saved(), self.timed("evaluate"):
             validation = self.learner.validate() if self.settings.validates(instruction.first_format) else Score()
             return self.learner.evaluate(confusion), validation
-
-    def evaluate(self, confusion: bool = False) -> Evaluation:
-        with self._timed("evaluate"):
-            return self.learner.evaluate(confusion)
 
     def facts(self, details: bool) -> dict[str, Any]:
         """The learner's, less what the site's own file set and does not share."""
@@ -66,19 +80,18 @@ class Site:
         return facts | {"setup": Setup(**{name: fact for name, fact in facts["setup"].items() if name not in hidden})}
 
     def reply(self, reply: Reply, tensors: Weights | None = None) -> None:
+        """Send it, with no more of its scores than the site shares and the server can use."""
         seconds = self.seconds | {"total": time.monotonic() - self._began}
         reply.seconds = {name: round(value, 3) for name, value in seconds.items()}
         if self.link:
-            scores = {name: value for name, value in reply if isinstance(value, Score)}
-            sent = {name: self._as_sent(score, name != "local") for name, score in scores.items()}
-            self.link.send(reply.model_copy(update=sent), tensors or {})
-
-    def _as_sent(self, score: Score, is_global: bool) -> Score:
-        score = score if is_global else score.slim()
-        return score if self.spec.share.class_counts else score.without_class_counts()
+            for name, score in (reply := reply.model_copy()):
+                if isinstance(score, Score):
+                    score = score.slim() if name == "local" else score
+                    setattr(reply, name, score if self.spec.share.class_counts else score.without_class_counts())
+            self.link.send(reply, tensors or {})
 
     @contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
+    def timed(self, name: str) -> Iterator[None]:
         started = time.monotonic()
         yield
         self.seconds[name] = self.seconds.get(name, 0.0) + time.monotonic() - started

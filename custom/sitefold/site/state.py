@@ -33,16 +33,15 @@ class SiteState:
         own = first if ranks.first or first.is_dir() else folder / f"sitefold-{derive_seed(str(first)):016x}"
         self._folder, self._ranks = own / "state", ranks
 
-    def shelf(self, series: str, instruction: Train) -> "Shelf":
-        return Shelf(self._folder, self._ranks, series, instruction)
+    def shelf(self, instruction: Train) -> "Shelf":
+        return Shelf(self._folder, self._ranks, instruction.series, instruction)
 
     def base(self, keys: Sequence[str]) -> Weights:
         stored = _load(self._folder / "frozen.safetensors")[0] if keys and self._ranks.first else {}
         return {key: stored[key] for key in keys if key in stored}
 
     def keep_base(self, tensors: Weights) -> None:
-        if self._ranks.first:
-            _save(self._folder / "frozen.safetensors", tensors)
+        _save(self._folder / "frozen.safetensors", tensors)
 
     def held(self) -> Weights:
         """On rank 0: the last global model, which a compressed step starts from. Its hash tells if it is whole."""

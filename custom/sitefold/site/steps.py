@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import tee
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +20,6 @@ from sitefold.tasks.base import Task, WeightedSum
 from sitefold.tensors import Batch, frozen_modules
 
 T = TypeVar("T")
-
-
-class TakesSteps(Protocol):
-    def run(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]: ...
 
 
 @dataclass

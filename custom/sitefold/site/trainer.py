@@ -2,23 +2,24 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from sitefold.data.base import Samples
+from sitefold.data.base import Samples, SiteData
 from sitefold.data.holdout import rule_of_run
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, open_source
 from sitefold.data.split_record import SPLIT_FILE, SplitRecord, cached_split_file
-from sitefold.engines.base import Engine
+from sitefold.engines.base import Engine, Forward
 from sitefold.engines.factory import create_engine, preload
 from sitefold.engines.optimizers import moment_names
 from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
-from sitefold.messages import Instruction, StepLog, Survey
+from sitefold.messages import Instruction, Note, StepLog, Survey
 from sitefold.metrics.score import Score, finite
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
@@ -33,28 +34,53 @@ from sitefold.site.learner import Work
 from sitefold.site.plan import Plan, planned_use, scoring_batch_size
 from sitefold.site.spec import SiteSpec
 from sitefold.site.state import Shelf
-from sitefold.site.steps import Stepper, TakesSteps
-from sitefold.tasks.base import WeightedSum
+from sitefold.site.steps import Stepper
+from sitefold.tasks.base import Task, WeightedSum
 from sitefold.tasks.catalog import task_for
 from sitefold.tasks.class_weights import for_training
 from sitefold.tasks.regress import scale_targets
 from sitefold.tasks.trial import try_task
-from sitefold.tensors import Layout, Weights
+from sitefold.tensors import Layout
 
 log = logging.getLogger(__name__)
 
 
+def set_up_training(
+    settings: Settings,
+    told: Instruction,
+    source: Source,
+    data: SiteData,
+    model: nn.Module,
+    forward: Forward,
+    ranks: Ranks,
+) -> tuple[Plan, Task, Task, list[Note]]:
+    """Plan a site's steps and try its task on the model, which is in eval mode. `sitefold check` calls it too.
+
+    Returns the plan, the task that scores, the one that trains, and notes for the server.
+    """
+    assert told.labels
+    survey, train, seed = told.labels, settings.train, derive_seed(settings.seed, "site", told.site_index)
+    rounds, scheduler = settings.federation.rounds, settings.deepspeed.scheduler
+    plan = Plan(train, len(data.train), ranks.count, rounds, seed, scheduler, survey.even_batches)
+    task = task_for(settings.model, data.train, survey.task)
+    task.declare(settings.data, survey.classes, told.first_format)
+    scale_targets(task, survey.scale, model, forward, data.train, ranks.device)
+    use = planned_use(train, ranks.count, told.site_count, len(data.test), survey.outputs)
+    notes = try_task(task, forward, data.train, ranks.device, use, told.first_format)
+    if told.first_format >= 3:
+        check_learnable(plan, task, settings, source.loaded, told.site_count == 1)
+    return plan, task, for_training(task, settings.model, data.train, survey, ranks.device), notes
+
+
 class Trainer:
-    """A `Learner`."""
+    """The `Learner` of a job without a script."""
 
     engine: Engine
 
     def __init__(self, spec: SiteSpec, ranks: Ranks) -> None:
-        self.settings, self.ranks, self._share = spec.settings, ranks, spec.share
-        self._spec = spec
+        self._spec, self.settings, self.ranks = spec, spec.settings, ranks
         self._source: Source | None = None
         self._unsaved: SplitRecord | None = None
-        self._prepared = False
         self._elements: list[dict[str, int]] | None = None
 
     def _open(self, instruction: Instruction) -> Source:
@@ -63,15 +89,14 @@ class Trainer:
             self.settings = located(self.settings, preprocessing.pin)
             settings = in_run(self.settings, preprocessing)
             self._source = self._read(settings, instruction)
-            self._tell(file_notes(settings))
-            self._tell(self._source.notes())
+            self._tell(file_notes(settings) + self._source.notes())
         return self._source
 
     def _read(self, settings: Settings, instruction: Instruction) -> Source:
         return open_source(settings.data, settings.seed, rule_of_run(instruction.first_format), settings.model)
 
     def _survey(self, source: Source, instruction: Instruction) -> Survey:
-        return source.survey(instruction.site_index, instruction.site_count, self._share)
+        return source.survey(instruction.site_index, instruction.site_count, self._spec.share)
 
     def _tell(self, notes: Sequence[object]) -> None:
         for note in notes if self.ranks.first else ():
@@ -80,53 +105,38 @@ class Trainer:
     def greet(self, instruction: Instruction) -> Survey | None:
         source = self._open(instruction)
         preload(self.settings.train.engine)
-        if not instruction.labels:
-            return self._survey(source, instruction)
-        self.prepare(instruction)
-        return None
+        return None if instruction.labels else self._survey(source, instruction)
 
     def prepare(self, instruction: Instruction) -> Engine:
-        if self._prepared:
-            return self.engine
         assert instruction.labels
-        source = self._open(instruction)
-        survey = instruction.labels
+        source, survey, ranks = self._open(instruction), instruction.labels, self.ranks
         self.settings = settings = with_defaults(self.settings, survey.defaults)
-        self.outputs = survey.outputs
         self._keep_sides(source, survey, instruction.lineage)
         validates = settings.validates(instruction.first_format)
         self.data = data = source.site_data(survey, instruction.site_index, instruction.site_count, validates)
         self._tell(data.notes)
-        if len(set(self.ranks.gather((len(data.train), len(data.test))))) > 1:
+        if len(set(ranks.gather((len(data.train), len(data.test))))) > 1:
             raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
-        self.engine = create_engine(partial(build_for, settings, survey, initial=False), settings, self.ranks)
-        self.layout, self.task = Layout.of(self.engine.model), task_for(settings.model, data.train, survey.task)
-        self.task.declare(settings.data, survey.classes, instruction.first_format)
-        seed = derive_seed(settings.seed, "site", instruction.site_index)
-        rounds, scheduler = settings.federation.rounds, settings.deepspeed.scheduler
-        self.plan = Plan(
-            settings.train, len(data.train), self.ranks.count, rounds, seed, scheduler, survey.even_batches
-        )
-        use = planned_use(settings.train, self.ranks.count, instruction.site_count, len(data.test), survey.outputs)
-        with in_eval_mode(self.engine.model), self.engine.evaluating() as forward:
-            scale_targets(self.task, survey.scale, self.engine.model, forward, data.train, self.ranks.device)
-            self._notes = try_task(self.task, forward, data.train, self.ranks.device, use, instruction.first_format)
-        if instruction.first_format >= 3:
-            check_learnable(self.plan, self.task, settings, source.loaded, instruction.site_count == 1)
-        self._training_task = for_training(self.task, settings.model, data.train, survey, self.ranks.device)
-        self._setup: dict[str, Any] = {"engine": settings.train.engine, "ranks": self.ranks.count}
-        self._setup |= {"precision": self.engine.precision, "precision_asked": settings.train.precision}
-        self._prepared = True
-        log.info("%d training and %d test samples, in %s", len(data.train), len(data.test), self.engine.precision)
-        return self.engine
+        self.engine = engine = create_engine(partial(build_for, settings, survey, initial=False), settings, ranks)
+        self.layout, self.outputs = Layout.of(engine.model), survey.outputs
+        with in_eval_mode(engine.model), engine.evaluating() as forward:
+            self.plan, self.task, self._training_task, self._notes = set_up_training(
+                settings, instruction, source, data, engine.model, forward, ranks
+            )
+        self._setup: dict[str, Any] = {"engine": settings.train.engine, "ranks": ranks.count}
+        self._setup |= {"precision": engine.precision, "precision_asked": settings.train.precision}
+        log.info("%d training and %d test samples, in %s", len(data.train), len(data.test), engine.precision)
+        return engine
 
     def _keep_sides(self, source: Source, survey: Survey, lineage: str) -> None:
-        file = self._spec.folder / SPLIT_FILE
+        """Hold each sample to the side of the split that it has had in this run, and record today's."""
+        file, record = self._spec.folder / SPLIT_FILE, SplitRecord(lineage)
         stored = self.ranks.broadcast(SplitRecord.load(file) if self.ranks.first and file.exists() else None)
-        if is_own := stored and stored.run == lineage:
-            self._tell(source.keep_sides(stored, survey))
-        if self.ranks.first:
-            self._unsaved = source.add_sides_to(stored if is_own else SplitRecord(lineage), survey)
+        if stored and stored.run == lineage:
+            self._tell(source.keep_sides(record := stored, survey))
+        if self.ranks.first and (loaded := source.loaded).digests:
+            digests = loaded.digests(survey)
+            self._unsaved = record.extended(digests[loaded.train], digests[loaded.test])
 
     def _save_sides(self, run: str) -> None:
         """Only once the site trains: until then its data may be corrected freely."""
@@ -161,9 +171,6 @@ class Trainer:
             "class_counts": None if labels is None else torch.bincount(labels, minlength=self.outputs).tolist(),
         }
 
-    def correct_gradients(self, pull: float, offset: Weights, exempt: Collection[str]) -> None:
-        self.engine.correct_gradients(pull, offset or None, exempt)
-
     def train(self, local: LocalRound, log_step: Callable[[StepLog], None]) -> Work:
         train, instruction = self.settings.train, local.instruction
         self._save_sides(instruction.run)
@@ -188,9 +195,9 @@ class Trainer:
     def _steps_of(self, round_number: int) -> range:
         return self.plan.steps(round_number)
 
-    def _stepper(self) -> TakesSteps:
+    def _run_steps(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
         augment = self.settings.data.augment
-        return Stepper(self.engine, self._training_task, self.data.train, self.plan, self.ranks, augment)
+        return Stepper(self.engine, self._training_task, self.data.train, self.plan, self.ranks, augment).run(steps)
 
     def _take_steps(self, local: LocalRound, steps: range, log_step: Callable[[StepLog], None]) -> float | None:
         """The mean training loss."""
@@ -200,7 +207,7 @@ class Trainer:
         checkpointing = train.checkpoint_every if local.observed else None
         first, loss_sum, seen = self._resume_steps(local.shelf, tag, steps) or (steps.start, 0.0, 0)
         recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
-        for step, samples, loss in self._stepper().run(range(first, steps.stop)):
+        for step, samples, loss in self._run_steps(range(first, steps.stop)):
             recent = WeightedSum(recent.sum + loss.sum, recent.weight + loss.weight)
             recent_samples += samples
             done = step + 1
