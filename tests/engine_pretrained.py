@@ -9,8 +9,7 @@ from sitefold.ranks import Ranks
 from sitefold.runs.folder import RunFolder
 from sitefold.settings.job import LOCAL_SITE, open_job
 from sitefold.settings.reading import as_table
-from sitefold.site.links import LocalLink
-from sitefold.site.site import Site
+from sitefold.site.site import LocalLink, Site
 from sitefold.site.spec import SiteSpec
 from sitefold.site.worker import train_all_rounds, trainer_for
 

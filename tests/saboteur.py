@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from sitefold.site.links import AgentLink
+from sitefold.site.site import AgentLink
 from sitefold.site.spec import SiteSpec
 
 SPOILERS = {

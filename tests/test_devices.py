@@ -22,8 +22,7 @@ from sitefold.flare.agent_config import AgentConfig
 from sitefold.flare.context import Party
 from sitefold.processes import ProcessTree
 from sitefold.settings.schema import Train
-from sitefold.site.devices import place, place_here
-from sitefold.site.gpus import visible_gpus
+from sitefold.site.devices import place, place_here, visible_gpus
 
 FOUR_CARDS = "".join(f"GPU {n}: NVIDIA H100 80GB HBM3 (UUID: GPU-{n}e4f-aa)\n" for n in range(4))
 WITH_MIG = """\

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from sitefold.rounds.hello import Hello
 from sitefold.rounds.score import Evaluate
-from sitefold.server.exchange import Exchange
+from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
 from sitefold.settings.schema import FederationSettings
 

@@ -17,12 +17,11 @@ from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
 from sitefold.processes import reserve_port
 from sitefold.rounds.hello import Hello
 from sitefold.rounds.schedule import PHASES
-from sitefold.server.exchange import Exchange
+from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
 from sitefold.settings.schema import FederationSettings, Train
 from sitefold.site import nodes
-from sitefold.site.allocation import Allocation
-from sitefold.site.devices import Placement
+from sitefold.site.devices import Allocation, Placement
 from sitefold.site.follower import follow
 from sitefold.site.group import RankGroup
 from sitefold.site.nodes import Failure, FurtherNodes, Line, Report, split_address

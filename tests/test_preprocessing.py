@@ -18,7 +18,7 @@ from sitefold.errors import InputError
 from sitefold.launch.trained import TrainedModel
 from sitefold.messages import Preprocessing
 from sitefold.runs.tensor_files import load_tensors, save_tensors
-from sitefold.server.preprocessing import preprocessing_for
+from sitefold.server.first_model import preprocessing_for
 from sitefold.settings.schema import Settings
 
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]

@@ -19,8 +19,8 @@ from sitefold.privacy import shamir
 from sitefold.privacy.announcement import digest
 from sitefold.privacy.masks import FixedPoint, check_range
 from sitefold.privacy.secure_sum import Party
-from sitefold.rounds.alone import TrainAlone
 from sitefold.rounds.hello import FirstWeights
+from sitefold.rounds.own_models import TrainAlone
 from sitefold.settings.job import numbered_sites
 from sitefold.settings.schema import FederationSettings
 

@@ -26,7 +26,7 @@ from sitefold.messages import ERROR_TEXT
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.overview import overview
 from sitefold.runs.tracker import Tracker
-from sitefold.server.exchange import Exchange
+from sitefold.server.federation import Exchange
 from sitefold.terminal import guard_output, printable
 
 NASTY = "\x1b[2J\x9b1m\u202e\r\x07[bold]ill[/x]:smile:"

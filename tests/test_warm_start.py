@@ -18,11 +18,10 @@ from job_folders import NORMED_MODEL, write_job
 from sitefold.flare.fork_servers import modules_for_ranks, start_fork_servers
 from sitefold.processes import ProcessTree
 from sitefold.settings.job import open_job
-from sitefold.site.channel import SOCKET_NAME
 from sitefold.site.devices import Placement
 from sitefold.site.group import NodeRanks
 from sitefold.site.spec import SiteSpec
-from sitefold.site.supervisor import Supervisor
+from sitefold.site.supervisor import SOCKET_NAME, Supervisor
 from sitefold.warm_start.client import FOR_FLARE, FOR_RANKS, Forked
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks"), pytest.mark.xdist_group("forks")]

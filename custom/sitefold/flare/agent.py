@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from sitefold.errors import InputError, RunError
 from sitefold.files import append_line, make_private_folder, timestamp
@@ -26,12 +26,11 @@ from sitefold.flare.wire import (
     to_slices,
 )
 from sitefold.memory import release_freed
-from sitefold.messages import ErrorKind, Instruction, Reply
-from sitefold.site.channel import Arrays
+from sitefold.messages import Instruction, Reply
 from sitefold.site.devices import Placement
 from sitefold.site.group import Failure
 from sitefold.site.spec import SiteSpec
-from sitefold.site.supervisor import Supervisor, disk_is_full, record_failure, write_to_log
+from sitefold.site.supervisor import Arrays, Supervisor, disk_is_full, record_failure, write_to_log
 from sitefold.terminal import printable
 
 STEP_LOG = "sitefold.step"
@@ -57,7 +56,7 @@ class Agent:
                     self._plan, self._supervisor = (spec, placement), Supervisor(spec, placement)
                 self._plan_again = False
         except InputError as error:
-            return Failure(cast(ErrorKind, error.kind), str(error))
+            return Failure(error.kind, str(error))
         except Exception:
             return Failure("crashed", traceback.format_exc())
         return None

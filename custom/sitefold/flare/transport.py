@@ -25,7 +25,7 @@ from sitefold.messages import ERROR_TEXT
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.holders import STOPPED, stop_request
 from sitefold.runs.presence import write_presence
-from sitefold.server.exchange import Exchange
+from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
 from sitefold.settings.schema import FederationSettings
 

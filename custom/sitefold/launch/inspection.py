@@ -23,8 +23,7 @@ from sitefold.messages import Instruction
 from sitefold.models.hf.files import located
 from sitefold.models.local_tensors import layout_of
 from sitefold.ranks import Ranks
-from sitefold.server.first_model import first_model
-from sitefold.server.preprocessing import notes_on, preprocessing_for
+from sitefold.server.first_model import first_model, notes_on, preprocessing_for
 from sitefold.settings.deepspeed_file import file_notes
 from sitefold.settings.defaults import with_defaults
 from sitefold.settings.job import Job

@@ -26,8 +26,7 @@ from sitefold.runs.result import Result
 from sitefold.settings.job import LOCAL_SITE, Job
 from sitefold.settings.reading import as_table
 from sitefold.settings.schema import Train
-from sitefold.site.devices import Placement
-from sitefold.site.gpus import is_mig, visible_gpus
+from sitefold.site.devices import Placement, is_mig, visible_gpus
 from sitefold.site.group import LOG_NAME, RankGroup
 from sitefold.site.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
 from sitefold.stalls import is_stalled, watch_progress

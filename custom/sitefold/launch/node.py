@@ -10,8 +10,7 @@ from sitefold.flare.allocation import launchers_allocation, state_of_first_node
 from sitefold.messages import BAD_INPUT
 from sitefold.settings.job import Job, read_private_file, site_of
 from sitefold.settings.reading import as_table
-from sitefold.site.allocation import Allocation
-from sitefold.site.devices import Placement, place_here
+from sitefold.site.devices import Allocation, Placement, place_here
 from sitefold.site.follower import call_first_node, follow
 from sitefold.site.nodes import JOIN_SECONDS
 from sitefold.site.spec import SiteSpec

@@ -3,7 +3,7 @@
 import os
 import re
 
-from sitefold.site.allocation import Allocation
+from sitefold.site.devices import Allocation
 from sitefold.site.spec import BACKEND_VARIABLE
 
 _PORTS = range(20000, 29400)  # below those of NVFlare's launcher, and those that the system gives out

@@ -20,15 +20,13 @@ from sitefold.messages import FileName, Instruction, Pin, Preprocessing, Reply, 
 from sitefold.models.hf.files import lacking, located, sent_folder, sha256
 from sitefold.models.local_tensors import layout_of
 from sitefold.report.formats import size as in_units
-from sitefold.rounds import hand_over
+from sitefold.rounds import own_models
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.tensor_files import load_tensors, save_tensors
-from sitefold.server.exchange import Exchange
-from sitefold.server.federation import Federation
-from sitefold.server.first_model import first_model
+from sitefold.server.federation import Exchange, Federation
+from sitefold.server.first_model import first_model, notes_on, preprocessing_for
 from sitefold.server.model import GlobalModel
-from sitefold.server.preprocessing import notes_on, preprocessing_for
 from sitefold.settings.deepspeed_file import file_notes
 from sitefold.settings.defaults import choose_defaults
 from sitefold.tensors import Layout, Weights, to_weight
@@ -149,7 +147,7 @@ def begin(federation: Federation, connected: Sequence[str]) -> Generator[Exchang
         progress.layout, progress.origin, progress.learned = asdict(layout), uuid.uuid4().hex, False
     federation.model = GlobalModel.of(layout, start)
     if layout.own:
-        hand_over.announce(run, layout.own)
+        own_models.announce(run, layout.own)
     chosen = federation.settings.federation  # now with all of the run's defaults
     algorithm = load_algorithm(chosen.strategy)
     strategy = algorithm.server(layout.parameters, chosen)

@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from sitefold.messages import Instruction
-from sitefold.rounds import alone, hand_over, hello, score, secure_phases, statistics, train
-from sitefold.server.exchange import Exchange
-from sitefold.server.federation import Federation
+from sitefold.rounds import hello, own_models, score, secure_phases, statistics, train
+from sitefold.server.federation import Exchange, Federation
 from sitefold.server.run import Run
 
 _START = (hello.Hello, hello.FilePiece, hello.FirstWeights)
-_TRAINING = (train.Train, *secure_phases.PHASES, score.Evaluate, hand_over.HandOver, alone.TrainAlone)
+_TRAINING = (train.Train, *secure_phases.PHASES, score.Evaluate, own_models.HandOver, own_models.TrainAlone)
 PHASES: dict[str, type[Instruction]] = {
     phase.model_fields["kind"].default: phase
     for phase in (*_START, *_TRAINING, statistics.Describe, statistics.CountIntoBins)
@@ -26,6 +25,6 @@ def all_exchanges(federation: Federation, connected: Sequence[str]) -> Iterator[
     yield from train.rounds(federation, strategy)
     yield from score.final(federation)
     if federation.model.layout.own:
-        yield from hand_over.own_models(federation)
+        yield from own_models.save(federation)
     if federation.settings.federation.compare_alone:
-        yield from alone.compare(federation)
+        yield from own_models.compare(federation)

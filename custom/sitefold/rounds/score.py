@@ -18,8 +18,7 @@ from sitefold.metrics.score import Amount, Score, overall, pooled
 from sitefold.runs.folder import FORMAT
 from sitefold.runs.progress import Best
 from sitefold.runs.tensor_files import save_tensors
-from sitefold.server.exchange import Exchange
-from sitefold.server.federation import Federation
+from sitefold.server.federation import Exchange, Federation
 from sitefold.server.model import GlobalModel
 from sitefold.server.run import Run
 from sitefold.tensors import Weights
@@ -123,19 +122,20 @@ def take_scores(federation: Federation, exchange: Exchange) -> dict[str, Score]:
     figures, own = overall(scores), {run.criterion.name}.union(*(score.sums for score in scores.values()))
     shown = [name for name in metric_names([figures]) if metric_named(name).brief or name in own]
     run.journal.emit("score", round=progress.round, score=_summary(scores), shown=shown)
-    if not (line := progress.unscored):
-        return scores
-    line["global"] = figures
-    if validated := overall(validation):
-        line["validation"] = validated
-    for site, score in scores.items():
-        line["sites"].setdefault(site, {"joined": False})["global"] = score.figures()
-    run.journal.add_round(line)
-    progress.unscored = None
-    chooses_on_test = progress.first_format < 3  # a stored run goes on as it began
-    chooses = chooses_on_test or run.settings.validates()  # else the last model is the best
-    if _choose(run, scores if chooses_on_test else validation) if chooses else figures:
-        _save_model(run, federation.model, scores, run.folder.best)
+    if line := progress.unscored:
+        line["global"] = figures
+        if validated := overall(validation):
+            line["validation"] = validated
+        for site, score in scores.items():
+            line["sites"].setdefault(site, {"joined": False})["global"] = score.figures()
+        run.journal.add_round(line)
+        progress.unscored = None
+        chooses_on_test = progress.first_format < 3  # a stored run goes on as it began
+        chooses = chooses_on_test or run.settings.validates()  # else the last model is the best
+        if _choose(run, scores if chooses_on_test else validation) if chooses else figures:
+            _save_model(run, federation.model, scores, run.folder.best)
+    if run.settings.model.local and (best := run.best()) and best["round"] == progress.round:
+        progress.joined_at_best = {site: record.last_joined for site, record in progress.sites.items()}
     return scores
 
 

@@ -18,7 +18,7 @@ from sitefold.privacy.secure_sum import Party, masks_to_cancel
 from sitefold.privacy.shamir import SHARE_BYTES
 from sitefold.rounds import secure_phases as phases
 from sitefold.rounds.train import LocalRound, Train, TrainReply
-from sitefold.server.exchange import Answer, Exchange
+from sitefold.server.federation import Answer, Exchange
 from sitefold.server.model import GlobalModel
 from sitefold.settings.privacy import threshold
 from sitefold.tensors import Update, Weights, model_hash

@@ -15,8 +15,7 @@ from sitefold.messages import MOST_FEATURES, Instruction, Reply
 from sitefold.metrics.score import Amount
 from sitefold.report.page import write_statistics_page
 from sitefold.runs.progress import Progress, SiteRecord
-from sitefold.server.exchange import Exchange
-from sitefold.server.federation import Federation
+from sitefold.server.federation import Exchange, Federation
 from sitefold.server.run import Run
 from sitefold.settings.job import in_order
 from sitefold.settings.resuming import fingerprint

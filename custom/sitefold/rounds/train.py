@@ -2,27 +2,28 @@
 
 import random
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.loading import load_site_half
+from sitefold.data.names import some_of
 from sitefold.errors import InputError, RunError
 from sitefold.messages import EXTRA, MOVED, Instruction, Reply
-from sitefold.metrics.score import Amount, Score
+from sitefold.metrics.score import Amount, Score, finite
 from sitefold.privacy.announcement import Announcement
-from sitefold.rounds.hand_over import note_best
 from sitefold.rounds.score import Evaluate, ScoreReply, check_the_model_sent, take_scores
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
 from sitefold.runs.journal import Journal
 from sitefold.runs.progress import Progress
 from sitefold.seeds import derive_seed
-from sitefold.server.bookkeeping import STUCK, progress_after, remark
-from sitefold.server.exchange import Exchange
-from sitefold.server.federation import Federation
+from sitefold.server.federation import Exchange, Federation
 from sitefold.server.inbox import Inbox
+from sitefold.server.liveness import TOO_SLOW
+from sitefold.server.run import Run
 from sitefold.settings.algorithms import ALGORITHMS
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Weights, under_prefix, with_prefix
@@ -30,8 +31,12 @@ from sitefold.updates.chain import UP, Chain
 
 if TYPE_CHECKING:
     from sitefold.rounds.secure_sum import SecureInbox
-    from sitefold.site.learner import Work
-    from sitefold.site.site import Site
+    from sitefold.site.site import Site, Work
+
+STUCK = (
+    "no weight changed at any site, although they trained. Check that the loss depends on the model's parameters, "
+    "that the optimizer holds them, and that the learning rate is not too small."
+)
 
 
 class TrainReply(ScoreReply):
@@ -101,7 +106,6 @@ def rounds(federation: Federation, strategy: Strategy) -> Iterator[Exchange]:
             progress.stopped_by = _why_finished(progress)
             return
         take_scores(federation, exchange)
-        note_best(run)
         _aggregate(federation, strategy, exchange, inbox)
     if federation.settings.train.script and run.progress.round and not run.progress.learned:
         raise RunError(f"The script learned nothing: in every round {STUCK}")
@@ -157,8 +161,9 @@ def _aggregate(federation: Federation, strategy: Strategy, exchange: Exchange, i
     federation.model = federation.broadcast.advance(before, inbox.combine(strategy, list(exchange.instructions)))
     exchange.release()
     suspect = inbox.suspect(before)
-    remark(run, federation.model, exchange, list(inbox.norms), before.base, suspect)
-    progress = progress_after(run.progress, exchange, inbox.norms, time.monotonic() - started)
+    moved = [key for key in federation.model.layout.unfrozen if key in before.base]
+    _remark(run, exchange, list(inbox.norms), moved, suspect)
+    progress = _progress_after(run.progress, exchange, inbox.norms, started)
     progress.layout, progress.suspect = asdict(federation.model.layout), suspect
     del before
     if all(record.finished for record in progress.sites.values()):
@@ -171,6 +176,54 @@ def _aggregate(federation: Federation, strategy: Strategy, exchange: Exchange, i
     audit.write(run.folder, "round", round=progress.round, **took_part, model_sha256=sha256)
     if progress.stopped_by and progress.round < settings.rounds:
         run.tell(f"Stopping after round {progress.round}: {progress.stopped_by} is reached.")
+
+
+def _progress_after(before: Progress, exchange: Exchange, norms: Mapping[str, float], began: float) -> Progress:
+    """A copy: if this round cannot be saved, the result must still describe the last one that was.
+
+    `norms` are those of the updates that counted, and `began` is when their aggregation did.
+    """
+    progress = before.model_copy(deep=True)
+    progress.round, progress.origin = exchange.round, uuid.uuid4().hex
+    rows: dict[str, Any] = {}
+    is_cox = progress.labels and progress.labels.task == "survival"
+    for site, answer in exchange.in_order():
+        reply, record, joined = answer.reply, progress.sites[site], site in norms
+        sent, received = answer.size * joined, exchange.downloads.get(site, 0)
+        record.bytes_sent += sent
+        record.bytes_received += received
+        rows[site] = {"joined": joined, "seconds": reply.seconds, "bytes_sent": sent, "bytes_received": received}
+        record.finished |= site in exchange.voters and reply.finished
+        if joined:
+            record.train_samples, record.last_joined = reply.samples, progress.round
+            record.rounds_joined += 1
+            progress.learned |= not reply.stuck and not (is_cox and reply.train_loss is None)  # as with no event
+            rows[site] |= {"local": reply.local.figures(), "train_loss": finite(reply.train_loss)}
+            rows[site] |= {"steps": reply.steps or 0, "update_norm": finite(norms[site])}
+    now = time.monotonic()
+    timing = {"seconds": round(now - exchange.started, 3), "aggregate_seconds": round(now - began, 3)}
+    progress.unscored = {"round": progress.round, **timing, "global": None, "sites": rows, "missed": exchange.faults}
+    return progress
+
+
+def _remark(run: Run, exchange: Exchange, counted: list[str], moved: list[str], suspect: str | None) -> None:
+    """What the user should hear about a round that went through."""
+    if counted and all(exchange.answers[site].reply.stuck for site in counted):
+        run.warn(f"Warning: in round {exchange.round} {STUCK}")
+    if moved:
+        run.tell(f"Held to be fixed, these moved in round {exchange.round} and are shared from now: {some_of(moved)}.")
+    if suspect and len(counted) > 1:
+        run.warn(f"Warning: in round {exchange.round} the update of {suspect} dwarfed the model and all the others.")
+    for site, cause in exchange.faults.items():
+        missed = exchange.round - run.progress.sites[site].last_joined
+        if cause in TOO_SLOW and missed >= min(2, run.job.settings.federation.rounds):
+            run.warn(
+                f"Warning: {site} is too slow for federation.round_timeout, and round after round goes without it."
+            )
+    for site in counted:
+        had, has = run.progress.sites[site].train_samples, exchange.answers[site].reply.samples
+        if had not in (None, has) and not run.job.settings.train.script:
+            run.warn(f"Since round {exchange.round}, {site} has {has:,} training samples; it had {had:,}.")
 
 
 # A site's half

@@ -15,7 +15,7 @@ from sitefold.ranks import Ranks
 from sitefold.runs.tensor_files import load_tensors
 from sitefold.scripts.kept_state import KeptState
 from sitefold.scripts.learner import ScriptModel
-from sitefold.site.base_hash import check_base, hash_of_base
+from sitefold.site.model import check_base, hash_of_base
 from sitefold.site.spec import FINDINGS_FILE, SiteSpec
 from sitefold.tensors import Layout, to_weight
 

@@ -18,9 +18,7 @@ from sitefold.scripts.kept_state import KeptState
 from sitefold.scripts.learner import Models, OwnScoring, Scoring, ScriptModel
 from sitefold.scripts.seeding import own_streams
 from sitefold.settings.schema import Settings
-from sitefold.site.learner import Work
-from sitefold.site.loop import training_rounds
-from sitefold.site.site import Site
+from sitefold.site.site import Site, Work, training_rounds
 from sitefold.site.spec import SiteSpec
 from sitefold.site.worker import Connection, agree_on_spec
 from sitefold.tensors import PINNED, Layout, Weights

@@ -18,7 +18,7 @@ from sitefold.rounds.train import LocalRound
 from sitefold.scripts.learner import OwnScoring, Scoring
 from sitefold.scripts.seeding import generators_restored
 from sitefold.scripts.session import Session
-from sitefold.site.learner import Work
+from sitefold.site.site import Work
 from sitefold.site.spec import SiteSpec
 from sitefold.tensors import Weights
 

@@ -1,4 +1,4 @@
-"""What a new run fixes once the sites have agreed: its training defaults, its targets' scale and its first model."""
+"""What a new run fixes at its start: its preprocessing, training defaults, targets' scale and first model."""
 
 import math
 from collections.abc import Sequence
@@ -9,15 +9,18 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.data.names import column_key, some_of
 from sitefold.data.target_scale import pooled_scale
 from sitefold.errors import InputError
-from sitefold.messages import Scale, Survey
+from sitefold.messages import Preprocessing, Scale, Survey
 from sitefold.models.building import build_for, is_users_own
 from sitefold.models.first_weights import read_checkpoint
+from sitefold.models.hf.files import located, pin_model
+from sitefold.models.zoos import published_preprocessing
 from sitefold.runs.tensor_files import DamagedFile, load_notes
 from sitefold.settings.defaults import choose_defaults
-from sitefold.settings.schema import Settings
+from sitefold.settings.schema import Data, Settings
 
 _A_TRIAL = 50  # so few samples only try a job out
 
@@ -82,3 +85,41 @@ def _is_trained(head: nn.Linear, settings: Settings) -> bool:
 
     config = load_config(settings.model.hf)
     return config.problem_type == "regression" and config.num_labels == head.out_features
+
+
+def preprocessing_for(settings: Settings) -> Preprocessing:
+    """Without what the job itself sets, so that all that is stored was also used."""
+    data = settings.data
+    pin = pin_model(settings) if settings.model.hf else None
+    found = _of_first_weights(located(settings, pin, at_server=True)) if data.name in IMAGE_DATA else Preprocessing()
+    found = replace(found, pin=pin)
+    found = replace(found, size=None) if data.image_size else found
+    return replace(found, mean=None, deviation=None) if data.normalize else found
+
+
+def _of_first_weights(settings: Settings) -> Preprocessing:
+    model = settings.model
+    if model.hf:
+        from sitefold.models.hf.images import image_preprocessing
+
+        return image_preprocessing(Path(model.hf), any_size=bool(settings.data.image_size))
+    if model.checkpoint:
+        with suppress(DamagedFile):  # which here means that no run wrote it
+            notes = load_notes(Path(model.checkpoint))
+            earlier = Survey.stored(notes).preprocessing if "outputs" in notes else Preprocessing()
+            return replace(earlier, version=Preprocessing().version)
+    names_weights = model.checkpoint and model.name.startswith("timm:") and "." in model.name
+    return published_preprocessing(model.name) if model.pretrained or names_weights else Preprocessing()
+
+
+def notes_on(preprocessing: Preprocessing, data: Data) -> list[str]:
+    if data.intensity and data.name not in IMAGE_DATA:
+        return [f"data.intensity does nothing with {data.name}, which does its own preprocessing."]
+    parts = [f"the size {preprocessing.size} (data.image_size)"] if preprocessing.size else []
+    if preprocessing.mean and preprocessing.deviation:
+        mean, deviation = (
+            "/".join(f"{value:.3g}" for value in row) for row in (preprocessing.mean, preprocessing.deviation)
+        )
+        parts.append(f"the mean {mean} and deviation {deviation} (data.normalize)")
+    parts += ["blue first"] * preprocessing.bgr
+    return [f"Images get what the first weights were trained with: {', and '.join(parts)}."] if parts else []

@@ -15,7 +15,7 @@ from sitefold.errors import BadUpdate
 from sitefold.lazy import LazyTensors
 from sitefold.messages import EXTRA, MOVED
 from sitefold.metrics.score import MOST_SAMPLES
-from sitefold.server.exchange import Answer, Exchange
+from sitefold.server.federation import Answer, Exchange
 from sitefold.server.model import GlobalModel
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import delta_type

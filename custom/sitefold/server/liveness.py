@@ -1,15 +1,55 @@
-"""When to stop waiting for a site."""
+"""When to stop waiting for a site: one that is silent, too slow, or in a scheduler's queue."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from sitefold.messages import ERROR_TEXT
-from sitefold.server.exchange import Exchange
-from sitefold.server.queueing import SchedulerQueue
+from sitefold.server.federation import Exchange
 from sitefold.settings.schema import FederationSettings
 
 _ABSENT, _BUSY = "it did not come in time", "it is still busy with an earlier task"
 TOO_SLOW = (ERROR_TEXT["timeout"], _ABSENT, _BUSY)
+_STILL_QUEUED = (
+    "its process had not started in time, as when it waits in a scheduler's queue (federation.start_timeout, "
+    "or round_timeout once enough sites are ready)"
+)
+
+
+class SchedulerQueue:
+    """Sites that have taken the job, and whose scheduler has not yet started it.
+
+    NVFlare does not say whether a site has a scheduler. But it stops the job when a site's process dies as it starts,
+    and reports a site that has gone. So a site that took the job and is neither heard nor reported is still waiting.
+    """
+
+    def __init__(self) -> None:
+        self.waiting: set[str] = set()
+        self._told: set[str] = set()
+        self._gone: Callable[[str], object] = lambda site: False
+
+    def expect(self, sites: Iterable[str], gone: Callable[[str], object]) -> None:
+        self.waiting, self._gone = set(sites), gone
+
+    def holds(self, exchange: Exchange, site: str, remaining: float | None, overdue: bool) -> bool:
+        """Whether the queue explains this site's silence. It does so only while the run starts, until the deadline."""
+        if site not in self.waiting or not exchange.instructions[site].starts_up or self._gone(site):
+            return False
+        if remaining == 0:
+            exchange.miss(site, _STILL_QUEUED)
+        elif overdue and site not in self._told:
+            self._told.add(site)
+            queued = f"{site} has taken the job, and may be in a scheduler's queue"
+            exchange.journal.emit("note", text=f"{queued}. Waiting up to federation.start_timeout.")
+        return True
+
+    def at_stop(self) -> str:
+        """What to add when NVFlare stops the job, for it gives no cause."""
+        if not self.waiting:
+            return ""
+        return (
+            f" {', '.join(sorted(self.waiting))} had not started. NVFlare stops a job when a site's process fails to "
+            "start, or stays in Slurm's queue past that site's pending_timeout."
+        )
 
 
 class Liveness:
@@ -33,7 +73,7 @@ class Liveness:
     def heard(self, site: str) -> None:
         self._heard[site] = self._clock()
         self._lost.discard(site)
-        self.queue.left(site)
+        self.queue.waiting.discard(site)
 
     def fetched(self, site: str) -> None:
         self._heard[site] = self._clock()

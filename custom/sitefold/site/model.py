@@ -1,6 +1,7 @@
 """The model as a site holds it: each tensor in its role, and checked to have stayed in it."""
 
-from collections.abc import Iterator, Mapping
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple
@@ -8,16 +9,17 @@ from typing import NamedTuple
 import torch
 
 from sitefold.engines.base import WeightAccess
-from sitefold.errors import InputError, RunError
+from sitefold.errors import InputError, RunError, WrongBase
 from sitefold.messages import EXTRA, Instruction, OwnTensors
 from sitefold.models.local_tensors import layout_of
 from sitefold.ranks import Ranks
 from sitefold.settings.schema import Settings
-from sitefold.site.base_hash import check_base, hash_of_base
 from sitefold.site.state import SiteState
-from sitefold.tensors import Layout, Weights, difference
+from sitefold.tensors import Layout, Weights, difference, raw_bytes
 from sitefold.updates.broadcast import Steps
 from sitefold.updates.chain import DOWN, Chain
+
+_UNUSED = ".original_module."  # peft's copy of a head that trains in its place, drawn at random
 
 
 class Change(NamedTuple):
@@ -163,3 +165,20 @@ class SiteModel:
         for (module, name, _), before, during in zip(self._unsaved, own, given, strict=True):
             if getattr(module, name) is during:  # else scoring has made it anew
                 setattr(module, name, before)
+
+
+def hash_of_base(access: WeightAccess, layout: Layout) -> str | None:
+    """Collective. A script's base that does not travel is known by this, since Sitefold never sees its files."""
+    digest = hashlib.sha256()
+    for key, tensor in access.read_each([key for key in sorted(layout.pinned) if _UNUSED not in key]):
+        digest.update(key.encode())
+        digest.update(raw_bytes(tensor))
+    return digest.hexdigest() if layout.pinned else None
+
+
+def check_base(wanted: str | None, own: Callable[[], str | None]) -> None:
+    if wanted and own() != wanted:
+        raise WrongBase(
+            "The script's frozen tensors are not those that the run began with. Load the same base, in the same "
+            "precision, at every site, and let every new layer train. Or give the Session send_base=True in a new run."
+        )

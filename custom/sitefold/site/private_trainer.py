@@ -29,7 +29,7 @@ from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound
 from sitefold.settings.privacy import check_no_private_validation
 from sitefold.settings.schema import Settings
-from sitefold.site.learner import Work
+from sitefold.site.site import Work
 from sitefold.site.spec import SiteSpec
 from sitefold.site.trainer import Trainer
 from sitefold.tasks.base import WeightedSum

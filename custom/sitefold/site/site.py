@@ -1,22 +1,130 @@
-"""What every kind of round has at a site, on every rank. Only rank 0 has a link to the server."""
+"""A site on every rank: its loop, and what every kind of round has there. Only rank 0 has a link to the server."""
 
+import select
+import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from sitefold.errors import Foul
+import torch
+from torch import Tensor
+
+from sitefold.engines.base import WeightAccess
+from sitefold.errors import Foul, InputError
 from sitefold.evaluate import Evaluation
-from sitefold.messages import Instruction, Reply, Setup
+from sitefold.messages import Instruction, Reply, Setup, StepLog, Survey
 from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
+from sitefold.rounds.schedule import PHASES, all_exchanges
+from sitefold.rounds.train import LocalRound
+from sitefold.runs.events import Event
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.request import RunRequest
+from sitefold.server.federation import Federation
+from sitefold.server.run import Run
 from sitefold.settings.defaults import with_defaults
-from sitefold.site.learner import Learner
-from sitefold.site.links import Link
+from sitefold.settings.job import Job
+from sitefold.settings.requirements import check_peers
 from sitefold.site.model import SiteModel
 from sitefold.site.spec import SiteSpec
 from sitefold.site.state import SiteState
+from sitefold.site.supervisor import SOCKET_NAME, receive_message, send_message
+from sitefold.stalls import note_step
 from sitefold.tensors import Weights
+
+Received = tuple[dict[str, Any] | None, Weights]  # an instruction's fields, or None when the run is over
+
+
+_IDLE_TICK = 5.0
+
+
+class Learner(Protocol):
+    """Whoever has the model and the data: the built-in trainer, or a user's script. Every method is collective."""
+
+    def greet(self, instruction: Instruction) -> Survey | None:
+        """Get ready, so that bad data shows before training starts. Return its own labels if it was told none."""
+
+    def prepare(self, instruction: Instruction) -> WeightAccess:
+        """Called once, before anything but `greet`."""
+
+    def facts(self, details: bool) -> dict[str, Any]:
+        """What it holds and runs, as fields of a `ScoreReply`."""
+
+    def evaluate(self, confusion: bool) -> Evaluation: ...
+
+    def validate(self) -> Score:
+        """The score on the validation data. Only called where `Settings.validates`."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a round's training was."""
+
+    samples: int
+    could_learn: bool  # it took steps at a rate above zero, as far as is known
+    lrs: Sequence[float] | None = None  # of each step; a script does not tell
+    finished: bool = False
+    loss: float | None = None
+    engine_state: Weights | None = None  # this rank's, for the next round
+    budget_is_spent: bool = False
+
+
+class AgentLink:
+    """How the first rank gets its tasks in a federation: from the site's agent."""
+
+    def __init__(self, spec: SiteSpec) -> None:
+        assert spec.scratch
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(str(spec.scratch / SOCKET_NAME))
+
+    def ready(self, seconds: float) -> bool:
+        """Wait this long at most; True when `receive` would not wait."""
+        return bool(select.select([self._socket], [], [], seconds)[0])
+
+    def receive(self) -> Received:
+        fields, arrays = receive_message(self._socket)
+        return fields["task"], {key: torch.from_numpy(array) for key, array in arrays.items()}
+
+    def send(self, reply: Reply, tensors: Weights) -> None:
+        """It empties `tensors`."""
+        arrays = {key: tensors.pop(key).numpy() for key in list(tensors)}
+        send_message(self._socket, {"reply": reply.model_dump()}, arrays)
+
+    def log(self, log: StepLog) -> None:
+        send_message(self._socket, {"log": log.model_dump()}, {})
+
+
+class LocalLink:
+    """A federation of one, so that a local run is the same loop and writes the same folder."""
+
+    def __init__(self, spec: SiteSpec, listener: Callable[[Event], None] | None = None) -> None:
+        assert spec.run_folder
+        self._site = spec.site
+        request = RunRequest(id=spec.run_id, resume=spec.resume, sites=[spec.site])
+        self.run = Run(Job(spec.job_name, spec.app, spec.settings), RunFolder(spec.run_folder), request, listener)
+        self._exchanges = all_exchanges(Federation(self.run), [spec.site])
+
+    def ready(self, seconds: float) -> bool:
+        return True
+
+    def receive(self) -> Received:
+        exchange = next(self._exchanges, None)
+        if exchange is None:
+            self.run.close()
+            return None, {}
+        self._exchange = exchange
+        return exchange.instructions[self._site].model_dump(), dict(exchange.tensors[self._site])
+
+    def send(self, reply: Reply, tensors: Mapping[str, Tensor]) -> None:
+        self._exchange.deliver(self._site, reply.model_dump(), tensors)
+
+    def log(self, log: StepLog) -> None:
+        self.run.journal.add_step(self._site, log)
+
+
+Link = AgentLink | LocalLink
 
 
 class Site:
@@ -95,3 +203,24 @@ class Site:
         started = time.monotonic()
         yield
         self.seconds[name] = self.seconds.get(name, 0.0) + time.monotonic() - started
+
+
+def training_rounds(site: Site) -> Iterator[LocalRound]:
+    """Yield each round to train, with the weights loaded. The caller trains, and calls its `send`."""
+    link, ranks = site.link, site.ranks
+    while True:
+        # The wait for the server has no bound, and a collective has: so the ranks meet every few seconds.
+        while not ranks.broadcast(link is not None and link.ready(_IDLE_TICK)):
+            note_step()
+        note_step()
+        fields, tensors = link.receive() if link else (None, {})
+        if not (fields := ranks.broadcast(fields)):
+            return
+        site.start_clock()
+        instruction = PHASES[fields["kind"]].model_validate(fields)
+        check_peers(site.spec.require, site.spec.site, instruction.sites)
+        site.check_terms(instruction)
+        if local := instruction.answer(site, tensors):
+            yield local
+            if not local.sent:
+                raise InputError("A round ended with no update. Call session.send(samples=...) once in each round.")

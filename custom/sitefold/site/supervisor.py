@@ -1,28 +1,69 @@
-"""Keeps a site's ranks running from task to task, and answers for them when they crash or hang."""
+"""Keeps a site's ranks running from task to task, and answers for them when they crash or hang.
+
+The agent and the first rank talk over a private socket: each message is a JSON header, then raw arrays.
+"""
 
 import errno
+import json
 import os
 import queue
 import shutil
 import socket
+import struct
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sitefold.errors import RunError
 from sitefold.files import make_private_folder, open_private
+from sitefold.memory import WORTH_RELEASING, release_freed
 from sitefold.messages import Instruction, Reply
-from sitefold.site.channel import SOCKET_NAME, Arrays, receive_message, send_message
 from sitefold.site.devices import Placement
 from sitefold.site.group import LOG_NAME, Failure, RankGroup
 from sitefold.site.spec import SiteSpec
 
 _LOOK_EVERY = 0.1
 EXIT_GRACE = 20.0  # for what a user's script does after its last round
+Arrays = dict[str, np.ndarray]
+SOCKET_NAME = "agent.sock"
+_LENGTH = struct.Struct("!Q")
+
+
+def send_message(connection: socket.socket, fields: Mapping[str, Any], arrays: Arrays) -> None:
+    """It empties `arrays` as it goes, so that the two ends together hold a large model only once."""
+    shapes = {key: [array.dtype.str, array.shape] for key, array in arrays.items()}
+    header = json.dumps([fields, shapes]).encode()
+    connection.sendall(_LENGTH.pack(len(header)) + header)
+    sent = 0
+    for key in shapes:
+        sent += arrays[key].nbytes
+        connection.sendall(np.ascontiguousarray(arrays.pop(key)).reshape(-1).view(np.uint8).data)
+        if sent >= WORTH_RELEASING:
+            sent = 0
+            release_freed()
+
+
+def receive_message(connection: socket.socket) -> tuple[dict[str, Any], Arrays]:
+    """Raises EOFError when the other side has gone."""
+    (length,) = _LENGTH.unpack(_read(connection, np.empty(_LENGTH.size, np.uint8)).tobytes())
+    fields, shapes = json.loads(_read(connection, np.empty(length, np.uint8)).tobytes())
+    return fields, {key: _read(connection, np.empty(shape, dtype)) for key, (dtype, shape) in shapes.items()}
+
+
+def _read(connection: socket.socket, array: np.ndarray) -> np.ndarray:
+    rest = array.reshape(-1).view(np.uint8).data
+    while len(rest):
+        count = connection.recv_into(rest)
+        if not count:
+            raise EOFError
+        rest = rest[count:]
+    return array
 
 
 def failure_file(folder: Path, round_number: int) -> Path:

@@ -29,9 +29,8 @@ from sitefold.seeds import derive_seed
 from sitefold.settings.deepspeed_file import file_notes
 from sitefold.settings.defaults import with_defaults
 from sitefold.settings.schema import Settings
-from sitefold.site.learnable import check_learnable
-from sitefold.site.learner import Work
-from sitefold.site.plan import Plan, planned_use, scoring_batch_size
+from sitefold.site.plan import Plan, check_learnable, planned_use, scoring_batch_size
+from sitefold.site.site import Work
 from sitefold.site.spec import SiteSpec
 from sitefold.site.state import Shelf
 from sitefold.site.steps import Stepper

@@ -7,23 +7,20 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from sitefold.errors import InputError, RunError, SitefoldError
-from sitefold.messages import ErrorKind
 from sitefold.ranks import Ranks
 from sitefold.runs.events import Event
 from sitefold.settings.extras import require_extras
 from sitefold.settings.schema import Train
-from sitefold.site.gpus import visible_gpus
+from sitefold.site.devices import visible_gpus
 from sitefold.site.group import Failure, leave_last_words
-from sitefold.site.links import AgentLink, Link, LocalLink
-from sitefold.site.loop import training_rounds
-from sitefold.site.site import Site
+from sitefold.site.site import AgentLink, Link, LocalLink, Site, training_rounds
 from sitefold.site.spec import BACKEND_VARIABLE, SiteSpec
 from sitefold.site.trainer import Trainer
 from sitefold.stalls import note_step, watch_progress
@@ -54,15 +51,8 @@ def join_ranks(train: Train) -> Ranks:
             _let_threads_finish()
         dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     ranks = Ranks.current(device)
-    log.info(
-        "rank %d of %d on %s over %s, %d thread(s), pid %d",
-        ranks.rank,
-        ranks.count,
-        device,
-        backend,
-        torch.get_num_threads(),
-        os.getpid(),
-    )
+    place = f"rank {ranks.rank} of {ranks.count} on {device} over {backend}"
+    log.info("%s, %d thread(s), pid %d", place, torch.get_num_threads(), os.getpid())
     return ranks
 
 
@@ -153,18 +143,14 @@ def run_rank(spec: SiteSpec) -> None:
 
 def describe_failure(error: BaseException) -> Failure:
     if isinstance(error, SitefoldError):
-        return Failure(cast(ErrorKind, error.kind), str(error))
+        return Failure(error.kind, str(error))
     return Failure("crashed", f"Rank {os.environ.get('RANK', 0)} failed:\n{''.join(traceback.format_exception(error))}")
 
 
 def start_logging(site: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(
-        logging.Formatter(
-            f"%(asctime)s {site.replace('%', '%%')} rank {os.environ.get('RANK', 0)}: %(message)s", "%F %T"
-        )
-    )
-    logger = logging.getLogger("sitefold")
+    handler, logger = logging.StreamHandler(), logging.getLogger("sitefold")
+    who = f"{site.replace('%', '%%')} rank {os.environ.get('RANK', 0)}"
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {who}: %(message)s", "%F %T"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
