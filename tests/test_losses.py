@@ -16,6 +16,7 @@ from sitefold.metrics.score import Score
 from sitefold.runs.tensor_files import load_tensors, save_tensors
 from sitefold.settings.schema import Model
 from sitefold.tasks.catalog import choose_task
+from sitefold.tasks.trial import examine
 from sitefold.tensors import Batch
 
 WHOLE_BATCH = {"federation.sites": 1, "federation.rounds": 1, "train.steps": 5, "train.batch_size": 24}
@@ -213,6 +214,21 @@ def test_such_a_loss_is_scored_in_the_unit_of_scaled_targets(tmp_path):
     assert final["loss"] == pytest.approx(final["rmse"], 1e-4)
 
 
+COUNTS = """
+def load(path, train):
+    x = noise(train, 200, 8)
+    return TensorDataset(x, (5 + 0.3 * x[:, :1]).exp().round())
+
+poisson = F.poisson_nll_loss
+"""
+
+
+def test_a_poisson_loss_learns_the_log_rate_of_large_counts(tmp_path):
+    job, _ = write_own_job(tmp_path / "job", COUNTS, {"model.loss": "MINE:poisson", "model.task": "regress"})
+    learned = weights(federate(tmp_path / "run", WHOLE_BATCH | {"train.steps": 150}, job))
+    assert [learned["bias"].item(), learned["weight"][0, 0].item()] == pytest.approx([5, 0.3], abs=0.15)
+
+
 def test_a_models_own_such_loss_is_refused_where_scoring_would_cut_it(tmp_path):
     job, _ = write_own_job(tmp_path / "job", WEIGHTED, {"model.loss": "own", "model.name": "MINE:own_mean"})
     with pytest.raises(sitefold.InputError, match="not a mean over samples"):
@@ -252,7 +268,7 @@ def test_a_run_that_began_with_no_trial_goes_on_with_a_warning(tmp_path):
 
 def test_unlabelled_samples_do_not_count():
     batch = Batch.of([torch.eye(4)], torch.tensor([0, 0, -100, -100]))
-    (task := choose_task(Model(returns="logits"), batch.labels)).examine(lambda x: x, batch, None)
+    examine(task := choose_task(Model(returns="logits"), batch.labels), lambda x: x, batch, None)
     loss = functional.cross_entropy(*batch.inputs, batch.labels).item()
     assert task.score(lambda x: x, batch).as_score(4).figures() == pytest.approx(
         {"accuracy": 0.5, "f1": 1 / 3, "loss": loss, "samples": 4}
@@ -300,6 +316,8 @@ def maps(n):
 def bce(outputs, labels):
     return F.binary_cross_entropy_with_logits(outputs, labels.float())
 
+squared = F.mse_loss
+
 def overlap(outputs, labels):
     return -(outputs.sigmoid() * labels).mean()
 """
@@ -321,6 +339,7 @@ MAPS, MASK = {"model.name": "MINE:maps"}, "(x[:, :4] > 0).view(-1, 1, 2, 2)"
         ("(x[:, :2] > 0).sum(1)", {"model.outputs": 2}, "3 classes, and the model gives 2"),
         ("(x[:, :2] > 0).sum(1)", {"model.loss": "nll"}, "takes log-probabilities"),
         ("(x[:, 0] > 0).float()", {}, '"classify" or "regress"'),
+        ("(x[:, 0] > 0).float()", {"model.loss": "MINE:squared"}, "an output is the logit of 1"),
         ("(x[:, :3] > 0) * 0.9 + 0.05", {}, "could be classes"),
     ],
 )
@@ -337,6 +356,7 @@ def test_labels_that_the_loss_would_misread_are_refused(tmp_path, labels, settin
         ("(x[:, :3] > 0).float()", {"model.loss": "mse"}, "r2"),
         ("(x[:, :3] > 0).float()", {"model.loss": "MINE:bce"}, "auc"),
         ("(x[:, 0] * 9).round()", {}, "r2"),
+        ("(x[:, 0] > 0).float()", {"model.loss": "MINE:squared", "model.task": "regress"}, "r2"),
     ],
 )
 def test_other_float_labels_train_unasked(tmp_path, labels, settings, metric):

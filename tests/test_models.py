@@ -13,6 +13,7 @@ from sitefold.errors import InputError
 from sitefold.models.building import build_model
 from sitefold.settings.schema import Data, Model
 from sitefold.tasks.catalog import choose_task, task_for
+from sitefold.tasks.trial import examine
 from sitefold.tensors import Batch
 
 
@@ -23,7 +24,7 @@ def build(name="lenet", outputs=10, seed=0, initial=True, **settings):
 def figures(forward, batch, **settings):
     with torch.no_grad():
         task = choose_task(Model(**settings), batch.labels)
-        task.learn_returns(lambda: task.run(forward, batch)[1], batch.labels)
+        examine(task, forward, batch, None)
         return task.score(forward, batch).as_score(len(batch)).figures()
 
 
@@ -182,7 +183,7 @@ def test_score_sums_over_samples_in_one_call():
     calls, scores = [], torch.tensor([[2.0, 0], [0, 1], [3, 0]], dtype=torch.bfloat16)
     batch = Batch.of((scores,), torch.tensor([0, 0, 0]))
     found = figures(lambda x: calls.append(x) or x, batch)
-    assert len(calls) == 2  # the first shows what the outputs are
+    assert len(calls) == 3  # the trial makes two
     loss = (0.126928 + 1.313262 + 0.048587) / 3
     assert found == pytest.approx({"accuracy": 2 / 3, "specificity": 2 / 3, "loss": loss, "samples": 3})
 
@@ -208,7 +209,7 @@ def test_a_models_own_loss_with_or_without_outputs():
 
 
 def test_a_loss_that_does_not_fit_is_explained(theirs):
-    batch = Batch.of((torch.zeros(4, 3),), torch.zeros(4))
+    batch = Batch.of((torch.zeros(4, 3),), torch.arange(4.0))
     with pytest.raises(InputError, match=r"outputs of shape \[4, 3\].*labels of shape \[4\]"):
         figures(nn.Identity(), batch)
     theirs.loss = lambda outputs, labels: outputs.sum(0)

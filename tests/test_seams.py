@@ -44,12 +44,10 @@ def test_a_metric_that_is_no_mean_reaches_the_result_the_report_and_the_display(
 
 def test_a_task_brings_its_loss(tmp_path, monkeypatch):
     class Shrink(Regress):
-        fits = staticmethod(lambda loss, labels: True)
-
         def built_in_loss(self, scores, labels):
             return WeightedSum(scores.square().sum(), scores.numel())
 
-    monkeypatch.setattr(catalog, "TASKS", {"shrink": Shrink} | catalog.TASKS)
+    monkeypatch.setitem(catalog.TASKS, "classify", Shrink)
     job, mine = write_own_job(tmp_path / "job", "")
     run, model = federate(tmp_path / "run", job=job), mine.build(3)
     model.load_state_dict(weights(run))

@@ -16,7 +16,7 @@ from sitefold.ranks import Ranks
 from sitefold.stalls import note_step
 from sitefold.tasks.base import Scored, Task
 from sitefold.tasks.readings import Reading
-from sitefold.tasks.trial import learn_task
+from sitefold.tasks.trial import Use, try_task
 
 # Of a site's whole test set, for the metrics that take them all at once: in any round, and where they are needed.
 _MOST_SCORES, _MOST_IF_NEEDED = 2**22, 2**27
@@ -66,8 +66,9 @@ def evaluate(
     kept: list[tuple[Tensor, Tensor, Tensor]] = []  # rows, scores and labels
     pairs: Counter[tuple[int, int]] = Counter()
     with in_eval_mode(model):
-        if not task.returns:
-            learn_task(task, forward, samples, ranks.device, batch_size)
+        if not task.returns:  # outside a run: learn what the outputs and the loss are, and ask nothing
+            use = Use(batch_size, cuts_training=False, cuts_scoring=True, test_samples=len(samples))
+            try_task(task, forward, samples, ranks.device, use, first_format=1)
         for part, batch in zip(parts, samples.batches(requests, ranks.device), strict=True):
             one = task.score(forward, batch)
             note_step()

@@ -30,7 +30,7 @@ class Batch:
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return tuple(tensor for name, tensor in self.tensors.items() if name != "labels")
+        return tuple(self.named_inputs.values())
 
     @property
     def named_inputs(self) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ import torch
 
 from sitefold.algorithms.base import Algorithm, SiteHalf
 from sitefold.algorithms.fedavg import FedAvg
-from sitefold.tensors import Weights, with_prefix
+from sitefold.tensors import Weights, under_prefix, with_prefix
 
 
 class Scaffold(FedAvg):
@@ -34,18 +34,12 @@ class Scaffold(FedAvg):
         return {key: total / weight for key, total in self.control_sum.items()}
 
     def state_dict(self) -> Weights:
-        sums = {f"sum/{key}": total for key, total in self.control_sum.items()}
         weights = {site: torch.tensor(weight, dtype=torch.float64) for site, weight in self.site_weights.items()}
-        return sums | with_prefix("samples/", weights)  # the name that stored runs have
+        return with_prefix("sum/", self.control_sum) | with_prefix("samples/", weights)  # as stored runs name them
 
     def load_state_dict(self, state: Weights) -> None:
-        self.control_sum, self.site_weights = {}, {}
-        for name, tensor in state.items():
-            kind, _, key = name.partition("/")
-            if kind == "sum":
-                self.control_sum[key] = tensor.clone()
-            else:
-                self.site_weights[key] = tensor.item()
+        self.control_sum = {key: total.clone() for key, total in under_prefix("sum/", state).items()}
+        self.site_weights = {site: weight.item() for site, weight in under_prefix("samples/", state).items()}
 
 
 class SiteControl(SiteHalf):

@@ -1,4 +1,4 @@
-"""Metrics of three counts for each class: its hits, how often it is true, and how often it is predicted."""
+"""Metrics of predicted classes: accuracy, F1, sensitivity, Dice and their kin."""
 
 import math
 from typing import TYPE_CHECKING
@@ -9,7 +9,25 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+class Accuracy(Metric):
+    """The share of samples whose highest score is their class's."""
+
+    tasks = decides = ("classify",)
+    direction = 1
+    percent = True
+
+    def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
+        state = labels.new_empty(2)
+        state[0], state[1] = (scores.argmax(1) == labels).sum(), (labels >= 0).sum()  # a negative one is no label
+        return state
+
+    def interval(self, state: State) -> Interval | None:
+        return wilson(*state)
+
+
 class ByClass(Metric):
+    """The state is three counts for each class: its hits, how often it is true, and how often it is predicted."""
+
     direction = 1
     brief = False
     shows_labels = True

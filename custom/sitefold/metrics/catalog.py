@@ -3,13 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sitefold.metrics.accuracy import Accuracy
-from sitefold.metrics.auc import Auc
 from sitefold.metrics.base import Loss, Metric
-from sitefold.metrics.by_class import F1, BalancedAccuracy, Dice, IoU, Sensitivity, Specificity
-from sitefold.metrics.concordance import Concordance
-from sitefold.metrics.errors import R2, MeanAbsoluteError, RootMeanSquaredError
-from sitefold.metrics.perplexity import Perplexity, Tokens
+from sitefold.metrics.by_class import F1, Accuracy, BalancedAccuracy, Dice, IoU, Sensitivity, Specificity
+from sitefold.metrics.errors import R2, MeanAbsoluteError, Perplexity, RootMeanSquaredError, Tokens
+from sitefold.metrics.ranking import Auc, Concordance
 
 METRICS: dict[str, Metric] = {
     "accuracy": Accuracy(),

@@ -1,4 +1,4 @@
-"""How far a regression's numbers are from the true ones."""
+"""Metrics of a model's errors: a regression's, and a language model's perplexity."""
 
 import math
 from itertools import zip_longest
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _MOST_TARGETS = 1000  # more are a picture, whose pixels have no r2 of their own
+_LARGEST_EXPONENT = 700
 
 
 class MeanAbsoluteError(Metric):
@@ -83,3 +84,30 @@ class R2(Metric):
 
 def _columns(values: "Tensor", labels: "Tensor") -> "Tensor":
     return values.double().reshape(len(labels), -1)
+
+
+class Perplexity(Metric):
+    """Like `Tokens`, it takes the summed loss of a batch's predicted tokens, and their count."""
+
+    tasks = decides = ("generate",)
+    direction = -1
+
+    def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
+        import torch
+
+        return torch.stack([scores, labels.to(scores)])
+
+    def compute(self, state: State) -> float | None:
+        loss = super().compute(state)
+        return None if loss is None else math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
+
+
+class Tokens(Metric):
+    tasks = ("generate",)
+    brief, is_count, size = False, True, 1
+
+    def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
+        return labels.reshape(1)
+
+    def compute(self, state: State) -> float | None:
+        return int(state[0]) if math.isfinite(state[0]) else None

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from sitefold.tasks.catalog import choose_task
 from sitefold.tasks.readings import LastLayers, Returns, are_bounded, check_returns
 
 _TASKS = ("classify", "multilabel", "regress", "segment", "survival")
+_RETURNS = ("logits", "probabilities", "log_probabilities")
 _FORM = 'Return a dict such as {"samples": len(test), "dice": 0.8}'
 _AT_ONCE = 256
 
@@ -30,15 +32,11 @@ class Metrics:
     the outputs are, as `model.returns` does.
     """
 
-    def __init__(
-        self, task: str = "classify", *, returns: Literal["logits", "probabilities", "log_probabilities"] | None = None
-    ) -> None:
+    def __init__(self, task: str = "classify", *, returns: Returns | None = None) -> None:
         if task not in _TASKS:
             raise InputError(f"sitefold.Metrics has no task {task!r}. It has {', '.join(_TASKS)}.")
-        if returns not in (None, "logits", "probabilities", "log_probabilities"):
-            raise InputError(
-                f"sitefold.Metrics got returns={returns!r}. Give logits, probabilities or log_probabilities."
-            )
+        if returns not in (None, *_RETURNS):
+            raise InputError(f"sitefold.Metrics got returns={returns!r}. Give one of {', '.join(_RETURNS)}.")
         self._task, self._returns = task, returns
         self._batches: list[tuple[Tensor, Tensor]] = []
 
@@ -46,9 +44,7 @@ class Metrics:
         """A batch's outputs. For two classes, one score a sample will do."""
         outputs, labels = torch.as_tensor(outputs).detach().float().cpu(), torch.as_tensor(labels).detach().cpu()
         if outputs.shape[:1] != labels.shape[:1] or not outputs.ndim:
-            raise InputError(
-                f"Metrics.update got outputs of shape {list(outputs.shape)}, and labels of {list(labels.shape)}."
-            )
+            raise InputError(f"Metrics.update got outputs of {list(outputs.shape)} for labels of {list(labels.shape)}.")
         is_classes = self._task in ("classify", "segment") and not labels.is_floating_point()
         self._batches.append((outputs.clone(), labels.long().clone() if is_classes else labels.float().clone()))
 
@@ -103,8 +99,7 @@ class ScriptScoring:
         with LastLayers() as layers:
             returned = scoring()
         again = self._parts(returned)[1]
-        found: Returns = layers.returns(again._batches[-1][0]) if again and again._batches else "logits"
-        return "probabilities" if found == "unknown" and self.first_format < 3 else found
+        return layers.returns(again._batches[-1][0], self.first_format) if again and again._batches else "logits"
 
     def _pooled(
         self, metrics: Metrics | None, returns: Returns, samples: int, own: Collection[str], details: bool
@@ -147,11 +142,9 @@ def _put(score: Score, name: str, value: float) -> None:
 
 
 def _number(name: Any, value: Any) -> float:
-    try:
-        if not isinstance(value, str):
+    if not isinstance(value, str):
+        with suppress(TypeError, ValueError, RuntimeError):
             return float(value)
-    except (TypeError, ValueError, RuntimeError):
-        pass
     raise InputError(f"evaluate= gives {name!r} as a {type(value).__name__}. Give one number for each name.")
 
 

@@ -1,8 +1,7 @@
 """What a model learns: how a batch becomes a loss, metrics and predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from sitefold.data.positive import positive_class
 from sitefold.errors import InputError
 from sitefold.metrics.base import Metric
-from sitefold.metrics.best_by import Criterion, check_best_by
+from sitefold.metrics.best_by import Criterion
 from sitefold.metrics.catalog import ABOUT_THE_POSITIVE, METRICS
 from sitefold.metrics.score import Score
 from sitefold.models.building import is_users_own
@@ -22,6 +21,7 @@ from sitefold.tensors import Arguments, Batch
 from sitefold.usercode import load_object
 
 Forward = Callable[..., Any]
+IGNORED = -100  # the label that torch's class losses pass over
 VOID = 255  # in a mask, as a negative number is: a pixel with no label
 
 
@@ -49,40 +49,34 @@ class Task(ABC):
     """The user's own `model.loss` takes the place of a task's `built_in_loss`."""
 
     couples_samples = False  # its loss needs all of a batch's, or a test set's, scores and labels at once
+    has_classes = False  # its outputs are logits or probabilities
+    checks_any_loss = False  # `check_labels` holds under a user's loss too
     built_in_losses: tuple[str, ...] = ()  # those that `model.loss` may name
-    named: str | None = None  # the task that the job or its data names; None where the labels' type suggests it
     class_weights: Tensor | None = None  # on the copy that trains
     first_format = 3  # of the run, which keeps the rules that it began with
     positive: int | None = 1  # of two classes; None where it is not known
-    returns: Returns | None = None  # what the model's outputs are, once `learn_returns` has seen some
+    returns: Returns | None = None  # what the model's outputs are, once the trial has seen some
     _declared_positive: str | None = None
 
-    def __init__(self, name: str, model: schema.Model, loss: str | None) -> None:
-        self.name, self.loss_name = name, loss
-        self._best_by, self._declared_returns = model.best_by, model.returns
-        self._users_loss = load_object(loss, "model.loss") if loss and ":" in loss else None
-        self._users_metrics = load_object(model.metrics, "model.metrics") if model.metrics else None
+    def __init__(self, name: str, model: schema.Model, loss: str | None, named: str | None) -> None:
+        """`named` is the task that the job or its data names, if either does."""
+        self.name, self.loss_name, self.named = name, loss, named
+        self.criterion = Criterion.of(model.best_by, named)
+        self.best_by, self.declared_returns = model.best_by, model.returns
+        self.users_loss = load_object(loss, "model.loss") if loss and ":" in loss else None
+        self.users_metrics = load_object(model.metrics, "model.metrics") if model.metrics else None
         self._plain_layout = is_users_own(model) or bool(model.hf)
         self._gives_logits = bool(model.hf) and loss != "own"
-        self.has_users_loss = loss == "own" or bool(self._users_loss)
-        self.has_users_code = self.has_users_loss or bool(self._users_metrics)
-        self.weighs_samples = True  # every loss's weight is its batch's size; `examine` finds out
-
-    @property
-    def criterion(self) -> Criterion:
-        return Criterion.of(self._best_by, self.named)
-
-    @staticmethod
-    def fits(loss: str | None, labels: Tensor) -> bool:
-        """Whether a job with this `model.loss` and such labels means this task, though nothing names it."""
-        return False
+        self.has_users_loss = loss == "own" or bool(self.users_loss)
+        self.weighs_samples = True  # every loss's weight is its batch's size; the trial finds out
 
     @abstractmethod
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum: ...
 
-    @abstractmethod
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
-        """For each sample, each class's probability, or its numbers."""
+        """For each sample, its numbers; or in a task of classes, each one's probability."""
+        scores = required_tensor(self.call(forward, inputs))
+        return scores.reshape(len(scores), -1)
 
     def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> None:  # noqa: B027
         """Refuse labels that the built-in loss would misread. `needed` is how many outputs all the labels need."""
@@ -92,20 +86,7 @@ class Task(ABC):
         self.first_format, self._declared_positive = first_format, None if data.time else data.positive
         self.positive = positive_class(classes, self._declared_positive, first_format)
         if first_format < 3 and not self.has_users_loss:  # its loss has taken any outputs for logits
-            self._declared_returns = self._declared_returns or "logits"
-
-    def examine(self, forward: Forward, batch: Batch, needed: int | None) -> None:
-        """Once, before any training: learn what the outputs and the loss are, and refuse what would be misread."""
-        scores = main_tensor(self.outputs(forward, batch))
-        compute = self.outputs if scores is not None else lambda *given: self.run(*given)[1]  # a model's own loss
-        with _explaining_a_misfit_head(scores, batch.labels) if self.has_users_loss else nullcontext():
-            self.learn_returns(lambda: compute(forward, batch), batch.labels)
-            if scores is not None and not self.has_users_loss:
-                self.check_labels(scores, batch.labels, needed)
-            sums, _, reading, _ = self.learn_weighing(forward, batch)
-        own = [name for name in sums if name != "loss"]
-        self.check_positive(reading, own)
-        check_best_by(self._best_by, [*(self.metrics_for(reading) if reading else ()), "loss"], own)
+            self.declared_returns = self.declared_returns or "logits"
 
     def check_positive(self, reading: Reading | None, own_metrics: Collection[str]) -> None:
         has_two = reading and reading.task == "classify" and reading.scores.shape[1] == 2
@@ -115,56 +96,7 @@ class Task(ABC):
         if has_two and self.positive is None and name in ABOUT_THE_POSITIVE and name not in own_metrics:
             raise InputError(f'model.best_by = "{name}" needs the positive class. Name it: data.positive = "CLASS".')
 
-    def learn_returns(self, compute: Callable[[], Any], labels: Tensor | None = None) -> None:
-        """Set `returns` from `model.returns`, or else from the last layer and, for a single score, the user's loss."""
-        scores, kind = main_tensor(outputs := compute()), self.named or self.name
-        is_free = self.has_users_loss and not self.named  # nothing says whether the labels are classes
-        self.returns = "unknown" if is_free else "values"
-        if scores is None or not (is_free or kind in ("classify", "multilabel", "segment")):
-            return
-        if labels is None and kind == "multilabel":  # for `predict`, in the form that the run's data had
-            labels = torch.ones_like(scores)
-        elif labels is None:
-            labels = torch.ones(scores.shape[:1] + scores.shape[2:], dtype=torch.int64, device=scores.device)
-        one_each = self.has_users_loss and scores.numel() == labels.numel()
-        are_flags = not is_free or is_zero_or_one(labels[(labels >= 0) & (labels != VOID)])
-        returns: Returns | None = self._declared_returns
-        if not returns and are_bounded(scores) and (are_flags or (not one_each and kind != "regress")):
-            with LastLayers() as layers:
-                returns = layers.returns(required_tensor(compute()))
-        if returns:
-            likeliest: Returns = "probabilities" if one_each else "logits"  # for a stored run, which is not asked
-            self.returns = likeliest if returns == "unknown" else returns
-            check_returns(returns, scores)
-        if not self._declared_returns and returns in (None, "logits"):
-            self.returns = self._as_the_loss_takes(outputs, labels, are_flags) if one_each else "logits"
-
-    def _as_the_loss_takes(self, outputs: Any, labels: Tensor, are_flags: bool) -> Returns:
-        """One score a label is a logit if the right sign costs least, and a value if the label itself costs nothing."""
-        shape = required_tensor(outputs).shape
-
-        def cost(scores: Tensor, labels: Tensor) -> float:
-            given = tree_map_only(Tensor, lambda one: scores.reshape(shape) if one.shape == shape else one, outputs)
-            return float(self.loss_of(given, labels).sum)
-
-        if not self._users_loss:
-            return "logits" if self.named else "unknown"
-        if are_flags:
-            flags = (torch.arange(labels.numel()) % 2 == 0).reshape(labels.shape).to(labels)
-            right = flags.float() * 6 - 3
-            if cost(right, flags) + 1e-3 < min(cost(right * 0, flags), cost(right - 6, flags)):
-                return "logits"
-        unclear: Returns = "logits" if self.named in ("multilabel", "segment") else "unknown"
-        return "values" if abs(cost(labels.float(), labels)) < 1e-6 else unclear
-
-    def learn_weighing(self, forward: Forward, batch: Batch) -> Scored:
-        scored = self.score(forward, batch)
-        weight = scored.sums["loss"].weight
-        self.weighs_samples = isinstance(weight, int) and weight == len(batch)
-        return scored
-
     def outputs(self, forward: Forward, batch: Batch) -> Any:
-        """All that the loss and the metrics see of the model; None where they cannot be had apart from the loss."""
         return self.call(forward, batch.arguments)
 
     def weight_from_labels(self, batch: Batch) -> Tensor | None:
@@ -185,8 +117,8 @@ class Task(ABC):
         return self.loss_of(outputs, batch.labels), outputs
 
     def loss_of(self, outputs: Any, labels: Tensor) -> WeightedSum:
-        if self._users_loss:
-            return as_loss(self._users_loss(*_aligned(outputs, labels)), Batch.of([], labels), str(self.loss_name))
+        if self.users_loss:
+            return as_loss(self.users_loss(*_aligned(outputs, labels)), labels, str(self.loss_name))
         return self.built_in_loss(required_tensor(outputs), labels)
 
     def call(self, forward: Forward, inputs: Arguments) -> Any:
@@ -197,9 +129,36 @@ class Task(ABC):
         return outputs["logits"] if self._gives_logits and isinstance(outputs, Mapping) else outputs
 
     def scores_to_predict(self, forward: Forward, inputs: Arguments) -> Tensor:
+        scores = required_tensor(self.call(forward, inputs))
         if not self.returns:
-            self.learn_returns(lambda: self.call(forward, inputs))
-        return required_tensor(self.call(forward, inputs))
+            self.learn_returns(scores, lambda: self.call(forward, inputs))
+        return scores
+
+    def learn_returns(self, scores: Tensor, compute: Callable[[], Any]) -> None:
+        """Class scores are what `model.returns` says, or else what the model's last layer gives."""
+        self.returns = self.declared_returns or "logits"
+        if not self.declared_returns and are_bounded(scores):
+            with LastLayers() as layers:
+                self.returns = layers.returns(required_tensor(compute()), self.first_format)
+        check_returns(self.returns, scores)
+
+    def check_logits(self, outputs: Any, labels: Tensor) -> None:
+        """Ask where the user's loss plainly does not take each label's score for its logit."""
+        is_assumed = self.users_loss and self.returns == "logits" and not self.declared_returns
+        if not is_assumed or required_tensor(outputs).numel() != labels.numel():
+            return
+        if self.cost(outputs, labels.float() * 6 - 3, labels) > self.cost(outputs, labels * 0, labels):
+            self.returns = "unknown"
+            raise InputError(
+                f"With labels of 0 and 1, an output is the logit of 1, but the loss ({self.loss_name}) rises as such "
+                'logits come right. Let it take logits, end the model in a sigmoid, or set model.task = "regress".'
+            )
+
+    def cost(self, outputs: Any, scores: Tensor, labels: Tensor) -> float:
+        """The loss with these scores in place of the model's."""
+        scores = scores.float().reshape(required_tensor(outputs).shape)
+        given = tree_map_only(Tensor, lambda one: scores if one.shape == scores.shape else one, outputs)
+        return float(self.loss_of(given, labels).sum)
 
     def score(self, forward: Forward, batch: Batch) -> Scored:
         loss, outputs = self.run(forward, batch)
@@ -218,10 +177,10 @@ class Task(ABC):
         return Reading(self.name, scores, labels)
 
     def read_one_score_each(self, scores: Tensor, labels: Tensor) -> Reading | None:
-        """As values, or as flags. A single flag is one of two classes."""
+        """One score for each label: a regression's values, or the scores of labels that are 0 or 1."""
         if scores.squeeze().shape != labels.squeeze().shape or not scores.ndim or self.returns in (None, "unknown"):
             return None
-        if self.returns == "values" and self.named in (None, "regress"):
+        if self.returns == "values":
             return Reading("regress", scores, labels)
         if scores.ndim > 2:
             return None
@@ -237,16 +196,16 @@ class Task(ABC):
         return {name: one for name, one in found.items() if one.applies(scores, labels)}
 
     def _users_sums(self, outputs: Any, batch: Batch) -> dict[str, WeightedSum]:
-        if not self._users_metrics:
+        if not self.users_metrics:
             return {}
         if outputs is None:
             raise InputError("model.metrics needs the model's outputs. Return (loss, outputs) from the model.")
-        values = self._users_metrics(*_aligned(outputs, batch.labels))
+        values = self.users_metrics(*_aligned(outputs, batch.labels))
         if not isinstance(values, Mapping):
             raise InputError(f"model.metrics returned a {type(values).__name__}. Return a dict of names and values.")
         if taken := [name for name in ("loss", "samples") if name in values]:
             raise InputError(f"model.metrics returns {taken[0]!r}, which Sitefold reports itself. Rename it.")
-        return {str(name): _summed(value, batch, f"The metric {name!r}") for name, value in values.items()}
+        return {str(name): _summed(value, batch.labels, f"The metric {name!r}") for name, value in values.items()}
 
     def misfit(self, name: str, scores: Tensor, labels: Tensor, cure: str) -> InputError:
         return InputError(
@@ -255,23 +214,23 @@ class Task(ABC):
         )
 
 
-def as_loss(loss: Any, batch: Batch, origin: str) -> WeightedSum:
-    if not isinstance(loss[0] if _is_pair(loss) else loss, Tensor):
+def as_loss(loss: Any, labels: Tensor, origin: str) -> WeightedSum:
+    if not isinstance(loss[0] if isinstance(loss, tuple) and len(loss) == 2 else loss, Tensor):
         raise InputError(f"{origin} gave a {type(loss).__name__} as the loss. Give a tensor, or (sum, weight).")
-    return _summed(loss, batch, origin)
+    return _summed(loss, labels, origin)
 
 
-def _summed(given: Any, batch: Batch, origin: str) -> WeightedSum:
+def _summed(given: Any, labels: Tensor, origin: str) -> WeightedSum:
     """From a sum and a weight, the batch's mean, or values for each sample. Several for one count as their mean."""
-    if _is_pair(given):
-        total, weight = (torch.as_tensor(one, device=batch.labels.device).float().sum() for one in given)
+    if isinstance(given, tuple) and len(given) == 2:
+        total, weight = (torch.as_tensor(one, device=labels.device).float().sum() for one in given)
         if weight.requires_grad:
             raise InputError(
                 f"{origin} gave a pair, which means (sum, weight), and its second part has a gradient. A weight is a "
                 "count, such as of labelled pixels. For a loss with several terms, return only their total."
             )
         return WeightedSum(total, weight)
-    values, count = torch.as_tensor(given, device=batch.labels.device).float(), len(batch)
+    values, count = torch.as_tensor(given, device=labels.device).float(), len(labels)
     if values.numel() != 1 and values.shape[0] != count:
         raise InputError(
             f"{origin} gave shape {list(values.shape)} for {count} samples. Give their mean, or one value each."
@@ -279,29 +238,8 @@ def _summed(given: Any, batch: Batch, origin: str) -> WeightedSum:
     return WeightedSum(values.sum() if values.numel() == count else values.mean() * count, count)
 
 
-def _is_pair(given: Any) -> bool:
-    return isinstance(given, tuple) and len(given) == 2
-
-
 def is_zero_or_one(labels: Tensor) -> bool:
     return bool(((labels == 0) | (labels == 1)).all())
-
-
-@contextmanager
-def _explaining_a_misfit_head(outputs: Tensor | None, labels: Tensor) -> Iterator[None]:
-    """The head's size is read off the labels, as classes or as numbers. Masks and multi-hot rows are neither."""
-    shape = () if outputs is None else outputs.shape[1:]
-    if len(shape) > 1 and labels.ndim > 2 and labels.is_floating_point() and 1 < shape[0] == labels[0].numel():
-        raise InputError(f"The model has a channel for each of a mask's {shape[0]} pixels. Set model.outputs.")
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        if labels.ndim == 2 and len(shape) == 1 and shape != labels.shape[1:] and is_zero_or_one(labels):
-            raise InputError(
-                f"The labels are {labels.shape[1]} flags a sample, the model gives {shape[0]} scores, and the loss "
-                f"fails ({error}). Set model.outputs = {labels.shape[1]}."
-            ) from None
-        raise
 
 
 def _aligned(outputs: Any, labels: Tensor) -> tuple[Any, Tensor]:

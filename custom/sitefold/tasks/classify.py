@@ -1,26 +1,24 @@
-"""A class for each sample, or for each of its pixels."""
+"""The tasks of classification: one class for each sample, or several labels."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
-from sitefold.metrics.accuracy import are_classes
-from sitefold.tasks.base import VOID, Forward, Task, WeightedSum, is_zero_or_one
+from sitefold.tasks.base import IGNORED, VOID, Forward, Task, WeightedSum, as_loss, is_zero_or_one
 from sitefold.tasks.readings import Reading, as_logits
 from sitefold.tensors import Arguments, Batch
 
-_IGNORED = -100
-_OWN_BCE = "give a model.loss of your own, such as binary_cross_entropy_with_logits"
-
 
 class Classify(Task):
+    """A class for each sample, or for each of its pixels."""
+
+    has_classes = True
     built_in_losses = ("cross_entropy", "nll", "own")
     _classes, _has_unlabelled = 0, False  # as `check_labels` found
-
-    @staticmethod
-    def fits(loss: str | None, labels: Tensor) -> bool:
-        return loss in ("cross_entropy", "nll") or not labels.is_floating_point()
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         name = self.loss_name or "cross_entropy"
@@ -33,11 +31,11 @@ class Classify(Task):
                 raise self.misfit(name, scores, labels, 'Give classes as integers, or set model.loss = "mse"')
             weight = len(labels) * scores.shape[2:].numel()
         elif scores.ndim < 2 or scores.shape[:1] + scores.shape[2:] != labels.shape:
-            several = f". For several labels a sample, set model.outputs and {_OWN_BCE}" * (labels.ndim == 2)
+            several = '. For several labels a sample, set model.task = "multilabel"' * (labels.ndim == 2)
             raise self.misfit(name, scores, labels, f"The model must give one score for each class{several}")
         elif labels.ndim > 1 or self._has_unlabelled:
             counted = _counted(labels, scores.shape[1])
-            labels, weight = labels.where(counted, _IGNORED), counted.sum()
+            labels, weight = labels.where(counted, IGNORED), counted.sum()
         if self.class_weights is not None:
             weight = self._weight_of(labels)
         loss = functional.nll_loss if name == "nll" else functional.cross_entropy
@@ -67,7 +65,7 @@ class Classify(Task):
             if labels.shape == scores.shape and labels.ndim > 1 and (labels.sum(1) - 1).abs().max() > 0.01:
                 raise InputError(
                     "cross_entropy takes float labels as probabilities, and these do not add up to 1. "
-                    f"For several labels a sample, or a mask of 0 and 1, {_OWN_BCE}."
+                    'For several labels a sample, or a mask of 0 and 1, set model.task = "multilabel" or "segment".'
                 )
         elif labels.ndim > 1 and (needed == 1 or self._classes == 1) and (labels == VOID).any():
             raise InputError(
@@ -80,17 +78,18 @@ class Classify(Task):
             )
 
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
-        if are_classes(scores, labels):
+        if not labels.is_floating_point() and labels.ndim == 1 and scores.ndim == 2 and scores.shape[1] > 1:
             return Reading("classify", self._logits(scores), labels)
         return self.read_one_score_each(scores, labels) if self.has_users_loss or _is_single(scores) else None
 
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
         logits = self._logits(scores := self.scores_to_predict(forward, inputs))
-        is_unclear = _is_single(scores) and self.returns == "unknown"
-        if is_unclear or logits.ndim != 2 or logits.shape[1] < classes:
+        if self.first_format < 3:  # such a run was never asked
+            self.check_logits(scores, scores.new_ones(len(scores), dtype=torch.int64))
+        if logits.ndim != 2 or logits.shape[1] < classes:
             raise InputError(
                 f"The model gives {list(scores.shape[1:])} values for {classes} classes, and Sitefold cannot tell what "
-                "they mean. Set model.returns, or load model.safetensors in a script of your own."
+                "they mean. Load model.safetensors in a script of your own."
             )
         return logits.softmax(1)
 
@@ -109,3 +108,69 @@ def _is_single(scores: Tensor) -> bool:
 def _counted(labels: Tensor, classes: int) -> Tensor:
     """All but the void ones: negative, or 255 in a mask where that is no class."""
     return (labels >= 0) & (labels != VOID) if classes <= VOID and labels.ndim > 1 else labels >= 0
+
+
+class OwnLoss(Classify):
+    """A model that is given the labels too, and returns its own loss."""
+
+    def run(self, forward: Forward, batch: Batch) -> tuple[WeightedSum, Any]:
+        if batch.by_name:
+            result = forward(**batch.tensors)
+        else:
+            result = self.call(lambda *inputs: forward(*inputs, batch.labels), batch.inputs)
+        if isinstance(result, Mapping) and "loss" in result:
+            result = result["loss"], result.get("logits")
+        loss, outputs = result[:2] if isinstance(result, tuple | list) and len(result) > 1 else (result, None)
+        return as_loss(loss, batch.labels, 'With model.loss = "own", the model'), outputs
+
+    def outputs(self, forward: Forward, batch: Batch) -> Any:
+        return self.run(forward, batch)[1]
+
+    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
+        try:
+            return super().predict(forward, inputs, classes)
+        except TypeError as error:
+            raise InputError(f"To predict, the model must give its outputs without labels ({error}).") from None
+
+
+class Multilabel(Task):
+    """Any number of labels for each sample: 1 where it has one, 0 where it has not, and -1 where nobody knows."""
+
+    has_classes = True
+
+    def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
+        if scores.numel() != labels.numel():
+            raise self.misfit("of multilabel", scores, labels, "The model must give one score for each label")
+        scores, labels = self._logits(scores), labels.reshape(len(labels), -1).float()
+        known = labels >= 0
+        losses = functional.binary_cross_entropy_with_logits(
+            scores, labels.where(known, 0), pos_weight=self.class_weights, reduction="none"
+        )
+        return WeightedSum(losses.where(known, 0).sum(), known.sum())
+
+    def weight_from_labels(self, batch: Batch) -> Tensor | None:
+        return None if self.has_users_loss else (batch.labels >= 0).sum()
+
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> None:
+        if (labels > 1).any():
+            raise InputError(
+                f'With model.task = "multilabel", each label is 1, 0, or -1 for unknown, and one is {labels.max():g}. '
+                "Give a row with a flag for each label."
+            )
+
+    def count_classes(self, labels: Tensor, classes: int) -> Tensor:
+        rows = labels.reshape(len(labels), -1)
+        return torch.stack([(rows == 0).sum(0), (rows > 0).sum(0)])
+
+    def balancing(self, counts: Tensor) -> Tensor:
+        """A label's positives weigh as much, together, as its negatives."""
+        return (counts[0] / counts[1]).where(counts.all(0), 1)
+
+    def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
+        return self.read_one_score_each(scores.reshape(len(labels), -1), labels.reshape(len(labels), -1))
+
+    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
+        return self._logits(self.scores_to_predict(forward, inputs)).sigmoid()
+
+    def _logits(self, scores: Tensor) -> Tensor:
+        return as_logits(scores.reshape(len(scores), -1), self.returns, each=True)

@@ -7,11 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
-from sitefold.tasks.base import Forward, Task, WeightedSum
+from sitefold.tasks.base import IGNORED, Forward, Task, WeightedSum
 from sitefold.tasks.readings import Reading
 from sitefold.tensors import Arguments, Batch
-
-_IGNORED = -100
 
 
 class Generate(Task):
@@ -19,13 +17,11 @@ class Generate(Task):
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         if scores.ndim != 3 or scores.shape[:2] != labels.shape or labels.is_floating_point():
-            raise self.misfit(
-                "cross_entropy", scores, labels, "Give a label, and the scores of all tokens, for each place"
-            )
+            raise self.misfit("cross_entropy", scores, labels, "Give each place a label and all tokens' scores")
         # The labels are shifted, since shifting the scores would copy them.
-        following = functional.pad(labels[:, 1:], (0, 1), value=_IGNORED).flatten()
+        following = functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
         counted = following >= 0
-        total = functional.cross_entropy(scores.flatten(0, 1), following.where(counted, _IGNORED), reduction="sum")
+        total = functional.cross_entropy(scores.flatten(0, 1), following.where(counted, IGNORED), reduction="sum")
         return WeightedSum(total, counted.sum())
 
     def weight_from_labels(self, batch: Batch) -> Tensor | None:
@@ -36,6 +32,4 @@ class Generate(Task):
         return Reading(self.name, total, torch.as_tensor(tokens))
 
     def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Any:
-        raise InputError(
-            "Sitefold completes prompts only for a job on texts. Use `sitefold export-model` for this one."
-        )
+        raise InputError("Sitefold completes prompts only for a job on texts. Use `sitefold export-model`.")

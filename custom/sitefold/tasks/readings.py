@@ -40,7 +40,7 @@ class LastLayers(TorchFunctionMode):
             self._results = {kind: result, **self._results}
         return result
 
-    def returns(self, scores: Tensor) -> Returns:
+    def returns(self, scores: Tensor, first_format: int) -> Returns:
         """Which kind of layer made these scores. Their range alone proves nothing: small logits lie from 0 to 1 too."""
         last = scores[-1].flatten()[:64].cpu()
         for kind, result in self._results.items():
@@ -48,8 +48,8 @@ class LastLayers(TorchFunctionMode):
                 return kind
         if next(iter(self._results), None) == "logits" or scores.max() <= 0:
             return "logits"
-        is_own_softmax = self._results and scores.ndim > 1 and (scores.sum(1) - 1).abs().max() < 0.01
-        return "probabilities" if is_own_softmax else "unknown"
+        is_own_softmax = scores.ndim > 1 and (scores.sum(1) - 1).abs().max() < 0.01
+        return "probabilities" if is_own_softmax or first_format < 3 else "unknown"  # a stored run is not asked
 
 
 def are_bounded(scores: Tensor) -> bool:
@@ -73,7 +73,7 @@ def as_logits(scores: Tensor, returns: Returns | None, each: bool) -> Tensor:
     """For a softmax over the classes; or with `each`, for a sigmoid of each score, whose target is then 0 or 1."""
     if returns == "log_probabilities" and each:
         scores = scores.exp()
-    elif returns not in ("probabilities", "values"):
+    elif returns != "probabilities":
         return scores
     tiny = torch.finfo(scores.dtype).tiny
     return scores.clamp(min=tiny).log() - ((1 - scores).clamp(min=tiny).log() if each else 0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
-from sitefold.tasks.base import VOID, Forward, Scored, Task, WeightedSum, main_tensor
+from sitefold.tasks.base import VOID, Forward, Scored, Task, WeightedSum
 from sitefold.tasks.readings import Reading, as_logits
 from sitefold.tensors import Arguments, Batch
 
@@ -16,6 +16,7 @@ _SMOOTHING = 1.0  # in pixels, so that a class that an image lacks has a Dice of
 
 
 class Segment(Task):
+    has_classes = checks_any_loss = True  # Dice and the predicted masks must mean what they say
     built_in_losses = ("cross_entropy",)
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
@@ -45,12 +46,6 @@ class Segment(Task):
         outputs = super().call(forward, inputs)
         is_torchvisions = isinstance(outputs, Mapping) and "out" in outputs
         return {"logits": outputs["out"], **outputs} if is_torchvisions else outputs
-
-    def examine(self, forward: Forward, batch: Batch, needed: int | None) -> None:
-        """Even under the user's own loss, Dice and the predicted masks must mean what they say."""
-        if self.has_users_loss and (scores := main_tensor(self.outputs(forward, batch))) is not None:
-            self.check_labels(scores, batch.labels, needed)
-        super().examine(forward, batch, needed)
 
     def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> None:
         self._check_shapes(scores, labels)

@@ -9,7 +9,9 @@ from sitefold.data.base import Request, Samples
 from sitefold.data.sample_seeds import globals_restored
 from sitefold.errors import InputError
 from sitefold.messages import Note
-from sitefold.tasks.base import Forward, Task
+from sitefold.metrics.best_by import check_best_by
+from sitefold.tasks.base import IGNORED, VOID, Forward, Scored, Task, is_zero_or_one, main_tensor
+from sitefold.tasks.catalog import TASKS
 from sitefold.tasks.cuts import depending_on_the_cut
 from sitefold.tensors import Batch
 
@@ -39,20 +41,56 @@ def try_task(
     batch = next(samples.batches([Request(_varied(samples, count - count % 2 * (count > 1)))], device))
     with globals_restored():
         try:
-            task.examine(forward, batch, use.outputs)
-            if task.has_users_code:
+            examine(task, forward, batch, use.outputs)
+            if task.has_users_loss or task.users_metrics:
                 _check_cuts(task, forward, batch, use)
         except InputError:
             if first_format > 2:
                 raise
-            task.learn_weighing(forward, batch)
+            _learn_weighing(task, forward, batch)
             return ["let_pass"]
     return []
 
 
-def learn_task(task: Task, forward: Forward, samples: Samples, device: torch.device, batch_size: int) -> None:
-    """For scoring outside a run: learn what the outputs and the loss are, and ask nothing."""
-    try_task(task, forward, samples, device, Use(batch_size, False, True, test_samples=len(samples)), first_format=1)
+def examine(task: Task, forward: Forward, batch: Batch, needed: int | None) -> None:
+    """Learn what the outputs and the loss are, and refuse what would be misread.
+
+    A user's loss on one score a label leaves the task open. Labels of 0 and 1 are then classes; others are a
+    regression's targets, if the loss is 0 where the scores equal them.
+    """
+    task.returns = "unknown"
+    if (scores := main_tensor(outputs := task.outputs(forward, batch))) is not None:
+        labels, is_open = batch.labels, task.has_users_loss and task.named in (None, "classify")
+        is_one_each = task.has_users_loss and scores.numel() == labels.numel()
+        are_flags = torch.isin(labels.float(), scores.new_tensor([0, 1, -1, IGNORED, VOID])).all()
+        if are_flags if is_open and is_one_each else TASKS[task.named or task.name].has_classes:
+            task.learn_returns(scores, lambda: task.outputs(forward, batch))
+            task.check_logits(outputs, labels)
+        elif not is_open or (is_one_each and task.users_loss and abs(task.cost(outputs, labels, labels)) < 1e-6):
+            task.returns = "values"
+        if task.checks_any_loss or not task.has_users_loss:
+            task.check_labels(scores, labels, needed)
+        elif is_open:
+            _check_head(scores, labels, needed)
+    sums, _, reading, _ = _learn_weighing(task, forward, batch)
+    own = [name for name in sums if name != "loss"]
+    task.check_positive(reading, own)
+    check_best_by(task.best_by, [*(task.metrics_for(reading) if reading else ()), "loss"], own)
+
+
+def _learn_weighing(task: Task, forward: Forward, batch: Batch) -> Scored:
+    scored = task.score(forward, batch)
+    weight = scored.sums["loss"].weight
+    task.weighs_samples = isinstance(weight, int) and weight == len(batch)
+    return scored
+
+
+def _check_head(scores: Tensor, labels: Tensor, needed: int | None) -> None:
+    """The head's size is read off the labels, as classes or as numbers. Masks and rows of flags are neither."""
+    if scores.ndim > 2 and labels.ndim > 2 and labels.is_floating_point() and 1 < scores.shape[1] == labels[0].numel():
+        raise InputError(f"The model has a channel for each of a mask's {scores.shape[1]} pixels. Set model.outputs.")
+    if scores.shape[1:] == (needed,) and labels.ndim == 2 and needed == 2 < labels.shape[1] and is_zero_or_one(labels):
+        raise InputError(f"The labels are {labels.shape[1]} flags a sample. Set model.outputs = {labels.shape[1]}.")
 
 
 def _check_cuts(task: Task, forward: Forward, batch: Batch, use: Use) -> None:
@@ -69,7 +107,7 @@ def _check_cuts(task: Task, forward: Forward, batch: Batch, use: Use) -> None:
             f"The loss ({task.loss_name}) gives a pair, which means (sum, weight), and its sum does not add up over "
             'the parts of a batch. Sum it, with reduction="sum", or return the mean alone.'
         )
-    outputs = task.outputs(forward, batch)
+    outputs = task.users_loss and task.outputs(forward, batch)
     # Batches of sequences have unequal lengths, so their outputs cannot be joined.
     can_join = isinstance(outputs, Tensor) and (outputs.ndim < 3 or batch.labels.ndim > 2)
     can_join = can_join and outputs[0].numel() * use.test_samples <= _MOST_SCORES

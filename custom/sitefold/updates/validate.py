@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from sitefold.data.names import some_of
 from sitefold.errors import BadUpdate, NotFinite
 from sitefold.tensors import Update, delta_type
 
@@ -49,8 +50,8 @@ def check_size(size: int, like: Iterable[Tensor]) -> None:
 
 
 def check_keys(found: Collection[str], expected: Collection[str]) -> None:
-    faults = [
-        f"{kind} tensors: {_first_few(keys)}"
+    faults = [  # A site chose these names, so they are quoted and cut short before they reach the log.
+        f"{kind} tensors: {some_of(sorted(repr(key)[:80] for key in keys), 3)}"
         for kind, keys in (("missing", set(expected) - set(found)), ("extra", set(found) - set(expected)))
         if keys
     ]
@@ -65,9 +66,3 @@ def check_form(key: str, tensor: object, shape: Sequence[int], dtype: torch.dtyp
         raise BadUpdate(f"{key} has the wrong shape: {list(tensor.shape)}, not {list(shape)}")
     if tensor.dtype != dtype:
         raise BadUpdate(f"{key} has the wrong type: {tensor.dtype}, not {dtype}")
-
-
-def _first_few(keys: Collection[str]) -> str:
-    # A site chose these names, so they are quoted and cut short before they reach the log.
-    names = sorted(repr(key)[:80] for key in keys)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -24,7 +24,6 @@ _PEFT_TASKS = {
     transformers.AutoModelForCausalLM: "CAUSAL_LM",
     transformers.AutoModelForSequenceClassification: "SEQ_CLS",
 }
-_LARGEST_DRAWN = 2**18
 
 
 def build_pretrained(settings: Settings, survey: Survey, initial: bool) -> nn.Module:
@@ -44,7 +43,8 @@ def build_pretrained(settings: Settings, survey: Survey, initial: bool) -> nn.Mo
         with init_empty_weights(include_buffers=False):
             model = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
             model.generation_config = _generation_config(model, folder)
-        values, fresh = _read(auto, config, folder) if initial or settings.lora else (_stand_in_values(model), set())
+        empty = {key: placeholder(one.shape) if one.is_meta else one for key, one in model.state_dict().items()}
+        values, fresh = _read(auto, config, folder) if initial or settings.lora else (empty, set())
         if initial:
             _order_head(model, values, old_classes)
             _check_ties(model, values, folder)
@@ -142,15 +142,6 @@ def _read(auto: Any, config: Any, folder: str) -> tuple[dict[str, torch.Tensor],
             values[key] = buffer.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True)
     loaded.to_empty(device="meta")  # it lives until the next collection of garbage, and must not hold the files
     return values, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-
-
-def _stand_in_values(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The small ones are drawn, since the trial of a user's loss learns nothing from outputs that are all equal."""
-
-    def value(shape: torch.Size) -> torch.Tensor:
-        return torch.randn(shape) * 0.1 if shape.numel() <= _LARGEST_DRAWN else placeholder(shape)
-
-    return {key: value(tensor.shape) if tensor.is_meta else tensor for key, tensor in model.state_dict().items()}
 
 
 def _order_head(model: Any, values: dict[str, torch.Tensor], old_classes: list[str]) -> None:
