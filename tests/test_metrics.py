@@ -196,6 +196,7 @@ def test_one_score_for_two_classes(loss, kind, shape):
 def test_scores_of_unknown_meaning_get_only_a_loss():
     logits, labels = binary_case(1)
     assert built_in(scored(logits, labels, loss="flipped").figures()) == {}
+    assert "accuracy" not in scored(logits, labels * 2 - 1, loss="hinge").figures()
     assert built_in(scored(logits, labels * 5.0, loss="poisson").figures()) == {}
     assert built_in(scored(logits, (labels * 5).astype(np.float32), loss="huber").figures()).keys() == {
         "mae",

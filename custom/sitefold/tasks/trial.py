@@ -63,6 +63,7 @@ def examine(task: Task, forward: Forward, batch: Batch, needed: int | None) -> N
         labels, is_open = batch.labels, task.has_users_loss and task.named in (None, "classify")
         is_one_each = task.has_users_loss and scores.numel() == labels.numel()
         are_flags = torch.isin(labels.float(), scores.new_tensor([0, 1, -1, IGNORED, VOID])).all()
+        are_flags &= labels.float().min() != -1 or not labels.all()  # beside 1 alone, -1 is a class and not "unknown"
         if are_flags if is_open and is_one_each else TASKS[task.named or task.name].has_classes:
             task.learn_returns(scores, lambda: task.outputs(forward, batch))
             task.check_logits(outputs, labels)
