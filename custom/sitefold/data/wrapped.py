@@ -57,7 +57,8 @@ class Contents:
         """The data sets that this one joins. Their shapes may differ, so a scan takes them one by one."""
         if type(self.dataset) is not ConcatDataset:
             return [self]
-        return [part for one in self.dataset.datasets if len(one) for part in replace(self, dataset=one).parts()]
+        parts = [part for one in self.dataset.datasets for part in replace(self, dataset=one).parts()]
+        return [part for part in parts if len(part.dataset)]
 
     def label_batches(self) -> Iterator[Tensor]:
         for rows in torch.arange(len(self.dataset)).split(_SCAN_BATCH):
