@@ -11,6 +11,7 @@ from torch import nn
 
 from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.data.names import column_key, some_of
+from sitefold.data.tables.centring import pooled_shares
 from sitefold.data.target_scale import pooled_scale
 from sitefold.errors import InputError
 from sitefold.messages import Preprocessing, Scale, Survey
@@ -19,8 +20,9 @@ from sitefold.models.first_weights import read_checkpoint
 from sitefold.models.hf.files import located, pin_model
 from sitefold.models.zoos import published_preprocessing
 from sitefold.runs.tensor_files import DamagedFile, load_notes
-from sitefold.settings.defaults import choose_defaults
+from sitefold.settings.defaults import choose_defaults, fits_table_by_default
 from sitefold.settings.schema import Data, Settings
+from sitefold.tasks.catalog import choose_task
 
 _A_TRIAL = 50  # so few samples only try a job out
 
@@ -28,8 +30,7 @@ _A_TRIAL = 50  # so few samples only try a job out
 def first_model(settings: Settings, agreed: Survey, surveys: Sequence[Survey]) -> tuple[nn.Module, Survey]:
     """The model to train, and `agreed` with all that the sites need to train it. `settings` are `located`."""
     agreed = replace(agreed, samples=sum(survey.samples for survey in surveys))
-    defaults = choose_defaults(settings, agreed)
-    agreed = replace(agreed, defaults=defaults, shortcut=_has_shortcut(settings, "train.schedule" in defaults))
+    agreed = _shaped(settings, replace(agreed, defaults=choose_defaults(settings, agreed)), surveys)
     model = build_for(settings, agreed, initial=True)
     scale = None if settings.model.loss == "own" else pooled_scale(surveys) or _from_bounds(settings, agreed)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
@@ -38,8 +39,8 @@ def first_model(settings: Settings, agreed: Survey, surveys: Sequence[Survey]) -
         return model, agreed
     has_own_code = is_users_own(settings.model) or ":" in settings.data.name + (settings.model.loss or "")
     is_moderate = max(map(abs, scale.mean + scale.deviation)) <= 100 and min(scale.deviation) >= 0.05
-    if has_own_code and is_moderate:  # such code may count on plain targets, as with a sigmoid at its end
-        return model, agreed
+    if has_own_code and (is_moderate or not _measures_distance(settings, scale)):
+        return model, agreed  # such code may count on plain targets, as with a sigmoid at its end or a log link
     if head.bias is None:
         scale = Scale([0.0] * len(scale.mean), list(map(math.hypot, scale.mean, scale.deviation)))
     if _is_trained(head, settings):  # in the targets' own unit, as every saved model is
@@ -50,12 +51,25 @@ def first_model(settings: Settings, agreed: Survey, surveys: Sequence[Survey]) -
     return model, replace(agreed, scale=replace(scale, head=name))
 
 
-def _has_shortcut(settings: Settings, trains_by_default: bool) -> bool:
-    if not settings.model.checkpoint or settings.model.name != "mlp":
-        return trains_by_default and settings.model.name == "mlp"
-    with suppress(DamagedFile):  # which here means that no run wrote it
-        return bool(load_notes(Path(settings.model.checkpoint)).get("shortcut"))
-    return False
+def _measures_distance(settings: Settings, scale: Scale) -> bool:
+    values = torch.tensor([scale.mean] * 2)
+    return float(choose_task(settings.model, values, "regress").loss_of(values, values).sum) == 0
+
+
+def _shaped(settings: Settings, agreed: Survey, surveys: Sequence[Survey]) -> Survey:
+    """With centred inputs and the shortcut of `mlp`: for a table's default training, or as a checkpoint had them."""
+    if not agreed.features:
+        return agreed
+    shortcut = fits_table_by_default(settings) and not settings.privacy
+    shares = pooled_shares(surveys) if shortcut else {}
+    if settings.model.checkpoint:
+        shortcut, shares = False, {}
+        with suppress(DamagedFile):  # which here means that no run wrote it
+            notes = load_notes(Path(settings.model.checkpoint))
+            shortcut, shares = bool(notes.get("shortcut")), (notes.get("features") or {}).get("shares", {})
+    features = replace(agreed.features, shares=shares)
+    even = "train.batch_size" in agreed.defaults
+    return replace(agreed, features=features, even_batches=even, shortcut=shortcut and settings.model.name == "mlp")
 
 
 def _from_bounds(settings: Settings, agreed: Survey) -> Scale | None:

@@ -92,7 +92,8 @@ def _for_table(settings: Settings, stated: Table, survey: Survey | None) -> Tabl
     batch_size = train.rank_batch_size or stated.get("train.batch_size", min(max(256, rows // 200), 4096))
     # Stable even if all columns are alike, and lower for a small batch's noise.
     lr = 0.7 * min(1, batch_size / 64) * averaged / (loss.curvature * columns)
-    decay, gain = 1 / rows, 1.0  # as scikit-learn's logistic regression has it
+    # About scikit-learn's ridge. Cox's loss is a mean over events, which no site tells: say one patient in five.
+    decay, gain = (5 if task == "survival" else 1) / rows, 1.0
     if settings.model.name == "mlp":  # a hidden unit dies unless it fits more than chance would give it
         decay, gain = 0.2 * loss.noise * math.sqrt((survey.features.width + 10) / rows), SHORTCUT_GAIN
     figures = {"train.lr": lr / gain**2, "train.weight_decay": decay / averaged}
