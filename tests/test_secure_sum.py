@@ -15,10 +15,9 @@ from commands import events, metrics, result, sitefold, weights
 from in_memory import federate
 from job_folders import NORMED_MODEL, write_job
 from sitefold.errors import InputError, OutOfRange, RunError
-from sitefold.privacy import shamir
 from sitefold.privacy.announcement import digest
 from sitefold.privacy.masks import FixedPoint, check_range
-from sitefold.privacy.secure_sum import Party
+from sitefold.privacy.secure_sum import SHARE_BYTES, Party, join_shares, split_secret
 from sitefold.rounds.hello import FirstWeights
 from sitefold.rounds.own_models import TrainAlone
 from sitefold.settings.job import numbered_sites
@@ -32,9 +31,9 @@ PHASES = ["train", "share_keys", "send_masked", "confirm_survivors", "reveal_sha
 
 @given(st.binary(min_size=32, max_size=32), st.integers(2, 5), st.integers(0, 2))
 def test_any_enough_shares_give_the_secret_and_fewer_do_not(secret, needed, spare):
-    shares = list(enumerate(shamir.split(secret, needed, needed + spare), 1))
-    assert {shamir.join(dict(some), 32) for some in itertools.combinations(shares, needed)} == {secret}
-    assert shamir.join(dict(shares[: needed - 1]), 32) != secret
+    shares = list(enumerate(split_secret(secret, needed, needed + spare), 1))
+    assert {join_shares(dict(some), 32) for some in itertools.combinations(shares, needed)} == {secret}
+    assert join_shares(dict(shares[: needed - 1]), 32) != secret
 
 
 @given(
@@ -294,7 +293,7 @@ def test_a_site_that_was_set_up_apart_signs_nothing(tmp_path, change):
 def test_a_false_share_is_never_a_wrong_sum(tmp_path):
     def spoil(site, task, reply):
         if (site, task.kind) == ("site-3", "reveal_shares"):
-            reply.fields["by_site"]["site-1"] = "00" * shamir.SHARE_BYTES
+            reply.fields["by_site"]["site-1"] = "00" * SHARE_BYTES
 
     with pytest.raises(RunError, match="do not give site-1's mask"):
         federate(tmp_path, SECURE, tamper=spoil)

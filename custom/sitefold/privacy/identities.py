@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -17,16 +17,8 @@ _PSS = padding.PSS(padding.MGF1(hashes.SHA256()), padding.PSS.DIGEST_LENGTH), ha
 _FALSE = (InvalidSignature, UnsupportedAlgorithm, x509.ExtensionNotFound, ValueError, TypeError)
 
 
-class Identity(Protocol):
-    credential: bytes  # what others check its signatures with
-
-    def sign(self, message: bytes) -> bytes: ...
-
-    def is_signed(self, message: bytes, signature: bytes, site: str, credential: bytes) -> bool: ...
-
-
 class KitIdentity:
-    """A credential is a certificate in that site's name, under the root that this site's own kit holds."""
+    """A credential, by which others check a site's signatures, is its certificate under this kit's own root."""
 
     def __init__(self, startup: Path) -> None:
         try:

@@ -1,6 +1,7 @@
 """A site's privacy budget: for one run, and with `[require]` for all its runs together."""
 
 from bisect import bisect_right
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ def _steps(entries: Entries, file: Path) -> list[Steps]:
 
 
 def _merged(history: list[Steps]) -> list[Steps]:
-    counts: dict[tuple[float, float], int] = {}
+    counts = Counter[tuple[float, float]]()
     for noise, rate, steps in history:
-        counts[noise, rate] = counts.get((noise, rate), 0) + steps
+        counts[noise, rate] += steps
     return [(*kind, steps) for kind, steps in counts.items()]

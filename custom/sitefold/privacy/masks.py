@@ -6,13 +6,16 @@ sum can never pass the range.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sitefold.algorithms.weighting import WEIGHTINGS
 from sitefold.errors import OutOfRange
+from sitefold.privacy.announcement import Announcement
 from sitefold.privacy.randomness import Keystream
 from sitefold.settings.schema import FederationSettings
 
@@ -28,6 +31,11 @@ class FixedPoint:
     federation: FederationSettings
     parameters: frozenset[str]
     weights: Mapping[str, float]  # of all sites that have sent keys
+
+    @classmethod
+    def of(cls, federation: FederationSettings, parameters: Sequence[str], sites: Sequence[Announcement]) -> Self:
+        weights = {one.site: WEIGHTINGS[federation.weighting](one.samples) for one in sites}
+        return cls(federation, frozenset(parameters), weights)
 
     def wire_type(self, key: str) -> torch.dtype:
         return torch.int32 if key in self.parameters else torch.int64

@@ -1,7 +1,9 @@
 """Double masking (Bonawitz et al., 2017), against a server that may lie: a site's steps, and the server's last."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from secrets import randbelow
 from typing import Literal, Self
 
 from cryptography.exceptions import InvalidTag
@@ -10,14 +12,22 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from pydantic import BaseModel
+from safetensors.torch import load_file, save_file
 
 from sitefold.errors import Foul, RunError
-from sitefold.privacy import shamir
+from sitefold.files import PRIVATE, make_private_folder, replacing
+from sitefold.messages import Instruction
 from sitefold.privacy.announcement import Announcement, digest, session_of, statement
-from sitefold.privacy.identities import Identity, KitIdentity, ThrowawayIdentity
-from sitefold.privacy.masks import Masks
+from sitefold.privacy.identities import KitIdentity, ThrowawayIdentity
+from sitefold.privacy.masks import FixedPoint, Masks
 from sitefold.privacy.randomness import KEY_BYTES, new_key
+from sitefold.privacy.records import adding_to
+from sitefold.settings.schema import FederationSettings
+from sitefold.tensors import Weights, under_prefix, with_prefix
 
+UNMASKED_FILE = "unmasked.json"
+SHARE_BYTES = 66
+_PRIME = 2**521 - 1  # the field of Shamir's secret sharing, which `cryptography` lacks
 Stage = Literal["announced", "shared", "masked", "confirmed", "revealed"]
 _NONCE = bytes(12)  # each key seals one message
 
@@ -55,11 +65,11 @@ class Party(BaseModel):
         own.signature = identity.sign(own.signed_part()).hex()
         return cls.model_validate({"site": site, "kit": kit, "secrets": secrets, "own": own, **run})
 
-    def afresh(self) -> Self:
+    def renew(self) -> None:
         """New keys for the same update, if its masks are still whole."""
         self._advance("masked", "revealed")
         run = self.model_dump(include={"sites", "needed", "lineage", "round"})
-        return self.begin(self.site, self.own.context, self.own.samples, self.kit, **run)
+        vars(self).update(vars(self.begin(self.site, self.own.context, self.own.samples, self.kit, **run)))
 
     def share(self, announced: Sequence[Announcement]) -> dict[str, str]:
         """For each peer, its shares of this site's two secrets, sealed."""
@@ -75,7 +85,7 @@ class Party(BaseModel):
             if one.context != self.own.context:
                 raise Foul(f"{one.site} signed its keys for another round, job or model than this site was given.")
         self.announced = list(announced)
-        split = (shamir.split(self._secret(name), self.needed, len(announced)) for name in ("mask", "seed"))
+        split = (split_secret(self._secret(name), self.needed, len(announced)) for name in ("mask", "seed"))
         shares = {one.site: b"".join(pair) for one, *pair in zip(announced, *split, strict=True)}
         self.shares = {self.site: shares.pop(self.site).hex()}
         return {site: self._cipher(self.site, site).encrypt(_NONCE, pair, None).hex() for site, pair in shares.items()}
@@ -109,7 +119,7 @@ class Party(BaseModel):
             credential = bytes.fromhex(self._by_site[site].credential)
             if not identity.is_signed(self._verdict(), bytes.fromhex(signature), site, credential):
                 raise Foul(f"{site} did not sign the list of survivors that this site was told.")
-        half = 2 * shamir.SHARE_BYTES
+        half = 2 * SHARE_BYTES
         return {site: pair[half:] if site in self.survivors else pair[:half] for site, pair in self.shares.items()}
 
     @property
@@ -140,6 +150,64 @@ class Party(BaseModel):
             )
 
 
+class HeldUpdate:
+    """A site's update and `Party`, on rank 0's disk: NVFlare's simulator may start the ranks anew for every step.
+
+    The names of its files start with a dot, so that no copy of a run takes them along.
+    """
+
+    def __init__(self, folder: Path, ledger: Path, federation: FederationSettings) -> None:
+        self._party_file, self._update_file = folder / ".secure-sum.json", folder / ".secure-sum.safetensors"
+        self._unmasked, self._federation = ledger.with_name(UNMASKED_FILE), federation
+
+    def hold(self, party: Party, delta: Weights, parameters: Sequence[str]) -> None:
+        make_private_folder(self._party_file.parent)
+        self._forget()
+        trainable = {key: delta.pop(key) for key in parameters}
+        # Neither flushed nor checked, for speed: after a loss of power the round is gone in any case.
+        save_file(with_prefix("parameter/", trainable) | with_prefix("buffer/", delta), self._update_file)
+        self._keep(party)
+
+    @contextmanager
+    def step(self, instruction: Instruction) -> Iterator[Party]:
+        """What the step learned is stored before its reply leaves. After a refusal the attempt is over."""
+        party = Party.model_validate_json(self._party_file.read_bytes()) if self._party_file.exists() else None
+        if not party or (party.lineage, party.round) != (instruction.lineage, instruction.round):
+            raise Foul("The server asks for a step of a secure sum that this site has no update in.")
+        try:
+            yield party
+        except Foul:
+            self._forget()
+            raise
+        self._forget() if party.stage == "revealed" else self._keep(party)
+
+    def masked(self, party: Party, sealed: Mapping[str, str]) -> Weights:
+        masks, stored = party.masks(sealed), load_file(self._update_file)
+        trainable = under_prefix("parameter/", stored)
+        numbers = FixedPoint.of(self._federation, list(trainable), party.announced)
+        return numbers.masked(party.site, trainable | under_prefix("buffer/", stored), masks)
+
+    def note_unmasking(self, party: Party) -> None:
+        """Two sums of one round, over sets that differ by a site, would give that site's update."""
+        which = {"lineage": party.lineage, "round": party.round}
+        with adding_to(self._unmasked) as (entries, new):
+            earlier = [entry["survivors"] for entry in entries if which.items() <= entry.items()]
+            if earlier and earlier[0] != party.survivors:
+                raise Foul(
+                    f"Round {party.round} was unmasked for {', '.join(earlier[0])}, and is never repeated with others."
+                )
+            new += [] if earlier else [which | {"survivors": party.survivors}]
+
+    def _keep(self, party: Party) -> None:
+        with replacing(self._party_file) as scratch:
+            scratch.touch(PRIVATE)
+            scratch.write_text(party.model_dump_json(), "utf-8")
+
+    def _forget(self) -> None:
+        for file in (self._party_file, self._update_file):
+            file.unlink(missing_ok=True)
+
+
 def masks_to_cancel(
     announced: Sequence[Announcement],
     shared: Collection[str],
@@ -150,7 +218,7 @@ def masks_to_cancel(
     places, session = {one.site: place for place, one in enumerate(announced, 1)}, session_of(announced)
     alive, masks = [one for one in announced if one.site in survivors], list[tuple[bytes, int]]()
     for one in (one for one in announced if one.site in shared):
-        secret = shamir.join({places[site]: bytes.fromhex(own[one.site]) for site, own in revealed.items()}, KEY_BYTES)
+        secret = join_shares({places[site]: bytes.fromhex(own[one.site]) for site, own in revealed.items()}, KEY_BYTES)
         if one.site in survivors and digest(secret) == one.seed_hash:
             masks.append((secret, -1))
         elif one.site not in survivors and _public(secret) == one.mask_key:
@@ -160,6 +228,24 @@ def masks_to_cancel(
     return masks
 
 
+def split_secret(secret: bytes, needed: int, count: int) -> list[bytes]:
+    """Shamir's shares for the places 1 to `count`. Fewer than `needed` of them say nothing of the secret."""
+    coefficients = [int.from_bytes(secret), *(randbelow(_PRIME) for _ in range(needed - 1))]
+    values = (sum(one * x**power for power, one in enumerate(coefficients)) % _PRIME for x in range(1, count + 1))
+    return [value.to_bytes(SHARE_BYTES) for value in values]
+
+
+def join_shares(shares: Mapping[int, bytes], length: int) -> bytes:
+    """From shares by their places. Wrong or too few shares give other bytes, so the caller checks the result."""
+    secret = 0
+    for x, share in shares.items():
+        term = int.from_bytes(share)
+        for other in shares.keys() - {x}:
+            term = term * other * pow(other - x, -1, _PRIME) % _PRIME
+        secret += term
+    return (secret % _PRIME).to_bytes(SHARE_BYTES)[-length:]
+
+
 def _paired(secret: bytes, site: str, peers: Iterable[Announcement], session: str) -> list[tuple[bytes, int]]:
     purpose = statement("mask", session)
     return [(_agreed(secret, peer.mask_key, purpose), 1 if site < peer.site else -1) for peer in peers]
@@ -167,9 +253,8 @@ def _paired(secret: bytes, site: str, peers: Iterable[Announcement], session: st
 
 def _agreed(secret: bytes, public: str, purpose: bytes) -> bytes:
     try:
-        shared = X25519PrivateKey.from_private_bytes(secret).exchange(
-            X25519PublicKey.from_public_bytes(bytes.fromhex(public))
-        )
+        peer = X25519PublicKey.from_public_bytes(bytes.fromhex(public))
+        shared = X25519PrivateKey.from_private_bytes(secret).exchange(peer)
     except ValueError:
         raise Foul("A site has announced a key that gives no secret.") from None
     return HKDF(SHA256(), KEY_BYTES, None, purpose).derive(shared)
@@ -179,5 +264,5 @@ def _public(secret: bytes) -> str:
     return X25519PrivateKey.from_private_bytes(secret).public_key().public_bytes_raw().hex()
 
 
-def _identity(kit: Path | None, secrets: Mapping[str, str]) -> Identity:
+def _identity(kit: Path | None, secrets: Mapping[str, str]) -> KitIdentity | ThrowawayIdentity:
     return KitIdentity(kit) if kit else ThrowawayIdentity(bytes.fromhex(secrets["throwaway"]))

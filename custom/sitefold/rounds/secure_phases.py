@@ -10,7 +10,7 @@ from sitefold.privacy.announcement import Announcement, Hex
 from sitefold.tensors import Weights
 
 if TYPE_CHECKING:
-    from sitefold.privacy.held_update import HeldUpdate
+    from sitefold.privacy.secure_sum import HeldUpdate, Party
     from sitefold.site.site import Site
 
 
@@ -27,63 +27,58 @@ class _Phase(Instruction):
         if not site.settings.federation.secure_aggregation:
             raise Foul("The server asks for a step of a secure sum, and the job has none.")
         if site.ranks.first:
-            reply = PhaseReply(round=self.round)
-            site.reply(reply, self.take(held_update(site), site, reply))
+            from sitefold.privacy.secure_sum import HeldUpdate
 
-    def take(self, held: "HeldUpdate", site: "Site", reply: PhaseReply) -> Weights | None:
+            held = HeldUpdate(site.spec.folder / "state", site.spec.ledger, site.settings.federation)
+            reply = PhaseReply(round=self.round)
+            with held.step(self) as party:
+                masked = self.take(party, held, reply)
+            site.reply(reply, masked)
+
+    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> Weights | None:
         """Fill the reply in, and return its tensors."""
         raise NotImplementedError
-
-
-def held_update(site: "Site") -> "HeldUpdate":
-    from sitefold.privacy.held_update import HeldUpdate
-
-    return HeldUpdate(site.spec.folder / "state", site.spec.ledger)
 
 
 class ShareKeys(_Phase):
     kind: str = "share_keys"
     announced: list[Announcement]
 
-    def take(self, held: "HeldUpdate", site: "Site", reply: PhaseReply) -> None:
-        with held.step(self) as party:
-            reply.by_site = party.share(self.announced)
+    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> None:
+        reply.by_site = party.share(self.announced)
 
 
 class SendMasked(_Phase):
     kind: str = "send_masked"
     sealed: dict[str, Hex]  # by sender
 
-    def take(self, held: "HeldUpdate", site: "Site", reply: PhaseReply) -> Weights:
-        with held.step(self) as party:
-            return held.masked(party, self.sealed, site.settings.federation)
+    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> Weights:
+        return held.masked(party, self.sealed)
 
 
 class NewKeys(_Phase):
     kind: str = "new_keys"
 
-    def take(self, held: "HeldUpdate", site: "Site", reply: PhaseReply) -> None:
-        reply.announcement = held.afresh(self)
+    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> None:
+        party.renew()
+        reply.announcement = party.own
 
 
 class ConfirmSurvivors(_Phase):
     kind: str = "confirm_survivors"
     survivors: list[str]
 
-    def take(self, held: "HeldUpdate", site: "Site", reply: PhaseReply) -> None:
-        with held.step(self) as party:
-            reply.signature = party.confirm(self.survivors)
+    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> None:
+        reply.signature = party.confirm(self.survivors)
 
 
 class RevealShares(_Phase):
     kind: str = "reveal_shares"
     signatures: dict[str, Hex]
 
-    def take(self, held: "HeldUpdate", site: "Site", reply: PhaseReply) -> None:
-        with held.step(self) as party:
-            shares = party.reveal(self.signatures)
-            held.note_unmasking(party)
-        reply.by_site = shares
+    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> None:
+        reply.by_site = party.reveal(self.signatures)
+        held.note_unmasking(party)
 
 
 PHASES = (ShareKeys, SendMasked, NewKeys, ConfirmSurvivors, RevealShares)

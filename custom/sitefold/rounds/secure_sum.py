@@ -3,6 +3,7 @@
 import math
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,9 @@ from sitefold.errors import BadUpdate, InputError, RunError
 from sitefold.lazy import LazyTensors
 from sitefold.messages import OwnTensors
 from sitefold.privacy.announcement import Announcement, digest, statement
-from sitefold.privacy.held_update import UNMASKED_FILE, fixed_point
-from sitefold.privacy.masks import check_range
+from sitefold.privacy.masks import FixedPoint, check_range
 from sitefold.privacy.records import adding_to, read_entries
-from sitefold.privacy.secure_sum import Party, masks_to_cancel
-from sitefold.privacy.shamir import SHARE_BYTES
+from sitefold.privacy.secure_sum import SHARE_BYTES, UNMASKED_FILE, HeldUpdate, Party, masks_to_cancel
 from sitefold.rounds import secure_phases as phases
 from sitefold.rounds.train import LocalRound, Train, TrainReply
 from sitefold.server.federation import Answer, Exchange
@@ -61,7 +60,7 @@ class MaskedRound(LocalRound):
             run = instruction.model_dump(include={"sites", "lineage", "round"})
             run["needed"] = threshold(federation, len(set(instruction.sites)))
             party = Party.begin(site.spec.site, self._context, reply.samples, site.spec.kit, **run)
-            phases.held_update(site).hold(party, wire, parameters)
+            HeldUpdate(site.spec.folder / "state", site.spec.ledger, federation).hold(party, wire, parameters)
             reply.announcement = party.own
         site.reply(reply)
 
@@ -111,15 +110,16 @@ class SecureInbox:
             return
         earlier = next((one["survivors"] for one in read_entries(self._record) if one["round"] == training.round), None)
         for site in [site for site in self._alive if earlier and site not in earlier]:
-            self._drop(site, "this round was unmasked before without it")
+            del self._alive[site]
+            training.refuse(site, "this round was unmasked before without it")
         if len(self._alive) < self._needed:
             causes = "".join(f"\n  {site}: {cause}" for site, cause in training.faults.items())
             raise RunError(f"The secure sum of round {training.round} needs {self._needed} sites, but:{causes}")
         training.tensors = {}
         while True:
             announced = list(self._alive.values())
-            numbers = fixed_point(self._settings, self._model.layout.parameters, announced)
-            shared, masked = yield from self._gather_masked(announced)
+            numbers = FixedPoint.of(self._settings, self._model.layout.parameters, announced)
+            shared, masked = yield from self._gather_masked(announced, numbers)
             if sum(numbers.weights[site] for site in masked) >= _LEAST_WEIGHT_LEFT * sum(numbers.weights.values()):
                 break
             fresh = yield from self._ask(phases.NewKeys, _to_all(self._alive), self._check_announcement)
@@ -129,26 +129,23 @@ class SecureInbox:
                 f"Round {training.round} was unmasked before for {', '.join(earlier)}, and a sum over other sites "
                 "would give an update away. Go on with --resume once all of those are back."
             )
-        masks = masks_to_cancel(
-            announced, shared, masked, (yield from self._gather_shares(sorted(masked), shared, not earlier))
-        )
+        revealed = yield from self._gather_shares(sorted(masked), shared, not earlier)
+        masks = masks_to_cancel(announced, shared, masked, revealed)
         weights, places = self._model.weights, {key: place for place, key in enumerate(sorted(self._model.weights))}
 
         def mean(key: str) -> Any:
-            return numbers.mean(
-                key, places[key], weights[key], {site: wire[key] for site, wire in masked.items()}, masks
-            )
+            wires = {site: wire[key] for site, wire in masked.items()}
+            return numbers.mean(key, places[key], weights[key], wires, masks)
 
         samples = sum(one.samples for one in announced if one.site in masked)
         self._update = Update("all sites", samples, LazyTensors(weights, mean))
         self.norms = dict.fromkeys(masked, math.nan)
 
     def _gather_masked(
-        self, announced: list[Announcement]
+        self, announced: list[Announcement], numbers: FixedPoint
     ) -> Generator[Exchange, None, tuple[list[str], dict[str, Mapping[str, Any]]]]:
         """The sites that sent shares, and the masked updates of those that then sent one."""
         sites, layout = list(self._alive), self._model.layout
-        numbers = fixed_point(self._settings, layout.parameters, announced)
 
         def check_sealed(site: str, answer: Answer) -> None:
             check_keys(answer.reply.by_site.keys(), set(sites) - {site})
@@ -191,13 +188,8 @@ class SecureInbox:
         self, phase: type[Any], fields: Mapping[str, dict[str, Any]], check: Any, counts: bool = True
     ) -> Generator[Exchange, None, dict[str, Answer]]:
         """With `counts`, a site that misses it has missed the round."""
-        training, federation = self._training, self._federation
-        exchange = federation.exchange(
-            {
-                site: federation.instruct(site, phase, round=training.round, labels=None, **own)
-                for site, own in fields.items()
-            }
-        )
+        training, instruct = self._training, partial(self._federation.instruct, round=self._training.round, labels=None)
+        exchange = self._federation.exchange({site: instruct(site, phase, **own) for site, own in fields.items()})
         exchange.needed, exchange.check = self._needed, check
         exchange.expects = sum(weight.nbytes for weight in self._model.weights.values()) * (phase is phases.SendMasked)
         yield exchange
@@ -211,10 +203,6 @@ class SecureInbox:
         answers = dict(exchange.in_order())
         exchange.release()
         return answers
-
-    def _drop(self, site: str, cause: str) -> None:
-        del self._alive[site]
-        self._training.refuse(site, cause)
 
     @property
     def has_updates(self) -> bool:

@@ -16,7 +16,6 @@ def admit(folder: RunFolder, job: Job, request: RunRequest, as_server: bool = Fa
         # Its own command has marked the folder. With checkpoints, this is the same job submitted once more.
         if folder.stored_id() != request.id or folder.checkpoints.exists():
             folder.check_unused()
-        folder.check_job_is_ours()
         folder.begin(request.id, job.name, request.sites, request.purpose)
         return request.id
     earlier = folder.read_resumable()
@@ -26,7 +25,6 @@ def admit(folder: RunFolder, job: Job, request: RunRequest, as_server: bool = Fa
         _check_checkpoints(folder, earlier)
     if earlier["sites"]:
         check_no_new_site(request.sites or (), earlier["sites"])
-    folder.check_job_is_ours()
     folder.begin(earlier["id"], job.name, request.sites)
     return str(earlier["id"])
 
@@ -34,8 +32,7 @@ def admit(folder: RunFolder, job: Job, request: RunRequest, as_server: bool = Fa
 def _check_checkpoints(folder: RunFolder, earlier: Mapping[str, Any]) -> None:
     """Without them a resume would begin at round 0, and replace the best model and the metrics."""
     has_trained = earlier["rounds_completed"] or folder.best.exists()
-    names = {path.name.partition("-")[0] for path in folder.checkpoints.glob("*.safetensors")}
-    if has_trained and not names >= {"round", "start.safetensors"}:
+    if has_trained and not (folder.start.exists() and folder.kept_rounds()):
         raise InputError(
             f"Cannot resume: checkpoints are missing from {folder.checkpoints}. Restore them, or start a new run "
             "with another --out; model.checkpoint lets it begin from this run's best.safetensors."

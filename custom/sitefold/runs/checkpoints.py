@@ -21,15 +21,11 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, folder: RunFolder, kept: int = 2) -> None:
-        self._kept = kept
-        self._folder = folder.checkpoints
-        self.start = self._folder / "start.safetensors"  # the first weights; the frozen ones are stored only here
+        self._kept, self._run, self._folder = kept, folder, folder.checkpoints
+        self.start = folder.start  # frozen weights are stored only here
 
     def file(self, round_number: int) -> Path:
         return self._folder / f"round-{round_number:06d}.safetensors"
-
-    def _newest_first(self) -> list[Path]:
-        return sorted(self._folder.glob("round-*.safetensors"), reverse=True)
 
     def oldest_kept(self, newest: int) -> int:
         return max(0, newest + 1 - self._kept)
@@ -43,16 +39,16 @@ class Checkpoints:
         tensors |= with_prefix("unsent/", checkpoint.unsent)
         notes = {"format": NEWEST_FORMAT, "progress": checkpoint.progress.model_dump()}
         save_tensors(self.file(checkpoint.progress.round), tensors, notes)
-        for path in self._newest_first():
-            if path < self.file(self.oldest_kept(checkpoint.progress.round)):
+        for number, path in self._run.kept_rounds().items():
+            if number < self.oldest_kept(checkpoint.progress.round):
                 path.unlink()
 
     def load_latest(self, tell: Callable[[str], None]) -> Checkpoint | None:
         """The newest whole checkpoint, or None where the run never wrote one."""
         for half_written in self._folder.glob(".*"):
             half_written.unlink()
-        files = self._newest_first()
-        for path in files:
+        files = self._run.kept_rounds().values()
+        for path in reversed(files):
             try:
                 tensors, notes = load_tensors(path)
             except DamagedFile as error:

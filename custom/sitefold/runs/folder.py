@@ -5,13 +5,12 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
 
 from sitefold.errors import InputError, RunError
 from sitefold.files import read_json, write_json
@@ -42,6 +41,7 @@ class RunFolder:
     statistics_page = property(lambda self: self.path / "statistics.html")
     tensorboard = property(lambda self: self.path / "tensorboard")
     checkpoints = property(lambda self: self.path / "checkpoints")
+    start = property(lambda self: self.checkpoints / "start.safetensors")  # the first weights, frozen ones included
     job = property(lambda self: self.path / "job")
     logs = property(lambda self: self.path / "logs")
     events = property(lambda self: self.logs / "events.jsonl")
@@ -50,6 +50,11 @@ class RunFolder:
     def site(self, name: str) -> Path:
         """The log and saved state of a site that runs on this machine."""
         return self.path / "sites" / name
+
+    def kept_rounds(self) -> dict[int, Path]:
+        """The checkpoints by round, the oldest first."""
+        files = sorted(self.checkpoints.glob("round-*.safetensors"))
+        return {int(number): file for file in files if (number := file.stem.removeprefix("round-")).isdecimal()}
 
     @classmethod
     def unnamed(cls, start: Path, job: str, resume: bool) -> "RunFolder":
@@ -111,13 +116,9 @@ class RunFolder:
         except InputError:
             return None
 
-    @contextmanager
-    def locked(self, role: str) -> Iterator[None]:
-        lock = self.lock(role)
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self, role: str) -> AcquireReturnProxy:
+        """`lock`, for a `with` block."""
+        return AcquireReturnProxy(self.lock(role))
 
     def lock(self, role: str) -> BaseFileLock:
         """Held by the command ("launcher") and by the process that writes ("server"); freed however they end."""
@@ -146,13 +147,13 @@ class RunFolder:
             self.check_is_training()
             raise InputError(f"{self.path} holds an earlier run. Choose another folder, or continue it with --resume.")
 
-    def check_job_is_ours(self) -> None:
+    def _check_job_is_ours(self) -> None:
         if os.path.lexists(self.job) and not (self.job / _JOB_MARK).exists() and any(self.job.glob("*")):
             raise InputError(f"{self.job} is not this run's own copy, and a run would replace it. Move it away.")
 
     def empty_job(self) -> None:
         """Make way for a new copy of the job. The mark comes first and goes last, whenever the process dies."""
-        self.check_job_is_ours()
+        self._check_job_is_ours()
         self.job.mkdir(exist_ok=True)
         (self.job / _JOB_MARK).write_text("The job as it ran. Resuming the run replaces this folder.\n", "utf-8")
         shutil.rmtree(self.job / "app", ignore_errors=True)
@@ -167,6 +168,7 @@ class RunFolder:
 
     def begin(self, run_id: str, job: str, sites: list[str] | None, purpose: Purpose = "training") -> None:
         """Mark the folder as this run's, so that it can be resumed however early it is killed."""
+        self._check_job_is_ours()
         earlier = self.read_result() if self.result.exists() else {}
         blank = {"format": FORMAT, "job": job, "rounds_completed": 0, "final": None, "sites": {}}
         now = {"id": run_id, "status": "running", "error": None, "sites_asked": sites, "purpose": purpose}
@@ -175,6 +177,7 @@ class RunFolder:
 
 
 def beside_global(site: str) -> str:
+    """A site's name, told apart from the federated model's."""
     return f"{site} (site)" if site.lower() == GLOBAL else site
 
 
@@ -188,8 +191,6 @@ def read_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
         return [], offset
     records = []
     for line in whole.splitlines():
-        try:
+        with suppress(ValueError):
             records.append(json.loads(line))
-        except ValueError:
-            continue
     return records, offset + len(whole) + len(newline)

@@ -85,13 +85,8 @@ def inherit_state(site: Path, ancestors: list[Path]) -> None:
             shutil.copytree(state, scratch, ignore=ignore, copy_function=link_or_copy, dirs_exist_ok=True)
 
 
-def _kept_rounds(folder: RunFolder) -> dict[int, Path]:
-    files = sorted(folder.checkpoints.glob("round-*.safetensors"))
-    return {int(number): file for file in files if (number := file.stem.removeprefix("round-")).isdecimal()}
-
-
 def _check_kept(folder: RunFolder, number: int) -> None:
-    if number not in (kept := list(_kept_rounds(folder))):
+    if number not in (kept := list(folder.kept_rounds())):
         unbroken = len(kept) > 10 and kept[-1] - kept[0] + 1 == len(kept)
         listed = f"{kept[0]} to {kept[-1]}" if unbroken else ", ".join(map(str, kept)) or "none"
         raise InputError(
@@ -101,14 +96,13 @@ def _check_kept(folder: RunFolder, number: int) -> None:
 
 
 def _copy_models(source: RunFolder, new: RunFolder, number: int) -> None:
-    from sitefold.runs.checkpoints import Checkpoints
     from sitefold.runs.tensor_files import DamagedFile, load_notes, load_tensors, save_tensors
 
-    kept, start = _kept_rounds(source), Checkpoints(source).start
-    for needed in (start, kept[number]):
+    kept = source.kept_rounds()
+    for needed in (source.start, kept[number]):
         load_tensors(needed)  # a resume would take the round before a damaged one
     new.checkpoints.mkdir()
-    link_or_copy(start, Checkpoints(new).start)
+    link_or_copy(source.start, new.start)
     for record in source.checkpoints.glob("*.json"):  # of the rounds that a secure sum has unmasked
         link_or_copy(record, new.checkpoints / record.name)
     if has_best := source.best.exists() and load_notes(source.best)["round"] <= number:
