@@ -56,9 +56,10 @@ def test_a_fork_takes_no_best_model_from_a_later_round(tmp_path):
         if task.round == 2 and task.kind == "train":
             reply.tensors = {key: -0.7 * tensor for key, tensor in reply.tensors.items()}
 
-    run = federate(tmp_path / "run", KEEPING | {"train.steps": 20}, tamper=spoil_round_2)
+    choosing = KEEPING | {"train.steps": 20, "model.best_by": "accuracy"}
+    run = federate(tmp_path / "run", choosing, tamper=spoil_round_2)
     assert result(run)["best"]["round"] > 2 and scores(run)[1][1]["accuracy"] < scores(run)[0][1]["accuracy"]
-    shorter = KEEPING | {"train.steps": 20, "federation.rounds": 2}
+    shorter = choosing | {"federation.rounds": 2}
     new = federate(fork(run, 2, shorter), shorter, resume=True)
     assert result(new)["best"]["round"] == load_notes(new / "best.safetensors")["round"] == 2
     assert "chosen from round 2 on" in result(new)["warnings"][0]

@@ -14,7 +14,7 @@ from sitefold.errors import InputError
 from sitefold.report import formats, tables
 from sitefold.report.charts import Axis, Series, line_chart, round_phases
 from sitefold.report.page import write_comparison, write_report
-from sitefold.report.records import read_run
+from sitefold.report.tables import read_run
 from sitefold.settings.schema import Settings
 
 

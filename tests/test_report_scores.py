@@ -6,8 +6,7 @@ from commands import result
 from in_memory import federate
 from sitefold.report.charts import curve_charts
 from sitefold.report.page import applied_settings
-from sitefold.report.records import read_run
-from sitefold.report.tables import score_table
+from sitefold.report.tables import read_run, score_table
 from sitefold.settings.schema import Settings
 from table_support import patients, table_job
 from test_report import Page

@@ -8,7 +8,7 @@ from sitefold.cli.tables import print_table
 from sitefold.data.names import counted
 from sitefold.errors import InputError
 from sitefold.report import formats, tables
-from sitefold.report.records import headline_names, read_run
+from sitefold.report.tables import headline_names, read_run
 from sitefold.runs.events import describe_score
 from sitefold.runs.folder import RunFolder
 

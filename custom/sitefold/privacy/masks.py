@@ -41,13 +41,13 @@ class FixedPoint:
         return torch.int32 if key in self.parameters else torch.int64
 
     def masked(self, site: str, delta: Mapping[str, Tensor], masks: Masks) -> dict[str, Tensor]:
-        wire = {}
+        wire, all_whole = {}, sum(map(self._whole, self.weights))
         for number, key in enumerate(sorted(delta)):
             change = delta[key]
             values, out = change.reshape(-1).numpy(), torch.empty(change.shape, dtype=self.wire_type(key))
             is_whole = not change.is_floating_point()
             factor = self._whole(site) if is_whole else self._scale(key) * self.weights[site] / self._total
-            if is_whole and len(values) and max(-int(values.min()), int(values.max())) * self._all_whole >= _LARGEST:
+            if is_whole and len(values) and max(-int(values.min()), int(values.max())) * all_whole >= _LARGEST:
                 raise OutOfRange(f"The change in the integer buffer {key} is too large for a secure sum of 64 bits.")
             for span, words in _with_masks(out, masks, number):
                 scaled = np.multiply(values[span], factor, dtype=np.int64 if is_whole else np.float64)
@@ -74,10 +74,6 @@ class FixedPoint:
     @property
     def _total(self) -> float:
         return sum(self.weights.values())
-
-    @property
-    def _all_whole(self) -> int:
-        return sum(map(self._whole, self.weights))
 
     def _whole(self, site: str) -> int:
         """The site's weight as a whole number, so that integers add up exactly."""

@@ -9,9 +9,8 @@ from itertools import groupby
 from typing import ClassVar
 
 from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
-from sitefold.report import formats
-from sitefold.report.records import Record, StoredRun, class_names, confusion_counts, dig, headline_names, site_total
-from sitefold.report.tables import LABELLED_CLASSES
+from sitefold.report import formats, tables
+from sitefold.report.tables import Record, StoredRun, class_names, dig, site_total
 
 Format = Callable[[float], str]
 INK = "#1b2430"
@@ -143,7 +142,7 @@ def score_charts(run: StoredRun) -> Iterator[Chart]:
 
     def metrics_of(model: str) -> list[str]:
         holders = (holder for record in run.rounds for holder in (record, *(record.get("sites") or {}).values()))
-        return headline_names(run.result, dict.fromkeys(metric_names(holder.get(model) for holder in holders)))
+        return tables.headline_names(run.result, dict.fromkeys(metric_names(holder.get(model) for holder in holders)))
 
     for metric in metrics_of("global"):
         values = run.series("global", metric)
@@ -232,7 +231,7 @@ class Heatmap:
         self.group = math.ceil(len(classes) / _MOST_COLUMNS)
         parts = (classes[start : start + self.group] for start in range(0, len(classes), self.group))
         self.columns = [part[0] if len(part) == 1 else f"{part[0]} … {part[-1]}" for part in parts]
-        self.rows, self.labelled = rows or self.columns, len(self.columns) <= LABELLED_CLASSES
+        self.rows, self.labelled = rows or self.columns, len(self.columns) <= tables.LABELLED_CLASSES
         self.counts, totals = Counter[tuple[int, int]](), Counter[int]()
         for (row, column), count in counts.items():
             row = row if rows else row // self.group
@@ -245,7 +244,7 @@ class Heatmap:
 
 
 def confusion_map(result: Record) -> Heatmap | None:
-    counts = confusion_counts(result)
+    counts = tables.confusion_counts(result)
     return Heatmap(counts, class_names(result, max(map(max, counts)) + 1)) if counts else None
 
 

@@ -11,21 +11,14 @@ from sitefold.data.statistics.figures import Statistics
 from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.metrics.catalog import MEAN_OF, METRICS
-from sitefold.report import charts, formats, records, tables
-from sitefold.report.records import Record, StoredRun, dig, read_run
+from sitefold.report import charts, formats, tables
 from sitefold.report.statistics_rows import blocks, notes
+from sitefold.report.tables import Record, StoredRun, dig, read_run
 from sitefold.runs.folder import RunFolder
 from sitefold.settings.reading import flatten
 from sitefold.settings.schema import BUILT_IN_DATA, EXCLUSIVE_TRAIN_KEYS
 
 _CLASS_METRICS = [name for name, metric in METRICS.items() if "classify" in metric.tasks]
-Flat = dict[str, Any]
-_ADAPTIVE = ("adam", "yogi")
-_OF_THE_TRAINER = (
-    "train.compile train.batch_size train.rank_batch_size train.accumulation train.epochs train.steps train.max_steps "
-    "train.optimizer train.lr train.momentum train.betas train.eps train.weight_decay train.clip train.schedule "
-    "train.warmup_steps train.keep_optimizer train.log_every train.checkpoint_every train.precision model.name"
-)
 
 
 def write_report(folder: Path) -> Path:
@@ -36,7 +29,7 @@ def write_report(folder: Path) -> Path:
         run=run,
         result=run.result,
         figures=_headline_figures(run),
-        scored_on=records.scored_on(run.result),
+        scored_on=tables.scored_on(run.result),
         settings=applied_settings(run.result),
     )
 
@@ -70,10 +63,10 @@ def _headline_figures(run: StoredRun) -> list[tuple[str, str, str]]:
     result = run.result
     final, best = result.get("final"), result.get("best")
     figures = []
-    for metric in records.headline_names(result, final or best):
+    for metric in tables.headline_names(result, final or best):
         notes = ["the sites' weighted mean"] if dig(final, MEAN_OF, metric) else []
-        if worst := records.worst_site(result, metric):
-            notes.append(f"{formats.metric(metric, records.by_site(result, metric)[worst])} at the worst site, {worst}")
+        if worst := tables.worst_site(result, metric):
+            notes.append(f"{formats.metric(metric, tables.by_site(result, metric)[worst])} at the worst site, {worst}")
         is_alike = bool(dig(best, MEAN_OF, metric)) == bool(dig(final or best, MEAN_OF, metric))
         if best and metric in best and is_alike and (tables.best_note(result) or not final):
             notes.append(f"{formats.metric(metric, best[metric])} at the best round, {best['round']}")
@@ -82,7 +75,7 @@ def _headline_figures(run: StoredRun) -> list[tuple[str, str, str]]:
     planned = f"of {formats.count(result.get('rounds_planned'))}{stopped}"
     seconds = run.series("seconds").values()
     pace = f"{formats.duration(sum(seconds) / len(seconds))} a round" if seconds else ""
-    sent, received = (formats.size(records.site_total(result, key)) for key in ("bytes_sent", "bytes_received"))
+    sent, received = (formats.size(tables.site_total(result, key)) for key in ("bytes_sent", "bytes_received"))
     return [
         *figures,
         ("Rounds", formats.count(result.get("rounds_completed")), planned),
@@ -99,6 +92,15 @@ def _write(path: Path, template: str, **content: Any) -> Path:
     with replacing(path) as scratch:
         scratch.write_text(page, "utf-8", errors="replace")  # a class folder's name need not be valid Unicode
     return path
+
+
+Flat = dict[str, Any]
+_ADAPTIVE = ("adam", "yogi")
+_OF_THE_TRAINER = (
+    "train.compile train.batch_size train.rank_batch_size train.accumulation train.epochs train.steps train.max_steps "
+    "train.optimizer train.lr train.momentum train.betas train.eps train.weight_decay train.clip train.schedule "
+    "train.warmup_steps train.keep_optimizer train.log_every train.checkpoint_every train.precision model.name"
+)
 
 
 def _has_pictures(of: Flat) -> bool:

@@ -1,22 +1,125 @@
-"""Tables as a header and rows of plain text, for the page and the terminal alike."""
+"""Reading a stored run, and its tables as rows of plain text, for the page and the terminal alike."""
 
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from sitefold.data.positive import describe_positive, positive_class
+from sitefold.errors import InputError
+from sitefold.files import check_format, read_json
+from sitefold.metrics.best_by import Criterion
 from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
-from sitefold.report import formats, records
-from sitefold.report.records import Record, StoredRun, criterion, dig, scored_on
-from sitefold.runs.folder import GLOBAL, beside_global
+from sitefold.report import formats
+from sitefold.runs.folder import FORMAT, GLOBAL, RunFolder, beside_global
 from sitefold.settings.job import in_order
 from sitefold.settings.reading import flatten
 
+Record = dict[str, Any]
 LABELLED_CLASSES = 24  # more cannot be taken in at once
 _SMALL_TEST_SET = 1000
 _MEANS = ("accuracy", "mae", "loss")  # over samples, so that the sites' weighted mean is the pooled figure
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    result: Record
+    rounds: list[Record]
+    curves: Record | None = None  # of the final model
+
+    @property
+    def sites(self) -> list[str]:
+        names = set(self.result.get("sites") or {})
+        for record in self.rounds:
+            names.update(record.get("sites") or {}, record.get("missed") or {})
+        return in_order(list(names))
+
+    def series(self, *path: str) -> dict[int, float]:
+        """One number of each round that has it."""
+        return {record["round"]: value for record in self.rounds if (value := dig(record, *path)) is not None}
+
+
+def read_run(path: Path) -> StoredRun:
+    folder = RunFolder(path)
+    result = folder.read_result()
+    curves = read_json(folder.curves, FORMAT) if result.get("final") and folder.curves.exists() else {}
+    is_current = curves.get("round") == result.get("rounds_completed")
+    rounds = _read_rounds(folder.metrics) if folder.metrics.exists() else []
+    return StoredRun(result, rounds, curves if is_current else None)
+
+
+def _read_rounds(path: Path) -> list[Record]:
+    rounds = []
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line, parse_constant=lambda _: None)
+        except ValueError as error:
+            if not line.endswith(b"\n"):
+                break  # the run is writing this line now, or was killed while it did
+            raise InputError(f"{path}, line {number}, is damaged ({error}). Mend or delete that line.") from None
+        check_format(path, dig(record, "format"), FORMAT)
+        rounds.append(record)
+    return rounds
+
+
+def site_total(record: Record, key: str) -> int:
+    """Over the sites of one round, or of the whole result."""
+    return sum(site.get(key) or 0 for site in (record.get("sites") or {}).values())
+
+
+def dig(record: Any, *path: str) -> Any:
+    """The value at `path`, or None if any step is absent or null."""
+    for key in path:
+        record = record.get(key) if isinstance(record, dict) else None
+    return record
+
+
+def criterion(result: Record) -> Criterion:
+    return Criterion.of(result.get("best_by"), None)
+
+
+def direction(result: Record, name: str) -> int:
+    return by.direction if (by := criterion(result)).name == name else metric_named(name).direction
+
+
+def headline_names(result: Record, score: Record | None) -> list[str]:
+    """The few metrics that fit a line."""
+    return [name for name in metric_names([score]) if metric_named(name).brief or name == criterion(result).name]
+
+
+def by_site(result: Record, name: str) -> dict[str, float]:
+    values = {site: dig(facts, "score", name) for site, facts in (result.get("sites") or {}).items()}
+    return {site: value for site, value in values.items() if value is not None}
+
+
+def worst_site(result: Record, name: str) -> str | None:
+    values, sign = by_site(result, name), direction(result, name)
+    return min(values, key=lambda site: sign * values[site]) if sign and len(values) > 1 else None
+
+
+def scored_on(result: Record) -> str:
+    """What the samples are called that the run's scores are of."""
+    return "validation" if dig(result, "settings", "data", "validation") else "test"
+
+
+def confusion_counts(result: Record) -> Counter[tuple[int, int]]:
+    """By true and predicted class."""
+    counts = Counter[tuple[int, int]]()
+    for true, guess, count in dig(result, "confusion", "counts") or []:
+        counts[true, guess] += count
+    return +counts
+
+
+def class_names(result: Record, at_least: int) -> list[str]:
+    """A class with no name goes by its number."""
+    named = result.get("classes") or []
+    return [*named, *map(str, range(len(named), max(at_least, result.get("outputs") or 0)))]
 
 
 @dataclass(frozen=True)
@@ -45,10 +148,10 @@ def score_table(run: StoredRun) -> Table:
     for site, score in zip(run.sites, at_sites, strict=True):
         add_row(site, score, dig(result, "intervals", "sites", site))
     if len(at_sites) > 1:
-        values = {name: records.by_site(result, name) for name in names}
+        values = {name: by_site(result, name) for name in names}
         add_row("all sites", result.get("final") or {}, dig(result, "intervals", "final"), list(means))
         add_row("mean of sites", {name: fmean(one.values()) for name, one in values.items() if one})
-        add_row("worst site", {name: values[name][at] for name in names if (at := records.worst_site(result, name))})
+        add_row("worst site", {name: values[name][at] for name in names if (at := worst_site(result, name))})
     return table
 
 
@@ -84,8 +187,8 @@ def best_note(result: Record) -> str | None:
 
 def class_table(result: Record) -> Table:
     """In class order; the weakest first where there are many."""
-    counts = records.confusion_counts(result)
-    names = records.class_names(result, max(map(max, counts)) + 1) if counts else []
+    counts = confusion_counts(result)
+    names = class_names(result, max(map(max, counts)) + 1) if counts else []
     actual, predicted = Counter[int](), Counter[int]()
     commonest_mistake: dict[int, str] = {}
     for (true, guess), count in counts.most_common():
@@ -121,7 +224,7 @@ def comparison_table(result: Record) -> Table:
 
 def _verdict(result: Record, metric: str) -> list[str]:
     """How many sites gain by federating. Nothing where only the user knows which way their own metric improves."""
-    comparison, sign = result["comparison"], records.direction(result, metric)
+    comparison, sign = result["comparison"], direction(result, metric)
     sites = list(comparison[GLOBAL])
 
     def wins(score: Callable[[str, str], float | None]) -> str | None:
@@ -154,7 +257,7 @@ def runs_table(results: dict[str, Record]) -> Table:
             *(formats.metric(metric, dig(result, "final", metric)) for metric in metrics),
             formats.count(dig(result, "final", "samples")),
             formats.duration(result.get("seconds")),
-            formats.size(records.site_total(result, "bytes_sent")),
+            formats.size(site_total(result, "bytes_sent")),
         ]
         for name, result in results.items()
     ]

@@ -1,1 +1,0 @@
-from sitefold.report.page import write_statistics_page as write_statistics_page
