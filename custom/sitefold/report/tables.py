@@ -242,7 +242,7 @@ def _mean(comparison: Record, model: str, sites: list[str], metric: str) -> floa
     """None unless every site scored the model: a mean over only some could not be compared with the other rows."""
     values = [dig(comparison, model, site, metric) for site in sites]
     samples = [dig(comparison, model, site, "samples") or 0 for site in sites]
-    return fmean(values, samples) if None not in values and sum(samples) else None
+    return None if None in values or not any(samples) else fmean(values, samples)
 
 
 def runs_table(results: dict[str, Record]) -> Table:
