@@ -73,14 +73,14 @@ def named_outputs(model: TrainedModel, outputs: np.ndarray) -> dict[str, pl.Seri
 
 def _beside(table: Table, results: dict[str, pl.Series]) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The header and the rows. The file's own columns come first, and one that has a result's name gives way."""
-    columns, names, taken = table.original.columns(), [], set(map(folded, results))
+    columns, names, taken = list(table.original.values()), [], set(map(folded, results))
     for name in (column.name for column in columns):
         while name and folded(name) in taken:
             name = f"input_{name}"
         taken.add(folded(name))
         names.append(name)
     count, cells = len(columns[0]), as_text(pl.concat(map(_as_written, columns))).replace("", None)
-    rows = pl.repeat(None, count, dtype=pl.Int64, eager=True).scatter(table.original.rows, np.arange(len(table)))
+    rows = pl.repeat(None, count, dtype=pl.Int64, eager=True).scatter(table.rows, np.arange(len(table)))
     parts = [cells.slice(place * count, count) for place in range(len(columns))]
     parts += [result.gather(rows) for result in results.values()]  # a remark has none
     header = as_text(pl.Series([*names, *results])).replace("", None).to_frame().transpose()

@@ -1,6 +1,7 @@
 """What a column's cells say: missing values, numbers in either convention, and dates."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 import polars as pl
@@ -15,7 +16,7 @@ MISSING = [
 ]
 MISSING_AMONG_NUMBERS = ["None", "none", ".", "-", "--", "–", "—"]  # among words, these may be categories
 EITHER_MARK = r"^[+\-−]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234
-SURE_MARK = re.compile(rf"(?!{EITHER_MARK})[+-]?\d*([.,])\d+([eE][+-]?\d+)?")  # 1,5
+_SURE_MARK = re.compile(rf"(?!{EITHER_MARK})[+-]?\d*([.,])\d+([eE][+-]?\d+)?")  # 1,5
 _SPACES = r"[ '’\u{a0}\u{202f}\u{2009}]"
 _CODE = r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?"
 _TRUTH = {"true": 1.0, "false": 0.0}
@@ -73,6 +74,11 @@ def without(cells: pl.Series, marks: list[str]) -> pl.Series:
 def is_dates(text: pl.Series) -> bool:
     sample = text.drop_nulls().head(1000)
     return len(sample) > 0 and sample.str.contains(_DATE_AND_TIME).sum() >= 0.9 * len(sample)
+
+
+def sure_mark(cells: Iterable[str | None]) -> str | None:
+    """The decimal mark of the first plain number that leaves no doubt of it."""
+    return next((sure[1] for cell in cells if cell and (sure := _SURE_MARK.fullmatch(cell))), None)
 
 
 def decimal_marks(text: pl.Series) -> set[str]:

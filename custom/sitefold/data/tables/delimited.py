@@ -1,43 +1,44 @@
-"""CSV and TSV files. Polars reads those with one whole row on each line, and Python's csv module any other."""
+"""Text files. Polars reads a CSV with one row on each line, and Python's csv module any other."""
 
+import codecs
 import csv
 import io
-import re
-from collections.abc import Iterator
-from functools import lru_cache, partial
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import filterfalse, islice
 from pathlib import Path
 
+import chardet
 import numpy as np
 import polars as pl
 
-from sitefold.data.tables.cells import MISSING
-from sitefold.data.tables.sheets import LONGEST_CELL, MOST_LINES, Grid, PastLimit, Row, Sheet, check_shape
-from sitefold.data.text_files import not_text
+from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.tables.cells import MISSING, sure_mark
+from sitefold.data.tables.sheets import LONGEST_CELL, MOST_LINES, Grid, NotATable, PastLimit, Row, Sheet, check_shape
 from sitefold.errors import InputError
+from sitefold.settings.schema import Data
 
 LONGEST_LINE = 1_000_000  # characters
-LEADING_COLUMNS = 5  # stay text, since a row may say "Total" in one of them
-_NUMBER = re.compile(r"-?\d*\.?\d+([eE][+-]?\d+)?")
+_WESTERN = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # all that stored runs knew, and their classes are named so
+_OTHER_CODE_PAGES = ["cp1250", "cp1251", "cp1253", "cp1254", "cp932", "cp949", "gb18030"]
+_NOT_TEXT = '{} is not text in {}. Save it as UTF-8, or name its own: data.encoding = "cp1252".'
 
 
-def sheets_of(path: Path, content: bytes) -> list[Sheet]:
-    """One for each separator, the least likely by chance first."""
-    lines = count_lines(path, content)
-    rows = {mark: partial(_rows, path, content, mark) for mark in "\t;|,"}
-
-    def grid(separator: str, first: int, width: int) -> Grid:
-        check_shape(path, lines - first + 1, width)
-        below = (row for row in rows[separator]() if row[0] >= first)
-        return _regular_grid(content, separator, first, lines, width) or Grid.of(below, width)
-
-    return [Sheet(f"{path}, line", rows[mark], partial(grid, mark), separator=mark) for mark in rows]
-
-
-def count_lines(path: Path, content: bytes) -> int:
-    if (lines := (_count(content, "\n") or _count(content, "\r")) + (content[-1:] not in b"\r\n")) > MOST_LINES:
-        raise PastLimit(path, f"{MOST_LINES:,} lines")
-    return lines
+def read_utf8(path: Path, data: Data) -> tuple[bytes, list[str]]:
+    """The file's content, and a note that names its encoding if that was detected and is not Unicode."""
+    content = path.read_bytes()
+    telling = b"" if content.isascii() else b"".join(islice(filterfalse(bytes.isascii, io.BytesIO(content)), 1000))
+    known = _WESTERN + _OTHER_CODE_PAGES * (preprocessing_of(data).version > 2)
+    encoding = data.encoding or chardet.detect(telling, include_encodings=known)["encoding"] or "UTF-8"
+    try:
+        codec = codecs.lookup(encoding).name
+        content = content if codec == "utf-8" else content.decode(codec).encode()
+    except UnicodeError:
+        raise NotATable(_NOT_TEXT.format(path, encoding)) from None
+    except (LookupError, ValueError):
+        raise InputError(f'data.encoding: {encoding!r} is no encoding. Name one such as "cp1252" or "utf-8".') from None
+    return content, [] if data.encoding or codec.startswith("utf") else [f"{path} is read as {codec} (data.encoding)."]
 
 
 def text_lines(path: Path, content: bytes, longest: int = LONGEST_LINE) -> Iterator[str]:
@@ -46,15 +47,26 @@ def text_lines(path: Path, content: bytes, longest: int = LONGEST_LINE) -> Itera
         for number, line in enumerate(iter(partial(file.readline, longest + 1), ""), 1):
             if len(line) > longest:
                 raise PastLimit(f"{path}, line {number}", f"{longest:,} characters")
-            yield line.removeprefix("\ufeff")  # where files were joined
+            if number > MOST_LINES:
+                raise PastLimit(path, f"{MOST_LINES:,} lines")
+            yield line.removeprefix("\ufeff")  # also where files were joined
     except UnicodeError:
-        raise not_text(path, "UTF-8") from None
+        raise NotATable(_NOT_TEXT.format(path, "UTF-8")) from None
 
 
-def _count(content: bytes, mark: str) -> int:
-    """Four times as fast as `bytes.count`."""
-    parts = np.array_split(np.frombuffer(content, np.uint8), 1 + len(content) // 2**19)
-    return int(sum(np.count_nonzero(part == ord(mark)) for part in parts))
+def sheets_of(path: Path, content: bytes, may_parse: Callable[[str], bool]) -> list[Sheet]:
+    """One for each separator, the least likely by chance first. `may_parse` tells a column whose text is not needed."""
+    lengths = np.fromiter(map(len, islice(io.BytesIO(content), MOST_LINES + 1)), np.int64)
+    if len(lengths) > MOST_LINES:
+        raise PastLimit(path, f"{MOST_LINES:,} lines")
+    rows = {mark: partial(_rows, path, content, mark) for mark in "\t;|,"}
+
+    def grid(separator: str, first: int, names: list[str]) -> Grid:
+        check_shape(path, len(lengths) - first + 1, len(names))
+        by_polars = _by_polars(content, lengths, separator, first, list(map(may_parse, names)))
+        return by_polars or Grid.of((row for row in rows[separator]() if row[0] >= first), len(names))
+
+    return [Sheet(f"{path}, line", rows[mark], partial(grid, mark), separator=mark) for mark in rows]
 
 
 def _rows(path: Path, content: bytes, separator: str) -> Iterator[Row]:
@@ -72,7 +84,7 @@ def _rows(path: Path, content: bytes, separator: str) -> Iterator[Row]:
                 if len(cells) > 2 and all(line.count(separator) >= len(cells) - 1 for line in taken):
                     raise csv.Error
             if len(cells) > 1000:
-                check_shape(f"{path}, line {number}", 1, len(cells))
+                check_shape(f"{path}, line {number}", number, len(cells))
             yield number, cells
             number += len(taken)
             taken.clear()
@@ -83,41 +95,30 @@ def _rows(path: Path, content: bytes, separator: str) -> Iterator[Row]:
         raise InputError(f"{path}, line {number}: {problem}. Close or remove it.") from None
 
 
-def _regular_grid(content: bytes, separator: str, first: int, last: int, width: int) -> Grid | None:
-    """None unless each of these lines is one whole row: polars would pad a short one, and does not number lines."""
-    above, texts = b"".join(islice(io.BytesIO(content), first - 1)), {str(place): pl.String for place in range(width)}
-    read = partial(pl.read_csv, content, has_header=False, separator=separator, skip_lines=first - 1, schema=texts)
-    rows = last - first + 1
-    spare = _count(content, separator) - _count(above, separator) - rows * (width - 1)  # these must be within cells
-    if spare < 0 or len(above.splitlines()) != first - 1:
+def _by_polars(content: bytes, lengths: np.ndarray, separator: str, first: int, may_parse: list[bool]) -> Grid | None:
+    """None unless each line from `first` on is one row. `lengths` are those of all the lines."""
+    starts = np.cumsum(np.append(0, lengths))[first - 1 :]
+    if not len(starts) or lengths.max() > LONGEST_CELL or len(content[: starts[0]].splitlines()) != first - 1:
         return None
+    read = partial(
+        pl.read_csv, content, has_header=False, separator=separator, skip_lines=first - 1, missing_columns="insert"
+    )
+    texts, cells = {str(place): pl.String for place in range(len(may_parse))}, None
+    with suppress(pl.exceptions.PolarsError):  # a word among the numbers
+        head = read(schema=texts, n_rows=100).to_dict(as_series=False)
+        parsed = [name for name, may in zip(head, may_parse, strict=True) if may and sure_mark(head[name]) == "."]
+        gaps = {name: mark for name in parsed for mark in set(head[name]).intersection(MISSING)}
+        cells = read(schema=texts | dict.fromkeys(parsed, pl.Float64), null_values=gaps or None)
     try:
-        gaps = {} if separator == ";" else _number_columns(read(n_rows=100))  # beside semicolons, 1.234 may be 1234
-        frame = read(schema=texts | dict.fromkeys(gaps, pl.Float64), null_values=gaps or None)
+        cells = read(schema=texts) if cells is None else cells
     except pl.exceptions.PolarsError:
         return None
-    for words in frame.select(pl.col(pl.String).str.join("")).row(0):
-        if any(mark in words for mark in '"\r\x1f\ufeff'):
-            return None
-        spare -= words.count(separator)
-    is_long = frame.select(pl.sum_horizontal(pl.col(pl.String).str.len_bytes())).to_series() > LONGEST_CELL
-    if spare or len(frame) != rows or is_long.any():
+    words = cells.select(pl.col(pl.String))
+    stray = [mark for mark in '"\r\ufeff' if mark.encode()[:1] in content]  # which the csv module reads otherwise
+    if len(cells) != len(starts) - 1 or any(column.str.contains_any(stray).any() for column in words if stray):
         return None
-    step = 1 + width // 32  # each reading passes over the whole file
-    block = lru_cache(4)(lambda start: read(columns=range(start, min(start + step, width))))
-
-    def text(place: int) -> pl.Series:
-        return block(place - place % step).to_series(place % step) if str(place) in gaps else frame.to_series(place)
-
-    return Grid(frame, text, pl.int_range(first, last + 1, eager=True), pl.repeat(width, rows, eager=True))
-
-
-def _number_columns(head: pl.DataFrame) -> dict[str, str]:
-    """Those that begin with plain numbers, each with its mark for a missing value."""
-    found = {}
-    for column in head.get_columns()[LEADING_COLUMNS:]:
-        cells = set(column.drop_nulls())
-        words = {cell for cell in cells if not _NUMBER.fullmatch(cell)}
-        if len(words) < min(2, len(cells)) and words.issubset(MISSING):
-            found[column.name] = min(words, default="NA")
-    return found
+    widths, ends_blank = np.full(len(cells), cells.width), cells[:, -1].is_null().arg_true().to_numpy()  # or early
+    widths[ends_blank] = [content.count(separator.encode(), *starts[row : row + 2]) + 1 for row in ends_blank.tolist()]
+    for column in words[ends_blank] if '"' in stray else ():
+        widths[ends_blank] -= column.str.count_matches(separator, literal=True).fill_null(0).to_numpy()
+    return Grid(cells, np.arange(len(cells)) + first, widths)

@@ -135,7 +135,11 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
 
 
 def _open(files: list[Path], data: Data) -> tuple[list[Table], NDArray[np.bool_], list[str]]:
-    tables = [read_table(file, tuple(_named(data)), data) for file in files]
+    as_written = set(map(column_key, [*_roles(data), *data.categorical, *data.categories]))
+    named = tuple(_named(data))
+    tables = [
+        read_table(file, named, data, may_parse=lambda name: column_key(name) not in as_written) for file in files
+    ]
     has_other_role = "split" in map(column_key, [*_named(data), *data.ignore])
     used, is_test, notes = given_sides(tables, None if has_other_role else "split")
     return used, is_test, [note for table in tables for note in table.notes] + notes

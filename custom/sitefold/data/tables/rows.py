@@ -80,7 +80,7 @@ def given_sides(tables: Sequence[Table], column: str | None) -> tuple[list[Table
     is_unused = (parts[0] == "val") & any((part == "test").any() for part in parts)
     notes = []
     if is_unused.any():
-        tables, parts[0] = [tables[0].take((~is_unused).arg_true()), *tables[1:]], parts[0].filter(~is_unused)
+        tables, parts[0] = [tables[0].take(np.flatnonzero(~is_unused)), *tables[1:]], parts[0].filter(~is_unused)
         notes.append(f"Scores come from the test rows; not used: {counted(int(is_unused.sum()), 'validation row')}.")
     return list(tables), (pl.concat(parts) != "train").to_numpy(), notes
 

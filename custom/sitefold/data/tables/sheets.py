@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from stat import S_ISREG
 
+import numpy as np
 import polars as pl
 
+from sitefold.data.splits import Indices
 from sitefold.errors import InputError
 
 MOST_BYTES = 4 * 2**30
@@ -22,7 +25,7 @@ Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 
 class NotATable(InputError):
-    pass
+    """A file that cannot be a table, which a search for label tables may pass over."""
 
 
 class PastLimit(InputError):
@@ -34,24 +37,21 @@ class PastLimit(InputError):
 class Grid:
     """The rows below a header, with a column for each of its cells."""
 
-    cells: pl.DataFrame  # text, or Float64 where a column is known to hold plain numbers
-    text: Callable[[int], pl.Series]  # a column as it is written
-    lines: pl.Series
-    widths: pl.Series  # how many cells each row really has
+    cells: pl.DataFrame  # text, or Float64 where polars has parsed a column
+    lines: Indices
+    widths: Indices  # how many cells each row really has
 
     @classmethod
     def of(cls, rows: Iterable[Row], width: int) -> "Grid":
         # A row travels as one string, since a Python object for each cell would take gigabytes.
         lines, widths, records = [], [], []
         for line, cells in rows:
-            if (record := _CELL_END.join(cells)).count(_CELL_END) >= len(cells):
-                record = _CELL_END.join(cell.replace(_CELL_END, " ") for cell in cells)
-            if record and not record.isspace():
+            if (record := _CELL_END.join(cell.replace(_CELL_END, " ") for cell in cells)).strip():
                 lines.append(line)
                 widths.append(len(cells) if "".join(cells[width:]).strip() else min(len(cells), width))
                 records.append(record)
         frame = pl.Series(records, dtype=pl.String).str.split_exact(_CELL_END, width - 1).struct.unnest()
-        return cls(frame, frame.to_series, pl.Series(lines, dtype=pl.Int64), pl.Series(widths, dtype=pl.Int64))
+        return cls(frame, np.array(lines, np.int64), np.array(widths, np.int64))
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Sheet:
 
     where: str  # what a message puts before a line's number
     rows: Callable[[], Iterable[Row]]
-    grid: Callable[[int, int], Grid]  # from this line on, with this many columns
+    grid: Callable[[int, list[str]], Grid]  # from this line on, with these columns
     name: str = ""
     separator: str = ""
 
@@ -76,12 +76,12 @@ class Sheet:
 
 def check_file(path: Path, most_bytes: int = MOST_BYTES) -> None:
     try:
-        size = path.stat().st_size
+        if not S_ISREG((status := path.stat()).st_mode):  # a pipe or a device might never end
+            raise NotATable(f"{path} is not a file. Put the table itself there.")
+        path.open("rb").close()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if not path.is_file():  # a pipe or a device might never end
-        raise NotATable(f"{path} is not a file. Put the table itself there.")
-    if size > most_bytes:
+    if status.st_size > most_bytes:
         raise PastLimit(path, f"{most_bytes // 2**20:,} MiB")
 
 

@@ -74,7 +74,7 @@ def _sheet(path: Path, sheet: Any, is_stored_run: bool) -> Sheet:
     if sum((bottom - top + 1) * (right - left + 1) for (top, left), (bottom, right) in merged) > MOST_CELLS:
         raise PastLimit(where, f"{MOST_CELLS:,} merged cells")
     rows = partial(_unmerged, cells, merged)
-    return Sheet(f"{where}, row", rows, lambda first, width: Grid.of(rows(first), width), sheet.name)
+    return Sheet(f"{where}, row", rows, lambda first, names: Grid.of(rows(first), len(names)), sheet.name)
 
 
 def _text(value: Any, has_commas: bool, is_stored_run: bool) -> str:

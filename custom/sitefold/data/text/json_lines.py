@@ -2,18 +2,17 @@
 
 import json
 from collections.abc import Collection, Iterator
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from sitefold.data.names import column_key
-from sitefold.data.tables.delimited import count_lines, text_lines
+from sitefold.data.tables.delimited import read_utf8, text_lines
 from sitefold.data.tables.sheets import PastLimit, check_file, check_shape
-from sitefold.data.tables.table import Original, Table
-from sitefold.data.text_files import read_utf8
+from sitefold.data.tables.table import Table
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
@@ -28,7 +27,6 @@ def read_json_lines(path: Path, label_keys: Collection[str] = (), data: Data | N
     """Keys that differ only in letter case are one. Under the `label_keys`, a list is joined by |, as in a table."""
     check_file(path)
     content, notes = read_utf8(path, data := data or Data())
-    count_lines(path, content)
     places: list[str] = []
     spellings: dict[str, str] = {}
     columns: dict[str, dict[int, str]] = {}
@@ -48,13 +46,9 @@ def read_json_lines(path: Path, label_keys: Collection[str] = (), data: Data | N
         check_shape(path, row + 1, len(columns))
     if not places:
         raise InputError(f"{path} is empty. Export it again.")
-    readers = {name: partial(_series, cells, len(places)) for name, cells in columns.items()}
-
-    def as_written() -> list[pl.Series]:
-        return [read().str.strip_prefix(NESTED).alias(name) for name, read in readers.items()]
-
-    original = Original(as_written, pl.int_range(len(places), eager=True))
-    return Table(path, readers, len(places), lambda row: f"{path}, {places[row]}", data, notes, original)
+    rows = range(len(places))
+    series = {name: pl.Series(name, [cells.get(row, "") for row in rows]) for name, cells in columns.items()}
+    return Table(path, series, np.arange(len(places)), lambda row: f"{path}, {places[row]}", data, notes)
 
 
 def parsed(text: str, where: str, cure: str = _ONE_A_LINE) -> Any:
@@ -85,7 +79,3 @@ def _cell(value: Any, where: str) -> str:
     except UnicodeEncodeError:
         raise InputError(f"{where} holds half of a character, such as an emoji that was cut. Remove it.") from None
     return NESTED + text if isinstance(value, list | dict) else text
-
-
-def _series(cells: dict[int, str], rows: int) -> pl.Series:
-    return pl.Series([cells.get(row, "") for row in range(rows)], dtype=pl.String)
