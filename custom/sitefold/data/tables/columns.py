@@ -1,7 +1,8 @@
 """A table's columns as numbers, categories or dates, before anything is agreed with other sites."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -27,6 +28,11 @@ class Column:
     def missing(self, rows: Indices | slice = slice(None)) -> NDArray[np.bool_]:
         return np.isnan(self.values[rows]) if self.kind == "numbers" else self.values[rows] < 0
 
+    @cached_property
+    def ends(self) -> tuple[float, float]:
+        """The least and the greatest of its numbers."""
+        return float(np.fmin.reduce(self.values)), float(np.fmax.reduce(self.values))
+
 
 def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> Column:
     """The rows of all these tables, in order. With no `kind`, it holds numbers if most of its values are numbers."""
@@ -39,13 +45,15 @@ def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> 
     words = [table.not_numbers(column) for table, column in places]
     if kind is None and any(table.is_dates(column) for table, column in places):
         kind = "dates"
-    elif kind is None and sum(map(len, words)) > np.count_nonzero(~np.isnan(numbers)):
+    elif kind is None and (count := sum(map(len, words))) and count > np.count_nonzero(~np.isnan(numbers)):
         kind = "text"
     if kind in ("text", "dates"):
         values, levels = _coded(pl.concat([_spelled(table, column) for table, column in places]))
         fault = next(filter(None, (_merged_codes(*place) for place in places if kind == "text")), None)
         return Column(name, kind, values, levels, fault)
-    return Column(name, "numbers", numbers, fault=_fault(places, words, numbers))
+    read = Column(name, "numbers", numbers)
+    is_sound = not any(map(len, words)) and not max(map(abs, read.ends)) > _LARGEST
+    return read if is_sound else replace(read, fault=_fault(places, words))
 
 
 def _spelled(table: Table, column: str) -> pl.Series:
@@ -71,14 +79,14 @@ def _merged_codes(table: Table, column: str) -> str | None:
 
 
 def _coded(text: pl.Series) -> tuple[NDArray[np.int32], list[str]]:
-    spellings = text.drop_nulls().unique().to_list()
+    spellings = text.unique().drop_nulls()
     keys = list(map(name_key, spellings))
     code_of = {key: code for code, key in enumerate(sorted(set(keys)))}
-    codes = text.replace_strict(spellings, [code_of[key] for key in keys], default=-1, return_dtype=pl.Int32)
-    return codes.to_numpy(), list(code_of)
+    places = text.cast(pl.Enum(spellings)).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
+    return np.array([*map(code_of.get, keys), -1], np.int32)[places], list(code_of)
 
 
-def _fault(places: list[tuple[Table, str]], words: list[pl.Series], numbers: NDArray[np.float64]) -> str | None:
+def _fault(places: list[tuple[Table, str]], words: list[pl.Series]) -> str | None:
     for (table, column), rows in zip(places, words, strict=True):
         if len(rows):
             word, others = shown(table.text(column)[rows[0]]), f" It has {len(rows):,} such values." * (len(rows) > 1)
@@ -87,7 +95,7 @@ def _fault(places: list[tuple[Table, str]], words: list[pl.Series], numbers: NDA
                 "Correct it, or list it in data.missing if it means missing. If these are "
                 "categories, list the column in data.categorical; if they are no feature, in data.ignore."
             )
-    for table, column in places if (np.abs(numbers) > _LARGEST).any() else ():
+    for table, column in places:
         if len(rows := (table.numbers(column).abs() > _LARGEST).arg_true()):
             return (
                 f"{table.where(rows[0])}: the column {column!r} has {shown(table.text(column)[rows[0]])}, which is "

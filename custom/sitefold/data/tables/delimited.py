@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -20,17 +21,16 @@ from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
 LONGEST_LINE = 1_000_000  # characters
-_WESTERN = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # all that stored runs knew, and their classes are named so
-_OTHER_CODE_PAGES = ["cp1250", "cp1251", "cp1253", "cp1254", "cp932", "cp949", "gb18030"]
+_OF_STORED_RUNS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # they knew no others, and their classes are named so
+_detect = partial(chardet.detect, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
 _NOT_TEXT = '{} is not text in {}. Save it as UTF-8, or name its own: data.encoding = "cp1252".'
 
 
 def read_utf8(path: Path, data: Data) -> tuple[bytes, list[str]]:
     """The file's content, and a note that names its encoding if that was detected and is not Unicode."""
     content = path.read_bytes()
-    telling = b"" if content.isascii() else b"".join(islice(filterfalse(bytes.isascii, io.BytesIO(content)), 1000))
-    known = _WESTERN + _OTHER_CODE_PAGES * (preprocessing_of(data).version > 2)
-    encoding = data.encoding or chardet.detect(telling, include_encodings=known)["encoding"] or "UTF-8"
+    known = _OF_STORED_RUNS if preprocessing_of(data).version < 3 else None
+    encoding = data.encoding or _detect(_foreign_words(content), include_encodings=known)["encoding"] or "UTF-8"
     try:
         codec = codecs.lookup(encoding).name
         content = content if codec == "utf-8" else content.decode(codec).encode()
@@ -39,6 +39,12 @@ def read_utf8(path: Path, data: Data) -> tuple[bytes, list[str]]:
     except (LookupError, ValueError):
         raise InputError(f'data.encoding: {encoding!r} is no encoding. Name one such as "cp1252" or "utf-8".') from None
     return content, [] if data.encoding or codec.startswith("utf") else [f"{path} is read as {codec} (data.encoding)."]
+
+
+def _foreign_words(content: bytes) -> bytes:
+    """Those outside ASCII, each once. chardet expects prose, not numbers and a few words over and over."""
+    lines = () if content.isascii() else islice(filterfalse(bytes.isascii, io.BytesIO(content)), 1000)
+    return b" ".join(dict.fromkeys(filterfalse(bytes.isascii, re.split(rb"[\t-@]", b"".join(lines)))))
 
 
 def text_lines(path: Path, content: bytes, longest: int = LONGEST_LINE) -> Iterator[str]:

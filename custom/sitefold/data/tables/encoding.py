@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -13,6 +14,7 @@ from sitefold.data.names import counted, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.tables.centring import centre_of
 from sitefold.data.tables.columns import Column
+from sitefold.data.tables.threads import blocks, side_by_side
 from sitefold.errors import InputError
 from sitefold.messages import Feature, Features
 from sitefold.settings.limits import shown
@@ -43,65 +45,65 @@ def encode(agreed: Features, column_for: Callable[[Feature], Column], labels: Te
     texts = [feature for feature in agreed.columns if feature.width and feature.kind == "text"]
     others = [feature for feature in agreed.columns if feature.width and feature.kind != "text"]
     places = sum(feature.width for feature in texts)
-    numbers = np.empty((len(labels), agreed.width - places), np.float32)
-    ones = np.empty((len(labels), len(texts)), np.int32)
-    remarks, start = _Remarks(), 0
-    for first in range(0, len(others), 8):  # filling one column at a time would touch every cache line for each
-        block = []
-        for feature in others[first : first + 8]:
-            column = _checked(column_for(feature), feature, remarks)
-            block += [_scaled(column, feature, remarks), *([column.missing()] if feature.gaps else [])]
-        numbers[:, start : start + len(block)] = np.array(block, np.float32).T
-        start += len(block)
-    start = 0
-    for index, feature in enumerate(texts):
-        own = _places(_checked(column_for(feature), feature, remarks), feature, remarks)
-        ones[:, index] = np.where(own < 0, places, start + own)
+    remarks: dict[str, list[str]] = {}
+    columns = {feature.name: _checked(column_for(feature), feature, remarks) for feature in others + texts}
+    numbers = _numbers([columns[feature.name] for feature in others], others, len(labels))
+    ones, start = np.empty((len(texts), len(labels)), np.int32), 0
+    for row, feature in zip(ones, texts, strict=True):
+        place_of = {category: start + place for place, category in enumerate(feature.categories)}
+        of_levels = [place_of.get(level, places) for level in columns[feature.name].levels]
+        row[:] = np.array([*of_levels, start + len(place_of) if feature.gaps else places])[columns[feature.name].values]
         start += feature.width
-    inputs = (torch.from_numpy(numbers), torch.from_numpy(ones))
+    inputs = (torch.from_numpy(numbers), torch.from_numpy(ones.T.copy()))
+    notes = [f"{what}: {some_of(found, 12)}." for what, found in remarks.items()]
     centre = torch.tensor([c for one in others + texts for c in centre_of(agreed, one)]) if agreed.shares else None
-    return EncodedRows(labels, torch.arange(len(labels)), inputs, places=places, centre=centre), remarks.lines()
+    return EncodedRows(labels, torch.arange(len(labels)), inputs, places=places, centre=centre), notes
 
 
-class _Remarks:
-    def __init__(self) -> None:
-        self._found: dict[str, list[str]] = {}
+def are_far(column: Column, feature: Feature) -> NDArray[np.bool_]:
+    """The rows whose numbers are cut. An empty array if there are none."""
+    reach = FURTHEST * (feature.deviation or np.inf)
+    has_some = any(abs(end - feature.mean) > reach for end in column.ends)
+    return np.abs(column.values[: None if has_some else 0] - feature.mean) > reach
 
-    def add(self, what: str, column: Column, rows: NDArray[np.bool_], detail: str = "") -> None:
+
+def _checked(column: Column, feature: Feature, remarks: dict[str, list[str]]) -> Column:
+    def remark(what: str, rows: NDArray[np.bool_], detail: str = "") -> None:
         if count := int(np.count_nonzero(rows)):
-            self._found.setdefault(what, []).append(f"{column.name!r} ({counted(count, 'row')}{detail})")
+            remarks.setdefault(what, []).append(f"{column.name!r} ({counted(count, 'row')}{detail})")
 
-    def lines(self) -> list[str]:
-        return [f"{what}: {some_of(columns, 12)}." for what, columns in self._found.items()]
-
-
-def _checked(column: Column, feature: Feature, remarks: _Remarks) -> Column:
     if column.fault:
         raise InputError(column.fault)
     if not feature.gaps:
-        remarks.add("Missing values that are filled in, with too few in training for a flag", column, column.missing())
+        remark("Missing values that are filled in, with too few in training for a flag", column.missing())
+    if unknown := sorted(set(column.levels).difference(feature.categories)):
+        rows = np.append(pl.Series(column.levels).is_in(unknown), False)[column.values]
+        what = 'Categories that are rare or unseen in training, and count as "other"'
+        remark(what, rows, f": {some_of(list(map(shown, unknown)), 3)}")
+    if feature.kind == "flags":
+        remark("Values other than the 0 and 1 of training", np.abs(column.values * (column.values - 1)) > 0)
+    if feature.kind == "numbers":
+        remark(f"Values that are cut to {FURTHEST:.0f} deviations from the mean", are_far(column, feature))
     return column
 
 
-def _scaled(column: Column, feature: Feature, remarks: _Remarks) -> NDArray[np.float64]:
-    offsets = column.values - feature.mean
-    offsets[np.isnan(offsets)] = 0
-    if not feature.deviation:
-        if feature.kind == "flags":
-            remarks.add("Values other than the 0 and 1 of training", column, (offsets != 0) & (offsets != 1))
-        return np.sign(offsets) * np.log2(1 + np.abs(offsets))  # 0 and 1 stay as they are
-    offsets /= feature.deviation
-    far = f"Values that are cut to {FURTHEST:.0f} deviations from the mean, and may be mistyped or in another unit"
-    remarks.add(far, column, np.abs(offsets) > FURTHEST)
-    return offsets.clip(-FURTHEST, FURTHEST, out=offsets)
+def _numbers(columns: list[Column], features: list[Feature], count: int) -> NDArray[np.float32]:
+    """Standardised, or on a log scale where no deviation is known; each with its flag for a missing value, if any."""
+    means, deviations = np.array([(one.mean, one.deviation) for one in features]).reshape(-1, 2).T[..., None]
+    is_log, has_flag = deviations[:, 0] == 0, np.array([one.gaps for one in features], np.bool_)
+    places = np.arange(len(features)) + has_flag.cumsum() - has_flag
+    numbers = np.empty((count, len(features) + has_flag.sum()), np.float32)
 
+    def fill(rows: slice) -> None:
+        values = np.array([column.values[rows] for column in columns])
+        values -= means
+        np.copyto(values, 0, where=(missing := np.isnan(values)))
+        logs = np.sign(values[is_log]) * np.log2(1 + np.abs(values[is_log]))  # 0 and 1 stay as they are
+        values /= np.where(deviations, deviations, 1)
+        block = np.empty(numbers[rows].T.shape, np.float32)
+        block[places] = values.clip(-FURTHEST, FURTHEST, out=values)
+        block[places[is_log]], block[places[has_flag] + 1] = logs, missing[has_flag]
+        numbers[rows] = block.T
 
-def _places(column: Column, feature: Feature, remarks: _Remarks) -> NDArray[np.int64]:
-    """Each row's among the feature's own, or -1."""
-    place_of = {category: place for place, category in enumerate(feature.categories)}
-    if_missing = len(place_of) if feature.gaps else -1
-    places = np.array([*(place_of.get(level, -1) for level in column.levels), if_missing])[column.values]
-    unknown = some_of([shown(level) for level in column.levels if level not in place_of], 3)
-    what = 'Categories that are rare or unseen in training, and count as "other"'
-    remarks.add(what, column, (places < 0) & ~column.missing(), f": {unknown}")
-    return places
+    side_by_side(fill, blocks(count if columns else 0, 1500))
+    return numbers

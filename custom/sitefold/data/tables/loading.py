@@ -64,7 +64,7 @@ class RawTable:
         for target in self.targets if own.task in ("regress", "survival") else ():
             check_cells(target, self.data)
         time = [describe(self.targets[0], rows, rule)] if own.task == "survival" else []
-        told = list(side_by_side(account, self.features))
+        told = side_by_side(account, self.features)
         return replace(own, targets=time, features=Features(told, shares=site_shares(self.features, told, rows, rule)))
 
     def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:

@@ -41,7 +41,7 @@ def describe(column: Column, rows: Indices, rule: Disclosure) -> Feature:
     if told is None:
         return Feature(column.name, "numbers", gaps)
     offsets = told - told[0]  # exact for a constant, and sound for a large mean
-    code = next(iter(codes_apart(column.values)), None)
+    code = next(iter(codes_apart(column)), None)
     feature = Feature(column.name, "numbers", gaps, len(told), float(told[0] + offsets.mean()), float(offsets.std()))
     return replace(feature, code=code) if code is not None and rule.allows(values == code) else feature
 

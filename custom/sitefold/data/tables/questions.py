@@ -26,7 +26,7 @@ def check_cells(column: Column, data: Data) -> None:
     if column.kind == "text" and _asks(column, data, [*data.categorical, *data.categories]):
         _check_words(column, data.path)
     if column.kind == "numbers" and _asks(column, data, data.differs):
-        for code in (code for code, is_far in codes_apart(column.values).items() if is_far):
+        for code in (code for code, is_far in codes_apart(column).items() if is_far):
             raise InputError(
                 f"{data.path}: {code:.9g} in the column {column.name!r} lies far from its other values. "
                 f"{as_missing(column.name, code)} {as_real(column.name)}"
@@ -43,8 +43,8 @@ def fitting(column: Column, agreed: Feature, data: Data) -> Column:
             own = describe(column, rows, Disclosure.of(Share(), rows, None))
             if own.kind == "numbers":  # the run's sites may have had its code too
                 own = replace(own, code=None)
-            elif own.kind == "flags" and (low := np.nanmin(column.values)) == np.nanmax(column.values):
-                own = Feature(column.name, "numbers", rows=len(rows), mean=low)  # such as the site's number
+            elif own.kind == "flags" and column.ends[0] == column.ends[1]:
+                own = Feature(column.name, "numbers", rows=len(rows), mean=column.ends[0])  # such as the site's number
         if agreed.rows != 1:  # as public bounds have it, which are no figures of data
             check_alike({"this site": own, "the run's sites": agreed})
     return column

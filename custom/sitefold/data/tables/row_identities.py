@@ -9,7 +9,7 @@ from sitefold.data.identities import Identities, of_names
 from sitefold.data.names import column_key
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.tables.columns import Column
-from sitefold.data.tables.threads import side_by_side
+from sitefold.data.tables.threads import blocks, side_by_side
 
 
 def of_rows(columns: Iterable[Column], count: int) -> Identities:
@@ -23,19 +23,21 @@ def of_rows(columns: Iterable[Column], count: int) -> Identities:
 
 def of_cells(columns: Iterable[Column], count: int) -> Identities:
     """Equal for rows that are equal in these columns."""
-    sums = np.zeros(count, np.uint64)
-    alike = (column for column in columns if column.kind != "dates")  # each format writes dates in its own way
-    for bits in side_by_side(_bits, alike):
-        sums += bits
-    return sums.view(np.int64)
+    # Each format writes dates in its own way.
+    keyed = [(one, int(of_names([column_key(one.name)])[0])) for one in columns if one.kind != "dates"]
+    by_level = {one: np.append(sample_bits(key, of_names(one.levels)), np.uint64(0)) for one, key in keyed}
+
+    def sums(rows: slice) -> NDArray[np.uint64]:
+        total = np.zeros(rows.stop - rows.start, np.uint64)
+        for column, key in keyed:
+            values = column.values[rows]
+            total += _of_numbers(key, values) if column.kind == "numbers" else by_level[column][values]
+        return total
+
+    return np.concatenate(side_by_side(sums, blocks(count, 2**15))).view(np.int64)
 
 
-def _bits(column: Column) -> NDArray[np.uint64]:
-    return sample_bits(int(of_names([column_key(column.name)])[0]), _cells(column)) * ~column.missing()
-
-
-def _cells(column: Column) -> Identities:
-    if column.kind != "numbers":
-        return np.append(of_names(column.levels), 0)[column.values]
+def _of_numbers(key: int, values: NDArray[np.float64]) -> NDArray[np.uint64]:
     with np.errstate(over="ignore"):  # in single precision, since formats keep more or fewer digits; -0 becomes 0
-        return (column.values.astype(np.float32) + np.float32(0)).view(np.int32).astype(np.int64)
+        single = values.astype(np.float32) + np.float32(0)
+    return sample_bits(key, single.view(np.int32)) * ~np.isnan(single)
