@@ -38,7 +38,7 @@ def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> 
     """The rows of all these tables, in order. With no `kind`, it holds numbers if most of its values are numbers."""
     places = [(table, table.require(name, "a feature")) for table in tables]
     try:
-        numbers = pl.concat([table.numbers(column) for table, column in places]).to_numpy()
+        numbers = pl.concat([table.numbers(column) for table, column in places]).fill_null(np.nan).to_numpy()
     except InputError as doubt:  # which does not matter in a column that is ignored, or holds categories
         text = pl.concat([table.text(column) for table, column in places])
         return Column(name, "text", *_coded(text), fault=None if kind == "text" else str(doubt))

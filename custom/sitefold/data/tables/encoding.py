@@ -97,13 +97,14 @@ def _numbers(columns: list[Column], features: list[Feature], count: int) -> NDAr
     def fill(rows: slice) -> None:
         values = np.array([column.values[rows] for column in columns])
         values -= means
-        np.copyto(values, 0, where=(missing := np.isnan(values)))
         logs = np.sign(values[is_log]) * np.log2(1 + np.abs(values[is_log]))  # 0 and 1 stay as they are
         values /= np.where(deviations, deviations, 1)
+        scaled = values.clip(-FURTHEST, FURTHEST, out=values).astype(np.float32)
+        scaled[is_log], missing = logs, np.isnan(scaled)
+        scaled.view(np.int32)[:] *= ~missing  # NaN becomes 0, several times faster than by a mask
         block = np.empty(numbers[rows].T.shape, np.float32)
-        block[places] = values.clip(-FURTHEST, FURTHEST, out=values)
-        block[places[is_log]], block[places[has_flag] + 1] = logs, missing[has_flag]
+        block[places], block[places[has_flag] + 1] = scaled, missing[has_flag]
         numbers[rows] = block.T
 
-    side_by_side(fill, blocks(count if columns else 0, 1500))
+    side_by_side(fill, blocks(count if columns else 0, 3000))
     return numbers

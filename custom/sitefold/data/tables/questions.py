@@ -23,9 +23,9 @@ _MEASURED = re.compile(r"(?P<bound>[<>≤≥~]=?)? ?[$€£¥]? ?[+-]?[\d.,]*\d 
 
 def check_cells(column: Column, data: Data) -> None:
     """Ask about numbers among words, and about a code for a missing value that can hardly be a value."""
-    if column.kind == "text" and _asks(column, data, [*data.categorical, *data.categories]):
+    if column.kind == "text" and asks(column, data, [*data.categorical, *data.categories]):
         _check_words(column, data.path)
-    if column.kind == "numbers" and _asks(column, data, data.differs):
+    if column.kind == "numbers" and asks(column, data, data.differs):
         for code in (code for code, is_far in codes_apart(column).items() if is_far):
             raise InputError(
                 f"{data.path}: {code:.9g} in the column {column.name!r} lies far from its other values. "
@@ -35,7 +35,7 @@ def check_cells(column: Column, data: Data) -> None:
 
 def fitting(column: Column, agreed: Feature, data: Data) -> Column:
     """The column, if it is written as the run's sites wrote it. A late site or a new file took no part in that."""
-    if not column.fault and _asks(column, data, data.differs):
+    if not column.fault and asks(column, data, data.differs):
         own = Feature(column.name, "text", categories=column.levels)
         if column.kind == "numbers":
             check_cells(column, data)
@@ -50,7 +50,8 @@ def fitting(column: Column, agreed: Feature, data: Data) -> Column:
     return column
 
 
-def _asks(column: Column, data: Data, answered: list[str]) -> bool:
+def asks(column: Column, data: Data, answered: list[str]) -> bool:
+    """Whether the run is a new one, and the job has not answered for this column."""
     return preprocessing_of(data).version > 2 and column_key(column.name) not in map(column_key, answered)
 
 
