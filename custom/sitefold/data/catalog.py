@@ -189,15 +189,15 @@ class Kind:
 
 
 KINDS = {
-    **dict.fromkeys(BUILT_IN_DATA, Kind("sitefold.data.readers:built_in", _check_built_in)),
-    "folder": Kind("sitefold.data.readers:folder", _check_folder, says_more=True),
+    **dict.fromkeys(BUILT_IN_DATA, Kind("sitefold.data.built_in:read_built_in", _check_built_in)),
+    "folder": Kind("sitefold.data.images.folder:read_folder", _check_folder, says_more=True),
     "table": Kind("sitefold.data.tables.loading:read_site_table", _check_table, says_more=True),
     "text": Kind("sitefold.data.text.loading:read_texts", _check_texts, says_more=True),
 }
 
 
 def kind_of(data: Data) -> Kind:
-    return KINDS.get(data.name, Kind("sitefold.data.readers:users_own", _check_path))
+    return KINDS.get(data.name, Kind("sitefold.data.user_loader:read_user_data", _check_path))
 
 
 def built_in_root(data: Data) -> Path:
