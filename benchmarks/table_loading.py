@@ -39,8 +39,8 @@ def bare_read(file: Path, group: bool) -> None:
 
 
 def read_as_numbers(file: Path, group: bool) -> None:
+    from sitefold.data.tables.columns import side_by_side
     from sitefold.data.tables.reader import read_table
-    from sitefold.data.tables.threads import side_by_side
 
     table = read_table(file, ("outcome",))
     list(side_by_side(table.numbers, table.columns))

@@ -8,8 +8,7 @@ from pathlib import Path
 from sitefold.data.directories import data_root, offline
 from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import class_list, column_key, name_key, some_of, spellings, tidy
-from sitefold.data.tables.agreement import agree_on_features, remarks, remarks_of_site
-from sitefold.data.tables.differences import check_alike, check_names
+from sitefold.data.tables.agreement import agree_on_features, check_alike, check_names, remarks, remarks_of_site
 from sitefold.data.tables.files import table_files
 from sitefold.errors import InputError
 from sitefold.messages import Survey as Survey

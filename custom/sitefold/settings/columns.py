@@ -1,9 +1,15 @@
 """Settings on a table's columns that contradict each other, or would do nothing."""
 
-from sitefold.settings.schema import BUILT_IN_MODELS, Settings
+from sitefold.settings.schema import BUILT_IN_MODELS, Data, Settings
 
 _FOR_TABLES = ("features", "ignore", "categorical")
 _FOR_IMAGES = ("labels", "intensity", "image_size", "normalize", "skip_unreadable")
+
+
+def target_columns(data: Data) -> list[str]:
+    """Those that the job names as what to predict."""
+    targets = data.target if isinstance(data.target, list) else [data.target]
+    return [name for name in (*targets, data.time, data.event, data.censored) if name]
 
 
 def table_refusals(settings: Settings) -> list[str]:
@@ -20,8 +26,7 @@ def _on_targets(settings: Settings) -> list[str]:
             "Remove it" + " and keep each patient on one side of your own split" * (key == "group")
             for key in given
         ] + ['A table has no masks. Set data.name = "folder", or another model.task'] * (data.name == "table")
-    targets = data.target if isinstance(data.target, list) else [data.target]
-    names = [_key(name) for name in (*targets, data.time, data.event, data.censored, data.group) if name]
+    names = [_key(name) for name in (*target_columns(data), data.group) if name]
     is_survival = bool(data.time or data.event or data.censored or task == "survival")
     unsound = {
         "Survival needs both data.time and data.event, the columns of the time and of whether the event happened": (
@@ -58,9 +63,8 @@ def _on_features(settings: Settings) -> list[str]:
     is_built_in = model in BUILT_IN_MODELS or model.startswith(("torchvision:", "timm:"))
     if is_built_in and model not in ("linear", "mlp") and not settings.train.script:
         found.append(f'The model {model} cannot take a table. Set model.name to "linear", "mlp" or "my_file:build"')
-    targets = data.target if isinstance(data.target, list) else [data.target]
-    others = {"target": targets, "time": [data.time], "event": [data.event], "censored": [data.censored]}
-    others |= {"group": [data.group or None], "ignore": list(data.ignore)}
+    others = {"target": target_columns(data), "ignore": data.ignore}
+    others |= {role: [getattr(data, role)] for role in ("time", "event", "censored", "group")}
     role_of = {_key(name): role for role, names in others.items() for name in names if name}
     for key in ("features", "categorical"):
         found += [

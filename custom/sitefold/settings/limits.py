@@ -19,7 +19,9 @@ MOST_OF = {
     "outputs": 10_000_000,
 }
 _MOST_OF_ANY_OTHER = 10**18  # torch and NumPy count in 64 bits
-
+_TOO_LARGE = f"is past the limit of {MOST_BYTES // 10**6} MB. It should hold settings, not data."
+_TOO_DEEP = f"is nested past the limit of {MOST_LEVELS} levels. Check its brackets and dotted keys."
+_TOO_MANY_DIGITS = f"has a number past the limit of {MOST_DIGITS} digits. Correct it."
 _LONG_DOTTED_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_LEVELS}}}""")
 
 
@@ -29,7 +31,7 @@ def read_text(path: Path, cure: str = "") -> str:
         if path.exists() and not path.is_file():  # a pipe would block, and a device may never end
             raise InputError(f"{path} is a folder, a pipe or a device. It should be a plain file.")
         if path.stat().st_size > MOST_BYTES:
-            raise _too_large(str(path))
+            raise InputError(f"{path} {_TOO_LARGE}")
         return path.read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {cure}".rstrip()) from None
@@ -44,9 +46,9 @@ def parsed(parse: Callable[[str], Any], text: str, source: str) -> Any:
             raise RecursionError
         check_values(values := parse(text), source)
     except RecursionError:
-        raise _too_deep(source) from None
+        raise InputError(f"{source} {_TOO_DEEP}") from None
     except ValueError as error:  # a plain one is Python's own limit on an integer's digits
-        raise _too_many_digits(source) if type(error) is ValueError else error from None
+        raise InputError(f"{source} {_TOO_MANY_DIGITS}") if type(error) is ValueError else error from None
     return values
 
 
@@ -57,12 +59,12 @@ def check_values(values: Any, source: str) -> None:
         value, level = waiting.pop()
         size += 1 + len(value) if isinstance(value, str) else 1
         if size > MOST_BYTES:
-            raise _too_large(source)
+            raise InputError(f"{source} {_TOO_LARGE}")
         if isinstance(value, int) and abs(value) >= 10**MOST_DIGITS:
-            raise _too_many_digits(source)
+            raise InputError(f"{source} {_TOO_MANY_DIGITS}")
         if isinstance(value, dict | list | tuple):
             if level >= MOST_LEVELS:
-                raise _too_deep(source)
+                raise InputError(f"{source} {_TOO_DEEP}")
             inner = [*value, *value.values()] if isinstance(value, dict) else value
             waiting += [(item, level + 1) for item in inner]
 
@@ -87,15 +89,3 @@ def shortened(text: str, most: int = 120) -> str:
 
 def shown(value: Any) -> str:
     return shortened(repr(value) if isinstance(value, str) else reprlib.repr(value))
-
-
-def _too_many_digits(source: str) -> InputError:
-    return InputError(f"{source} has a number past the limit of {MOST_DIGITS} digits. Correct it.")
-
-
-def _too_large(source: str) -> InputError:
-    return InputError(f"{source} is past the limit of {MOST_BYTES // 10**6} MB. It should hold settings, not data.")
-
-
-def _too_deep(source: str) -> InputError:
-    return InputError(f"{source} is nested past the limit of {MOST_LEVELS} levels. Check its brackets and dotted keys.")

@@ -9,9 +9,8 @@ import numpy as np
 import polars as pl
 
 from sitefold.data.names import counted, folded
-from sitefold.data.tables.cells import written
 from sitefold.data.tables.files import table_files
-from sitefold.data.tables.table import Table
+from sitefold.data.tables.table import Table, written
 from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.launch.trained import TrainedModel

@@ -7,10 +7,10 @@ import torch
 
 from sitefold.cli.predictions.rows import named_outputs, the_one_file, write_rows
 from sitefold.data.base import Request
+from sitefold.data.tables.agreement import as_real
 from sitefold.data.tables.columns import Column, read_column
-from sitefold.data.tables.differences import as_real
 from sitefold.data.tables.encoding import FURTHEST, are_far, encode
-from sitefold.data.tables.questions import asks, fitting
+from sitefold.data.tables.offer import asks, fitting
 from sitefold.data.tables.reader import Table, read_table
 from sitefold.data.tables.rows import Rows
 from sitefold.launch.trained import TrainedModel

@@ -18,7 +18,7 @@ def side_by_side(told: Mapping[str, list[Figures]], totals: Mapping[str, Totals]
         for figures in own:
             columns.setdefault(figures.key, Compared(name=figures.name, role=figures.role)).sites[site] = figures
             if values := _values(figures):
-                _, figures.mean, figures.deviation = _pooled((count, value, 0.0) for value, count in values)
+                _, figures.mean, figures.deviation = pooled((count, value, 0.0) for value, count in values)
     for column in columns.values():
         values_told = {value for figures in column.sites.values() for value, _ in figures.counts}
         continuous = any(figures.mean is not None and not figures.counts for figures in column.sites.values())
@@ -38,7 +38,7 @@ def overall(column: Compared, totals: Mapping[str, Totals]) -> Moments | None:
         for site, figures in column.sites.items()
         if figures.mean is not None and (count := (totals[site].samples or 0) - (figures.missing or 0)) > 0
     ]
-    return _pooled(parts) if parts else None
+    return pooled(parts) if parts else None
 
 
 def _values(figures: Figures) -> list[tuple[float, int]]:
@@ -46,7 +46,8 @@ def _values(figures: Figures) -> list[tuple[float, int]]:
     return [] if figures.other else [(value, n) for value, n in figures.counts if n and not isinstance(value, str)]
 
 
-def _pooled(parts: Iterable[Moments]) -> Moments:
+def pooled(parts: Iterable[Moments]) -> Moments:
+    """Around the first mean, so that large means cost no digits and equal ones leave no deviation."""
     parts = list(parts)
     total, origin = sum(count for count, _, _ in parts), parts[0][1]
     shift = sum(count * (mean - origin) for count, mean, _ in parts) / total

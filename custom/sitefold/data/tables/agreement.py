@@ -1,11 +1,16 @@
-"""The server's half: from each site's account of its columns to the one that all use. No torch or polars here."""
+"""The server's half: one account of the columns from all the sites' own, or a question where those plainly differ.
+
+The server imports this, so no torch or polars here.
+"""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from itertools import combinations, permutations, product
 
-from sitefold.data.names import FEW_CATEGORIES, column_key, some_of
-from sitefold.data.tables.differences import check_alike
+from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, column_key, name_key, quoted, some_of
+from sitefold.data.statistics.pooling import pooled
 from sitefold.errors import InputError
 from sitefold.messages import Feature, Features
 from sitefold.settings.schema import Data
@@ -61,11 +66,8 @@ def _merged(told: dict[str, Feature], is_listed: bool) -> Feature:
     merged = Feature(name, min(kinds) if kinds else "empty", gaps, categories=categories)  # flags before numbers
     if not (parts := [feature for feature in told.values() if feature.rows]):
         return replace(merged, code=0.0 if any(feature.code == 0 for feature in told.values()) else None)
-    # Around one site's mean, so that large means cost no digits and equal ones leave no deviation.
-    rows, origin = sum(part.rows for part in parts), parts[0].mean
-    shift = sum(part.rows * (part.mean - origin) for part in parts) / rows
-    squares = sum(part.rows * (part.deviation**2 + (part.mean - origin - shift) ** 2) for part in parts)
-    return replace(merged, kind="numbers", rows=rows, mean=origin + shift, deviation=math.sqrt(squares / rows))
+    rows, mean, deviation = pooled((part.rows, part.mean, part.deviation) for part in parts)
+    return replace(merged, kind="numbers", rows=rows, mean=mean, deviation=deviation)
 
 
 def remarks(agreed: Features) -> list[str]:
@@ -112,3 +114,85 @@ def _remark(feature: Feature) -> str | None:
     if feature.kind == "numbers" and not feature.deviation:
         return "The same for all patients, or for all but a few at each site: {}. Little can be learned from that."
     return None
+
+
+def check_alike(told: Mapping[str, Feature]) -> None:
+    """Of one column, by site."""
+    name = next(iter(told.values())).name
+    check_names(f"The column {name!r}", {site: one.categories for site, one in told.items()}, as_real(name))
+    flags = {site: replace(one, rows=10, mean=0.5, deviation=0.5) for site, one in told.items() if one.kind == "flags"}
+    figures = {site: one for site, one in ({**told} | flags).items() if one.rows}
+    for (site, one), (other_site, other) in permutations(figures.items(), 2):
+        is_own_code = one.kind == "numbers" and one.code != other.code
+        if one.code is not None and is_own_code and 0 < 2 * other.deviation < abs(one.code - other.mean):
+            raise InputError(
+                f"Many patients at {site} have {one.code:.9g} in the column {name!r}, which at {other_site} is "
+                f"{_shown(other)}. {as_missing(name, one.code)} {as_real(name)}"
+            )
+        varies = told[site].deviation or told[other_site].deviation  # unlike the number of a site
+        if varies and (_is_in_a_smaller_unit(one, other) or (other.code == 0 and _holds_1_and_2(one))):
+            raise InputError(
+                f"The column {name!r} is {_shown(one)} at {site} and {_shown(other)} at {other_site}. Write it in one "
+                f"unit or coding at every site, and list a code for a missing value in data.missing. {as_real(name)}"
+            )
+
+
+def check_names(what: str, named: Mapping[str, Collection[str]], cure: str, are_classes: bool = False) -> None:
+    """Of classes or categories, by site. A site may lack some, or have some of its own."""
+    sites = {frozenset(map(name_key, names)): site for site, names in named.items() if names}
+    for one, other in combinations(sites, 2):
+        own, others = one - other, other - one
+        is_bridged = any(own & third and others & third for third in sites)  # one site has both, so they are two
+        if own and others and not is_bridged and _are_other_words(one, other, are_classes):
+            found = (f"{some_of(sorted(named[sites[names]]), 4, '/')} at {sites[names]}" for names in (one, other))
+            raise InputError(f"{what} is written as {' and '.join(found)}. Write it in one way everywhere. {cure}")
+
+
+def as_missing(column: str, code: float) -> str:
+    return f"If that means missing, set data.missing = {{{quoted(column)} = [{code:.9g}]}}."
+
+
+def as_real(column: str) -> str:
+    return f"If it is right as it is, set data.differs = [{quoted(column)}]."
+
+
+def _is_in_a_smaller_unit(one: Feature, other: Feature) -> bool:
+    """A unit scales the mean and the deviation alike. Older or sicker patients move the mean by a few deviations."""
+    gap, spread = abs(one.mean - other.mean), one.deviation + other.deviation
+    if gap > 3 * spread:  # Fahrenheit too
+        return True
+    if not other.deviation:
+        return False
+    wider, larger = one.deviation / other.deviation, one.mean / other.mean if other.mean else 1
+    if abs(one.mean) < one.deviation / 2 and abs(other.mean) < other.deviation / 2:  # a change, whose mean says nothing
+        return wider > 10
+    if larger > 5 and wider > 5:
+        return gap > 3 * math.sqrt(one.deviation**2 / one.rows + other.deviation**2 / other.rows)
+    return larger > 1.5 and wider > larger**0.6 and gap / spread > max(1.3, 2.4 / larger)
+
+
+def _holds_1_and_2(feature: Feature) -> bool:
+    return math.isclose(feature.deviation**2, (feature.mean - 1) * (2 - feature.mean), abs_tol=1e-9)
+
+
+def _shown(feature: Feature) -> str:
+    return "0 or 1" if feature.kind == "flags" else f"{feature.mean:.4g} ± {feature.deviation:.3g}"
+
+
+def _are_other_words(one: frozenset[str], other: frozenset[str], are_classes: bool) -> bool:
+    numbered = [[int(name) for name in names if re.fullmatch(r"-?\d+", name)] for names in (one, other)]
+    if (len(numbered[0]), len(numbered[1])) == (len(one), len(other)):
+        low, high = sorted(map(sorted, numbered))
+        return len(low) > 1 and (high == [number + 1 for number in low] or (low, high) == ([-1, 1], [0, 1]))
+    are_unlike_classes = are_classes and (min(len(one), len(other)) > 1 or any(numbered))
+    if one.isdisjoint(other) and (len(one) == len(other) == 2 or are_unlike_classes):  # a site may have its own wards
+        return True
+    are_few = max(len(one), len(other)) <= FEW_CATEGORIES
+    return are_few and any(_is_one_word(*sorted(pair, key=len)) for pair in product(one - other, other - one))
+
+
+def _is_one_word(short: str, long: str) -> bool:
+    """As M and male, 1 and yes, or non-smoker and nonsmoker are; but not A and AB, or I and III."""
+    is_short_for = short.isalpha() and long.startswith(short) and len(long) > len(short) + 1 and long.strip("ivx")
+    squeezed = {re.sub(r"[ _]|-(?=[^\W\d])", "", name) for name in (short, long)}
+    return bool(is_short_for or len(squeezed) == 1 or YES_OR_NO.get(short, short) == YES_OR_NO.get(long))

@@ -1,20 +1,27 @@
-"""A table's columns as numbers, categories or dates, before anything is agreed with other sites."""
+"""A table's columns as arrays of numbers, categories or dates, and the identities that they give its rows."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from sitefold.data.names import name_key
+from sitefold.data.identities import Identities, of_names
+from sitefold.data.names import column_key, name_key
+from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.splits import Indices
 from sitefold.data.tables.reader import Table
 from sitefold.errors import InputError
 from sitefold.settings.limits import shown
 
 _LARGEST = 1e100  # its square must still be a float
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,3 +109,48 @@ def _fault(places: list[tuple[Table, str]], words: list[pl.Series]) -> str | Non
                 "too large to compute with. Correct it, or leave the cell empty if the value is missing."
             )
     return None
+
+
+def row_identities(columns: Iterable[Column], count: int) -> Identities:
+    """What tells a row from all others, in any order of rows and columns and in any format. Stored runs rely on it.
+
+    Copies are numbered, or data with few distinct rows would lose whole patterns to the hold-out.
+    """
+    sums = cell_identities(columns, count).view(np.uint64)
+    order = np.argsort(sums, kind="stable")
+    copy = np.arange(count) - np.searchsorted(sums[order], sums[order])
+    sums[order] += sample_bits(0, copy)
+    return sums.view(np.int64)
+
+
+def cell_identities(columns: Iterable[Column], count: int) -> Identities:
+    """Equal for rows that are equal in these columns."""
+    # Each format writes dates in its own way.
+    keyed = [(one, int(of_names([column_key(one.name)])[0])) for one in columns if one.kind != "dates"]
+    by_level = {one: np.append(sample_bits(key, of_names(one.levels)), np.uint64(0)) for one, key in keyed}
+
+    def sums(rows: slice) -> NDArray[np.uint64]:
+        total = np.zeros(rows.stop - rows.start, np.uint64)
+        for column, key in keyed:
+            values = column.values[rows]
+            total += _of_numbers(key, values) if column.kind == "numbers" else by_level[column][values]
+        return total
+
+    return np.concatenate(side_by_side(sums, blocks(count, 2**15))).view(np.int64)
+
+
+def _of_numbers(key: int, values: NDArray[np.float64]) -> NDArray[np.uint64]:
+    with np.errstate(over="ignore"):  # in single precision, since formats keep more or fewer digits; -0 becomes 0
+        single = values.astype(np.float32) + np.float32(0)
+    return sample_bits(key, single.view(np.int32)) * ~np.isnan(single)
+
+
+def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`map` on a few threads, since polars and NumPy release the interpreter's lock."""
+    with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
+        return list(pool.map(work, items))
+
+
+def blocks(count: int, size: int) -> list[slice]:
+    """Of rows, so that many passes over each stay in the processor's cache."""
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]

@@ -13,8 +13,7 @@ from sitefold.data.base import Request
 from sitefold.data.names import counted, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.tables.centring import centre_of
-from sitefold.data.tables.columns import Column
-from sitefold.data.tables.threads import blocks, side_by_side
+from sitefold.data.tables.columns import Column, blocks, side_by_side
 from sitefold.errors import InputError
 from sitefold.messages import Feature, Features
 from sitefold.settings.limits import shown

@@ -12,8 +12,8 @@ import polars as pl
 
 from sitefold.data.names import column_key, quoted, some_of
 from sitefold.data.splits import Indices
-from sitefold.data.tables.cells import MISSING, present, written
 from sitefold.data.tables.sheets import Grid, Sheet
+from sitefold.data.tables.table import MISSING, present, written
 from sitefold.errors import InputError
 
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d")

@@ -1,6 +1,5 @@
 """`data.name = "table"`: a site's rows, with each column in its role."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,51 +14,57 @@ from sitefold.data.identities import Identities
 from sitefold.data.names import column_key, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
-from sitefold.data.tables import leaks, row_identities
 from sitefold.data.tables.agreement import listed_features
 from sitefold.data.tables.centring import site_shares
-from sitefold.data.tables.columns import Column, read_column
+from sitefold.data.tables.columns import Column, cell_identities, read_column, row_identities, side_by_side
 from sitefold.data.tables.encoding import encode
 from sitefold.data.tables.files import table_files
-from sitefold.data.tables.offer import LeftOut, describe, left_out_as
+from sitefold.data.tables.offer import (
+    ROWS_FOR_LEAKS,
+    LeftOut,
+    check_cells,
+    describe,
+    fitting,
+    foretells,
+    left_out_as,
+    ranks_of,
+)
 from sitefold.data.tables.patients import asks_about_patients, check_columns, with_copies_together
-from sitefold.data.tables.questions import check_cells, fitting
 from sitefold.data.tables.reader import Table, read_table
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
-from sitefold.data.tables.threads import side_by_side
 from sitefold.errors import InputError
 from sitefold.messages import MOST_FEATURES, Feature, Features, Survey
+from sitefold.settings.columns import target_columns
 from sitefold.settings.schema import Data, Model
 
 
 @dataclass(frozen=True, eq=False)
 class RawTable:
-    """A `Preparer`."""
+    """A site's columns before the sites have agreed how to encode them. It is a `Preparer`."""
 
     features: list[Column]
     left_out: dict[str, LeftOut]  # by name
     targets: list[Column]
     labels: Labels
     data: Data
-    reopen: Callable[[], list[Table]]
+    files: list[Path]
 
     def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
         labels = self.labels.values.numpy()[rows]
         if own.classes is not None and self.labels.names_from_cells:
-            named = (
-                rule.common(labels) if labels.ndim == 1 else np.flatnonzero([*map(rule.allows, (labels == 1).T)])
-            ).tolist()
+            is_single = labels.ndim == 1
+            named = rule.common(labels) if is_single else np.flatnonzero([*map(rule.allows, (labels == 1).T)])
             own = Survey.of([own.classes[label] for label in sorted(named)], own.task)
-        once = np.sort(np.unique(rule.patients, return_index=True)[1])[: leaks.MOST_ROWS]
-        ranks = leaks.ranks_of(labels[once]) if rule.allows() else []
+        once = np.sort(np.unique(rule.patients, return_index=True)[1])[:ROWS_FOR_LEAKS]
+        ranks = ranks_of(labels[once]) if rule.allows() else []
 
         def account(column: Column) -> Feature:
             if self.left_out.get(column.name) != "identifier":
                 check_cells(column, self.data)
             if column.name in self.left_out:
                 return Feature(column.name, self.left_out[column.name])
-            return replace(describe(column, rows, rule), foretells=leaks.foretells(column, rows[once], ranks))
+            return replace(describe(column, rows, rule), foretells=foretells(column, rows[once], ranks))
 
         for target in self.targets if own.task in ("regress", "survival") else ():
             check_cells(target, self.data)
@@ -76,10 +81,11 @@ class RawTable:
 
     def digests(self, agreed: Survey) -> Identities:
         """From the targets and the features that the run uses, so that no other column counts."""
-        return row_identities.of_cells([*self._as_agreed(agreed).values(), *self.targets], len(self.labels.values))
+        return cell_identities([*self._as_agreed(agreed).values(), *self.targets], len(self.labels.values))
 
     def _as_agreed(self, agreed: Survey) -> dict[str, Column]:
-        own, tables = {(column_key(column.name), column.kind): column for column in self.features}, cache(self.reopen)
+        own = {(column_key(column.name), column.kind): column for column in self.features}
+        tables = cache(lambda: _open(self.files, self.data)[0])
         return {
             one.name: own.get((column_key(one.name), one.holds)) or read_column(tables(), one.name, one.holds)
             for one in (agreed.features.columns if agreed.features else ())
@@ -88,24 +94,21 @@ class RawTable:
 
 
 def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> LoadedData:
-    open_tables = partial(_open, table_files(Path(data.path or "")), data)
-    tables, is_test, file_notes = open_tables()
-
-    def reopen() -> list[Table]:
-        return open_tables()[0]
+    files = table_files(Path(data.path or ""))
+    tables, is_test, file_notes = _open(files, data)
 
     def labels_for(task: str) -> Labels:
-        return Targets(Rows(reopen()), data.target, data).labels(task)
+        return Targets(Rows(_open(files, data)[0]), data.target, data).labels(task)
 
     rows = Rows(tables)
     labels, groups = Targets(rows, data.target, data).labels(model.asked_task), rows.groups(data.group, is_test)
     split = tables[0].find("split")
-    names = [name for name in tables[0].columns if name != split and not _is_unnamed(name)]
+    names = [name for name in tables[0].columns if name != split and not name.startswith("Unnamed: ")]  # an index
     shared = [name for name in tables[0].columns if name != split and all(table.find(name) for table in tables)]
     columns = dict(zip(shared, side_by_side(partial(read_column, tables), shared), strict=True))
-    identities = row_identities.of_rows((columns[name] for name in shared if not _is_unnamed(name)), len(is_test))
+    identities = row_identities((columns[name] for name in names if name in columns), len(is_test))
     order, (features, notes) = np.argsort(identities, kind="stable"), _features(tables, names, columns, data)
-    targets = [columns.pop(tables[0].require(name, "data.target")) for name in _targets(data)]
+    targets = [columns.pop(tables[0].require(name, "data.target")) for name in target_columns(data)]
     listed = listed_features(data)
     left_out = {one.name: why for one in features if column_key(one.name) not in listed and (why := left_out_as(one))}
     if len(features) == 1 and features[0].kind == "numbers":  # what else could the job mean?
@@ -118,7 +121,7 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
         identities = with_copies_together(rows, used + targets, is_test, identities)
     # In the order of their identities, so that the order in the file changes no bit of a run.
     sides = choose(np.zeros(len(order), np.int64), is_test[order], data, seed, lambda: identities[order])
-    raw = RawTable(features, left_out, targets, labels, data, reopen)
+    raw = RawTable(features, left_out, targets, labels, data, files)
     return LoadedData(
         ResidentSamples.of((), labels.values),
         order[sides.train],
@@ -135,32 +138,16 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
 
 
 def _open(files: list[Path], data: Data) -> tuple[list[Table], NDArray[np.bool_], list[str]]:
-    as_written = set(map(column_key, [*_roles(data), *data.categorical, *data.categories]))
-    named = tuple(_named(data))
-    tables = [
-        read_table(file, named, data, may_parse=lambda name: column_key(name) not in as_written) for file in files
-    ]
-    has_other_role = "split" in map(column_key, [*_named(data), *data.ignore])
+    named = (*_roles(data), *(data.features or []), *data.categorical)
+    texts = set(map(column_key, [*_roles(data), *data.categorical, *data.categories]))
+    tables = [read_table(file, named, data, may_parse=lambda name: column_key(name) not in texts) for file in files]
+    has_other_role = "split" in map(column_key, [*named, *data.ignore])
     used, is_test, notes = given_sides(tables, None if has_other_role else "split")
     return used, is_test, [note for table in tables for note in table.notes] + notes
 
 
-def _targets(data: Data) -> list[str]:
-    targets = data.target if isinstance(data.target, list) else [data.target]
-    return [name for name in (*targets, data.time, data.event, data.censored) if name]
-
-
 def _roles(data: Data) -> list[str]:
-    return [*_targets(data), *([data.group] if data.group else [])]
-
-
-def _named(data: Data) -> list[str]:
-    return [*_roles(data), *(data.features or []), *data.categorical]
-
-
-def _is_unnamed(name: str) -> bool:
-    """As pandas writes its row numbers, and reads them back."""
-    return not name or name.startswith("Unnamed: ")
+    return [*target_columns(data), *([data.group] if data.group else [])]
 
 
 def _features(

@@ -1,23 +1,35 @@
-"""A site's account of one column, within the rule of ten, and whether it is a feature unless the job says so."""
+"""What a site tells of one column within the rule of ten, and the questions that it asks about its cells."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sitefold.data.disclosure import Disclosure, Numbers
-from sitefold.data.names import FEW_CATEGORIES
+from sitefold.data.names import FEW_CATEGORIES, column_key, quoted
+from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.splits import Indices
+from sitefold.data.tables.agreement import as_missing, as_real, check_alike
 from sitefold.data.tables.columns import Column
-from sitefold.data.tables.missing_codes import codes_apart
 from sitefold.data.tables.patients import is_named_as_identifier
 from sitefold.errors import InputError
 from sitefold.messages import LONGEST_NAME, MOST_CATEGORIES, Feature
+from sitefold.settings.limits import shown
+from sitefold.settings.schema import Data, Share
 
 LeftOut = Literal["identifier", "free text"]
 _MOST_SUMMED = 100_000  # rows. More would not improve a scale.
 _ENDS_IN_ID = re.compile(r"(?i:(.*[\W_])?(id|uid|uuid|guid|ssn|identifier))|.*[a-z](ID|Id)")
+_MEASURED = re.compile(r"(?P<bound>[<>≤≥~]=?)? ?[$€£¥]? ?[+-]?[\d.,]*\d ?(?P<unit>[^\d\s.,:/+-].{0,20})?")
+_NINES = [10**digits - less for digits in range(2, 9) for less in (1, 2, 3)]  # 99, 98, 97, 999...
+_USUAL = [9, 99.9, 999.9, 99.99, 999.99, 888, 8888, *_NINES]
+_CODES = {*_USUAL, *(-code for code in _USUAL), -1, -7, -8, -77, -88}
+_SAMPLE = 20_000
+ROWS_FOR_LEAKS = 5000  # more would tell no more
+_FEWEST_ROWS = 10  # under which a pattern may be chance
 
 
 def describe(column: Column, rows: Indices, rule: Disclosure) -> Feature:
@@ -71,3 +83,98 @@ def left_out_as(column: Column) -> LeftOut | None:
 
 def _are_flags(values: Numbers) -> bool:
     return bool(np.all((values == 0) | (values == 1)))
+
+
+def check_cells(column: Column, data: Data) -> None:
+    """Ask about numbers among words, and about a code for a missing value that can hardly be a value."""
+    if column.kind == "text" and asks(column, data, [*data.categorical, *data.categories]):
+        _check_words(column, data.path)
+    if column.kind == "numbers" and asks(column, data, data.differs):
+        for code in (code for code, is_far in codes_apart(column).items() if is_far):
+            raise InputError(
+                f"{data.path}: {code:.9g} in the column {column.name!r} lies far from its other values. "
+                f"{as_missing(column.name, code)} {as_real(column.name)}"
+            )
+
+
+def fitting(column: Column, agreed: Feature, data: Data) -> Column:
+    """The column, if it is written as the run's sites wrote it. A late site or a new file took no part in that."""
+    if not column.fault and asks(column, data, data.differs):
+        own = Feature(column.name, "text", categories=column.levels)
+        if column.kind == "numbers":
+            check_cells(column, data)
+            rows = np.arange(0, len(column.values), len(column.values) // 5000 + 1)
+            own = describe(column, rows, Disclosure.of(Share(), rows, None))
+            if own.kind == "numbers":  # the run's sites may have had its code too
+                own = replace(own, code=None)
+            elif own.kind == "flags" and column.ends[0] == column.ends[1]:
+                own = Feature(column.name, "numbers", rows=len(rows), mean=column.ends[0])  # such as the site's number
+        if agreed.rows != 1:  # as public bounds have it, which are no figures of data
+            check_alike({"this site": own, "the run's sites": agreed})
+    return column
+
+
+def asks(column: Column, data: Data, answered: list[str]) -> bool:
+    """Whether the run is a new one, and the job has not answered for this column."""
+    return preprocessing_of(data).version > 2 and column_key(column.name) not in map(column_key, answered)
+
+
+def _check_words(column: Column, path: str | None) -> None:
+    """Ask about text that is numbers but for limits such as <5, units or stray words."""
+    levels = column.levels[:: len(column.levels) // 2000 + 1]
+    measured = [match for level in levels if (match := _MEASURED.fullmatch(level))]
+    plain = {match[0] for match in measured if not match["bound"] and not match["unit"]}
+    in_few_units = sum(count for _, count in Counter(match["unit"] for match in measured).most_common(4))
+    if (
+        in_few_units > max(FEW_CATEGORIES, len(levels) / 2)
+        or len(plain) > min(len(levels) / 2, max(FEW_CATEGORIES, len(levels) / 10))
+        or (plain and any(match["bound"] for match in measured))
+    ):
+        raise InputError(
+            column.fault
+            or f"{path}: the column {column.name!r} holds numbers, and "
+            f"{shown(next((level for level in levels if level not in plain), levels[0]))} is no plain number. Correct "
+            "such cells, or list them in data.missing if they mean missing. If these are categories, set "
+            f"data.categorical = [{quoted(column.name)}]; if they are no feature, list the column in data.ignore."
+        )
+
+
+def codes_apart(column: Column) -> dict[float, bool]:
+    """Usual codes at the ends of a column, with a gap before its other values; and whether each lies far out."""
+    sample, found = column.values[:: len(column.values) // _SAMPLE + 1], {}
+    for code in sorted({*column.ends} & {0, *_CODES}, key=abs, reverse=True):
+        rest = sample[~np.isnan(sample) & ~np.isin(sample, list(_CODES) if code else 0)]
+        if len(levels := np.unique(rest)) < 2 or len(rest) < 10:
+            continue
+        if (gap := np.abs(levels - code).min()) > 3 * np.median(np.diff(levels)):
+            count = np.count_nonzero(sample == code)
+            is_lone_negative = code < 0 <= levels[0] and (count > 1 or code <= -9)
+            is_far = (gap > 2 * rest.std() and count > 2) or (gap > 3 * np.ptp(levels) and abs(code) > 9)
+            found[code] = bool(code and (is_far or is_lone_negative))
+    return found
+
+
+def foretells(column: Column, rows: Indices, targets: list[Indices]) -> bool:
+    """Whether this feature alone all but gives a target away. Only the user knows if that is a leak.
+
+    `rows` are in no telling order, with one for each patient. `targets` are theirs, from `ranks_of`.
+    """
+    if column.kind == "text" and 2 * len(column.levels) >= len(column.values):
+        return False
+    order = np.argsort(column.values[rows], kind="stable")
+    return any(_is_foretold(target[order]) for target in targets)
+
+
+def ranks_of(labels: NDArray) -> list[Indices]:
+    return [np.unique(target, return_inverse=True)[1] for target in labels.reshape(len(labels), -1).T]
+
+
+def _is_foretold(target: Indices) -> bool:
+    """In the order of a feature that gives it away, missing values last, neighbours have all but the same target."""
+    counts = np.bincount(target)
+    if len(target) - counts.max() < _FEWEST_ROWS:
+        return False
+    if len(counts) * 5 > len(target) or len(counts) > 20:  # a measurement
+        return bool(np.mean(np.diff(target) ** 2.0) < 0.03 * 2 * target.var())
+    by_chance = len(target) * (1 - np.sum((counts / len(target)) ** 2))
+    return bool(np.count_nonzero(np.diff(target)) - (len(counts) - 1) < 0.1 * by_chance)

@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from sitefold.data.disclosure import Numbers
 from sitefold.data.identities import Identities
-from sitefold.data.names import quoted, some_of
+from sitefold.data.names import FEW_CATEGORIES, quoted, some_of
 from sitefold.data.preprocessing import preprocessing_of
-from sitefold.data.tables.columns import Column, read_column
-from sitefold.data.tables.row_identities import of_cells
+from sitefold.data.splits import Indices
+from sitefold.data.tables.columns import Column, cell_identities, read_column
 from sitefold.data.tables.rows import Mask, Rows
-from sitefold.data.tables.ties import Ties
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
@@ -29,6 +30,10 @@ _NAMES_A_PERSON = re.compile(
     r"donor|uid|uuid|guid|identifier|(full|first|given|fore|middle|last|family|sur)?name"
     r"|(email|home|street)?address|email|(tele)?phone(number)?"
 )
+_MOST_VISITS = 25  # a value with more rows could as well be a hospital
+_ALIKE, _FIXED = 0.25, 0.6  # strengths of a tie: the share of the distance between strangers that it takes away
+_SAMPLE, _PAIRS = 10_000, 300
+_DAY_FORMATS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%Y")
 
 
 def check_patients(rows: Rows, names: Sequence[str], labels: NDArray, data: Data) -> None:
@@ -60,10 +65,12 @@ def with_copies_together(rows: Rows, columns: Sequence[Column], is_test: Mask, i
     one, other = np.random.default_rng(0).integers(count, size=(2, 2000))
     agreement = [np.mean(np.isclose(c.values[one], c.values[other], 0, 0, equal_nan=True)) + 1e-4 for c in columns]
     finest = [columns[place] for place in np.argsort(agreement)[:8]]  # which spares most tables a pass over all
-    if _repeats(of_cells(finest, count)) <= 2 + 10 * np.prod(agreement) * count**2:
+    if _repeats(cell_identities(finest, count)) <= 2 + 10 * np.prod(agreement) * count**2:
         return identities
-    cells = of_cells(columns, count)
-    if _repeats(cells) <= 0.9 * _repeats(of_cells(columns[:-1], count)):  # two patients often differ in the target
+    cells = cell_identities(columns, count)
+    if _repeats(cells) <= 0.9 * _repeats(
+        cell_identities(columns[:-1], count)
+    ):  # two patients often differ in the target
         return identities
     if (copies := np.isin(cells[is_test], cells[~is_test])).sum() > 2 + len(copies) / 100:
         raise InputError(
@@ -93,3 +100,110 @@ def _is_named_so(column: Column, first_file: int) -> bool:
     rows = slice(None if is_plain else first_file)  # two files may each number their rows from 1
     counts = np.unique(column.values[rows][~column.missing(rows)], return_counts=True)[1]
     return bool((counts > 1).any() and (is_plain or len(counts) > 10 or counts.max() <= len(counts)))
+
+
+class Ties:
+    """Finds columns whose repeated values tie rows together, as a patient's number does.
+
+    Two rows of one patient are alike in the witnesses: some other columns, and last the target. So are two rows with
+    one weight, but no more than rows with neighbouring weights. A hospital has many rows, and fixes little about them.
+    """
+
+    def __init__(self, columns: Sequence[Column], labels: NDArray, has_inputs: bool) -> None:
+        self._columns = [_in_order_of_time(column) if column.kind == "dates" else column for column in columns]
+        self._has_inputs, self._chance, labels = has_inputs, np.random.default_rng(0), labels.reshape(len(labels), -1)
+        self._sample = self._chance.choice(len(labels), min(len(labels), _SAMPLE), replace=False)
+        most = np.clip(10_000 // (len(columns) + 1), 8, 64)  # so that time is linear in the columns
+        target = labels @ np.linspace(1, 2, labels.shape[1])
+        self._witnesses = [
+            *sorted(self._columns, key=lambda column: column.name)[:: len(columns) // most + 1],
+            Column("", "numbers" if labels.dtype.kind == "f" else "text", target),
+        ]
+        self._is_ordered = np.array([one.kind != "text" for one in self._witnesses])
+        self._code_counts = np.array([(one.kind != "dates") * len(self._codes(one)) for one in self._witnesses])
+        gaps = self._gaps(self._chance.integers(len(labels), size=(2, 4 * _PAIRS)))
+        typical = np.array([np.median(apart) if len(apart := own[own > 0]) else 1 for own in gaps.T])
+        self._scales = np.where(self._is_ordered, 2 * typical, 1e-9)
+        self._usual = np.nansum(self._distances(gaps, np.nan), 0) / np.maximum((gaps >= 0).sum(0), 1)
+        self._strangers = self._distances(gaps, self._usual)
+
+    def tying_columns(self) -> list[str]:
+        """Those with the most values first, since a patient's other traits tie rows too."""
+        found = sorted(filter(self._ties_rows, self._columns), key=lambda column: -len(self._codes(column)))
+        return [column.name for column in found]
+
+    def _ties_rows(self, column: Column) -> bool:
+        if len(codes := self._codes(column)) <= FEW_CATEGORIES:
+            return False
+        # A sample would part most of the repeats of a column with very many values.
+        rows = self._chance.permutation(len(column.values)) if len(codes) > _SAMPLE / 5 else self._sample
+        share, rows = len(rows) / len(column.values), rows[~column.missing(rows)]
+        rows = rows[np.argsort(column.values[rows])]
+        starts = np.flatnonzero(np.diff(column.values[rows], prepend=np.nan))
+        if np.count_nonzero((sizes := np.diff(starts, append=len(rows))) > 1) < 5:
+            return False
+        same, neighbours = (self._distances(self._gaps(rows[at]), self._usual) for at in self._pairs(starts, sizes))
+        is_synonym = ~same.any(0) & (self._code_counts == len(codes))  # as a code and its description are
+        visits = np.median(np.repeat(sizes, sizes)) / share
+        if _is_written_as_an_id(column, codes) and not is_synonym[-1]:
+            neighbours[:, -1] = self._strangers[: len(neighbours), -1]  # patients may be numbered by their outcome
+            is_even = visits <= 6 or (visits <= _MOST_VISITS and sizes.var() < sizes.mean() / 3)
+            if not self._has_inputs and is_even and (column.levels or visits > 1):  # their images may tie them
+                return True
+        is_heard = (self._usual > 0) & ~is_synonym & [one is not column for one in self._witnesses]
+        could_be_ages = column.kind == "numbers" and codes[0] > 1 and codes[-1] <= 120
+        return self._are_tied(same, neighbours, is_heard, bool(visits <= _MOST_VISITS), needs_several=could_be_ages)
+
+    def _are_tied(self, same: Numbers, neighbours: Numbers, is_heard: NDArray, few: bool, needs_several: bool) -> bool:
+        """By the target; by most of the row; or, with `few` rows a value, by one measurement or two separate traits."""
+        weights = is_heard / np.where(is_heard, self._usual, 1)
+        strength = (np.minimum(neighbours.mean(0), self._usual) - same.mean(0)) * weights
+        is_tied = strength >= _ALIKE
+        if is_tied.sum() > max(2 - few, is_heard.sum() / 2) and _is_no_chance(same @ weights, neighbours @ weights):
+            return True
+        is_tied[is_tied] = [_is_no_chance(same[:, one], neighbours[:, one]) for one in np.flatnonzero(is_tied)]
+        equal, is_fixed = self._strangers == 0, is_tied & (strength >= _FIXED) & (not needs_several)
+        fixes_a_measure = (is_fixed & self._is_ordered & (equal.mean(0) < 0.05)).any()
+        ties_two = is_tied.sum() > 1 and equal[:, is_tied].all(1).mean() <= 0.75 * equal[:, is_tied].mean(0).min()
+        return bool(is_fixed[-1] or (few and (fixes_a_measure or ties_two)))
+
+    def _codes(self, column: Column) -> NDArray:
+        """The sample's different values; none where they have fractions, as only measurements do."""
+        values = column.values[self._sample[~column.missing(self._sample)]]
+        return np.unique(values) if (values == values.round()).all() else values[:0]
+
+    def _pairs(self, starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
+        """Places among sorted rows: pairs with one value, and their first rows with rows of neighbouring values."""
+        turns = min(5, int(np.median(sizes[sizes > 1])) // 2)  # few, so that a common value such as 0 decides nothing
+        value, turn = self._chance.permutation(np.argwhere(sizes[:, None] > 2 * np.arange(turns) + 1))[:_PAIRS].T
+        first, before, after = starts[value] + 2 * turn, starts[value] - 2 * turn, (starts + sizes)[value] + 2 * turn
+        others = np.stack([np.tile(first, 4), np.concatenate([before - 2, before - 1, after, after + 1])])
+        return np.stack([first, first + 1]), others[:, (others[1] >= 0) & (others[1] < sizes.sum())]
+
+    def _gaps(self, pairs: Indices) -> Numbers:
+        values = np.stack([np.where(one.missing(pairs), np.nan, one.values[pairs]) for one in self._witnesses], -1)
+        return np.abs(values[0] - values[1])
+
+    def _distances(self, gaps: Numbers, if_missing: Numbers | float) -> Numbers:
+        """From 0 to 1."""
+        return np.where(np.isnan(gaps), if_missing, 1 - np.hypot(1, gaps / self._scales) ** -2)
+
+
+def _is_no_chance(same: Numbers, others: Numbers) -> bool:
+    """By Chernoff's bound on the chance that so small a sum of distances is drawn from `others`."""
+    rates = np.array([[0.5], [1], [2], [5], [20], [100]]) / others.mean()
+    moments = (np.exp(-rates * others).sum(1) + 1) / (len(others) + 1)
+    return bool(np.min(rates[:, 0] * same.sum() + len(same) * np.log(moments)) < np.log(1e-5))
+
+
+def _is_written_as_an_id(column: Column, codes: NDArray) -> bool:
+    """Such as P017, 704211, or all the numbers from 1 on."""
+    if column.kind == "numbers":
+        return bool(codes[0] >= 10_000 or (codes[0] in (0, 1) and codes[-1] - codes[0] == len(codes) - 1))
+    return column.kind == "text" and bool(pl.Series(column.levels[:1000]).str.contains(r"^\S*\d\S*$").all())
+
+
+def _in_order_of_time(dates: Column) -> Column:
+    text = pl.Series(dates.levels, dtype=pl.String).str.replace_all(r"[./]", "-").str.replace(r"[ t]\d\d?:.*", "")
+    days = min((text.str.to_date(form, strict=False) for form in _DAY_FORMATS), key=pl.Series.null_count)
+    return replace(dates, values=np.append(days.arg_sort().arg_sort().to_numpy(), -1)[dates.values])

@@ -10,10 +10,19 @@ import polars as pl
 
 from sitefold.data.names import column_key, counted
 from sitefold.data.preprocessing import preprocessing_of
-from sitefold.data.tables import delimited, workbooks
+from sitefold.data.tables import workbooks
 from sitefold.data.tables.endings import PARQUET_ENDINGS, WORKBOOK_ENDINGS
 from sitefold.data.tables.layout import Wanted, data_rows, find_header
-from sitefold.data.tables.sheets import LONGEST_CELL, MOST_BYTES, NotATable, PastLimit, check_file, check_shape
+from sitefold.data.tables.sheets import (
+    LONGEST_CELL,
+    MOST_BYTES,
+    NotATable,
+    PastLimit,
+    check_file,
+    check_shape,
+    read_utf8,
+    text_sheets,
+)
 from sitefold.data.tables.table import Table as Table
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
@@ -54,8 +63,8 @@ def _read_sheet(path: Path, data: Data, wanted: Wanted, may_parse: Callable[[str
     if path.name.lower().endswith(WORKBOOK_ENDINGS):
         sheets, notes = workbooks.sheets_of(path, wanted.is_stored_run), list[str]()
     else:
-        content, notes = delimited.read_utf8(path, data)
-        sheets = delimited.sheets_of(path, content, may_parse)
+        content, notes = read_utf8(path, data)
+        sheets = text_sheets(path, content, may_parse)
     header = find_header(path, sheets, wanted)
     sheet, where = header.sheet, header.sheet.where
     if any(other.head and other.name != sheet.name for other in sheets):

@@ -1,7 +1,8 @@
-"""A table's columns by name, as text or as numbers."""
+"""A table's columns by name, and what their cells say: missing values, numbers in either convention, and dates."""
 
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,11 +10,35 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from sitefold.data.names import column_key, some_of
+from sitefold.data.names import column_key, folded, some_of
 from sitefold.data.splits import Indices
-from sitefold.data.tables import cells
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
+
+MISSING = [
+    *("", "?", "??", "NA", "na", "N/A", "n/a", "N/a", "N.A.", "n.a.", "<NA>", "NaN", "nan", "NAN", "-nan", "NaT"),
+    *("NULL", "null", "Null", "(null)", "\\N", "#N/A", "#NA", "#NV", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"),
+    "#NULL!",
+]
+MISSING_AMONG_NUMBERS = ["None", "none", ".", "-", "--", "–", "—"]  # among words, these may be categories
+EITHER_MARK = r"^[+\-−]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234
+_SURE_MARK = re.compile(rf"(?!{EITHER_MARK})[+-]?\d*([.,])\d+([eE][+-]?\d+)?")  # 1,5
+_SPACES = r"[ '’\u{a0}\u{202f}\u{2009}]"
+_CODE = r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?"
+_TRUTH = {"true": 1.0, "false": 0.0}
+_MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-zé]{0,6}\.?"
+_DAY = r"([0-2]?\d|3[01])"
+_DATE = "|".join(
+    [
+        rf"\d{{4}}[-/.]\d\d?[-/.]{_DAY}",
+        rf"{_DAY}([-/]|\. ?){_DAY}([-/]|\. ?)(\d\d|\d{{4}})",
+        rf"{_DAY}(st|nd|rd|th|\.)?[-/ ]?{_MONTH}[-/ ,]*\d{{2,4}}",
+        rf"{_MONTH}[- ]({_DAY}(st|nd|rd|th)?,?[- ])?\d{{2,4}}",
+        r"(19|20)\d\d-(0[1-9]|1[0-2])|(0[1-9]|1[0-2])/(19|20)\d\d",
+        r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])",
+    ]
+)
+_DATE_AND_TIME = rf"(?i)^([a-z]{{3,9}},? )?({_DATE})([T ,:]+\d\d?:\d\d.*)?$"
 
 
 @dataclass(frozen=True)
@@ -76,7 +101,7 @@ class Table:
 
     def verbatim(self, column: str) -> pl.Series:
         """Strings with no null, and with their outer spaces."""
-        return cells.written(self._stored(column)).fill_null("")
+        return written(self._stored(column)).fill_null("")
 
     def numbers(self, column: str) -> pl.Series:
         """Float64, and null where the value is missing or is no finite number. True is 1."""
@@ -96,7 +121,7 @@ class Table:
 
     def is_dates(self, column: str) -> bool:
         read = self._column(column)
-        return bool(len(read.words) or (read.numbers.head(10_000) > 19000000).any()) and cells.is_dates(read.text())
+        return bool(len(read.words) or (read.numbers > 19000000).any()) and is_dates(read.text())
 
     def take(self, rows: list[int] | Indices) -> "Table":
         """Only these rows, in this order."""
@@ -118,7 +143,7 @@ class Table:
         last = vars(self._last)  # this thread's
         if name not in last:
             last.clear()
-            words, codes = cells.missing_in(self._data, name)
+            words, codes = missing_in(self._data, name)
             read = last[name] = self._read(self._stored(name), words)
             if codes and (is_code := read.numbers.is_in(codes).fill_null(False)).any():
                 numbers = read.numbers.set(is_code, None)
@@ -129,17 +154,17 @@ class Table:
         if stored.dtype.is_numeric():
             numbers = stored.cast(pl.Float64)
             if np.isfinite(numbers.sum()) or np.isfinite((numbers := numbers.fill_nan(None)).sum()):
-                return Parsed(lambda: cells.written(stored).set(numbers.is_null(), None), numbers)
-        text = cells.without_words(cells.written(stored), missing)
+                return Parsed(lambda: written(stored).set(numbers.is_null(), None), numbers)
+        text = without_words(written(stored), missing)
         return _plain_numbers(text) or self._by_spelling(text)
 
     def _by_spelling(self, stored: pl.Series) -> Parsed:
         spellings = stored.unique(maintain_order=True).drop_nulls()  # few in a column of words, however long it is
-        text = cells.present(spellings)
+        text = present(spellings)
         mark, is_doubtful = self._decimal_mark(text)
-        rest = cells.without(text, cells.MISSING_AMONG_NUMBERS)
-        pointed = cells.with_points(rest, mark)
-        numbers = cells.numbers_of(pointed)
+        rest = without(text, MISSING_AMONG_NUMBERS)
+        pointed = with_points(rest, mark)
+        numbers = numbers_of(pointed)
         if numbers.count() and numbers.count() == rest.count():
             text = rest if is_doubtful.any() else pointed
         rows = stored.cast(pl.Enum(spellings)).to_physical().cast(pl.UInt32).rechunk()
@@ -148,10 +173,10 @@ class Table:
 
     def _decimal_mark(self, text: pl.Series) -> tuple[str, pl.Series]:
         """What it is in a cell such as 1,234, by the column, else by the file. And which cells stay in doubt."""
-        either = text.str.contains(cells.EITHER_MARK).fill_null(False)
+        either = text.str.contains(EITHER_MARK).fill_null(False)
         if not either.any():
             return ".", either
-        own, has_comma = cells.decimal_marks(text), either & text.str.contains(",", literal=True)
+        own, has_comma = decimal_marks(text), either & text.str.contains(",", literal=True)
         marks = own or self._file_marks
         if self._has_points and not marks:
             return ".", has_comma
@@ -165,21 +190,108 @@ class Table:
         marks = set(self._marks)
         for name in self.columns:
             if (stored := self._stored(name)).dtype == pl.String and not name.startswith("Unnamed: "):
-                text = cells.without(cells.present(stored.head(10_000)), cells.MISSING_AMONG_NUMBERS).drop_nulls()
+                text = without(present(stored.head(10_000)), MISSING_AMONG_NUMBERS).drop_nulls()
                 if text.str.contains(r"^[+\-−]?[\d.,]").all():
-                    marks |= cells.decimal_marks(text)
+                    marks |= decimal_marks(text)
         return marks
 
 
 def _plain_numbers(stored: pl.Series) -> Parsed | None:
     """The short way, for a column of numbers alone whose first cells show its decimal mark, if it has one."""
     head = stored.head(200).to_list()
-    if any(cell and cell[0].isalpha() and cell not in cells.MISSING for cell in head):
+    if any(cell and cell[0].isalpha() and cell not in MISSING for cell in head):
         return None
-    if (mark := cells.sure_mark(head)) != "." and stored.str.contains(".", literal=True).any():
+    if (mark := sure_mark(head)) != "." and stored.str.contains(".", literal=True).any():
         return None
     text = stored.str.replace_all(",", ".", literal=True) if mark == "," else stored
-    numbers = cells.finite(text.cast(pl.Float64, strict=False))
-    if numbers.has_nulls() and not set(stored.filter(numbers.is_null()).unique()) <= {None, *cells.MISSING}:
+    numbers = finite(text.cast(pl.Float64, strict=False))
+    if numbers.has_nulls() and not set(stored.filter(numbers.is_null()).unique()) <= {None, *MISSING}:
         return None
     return Parsed(lambda: text.set(numbers.is_null(), None), numbers)
+
+
+def written(column: pl.Series) -> pl.Series:
+    """A typed column as a CSV file would have it."""
+    if column.dtype == pl.Duration:
+        return column.dt.to_string("iso")
+    if column.dtype.is_float():
+        return column.cast(pl.String).str.strip_suffix(".0")
+    if column.dtype == pl.Datetime:
+        return column.cast(pl.String).str.replace(r" 00:00:00(\.0+)?$", "")
+    return column.cast(pl.String)
+
+
+def missing_in(data: Data, column: str) -> tuple[list[str], list[float]]:
+    """The words and the numbers that `data.missing` has for this column."""
+    if isinstance(data.missing, dict):
+        given = [cell for name, own in data.missing.items() if column_key(name) == column_key(column) for cell in own]
+    else:  # a patient's number may be 999
+        given = [] if column_key(column) == column_key(data.group or "") else data.missing
+    numbers = [float(str(cell).replace(",", ".")) for cell in given if re.fullmatch(_CODE, str(cell).strip())]
+    # Parquet may have them in single precision.
+    return [folded(cell) for cell in given if isinstance(cell, str)], numbers + np.float32(numbers).tolist()
+
+
+def without_words(text: pl.Series, words: list[str]) -> pl.Series:
+    """In any letter case."""
+    return without(text, [cell for cell in text.drop_nulls().unique() if folded(cell) in words]) if words else text
+
+
+def present(cells: pl.Series) -> pl.Series:
+    """Stripped, and null where a cell says that there is no value."""
+    return without(cells.str.strip_chars(), MISSING)
+
+
+def without(cells: pl.Series, marks: list[str]) -> pl.Series:
+    return cells.set(is_mark, None) if (is_mark := cells.is_in(marks)).any() else cells
+
+
+def is_dates(text: pl.Series) -> bool:
+    sample = text.drop_nulls().head(1000)
+    return len(sample) > 0 and sample.str.contains(_DATE_AND_TIME).sum() >= 0.9 * len(sample)
+
+
+def sure_mark(cells: Iterable[str | None]) -> str | None:
+    """The decimal mark of the first plain number that leaves no doubt of it."""
+    return next((sure[1] for cell in cells if cell and (sure := _SURE_MARK.fullmatch(cell))), None)
+
+
+def decimal_marks(text: pl.Series) -> set[str]:
+    """Those that some cell can only have meant as its decimal mark."""
+    plain = text.filter(~text.str.contains(EITHER_MARK))
+    return {
+        mark
+        for mark in ".,"
+        if plain.str.contains(rf"^[+\-−]?\d*\{mark}\d+([eE][+-]?\d+)?$").any()
+        or (plain.str.contains(_grouped(mark)) & plain.str.contains("[.,]")).any()
+    }
+
+
+def with_points(text: pl.Series, mark: str) -> pl.Series:
+    """Numbers as a program writes them. `mark` is the decimal mark, which matters only where a cell leaves a doubt."""
+    for decimal in (mark, _other(mark)):
+        if (is_grouped := text.str.contains(_grouped(decimal)).fill_null(False)).any():
+            if decimal != mark:
+                is_grouped &= ~text.str.contains(EITHER_MARK).fill_null(False)
+            text = text.str.replace_all(rf"\{_other(decimal)}|{_SPACES}", "").zip_with(is_grouped, text)
+    return text.str.replace_all(",", ".", literal=True).str.replace("−", "-", literal=True)
+
+
+def numbers_of(text: pl.Series) -> pl.Series:
+    """From what `with_points` gives. True is 1."""
+    numbers = text.cast(pl.Float64, strict=False)
+    if numbers.null_count() > text.null_count() and text.str.contains("^(?i:true|false)$").any():
+        numbers = numbers.fill_null(text.str.to_lowercase().replace_strict(_TRUTH, default=None))
+    return finite(numbers)
+
+
+def finite(numbers: pl.Series) -> pl.Series:
+    return numbers if (is_finite := numbers.is_finite()).all() else numbers.set(~is_finite, None)
+
+
+def _other(mark: str) -> str:
+    return "." if mark == "," else ","
+
+
+def _grouped(decimal: str) -> str:
+    return rf"^[+\-−]?[1-9]\d{{0,2}}((\{_other(decimal)}|{_SPACES})\d{{3}})+(\{decimal}\d+)?$"

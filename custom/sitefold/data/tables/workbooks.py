@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sitefold.data.tables.cells import EITHER_MARK
 from sitefold.data.tables.sheets import LONGEST_CELL, Grid, NotATable, PastLimit, Row, Sheet, check_file
+from sitefold.data.tables.table import EITHER_MARK
 
 MOST_BYTES = 256 * 2**20  # also when unpacked
 MOST_CELLS = 20_000_000

@@ -10,8 +10,7 @@ import numpy as np
 import polars as pl
 
 from sitefold.data.names import column_key
-from sitefold.data.tables.delimited import read_utf8, text_lines
-from sitefold.data.tables.sheets import PastLimit, check_file, check_shape
+from sitefold.data.tables.sheets import PastLimit, check_file, check_shape, read_utf8, text_lines
 from sitefold.data.tables.table import Table
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
