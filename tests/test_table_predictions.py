@@ -11,6 +11,7 @@ from in_memory import federate
 from job_folders import write_job
 from sitefold.cli.arguments import build_parser
 from sitefold.cli.models import predict
+from sitefold.errors import InputError
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +24,9 @@ def run(tmp_path_factory):
     return federate(folder / "run", {}, write_job(folder / "job", settings))
 
 
-def predicted(run, file):
+def predicted(run, file, *flags):
     """The file's own cells, and each row's first probability."""
-    predict(build_parser().parse_args(["predict", str(run), str(file), "--out", str(file.with_name("p.csv"))]))
+    predict(build_parser().parse_args(["predict", str(run), str(file), "--out", str(file.with_name("p.csv")), *flags]))
     with file.with_name("p.csv").open(newline="", encoding="utf-8") as written:
         rows = list(csv.reader(written))
     return [row[:-3] for row in rows], [row[-2] for row in rows[1:]]
@@ -52,6 +53,13 @@ def test_rows_that_are_not_data_come_back_with_no_prediction(run, tmp_path):
     cells, shares = predicted(run, tmp_path / "t.csv")
     assert [row[0] for row in cells] == ["age", "50", "Mean", "50", "60", "Made on Monday"]
     assert shares[0] == shares[2] != shares[3] and list(map(bool, shares)) == [True, False, True, True, False]
+
+
+def test_a_value_that_would_be_cut_is_asked_about(run, tmp_path):
+    (tmp_path / "t.csv").write_text("age,x\n50,1\n6100,2\n")
+    with pytest.raises(InputError, match=r"line 3: '6100' in the column 'age' is over 100 dev.* data\.differs"):
+        predicted(run, tmp_path / "t.csv")
+    assert all(predicted(run, tmp_path / "t.csv", "--set", 'data.differs=["age"]')[1])
 
 
 def test_workbooks_and_parquet(run, tmp_path):

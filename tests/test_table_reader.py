@@ -39,9 +39,9 @@ GERMAN = (
 STORED = in_run(Settings(), Preprocessing(version=2)).data
 
 
-def read(tmp_path, text, expected=(), encoding="utf-8", data=None):
+def read(tmp_path, text, expected=(), encoding="utf-8", data=None, parsed=()):
     (tmp_path / "t.csv").write_bytes(text.encode(encoding))
-    return read_table(tmp_path / "t.csv", expected, data)
+    return read_table(tmp_path / "t.csv", expected, data, may_parse=lambda name: name in parsed)
 
 
 def workbook(path, **rows_by_sheet):
@@ -220,7 +220,16 @@ def test_headers_that_are_unlike_most(tmp_path, header):
         ("cp1251", ["здоров", "болен"]),
         ("cp1252", ["guéri", "décédé"]),
         ("cp1252", ["männlich", "weiblich"]),
+        ("cp1251", ["м", "ж"]),
+        ("cp1252", ["très", "élevé"]),
+        ("cp1252", ["µg/l", "°C"]),
+        ("cp1250", ["żyje", "zmarł"]),
+        ("cp932", ["陽性", "陰性"]),
+        ("gbk", ["男", "女"]),
         ("utf-8", ["µg/l", "да"]),
+        ("utf-8", ["~{é~}", "coding: cp1251 é"]),
+        ("utf-16", ["Ü", "ß😀"]),
+        ("utf-16", ["здоров", "男"]),
     ],
 )
 def test_an_encoding_is_detected_however_far_down_it_shows(tmp_path, encoding, words):
@@ -229,8 +238,6 @@ def test_an_encoding_is_detected_however_far_down_it_shows(tmp_path, encoding, w
 
 
 def test_the_job_may_name_the_encoding(tmp_path):
-    with pytest.raises(InputError, match=r"Save it as UTF-8, or .* data\.encoding"):
-        read(tmp_path, "id;age;sex\n" + "1001;61.25;м\n1002;70.50;ж\n" * 50, (), "cp1251")
     text, data = "age;sex\n61;м\n70;ж\n", Data(encoding="KOI8-R")
     assert read(tmp_path, text, (), "koi8-r", data).text("sex").to_list() == ["м", "ж"]
     (tmp_path / "t.jsonl").write_text('{"sex": "м"}', "koi8-r")
@@ -379,12 +386,22 @@ CELLS = st.sampled_from(["", "NA", "?", "nan", "inf", "007", "250.100", "1e3", "
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.lists(CELLS, min_size=1, max_size=2), st.sampled_from(["\n", "\r\n"]))
 def test_polars_and_the_csv_module_read_alike(tmp_path_factory, cells, end):
-    """A blank line sends a file to the second. The odd cells lie past those by which the first chooses types."""
-    lines = ["a,b,c,d,e,x,y", *(f"1,2,3,4,5,{cell},0.5" for cell in ["1.5"] * 100 + cells), ""]
+    """A cell of two lines sends a file to the second. The odd cells lie past those by which the first chooses types."""
+    lines = ["a,x,y,z", *(f"1,{cell},0.5," for cell in ["1.5", "NA"] * 50 + cells)]
 
-    def contents(text):
-        table = read(tmp_path_factory.getbasetemp(), text, data=Data(missing=[-999]))
-        asked = (table.text, table.as_written, table.numbers, table.not_numbers)
-        return [ask("x").to_list() for ask in asked], table.where(100)
+    def contents(last, parsed=()):
+        text = end.join([*lines, f"1,1.5,0.5,{last}", "", "Made on Monday", ""])
+        table = read(tmp_path_factory.getbasetemp(), text, data=Data(missing=[-999]), parsed=parsed)
+        asked = (table.numbers, table.not_numbers, table.text, table.as_written)
+        return [table.where(100), *(ask("x").to_list() for ask in asked)]
 
-    assert contents(end.join(lines)) == contents(end.join([*lines, ""]))
+    by_csv = contents('"two\nlines"')
+    assert contents("one") == by_csv
+    assert contents("one", ("x", "y"))[:3] == by_csv[:3]
+
+
+def test_titles_and_footers_leave_a_file_to_polars(tmp_path):
+    text = 'Trial\n\nid,ward,x\n1,"a, b",0.50\n\n2,c,NA\nTotal,,0.5\nMade on Monday\n'
+    table = read(tmp_path, text, parsed=("x",))
+    assert table.original["x"].dtype == pl.Float64
+    assert table.numbers("x").to_list() == [0.5, None] and table.where(1).endswith("line 6")

@@ -68,10 +68,8 @@ def with_copies_together(rows: Rows, columns: Sequence[Column], is_test: Mask, i
     if _repeats(cell_identities(finest, count)) <= 2 + 10 * np.prod(agreement) * count**2:
         return identities
     cells = cell_identities(columns, count)
-    if _repeats(cells) <= 0.9 * _repeats(
-        cell_identities(columns[:-1], count)
-    ):  # two patients often differ in the target
-        return identities
+    if _repeats(cells) <= 0.9 * _repeats(cell_identities(columns[:-1], count)):
+        return identities  # two patients often differ in the target
     if (copies := np.isin(cells[is_test], cells[~is_test])).sum() > 2 + len(copies) / 100:
         raise InputError(
             f"{copies.sum():,} test rows are copies of training rows (the first: "

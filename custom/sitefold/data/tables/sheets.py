@@ -34,8 +34,8 @@ _CELL_END = "\x1f"
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 LONGEST_LINE = 1_000_000  # characters
-_OF_STORED_RUNS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # they knew no others, and their classes are named so
-_detect = partial(chardet.detect, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
+_WESTERN = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # all that stored runs knew, and their classes are named so
+_OTHERS = ["cp1250", "cp1251", "cp1253", "cp1254", "cp932", "gb18030"]  # with more, a few words would mislead chardet
 _NOT_TEXT = '{} is not text in {}. Save it as UTF-8, or name its own: data.encoding = "cp1252".'
 
 
@@ -110,8 +110,8 @@ def check_shape(where: object, rows: int, columns: int) -> None:
 def read_utf8(path: Path, data: Data) -> tuple[bytes, list[str]]:
     """The file's content, and a note that names its encoding if that was detected and is not Unicode."""
     content = path.read_bytes()
-    known = _OF_STORED_RUNS if preprocessing_of(data).version < 3 else None
-    encoding = data.encoding or _detect(_foreign_words(content), include_encodings=known)["encoding"] or "UTF-8"
+    known = _WESTERN + _OTHERS if preprocessing_of(data).version > 2 else _WESTERN
+    encoding = data.encoding or chardet.detect(_foreign_words(content), include_encodings=known)["encoding"] or "UTF-8"
     try:
         codec = codecs.lookup(encoding).name
         content = content if codec == "utf-8" else content.decode(codec).encode()
