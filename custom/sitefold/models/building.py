@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -16,9 +15,10 @@ from sitefold.errors import InputError
 from sitefold.messages import Survey
 from sitefold.models.dense import linear, mlp
 from sitefold.models.first_weights import load_weights, read_checkpoint
+from sitefold.models.local_tensors import matching
 from sitefold.models.networks import NETWORKS
 from sitefold.models.unet import unet
-from sitefold.models.zoos import build_timm, build_torchvision, nearest
+from sitefold.models.zoos import build_timm, build_torchvision
 from sitefold.seeds import derive_seed
 from sitefold.settings import schema
 from sitefold.settings.defaults import SHORTCUT_GAIN
@@ -101,20 +101,10 @@ def _construct(model: schema.Model, build: Callable[[int], Any] | None, outputs:
 
 
 def _freeze(module: nn.Module, patterns: list[str]) -> None:
-    """A pattern names a parameter, or a module with everything in it."""
-    named: dict[str, list[nn.Parameter]] = {}
-    for key, parameter in module.named_parameters(remove_duplicate=False):
-        parts = key.split(".")
-        for length in range(1, len(parts) + 1):
-            named.setdefault(".".join(parts[:length]), []).append(parameter)
+    parameters = dict(module.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        matched = [
-            parameter for name, parameters in named.items() if fnmatchcase(name, pattern) for parameter in parameters
-        ]
-        if not matched:
-            raise InputError(f"model.freeze: {pattern!r} matches no parameters of the model.{nearest(pattern, named)}")
-        for parameter in matched:
-            parameter.requires_grad_(False)
+        for key in matching(pattern, parameters, "model.freeze"):
+            parameters[key].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         cure = "Take the head out of model.freeze." if patterns else "It needs a parameter with requires_grad."
         raise InputError(f"The model has nothing left to train. {cure}")

@@ -9,7 +9,7 @@ from torch.nn import functional
 from sitefold.data.base import Request, Samples
 from sitefold.errors import InputError
 from sitefold.messages import Scale
-from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one, required_tensor
+from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one
 from sitefold.tasks.readings import Reading
 from sitefold.tensors import Arguments
 
@@ -28,10 +28,6 @@ class Regress(Task):
         (mean, deviation), scaled = self.scale, outputs.float()
         carrier = scaled if self.loss_name == "l1" else scaled / deviation
         return (mean + deviation * scaled).detach() + (carrier - carrier.detach())
-
-    @staticmethod
-    def fits(loss: str | None, labels: Tensor) -> bool:
-        return loss in ("mse", "l1") or (labels.is_floating_point() and loss not in ("cross_entropy", "nll"))
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         if scores.squeeze().shape != labels.squeeze().shape:
@@ -54,10 +50,6 @@ class Regress(Task):
 
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
         return self.read_one_score_each(scores, labels)
-
-    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
-        scores = required_tensor(self.call(forward, inputs))
-        return scores.reshape(len(scores), -1)
 
 
 @torch.no_grad()

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from sitefold.errors import InputError
-from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one, required_tensor
-from sitefold.tensors import Arguments
+from sitefold.tasks.base import Task, WeightedSum, is_zero_or_one
 
 
 class Survival(Task):
@@ -26,6 +25,3 @@ class Survival(Task):
                 'With model.task = "survival", a sample\'s label is two numbers: its time, from 0, and then 1 if the '
                 "event happened or 0 if not."
             )
-
-    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
-        return required_tensor(self.call(forward, inputs)).reshape(-1, 1)
