@@ -15,7 +15,7 @@ from sitefold.runs.tensor_files import load_tensors
 from sitefold.server.model import Broadcast, GlobalModel
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Layout
-from sitefold.updates.broadcast import Steps
+from sitefold.updates.compression import Steps
 
 BOTH = {"federation.compression": "topk", "federation.broadcast_compression": "topk", "federation.rounds": 4}
 LAYOUT = Layout.of(torch.nn.Linear(9, 7))

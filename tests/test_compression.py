@@ -10,8 +10,8 @@ from safetensors.torch import load, save
 from sitefold.errors import BadUpdate
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import under_prefix
+from sitefold.updates.base import check_tensors
 from sitefold.updates.chain import UP, Chain
-from sitefold.updates.validate import check_tensors
 
 INT8, TOPK = FederationSettings(compression="int8"), FederationSettings(compression="topk")
 each_codec = pytest.mark.parametrize("federation", [INT8, TOPK], ids=["int8", "topk"])

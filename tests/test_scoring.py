@@ -10,8 +10,7 @@ from job_folders import write_own_job
 from sitefold.cli.arguments import build_parser
 from sitefold.cli.models import evaluate
 from sitefold.errors import InputError
-from sitefold.metrics.best_by import Criterion
-from sitefold.metrics.catalog import MEAN_OF
+from sitefold.metrics.catalog import MEAN_OF, Criterion
 from sitefold.runs.folder import read_lines
 from sitefold.runs.result import Result
 

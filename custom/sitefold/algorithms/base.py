@@ -1,14 +1,27 @@
 """An algorithm is a pair of halves, a `Strategy` at the server and a `SiteHalf`: plain tensor maths."""
 
+import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 
 import torch
 from torch import Tensor
 
+from sitefold.errors import InputError
+from sitefold.settings.algorithms import ALGORITHMS
 from sitefold.settings.schema import FederationSettings, Settings
 from sitefold.tensors import Update, Weights
+from sitefold.usercode import load_object
+
+# By `federation.weighting`: from a site's training samples to its weight in the mean.
+WEIGHTINGS: dict[str, Callable[[int], float]] = {
+    "samples": lambda count: count,
+    "sqrt": math.sqrt,
+    "equal": lambda _: 1,
+}
 
 
 class Strategy(ABC):
@@ -79,3 +92,20 @@ def advance(weight: Tensor, step: Tensor) -> Tensor:
 def step_type(weight: Tensor) -> torch.dtype:
     """The type to combine deltas in. fp32 would miscount integers above 2**24."""
     return weight.dtype if weight.is_floating_point() else torch.float64
+
+
+def load_algorithm(name: str) -> Algorithm:
+    if name in ALGORITHMS:
+        return import_module(f"sitefold.algorithms.{name}").ALGORITHM
+    found = load_object(name, "federation.strategy")
+    if not (isinstance(found, type) and issubclass(found, Strategy)):
+        raise InputError(f'federation.strategy = "{name}" must be a subclass of sitefold.Strategy.')
+    if inspect.isabstract(found):
+        missing = " and ".join(f"{method}()" for method in sorted(found.__abstractmethods__))
+        raise InputError(f'federation.strategy = "{name}": the class must define {missing}.')
+    return Algorithm(lambda parameters, _: found(parameters), averages=False)
+
+
+def load_site_half(name: str) -> type[SiteHalf]:
+    """A user's strategy has none, and need not be installed at the sites."""
+    return load_algorithm(name).site if name in ALGORITHMS else SiteHalf

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from sitefold.algorithms.loading import load_algorithm
+from sitefold.algorithms.base import load_algorithm
 from sitefold.data.base import Samples, SiteData
 from sitefold.data.catalog import agree, known_survey, warnings_of
 from sitefold.data.holdout import HoldOutRule
@@ -20,8 +20,8 @@ from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
 from sitefold.messages import Instruction
+from sitefold.models.building import layout_of
 from sitefold.models.hf.files import located
-from sitefold.models.local_tensors import layout_of
 from sitefold.ranks import Ranks
 from sitefold.server.first_model import first_model, notes_on, preprocessing_for
 from sitefold.settings.deepspeed_file import file_notes

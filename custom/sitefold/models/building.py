@@ -1,27 +1,27 @@
-"""From `[model]` to a module."""
+"""From `[model]` to a module, and which of its tensors are frozen or stay at each site."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from inspect import signature
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from sitefold.data.names import some_of
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.errors import InputError
 from sitefold.messages import Survey
-from sitefold.models.dense import linear, mlp
-from sitefold.models.first_weights import load_weights, read_checkpoint
-from sitefold.models.local_tensors import matching
-from sitefold.models.networks import NETWORKS
-from sitefold.models.unet import unet
-from sitefold.models.zoos import build_timm, build_torchvision
+from sitefold.models.first_weights import build_timm, build_torchvision, load_weights, nearest, read_checkpoint
+from sitefold.models.networks import NETWORKS, linear, mlp, unet
 from sitefold.seeds import derive_seed
 from sitefold.settings import schema
 from sitefold.settings.defaults import SHORTCUT_GAIN
+from sitefold.tensors import Layout
 from sitefold.usercode import load_object
 
 SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "unet": unet}
@@ -108,3 +108,34 @@ def _freeze(module: nn.Module, patterns: list[str]) -> None:
     if not any(parameter.requires_grad for parameter in module.parameters()):
         cure = "Take the head out of model.freeze." if patterns else "It needs a parameter with requires_grad."
         raise InputError(f"The model has nothing left to train. {cure}")
+
+
+def layout_of(model: nn.Module, patterns: Sequence[str]) -> Layout:
+    """A tied tensor stays at its site if any of its names does."""
+    layout = Layout.of(model)
+    fixed = {*layout.local, *layout.pinned}
+    keys = [key for key in model.state_dict(keep_vars=True) if layout.aliases.get(key, key) not in fixed]
+    own = {layout.aliases.get(key, key) for pattern in patterns for key in matching(pattern, keys, "model.local")}
+    if own and own.issuperset(layout.parameters):
+        raise InputError(
+            "model.local leaves no trainable parameter to share, so the sites would learn nothing from each other. "
+            f"Name fewer, or use `sitefold train` to train alone. The model has {some_of(list(_named(keys)), 24)}."
+        )
+    return layout.keeping(own)
+
+
+def matching(pattern: str, keys: Iterable[str], setting: str) -> list[str]:
+    """The keys that a pattern names: a tensor's, or all those of a module."""
+    named = _named(keys)
+    if matched := [key for name in named if fnmatchcase(name, pattern) for key in named[name]]:
+        return matched
+    existing = f"The model has {some_of(list(named), 24)}."
+    raise InputError(f"{setting}: {pattern!r} matches no tensor.{nearest(pattern, named)} {existing}")
+
+
+def _named(keys: Iterable[str]) -> dict[str, list[str]]:
+    named: dict[str, list[str]] = {}
+    for key in keys:
+        for name in accumulate(key.split("."), "{}.{}".format):
+            named.setdefault(name, []).append(key)
+    return named

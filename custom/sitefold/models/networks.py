@@ -1,6 +1,8 @@
 """The built-in models."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +10,48 @@ from torch.nn import functional
 
 from sitefold.errors import InputError
 
+_MLP_WIDTHS = (64, 64)
 _ANGLES = 8
+_UNET_WIDTHS = (16, 32, 64, 128)
+_GROUPS = 4
+
+
+class Linear(nn.Linear):
+    """Logistic, linear or Cox regression, as the task decides. A sample is flattened to a row."""
+
+    def forward(self, samples: Tensor) -> Tensor:
+        return super().forward(samples.reshape(len(samples), -1))
+
+
+class Mlp(nn.Module):
+    """With a `shortcut` the head also sees the inputs and a 1, times that gain.
+
+    It is then a linear model plus hidden units, and the gain lets weight decay act far more on those.
+    """
+
+    def __init__(self, sizes: Sequence[int], outputs: int, shortcut: float = 0) -> None:
+        super().__init__()
+        self.shortcut = shortcut
+        self.body = nn.Sequential(*(layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())))
+        self.head = nn.Linear(sizes[-1] + (sizes[0] + 1) * bool(shortcut), outputs)
+        if shortcut:
+            nn.init.zeros_(self.head.weight[:, sizes[-1] :])
+            for weight in [*self.body.parameters()][::2]:  # torch's smaller first weights would decay before they learn
+                nn.init.kaiming_uniform_(weight)
+
+    def forward(self, samples: Tensor) -> Tensor:
+        hidden = self.body(rows := samples.reshape(len(samples), -1))
+        if self.shortcut:
+            hidden = torch.cat([hidden, self.shortcut * nn.functional.pad(rows, (0, 1), value=1)], 1)
+        return self.head(hidden)
+
+
+def linear(shape: Sequence[int], widths: Sequence[int] | None, outputs: int) -> nn.Module:
+    return Linear(math.prod(shape), outputs)
+
+
+def mlp(shape: Sequence[int], widths: Sequence[int] | None, outputs: int, shortcut: float = 0) -> nn.Module:
+    return Mlp([math.prod(shape), *(widths or _MLP_WIDTHS)], outputs, shortcut)
 
 
 def _expect(images: Tensor, name: str, channels: int, size: int, data: str) -> None:
@@ -160,6 +203,40 @@ def _strength(maps: Tensor, wavelets: Tensor, stride: int) -> Tensor:
     maps = maps.to(memory_format=torch.channels_last)  # far quicker for one channel
     real, imaginary = functional.conv2d(maps, wavelets, None, stride, wavelets.shape[-1] // 2).square_().chunk(2, 1)
     return (real + imaginary).sqrt_()
+
+
+class UNet(nn.Module):
+    """U-Net (Ronneberger et al., arXiv 1505.04597), for images of any size."""
+
+    def __init__(self, channels: int, widths: Sequence[int], outputs: int) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(_block(*pair) for pair in pairwise([channels, *widths]))
+        self.up = nn.ModuleList(_block(below + width, width) for below, width in pairwise(reversed(widths)))
+        self.head = nn.Conv2d(widths[0], outputs, 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        levels: list[Tensor] = []
+        for block in self.down:
+            levels.append(block(functional.max_pool2d(levels[-1], 2, ceil_mode=True) if levels else images))
+        features = levels.pop()
+        for block, across in zip(self.up, reversed(levels), strict=True):
+            features = block(torch.cat([functional.interpolate(features, across.shape[2:]), across], 1))
+        return self.head(features)
+
+
+def _block(inputs: int, width: int) -> nn.Sequential:
+    """Not BatchNorm: its statistics would differ from site to site, and with how ranks cut a batch."""
+    layers: list[nn.Module] = []
+    for channels in (inputs, width):
+        norm = nn.GroupNorm(math.gcd(width, _GROUPS) if width > _GROUPS else 1, width)
+        layers += nn.Conv2d(channels, width, 3, padding=1, bias=False), norm, nn.ReLU(inplace=True)
+    return nn.Sequential(*layers)
+
+
+def unet(shape: Sequence[int], widths: Sequence[int] | None, outputs: int) -> nn.Module:
+    if len(shape) != 3:
+        raise InputError(f"unet takes images as [channels, height, width], and a sample's shape is {list(shape)}.")
+    return UNet(shape[0], widths or _UNET_WIDTHS, outputs)
 
 
 NETWORKS = {

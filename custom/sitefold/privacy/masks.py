@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sitefold.algorithms.weighting import WEIGHTINGS
+from sitefold.algorithms.base import WEIGHTINGS
 from sitefold.errors import OutOfRange
 from sitefold.privacy.announcement import Announcement
 from sitefold.privacy.randomness import Keystream

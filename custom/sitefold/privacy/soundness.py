@@ -9,7 +9,7 @@ from sitefold.data.sample_seeds import globals_restored
 from sitefold.errors import InputError, SitefoldError
 from sitefold.privacy.per_sample import PerSampleGradients, unsupported
 from sitefold.tasks.base import Task
-from sitefold.tasks.cuts import depending_on_the_cut
+from sitefold.tasks.trial import depending_on_the_cut
 from sitefold.tensors import Batch, frozen_modules
 
 _PROBED = 4

@@ -12,8 +12,7 @@ from typing import Any
 from sitefold.data.positive import describe_positive, positive_class
 from sitefold.errors import InputError
 from sitefold.files import check_format, read_json
-from sitefold.metrics.best_by import Criterion
-from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
+from sitefold.metrics.catalog import MEAN_OF, Criterion, metric_named, metric_names
 from sitefold.report import formats
 from sitefold.runs.folder import FORMAT, GLOBAL, RunFolder, beside_global
 from sitefold.settings.job import in_order

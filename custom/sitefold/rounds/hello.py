@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from sitefold.algorithms.base import Strategy
-from sitefold.algorithms.loading import load_algorithm
+from sitefold.algorithms.base import Strategy, load_algorithm
 from sitefold.data.catalog import agree, known_survey, settled_survey, warnings_of
 from sitefold.errors import NotShared, RunError, WrongBase
 from sitefold.files import write_error
 from sitefold.messages import FileName, Instruction, Pin, Preprocessing, Reply, Sha256, Survey
+from sitefold.models.building import layout_of
 from sitefold.models.hf.files import lacking, located, sent_folder, sha256
-from sitefold.models.local_tensors import layout_of
 from sitefold.report.formats import size as in_units
 from sitefold.rounds import own_models
 from sitefold.runs import audit

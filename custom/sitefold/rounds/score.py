@@ -12,8 +12,7 @@ from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import RunError
 from sitefold.files import write_json
 from sitefold.messages import NOTE_TEXT, Instruction, Note, Reply, Setup, Spent
-from sitefold.metrics.best_by import Criterion
-from sitefold.metrics.catalog import metric_named, metric_names
+from sitefold.metrics.catalog import Criterion, metric_named, metric_names
 from sitefold.metrics.score import Amount, Score, overall, pooled
 from sitefold.runs.folder import FORMAT
 from sitefold.runs.progress import Best

@@ -21,8 +21,8 @@ from sitefold.server.federation import Answer, Exchange
 from sitefold.server.model import GlobalModel
 from sitefold.settings.privacy import threshold
 from sitefold.tensors import Update, Weights, model_hash
+from sitefold.updates.base import CheckedUpdate, check_form, check_keys, check_size, norm
 from sitefold.updates.chain import UP, Chain
-from sitefold.updates.validate import CheckedUpdate, check_form, check_keys, check_size, norm
 
 if TYPE_CHECKING:
     from sitefold.server.federation import Federation

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from sitefold.algorithms.base import Strategy
-from sitefold.algorithms.loading import load_site_half
+from sitefold.algorithms.base import Strategy, load_site_half
 from sitefold.data.names import some_of
 from sitefold.errors import InputError, RunError
 from sitefold.messages import EXTRA, MOVED, Instruction, Reply

@@ -20,7 +20,7 @@ from sitefold.errors import InputError
 from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
 from sitefold.messages import Instruction, Note
 from sitefold.metrics.score import Score
-from sitefold.models.local_tensors import layout_of
+from sitefold.models.building import layout_of
 from sitefold.ranks import Ranks
 from sitefold.scripts.scoring import ScriptScoring
 from sitefold.scripts.seeding import ALIKE, draws_private_noise, generators_restored, seed_publicly, seed_secretly

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from sitefold.errors import InputError
 from sitefold.files import write_json
 from sitefold.messages import NOTE_TEXT, Instruction
-from sitefold.metrics.best_by import Criterion
+from sitefold.metrics.catalog import Criterion
 from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
 from sitefold.runs.tensor_files import load_tensors

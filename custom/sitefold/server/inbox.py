@@ -8,9 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sitefold.algorithms.base import Strategy
-from sitefold.algorithms.loading import load_algorithm
-from sitefold.algorithms.weighting import WEIGHTINGS
+from sitefold.algorithms.base import WEIGHTINGS, Strategy, load_algorithm
 from sitefold.errors import BadUpdate
 from sitefold.lazy import LazyTensors
 from sitefold.messages import EXTRA, MOVED
@@ -19,8 +17,8 @@ from sitefold.server.federation import Answer, Exchange
 from sitefold.server.model import GlobalModel
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import delta_type
+from sitefold.updates.base import CheckedUpdate, check_keys, check_size, check_tensors
 from sitefold.updates.chain import UP, Chain
-from sitefold.updates.validate import CheckedUpdate, check_keys, check_size, check_tensors
 
 # How many times an update's norm is that of both the model and the other sites' updates.
 _REFUSED_FROM, _SUSPECT_FROM = 1000, 10

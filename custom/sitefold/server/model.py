@@ -12,9 +12,9 @@ from sitefold.errors import BadUpdate, RunError
 from sitefold.messages import Survey
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Layout, Weights, model_hash
-from sitefold.updates.broadcast import HASHES, Steps, hashes
+from sitefold.updates.base import check_tensors, norm
 from sitefold.updates.chain import DOWN, Chain
-from sitefold.updates.validate import check_tensors, norm
+from sitefold.updates.compression import HASHES, Steps, hashes
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import psutil
 
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
-from sitefold.metrics.best_by import Criterion
+from sitefold.metrics.catalog import Criterion
 from sitefold.metrics.score import overall
 from sitefold.report.page import write_report
 from sitefold.runs import audit

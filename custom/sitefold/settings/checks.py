@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from sitefold.errors import InputError
-from sitefold.metrics.best_by import built_in_for, check_best_by
+from sitefold.metrics.catalog import built_in_for, check_best_by
 from sitefold.settings.algorithms import ALGORITHMS
 from sitefold.settings.columns import table_refusals
 from sitefold.settings.pretrained import pretrained_refusals

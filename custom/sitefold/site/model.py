@@ -11,13 +11,13 @@ import torch
 from sitefold.engines.base import WeightAccess
 from sitefold.errors import InputError, RunError, WrongBase
 from sitefold.messages import EXTRA, Instruction, OwnTensors
-from sitefold.models.local_tensors import layout_of
+from sitefold.models.building import layout_of
 from sitefold.ranks import Ranks
 from sitefold.settings.schema import Settings
 from sitefold.site.state import SiteState
 from sitefold.tensors import Layout, Weights, difference, raw_bytes
-from sitefold.updates.broadcast import Steps
 from sitefold.updates.chain import DOWN, Chain
+from sitefold.updates.compression import Steps
 
 _UNUSED = ".original_module."  # peft's copy of a head that trains in its place, drawn at random
 

@@ -35,8 +35,7 @@ from sitefold.site.spec import SiteSpec
 from sitefold.site.state import Shelf
 from sitefold.site.steps import Stepper
 from sitefold.tasks.base import Task, WeightedSum
-from sitefold.tasks.catalog import task_for
-from sitefold.tasks.class_weights import for_training
+from sitefold.tasks.catalog import for_training, task_for
 from sitefold.tasks.regress import scale_targets
 from sitefold.tasks.trial import try_task
 from sitefold.tensors import Layout

@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_map_only
 from sitefold.data.positive import positive_class
 from sitefold.errors import InputError
 from sitefold.metrics.base import Metric
-from sitefold.metrics.best_by import Criterion
-from sitefold.metrics.catalog import ABOUT_THE_POSITIVE, METRICS
+from sitefold.metrics.catalog import ABOUT_THE_POSITIVE, METRICS, Criterion
 from sitefold.metrics.score import Score
 from sitefold.models.building import is_users_own
 from sitefold.settings import schema

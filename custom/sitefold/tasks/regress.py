@@ -1,4 +1,4 @@
-"""Numbers for each sample."""
+"""The tasks that predict numbers: regression, and the log risk of survival."""
 
 from typing import Any
 
@@ -68,3 +68,25 @@ def scale_targets(
             "else than that layer's output. Return it as it is, or give the targets in a unit from 1 to 100."
         )
     task.scale = torch.tensor([scale.mean, scale.deviation], device=device)
+
+
+class Survival(Task):
+    """The time to an event that not every patient has had. A label is its time, and 1 if the event happened."""
+
+    couples_samples = True
+
+    def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
+        """Cox's negative log partial likelihood for each event, with Breslow's rule for ties."""
+        if scores.numel() != len(labels):
+            raise self.misfit("of survival", scores, labels, "The model must give one number, the log risk")
+        earlier, order = (-labels[:, 0]).sort(stable=True)  # so that all who are still at risk come first
+        risks, events = scores.flatten()[order], labels[order, 1]
+        at_risk = risks.logcumsumexp(0)[torch.searchsorted(earlier, earlier, right=True) - 1]
+        return WeightedSum(((at_risk - risks) * events).sum(), events.sum())
+
+    def check_labels(self, scores: Tensor, labels: Tensor, needed: int | None) -> None:
+        if labels.shape[1:] != (2,) or not is_zero_or_one(labels[:, 1]) or not (labels[:, 0] >= 0).all():
+            raise InputError(
+                'With model.task = "survival", a sample\'s label is two numbers: its time, from 0, and then 1 if the '
+                "event happened or 0 if not."
+            )

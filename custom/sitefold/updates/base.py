@@ -1,16 +1,76 @@
-"""A step that changes what travels."""
+"""The checks that an update passes before it reaches a strategy, and the base of the steps that change it."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
+from sitefold.data.names import some_of
+from sitefold.errors import BadUpdate, NotFinite
 from sitefold.settings.schema import FederationSettings
-from sitefold.tensors import Weights
-from sitefold.updates.validate import CheckedUpdate
+from sitefold.tensors import Update, Weights, delta_type
+
+_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class CheckedUpdate(Update):
+    norms: Mapping[str, float] = field(default_factory=dict)  # of each float tensor, noted as it was checked
+
+    def norm(self, keys: Iterable[str]) -> float:
+        return math.hypot(*(self.norms.get(key, 0.0) for key in keys))
+
+
+def check_tensors(tensors: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> dict[str, float]:
+    """Raise `BadUpdate` unless `tensors` is a finite delta for the weights `like`. Reads each once, for its norm."""
+    check_keys(tensors.keys(), like.keys())
+    norms = {}
+    for key, weight in like.items():
+        tensor = tensors[key]
+        check_form(key, tensor, weight.shape, delta_type(weight))
+        if tensor.is_floating_point():
+            norms[key] = norm(tensor)
+            if not math.isfinite(norms[key]):
+                raise NotFinite(f"{key} holds {'NaN' if tensor.isnan().any() else 'infinity'}")
+    return norms
+
+
+def norm(tensor: Tensor) -> float:
+    """In fp64, a piece at a time: the square of an fp32 value overflows from 2e19."""
+    chunks = tensor.reshape(-1).split(_CHUNK)
+    return math.hypot(*(float(torch.linalg.vector_norm(chunk, dtype=torch.float64)) for chunk in chunks))
+
+
+def check_size(size: int, like: Iterable[Tensor]) -> None:
+    """Refuse a message of `size` bytes before any of it is read back, if a whole delta for `like` is smaller."""
+    whole = sum(weight.numel() * delta_type(weight).itemsize + 1024 for weight in like)
+    if size > 1.01 * whole + 2**20:  # with room for framing and scores
+        raise BadUpdate(f"its {size:,} bytes are more than an update of this model can take")
+
+
+def check_keys(found: Collection[str], expected: Collection[str]) -> None:
+    faults = [  # A site chose these names, so they are quoted and cut short before they reach the log.
+        f"{kind} tensors: {some_of(sorted(repr(key)[:80] for key in keys), 3)}"
+        for kind, keys in (("missing", set(expected) - set(found)), ("extra", set(found) - set(expected)))
+        if keys
+    ]
+    if faults:
+        raise BadUpdate("; ".join(faults))
+
+
+def check_form(key: str, tensor: object, shape: Sequence[int], dtype: torch.dtype) -> None:
+    if not isinstance(tensor, Tensor):
+        raise BadUpdate(f"{key} has the wrong type: {type(tensor).__name__}, not a tensor")
+    if list(tensor.shape) != list(shape):
+        raise BadUpdate(f"{key} has the wrong shape: {list(tensor.shape)}, not {list(shape)}")
+    if tensor.dtype != dtype:
+        raise BadUpdate(f"{key} has the wrong type: {tensor.dtype}, not {dtype}")
 
 
 class UpdateStep:
-    """Each method leaves things as they are, until a step overrides it."""
+    """A step that changes what travels. Each method leaves things as they are, until a step overrides it."""
 
     keeps: str | None = None  # the prefix of what the sender stores between rounds
 

@@ -6,10 +6,9 @@ from torch import Tensor
 
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Weights, with_prefix
-from sitefold.updates.base import UpdateStep
+from sitefold.updates.base import CheckedUpdate, UpdateStep
 from sitefold.updates.compression import Compression
 from sitefold.updates.norm_cap import NormCap
-from sitefold.updates.validate import CheckedUpdate
 
 Steps = dict[type[UpdateStep], Callable[[FederationSettings], object]]  # each, and whether a job wants it
 

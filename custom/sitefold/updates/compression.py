@@ -16,16 +16,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sitefold.errors import BadUpdate
+from sitefold.errors import BadUpdate, StateError
 from sitefold.lazy import LazyTensors
-from sitefold.tensors import Weights
-from sitefold.updates.base import UpdateStep
-from sitefold.updates.validate import check_form, check_keys, norm
+from sitefold.settings.schema import FederationSettings
+from sitefold.tensors import Weights, model_hash
+from sitefold.updates.base import UpdateStep, check_form, check_keys, norm
 
 log = logging.getLogger(__name__)
 Reader = Callable[[int, int], Tensor]
 """Gives the elements `start:stop` of the decoded flat vector."""
 _LARGEST_LOG = math.log(torch.finfo(torch.float32).max)
+HASHES = ".hashes"  # a row for the model that a step starts from, if it is one, and a last for the model meant
 
 
 class Int8:
@@ -172,3 +173,43 @@ def _take(wire: Mapping[str, Tensor], key: str, shape: Sequence[int], dtype: tor
     tensor = wire[key]
     check_form(f"the compressed array {key}", tensor, shape, dtype)
     return tensor
+
+
+def hashes(*models: Weights) -> Tensor:
+    return torch.tensor([list(bytes.fromhex(model_hash(model))) for model in models], dtype=torch.uint8)
+
+
+class Steps:
+    """The global model's way down as a compressed step from the one before. Both ends take it by this code."""
+
+    def __init__(self, federation: FederationSettings, parameters: Sequence[str]) -> None:
+        down = {"compression": federation.broadcast_compression, "topk_fraction": federation.broadcast_fraction}
+        self._codec, self._parameters = Compression(federation.model_copy(update=down), parameters), set(parameters)
+
+    def towards(self, held: Weights, wanted: Weights) -> tuple[Weights, Weights]:
+        """The step, and what it leaves out. Buffers go as their values."""
+        return self._codec.encode(
+            {key: one - held[key] if key in self._parameters else one for key, one in wanted.items()}
+        )
+
+    def taken(self, held: Weights, step: Mapping[str, Tensor]) -> Weights:
+        found = self._codec.decode(step, held)
+        return {key: held[key] + found[key] if key in self._parameters else found[key] for key in held}
+
+    def received(self, wire: Weights, held: Weights) -> Weights:
+        """At a site, which may be sent the whole model, or a step that it has already taken."""
+        *start, end = wire.pop(HASHES)
+        if start:
+            if (own := hashes(held)[0]).equal(end):
+                return held
+            if not own.equal(start[0]):
+                raise StateError(
+                    "This site has lost the last global model. Its next round, or --resume, brings it whole."
+                )
+        model = self.taken(held, wire) if start else wire
+        if not hashes(model)[0].equal(end):
+            raise StateError(
+                "The global model has another hash here than at the server. A filter on the tasks' data cannot go "
+                "with federation.broadcast_compression: remove one of them."
+            )
+        return model

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from sitefold.lazy import LazyTensors
 from sitefold.tensors import Weights
-from sitefold.updates.base import UpdateStep
-from sitefold.updates.validate import CheckedUpdate
+from sitefold.updates.base import CheckedUpdate, UpdateStep
 
 
 class NormCap(UpdateStep):
