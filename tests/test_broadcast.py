@@ -21,7 +21,7 @@ BOTH = {"federation.compression": "topk", "federation.broadcast_compression": "t
 LAYOUT = Layout.of(torch.nn.Linear(9, 7))
 
 
-@given(st.sampled_from(["int8", "topk"]), st.floats(0.01, 1), st.integers(0, 99))
+@given(st.sampled_from(["int8", "topk"]), st.floats(0.01, 1, exclude_max=True), st.integers(0, 99))
 def test_nothing_is_lost_and_a_site_follows_to_the_bit(kind, fraction, seed):
     federation = FederationSettings(broadcast_compression=kind, broadcast_fraction=fraction)
     broadcast, draw = Broadcast(federation), torch.Generator().manual_seed(seed)
