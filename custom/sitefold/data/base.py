@@ -54,10 +54,6 @@ class SiteData:
     validation: Samples | None = None  # set aside from the training samples, to choose the best model on
     same_patient: int = 0  # ordered pairs of test samples that are one patient's
 
-    @property
-    def cut(self) -> int:
-        return sum(part.count_cut() for part in (self.train, self.test) if isinstance(part, Sequences))
-
 
 class Pool(Samples, Protocol):
     """All that a source holds, before it is cut into training and test shares."""

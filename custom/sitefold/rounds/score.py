@@ -52,11 +52,9 @@ class Evaluate(Instruction):
     def answer(self, site: "Site", tensors: Weights) -> None:
         site.load(self, tensors)
         details = self.details and site.spec.share.class_counts
-        found, validation = site.score_received(self, details)
-        reply = ScoreReply(round=self.round, confusion=found.confusion, **site.facts(details))
-        reply.received, reply.validation = (
-            (found.score, validation) if self.is_global else (found.score.slim(), Score())
-        )
+        reply = ScoreReply(round=self.round, **site.score_received(self, details), **site.facts(details))
+        if not self.is_global:
+            reply.received, reply.validation = reply.received.slim(), Score()
         site.reply(reply)
 
 

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from sitefold.algorithms.base import Strategy, load_site_half
@@ -16,7 +17,6 @@ from sitefold.privacy.announcement import Announcement
 from sitefold.rounds.score import Evaluate, ScoreReply, check_the_model_sent, take_scores
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint
-from sitefold.runs.journal import Journal
 from sitefold.runs.progress import Progress
 from sitefold.seeds import derive_seed
 from sitefold.server.federation import Exchange, Federation
@@ -76,31 +76,13 @@ def rounds(federation: Federation, strategy: Strategy) -> Iterator[Exchange]:
     if settings.weighting != "samples" and settings.strategy not in ALGORITHMS:
         run.tell(f"federation.weighting counts only if {settings.strategy} reads update.weight, not update.samples.")
     while (progress := run.progress).round < settings.rounds and not progress.stopped_by:
-        number, trainers = progress.round + 1, _choose_trainers(federation)
-        own = {"round": number, "origin": progress.origin, "keep_from": run.checkpoints.oldest_kept(progress.round)}
-        instructions = {
-            site: federation.instruct(site, Train, federation.model, last_joined=record.last_joined, **own)
-            if site in trainers
-            else federation.instruct(site, Evaluate, federation.model, round=number)
-            for site, record in progress.sites.items()
-        }
-        exchange = federation.exchange(instructions, federation.model, trainers)
-        extras = with_prefix(EXTRA, strategy.broadcast())
-        for site in exchange.voters:
-            exchange.tensors[site] |= extras
-        del extras  # they may be as large as the model
-        inbox = _inbox_for(exchange, federation)
-        if settings.min_sites and not settings.secure_aggregation:  # a site with no steps left has done its part
-            finished = sum(record.finished for record in progress.sites.values())
-            exchange.needed = min(exchange.needed, max(0, settings.min_sites - finished))
-        exchange.accepted = lambda site, reply: _announce(run.journal, site, reply)
-        run.journal.emit("round", round=number, trainers=trainers)
+        exchange, inbox = _open_round(federation, strategy)
         yield exchange
         check_the_model_sent(run, exchange)
-        _note_spending(federation, exchange)
-        exchange.require_quorum(f"Round {number}")
+        _note_spending(run, exchange)
+        exchange.require_quorum(f"Round {exchange.round}")
         yield from inbox.settle()
-        exchange.require_quorum(f"Round {number}")
+        exchange.require_quorum(f"Round {exchange.round}")
         if not inbox.has_updates:
             progress.stopped_by = _why_finished(progress)
             return
@@ -112,18 +94,42 @@ def rounds(federation: Federation, strategy: Strategy) -> Iterator[Exchange]:
         raise InputError("No site has met a patient with the event, so nothing was learned. Check data.event.")
 
 
-def _inbox_for(exchange: Exchange, federation: Federation) -> "Inbox | SecureInbox":
-    settings = federation.settings.federation
-    if not settings.secure_aggregation:
-        return Inbox(exchange, dict.fromkeys(exchange.voters, federation.model), settings)
-    from sitefold.rounds.secure_sum import SecureInbox
+def _open_round(federation: Federation, strategy: Strategy) -> "tuple[Exchange, Inbox | SecureInbox]":
+    """Choose the sites that train. The others only score the model."""
+    run, model, settings = federation.run, federation.model, federation.settings.federation
+    progress = run.progress
+    number, able = progress.round + 1, [site for site, record in progress.sites.items() if not record.finished]
+    count = min(settings.sites_per_round or len(able), len(able))
+    trainers = random.Random(derive_seed(run.settings.seed, "sites", number)).sample(able, count)
+    fields = {"round": number, "origin": progress.origin, "keep_from": run.checkpoints.oldest_kept(progress.round)}
+    instructions = {
+        site: federation.instruct(site, Train, model, last_joined=record.last_joined, **fields)
+        if site in trainers
+        else federation.instruct(site, Evaluate, model, round=number)
+        for site, record in progress.sites.items()
+    }
+    exchange, extras = federation.exchange(instructions, model, trainers), with_prefix(EXTRA, strategy.broadcast())
+    for site in exchange.voters:
+        exchange.tensors[site] |= extras
+    exchange.accepted = partial(_announce, run)
+    run.journal.emit("round", round=number, trainers=trainers)
+    if settings.secure_aggregation:
+        from sitefold.rounds.secure_sum import SecureInbox
 
-    return SecureInbox(exchange, federation)
+        return exchange, SecureInbox(exchange, federation)
+    if settings.min_sites:  # a site with no steps left has done its part
+        exchange.needed = min(exchange.needed, max(0, settings.min_sites - (len(progress.sites) - len(able))))
+    return exchange, Inbox(exchange, dict.fromkeys(exchange.voters, model), settings)
 
 
-def _note_spending(federation: Federation, exchange: Exchange) -> None:
+def _announce(run: Run, site: str, reply: Reply) -> None:
+    if isinstance(reply, TrainReply):
+        seconds = reply.seconds.get("train", 0.0)
+        run.journal.emit("update", site=site, round=reply.round, score=reply.local.figures(), seconds=seconds)
+
+
+def _note_spending(run: Run, exchange: Exchange) -> None:
     """Also that of an update which is then refused, or of a round that fails."""
-    run = federation.run
     for site, reply in exchange.replies.items():
         record = run.progress.sites[site]
         record.privacy = reply.privacy
@@ -139,19 +145,6 @@ def _out_of_patience(progress: Progress, federation: FederationSettings) -> bool
 
 def _why_finished(progress: Progress) -> Literal["max_steps", "the privacy budget"]:
     return "the privacy budget" if any(record.budget_is_spent for record in progress.sites.values()) else "max_steps"
-
-
-def _choose_trainers(federation: Federation) -> list[str]:
-    progress = federation.run.progress
-    able = [site for site, record in progress.sites.items() if not record.finished]
-    count = min(federation.settings.federation.sites_per_round or len(able), len(able))
-    return random.Random(derive_seed(federation.settings.seed, "sites", progress.round + 1)).sample(able, count)
-
-
-def _announce(journal: Journal, site: str, reply: Reply) -> None:
-    if isinstance(reply, TrainReply):
-        seconds = reply.seconds.get("train", 0.0)
-        journal.emit("update", site=site, round=reply.round, score=reply.local.figures(), seconds=seconds)
 
 
 def _aggregate(federation: Federation, strategy: Strategy, exchange: Exchange, inbox: "Inbox | SecureInbox") -> None:
@@ -240,10 +233,7 @@ class LocalRound:
         federation = site.settings.federation if self.observed else FederationSettings()
         extras = site.ranks.share(under_prefix(EXTRA, tensors))
         self.model = model = site.load(instruction, tensors)
-        self._scores: dict[str, Score] = {}
-        if self.observed:
-            found, validation = site.score_received(instruction)
-            self._scores = {"received": found.score, "validation": validation}
+        self._scores = site.score_received(instruction) if self.observed else {}
         self._began = time.monotonic()
         settings = site.settings.model_copy(update={"federation": federation})
         self._half = half = load_site_half(federation.strategy)(settings)

@@ -147,7 +147,7 @@ class Federation:
             own = OwnTensors(round=progress.sites[site].last_joined, best=progress.joined_at_best.get(site, 0))
             fields.setdefault("own", own)
         unfrozen = model.layout.unfrozen if model else {}
-        return phase(timeout=self.settings.federation.round_timeout, unfrozen=unfrozen, **fields)
+        return phase.model_validate(fields | {"timeout": self.settings.federation.round_timeout, "unfrozen": unfrozen})
 
     def outgoing(self, model: GlobalModel, sites: Sequence[str]) -> dict[str, Weights]:
         """The model as it travels. The base goes only to the sites that lack it."""

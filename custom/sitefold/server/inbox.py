@@ -53,7 +53,7 @@ class Inbox:
 
     def settle(self) -> Iterator[Exchange]:
         """Once all answers are in. It needs no further exchange."""
-        if self._models:
+        if self._algorithm.averages and self._models:  # a robust algorithm copes by itself
             self._refuse_runaways(next(iter(self._models.values())))
         return iter(())
 
@@ -63,13 +63,13 @@ class Inbox:
         return bool(self._exchange.voters & self._exchange.answers.keys())
 
     def _refuse_runaways(self, model: GlobalModel) -> None:
-        """Finite, and still no update: it would replace the model. A robust algorithm, or a cap, copes by itself."""
+        """Finite, and still no update: it would replace the model. A cap on the norm comes first."""
         groups = [
             ("weights", [*model.layout.parameters, *model.base], _REFUSED_FROM),
             ("extras", [EXTRA + key for key in model.layout.parameters], _REFUSED_FROM),
             ("buffers", model.layout.buffers, _BUFFERS_REFUSED_FROM),
         ]
-        for name, keys, times in groups if self._algorithm.averages else ():
+        for name, keys, times in groups:
             while len(self.updates) > 1:
                 norms = {update.site: update.norm(keys) for update in self._reviewed(model, self.updates)}
                 if not (site := _runaway(norms, model, times)):
@@ -92,7 +92,9 @@ class Inbox:
         if moved := {key: trainable for reply in replies for key, trainable in reply.moved.items()}:
             model = model.unfreezing(moved)
             strategy.parameters = list(model.layout.parameters)
-            updates = {site: _with_zeros(update, model) for site, update in updates.items()}
+            like = model.weights  # a tensor that moved only at other sites has not changed at this one
+            zeros = LazyTensors(like, lambda key: torch.zeros_like(like[key], dtype=delta_type(like[key])))
+            updates = {site: replace(one, delta=ChainMap(one.delta, zeros)) for site, one in updates.items()}  # type: ignore[arg-type]
         for update in self._reviewed(model, updates):
             self.norms[update.site] = update.norm(update.norms)
             strategy.add(update)
@@ -110,16 +112,6 @@ def _select(tensors: Mapping[str, Tensor], prefix: str) -> LazyTensors:
     wanted = (key for key in tensors if key.startswith(prefix) and (prefix or not key.startswith((EXTRA, MOVED))))
     names = {key.removeprefix(prefix): key for key in wanted}
     return LazyTensors(names, lambda key: tensors[names[key]])
-
-
-def _with_zeros(update: CheckedUpdate, model: GlobalModel) -> CheckedUpdate:
-    """For the tensors that moved only at other sites."""
-
-    def read(key: str) -> Tensor:
-        weight = model.weights[key]
-        return update.delta[key] if key in update.delta else torch.zeros_like(weight, dtype=delta_type(weight))
-
-    return replace(update, delta=LazyTensors(model.weights, read))
 
 
 def _runaway(norms: Mapping[str, float], model: GlobalModel, times: float) -> str | None:

@@ -23,12 +23,10 @@ class SchedulerQueue:
     """
 
     def __init__(self) -> None:
-        self.waiting: set[str] = set()
-        self._told: set[str] = set()
-        self._gone: Callable[[str], object] = lambda site: False
+        self.expect((), gone=lambda site: False)
 
     def expect(self, sites: Iterable[str], gone: Callable[[str], object]) -> None:
-        self.waiting, self._gone = set(sites), gone
+        self.waiting, self._told, self._gone = set(sites), set[str](), gone
 
     def holds(self, exchange: Exchange, site: str, remaining: float | None, overdue: bool) -> bool:
         """Whether the queue explains this site's silence. It does so only while the run starts, until the deadline."""

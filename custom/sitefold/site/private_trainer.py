@@ -39,10 +39,6 @@ _WITHHELD = {"skipped_files": 0, "cut_texts": 0, "notes": (), "class_counts": No
 Part = tuple[Tensor, Tensor | None]  # samples, and with groups each one's patient, numbered from 0
 
 
-def _names(survey: Survey) -> set[str]:
-    return set(map(name_key, survey.classes or ()))
-
-
 class PrivateTrainer(Trainer):
     def __init__(self, spec: SiteSpec, ranks: Ranks) -> None:
         super().__init__(spec, ranks)
@@ -63,7 +59,8 @@ class PrivateTrainer(Trainer):
             check_no_private_validation(self.settings)
         own, told = self._survey(self._open(instruction), instruction), instruction.labels
         # Else the server could learn, from whether the site fails, if any record has a class that it leaves out.
-        if not told or not _names(own) <= _names(told) or told.outputs < own.outputs:
+        own_names, names = (set(map(name_key, (survey and survey.classes) or ())) for survey in (own, told))
+        if not told or not own_names <= names or told.outputs < own.outputs:
             raise InputError("The run lacks some of this site's data.classes. List the same ones as the job does.")
         engine = super().prepare(instruction)
         self._gradients = checked_gradients(engine.model, self.task, self.data.train, self.ranks.device)
@@ -80,21 +77,18 @@ class PrivateTrainer(Trainer):
     def facts(self, details: bool) -> dict[str, Any]:
         return super().facts(details=False) | _WITHHELD | {"privacy": self._ledger and self._ledger.spent()}
 
-    def train(self, local: LocalRound, log_step: Callable[[StepLog], None]) -> Work:
-        instruction, wanted = local.instruction, self.plan.steps(local.instruction.round)
+    def train(self, local: LocalRound, log_step: Callable[[StepLog], None], most_steps: int | None = None) -> Work:
+        instruction, wanted = local.instruction, self.plan.steps(local.instruction.round)[:most_steps]
         charge = (len(wanted), instruction.run, instruction.round, bool(instruction.last_joined))
-        self._paid = self.ranks.broadcast(self._ledger.charge(*charge) if self._ledger else 0)
+        paid = self.ranks.broadcast(self._ledger.charge(*charge) if self._ledger else 0)
         before = held_still(self.engine.model)
-        work = super().train(local, lambda _: None)  # a step's speed would tell how many samples it drew
+        work = super().train(local, lambda _: None, paid)  # a step's speed would tell how many samples it drew
         check_unchanged(before, held_still(self.engine.model))
         if moved := local.model.moved():
             raise moved_without_noise(moved[0])
-        if is_spent := self._paid < len(wanted):
-            self._tell([f"The privacy budget is spent, {self._paid} step(s) into round {instruction.round}."])
+        if is_spent := paid < len(wanted):
+            self._tell([f"The privacy budget is spent, {paid} step(s) into round {instruction.round}."])
         return replace(work, finished=work.finished or is_spent, budget_is_spent=is_spent)
-
-    def _steps_of(self, round_number: int) -> range:
-        return self.plan.steps(round_number)[: self._paid]
 
     def _run_steps(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
         """As `Stepper.run`, but it tells neither the samples drawn nor their loss. Each call has new secrets."""

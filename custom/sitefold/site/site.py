@@ -35,8 +35,6 @@ from sitefold.stalls import note_step
 from sitefold.tensors import Weights
 
 Received = tuple[dict[str, Any] | None, Weights]  # an instruction's fields, or None when the run is over
-
-
 _IDLE_TICK = 5.0
 
 
@@ -171,12 +169,12 @@ class Site:
             model.load(tensors, instruction)
         return model
 
-    def score_received(self, instruction: Instruction, confusion: bool = False) -> tuple[Evaluation, Score]:
-        """On the test data, and on the validation data if the run chooses its best model."""
-        assert self._model
-        with self._model.as_saved(), self.timed("evaluate"):
+    def score_received(self, instruction: Instruction, confusion: bool = False) -> dict[str, Any]:
+        """The loaded model's scores on the test and the validation data, as fields of a `ScoreReply`."""
+        with self.model(instruction).as_saved(), self.timed("evaluate"):
             validation = self.learner.validate() if self.settings.validates(instruction.first_format) else Score()
-            return self.learner.evaluate(confusion), validation
+            found = self.learner.evaluate(confusion)
+        return {"received": found.score, "validation": validation, "confusion": found.confusion}
 
     def facts(self, details: bool) -> dict[str, Any]:
         """The learner's, less what the site's own file set and does not share."""

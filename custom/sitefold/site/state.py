@@ -11,8 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from sitefold.engines.base import Engine
 from sitefold.errors import RunError, StateError
 from sitefold.files import PRIVATE, make_private_folder
 from sitefold.messages import OwnTensors
@@ -34,7 +33,7 @@ class SiteState:
         self._folder, self._ranks = own / "state", ranks
 
     def shelf(self, instruction: Train) -> "Shelf":
-        return Shelf(self._folder, self._ranks, instruction.series, instruction)
+        return Shelf(self._folder, self._ranks, instruction)
 
     def base(self, keys: Sequence[str]) -> Weights:
         stored = _load(self._folder / "frozen.safetensors")[0] if keys and self._ranks.first else {}
@@ -84,7 +83,6 @@ class Shelf:
 
     folder: Path
     ranks: Ranks
-    series: str
     instruction: Train
 
     def _file(self, series: str, number: int, rank: int = 0) -> Path:
@@ -97,7 +95,7 @@ class Shelf:
     @cached_property
     def _stored(self) -> tuple[Weights, dict[str, Any]]:
         last = self.instruction.last_joined
-        return _load(self._file(self.series, last)) if self.ranks.first and last else ({}, {})
+        return _load(self._file(self.instruction.series, last)) if self.ranks.first and last else ({}, {})
 
     def kept(self, prefix: str) -> Weights:
         """On rank 0."""
@@ -106,23 +104,25 @@ class Shelf:
 
     def kept_engine_state(self) -> Weights:
         """Collective."""
-        own_file = self._file(self.series, self.instruction.last_joined, self.ranks.rank)
+        own_file = self._file(self.instruction.series, self.instruction.last_joined, self.ranks.rank)
         return self._engine_state(self.kept(_ENGINE), self._stored[1], own_file)
 
     def keep(self, tensors: Weights, engine_state: Weights | None) -> None:
         """Collective. `tensors` are rank 0's."""
-        number = self.instruction.round
+        series, number = self.instruction.series, self.instruction.round
         if engine_state is not None:
-            tensors = tensors | self._store_engine_state(engine_state, self._file(self.series, number, self.ranks.rank))
+            tensors = tensors | self._store_engine_state(engine_state, self._file(series, number, self.ranks.rank))
         if self.ranks.first and (tensors or engine_state is not None):
-            _save(self._file(self.series, number), tensors)
-        files = self._own_files(self.series)
+            _save(self._file(series, number), tensors)
+        files = self._own_files(series)
         for outdated in _outdated(files, self.instruction):
             files[outdated].unlink()
 
-    def save_steps(self, tag: str, position: list[float], weights: Weights, engine_state: Weights) -> None:
+    def save_steps(self, engine: Engine, keys: list[str], tag: str, position: list[float]) -> None:
         """Collective. Rank 0's file comes last, and names the step whose files are then whole."""
-        done = int(position[0])
+        engine_state, done = engine.state(), int(position[0])
+        weights = {key: tensor for key, tensor in engine.read_each(keys) if self.ranks.first}
+        engine.load_state(engine_state, buffers=True)  # reading gave every rank the buffers of rank 0
         first = self._store_engine_state(engine_state, self._file("steps", done, self.ranks.rank), tag)
         if self.ranks.first:
             tensors = with_prefix("weights/", weights) | first
@@ -132,18 +132,19 @@ class Shelf:
             if step != done:
                 path.unlink()
 
-    def saved_steps(self, tag: str) -> tuple[list[Any], Mapping[str, Tensor], Weights] | None:
-        """Collective. What `save_steps` was given, if it began from the same weights with the same set-up."""
-        path = self.folder / "steps.safetensors"
-        tensors, notes = (self.ranks.first and _load_if_tagged(path, tag)) or ({}, {})
-        if not (notes := self.ranks.broadcast(notes)):
+    def resume_steps(self, engine: Engine, tag: str, steps: range) -> list[Any] | None:
+        """Collective. Load what `save_steps` stored, if it began from the same weights and set-up. Its position."""
+        tensors, notes = (self.ranks.first and _load_if_tagged(self.folder / "steps.safetensors", tag)) or ({}, {})
+        # A privacy ledger has not paid for another round's steps.
+        if not (notes := self.ranks.broadcast(notes)) or (done := notes["position"][0]) not in steps:
             return None
-        own_file = self._file("steps", notes["position"][0], self.ranks.rank)
-        whole = self.ranks.first or notes["format"] == 1 or bool(_load_if_tagged(own_file, tag))
-        if not all(self.ranks.gather(whole)):
+        own_file = self._file("steps", done, self.ranks.rank)
+        if not all(self.ranks.gather(self.ranks.first or notes["format"] == 1 or bool(_load_if_tagged(own_file, tag)))):
             return None
-        weights = self.ranks.stream(under_prefix("weights/", tensors))
-        return notes["position"], weights, self._engine_state(under_prefix(_ENGINE, tensors), notes, own_file)
+        engine.load(self.ranks.stream(under_prefix("weights/", tensors)))
+        engine.load_state(self._engine_state(under_prefix(_ENGINE, tensors), notes, own_file), buffers=True)
+        log.info("Going on from the checkpoint after step %d.", done)
+        return notes["position"]
 
     def _store_engine_state(self, state: Weights, own_file: Path, tag: str = "") -> Weights:
         """Returns what rank 0 should add to its file, once the others have stored theirs."""

@@ -94,11 +94,11 @@ def write_to_log(folder: Path, text: str) -> None:
         print(time.strftime("%F %T"), text, file=log)
 
 
-class _RunningRanks:
+class _RunningRanks(RankGroup):
     """One life of the ranks. Threads do the socket's blocking work, so that a hung rank never blocks the agent."""
 
     def __init__(self, spec: SiteSpec, placement: Placement) -> None:
-        self.group = RankGroup(spec, placement, spec.folder / LOG_NAME, self._listen)
+        super().__init__(spec, placement, spec.folder / LOG_NAME, self._listen)
         self.outbox: queue.SimpleQueue[tuple[dict[str, Any], Arrays] | None] = queue.SimpleQueue()
         self.inbox: queue.SimpleQueue[tuple[dict[str, Any], Arrays]] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()
@@ -118,7 +118,7 @@ class _RunningRanks:
                 self.inbox.put(receive_message(connection))
 
     def close(self) -> None:
-        self.group.close()
+        super().close()
         self.outbox.put(None)
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
@@ -135,7 +135,7 @@ class Supervisor:
         self, task: Instruction, arrays: Arrays, on_log: Callable[[dict[str, Any]], None]
     ) -> tuple[dict[str, Any], Arrays] | Failure:
         """The ranks' reply. After a failure they are started afresh, ready for the next round."""
-        if self._has_answered and self._ranks.group.failure():
+        if self._has_answered and self._ranks.failure():
             self._restart()  # they died between rounds, which need cost no round
         deadline = time.monotonic() + task.timeout if task.timeout is not None else float("inf")
         self._ranks.outbox.put(({"task": task.model_dump()}, arrays))
@@ -151,10 +151,9 @@ class Supervisor:
                 return failure
 
     def _failure(self, deadline: float) -> Failure | None:
-        group = self._ranks.group
-        if failure := group.failure():
+        if failure := self._ranks.failure():
             return failure
-        if group.finished and self._ranks.inbox.empty():
+        if self._ranks.finished and self._ranks.inbox.empty():
             return Failure("crashed", "The script ended before the run did. It must loop over session.rounds().")
         if time.monotonic() > deadline:
             return Failure("timeout", "The ranks passed the task's deadline, and were ended.")
@@ -170,6 +169,6 @@ class Supervisor:
         if self._has_answered and (train.script or train.nodes > 1):  # other ranks have nothing left to do
             self._ranks.outbox.put(({"task": None}, {}))
             deadline = time.monotonic() + EXIT_GRACE
-            while not self._ranks.group.finished and time.monotonic() < deadline:
+            while not self._ranks.finished and time.monotonic() < deadline:
                 time.sleep(_LOOK_EVERY)
         self._ranks.close()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sitefold.data.base import Samples, SiteData
+from sitefold.data.base import Samples, Sequences, SiteData
 from sitefold.data.holdout import rule_of_run
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, open_source
@@ -24,7 +24,7 @@ from sitefold.metrics.score import Score, finite
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
 from sitefold.ranks import Ranks
-from sitefold.rounds.train import LocalRound, Train
+from sitefold.rounds.train import LocalRound
 from sitefold.seeds import derive_seed
 from sitefold.settings.deepspeed_file import file_notes
 from sitefold.settings.defaults import with_defaults
@@ -32,7 +32,6 @@ from sitefold.settings.schema import Settings
 from sitefold.site.plan import Plan, check_learnable, planned_use, scoring_batch_size
 from sitefold.site.site import Work
 from sitefold.site.spec import SiteSpec
-from sitefold.site.state import Shelf
 from sitefold.site.steps import Stepper
 from sitefold.tasks.base import Task, WeightedSum
 from sitefold.tasks.catalog import for_training, task_for
@@ -159,23 +158,23 @@ class Trainer:
             return evaluate(self.engine.model, forward, self.task, samples, self.ranks, size, confusion)
 
     def facts(self, details: bool) -> dict[str, Any]:
-        labels = self.data.train.class_labels() if details else None
+        labels, parts = self.data.train.class_labels() if details else None, (self.data.train, self.data.test)
         return {
             "test_samples": len(self.data.test),
             "skipped_files": self.data.skipped,
-            "cut_texts": self.data.cut,
+            "cut_texts": sum(part.count_cut() for part in parts if isinstance(part, Sequences)),
             "notes": self._notes,
             "setup": self._setup | {"optimizer_elements": self._elements},
             "class_counts": None if labels is None else torch.bincount(labels, minlength=self.outputs).tolist(),
         }
 
-    def train(self, local: LocalRound, log_step: Callable[[StepLog], None]) -> Work:
+    def train(self, local: LocalRound, log_step: Callable[[StepLog], None], most_steps: int | None = None) -> Work:
         train, instruction = self.settings.train, local.instruction
         self._save_sides(instruction.run)
         has_state = moment_names(train) or self.engine.precision == "fp16"
         if train.keep_optimizer and has_state and instruction.last_joined:
             self.engine.load_state(local.shelf.kept_engine_state(), buffers=False)
-        steps = self._steps_of(instruction.round)
+        steps = self.plan.steps(instruction.round)[:most_steps]
         loss = self._take_steps(local, steps, log_step)
         if late := [key for key in Layout.of(self.engine.model).parameters if key not in self.layout.parameters]:
             raise InputError(
@@ -190,9 +189,6 @@ class Trainer:
         state = self.engine.state() if train.keep_optimizer else None
         return Work(len(self.data.train), any(lrs), lrs, finished, loss, state)
 
-    def _steps_of(self, round_number: int) -> range:
-        return self.plan.steps(round_number)
-
     def _run_steps(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
         augment = self.settings.data.augment
         return Stepper(self.engine, self._training_task, self.data.train, self.plan, self.ranks, augment).run(steps)
@@ -203,7 +199,7 @@ class Trainer:
         horizon = self.plan.total_steps if train.schedule != "constant" or self.plan.scheduler else None
         tag = f"{instruction.origin} {self._setup} {self.settings.deepspeed.zero_stage} {horizon}"
         checkpointing = train.checkpoint_every if local.observed else None
-        first, loss_sum, seen = self._resume_steps(local.shelf, tag, steps) or (steps.start, 0.0, 0)
+        first, loss_sum, seen = local.shelf.resume_steps(self.engine, tag, steps) or (steps.start, 0.0, 0)
         recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
         for step, samples, loss in self._run_steps(range(first, steps.stop)):
             recent = WeightedSum(recent.sum + loss.sum, recent.weight + loss.weight)
@@ -215,39 +211,12 @@ class Trainer:
                 total, weight = map(sum, zip(*self.ranks.gather(tuple(map(float, recent))), strict=True))
                 loss_sum, seen = loss_sum + total, seen + weight
                 if logging_now and local.observed:
-                    speed = recent_samples / (time.monotonic() - since)
-                    log_step(self._step_log(instruction, steps, done, total / weight if weight else None, speed))
+                    mean = finite(total / weight) if weight else None
+                    speed, epoch = recent_samples / (time.monotonic() - since), done / self.plan.steps_an_epoch
+                    place = {"round": instruction.round, "step": done, "done": done - steps.start, "steps": len(steps)}
+                    log_step(StepLog(**place, epoch=epoch, loss=mean, lr=self.plan.lr(step), samples_per_second=speed))
                 if saving_now:
-                    self._save_steps(local, tag, [done, loss_sum, seen])
+                    keys = local.model.layout.shared + local.model.layout.own + local.model.moved()
+                    local.shelf.save_steps(self.engine, keys, tag, [done, loss_sum, seen])
                 recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
         return loss_sum / seen if seen else None
-
-    def _step_log(self, instruction: Train, steps: range, step: int, loss: float | None, speed: float) -> StepLog:
-        return StepLog(
-            round=instruction.round,
-            step=step,
-            done=step - steps.start,
-            steps=len(steps),
-            epoch=step / self.plan.steps_an_epoch,
-            loss=finite(loss),
-            lr=self.plan.lr(step - 1),
-            samples_per_second=speed,
-        )
-
-    def _save_steps(self, local: LocalRound, tag: str, position: list[float]) -> None:
-        state = self.engine.state()
-        keys = local.model.layout.shared + local.model.layout.own + local.model.moved()
-        weights = {key: tensor for key, tensor in self.engine.read_each(keys) if self.ranks.first}
-        self.engine.load_state(state, buffers=True)  # reading gave every rank the buffers of rank 0
-        local.shelf.save_steps(tag, position, weights, state)
-
-    def _resume_steps(self, shelf: Shelf, tag: str, steps: range) -> list[Any] | None:
-        if not (saved := shelf.saved_steps(tag)):
-            return None
-        position, weights, state = saved
-        if position[0] not in steps:  # another round's, whose steps a privacy ledger has not paid for
-            return None
-        self.engine.load(weights)
-        self.engine.load_state(state, buffers=True)
-        log.info("Going on from the checkpoint after step %d.", position[0])
-        return position
