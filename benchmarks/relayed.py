@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from sitefold.flare.admin import Admin
+from sitefold.flare.deployment import Admin
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.processes import ProcessTree, reserve_port
 

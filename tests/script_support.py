@@ -7,7 +7,7 @@ from contextlib import chdir, suppress
 import pytest
 
 from job_folders import write_job
-from sitefold.launch.folder_lock import locked_for_run
+from sitefold.launch.starting import locked_for_run
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import LOCAL_SITE, Job, open_job

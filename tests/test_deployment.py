@@ -18,7 +18,7 @@ from commands import ROOT, Command, assert_same_bits, flags, metrics, result, si
 from in_memory import QUICK, federate
 from job_folders import write_images, write_saboteur_job
 from relay import Relay
-from sitefold.flare.admin import Admin
+from sitefold.flare.deployment import Admin
 from sitefold.flare.provisioning import SERVER, Kits, provision
 from sitefold.processes import ProcessTree, reserve_port
 from sitefold.runs.folder import RunFolder, read_lines

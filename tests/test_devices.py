@@ -18,7 +18,7 @@ from nvflare.tool.poc.poc_commands import client_gpu_assignments, prepare_env
 from commands import Command
 from job_folders import write_job
 from sitefold.errors import InputError
-from sitefold.flare.agent_config import AgentConfig
+from sitefold.flare.agent import AgentConfig
 from sitefold.flare.context import Party
 from sitefold.processes import ProcessTree
 from sitefold.settings.schema import Train

@@ -19,7 +19,7 @@ from release_1 import RUNS, STORED
 from sitefold.errors import InputError, RunError
 from sitefold.files import append_line
 from sitefold.launch import control
-from sitefold.launch.folder_lock import locked_for_run
+from sitefold.launch.starting import locked_for_run
 from sitefold.runs.folder import RunFolder, read_lines
 from sitefold.runs.holders import stop_request
 from sitefold.runs.launch_record import LaunchRecord, Submission, store_submission

@@ -9,7 +9,7 @@ from commands import Command, result, sitefold, weights
 from in_memory import federate
 from job_folders import write_job
 from sitefold.errors import InputError, Refused, Unfiltered
-from sitefold.flare.agent_config import AgentConfig
+from sitefold.flare.agent import AgentConfig
 from sitefold.settings.schema import Require
 
 STRICT = "[require]\nmax_epsilon = 3.0\nsecure_aggregation = true\n[data]\npath = 'mine.csv'\n"

@@ -10,7 +10,7 @@ import torch
 from commands import BIN, Command, events, flags, metrics, result, weights
 from in_memory import QUICK, federate
 from job_folders import write_job
-from sitefold.flare.admin import Admin
+from sitefold.flare.deployment import Admin
 from sitefold.flare.provisioning import SERVER, Kits, provision
 from sitefold.processes import ProcessTree, reserve_port
 from slurm_cluster import Slurm, running_slurm

@@ -12,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from nvflare.app_common.np.np_downloader import ArrayDownloadable
 
-from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
-from sitefold.flare.wire import from_slices, received_tensors, serialised_size, to_slices
+from sitefold.flare.wire import from_slices, parse_on_one_thread_at_a_time, received_tensors, serialised_size, to_slices
 from sitefold.settings.schema import Train
 from sitefold.site.plan import Plan
 

@@ -18,10 +18,10 @@ from commands import Command, metrics, result, sitefold, status
 from in_memory import federate
 from job_folders import write_job
 from sitefold import stalls
-from sitefold.cli.control import _print_status
+from sitefold.cli.runs import _print_status
 from sitefold.cli.tables import print_table
 from sitefold.files import append_line
-from sitefold.launch.live import live_table
+from sitefold.launch.display import live_table
 from sitefold.messages import ERROR_TEXT
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.overview import overview

@@ -15,7 +15,7 @@ import sitefold
 from commands import Command, metrics, result
 from in_memory import QUICK
 from job_folders import NORMED_MODEL, write_job
-from sitefold.flare.fork_servers import modules_for_ranks, start_fork_servers
+from sitefold.flare.one_machine import modules_for_ranks, start_fork_servers
 from sitefold.processes import ProcessTree
 from sitefold.settings.job import open_job
 from sitefold.site.devices import Placement

@@ -11,12 +11,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Self
 
 from sitefold.warm_start.client import Forked, fork
 
@@ -41,7 +41,7 @@ def _scratch_parent() -> str:
     return tempfile.gettempdir() if usable or _USERS_TMPDIR in os.environ else "/tmp"
 
 
-class ProcessTree:
+class ProcessTree(AbstractContextManager["ProcessTree"]):
     """Some processes, all their descendants, and a private scratch folder. `close` removes them all."""
 
     def __init__(self) -> None:
@@ -71,16 +71,10 @@ class ProcessTree:
         cwd: Path | None = None,
         stdin: int = subprocess.DEVNULL,
     ) -> subprocess.Popen[bytes]:
-        """Without a `log`, the child prints where we do."""
-        with _appending(log) as output:
+        """Start a child. Without a `log`, it prints where we do."""
+        with _appending(log) as out:
             child = subprocess.Popen(
-                command,
-                env=self._marked(env),
-                cwd=cwd,
-                stdin=stdin,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
+                command, env=self._marked(env), cwd=cwd, stdin=stdin, stdout=out, stderr=out, start_new_session=True
             )
         self._children.append(child)
         return child
@@ -110,21 +104,30 @@ class ProcessTree:
         assert self._guard.stdin
         self._guard.stdin.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
 @contextmanager
 def _appending(log: Path | None) -> Iterator[int | None]:
-    output = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600) if log else None
+    with open(log or os.devnull, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        yield file.fileno() if log else None
+
+
+@contextmanager
+def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """While the block runs, call `action` every so many seconds on another thread."""
+    over = threading.Event()
+
+    def repeat() -> None:
+        while not over.wait(seconds):
+            action()
+
+    threading.Thread(target=repeat, daemon=True).start()
     try:
-        yield output
+        yield
     finally:
-        if output is not None:
-            os.close(output)
+        over.set()
 
 
 def reserve_port() -> socket.socket:

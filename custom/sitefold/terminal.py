@@ -2,6 +2,7 @@
 
 import re
 import sys
+from pathlib import Path
 from typing import Any, TextIO
 
 # Controls but for tabs and line ends; bidirectional overrides; and the raw bytes in a file's name.
@@ -11,6 +12,10 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\
 def printable(text: str) -> str:
     """With each unsafe character spelled out as JSON does, so that JSON keeps its meaning."""
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def short_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 class _Guarded:

@@ -1,27 +1,28 @@
-"""`check`."""
+"""`check`: a job's settings, devices and data, and what would leave a site."""
 
 import json
+import os
 from argparse import Namespace
 from collections.abc import Mapping
+from pathlib import Path
 
 from sitefold.cli.arguments import overrides
 from sitefold.cli.tables import print_table
-from sitefold.launch.disclosure import on_the_budget, what_leaves
-from sitefold.launch.preflight import plan_sites
+from sitefold.launch.starting import plan_sites
 from sitefold.runs.events import describe_score
 from sitefold.runs.job_copy import own_code
 from sitefold.settings.defaults import choose_defaults, with_defaults
 from sitefold.settings.job import Job, numbered_sites, open_job, read_private_file, site_of
+from sitefold.settings.privacy import threshold
 from sitefold.settings.schema import PrivateFile, Settings
 from sitefold.site.devices import Placement
+from sitefold.site.spec import LEDGER_FILE
 
 _MOST_CLASSES = 40
 
 
 def check(arguments: Namespace) -> None:
-    job = open_job(
-        arguments.job, overrides(arguments) | ({"federation.sites": arguments.sites} if arguments.sites else {})
-    )
+    job = open_job(arguments.job, overrides(arguments))
     private = read_private_file(arguments.site_file) if arguments.site_file else None
     if private:  # one real site, whose data is its own
         plans = plan_sites(job, [site_of(job, arguments.site_file)], private, whole_federation=False)
@@ -40,21 +41,17 @@ def check(arguments: Namespace) -> None:
         _try_script(job, plans)
     else:
         _inspect(job, plans, private)
-    for settings, _ in plans.values() if private else ():
-        assert private
-        print(
-            "\nThis site would send:",
-            *(f"- {line}" for line in what_leaves(settings, private, own_code(job))),
-            sep="\n",
-        )
+    if private:
+        [(settings, _)] = plans.values()
+        print("\nThis site would send:", *_what_leaves(settings, private, own_code(job)), sep="\n- ")
         if private.require.peers:
             print(f"It joins only a run whose other sites are {', '.join(private.require.peers)}.")
-        print(on_the_budget(private, arguments.site_file) or "")
+        print(_on_the_budget(private, arguments.site_file))
     print("Ready to run.")
 
 
 def _try_script(job: Job, plans: Mapping[str, tuple[Settings, Placement]]) -> None:
-    from sitefold.launch.script_trials import run_script
+    from sitefold.launch.local import run_script
 
     notes: list[str] = []
     for index, (site, plan) in enumerate(plans.items()):
@@ -87,3 +84,60 @@ def _inspect(job: Job, plans: Mapping[str, tuple[Settings, Placement]], private:
     print()
     for note in found.notes:
         print(f"Note: {note}")
+
+
+def _what_leaves(settings: Settings, private: PrivateFile, code: list[str]) -> list[str]:
+    """All that a job would send from one site, in plain words. docs/privacy.md has it in full."""
+    privacy, federation, share, data = settings.privacy, settings.federation, private.share, settings.data
+    trained = "the adapters and a classifier's head" if settings.lora else "the model's weights"
+    update = f"The change in {trained}{', less those of model.local' * bool(settings.model.local)}, in each round. "
+    if privacy:
+        unit = f"patient ({data.group})" if data.group else "record"
+        update += f"It has noise: epsilon {privacy.epsilon:g} and delta {privacy.delta:g} for each training {unit}, "
+        update += "over the whole run. "
+    else:
+        update += "It has no noise, and training samples can be partly rebuilt from it. "
+    if federation.secure_aggregation:
+        sites = len(private.require.peers or ()) + 1  # without them, the server says how many there are
+        update += f"It is masked: the server sees only its sum with {threshold(federation, sites) - 1} "
+        update += "or more other sites'."
+    else:
+        update += "The server sees it as it is."
+    scored = f"{data.validation:.0%} of the training data" if data.validation else "the test data"
+    lines = {
+        update: True,
+        "The change in SCAFFOLD's control variates, which follows from that.": federation.strategy == "scaffold",
+        f"Exact scores on {scored}, twice a round, with no noise and no mask.": True,
+        f"Counts by class, and histograms of the scores, on {scored}.": share.class_counts,
+        "The exact numbers of training and test samples, the steps taken, the time that they took, and the kind of any "
+        "error.": True,
+        "The budget that it has spent, with the noise and the sample rate.": privacy,
+        "The training loss, and the numbers of skipped files and cut texts.": not privacy,
+        "The number of training samples in each class.": share.class_counts and not privacy,
+        "The names of its classes.": not privacy and not data.classes and not settings.train.script,
+        "The names of its table's columns, or the shape of a sample.": not settings.train.script,
+        f"Each column's mean, deviation, categories and rough shares, of at least {share.fewest_patients} patients.": (
+            data.name == "table" and share.statistics and not privacy
+        ),
+        f"For a regression, the targets' means and deviations, of {share.fewest_patients} patients or more.": (
+            share.statistics and not privacy and not data.classes and not settings.train.script
+        ),
+        "Its engine, ranks and precision, but for what this file sets and does not share.": True,
+        "A model trained on its data alone, which the other sites receive.": federation.compare_alone
+        and share.own_model,
+        "The script's first weights, if it is the first site.": settings.train.script,
+        f"Anything that the job's own code chooses, for it runs with the site's rights: {', '.join(code)}.": code,
+    }
+    return [line for line, applies in lines.items() if applies]
+
+
+def _on_the_budget(private: PrivateFile, site_file: Path) -> str:
+    """The privacy budget spent so far, by the ledger where a deployed site keeps it."""
+    require, kit = private.require, site_file.resolve().parents[1]
+    if not require.max_epsilon:
+        return ""
+    from sitefold.privacy.ledger import total_spent
+
+    file = Path(require.ledger or kit / os.environ.get("SITEFOLD_SITE_DIR", "sitefold") / LEDGER_FILE)
+    spent = f"epsilon {total_spent(file, require):.3g} of {require.max_epsilon:g}, at delta {require.delta:g}"
+    return f"Earlier runs have spent {spent}, by {file}."

@@ -1,18 +1,24 @@
 """`evaluate`, `predict` and `export-model`."""
 
+import json
+import shutil
+import tempfile
 from argparse import Namespace
 from importlib import import_module
+from pathlib import Path
+from typing import Any
 
 from sitefold.cli.arguments import overrides
 from sitefold.errors import InputError
-from sitefold.launch.saved_models import find_models, one_model
-from sitefold.launch.script_trials import TrainedScript
-from sitefold.launch.trained import TrainedModel, names_other_data
-from sitefold.metrics.catalog import metric_names
+from sitefold.files import write_error, write_json
+from sitefold.launch.trained import TrainedModel, find_models, names_other_data, one_model, score_by_script
+from sitefold.metrics.catalog import METRICS, metric_names
 from sitefold.metrics.score import Score, overall
 from sitefold.runs.events import describe_score
+from sitefold.runs.tensor_files import load_notes
 
 _PREDICTIONS = {"table": "tables", "text": "texts"}
+CLASSES_FILE = "classes.json"
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -23,17 +29,19 @@ def evaluate(arguments: Namespace) -> None:
     scores: dict[str, Score] = {}
     for site in sites:
         saved = one_model(*where, site)
-        is_script = saved.job.settings.train.script
-        model = TrainedScript(saved, names_other_data(changes)) if is_script else TrainedModel(*where, site)
-        scores |= model.scores()
+        if saved.job.settings.train.script:
+            scores |= score_by_script(saved)
+            continue
+        scores |= (model := TrainedModel(*where, site)).scores()
         for note in model.notes:
             print(f"Note: {note}")
     if not (total := overall(scores)):
         raise InputError("There is no test data to score on. Give some with --set data.path=FOLDER.")
     for site, score in scores.items() if len(scores) > 1 else ():
         print(f"{site}: {describe_score(figures := score.figures(), metric_names([figures]))}")
-    whose = f"{'each site' if len(sites) > 1 else model.owner}'s own " if model.owner else ""
-    print(f"{whose}{model.file.name} (round {model.round}): {describe_score(total, metric_names([total]))}")
+    whose = f"{'each site' if len(sites) > 1 else saved.owner}'s own " if saved.owner else ""
+    number = load_notes(saved.file)["round"]
+    print(f"{whose}{saved.file.name} (round {number}): {describe_score(total, metric_names([total]))}")
 
 
 def predict(arguments: Namespace) -> None:
@@ -43,8 +51,105 @@ def predict(arguments: Namespace) -> None:
 
 
 def export_model(arguments: Namespace) -> None:
-    from sitefold.launch.exporting import export
-
-    model = TrainedModel(arguments.run, arguments.best, overrides(arguments), arguments.site)
-    library = export(model, arguments.folder, arguments.merge)
+    """Write an `hf:` model as a folder that peft or transformers loads. It appears whole, or not at all."""
+    model, folder = TrainedModel(arguments.run, arguments.best, overrides(arguments), arguments.site), arguments.folder
+    if not model.settings.model.hf:
+        raise InputError(f"export-model is for hf: models. This run's {model.file} is a plain state dict: load that.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder. Choose a new one.")
+    is_adapter, folder = bool(model.settings.lora) and not arguments.merge, folder.resolve()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+            _write(model, draft := Path(scratch, "model"), is_adapter)
+            if folder.exists():  # it may be the user's working folder, which must stay the same one
+                for file in draft.iterdir():
+                    shutil.move(file, folder)
+            else:
+                draft.rename(folder)
+    except OSError as error:
+        raise write_error(folder, error) from error
+    library = "peft" if is_adapter else "transformers"
     print(f"Wrote {arguments.folder}, for {library}. Its README.md shows how to load it.")
+
+
+def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
+    from sitefold.data.images.decoding import IMAGE_DATA
+    from sitefold.data.images.recipe import Recipe
+    from sitefold.data.text.pretrained import has_tokenizer, load_tokenizer
+    from sitefold.data.text.tokens import Tokenizer
+    from sitefold.models.hf import images
+
+    settings, pin = model.settings, model.survey.preprocessing.pin
+    assert pin and settings.model.hf
+    module: Any = model.module
+    base, plain = model.name.removeprefix("hf:"), module.get_base_model() if settings.lora else module
+    if is_adapter:
+        adapter = module.active_peft_config
+        adapter.base_model_name_or_path, adapter.revision = base, pin.revision
+        module.save_pretrained(folder, save_embedding_layers=False)
+    else:
+        plain.config.use_cache = True
+        (module.merge_and_unload(safe_merge=True) if settings.lora else module).save_pretrained(folder)
+    tokenizer = load_tokenizer(settings.model.hf) if has_tokenizer(settings.model.hf) else None
+    if tokenizer:
+        tokenizer.padding_side = tokenizer.padding_side if model.task.name == "generate" else "right"
+        tokenizer.save_pretrained(folder)
+    if tokenizer and model.task.name == "generate":
+        generation = plain.generation_config
+        generation.eos_token_id = Tokenizer(settings.model.hf, None).end_tokens(generation.eos_token_id) or None
+        generation.to_json_file(folder / "generation_config.json")
+    if settings.data.name in IMAGE_DATA:
+        write_json(folder / images.FILE, images.processor_config(Recipe.of(settings.data)))
+    classes = None if model.task.name == "generate" else list(plain.config.id2label.values())
+    if classes:
+        write_json(folder / CLASSES_FILE, classes)
+    padding = getattr(plain.config, "pad_token_id", None) if tokenizer and classes else None
+    arguments = [repr(base), *[f"revision={pin.revision!r}"] * bool(pin.revision), 'dtype="float32"']
+    arguments += ["id2label=dict(enumerate(classes))", "ignore_mismatched_sizes=True"] * bool(classes)
+    arguments += [f"pad_token_id={padding}"] * (padding is not None)
+    code = _loading_code(model.task.name, type(plain).__name__, arguments if is_adapter else None, bool(classes))
+    lines = [*_model_card(model, pin.revision, is_adapter, classes), "", "```python", *code, "```", ""]
+    (folder / "README.md").write_text("\n".join(lines), "utf-8")
+
+
+def _model_card(model: TrainedModel, revision: str | None, is_adapter: bool, classes: list[str] | None) -> list[str]:
+    """It names no site, and quotes no class or column, which are users' text."""
+    lora, data, base = model.settings.lora, model.settings.data, model.name.removeprefix("hf:")
+    head = [f"library_name: {'peft' if is_adapter else 'transformers'}", "tags: [federated-learning]"]
+    head += [f"base_model: {json.dumps(base)}"] * bool(revision)
+    origin = f"`{base}` at revision `{revision}`" if revision else "a model in a local folder"
+    method = f"LoRA of rank {lora.rank}{'' if is_adapter else ', merged into the base'}" if lora else "all weights"
+    task, number = model.task.name, model.round
+    facts = [f"Task: {task}. Trained: {method}. Federated with Sitefold; this is the model after round {number}."]
+    if model.score:
+        figures = describe_score(model.score, [name for name in METRICS if name in model.score])
+        facts.append(f"On the sites' own {'validation' if data.validation else 'test'} data: {figures}.")
+    if classes:
+        facts.append(f"`{CLASSES_FILE}` names its {len(classes):,} outputs, in order.")
+    if data.prompt:
+        facts.append("A prompt and its completion were joined with nothing between them.")
+    if data.max_length:
+        facts.append(f"It was shown at most {data.max_length:,} tokens at once.")
+    facts.append("The base's licence and limits apply. A model can give away what it was trained on.")
+    return ["---", *head, "---", "", f"# Fine-tuned from {origin}", "", *(f"- {fact}" for fact in facts)]
+
+
+def _loading_code(task: str, model_class: str, base_arguments: list[str] | None, has_classes: bool) -> list[str]:
+    """`base_arguments` load an adapter's base. A whole model has none."""
+    stops = bool(base_arguments) and task == "generate"  # the base may not know the token that ends an answer
+    start = [f"from transformers import {'GenerationConfig, ' * stops}{model_class}", ""]
+    start.append('folder = "."  # where this file is')
+    if not base_arguments:
+        return [*start, f"model = {model_class}.from_pretrained(folder)"]
+    return [
+        *["import json", "from pathlib import Path", ""] * has_classes,
+        "from peft import PeftModel",
+        *start,
+        *[f'classes = json.loads(Path(folder, "{CLASSES_FILE}").read_text("utf-8"))'] * has_classes,
+        f"base = {model_class}.from_pretrained(",
+        *(f"    {argument}," for argument in base_arguments),
+        ")",
+        *["base.generation_config = GenerationConfig.from_pretrained(folder)"] * stops,
+        "model = PeftModel.from_pretrained(base, folder)",
+    ]

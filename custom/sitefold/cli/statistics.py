@@ -1,25 +1,16 @@
-"""`stats`."""
+"""The sites' statistics as a table in the terminal."""
 
 import math
-from argparse import Namespace
-from pathlib import Path
 
-from sitefold.cli.arguments import overrides
 from sitefold.cli.tables import print_table
 from sitefold.data.statistics.figures import Statistics
 from sitefold.report.statistics_rows import Cell, blocks, notes
 from sitefold.runs.folder import RunFolder
+from sitefold.terminal import short_path
 
 _MOST_BLOCKS = 60
 _LONGEST = 40
 _BARS = "·▁▂▃▄▅▆▇█"
-
-
-def stats(arguments: Namespace) -> None:
-    from sitefold.launch.federated import gather_statistics
-
-    options = {name: getattr(arguments, name) for name in ("sites", "on", "out")}
-    print_statistics(gather_statistics(arguments.job, overrides(arguments), **options))
 
 
 def print_statistics(folder: RunFolder) -> None:
@@ -37,8 +28,7 @@ def print_statistics(folder: RunFolder) -> None:
         print(f"{more:,} more columns are on the page.")
     for note in notes(whole):
         print(note)
-    page = folder.statistics_page
-    print(f"Page: {page.relative_to(Path.cwd()) if page.is_relative_to(Path.cwd()) else page}")
+    print(f"Page: {short_path(folder.statistics_page)}")
 
 
 def _shown(cell: Cell) -> str:

@@ -1,40 +1,184 @@
-"""A site's agent: it owns the Client API session and has the ranks as its children.
+"""A site's agent: it plans the site's settings and devices, owns the Client API session, and starts the ranks.
 
-So a rank can crash or hang at any moment without taking the site out of the job. In a deployment nothing that the
-ranks print passes through here, because NVFlare streams a site's error log to the server.
+They are its children, so a rank can crash or hang at any moment without taking the site out of the job. In a deployment
+nothing that the ranks print passes through here, because NVFlare streams a site's error log to the server.
 """
 
 import os
 import sys
+import time
 import traceback
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from sitefold.errors import InputError, RunError
-from sitefold.files import append_line, make_private_folder, timestamp
-from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
-from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
-from sitefold.flare.wire import (
-    FIELDS,
-    LARGE,
-    SHAPES,
-    from_slices,
-    register_tensor_transport,
-    serialised_size,
-    to_slices,
-)
+import psutil
+from pydantic import BaseModel
+
+from sitefold.errors import InputError, RunError, Unfiltered
+from sitefold.files import append_line, make_private_folder, open_private, timestamp
+from sitefold.flare import wire
+from sitefold.flare.allocation import launchers_allocation
+from sitefold.flare.wire import FIELDS, LARGE, SHAPES
 from sitefold.memory import release_freed
 from sitefold.messages import Instruction, Reply
-from sitefold.site.devices import Placement
-from sitefold.site.group import Failure
-from sitefold.site.spec import SiteSpec
+from sitefold.settings.job import Job, load_job, read_private_file
+from sitefold.settings.reading import as_table
+from sitefold.settings.requirements import check_requirements
+from sitefold.settings.schema import Host, PrivateFile, Require, Settings, Share, Train
+from sitefold.settings.shipped_code import check_no_code_job
+from sitefold.site.devices import Placement, place_here
+from sitefold.site.group import LOG_NAME, Failure
+from sitefold.site.spec import LEDGER_FILE, SiteSpec
 from sitefold.site.supervisor import Arrays, Supervisor, disk_is_full, record_failure, write_to_log
 from sitefold.terminal import printable
 
+AGENT_CONFIG_FILE = "sitefold_agent.json"
 STEP_LOG = "sitefold.step"
 SENT_FILE = "sent.jsonl"
+
+
+class AgentConfig(BaseModel):
+    """What the executor tells the agent, through a file that stays at the site."""
+
+    site: str
+    site_index: int
+    site_count: int
+    sites: list[str]  # in order; a resumed run may have more than took this job
+    app: Path
+    bases: list[Path]
+    private_file: Path
+    folder: Path
+    work_folder: Path
+    simulated: bool
+    in_own_poc: bool
+    gpus_assigned_by: str | None
+    trains: bool = True  # else one process reads the data, whatever ranks, GPUs and nodes the site has
+    filtered: bool = False  # NVFlare's filters see its updates
+
+    def plan(self, log_name: str = LOG_NAME) -> tuple[SiteSpec, Placement]:
+        private = _read_if_there(self.private_file)
+        job = load_job("", self.app, self.bases)
+        if not self.simulated:
+            check_no_code_job(job, self.site)
+        host = private.host if private else Host()
+        one_host, reason = self._shares_host(host)
+        if private and not self.trains:
+            private = PrivateFile(data=private.data, share=private.share, require=private.require)
+        settings = job.site_settings(self.site, private, one_host)
+        if self.trains and (nodes := launchers_allocation()):
+            settings = job.site_settings(self.site, nodes.added_to(private, settings.train), one_host)
+        if private:
+            check_requirements(job, settings, private)
+        if self.filtered:
+            _check_can_filter(settings)
+        spec = SiteSpec(
+            role="federated",
+            site=self.site,
+            site_index=self.site_index,
+            site_count=self.site_count,
+            table=as_table(settings),
+            app=self.app,
+            folder=self.folder,
+            work_folder=self.work_folder,
+            kit=None if self.simulated else self._kit(self.site) / "startup",
+            site_ledger=self._ledger(private.require if private else Require()),
+        )
+        if private:
+            spec.require, spec.own_hold_out = private.require, "holdout" in private.data.model_fields_set
+            spec.share, spec.private_keys = private.share, sorted(private.train.model_fields_set)
+            if private.deepspeed.model_fields_set:
+                spec.private_keys += ["engine", "precision"]
+        elif not self.simulated:
+            spec.share = Share()
+        if one_host:
+            placement, gpus = self._place_among_others(job, settings.train, host)
+            choice = f"Shares this machine among {self.site_count} site(s) ({reason}){gpus * bool(placement.gpus)}"
+        else:
+            placement, choice = place_here([settings.train]), f"Has this machine to itself ({reason})"
+        with suppress(OSError), open_private(self.folder / log_name, "a") as log:
+            data = f'data.split = "{settings.data.split}"'
+            log.write(f"{time.strftime('%F %T')} {self.site}: {choice}: {placement.describe()}; {data}.\n")
+        return spec, placement
+
+    def _shares_host(self, host: Host) -> tuple[bool, str]:
+        """Whether the run's sites share this machine, and why. A tunnel can put a distant server on localhost."""
+        if host.shared is not None:
+            return host.shared, "host.shared"
+        if value := os.environ.get("SITEFOLD_SHARED_HOST"):
+            if value not in ("0", "1"):
+                raise InputError(f"SITEFOLD_SHARED_HOST is {value!r}. Use 1 if all sites share this machine, else 0.")
+            return value == "1", "SITEFOLD_SHARED_HOST"
+        if self.simulated:
+            return True, "the simulator"
+        if self.in_own_poc or _in_nvflares_poc(self._kit(self.site)):
+            return True, "a POC"
+        return False, "the default; see host.shared"
+
+    def _ledger(self, require: Require) -> Path | None:
+        if require.ledger or not (self.simulated or self.in_own_poc):
+            return Path(require.ledger) if require.ledger else self.folder.parent / LEDGER_FILE
+        # The simulator wipes all of its workspace but the local/ from which it copies each site's.
+        beside_the_file = self.private_file.parents[2] / "local" / "ledgers" / self.site / LEDGER_FILE
+        return beside_the_file if require.max_epsilon else None
+
+    def _place_among_others(self, job: Job, train: Train, host: Host) -> tuple[Placement, str]:
+        if assigner := self.gpus_assigned_by if host.own_gpus is None else host.own_gpus and "host.own_gpus":
+            return place_here([train], 0, self.site_count), f", with GPUs of its own ({assigner})"
+        known = [site for site in self.sites if site != self.site]
+        names = (known + [f"absent site {number}" for number in range(self.site_count)])[: self.site_count - 1]
+        names.insert(self.site_index, self.site)
+        if host.own_gpus is None:
+            names = [name for name in names if name == self.site or _sees_same_gpus(self._kit(name))]
+        trains = [train if name == self.site else self._train_of(job, name) for name in names]
+        return place_here(trains, names.index(self.site), self.site_count), f", and its GPUs among {len(names)}"
+
+    def _train_of(self, job: Job, site: str) -> Train:
+        file = self.private_file if self.simulated else self._kit(site) / "local" / self.private_file.name
+        try:
+            return job.site_settings(site, _read_if_there(file)).train
+        except (InputError, OSError):  # that site's own trouble, which it reports itself
+            return job.settings.train
+
+    def _kit(self, site: str) -> Path:
+        own = self.private_file.parents[1]
+        return own if site == self.site else own.parent / site
+
+
+def _check_can_filter(settings: Settings) -> None:
+    federation = settings.federation
+    unreadable = {
+        f'compression = "{federation.compression}"': federation.compression != "none",
+        "secure_aggregation": federation.secure_aggregation,
+        'strategy = "scaffold"': federation.strategy == "scaffold",
+    }
+    if found := [name for name, applies in unreadable.items() if applies]:
+        raise Unfiltered(
+            f"This site has NVFlare filters on its results, and with federation.{found[0]} they could not read the "
+            "tensors that leave it. Run the job without that, or take the filters out of its scope in privacy.json."
+        )
+
+
+def _read_if_there(file: Path) -> PrivateFile | None:
+    return read_private_file(file) if file.exists() else None
+
+
+def _in_nvflares_poc(kit: Path) -> bool:
+    """`nvflare poc prepare` leaves no mark in a kit. It puts these two beside PROJECT/prod_NN/SITE."""
+    workspace = kit.parent.parent.parent
+    project = workspace / "project.yml"
+    laid_out = kit.parent.name.startswith("prod_") and (workspace / "data").is_dir() and project.is_file()
+    return laid_out and b"default_host: localhost" in project.read_bytes()
+
+
+def _sees_same_gpus(other_kit: Path) -> bool:
+    """`nvflare poc start -gpu` shows only in the sites' environments. A kit's start script leaves the process's id."""
+    try:
+        theirs = psutil.Process(int((other_kit / "pid.fl").read_text("utf-8"))).environ()
+    except (OSError, ValueError, psutil.Error):
+        return True
+    return not theirs or theirs.get("CUDA_VISIBLE_DEVICES") == os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
 class Agent:
@@ -46,7 +190,7 @@ class Agent:
         self._start()
 
     def _start(self) -> Failure | None:
-        """Planned again after a failed task, so that an operator can correct the site's file while the run goes on."""
+        """Start the ranks. After a failed task the site's file is read again, so an operator can correct it mid-run."""
         try:
             if self._plan_again:
                 make_private_folder(self._config.folder)
@@ -76,14 +220,10 @@ class Agent:
         while flare.is_running():
             received = flare.receive()
             task = Instruction(**received.meta[FIELDS])
-            reply, arrays = self._answer(task, from_slices(received.params or {}, received.meta[SHAPES]), stream)
-            params: dict[str, Any]
-            params, shapes = to_slices(arrays)
+            reply, arrays = self._answer(task, wire.from_slices(received.params or {}, received.meta[SHAPES]), stream)
+            params, shapes = wire.to_slices(arrays, as_torch=received.meta[LARGE])
             if received.meta[LARGE] and params:
-                import torch
-
-                register_tensor_transport()
-                params = {name: torch.from_numpy(piece) for name, piece in params.items()}
+                wire.register_tensor_transport()
             kind = flare.ParamsType.DIFF if flare.get_task_name() == "train" else flare.ParamsType.FULL
             meta = {FIELDS: reply, SHAPES: shapes}
             try:
@@ -99,8 +239,8 @@ class Agent:
                 release_freed()
 
     def _note_sent(self, kind: str, number: int, arrays: Mapping[str, Any], meta: Any, fields: list[str]) -> None:
-        """Before it is sent, so that nothing leaves unrecorded."""
-        size = {"bytes": serialised_size(arrays, meta), "arrays": len(arrays)}
+        """Record a message before it is sent, so that nothing leaves unrecorded."""
+        size = {"bytes": wire.serialised_size(arrays, meta), "arrays": len(arrays)}
         line = {"format": 1, "time": timestamp(), "round": number, "kind": kind, **size, "fields": fields}
         append_line(self._config.folder / SENT_FILE, line, private=True)
 
@@ -135,7 +275,7 @@ def main() -> NoReturn:
     """It never unwinds: NVFlare's threads would keep the process alive, and the executor waiting for it."""
     status = 1
     try:
-        parse_on_one_thread_at_a_time()
+        wire.parse_on_one_thread_at_a_time()
         config = AgentConfig.model_validate_json(Path(AGENT_CONFIG_FILE).read_bytes())
         try:
             with closing(Agent(config)) as agent:

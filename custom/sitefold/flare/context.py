@@ -1,21 +1,30 @@
-"""What Sitefold needs to know about the NVFlare party that it runs in. It relies on NVFlare's insides."""
+"""What Sitefold needs from the NVFlare party that it runs in. It relies on NVFlare's insides."""
 
 import os
+import tempfile
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
-from nvflare.apis.fl_constant import FLContextKey, FLMetaKey
+from nvflare.apis.fl_constant import FLContextKey, FLMetaKey, SystemComponents, SystemConfigs
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.job_def import JobMetaKey
+from nvflare.apis.storage import DATA, StorageException
+from nvflare.fuel.utils.class_utils import instantiate_class
+from nvflare.fuel.utils.config_service import ConfigService
 from nvflare.utils.job_launcher_utils import get_resource_manager_spec
 
+from sitefold.errors import InputError
 from sitefold.flare.allocation import started_by_slurm_launcher
 
 PRESENCE_TOPIC = "sitefold.presence"
 HOLD_SECONDS = 2.0  # how long the server holds a site's call on that topic, for a task to come
 # What `sitefold run --on poc` tells its sites, whose kits are scratch:
 POC_RUN_FOLDER, POC_START_FOLDER = "SITEFOLD_POC_RUN", "SITEFOLD_POC_START"
+# The server's part of NVFlare's `show_stats`. Every role may ask for that, unlike an app's own command.
+STATS_GROUP = "sitefold"
 # In the job's own folder at the server, which `job download` returns:
 DOWNLOAD_FOLDER = "sitefold_run"
 REFUSAL_FILE = "sitefold_refusal.txt"  # why the run did not open
@@ -89,3 +98,31 @@ def _folder_of_command(workspace: Path) -> Path:
         if not folder.is_relative_to(workspace):
             return folder
     return workspace.parent
+
+
+def unpack_submitted(job_id: str, name: Path, folder: Path) -> Path | None:
+    """Unpack a file that was submitted beside the job's app, by its name in the job. None if there is none.
+
+    NVFlare deploys only apps, and `@ALL` allows no second app for the server, so such files stay in the job store.
+    The job's process is not given the store, so it is built again here from the server's own configuration.
+    """
+    folder.mkdir(exist_ok=True)
+    try:
+        manager = _component(SystemComponents.JOB_MANAGER)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            link = f"{scratch}/job.zip"
+            _component(manager.job_store_id).get_data_for_download(manager.job_uri(job_id), DATA, link)
+            with zipfile.ZipFile(link) as job:
+                members = [member for member in job.namelist() if member.partition("/")[2] == name.as_posix()]
+                return Path(job.extract(members[0], folder)) if members else None
+    except (OSError, KeyError, StorageException, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"model.checkpoint: the server cannot take {name} from NVFlare's job store ({error}). "
+            "Put the file on the server, and give its whole path there."
+        ) from None
+
+
+def _component(name: str) -> Any:
+    components = ConfigService.get_section(SystemConfigs.RESOURCES_CONF)["components"]
+    config = {component["id"]: component for component in components}[name]
+    return instantiate_class(config.get("path") or config["class_path"], config.get("args", {}))

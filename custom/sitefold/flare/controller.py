@@ -23,15 +23,13 @@ from pydantic import ValidationError
 
 from sitefold.errors import SitefoldError
 from sitefold.files import link_or_copy
-from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
-from sitefold.flare.bulletin import STATS_GROUP, Bulletin
-from sitefold.flare.context import DOWNLOAD_FOLDER, HOLD_SECONDS, PRESENCE_TOPIC, REFUSAL_FILE, Party
+from sitefold.flare import context
+from sitefold.flare.context import Party
 from sitefold.flare.filters import around_the_servers_filters
-from sitefold.flare.fork_servers import start_fork_servers
-from sitefold.flare.job_store import unpack_submitted
+from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.quick_simulator import hasten_simulator
 from sitefold.flare.slow_links import allow_slow_server
-from sitefold.flare.wire import register_tensor_transport
+from sitefold.flare.wire import parse_on_one_thread_at_a_time, register_tensor_transport
 from sitefold.memory import lasting_imports
 from sitefold.messages import StepLog
 from sitefold.processes import ProcessTree, own_import_path
@@ -39,7 +37,9 @@ from sitefold.runs.events import Event, describe, describe_score
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.forking import copy_run
 from sitefold.runs.holders import stop_request
+from sitefold.runs.overview import overview
 from sitefold.runs.request import RunRequest
+from sitefold.runs.tracker import Tracker
 from sitefold.settings.job import Job, load_job
 from sitefold.settings.shipped_code import check_no_code_job
 from sitefold.terminal import printable
@@ -51,10 +51,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("sitefold")
 _UNPACKED = "sitefold_unpacked"
+_EVENT_SECONDS = 60.0
+_MOST_SCORES = 1000
 
 
 class FederationController(ModelController):
-    """It takes no arguments: all settings are in the job's `config/job.toml`."""
+    """The server's workflow. It takes no arguments: all settings are in the job's `config/job.toml`."""
 
     def __init__(self) -> None:
         super().__init__(persistor_id="")
@@ -62,13 +64,14 @@ class FederationController(ModelController):
         self._run: Run | None = None
         self._transport: Transport | None = None
         self._request = RunRequest()
-        self._bulletin: Bulletin | None = None
+        self._tracker: Tracker | None = None
+        self._tracking = threading.Lock()
         self._stalled: dict[str, bool] = {}
         self._opened = threading.Event()  # there is a transport, or there will be none
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         super().start_controller(fl_ctx)
-        self.engine.register_aux_message_handler(PRESENCE_TOPIC, self._presence)
+        self.engine.register_aux_message_handler(context.PRESENCE_TOPIC, self._presence)
 
     def run(self) -> None:
         party = Party.of(self.fl_ctx)
@@ -85,7 +88,7 @@ class FederationController(ModelController):
             if not party.simulated and not self._request.seen_directly:
                 self._offer_for_download(self._run.folder, party)
         else:
-            (party.job_dir / REFUSAL_FILE).write_text(str(failure), "utf-8")
+            (party.job_dir / context.REFUSAL_FILE).write_text(str(failure), "utf-8")
         if self._transport:
             self._transport.close()
         if failure:
@@ -108,7 +111,7 @@ class FederationController(ModelController):
         folder = _choose_folder(party, job, request)
         if request.fork and folder.stored_id() != request.id:
             copy_run(RunFolder(folder.path.with_name(request.fork.ancestors[0])), folder, request.fork, request.id)
-        self._bulletin = None if party.simulated else Bulletin(folder)
+        self._tracker = Tracker(folder, folder.end_of_events())  # before the run writes its first event
         with lasting_imports():  # of torch, which takes seconds. Here, the sites are starting meanwhile.
             from sitefold.flare.transport import Transport
             from sitefold.rounds.schedule import RUNS, all_exchanges
@@ -124,8 +127,8 @@ class FederationController(ModelController):
             local_user = self._run.submitter | {"certificate": party.submitter["name"]}
             self._run.submitter = local_user if request.seen_directly else party.submitter
             allow_slow_server(self.engine.get_cell(), self._transport.hear_upload)
-        if not party.simulated and not request.seen_directly:
-            self._transport.allow_for_queues()
+            if not request.seen_directly:
+                self._transport.allow_for_queues()
         register_tensor_transport()
         offload = setup_tensor_disk_offload(self.engine, enabled=True)
         try:
@@ -142,11 +145,11 @@ class FederationController(ModelController):
 
     def _offer_for_download(self, folder: RunFolder, party: Party) -> None:
         """`job download` returns the job's own folder, which NVFlare removes from the server afterwards."""
-        partial = party.job_dir / f"{DOWNLOAD_FOLDER}.partial"  # a part would pass for the whole
+        partial = party.job_dir / f"{context.DOWNLOAD_FOLDER}.partial"  # a part would pass for the whole
         try:
             # NVFlare kills a stopped job after ten seconds, which is too soon to copy a large model.
             shutil.copytree(folder.path, partial, ignore=shutil.ignore_patterns(".*"), copy_function=link_or_copy)
-            partial.rename(party.job_dir / DOWNLOAD_FOLDER)
+            partial.rename(party.job_dir / context.DOWNLOAD_FOLDER)
         except OSError as error:
             shutil.rmtree(partial, ignore_errors=True)
             log.error("Cannot copy the run for download (%s). It is whole in %s.", error, folder.path)
@@ -159,8 +162,17 @@ class FederationController(ModelController):
             with suppress(ValidationError):
                 step = StepLog.model_validate(AnalyticsData.from_dxo(from_shareable(streamed)).value)
                 self._run.journal.add_step(streamed.get_peer_prop(ReservedKey.IDENTITY_NAME, ""), step)
-        elif event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._run and self._bulletin:
-            fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR).set_info(STATS_GROUP, self._bulletin.latest())
+        elif event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._run and self._tracker:
+            bulletin = self._bulletin(self._run.folder, self._tracker)
+            fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR).set_info(context.STATS_GROUP, bulletin)
+
+    def _bulletin(self, folder: RunFolder, tracker: Tracker) -> dict[str, Any]:
+        """The run's progress. `show_stats` takes no arguments, so an admin picks out the events that are new to it."""
+        with self._tracking:
+            tracker.read()
+            seen = overview(folder, folder.read_result(), tracker)
+            seen["scores"] = seen["scores"][-_MOST_SCORES:]
+            return {"overview": seen, "events": tracker.recent(_EVENT_SECONDS)}
 
     def _presence(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         site = fl_ctx.get_peer_context().get_identity_name()
@@ -168,7 +180,7 @@ class FederationController(ModelController):
         if self._run and stalled != self._stalled.get(site, False):
             self._stalled[site] = stalled
             self._run.journal.emit("stall", site=site, stalled=stalled)
-        if waiting and not self._opened.wait(HOLD_SECONDS):
+        if waiting and not self._opened.wait(context.HOLD_SECONDS):
             return Shareable({"keep_waiting": True})
         return Shareable({"keep_waiting": bool(self._transport and self._transport.hear(site, waiting))})
 
@@ -195,13 +207,13 @@ def _with_submitted_checkpoint(job: Job, party: Party) -> Job:
     model = job.settings.model
     if not model.checkpoint or (wanted := Path(model.checkpoint)).exists() or party.workspace not in wanted.parents:
         return job
-    file = unpack_submitted(party.job_id, wanted.relative_to(party.workspace), party.job_dir / _UNPACKED)
+    file = context.unpack_submitted(party.job_id, wanted.relative_to(party.workspace), party.job_dir / _UNPACKED)
     model = model.model_copy(update={"checkpoint": str(file or wanted)})
     return replace(job, settings=job.settings.model_copy(update={"model": model}))
 
 
 def _choose_folder(party: Party, job: Job, request: RunRequest) -> RunFolder:
-    """Never inside what NVFlare wipes: the simulator's workspace, or a finished job's folder."""
+    """The run's folder, outside what NVFlare wipes: the simulator's workspace, or a finished job's folder."""
     if out := party.path_from_environment("SITEFOLD_OUT"):
         return RunFolder(out)
     if not party.simulated:

@@ -19,13 +19,12 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from sitefold.errors import RunError
 from sitefold.files import write_json
-from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
+from sitefold.flare.agent import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.allocation import tell_further_nodes
-from sitefold.flare.ast_lock import parse_on_one_thread_at_a_time
 from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TOPIC, Party
 from sitefold.flare.filters import PlainResult, has_filters, make_task_plain
 from sitefold.flare.slow_links import allow_slow_site
-from sitefold.flare.wire import FIELDS, LARGE, register_tensor_transport
+from sitefold.flare.wire import FIELDS, LARGE, parse_on_one_thread_at_a_time, register_tensor_transport
 from sitefold.memory import release_freed
 from sitefold.messages import Instruction, Reply
 from sitefold.runs.forking import inherit_state

@@ -32,22 +32,9 @@ class Kits:
     def start(self, party: str, tree: ProcessTree, log: Path, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
         """What the kit's start.sh runs. That script takes whichever python3 is on PATH, and detaches it."""
         role = "server" if party == SERVER else "client"
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            f"nvflare.private.fed.app.{role}.{role}_train",
-            "-m",
-            str(self.root / party),
-        ]
-        command += [
-            "-s",
-            f"fed_{role}.json",
-            "--set",
-            "secure_train=true",
-            f"org={_ORGANISATION}",
-            "config_folder=config",
-        ]
+        command = [sys.executable, "-P", "-m", f"nvflare.private.fed.app.{role}.{role}_train"]
+        command += ["-m", str(self.root / party), "-s", f"fed_{role}.json"]
+        command += ["--set", "secure_train=true", f"org={_ORGANISATION}", "config_folder=config"]
         return tree.start(command + [f"uid={party}"] * (party != SERVER), log, {**tree.own_temporary_files, **env})
 
 

@@ -21,6 +21,8 @@ from nvflare.fuel.flare_api.flare_api import Session
 from nvflare.fuel.hci.proto import StreamChannel, StreamTopic
 from nvflare.private.stream_runner import HeaderKey
 
+from sitefold.processes import repeating
+
 PIECE_SECONDS = 300.0  # for each megabyte to or from an admin, where NVFlare gives 5
 SLOWEST_LINK = 20_000  # bytes a second
 _KEEP_ALIVE_SECONDS = 60.0
@@ -86,25 +88,19 @@ def allow_slow_admin(session: Session) -> None:
 
 def _upload(session: Session, file: str, connection: Any) -> Any:
     """As `AdminAPI.upload_file`, which has no setting for its limit."""
-    done = threading.Event()
 
     def keep_alive() -> None:  # the server takes an uploading admin for idle, and logs it out after half an hour
-        while not done.wait(_KEEP_ALIVE_SECONDS):
-            with suppress(Exception):
-                session.get_connected_client_list()
+        with suppress(Exception):
+            session.get_connected_client_list()
 
-    threading.Thread(target=keep_alive, daemon=True).start()
-    try:
-        with session.api.new_context() as fl_ctx:
-            code, replies = FileStreamer.stream_file(
-                channel=StreamChannel.UPLOAD,
-                topic=StreamTopic.FOLDER,
-                stream_ctx={"conn_data": connection.close()},
-                targets=[FQCN.ROOT_SERVER],
-                file_name=file,
-                fl_ctx=fl_ctx,
-                chunk_timeout=PIECE_SECONDS,
-            )
-    finally:
-        done.set()
+    with repeating(keep_alive, _KEEP_ALIVE_SECONDS), session.api.new_context() as fl_ctx:
+        code, replies = FileStreamer.stream_file(
+            channel=StreamChannel.UPLOAD,
+            topic=StreamTopic.FOLDER,
+            stream_ctx={"conn_data": connection.close()},
+            targets=[FQCN.ROOT_SERVER],
+            file_name=file,
+            fl_ctx=fl_ctx,
+            chunk_timeout=PIECE_SECONDS,
+        )
     return replies[FQCN.ROOT_SERVER].get_header(HeaderKey.END_RESULT) if code == ReturnCode.OK else None

@@ -3,8 +3,12 @@
 NVFlare serialises an array in one piece, several copies at a time, so slices are what keeps memory low.
 """
 
+import ast
 import math
+import sys
+import threading
 from collections.abc import Mapping
+from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +19,7 @@ from sitefold.lazy import LazyTensors
 if TYPE_CHECKING:
     from torch import Tensor
 
-FIELDS = "sitefold"  # the key of a Instruction or a Reply in an FLModel's meta
+FIELDS = "sitefold"  # the key of an Instruction or a Reply in an FLModel's meta
 SHAPES = "sitefold_shapes"  # the key there of the sliced tensors' shapes
 LARGE = "sitefold_large"  # the key there that asks for an upload which the server can spool to disk
 LARGE_BYTES = 16 * 2**20
@@ -23,8 +27,8 @@ _SLICE_BYTES = 4 * 2**20
 _SLICE_MARK = "#slice"
 
 
-def to_slices(arrays: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], dict[str, list[int]]]:
-    """Views, not copies, and the shapes of the arrays that were cut."""
+def to_slices(arrays: Mapping[str, np.ndarray], as_torch: bool = False) -> tuple[dict[str, Any], dict[str, list[int]]]:
+    """Cut the large arrays into views. Returns all the pieces, and the shapes of the arrays that were cut."""
     slices, shapes = {}, {}
     for key, array in arrays.items():
         if array.nbytes <= _SLICE_BYTES:
@@ -33,6 +37,10 @@ def to_slices(arrays: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], 
             shapes[key] = list(array.shape)
             pieces = np.array_split(array.reshape(-1), math.ceil(array.nbytes / _SLICE_BYTES))
             slices |= {f"{key}{_SLICE_MARK}{number}": piece for number, piece in enumerate(pieces)}
+    if as_torch and slices:
+        import torch
+
+        return {name: torch.from_numpy(piece) for name, piece in slices.items()}, shapes
     return slices, shapes
 
 
@@ -44,7 +52,7 @@ def _group(slices: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def from_slices(slices: dict[str, np.ndarray], shapes: Mapping[str, list[int]]) -> dict[str, np.ndarray]:
-    """It empties `slices` as it goes."""
+    """Put the arrays together again, emptying `slices` on the way."""
     return {
         key: np.concatenate([slices.pop(name) for name in names]).reshape(shapes[key])
         if key in shapes
@@ -104,3 +112,22 @@ def register_tensor_transport() -> None:
     from nvflare.fuel.utils import fobs
 
     fobs.register(TensorDecomposer)
+
+
+@cache
+def parse_on_one_thread_at_a_time() -> None:
+    """Work round a fault of early Python 3.11 and 3.12 that would end a run at random.
+
+    Two threads that parse at once can raise "AST constructor recursion depth mismatch". NumPy parses each array's
+    header, and NVFlare receives arrays on several threads.
+    """
+    if sys.version_info >= (3, 13):
+        return
+    parse, lock = ast.parse, threading.RLock()
+
+    @wraps(parse)
+    def locked_parse(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return parse(*args, **kwargs)
+
+    ast.parse = locked_parse

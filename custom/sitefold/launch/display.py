@@ -1,12 +1,61 @@
-"""A run's progress: a live table on a terminal, and plain lines anywhere else."""
+"""Showing a run's events: as a live table on a terminal, and as plain lines anywhere else."""
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 
-from sitefold.runs.events import Event, describe
-from sitefold.terminal import printable, unguarded
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+from sitefold.errors import InputError, RunError
+from sitefold.launch.starting import is_detached, leave_terminal
+from sitefold.messages import ERROR_TEXT
+from sitefold.runs.events import Event, describe, describe_score, describe_speed
+from sitefold.runs.folder import RunFolder
+from sitefold.site.supervisor import failure_file
+from sitefold.terminal import guard_output, printable, unguarded
+
+Display = Callable[[Event], None]
+_KEPT = {"start": "bold", "score": "", "note": "yellow", "stall": "yellow", "fault": "red", "account": "red"}
+_EXPLAINED_AT_THE_SITE = {ERROR_TEXT[kind] for kind in ("input", "crashed", "state", "private", "classes", "disk")}
+
+
+def watch(events: Generator[Event, None, None], folder: RunFolder, quiet: bool = False) -> None:
+    """Show a run's events to their end, and raise its error if it did not complete.
+
+    A site on this machine has its own account of a fault, which the server never sees. Each is shown once.
+    """
+    accounts: list[str] = []
+    end: Event = {"status": "failed", "error": "The server did not record the run's end.", "bad_input": False}
+    with open_display(folder, quiet) as show, closing(events):
+        for event in events:
+            show(event)
+            if event["kind"] == "fault" and event["cause"] in _EXPLAINED_AT_THE_SITE:
+                with suppress(OSError):
+                    account = failure_file(folder.site(event["site"]), event["round"]).read_text("utf-8").rstrip()
+                    if account not in accounts:
+                        accounts.append(account)
+                        show({"kind": "account", "site": event["site"], "text": account})
+            elif event["kind"] == "end":
+                end = event
+    if end["status"] != "completed":
+        error = (InputError if end["bad_input"] else RunError)(end["error"])
+        for account in accounts[-3:]:
+            error.add_note(account)
+        raise error
+    folder.check_completed()
+
+
+def open_display(folder: RunFolder, quiet: bool = False) -> AbstractContextManager[Display]:
+    def show_plainly(event: Event) -> None:
+        if not quiet:
+            print_plainly(event)
+        if event["kind"] == "start" or event.get("queued"):
+            leave_terminal(folder)
+
+    on_terminal = not (quiet or is_detached()) and unguarded(sys.stdout).isatty() and os.environ.get("TERM") != "dumb"
+    return live_table() if on_terminal else nullcontext(show_plainly)
 
 
 def print_plainly(event: Event) -> None:
@@ -19,13 +68,36 @@ def print_plainly(event: Event) -> None:
 
 
 @contextmanager
-def open_display(quiet: bool, plain: bool = False) -> Iterator[Callable[[Event], None]]:
-    if quiet:
-        yield lambda event: None
-    elif not plain and unguarded(sys.stdout).isatty() and os.environ.get("TERM") != "dumb":
-        from sitefold.launch.live import live_table
+def live_table() -> Iterator[Display]:
+    """A table with one row for the run and one for each site. What is worth keeping is printed above it."""
+    name, state = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[state]}", markup=False)
+    console = Console(file=unguarded(sys.stdout), markup=False, emoji=False, highlight=False)
+    progress = Progress(name, BarColumn(20), state, console=console, transient=True, refresh_per_second=4)
+    update, add = progress.update, progress.add_task
+    run, rows = add("run", total=None, state="starting"), dict[str, TaskID]()
 
-        with live_table() as show:
-            yield show
-    else:
-        yield print_plainly
+    def show(event: Event) -> None:
+        if event["kind"] in _KEPT:
+            console.print(printable(describe(event) or ""), style=_KEPT[event["kind"]], soft_wrap=True)
+        match event:
+            case {"kind": "start", "sites": sites, "rounds": rounds, "done": done}:
+                rows.update({site: add(printable(site), total=None, state="starting") for site in sites})
+                update(run, total=rounds, completed=done, state="waiting for the sites")
+            case {"kind": "round", "round": number, "trainers": trainers}:
+                update(run, completed=number - 1, state=f"round {number} of {progress.tasks[run].total or 0}")
+                for site, row in rows.items():
+                    update(row, total=1, completed=0, state="training" if site in trainers else "scoring only")
+            case {"kind": "phase", "text": text}:
+                update(run, completed=progress.tasks[run].total, state=printable(text))
+            case {"kind": "step", "site": site, "done": done, "steps": steps, "loss": loss} if site in rows:
+                shown = "not finite" if loss is None else f"{loss:.4f}"
+                state = f"step {done}/{steps}  loss {shown}  {describe_speed(event['samples_per_second'])}"
+                update(rows[site], total=steps, completed=done, state=state)
+            case {"kind": "update", "site": site, "score": score}:
+                update(rows[site], total=1, completed=1, state=printable(f"sent: {describe_score(score)}"))
+            case {"kind": "fault", "site": site}:
+                update(rows[site], total=1, completed=0, state="left out")
+
+    with progress:
+        guard_output()  # rich has put its own streams in place, until it ends
+        yield show

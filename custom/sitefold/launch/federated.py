@@ -2,20 +2,17 @@
 
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sitefold.errors import InputError
-from sitefold.flare.simulator import simulate
-from sitefold.launch import control
-from sitefold.launch.detaching import Started
-from sitefold.launch.display import open_display, print_plainly
-from sitefold.launch.folder_lock import PathLike, choose_folder, locked_for_run
-from sitefold.launch.preflight import plan_sites
-from sitefold.launch.watching import watch
+from sitefold.flare.one_machine import run_in_poc, simulate
+from sitefold.launch.control import at_server
+from sitefold.launch.display import print_plainly, watch
+from sitefold.launch.starting import PathLike, choose_folder, locked_for_run, plan_sites
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.forking import describe_fork, fork_beside, plan_fork
@@ -27,15 +24,23 @@ from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import LOCAL_SITE, Job, numbered_sites, open_job
 from sitefold.settings.reading_only import without_training
 
-Start = Callable[[Job, RunFolder, RunRequest], Generator[Event, None, None]]
 _ON_THIS_MACHINE = ("sim", "poc")
 
 
 @dataclass(frozen=True)
 class _Environment:
     sites: list[str]
-    start: Start
+    start: Callable[[Job, RunFolder, RunRequest], Generator[Event, None, None]]
     stop: Callable[[RunFolder], None] = lambda folder: None  # a run that closing `start` does not end
+
+    def run(self, job: Job, folder: RunFolder, request: RunRequest, quiet: bool = False) -> None:
+        with locked_for_run(folder, job, request) as request:
+            try:
+                watch(self.start(job, folder, request), folder, quiet)
+            except KeyboardInterrupt as interruption:
+                if not isinstance(interruption, LetGo):
+                    self.stop(folder)
+                raise
 
 
 def run(
@@ -54,26 +59,14 @@ def run(
     With `resume`, `from_round` goes on from that round in a new folder, which the result names.
     Raises InputError for bad settings or data, and RunError for a run that failed.
     """
-    return launch(job, settings or {}, sites, on, out, resume, from_round, quiet)
-
-
-def launch(
-    job: PathLike,
-    settings: Mapping[str, Any],
-    sites: int | None,
-    on: PathLike,
-    out: PathLike | None,
-    resume: bool,
-    from_round: int | None = None,
-    quiet: bool = False,
-    started: Started | None = None,
-) -> Result:
-    """`started` is for a detached run, and is called once the server has accepted it or put it in its queue."""
-    overrides = _overrides(settings, sites)
+    overrides = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in (settings or {}).items()}
+    overrides |= {} if sites is None else {"federation.sites": sites}
     opened = open_job(job, overrides, data_is_here=on in _ON_THIS_MACHINE)
     resumed = choose_folder(opened, out, resume=True) if resume else None
     if resumed and on not in _ON_THIS_MACHINE and open_submission(resumed):
-        control.catch_up(resumed, Path(on).expanduser())
+        with at_server(resumed, Path(on).expanduser()) as remote:
+            if remote:
+                remote.look()  # brings the run back, if it has ended there
     earlier = resumed.sites_to_resume() if resumed else []
     if earlier == [LOCAL_SITE]:
         raise InputError("That run was made by `sitefold train`. Resume it with the same command.")
@@ -84,57 +77,16 @@ def launch(
             source, folder = folder, fork_beside(folder, fork, on_server=on not in _ON_THIS_MACHINE)
             if not quiet:
                 print_plainly({"kind": "note", "text": describe_fork(source, folder, fork)})
-        request = RunRequest(name=opened.name, resume=resume, sites=environment.sites)
-        _see_through(environment, opened, folder, request, quiet, started)
+        environment.run(opened, folder, RunRequest(name=opened.name, resume=resume, sites=environment.sites), quiet)
     return Result.load(folder.path)
 
 
-def gather_statistics(
-    job: PathLike, settings: Mapping[str, Any], sites: int | None, on: PathLike, out: PathLike | None
-) -> RunFolder:
-    overrides = _overrides(settings, sites)
+def gather_statistics(job: PathLike, overrides: Mapping[str, Any], on: PathLike, out: PathLike | None) -> RunFolder:
     opened = without_training(open_job(job, overrides, data_is_here=on in _ON_THIS_MACHINE))
     with _environment(on, opened, overrides.get("federation.sites"), []) as environment:
         folder = choose_folder(opened, out, resume=False, suffix="-stats")
-        request = RunRequest(name=opened.name, purpose="statistics", sites=environment.sites)
-        _see_through(environment, opened, folder, request)
+        environment.run(opened, folder, RunRequest(name=opened.name, purpose="statistics", sites=environment.sites))
     return folder
-
-
-def _overrides(settings: Mapping[str, Any], sites: int | None) -> dict[str, Any]:
-    overrides = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
-    return overrides if sites is None else overrides | {"federation.sites": sites}
-
-
-def _see_through(
-    environment: _Environment,
-    job: Job,
-    folder: RunFolder,
-    request: RunRequest,
-    quiet: bool = False,
-    started: Started | None = None,
-) -> None:
-    with locked_for_run(folder, job, request, detached=bool(started)) as request:
-        try:
-            with (
-                open_display(quiet, plain=bool(started)) as display,
-                closing(environment.start(job, folder, request)) as events,
-            ):
-                watch(_announcing(events, partial(started, folder)) if started else events, folder, display)
-        except KeyboardInterrupt as interruption:
-            if not isinstance(interruption, LetGo):
-                environment.stop(folder)
-            raise
-        folder.check_completed()
-
-
-def _announcing(events: Iterator[Event], started: Callable[[], None]) -> Iterator[Event]:
-    for event in events:
-        yield event
-        if event["kind"] == "start" or event.get("queued"):
-            started()
-            break
-    yield from events
 
 
 @contextmanager
@@ -147,18 +99,12 @@ def _environment(on: PathLike, job: Job, count: int | None, earlier: list[str]) 
         plan_sites(job, sites)
         if not earlier and (checkpoint := job.settings.model.checkpoint) and not Path(checkpoint).is_file():
             raise InputError(f"model.checkpoint: there is no file {checkpoint}.")
-        if on == "sim":
-            yield _Environment(sites, simulate)
-        else:
-            from sitefold.flare.poc import run_in_poc
-
-            yield _Environment(sites, run_in_poc)
+        yield _Environment(sites, simulate if on == "sim" else run_in_poc)
         return
-    from sitefold.flare.admin import Admin
-    from sitefold.flare.deployment import run_on_deployment, stop_on_deployment, wait_for_sites
+    from sitefold.flare.deployment import Admin, choose_sites, run_on_deployment, stop_on_deployment
 
     job.check_sites()
     with Admin(Path(on).expanduser()) as admin:
-        sites = wait_for_sites(admin, job.settings.federation, count, earlier)
+        sites = choose_sites(admin, job.settings.federation, count, earlier)
         check_site_count(job.settings, len(sites))
         yield _Environment(sites, partial(run_on_deployment, admin), partial(stop_on_deployment, admin))

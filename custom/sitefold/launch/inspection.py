@@ -56,7 +56,7 @@ class Findings:
 
 @contextmanager
 def naming(site: str, needed: bool) -> Iterator[None]:
-    """A fault in a site's data says whose it is."""
+    """Put the site's name before any `InputError` from the block."""
     try:
         yield
     except InputError as error:
@@ -66,7 +66,7 @@ def naming(site: str, needed: bool) -> Iterator[None]:
 
 
 def open_sources(sites: Mapping[str, Settings], hold_out: HoldOutRule = "identity") -> dict[str, Source]:
-    """Sites that share one data set read it once."""
+    """Each site's data. Sites that share one data set read it once."""
     opened: dict[str, Source] = {}
     keys = {site: settings.data.model_dump_json() for site, settings in sites.items()}
     for site, settings in sites.items():
@@ -87,17 +87,14 @@ def inspect_job(
     sites = {site: located(settings, preprocessing.pin) for site, settings in sites.items()}
     opened = {site: in_run(settings, preprocessing) for site, settings in sites.items()}
     if private and private.require.asks_privacy:
-        opened = {
-            site: as_the_site_decides(one, "holdout" in private.data.model_fields_set) for site, one in opened.items()
-        }
+        own_hold_out = "holdout" in private.data.model_fields_set
+        opened = {site: as_the_site_decides(one, own_hold_out) for site, one in opened.items()}
     sources = open_sources(opened)
     own_data, surveys = len(set(sources.values())) > 1, []
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
-            place = index, len(sources)
-            surveys.append(
-                public_survey(source, sites[site], *place) if job.settings.privacy else source.survey(*place)
-            )
+            at = index, len(sources)
+            surveys.append(public_survey(source, sites[site], *at) if job.settings.privacy else source.survey(*at))
     survey = agree(surveys, known_survey(job.settings.data), list(sources), job.settings.data)
     cpu = torch.device("cpu")
     at_server = job.settings.model_copy(update={"model": next(iter(sites.values())).model})  # which is located
@@ -123,14 +120,11 @@ def inspect_job(
         for note in notes:
             noted[note].append(site)
     classified = any(site.train_classes for site in counts.values())
-    sizes = Counter[bool]()
-    for parameter in model.parameters():
-        sizes[parameter.requires_grad] += parameter.numel()
     return Findings(
         classes=(survey.classes or [str(label) for label in range(survey.outputs)]) if classified else [],
         sites=counts,
-        trainable=sizes[True],
-        frozen=sizes[False],
+        trainable=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+        frozen=sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad),
         defaults=survey.defaults,
         notes=notes_on(preprocessing, job.settings.data)
         + warnings_of(survey, surveys, list(sources))

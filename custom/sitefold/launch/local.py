@@ -1,23 +1,25 @@
-"""`sitefold train`: one site alone, with ranks of its own or those of the user's launcher."""
+"""One site with no server: `sitefold train`, on its own ranks or a launcher's, and single passes of a script."""
 
+import json
 import os
+import re
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sitefold.errors import InputError, RunError
 from sitefold.files import append_line, make_private_folder, timestamp
-from sitefold.launch.detaching import Started
 from sitefold.launch.display import open_display, print_plainly
-from sitefold.launch.folder_lock import PathLike, choose_folder, locked_for_run
 from sitefold.launch.node import follow_once
-from sitefold.launch.preflight import plan_sites
 from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
+from sitefold.launch.starting import PathLike, choose_folder, is_detached, locked_for_run, plan_sites
 from sitefold.messages import BAD_INPUT
+from sitefold.metrics.score import Score
+from sitefold.processes import repeating
 from sitefold.runs.folder import FORMAT, RunFolder
 from sitefold.runs.following import POLL_SECONDS, new_events
 from sitefold.runs.forking import describe_fork, fork_beside, plan_fork
@@ -25,26 +27,27 @@ from sitefold.runs.request import RunRequest
 from sitefold.runs.result import Result
 from sitefold.settings.job import LOCAL_SITE, Job
 from sitefold.settings.reading import as_table
-from sitefold.settings.schema import Train
+from sitefold.settings.schema import Settings, Train
 from sitefold.site.devices import Placement, is_mig, visible_gpus
 from sitefold.site.group import LOG_NAME, RankGroup
-from sitefold.site.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
+from sitefold.site.spec import BACKEND_VARIABLE, FINDINGS_FILE, SPEC_VARIABLE, SiteSpec
 from sitefold.stalls import is_stalled, watch_progress
+
+_LAST_LINES = 20
+_NO_ROUND = "The script ended before its first step. It must loop over session.rounds(), or call sitefold.federate()."
 
 
 def under_launcher() -> bool:
     return {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
-def train(
-    job: Job, out: PathLike | None, resume: bool, from_round: int | None = None, started: Started | None = None
-) -> Result | None:
-    """The result, except on a launcher's further ranks. `started` is for a detached run."""
+def train(job: Job, out: PathLike | None, resume: bool, from_round: int | None = None) -> Result | None:
+    """Train one site alone. Returns the result, except on a launcher's further ranks."""
     job = job.alone()
     if not under_launcher():
         adopt_tasks_as_ranks()
     nodes = None if under_launcher() else tasks_as_nodes()
-    if started and (nodes or under_launcher()):
+    if is_detached() and (nodes or under_launcher()):
         raise InputError("A launcher would end the ranks that --detach leaves behind. Leave --detach out.")
     private = nodes.added_to(None, job.settings.train) if nodes else None
     settings, placement = plan_sites(job, [LOCAL_SITE], private)[LOCAL_SITE]
@@ -58,66 +61,51 @@ def train(
         _be_a_rank(spec)
         return None
     job = Job(job.name, job.app, settings)
-    folder = _folder_for(job, out, resume, from_round)
-    with locked_for_run(folder, job, RunRequest(resume=resume, sites=[LOCAL_SITE]), bool(started)) as request:
-        spec.folder, spec.run_folder, spec.run_id, spec.resume = (
-            folder.site(LOCAL_SITE),
-            folder.path,
-            request.id,
-            resume,
-        )
+    resumed = choose_folder(job, out, resume=True) if resume else None
+    if resumed and resumed.sites_to_resume() not in ([], [LOCAL_SITE]):
+        raise InputError(f"{resumed.path} holds a federated run. Resume it with `sitefold run`.")
+    fork = plan_fork(resumed, job, from_round)
+    folder = resumed or choose_folder(job, out, resume=False)
+    if fork:
+        source, folder = folder, fork_beside(folder, fork)
+        print_plainly({"kind": "note", "text": describe_fork(source, folder, fork)})
+    with locked_for_run(folder, job, RunRequest(resume=resume, sites=[LOCAL_SITE])) as request:
+        spec.folder, spec.run_folder = folder.site(LOCAL_SITE), folder.path
+        spec.run_id, spec.resume = request.id, resume
         make_private_folder(spec.folder)
         with _telling_of_stalls(folder):
             if under_launcher():
                 watch_progress(spec.folder)
                 _be_a_rank(spec)
             else:
-                _start_ranks(spec, placement, folder, started)
+                _start_ranks(spec, placement, folder)
         if folder.read_result()["status"] != "completed":
             raise RunError("The script ended before the run did. It must loop over session.rounds().")
     return Result.load(folder.path)
 
 
-def _folder_for(job: Job, out: PathLike | None, resume: bool, from_round: int | None) -> RunFolder:
-    resumed = choose_folder(job, out, resume=True) if resume else None
-    if resumed and resumed.sites_to_resume() not in ([], [LOCAL_SITE]):
-        raise InputError(f"{resumed.path} holds a federated run. Resume it with `sitefold run`.")
-    if (fork := plan_fork(resumed, job, from_round)) and resumed:
-        folder = fork_beside(resumed, fork)
-        print_plainly({"kind": "note", "text": describe_fork(resumed, folder, fork)})
-        return folder
-    return resumed or choose_folder(job, out, resume=False)
+def _telling_of_stalls(folder: RunFolder) -> AbstractContextManager[None]:
+    began, stalled = time.time(), False
+
+    def look() -> None:
+        nonlocal stalled
+        if stalled != (stalled := is_stalled(folder.site(LOCAL_SITE), began)):
+            event = {"format": FORMAT, "kind": "stall", "time": timestamp(), "site": LOCAL_SITE, "stalled": stalled}
+            if under_launcher():  # nothing follows the events there
+                print_plainly(event)
+            with suppress(RunError):
+                append_line(folder.events, event)
+
+    return repeating(look, 1)
 
 
-@contextmanager
-def _telling_of_stalls(folder: RunFolder) -> Iterator[None]:
-    over, began = threading.Event(), time.time()
-
-    def look_out(stalled: bool = False) -> None:
-        while not over.wait(1):
-            if stalled != (stalled := is_stalled(folder.site(LOCAL_SITE), began)):
-                event = {"format": FORMAT, "kind": "stall", "time": timestamp(), "site": LOCAL_SITE, "stalled": stalled}
-                if under_launcher():  # nothing follows the events there
-                    print_plainly(event)
-                with suppress(RunError):
-                    append_line(folder.events, event)
-
-    threading.Thread(target=look_out, daemon=True).start()
-    try:
-        yield
-    finally:
-        over.set()
-
-
-def _start_ranks(spec: SiteSpec, placement: Placement, folder: RunFolder, started: Started | None) -> None:
+def _start_ranks(spec: SiteSpec, placement: Placement, folder: RunFolder) -> None:
     events, log = new_events(folder, folder.end_of_events()), spec.folder / LOG_NAME
-    with open_display(quiet=False, plain=bool(started)) as display, RankGroup(spec, placement, log) as ranks:
+    with open_display(folder) as display, RankGroup(spec, placement, log) as ranks:
         while True:
             finished, failure = ranks.finished, ranks.failure()
             for event in next(events):
                 display(event)
-                if started and event["kind"] == "start":
-                    started(folder)
             if failure:
                 raise (InputError if failure.kind in BAD_INPUT else RunError)(failure.detail.rstrip())
             if finished:
@@ -135,7 +123,9 @@ def _be_a_rank(spec: SiteSpec) -> None:
         torch.set_num_threads(spec.settings.train.threads)
     Connection.listener = print_plainly
     start_logging(spec.site)
-    with _told_to_scripts(spec):
+    with tempfile.NamedTemporaryFile(prefix="sitefold-", suffix=".json") as file:  # where a script finds its spec
+        Path(file.name).write_text(spec.model_dump_json(), "utf-8")
+        os.environ[SPEC_VARIABLE] = file.name
         run_rank(spec)
     sys.stdout.flush()
 
@@ -148,10 +138,31 @@ def _take_own_mig_instance(train: Train) -> None:
         os.environ[BACKEND_VARIABLE] = "gloo"
 
 
-@contextmanager
-def _told_to_scripts(spec: SiteSpec) -> Iterator[None]:
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="sitefold-", suffix=".json") as file:
-        file.write(spec.model_dump_json())
-        file.flush()
-        os.environ[SPEC_VARIABLE] = file.name
-        yield
+@dataclass(frozen=True)
+class ScriptFindings:
+    score: Score
+    notes: list[str]
+    trainable: int
+    frozen: int
+
+
+def run_script(job: Job, site: str, settings: Settings, placement: Placement, **fields: Any) -> ScriptFindings:
+    """Run the job's script once on this machine, to check it or score a model. `fields` are its `SiteSpec`'s."""
+    table = as_table(settings)
+    table["train"] |= {"nodes": 1}
+    with tempfile.TemporaryDirectory(prefix="sitefold-") as scratch:
+        spec = SiteSpec(site=site, table=table, app=job.app, folder=Path(scratch), **fields)
+        file, log = spec.folder / FINDINGS_FILE, spec.folder / LOG_NAME
+        with RankGroup(spec, placement, log) as ranks:
+            while not (ranks.finished or ranks.failure()):
+                time.sleep(POLL_SECONDS)
+            failure = ranks.failure()
+        if not file.with_suffix(".done").exists():
+            cause = failure.detail.rstrip() if failure else _NO_ROUND
+            before = re.split(r"Rank \d+ failed:", log.read_text("utf-8", "replace").partition(cause)[0])[0]
+            printed = before.strip().splitlines()[-_LAST_LINES:]
+            lines = [f"{site}: {cause}", *["The script's last lines:"] * bool(printed)]
+            lines += [f"  {line}" for line in printed]
+            raise (InputError if not failure or failure.kind in BAD_INPUT else RunError)("\n".join(lines))
+        found = json.loads(file.read_text("utf-8"))
+    return ScriptFindings(**found | {"score": Score.model_validate_json(found["score"])})

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from sitefold.errors import InputError, RunError
-from sitefold.flare.agent_config import AGENT_CONFIG_FILE, AgentConfig
+from sitefold.flare.agent import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.allocation import launchers_allocation, state_of_first_node
 from sitefold.messages import BAD_INPUT
 from sitefold.settings.job import Job, read_private_file, site_of
@@ -18,7 +18,7 @@ from sitefold.site.spec import SiteSpec
 _PAUSE = 1.0
 
 
-def join(job: Job, node: int, private_file: Path | None) -> None:
+def join_site(job: Job, node: int, private_file: Path | None) -> None:
     """Lend this machine's ranks until the run ends. They start again whenever the first node restarts its own."""
     private = read_private_file(private_file) if private_file else None
     settings = job.site_settings(site_of(job, private_file), private, one_host=False)
@@ -65,10 +65,8 @@ def serve_allocation() -> None:
         return state != "over"
 
     def plan() -> tuple[SiteSpec, Placement, Path]:
-        config, log_name = (
-            AgentConfig.model_validate_json((app / AGENT_CONFIG_FILE).read_bytes()),
-            f"node-{nodes.number}.log",
-        )
+        config = AgentConfig.model_validate_json((app / AGENT_CONFIG_FILE).read_bytes())
+        log_name = f"node-{nodes.number}.log"
         spec, placement = config.plan(log_name)
         return spec.model_copy(update={"role": "joining"}), placement, spec.folder / log_name
 

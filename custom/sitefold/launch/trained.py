@@ -1,6 +1,7 @@
-"""A saved model, a run's or a site's own, rebuilt from the settings and code that it was trained with."""
+"""A saved model, a run's or a site's own: finding it, and rebuilding it from the settings and code of its run."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +17,115 @@ from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.errors import InputError
 from sitefold.evaluate import evaluate
 from sitefold.launch.inspection import open_sources
-from sitefold.launch.saved_models import one_model
+from sitefold.launch.local import run_script
 from sitefold.metrics.score import Score
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
 from sitefold.ranks import Ranks
-from sitefold.runs.tensor_files import load_tensors
-from sitefold.settings.job import LOCAL_SITE
-from sitefold.settings.moved_data import has_changed, is_own_data
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.site_model import read_site_notes
+from sitefold.runs.tensor_files import load_notes, load_tensors
+from sitefold.settings.job import LOCAL_SITE, Job, open_job, with_overrides
+from sitefold.settings.moved_data import has_changed, is_own_data, with_moved_data
+from sitefold.settings.reading import validate
+from sitefold.settings.schema import Settings
+from sitefold.site.devices import place_here
 from sitefold.site.plan import scoring_batch_size
 from sitefold.tasks.catalog import choose_task, task_for
 from sitefold.tensors import Layout, made_whole
 from sitefold.usercode import add_code_folder
 
 
+@dataclass(frozen=True)
+class SavedModel:
+    file: Path
+    job: Job
+    fingerprint: dict[str, Any]
+    first_format: int
+    places: dict[str, int]  # the sites to score it at, each with its number in the run
+    site_count: int
+    run: str
+    site_folders: dict[str, Path]  # where each site's state is, if it trained on this machine
+    owner: str | None = None  # the site, if it is one site's own
+
+
+def find_models(path: Path, best: bool, overrides: Mapping[str, Any], site: str | None = None) -> list[SavedModel]:
+    """One model, or each site's own. `path` is a run's folder, a site's folder or a site's file."""
+    folder = RunFolder(path)
+    if path.is_file():
+        if best:
+            raise InputError(f"--best chooses among a folder's models, and {path} is one file. Leave it out.")
+        return [_of_site(path, overrides, site)]
+    file = folder.best if best else folder.model
+    if folder.result.exists() or not (folder.model.exists() or (path / "state").is_dir()):
+        return _of_run(folder, file, overrides, site)
+    if not file.exists():
+        raise InputError(f"{path} has no {file.name}. A site saves its own model when a run with model.local ends.")
+    return [_of_site(file, overrides, site)]
+
+
+def one_model(path: Path, best: bool, overrides: Mapping[str, Any], site: str | None = None) -> SavedModel:
+    saved, *others = find_models(path, best, overrides, site)
+    if others:
+        sites = ", ".join(str(model.owner) for model in (saved, *others))
+        raise InputError(f"With model.local each site has a model of its own. Name one with --site: {sites}.")
+    return replace(saved, places={LOCAL_SITE: 0}, site_count=1) if names_other_data(overrides) else saved
+
+
+def _of_site(file: Path, overrides: Mapping[str, Any], site: str | None) -> SavedModel:
+    own = read_site_notes(file)
+    if site not in (None, own.name):
+        raise InputError(f"{file} is the model of {own.name}, not of {site}. Leave --site out.")
+    validate(Settings, own.settings, f"The settings in {file}")
+    job = Job("", file.parent, with_overrides(own.settings, overrides))
+    job = with_moved_data(job, own.fingerprint, file.parent, overrides)
+    places, folders = {own.name: own.index}, {own.name: file.parent}
+    return SavedModel(file, job, own.fingerprint, own.first_format, places, own.count, own.run, folders, own.name)
+
+
+def _of_run(folder: RunFolder, file: Path, overrides: Mapping[str, Any], site: str | None) -> list[SavedModel]:
+    result = folder.read_result()
+    if not file.exists():
+        cure = "Finish it with --resume" + (", or give --best" if folder.best.exists() else "")
+        raise InputError(f"{folder.path} has no {file.name}: the run is {result['status']}. {cure}.")
+    if site and site not in result["sites"]:
+        raise InputError(f"--site {site}: this run's sites are {', '.join(result['sites'])}.")
+    places = {name: index for index, name in enumerate(result["sites"]) if site in (None, name)}
+    if any(facts.get("model") == "own" for facts in result["sites"].values()):
+        own = (_of_site(_own_file(folder, file, name, result), overrides, name) for name in places)
+        return [replace(model, fingerprint=model.fingerprint | result["fingerprint"]) for model in own]
+    job = with_moved_data(open_job(folder.job, overrides), result["fingerprint"], folder.path, overrides)
+    folders, first_format = {name: folder.site(name) for name in result["sites"]}, result.get("first_format", 1)
+    return [SavedModel(file, job, result["fingerprint"], first_format, places, len(folders), result["id"], folders)]
+
+
+def _own_file(folder: RunFolder, shared: Path, site: str, result: dict[str, Any]) -> Path:
+    file = folder.site(site) / shared.name
+    if file.exists() and load_notes(file)["round"] == load_notes(shared)["round"]:
+        return file
+    lack = f"{shared} lacks the tensors of model.local, and {site}'s own model of that round is not in {file.parent}."
+    if shared.name in result["sites"][site].get("saved", ()):
+        raise InputError(
+            f"{lack} It is at that site, in the folder sitefold/{result['id']} of its kit or under its "
+            "SITEFOLD_SITE_DIR: give that folder to this command there."
+        )
+    raise InputError(f"{lack} A site saves it when the run ends: go on with --resume, or name another with --site.")
+
+
 def names_other_data(overrides: Mapping[str, Any]) -> bool:
     return any(key.startswith("data.") and key != "data.positive" for key in overrides)
+
+
+def score_by_script(saved: SavedModel) -> dict[str, Score]:
+    """Each site's score, for a model that only the job's script can build."""
+    fields = {"first_format": saved.first_format, "site_count": saved.site_count, "model_file": saved.file.resolve()}
+    scores = {}
+    for site, index in saved.places.items():
+        settings = saved.job.site_settings(site)
+        placement = place_here([settings.train], host_sites=saved.site_count)  # as in the run, for the same bits
+        found = run_script(saved.job, site, settings, placement, role="scoring", site_index=index, **fields)
+        scores[site] = found.score
+    return scores
 
 
 class TrainedModel:
@@ -44,15 +138,13 @@ class TrainedModel:
         add_code_folder(job.code)
         weights, notes = load_tensors(self.file)
         self.round, self.score, self.survey = notes["round"], notes.get("score"), Survey.stored(notes)
-        other_data = names_other_data(overrides)
-        self._places, self._site_count = ({LOCAL_SITE: 0}, 1) if other_data else (saved.places, saved.site_count)
         preprocessing, self.name = self.survey.preprocessing, job.settings.model.name
         # A site's base.path may be a place on its own machine, and any copy that has the pinned hashes is as good.
         holder = job.site_settings(self.owner) if self.owner else job.settings
         model = located(holder, preprocessing.pin, at_server=not self.owner).model
         self._sites = {
             site: in_run(job.site_settings(site).model_copy(update={"model": model}), preprocessing)
-            for site in self._places
+            for site in saved.places
         }
         self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, self.fingerprint, path)
         if self._unseen:  # the run's own sampling says nothing about these files
@@ -69,9 +161,7 @@ class TrainedModel:
         pinned = set(layout.pinned)
         absent = self.module.load_state_dict({key: built[key] for key in layout.local} | weights, strict=not pinned)[0]
         if lacking := [key for key in absent if layout.aliases.get(key, key) not in pinned]:
-            raise InputError(
-                f"{self.file} has no {lacking[0]}. Use the settings and libraries that it was trained with."
-            )
+            raise InputError(f"{self.file} has no {lacking[0]}. Use the settings and libraries it was trained with.")
         self.module.eval()  # only now, since a model may fold its weights together then
         self.precision = runnable_precision("fp32" if self.survey.scale else settings.train.precision, self.device)
         self._forward = autocasting(self.module, self.precision, self.device)
@@ -89,7 +179,7 @@ class TrainedModel:
                 test, notes = source.all_to_score(self.survey, records.values())
             else:
                 notes = self._keep_sides(site, source, records)
-                test = source.site_data(self.survey, self._places[site], self._site_count).test
+                test = source.site_data(self.survey, self._saved.places[site], self._saved.site_count).test
             self.notes += [note for note in notes if note not in self.notes]
             task = task_for(self.settings.model, test, self.survey.task)
             task.declare(self.settings.data, self.survey.classes, self._saved.first_format)

@@ -1,4 +1,4 @@
-"""`status`, `attach` and `stop`."""
+"""The commands that start, follow and stop runs."""
 
 import json
 import shlex
@@ -6,17 +6,52 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from sitefold.cli.arguments import overrides
 from sitefold.cli.reports import print_summary
 from sitefold.cli.tables import print_table
 from sitefold.data.names import counted
-from sitefold.launch import control
+from sitefold.launch import control, local
+from sitefold.launch.node import join_site, serve_allocation
+from sitefold.launch.starting import detach
 from sitefold.metrics.catalog import metric_names
 from sitefold.report import formats
 from sitefold.runs.events import describe_score
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.overview import Overview
+from sitefold.settings.job import open_job
 
 _SCORES_SHOWN = 10
+
+
+def run(arguments: Namespace) -> None:
+    from sitefold.launch import federated
+
+    if arguments.detach:
+        detach()
+    options = {name: getattr(arguments, name) for name in ("on", "out", "resume", "from_round")}
+    print_summary(federated.run(arguments.job, settings=overrides(arguments), **options).folder)
+
+
+def stats(arguments: Namespace) -> None:
+    from sitefold.launch.federated import gather_statistics
+
+    print_summary(gather_statistics(arguments.job, overrides(arguments), arguments.on, arguments.out).path)
+
+
+def train(arguments: Namespace) -> None:
+    job = open_job(arguments.job, overrides(arguments))
+    if arguments.detach:
+        detach()
+    if result := local.train(job, arguments.out, arguments.resume, arguments.from_round):
+        print_summary(result.folder)
+
+
+def join(arguments: Namespace) -> None:
+    join_site(open_job(arguments.job, overrides(arguments)), arguments.node, arguments.site_file)
+
+
+def node(arguments: Namespace) -> None:
+    serve_allocation()
 
 
 def status(arguments: Namespace) -> None:

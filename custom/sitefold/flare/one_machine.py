@@ -1,0 +1,145 @@
+"""A federation on this machine: in NVFlare's simulator, or in a POC of its own."""
+
+import re
+import socket
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import tomli_w
+
+from sitefold.errors import RunError
+from sitefold.flare.provisioning import SERVER, provision
+from sitefold.flare.staging import stage
+from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
+from sitefold.runs.events import Event
+from sitefold.runs.folder import RunFolder
+from sitefold.runs.following import follow
+from sitefold.runs.request import RunRequest
+from sitefold.settings.job import Job
+from sitefold.settings.schema import Share
+from sitefold.site.supervisor import EXIT_GRACE, disk_is_full
+from sitefold.warm_start.client import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS
+
+if TYPE_CHECKING:  # a simulated run's command does not import NVFlare
+    from sitefold.flare.deployment import Admin
+
+_START_SECONDS = 120.0
+_ASK_EVERY = 2.0
+_FLARE_MODULES = [
+    "sitefold.flare.executor",
+    "sitefold.flare.agent",
+    "sitefold.flare.quick_simulator",
+    "nvflare.fuel.f3.drivers.aio_http_driver",  # each process loads every driver, whichever it uses
+    "nvflare.fuel.f3.drivers.aio_grpc_driver",
+]
+# A pool of threads would not survive a fork. MKL makes none unasked, and tells a rank how many it would allow.
+_THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "4096"}
+
+
+def simulate(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Event, None, None]:
+    """Run the job in NVFlare's simulator, with a thread for each site."""
+    sites, log = request.sites or [], folder.logs / "nvflare.log"
+    offset = folder.end_of_events()
+    with ProcessTree() as tree:
+        env = start_fork_servers(job, tree, log=log) | tree.own_temporary_files | {"SITEFOLD_OUT": str(folder.path)}
+        # The workspace is scratch: the simulator wipes it, and fails on a path with a space.
+        command = ["sitefold.flare.quick_simulator", str(stage(job, request, tree.scratch))]
+        command += ["-w", str(tree.scratch / "workspace"), "-c", ",".join(sites), "-t", str(len(sites))]
+        simulator = tree.start_module(FOR_FLARE, command, log, env)
+        yield from follow(folder, offset, partial(_death_of, simulator, "The simulator", log))
+        _allow_orderly_exit(job, sites, folder, lambda: simulator.poll() is not None)
+
+
+def run_in_poc(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Event, None, None]:
+    """Run the job in a POC of its own: a server and sites as separate processes, over TLS, gone when the run ends."""
+    from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER
+    from sitefold.flare.deployment import Admin
+
+    sites, log = request.sites or [], folder.logs / "nvflare.log"
+    offset = folder.end_of_events()
+    yield {"kind": "note", "text": f"Starting a POC: a server and {len(sites)} site(s), over TLS."}
+    with ProcessTree() as tree, reserve_port() as port:
+        kits = provision(tree.scratch, sites, port.getsockname()[1])
+        # The run's folder and the sites' states lie outside the kits, so that a later POC can resume.
+        server = kits.start(SERVER, tree, log, {"SITEFOLD_OUT": str(folder.path)})
+        places = {POC_RUN_FOLDER: str(folder.path), POC_START_FOLDER: str(Path.cwd())}
+        # All the sites are the user's own.
+        everything = {key: True for key, field in Share.model_fields.items() if field.annotation is bool}
+        for site in sites:
+            (kits.root / site / "local/sitefold.toml").write_text(tomli_w.dumps({"share": everything}), "utf-8")
+            kits.start(site, tree, folder.logs / f"nvflare-{site}.log", places)
+        with Admin(kits.admin, _START_SECONDS) as admin:
+            connected = admin.wait_for_sites(lambda connected: len(connected) == len(sites), _START_SECONDS)
+            if len(connected) < (job.settings.federation.min_sites or len(sites)):
+                absent = ", ".join(site for site in sites if site not in connected)
+                raise RunError(f"The POC's {absent} did not start. NVFlare's logs are in {folder.logs}.")
+            job_id = admin.submit(stage(job, request.model_copy(update={"seen_directly": True}), tree.scratch))
+            yield from follow(folder, offset, _poc_troubles(admin, job_id, server, log).__next__)
+            _allow_orderly_exit(job, sites, folder, lambda: admin.job(job_id).finished)
+
+
+def _poc_troubles(admin: "Admin", job_id: str, server: Child, log: Path) -> Iterator[str | None]:
+    """At each look, why the run cannot go on. The server may die, or the job process that writes the run."""
+    asked = time.monotonic()
+    while True:
+        yield _death_of(server, "The server", log)
+        if time.monotonic() - asked > _ASK_EVERY:
+            with suppress(RunError):  # a busy server; a dead one shows above
+                if (state := admin.job(job_id)).finished:
+                    yield _ended_early(f"{state.describe()}. It", log)
+            asked = time.monotonic()
+
+
+def _allow_orderly_exit(job: Job, sites: list[str], folder: RunFolder, has_ended: Callable[[], bool]) -> None:
+    """All is saved, and NVFlare's orderly exit takes seconds. Only scripts and further nodes need it."""
+    if job.outlives_run(sites) and folder.read_result()["status"] == "completed":
+        deadline = time.monotonic() + EXIT_GRACE + 10
+        while not has_ended() and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+
+def _death_of(process: Child, name: str, log: Path) -> str | None:
+    return None if process.poll() is None else _ended_early(name, log)
+
+
+def _ended_early(what: str, log: Path) -> str:
+    lines = log.read_text("utf-8", "replace").splitlines() if log.exists() else []
+    errors = [re.sub(r"\x1b\[\d*(;\d+)*m", "", line) for line in lines[-200:] if "ERROR" in line]
+    errors += ["The server's disk is full."] * disk_is_full(log.parent, "\n".join(lines[-200:]))
+    return "\n".join([f"{what} ended before the run did. Go on with --resume. NVFlare's log: {log}", *errors[-2:]])
+
+
+def start_fork_servers(
+    job: Job, tree: ProcessTree, env: Mapping[str, str] | None = None, log: Path | None = None
+) -> dict[str, str]:
+    """Start one fork server that imports NVFlare and one that imports torch. Returns the variable that leads to them.
+
+    The simulator starts a site's worker again for every task, and kills all that descends from it. So `tree` must
+    last as long as the run. They can be asked at once, and answer when they are ready.
+    """
+    if sys.platform != "linux":
+        return {}
+    env = {**(env or {}), "TMPDIR": users_temporary_folder(), **_THREADS}
+    for name, modules in ((FOR_FLARE, _FLARE_MODULES), (FOR_RANKS, modules_for_ranks(job))):
+        with socket.create_server(str(tree.scratch / name), family=socket.AF_UNIX) as listener:
+            command = [sys.executable, "-P", "-m", "sitefold.warm_start.server", *modules]
+            tree.start(command, log, env, stdin=listener.fileno())
+    return {FOLDER_VARIABLE: str(tree.scratch)}
+
+
+def modules_for_ranks(job: Job) -> list[str]:
+    """The slow imports that this job's ranks would make, of those that leave the GPU alone."""
+    model, train, modules = job.settings.model, job.settings.train, ["sitefold.site.rank"]
+    code = b"".join(file.read_bytes() for file in job.code.glob("*.py"))
+    if b"torchvision" in code or model.name.startswith(("torchvision:", "timm:")):
+        return [*modules, "torchvision"]
+    # DDP, DeepSpeed, torch.optim and transformers all import the compiler, whether or not they use it.
+    is_bare = train.ranks == 1 and train.engine == "ddp" and not (train.script or train.compile)
+    if is_bare and not (job.settings.privacy or model.name.startswith("hf:")):
+        return modules
+    return [*modules, "torch._dynamo"]
