@@ -6,6 +6,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import Phase, given, settings
@@ -16,6 +17,7 @@ from commands import Command, events, metrics, result, weights
 from in_memory import QUICK, federate
 from job_folders import write_job, write_own_job
 from sitefold.cli.arguments import build_parser
+from sitefold.data.holdout import set_validation_aside
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.launch.trained import TrainedModel
 from sitefold.runs.folder import RunFolder
@@ -71,7 +73,9 @@ def command(capsys, *words):
     return capsys.readouterr().out
 
 
-def plain_fedbn(mine, start, rounds, mu=0.0, scaffold=False, steps=4, lr=0.1, joins=lambda site, number: True):
+def plain_fedbn(
+    mine, start, rounds, mu=0.0, scaffold=False, steps=4, lr=0.1, joins=lambda site, number: True, validates=False
+):
     """Each site's model after each round. As in Li et al. (2021), only the other tensors are averaged."""
     models = {site: mine.build(3) for site in SITES}
     for model in models.values():
@@ -79,14 +83,19 @@ def plain_fedbn(mine, start, rounds, mu=0.0, scaffold=False, steps=4, lr=0.1, jo
     shared = {key: tensor for key, tensor in start.items() if key not in OWN}
     controls, history = {site: {key: 0 * tensor for key, tensor in shared.items()} for site in SITES}, []
 
+    data = {site: mine.load(str(count), True).tensors for site, count in SITES.items()}
+    for site, (x, y) in data.items() if validates else ():
+        rows = set_validation_aside(np.arange(len(y)), y.numpy(), None, seed=0)[0]
+        data[site] = x[rows], y[rows]
+
     def mean(values):
-        total = sum(SITES[site] for site in values)
-        return {key: sum(SITES[site] * values[site][key] for site in values) / total for key in shared}
+        total = sum(len(data[site][1]) for site in values)
+        return {key: sum(len(data[site][1]) * values[site][key] for site in values) / total for key in shared}
 
     for number in range(1, rounds + 1):
         control, trained = mean(controls), {}
         for site in (site for site in SITES if joins(site, number)):
-            model, (x, y) = models[site], mine.load(str(SITES[site]), True).tensors
+            model, (x, y) = models[site], data[site]
             for _ in range(steps):
                 model.zero_grad()
                 cross_entropy(model(x), y).backward()
@@ -178,7 +187,7 @@ SIX = {"federation.rounds": 6}
 BEST_EARLY = SIX | {"model.loss": "MINE:loss", "model.best_by": "loss"}
 WORSE_AND_WORSE = """
 def loss(outputs, labels):
-    return F.cross_entropy(outputs, labels) * (1 if outputs.requires_grad else -1)
+    return F.cross_entropy(outputs, labels) if outputs.requires_grad else outputs.square().mean()  # they grow
 """
 
 
@@ -193,7 +202,7 @@ def finished(tmp_path_factory):
 
 def test_each_score_is_that_of_a_sites_saved_model(finished, capsys):
     run, _, mine = finished
-    assert_matches(run, plain_fedbn(mine, weights(run, "checkpoints/start"), 6))
+    assert_matches(run, plain_fedbn(mine, weights(run, "checkpoints/start"), 6, validates=True))
     stored = result(run)
     for site, facts in stored["sites"].items():
         assert (facts["model"], facts["saved"]) == ("own", ["model.safetensors", "best.safetensors"])

@@ -10,6 +10,7 @@ from commands import assert_same_bits, events, metrics, result, weights
 from commands import sitefold as command
 from in_memory import federate
 from job_folders import write_job, write_own_job
+from sitefold.errors import InputError
 from sitefold.launch.trained import TrainedModel
 from sitefold.metrics.score import Score
 from test_resume import stop_in
@@ -237,13 +238,14 @@ def test_keeping_an_optimizer_that_has_no_state(tmp_path):
     assert_same_bits(kept, federate(tmp_path / "fresh", settings))
 
 
-@pytest.mark.parametrize(("lr", "warnings"), [(0.1, 3), (0.0, 0)])
-def test_a_round_that_changes_no_weight_is_warned_of(tmp_path, lr, warnings):
+def test_a_round_that_changes_no_weight_is_warned_of(tmp_path):
     code = "def loss(outputs, labels):\n    return outputs.sum(1) * 0"
     job, _ = write_own_job(tmp_path / "job", code, {"model.loss": "MINE:loss"})
-    run = federate(tmp_path / "run", {"train.lr": lr}, job)
-    assert sum("no weight changed" in note["text"] for note in events(run, "note")) == warnings
-    assert len(result(run)["warnings"]) == warnings
+    run = federate(tmp_path / "run", {"train.lr": 0.1}, job)
+    assert sum("no weight changed" in note["text"] for note in events(run, "note")) == 3
+    assert len(result(run)["warnings"]) == 3
+    with pytest.raises(InputError, match="The learning rate is 0"):
+        federate(tmp_path / "still", {"train.lr": 0.0}, job)
 
 
 def test_an_update_with_no_steps_gets_no_weight(tmp_path):
