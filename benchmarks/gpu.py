@@ -23,8 +23,8 @@ import torch
 
 from sitefold.data.catalog import built_in_root, find_built_in
 from sitefold.processes import ProcessTree
+from sitefold.runs.events import new_events
 from sitefold.runs.folder import RunFolder, read_lines
-from sitefold.runs.following import new_events
 from sitefold.settings.job import LOCAL_SITE, open_job
 
 JOB = "cifar10_resnet9"

@@ -11,7 +11,7 @@ from job_folders import NORMED_MODEL, write_job
 from sitefold.errors import StateError
 from sitefold.launch.trained import TrainedModel
 from sitefold.metrics.score import overall
-from sitefold.runs.tensor_files import load_tensors
+from sitefold.runs.checkpoints import load_tensors
 from sitefold.server.model import Broadcast, GlobalModel
 from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Layout

@@ -9,6 +9,7 @@ import tomli_w
 import torch
 from lifelines import CoxPHFitter
 from lifelines.utils import concordance_index
+from sitefold.launch.exporting import export
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import roc_auc_score
 
@@ -20,7 +21,6 @@ from job_folders import write_own_job
 from sitefold import InputError
 from sitefold.data.base import Request
 from sitefold.data.source import open_source
-from sitefold.launch.exporting import export
 from sitefold.launch.inspection import inspect_job, open_sources
 from sitefold.launch.trained import TrainedModel
 from sitefold.settings.defaults import choose_defaults, with_defaults

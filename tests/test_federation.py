@@ -16,7 +16,7 @@ from sitefold.data.source import open_source
 from sitefold.launch.trained import TrainedModel
 from sitefold.metrics.score import Score
 from sitefold.models.building import build_model
-from sitefold.runs.tensor_files import save_tensors
+from sitefold.runs.checkpoints import save_tensors
 from sitefold.settings.job import open_job
 from sitefold.updates.compression import Compression
 

@@ -20,10 +20,9 @@ from sitefold.errors import InputError, RunError
 from sitefold.files import append_line
 from sitefold.launch import control
 from sitefold.launch.starting import locked_for_run
-from sitefold.runs.folder import RunFolder, read_lines
-from sitefold.runs.holders import stop_request
+from sitefold.runs.folder import RunFolder, read_lines, stop_request
 from sitefold.runs.launch_record import LaunchRecord, Submission, store_submission
-from sitefold.runs.presence import write_presence
+from sitefold.runs.overview import write_presence
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import open_job
 

@@ -13,7 +13,7 @@ from in_memory import federate
 from job_folders import write_own_job
 from sitefold.launch.trained import TrainedModel
 from sitefold.metrics.score import Score
-from sitefold.runs.tensor_files import load_tensors, save_tensors
+from sitefold.runs.checkpoints import load_tensors, save_tensors
 from sitefold.settings.schema import Model
 from sitefold.tasks.catalog import choose_task
 from sitefold.tasks.trial import examine

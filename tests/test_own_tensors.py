@@ -20,9 +20,9 @@ from sitefold.cli.arguments import build_parser
 from sitefold.data.holdout import set_validation_aside
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.launch.trained import TrainedModel
+from sitefold.runs.checkpoints import load_notes, load_tensors, save_tensors
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.forking import fork_beside, plan_fork
-from sitefold.runs.tensor_files import load_notes, load_tensors, save_tensors
+from sitefold.runs.request import fork_beside, plan_fork
 from sitefold.settings.job import open_job
 from test_resume import STATEFUL, stop_in
 

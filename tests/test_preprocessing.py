@@ -17,7 +17,7 @@ from job_folders import write_job
 from sitefold.errors import InputError
 from sitefold.launch.trained import TrainedModel
 from sitefold.messages import Preprocessing
-from sitefold.runs.tensor_files import load_tensors, save_tensors
+from sitefold.runs.checkpoints import load_tensors, save_tensors
 from sitefold.server.first_model import preprocessing_for
 from sitefold.settings.schema import Settings
 

@@ -24,7 +24,7 @@ from sitefold.privacy.per_sample import PerSampleGradients, clipped_sum
 from sitefold.privacy.randomness import Keystream
 from sitefold.ranks import Ranks
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.forking import fork_beside, plan_fork
+from sitefold.runs.request import fork_beside, plan_fork
 from sitefold.settings.job import open_job
 from sitefold.site.private_trainer import PrivateTrainer
 

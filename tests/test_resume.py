@@ -10,10 +10,9 @@ import sitefold
 from commands import assert_same_bits, events, metrics, result
 from in_memory import federate
 from job_folders import NORMED_MODEL, write_job
-from sitefold.runs.admission import admit
-from sitefold.runs.ending import record_end
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.request import RunRequest
+from sitefold.runs.launch_record import record_end
+from sitefold.runs.request import RunRequest, admit
 from sitefold.settings.job import open_job
 
 STATEFUL = {

@@ -21,7 +21,7 @@ from script_support import run_script, script_job
 from sitefold.engines.script_optimizers import ScriptOptimizers
 from sitefold.errors import InputError, RunError, WrongBase
 from sitefold.ranks import Ranks
-from sitefold.runs.tensor_files import load_tensors, save_tensors
+from sitefold.runs.checkpoints import load_tensors, save_tensors
 from sitefold.scripts.kept_state import KeptState
 from sitefold.scripts.seeding import seed_secretly
 from sitefold.settings.job import open_job, read_private_file

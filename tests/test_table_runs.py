@@ -16,9 +16,8 @@ from sitefold.cli.models import predict
 from sitefold.errors import InputError
 from sitefold.launch.trained import TrainedModel
 from sitefold.messages import Survey
-from sitefold.runs.checkpoints import Checkpoints
+from sitefold.runs.checkpoints import Checkpoints, load_notes
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.tensor_files import load_notes
 from table_support import patients, saved, table_job
 
 FULL_BATCH = {"train.batch_size": 1000, "train.momentum": 0.0}

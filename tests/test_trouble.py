@@ -24,8 +24,7 @@ from sitefold.files import append_line
 from sitefold.launch.display import live_table
 from sitefold.messages import ERROR_TEXT
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.overview import overview
-from sitefold.runs.tracker import Tracker
+from sitefold.runs.overview import Tracker, overview
 from sitefold.server.federation import Exchange
 from sitefold.terminal import guard_output, printable
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from sitefold.cli.arguments import build_parser
 from sitefold.errors import SitefoldError
-from sitefold.runs.holders import LetGo
+from sitefold.runs.folder import LetGo
 from sitefold.terminal import guard_output
 
 _RESUMABLE = "Interrupted. The same command with --resume goes on from the last checkpoint."

@@ -14,8 +14,8 @@ from sitefold.files import write_error, write_json
 from sitefold.launch.trained import TrainedModel, find_models, names_other_data, one_model, score_by_script
 from sitefold.metrics.catalog import METRICS, metric_names
 from sitefold.metrics.score import Score, overall
+from sitefold.runs.checkpoints import load_notes
 from sitefold.runs.events import describe_score
-from sitefold.runs.tensor_files import load_notes
 
 _PREDICTIONS = {"table": "tables", "text": "texts"}
 CLASSES_FILE = "classes.json"

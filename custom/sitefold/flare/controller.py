@@ -34,12 +34,9 @@ from sitefold.memory import lasting_imports
 from sitefold.messages import StepLog
 from sitefold.processes import ProcessTree, own_import_path
 from sitefold.runs.events import Event, describe, describe_score
-from sitefold.runs.folder import RunFolder
-from sitefold.runs.forking import copy_run
-from sitefold.runs.holders import stop_request
-from sitefold.runs.overview import overview
-from sitefold.runs.request import RunRequest
-from sitefold.runs.tracker import Tracker
+from sitefold.runs.folder import RunFolder, stop_request
+from sitefold.runs.overview import Tracker, overview
+from sitefold.runs.request import RunRequest, copy_run
 from sitefold.settings.job import Job, load_job
 from sitefold.settings.shipped_code import check_no_code_job
 from sitefold.terminal import printable

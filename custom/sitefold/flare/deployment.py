@@ -25,11 +25,9 @@ from sitefold.files import replacing
 from sitefold.flare.context import DOWNLOAD_FOLDER, REFUSAL_FILE, STATS_GROUP
 from sitefold.flare.slow_links import allow_slow_admin
 from sitefold.flare.staging import stage
-from sitefold.runs.ending import end_event, record_end
 from sitefold.runs.events import Event
-from sitefold.runs.folder import RunFolder, read_lines
-from sitefold.runs.holders import holder
-from sitefold.runs.launch_record import Submission, open_submission, store_submission
+from sitefold.runs.folder import RunFolder, holder, read_lines
+from sitefold.runs.launch_record import Submission, end_event, open_submission, record_end, store_submission
 from sitefold.runs.overview import Overview
 from sitefold.runs.request import Fork, RunRequest
 from sitefold.settings.job import Job, in_order

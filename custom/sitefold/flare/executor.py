@@ -27,8 +27,7 @@ from sitefold.flare.slow_links import allow_slow_site
 from sitefold.flare.wire import FIELDS, LARGE, parse_on_one_thread_at_a_time, register_tensor_transport
 from sitefold.memory import release_freed
 from sitefold.messages import Instruction, Reply
-from sitefold.runs.forking import inherit_state
-from sitefold.runs.request import RunRequest
+from sitefold.runs.request import RunRequest, inherit_state
 from sitefold.settings.job import in_order
 from sitefold.site.group import Failure
 from sitefold.site.supervisor import record_failure, write_to_log

@@ -16,9 +16,8 @@ from sitefold.errors import RunError
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.flare.staging import stage
 from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
-from sitefold.runs.events import Event
+from sitefold.runs.events import Event, follow
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.following import follow
 from sitefold.runs.request import RunRequest
 from sitefold.settings.job import Job
 from sitefold.settings.schema import Share

@@ -22,9 +22,8 @@ from sitefold.flare.filters import has_filters
 from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, received_tensors, serialised_size, to_slices
 from sitefold.lazy import LazyTensors
 from sitefold.messages import ERROR_TEXT
-from sitefold.runs.folder import RunFolder
-from sitefold.runs.holders import STOPPED, stop_request
-from sitefold.runs.presence import write_presence
+from sitefold.runs.folder import STOPPED, RunFolder, stop_request
+from sitefold.runs.overview import write_presence
 from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
 from sitefold.settings.schema import FederationSettings

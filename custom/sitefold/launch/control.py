@@ -9,14 +9,10 @@ from typing import TYPE_CHECKING
 from sitefold.errors import InputError, RunError
 from sitefold.launch.display import watch
 from sitefold.launch.starting import report_if_possible
-from sitefold.runs.ending import end_event, final_result, record_end
-from sitefold.runs.events import Event
-from sitefold.runs.folder import RunFolder
-from sitefold.runs.following import new_events
-from sitefold.runs.holders import Role, holder, stop_request
-from sitefold.runs.launch_record import LaunchRecord, Submission, open_submission
-from sitefold.runs.overview import Overview, overview
-from sitefold.runs.tracker import Tracker
+from sitefold.runs.events import Event, new_events
+from sitefold.runs.folder import Role, RunFolder, holder, stop_request
+from sitefold.runs.launch_record import LaunchRecord, Submission, end_event, final_result, open_submission, record_end
+from sitefold.runs.overview import Overview, Tracker, overview
 
 if TYPE_CHECKING:
     from sitefold.flare.deployment import RemoteRun

@@ -14,11 +14,9 @@ from sitefold.launch.control import at_server
 from sitefold.launch.display import print_plainly, watch
 from sitefold.launch.starting import PathLike, choose_folder, locked_for_run, plan_sites
 from sitefold.runs.events import Event
-from sitefold.runs.folder import RunFolder
-from sitefold.runs.forking import describe_fork, fork_beside, plan_fork
-from sitefold.runs.holders import LetGo
+from sitefold.runs.folder import LetGo, RunFolder
 from sitefold.runs.launch_record import open_submission
-from sitefold.runs.request import RunRequest
+from sitefold.runs.request import RunRequest, describe_fork, fork_beside, plan_fork
 from sitefold.runs.result import Result
 from sitefold.settings.checks import check_site_count
 from sitefold.settings.job import LOCAL_SITE, Job, numbered_sites, open_job

@@ -134,8 +134,8 @@ def inspect_job(
 
 
 def _on_noise(model: nn.Module, task: Task, data: SiteData, settings: Settings, plan: Plan) -> str:
-    from sitefold.privacy.accounting import noise_for
-    from sitefold.privacy.soundness import checked_gradients
+    from sitefold.privacy.ledger import noise_for
+    from sitefold.privacy.per_sample import checked_gradients
 
     assert settings.privacy
     checked_gradients(model, task, data.train, torch.device("cpu"))

@@ -20,10 +20,9 @@ from sitefold.launch.starting import PathLike, choose_folder, is_detached, locke
 from sitefold.messages import BAD_INPUT
 from sitefold.metrics.score import Score
 from sitefold.processes import repeating
+from sitefold.runs.events import POLL_SECONDS, new_events
 from sitefold.runs.folder import FORMAT, RunFolder
-from sitefold.runs.following import POLL_SECONDS, new_events
-from sitefold.runs.forking import describe_fork, fork_beside, plan_fork
-from sitefold.runs.request import RunRequest
+from sitefold.runs.request import RunRequest, describe_fork, fork_beside, plan_fork
 from sitefold.runs.result import Result
 from sitefold.settings.job import LOCAL_SITE, Job
 from sitefold.settings.reading import as_table

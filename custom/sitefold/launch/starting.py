@@ -14,13 +14,10 @@ from sitefold.data.catalog import preflight
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import open_private
 from sitefold.processes import repeating
-from sitefold.runs.admission import admit
-from sitefold.runs.curves import check_wandb
-from sitefold.runs.ending import record_end
-from sitefold.runs.folder import RunFolder
-from sitefold.runs.holders import STOPPED, LetGo, stop_request
-from sitefold.runs.launch_record import LaunchRecord, open_submission
-from sitefold.runs.request import RunRequest
+from sitefold.runs.folder import STOPPED, LetGo, RunFolder, stop_request
+from sitefold.runs.journal import check_wandb
+from sitefold.runs.launch_record import LaunchRecord, open_submission, record_end
+from sitefold.runs.request import RunRequest, admit
 from sitefold.settings.checks import check_site_count
 from sitefold.settings.extras import require_extras
 from sitefold.settings.job import Job

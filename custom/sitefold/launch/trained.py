@@ -22,9 +22,9 @@ from sitefold.metrics.score import Score
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
 from sitefold.ranks import Ranks
+from sitefold.runs.checkpoints import load_notes, load_tensors
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.site_model import read_site_notes
-from sitefold.runs.tensor_files import load_notes, load_tensors
 from sitefold.settings.job import LOCAL_SITE, Job, open_job, with_overrides
 from sitefold.settings.moved_data import has_changed, is_own_data, with_moved_data
 from sitefold.settings.reading import validate

@@ -21,8 +21,7 @@ from sitefold.models.hf.files import lacking, located, sent_folder, sha256
 from sitefold.report.formats import size as in_units
 from sitefold.rounds import own_models
 from sitefold.runs import audit
-from sitefold.runs.checkpoints import Checkpoint
-from sitefold.runs.tensor_files import load_tensors, save_tensors
+from sitefold.runs.checkpoints import Checkpoint, load_tensors, save_tensors
 from sitefold.server.federation import Exchange, Federation
 from sitefold.server.first_model import first_model, notes_on, preprocessing_for
 from sitefold.server.model import GlobalModel

@@ -15,9 +15,9 @@ from sitefold.errors import NotShared
 from sitefold.messages import Instruction, OwnTensors, Reply
 from sitefold.rounds.score import Evaluate
 from sitefold.rounds.train import LocalRound, Train
+from sitefold.runs.checkpoints import load_tensors
 from sitefold.runs.folder import GLOBAL, beside_global
 from sitefold.runs.site_model import save_site_model
-from sitefold.runs.tensor_files import load_tensors
 from sitefold.server.federation import Exchange, Federation
 from sitefold.server.inbox import Inbox
 from sitefold.server.model import GlobalModel

@@ -14,9 +14,8 @@ from sitefold.files import write_json
 from sitefold.messages import NOTE_TEXT, Instruction, Note, Reply, Setup, Spent
 from sitefold.metrics.catalog import Criterion, metric_named, metric_names
 from sitefold.metrics.score import Amount, Score, overall, pooled
+from sitefold.runs.checkpoints import Best, save_tensors
 from sitefold.runs.folder import FORMAT
-from sitefold.runs.progress import Best
-from sitefold.runs.tensor_files import save_tensors
 from sitefold.server.federation import Exchange, Federation
 from sitefold.server.model import GlobalModel
 from sitefold.server.run import Run

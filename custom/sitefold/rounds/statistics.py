@@ -14,7 +14,7 @@ from sitefold.files import timestamp, write_json
 from sitefold.messages import MOST_FEATURES, Instruction, Reply
 from sitefold.metrics.score import Amount
 from sitefold.report.page import write_statistics_page
-from sitefold.runs.progress import Progress, SiteRecord
+from sitefold.runs.checkpoints import Progress, SiteRecord
 from sitefold.server.federation import Exchange, Federation
 from sitefold.server.run import Run
 from sitefold.settings.job import in_order

@@ -16,8 +16,7 @@ from sitefold.metrics.score import Amount, Score, finite
 from sitefold.privacy.announcement import Announcement
 from sitefold.rounds.score import Evaluate, ScoreReply, check_the_model_sent, take_scores
 from sitefold.runs import audit
-from sitefold.runs.checkpoints import Checkpoint
-from sitefold.runs.progress import Progress
+from sitefold.runs.checkpoints import Checkpoint, Progress
 from sitefold.seeds import derive_seed
 from sitefold.server.federation import Exchange, Federation
 from sitefold.server.inbox import Inbox

@@ -1,14 +1,125 @@
-"""The server's checkpoints: one whole file a round, the newest few kept."""
+"""Checkpoints and saved models: tensors and a little JSON in one checked safetensors file. Nothing is unpickled."""
 
-from collections.abc import Callable
+import json
+import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
 
 from sitefold.errors import InputError
+from sitefold.files import check_format, replacing
+from sitefold.messages import Setup, Spent, Survey
+from sitefold.metrics.score import Score
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.progress import Progress
-from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_tensors, save_tensors
-from sitefold.tensors import Weights, under_prefix, with_prefix
+from sitefold.tensors import Weights, raw_bytes, under_prefix, with_prefix
+
+FORMAT = 1
+NEWEST_FORMAT = 3  # of checkpoints, which name the rules that a run began with, and of a site's state
+
+
+class DamagedFile(InputError):
+    pass
+
+
+def save_tensors(
+    path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None, mode: int = 0o666
+) -> None:
+    own: Weights = {}
+    storages = set()
+    for key, tensor in tensors.items():
+        tensor = tensor.contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        own[key] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
+        storages.add(storage)
+    header = json.dumps({"format": FORMAT, "crc32": _checksum(own), **(notes or {})})
+    with replacing(path) as scratch:
+        scratch.touch(mode)
+        usual_mode = scratch.stat().st_mode
+        try:
+            save_file(own, scratch, {"sitefold": header})
+            scratch.chmod(usual_mode)  # safetensors writes for its owner alone, whatever the umask
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def load_notes(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            notes = json.loads(file.metadata()["sitefold"])
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise DamagedFile(f"{path} is missing or damaged ({error}).") from None
+    check_format(path, notes.get("format"), NEWEST_FORMAT)
+    return notes
+
+
+def load_tensors(path: Path) -> tuple[Weights, dict[str, Any]]:
+    notes = load_notes(path)
+    with safe_open(path, "pt") as file:
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
+    if _checksum(tensors) != notes["crc32"]:
+        raise DamagedFile(f"{path} is damaged (its checksum does not match).")
+    return tensors, notes
+
+
+def _checksum(tensors: Weights) -> int:
+    checksum = 0
+    for key in sorted(tensors):
+        checksum = zlib.crc32(raw_bytes(tensors[key]), checksum)
+    return checksum
+
+
+class SiteRecord(BaseModel):
+    setup: Setup = Setup()
+    train_samples: int | None = None
+    test_samples: int | None = None
+    skipped_files: int = 0
+    cut_texts: int = 0
+    rounds_joined: int = 0
+    last_joined: int = 0
+    scored_finite: bool = True  # the last model that it scored
+    finished: bool = False
+    budget_is_spent: bool = False
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    class_counts: list[int] | None = None
+    privacy: Spent | None = None
+    model: Literal["global", "own"] = "global"  # whose scores it reports
+    saved: list[str] = []  # the files of its own model that it has written. That comes after the last checkpoint.
+
+
+class Best(BaseModel):
+    round: int
+    scores: dict[str, Score]  # those that chose it, without their bulky states
+    figures: dict[str, Any] | None = None  # of all these sites, as pooled with those states
+
+
+class Progress(BaseModel):
+    """How far a run has come: all that a checkpoint holds beside its tensors."""
+
+    settings: dict[str, Any]  # as `settings.resuming.fingerprint` gives them
+    sites: dict[str, SiteRecord]  # in the order that numbers their shares
+    round: int = 0
+    origin: str = ""
+    lineage: str = ""  # the id of the run that began it
+    budgeted_rounds: int | None = None  # with [privacy]: those that its noise was worked out for, alone ones included
+    labels: Survey | None = None
+    layout: dict[str, Any] = {}
+    base_hash: str | None = None  # of a script's base that does not travel
+    learned: bool = True  # some round has changed a weight, or had a rate of zero
+    unscored: dict[str, Any] | None = None  # this round's line of metrics.jsonl, until the next task scores its model
+    suspect: str | None = None  # the site whose update dwarfed all else in this round
+    best: Best | None = None
+    joined_at_best: dict[str, int] = {}  # with model.local: each site's `last_joined` in the best model's round
+    first_format: int = 1  # of its checkpoints. A run keeps the rules that it began with.
+    stopped_by: Literal["patience", "max_steps", "the privacy budget"] | None = None
+    warnings: list[str] = []
+    seconds: float = 0.0
 
 
 @dataclass(frozen=True)

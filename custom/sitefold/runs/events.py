@@ -1,10 +1,15 @@
 """What happens in a run, as records that any display can follow, here or across a network."""
 
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from sitefold.errors import RunError
 from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
+from sitefold.runs.folder import RunFolder, read_lines
 
 Event = dict[str, Any]
+POLL_SECONDS = 0.05
 
 
 def describe_score(score: dict[str, Any] | None, names: list[str] | None = None) -> str:
@@ -56,3 +61,24 @@ def describe(event: Event) -> str | None:
         case {"kind": "note", "text": text}:
             return str(text)
     return None
+
+
+def new_events(folder: RunFolder, offset: int) -> Iterator[list[Event]]:
+    """Each time, the events written since the last."""
+    while True:
+        events, offset = read_lines(folder.events, offset)
+        yield events
+
+
+def follow(folder: RunFolder, offset: int, trouble: Callable[[], str | None]) -> Iterator[Event]:
+    """The events up to the end. `trouble` says why no more can come, as when the writer is dead."""
+    batches = new_events(folder, offset)
+    while True:
+        problem = trouble()  # asked first: the writer may finish and exit between the two looks
+        for event in next(batches):
+            yield event
+            if event["kind"] == "end":
+                return
+        if problem:
+            raise RunError(problem)
+        time.sleep(POLL_SECONDS)

@@ -1,5 +1,9 @@
-"""A run's folder: its names, its locks, and the rule that nothing in it is overwritten by another run."""
+"""A run's folder: its names, its locks, and the rule that nothing in it is overwritten by another run.
 
+Whether a run is alive, and asking it to stop, both go by files, so no pid is trusted and no signal is sent.
+"""
+
+import fcntl
 import json
 import os
 import re
@@ -24,6 +28,8 @@ _OUR_NAMES = (
     *("tensorboard", "checkpoints", "logs", "sites", "job", "audit.jsonl", "fork.json"),
     *("statistics.json", "statistics.html", "curves.json"),
 )
+Role = Literal["launcher", "server"]
+STOPPED = "Stopped by `sitefold stop`."
 
 
 @dataclass(frozen=True)
@@ -116,11 +122,11 @@ class RunFolder:
         except InputError:
             return None
 
-    def locked(self, role: str) -> AcquireReturnProxy:
+    def locked(self, role: Role) -> AcquireReturnProxy:
         """`lock`, for a `with` block."""
         return AcquireReturnProxy(self.lock(role))
 
-    def lock(self, role: str) -> BaseFileLock:
+    def lock(self, role: Role) -> BaseFileLock:
         """Held by the command ("launcher") and by the process that writes ("server"); freed however they end."""
         lock = FileLock(self.path / f".{role}.lock", thread_local=False)
         try:
@@ -194,3 +200,30 @@ def read_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
         with suppress(ValueError):
             records.append(json.loads(line))
     return records, offset + len(whole) + len(newline)
+
+
+class LetGo(KeyboardInterrupt):
+    """The command must end, but nobody asked to end the run: one that can go on without the command is left alone."""
+
+
+def holder(folder: RunFolder) -> Role | None:
+    """The launcher before the server, as it answers for it."""
+    return "launcher" if _holds(folder, "launcher") else "server" if _holds(folder, "server") else None
+
+
+def stop_request(folder: RunFolder, role: Role) -> Path:
+    """Whoever takes the role's lock removes a request that was meant for an earlier holder."""
+    return folder.path / f".{role}.stop"
+
+
+def _holds(folder: RunFolder, role: Role) -> bool:
+    try:
+        with (folder.path / f".{role}.lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared: two that look do not see each other
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise InputError(f"Cannot tell whether the run in {folder.path} is alive: {error.strerror}.") from None
+    return False

@@ -1,17 +1,129 @@
-"""A run at a glance, as `sitefold status --json` prints it."""
+"""Where a run stands, from its events and the sites' last signs of life, as `sitefold status` shows it."""
 
+import json
 import time
-from dataclasses import asdict, replace
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from statistics import median
 from typing import Any
 
+from sitefold.errors import InputError
+from sitefold.files import read_json
+from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder, read_lines
-from sitefold.runs.presence import read_presence
-from sitefold.runs.tracker import SiteState, Tracker
 
+_Kept = tuple[int, float, Event]  # the offset after its line, when it was read, and the event
 FORMAT = 1
+_PRESENCE = "presence.json"
 Overview = dict[str, Any]
+
+
+@dataclass
+class SiteState:
+    state: str = "starting"
+    step: int | None = None
+    steps: int | None = None
+    cause: str | None = None  # why it is left out
+
+
+class Tracker:
+    def __init__(self, folder: RunFolder, first_event: int = 0) -> None:
+        """The events before the offset `first_event` are those of earlier attempts: only their scores still count."""
+        self._file, self.offset = folder.events, 0
+        self.scores: dict[int, dict[str, Any] | None] = {}
+        self.last_seen: dict[str, float] = {}
+        self.round_seconds: deque[float] = deque(maxlen=10)
+        self._begin_attempt()
+        self.read(first_event)
+        self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
+        self.phase = "starting"
+        self.round: int | None = None
+        self.round_began: float | None = None
+        self.sites: dict[str, SiteState] = {}
+        self.stalled: dict[str, bool] = {}
+        self.missed = Counter[str]()  # the rounds that a site has missed since its last update
+        self.end: Event = {}
+        self._landmarks: dict[str, _Kept] = {}
+        self._steps: deque[_Kept] = deque(maxlen=50)
+        self._others: deque[_Kept] = deque(maxlen=200)
+
+    def read(self, until: float = float("inf")) -> None:
+        with suppress(FileNotFoundError), self._file.open("rb") as file:
+            file.seek(self.offset)
+            for line in file:
+                if self.offset >= until or not line.endswith(b"\n"):
+                    return
+                self.offset += len(line)
+                with suppress(ValueError):
+                    self._take(json.loads(line))
+
+    def recent(self, seconds: float = float("inf")) -> list[tuple[int, Event]]:
+        """What a display that joins now needs: the start, this round's beginning, and the latest events."""
+        fresh = [kept for kept in (*self._steps, *self._others) if time.monotonic() - kept[1] < seconds]
+        return sorted({offset: event for offset, _, event in (*self._landmarks.values(), *fresh)}.items())
+
+    def _take(self, event: Event) -> None:
+        when = datetime.fromisoformat(event["time"]).timestamp() if "time" in event else None  # once there was none
+        match event:
+            case {"kind": "start", "sites": sites, "done": done}:
+                self.scores = {number: score for number, score in self.scores.items() if number <= done}
+                self.phase, self.round, self.round_began, self.end = "waiting for the sites", None, None, {}
+                self.sites = {site: SiteState() for site in sites}
+            case {"kind": "round", "round": number, "trainers": trainers}:
+                if when and self.round_began:
+                    self.round_seconds.append(when - self.round_began)
+                self.phase, self.round, self.round_began = "training", number, when
+                self._set_to_work(lambda site: "training" if site in trainers else "scoring")
+            case {"kind": "phase", "text": text}:
+                self.phase = text
+                self._set_to_work(lambda site: "working")
+            case {"kind": "step", "site": site, "round": number, "done": done, "steps": steps} if site in self.sites:
+                if number == self.round and self.sites[site].state != "sent":  # a log may come after its update
+                    self.sites[site] = SiteState("training", done, steps)
+            case {"kind": "update", "site": site}:
+                self.sites[site], self.missed[site] = SiteState("sent"), 0
+            case {"kind": "fault", "site": site, "cause": cause}:
+                self.sites[site] = SiteState("left out", cause=cause)
+                self.missed[site] += event["round"] == self.round
+            case {"kind": "stall", "site": site, "stalled": stalled}:
+                self.stalled[site] = stalled
+            case {"kind": "score", "round": number, "score": score}:
+                self.scores[number] = score
+            case {"kind": "end"}:
+                self.end = event
+                return
+        if when and event["kind"] in ("step", "update"):
+            self.last_seen[event["site"]] = when
+        kept = (self.offset, time.monotonic(), event)
+        (self._steps if event["kind"] == "step" else self._others).append(kept)
+        if event["kind"] in ("start", "round"):
+            self._landmarks[event["kind"]] = kept
+
+    def _set_to_work(self, work: Callable[[str], str]) -> None:
+        """A site that was left out stays so until it shows otherwise."""
+        self.sites |= {site: SiteState(work(site)) for site, now in self.sites.items() if now.state != "left out"}
+
+
+def write_presence(folder: RunFolder, silent_seconds: Mapping[str, float]) -> None:
+    """When each site was last heard from. That comes too often for events, so one small file is replaced."""
+    heard = {site: round(time.time() - seconds, 1) for site, seconds in silent_seconds.items()}
+    scratch = folder.logs / f".{_PRESENCE}.partial"
+    with suppress(OSError):  # not worth a run, nor a wait for the disk
+        scratch.write_text(json.dumps({"format": FORMAT, "heard": heard}), "utf-8")
+        scratch.replace(folder.logs / _PRESENCE)
+
+
+def read_presence(folder: RunFolder) -> dict[str, float]:
+    """In seconds since 1970. Nothing for a run with no server, or after a power cut."""
+    try:
+        return dict(read_json(folder.logs / _PRESENCE, FORMAT)["heard"])
+    except InputError:
+        return {}
 
 
 def overview(folder: RunFolder, result: dict[str, Any], tracker: Tracker) -> Overview:

@@ -12,8 +12,8 @@ from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, check_format, write_error
 from sitefold.messages import Instruction
+from sitefold.runs.checkpoints import load_notes, save_tensors
 from sitefold.runs.job_copy import own_code
-from sitefold.runs.tensor_files import load_notes, save_tensors
 from sitefold.settings.job import Job
 from sitefold.settings.reading import as_table
 from sitefold.settings.resuming import fingerprint

@@ -12,7 +12,7 @@ from sitefold.messages import NOTE_TEXT, Instruction
 from sitefold.metrics.catalog import Criterion
 from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
-from sitefold.runs.tensor_files import load_tensors
+from sitefold.runs.checkpoints import load_tensors
 from sitefold.scripts.kept_state import KeptState
 from sitefold.scripts.learner import ScriptModel
 from sitefold.site.model import check_base, hash_of_base

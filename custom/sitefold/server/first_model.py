@@ -18,7 +18,7 @@ from sitefold.messages import Preprocessing, Scale, Survey
 from sitefold.models.building import build_for, is_users_own
 from sitefold.models.first_weights import published_preprocessing, read_checkpoint
 from sitefold.models.hf.files import located, pin_model
-from sitefold.runs.tensor_files import DamagedFile, load_notes
+from sitefold.runs.checkpoints import DamagedFile, load_notes
 from sitefold.settings.defaults import choose_defaults, fits_table_by_default
 from sitefold.settings.schema import Data, Settings
 from sitefold.tasks.catalog import choose_task

@@ -15,16 +15,21 @@ from sitefold.metrics.catalog import Criterion
 from sitefold.metrics.score import overall
 from sitefold.report.page import write_report
 from sitefold.runs import audit
-from sitefold.runs.admission import admit, check_no_new_site
-from sitefold.runs.checkpoints import Checkpoint, Checkpoints
-from sitefold.runs.ending import record_end
+from sitefold.runs.checkpoints import (
+    NEWEST_FORMAT,
+    Checkpoint,
+    Checkpoints,
+    DamagedFile,
+    Progress,
+    SiteRecord,
+    load_notes,
+)
 from sitefold.runs.events import Event
 from sitefold.runs.folder import FORMAT, RunFolder
 from sitefold.runs.job_copy import changed_code, copy_job
 from sitefold.runs.journal import Journal
-from sitefold.runs.progress import Progress, SiteRecord
-from sitefold.runs.request import RunRequest
-from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_notes
+from sitefold.runs.launch_record import record_end
+from sitefold.runs.request import RunRequest, admit, check_no_new_site
 from sitefold.settings.checks import check_site_count
 from sitefold.settings.deepspeed_file import merge_deepspeed_file
 from sitefold.settings.defaults import choose_defaults, kept_defaults, with_defaults

@@ -22,9 +22,8 @@ from sitefold.engines.base import Engine, Loss
 from sitefold.errors import InputError
 from sitefold.messages import Instruction, StepLog, Survey
 from sitefold.privacy.ledger import Ledger
-from sitefold.privacy.per_sample import clipped_sum
+from sitefold.privacy.per_sample import check_unchanged, checked_gradients, clipped_sum, held_still, moved_without_noise
 from sitefold.privacy.randomness import Keystream, new_key
-from sitefold.privacy.soundness import check_unchanged, checked_gradients, held_still, moved_without_noise
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound
 from sitefold.settings.privacy import check_no_private_validation

@@ -17,7 +17,7 @@ from sitefold.files import PRIVATE, make_private_folder
 from sitefold.messages import OwnTensors
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import Train
-from sitefold.runs.tensor_files import NEWEST_FORMAT, DamagedFile, load_notes, load_tensors, save_tensors
+from sitefold.runs.checkpoints import NEWEST_FORMAT, DamagedFile, load_notes, load_tensors, save_tensors
 from sitefold.seeds import derive_seed
 from sitefold.tensors import Weights, under_prefix, with_prefix
 
