@@ -357,7 +357,7 @@ def test_a_sites_file_takes_a_raw_table(tmp_path, capsys):
         rows = [f"{n % 50 + 20},{'ab'[n % 2]},{('ill', 'well')[(n % 5 > 0) ^ flip]}" for n in range(200)]
         (tmp_path / f"{site}.csv").write_text("\n".join(["age,ward,state", *rows]))
     table = {"data.name": "table", "data.target": "state", "model.name": "linear", "model.local": ["*bias"]}
-    table |= {f"sites.{site}.data.path": str(tmp_path / f"{site}.csv") for site in SITES}
+    table |= {"data.group": False} | {f"sites.{site}.data.path": str(tmp_path / f"{site}.csv") for site in SITES}
     run = federate(tmp_path / "run", {"train.lr": 0.2}, write_job(tmp_path / "job", table))
     (new := tmp_path / "new.csv").write_text("Ward,Age\na,44\n")
     shutil.copy(run / "sites/site-2/model.safetensors", alone := tmp_path / "ours.safetensors")
