@@ -42,8 +42,8 @@ def read_as_numbers(file: Path, group: bool) -> None:
     from sitefold.data.tables.columns import side_by_side
     from sitefold.data.tables.reader import read_table
 
-    table = read_table(file, ("outcome",))
-    list(side_by_side(table.numbers, table.columns))
+    table = read_table(file, ("outcome",), may_parse=lambda name: True)
+    side_by_side(table.numbers, table.columns)
 
 
 def load_site(file: Path, group: bool) -> None:

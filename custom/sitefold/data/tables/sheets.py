@@ -150,7 +150,8 @@ def text_sheets(path: Path, content: bytes, may_parse: Callable[[str], bool]) ->
 
     def grid(separator: str, first: int, names: list[str]) -> Grid:
         check_shape(path, len(lengths) - first + 1, len(names))
-        by_polars = _by_polars(content, lengths, separator, first, list(map(may_parse, names)))
+        parsed = [False, *map(may_parse, names[1:])]  # a footer's words are in the first column
+        by_polars = _by_polars(content, lengths, separator, first, parsed)
         return by_polars or Grid.of((row for row in rows[separator]() if row[0] >= first), len(names))
 
     return [Sheet(f"{path}, line", rows[mark], partial(grid, mark), separator=mark) for mark in rows]
