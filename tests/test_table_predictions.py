@@ -10,8 +10,10 @@ import pytest
 from in_memory import federate
 from job_folders import write_job
 from sitefold.cli.arguments import build_parser
-from sitefold.cli.models import predict
+from sitefold.cli.models import evaluate, predict
+from sitefold.data.statistics.site import SiteStatistics
 from sitefold.errors import InputError
+from sitefold.settings.schema import Data, Settings, Share
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +62,17 @@ def test_a_value_that_would_be_cut_is_asked_about(run, tmp_path):
     with pytest.raises(InputError, match=r"line 3: '6100' in the column 'age' is over 100 dev.* data\.differs"):
         predicted(run, tmp_path / "t.csv")
     assert all(predicted(run, tmp_path / "t.csv", "--set", 'data.differs=["age"]')[1])
+
+
+def test_a_code_for_a_missing_value_is_an_empty_cell_to_evaluate_and_stats(run, tmp_path, capsys):
+    found = []
+    for code in ("-999", ""):
+        rows = (f"{31 + n * 0.7:.1f},{code if n % 4 == 0 else n % 7},{('да', 'нет')[n % 3 == 0]}\n" for n in range(60))
+        (file := tmp_path / "t.csv").write_text("age,x,ill\n" + "".join(rows), "koi8-r")
+        evaluate(build_parser().parse_args(["evaluate", str(run), "--set", f"data.path={file}"]))
+        data = Data(name="table", path=str(file), target="ill", missing=[-999], encoding="koi8-r")
+        found.append((capsys.readouterr().out, SiteStatistics(Settings(data=data), Share(), 0, 1).columns))
+    assert found[0] == found[1] and "accuracy" in found[0][0] and found[0][1][-1].missing == 15
 
 
 def test_workbooks_and_parquet(run, tmp_path):

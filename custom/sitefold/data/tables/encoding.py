@@ -105,5 +105,5 @@ def _numbers(columns: list[Column], features: list[Feature], count: int) -> NDAr
         block[places], block[places[has_flag] + 1] = scaled, missing[has_flag]
         numbers[rows] = block.T
 
-    side_by_side(fill, blocks(count if columns else 0, 3000))
+    side_by_side(fill, blocks(count, max(64, 2**18 // len(columns))) if columns else [])
     return numbers

@@ -14,21 +14,12 @@ from sitefold.data.identities import Identities
 from sitefold.data.names import column_key, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
+from sitefold.data.tables import offer
 from sitefold.data.tables.agreement import listed_features
 from sitefold.data.tables.centring import site_shares
 from sitefold.data.tables.columns import Column, cell_identities, read_column, row_identities, side_by_side
 from sitefold.data.tables.encoding import encode
 from sitefold.data.tables.files import table_files
-from sitefold.data.tables.offer import (
-    ROWS_FOR_LEAKS,
-    LeftOut,
-    check_cells,
-    describe,
-    fitting,
-    foretells,
-    left_out_as,
-    ranks_of,
-)
 from sitefold.data.tables.patients import asks_about_patients, check_columns, with_copies_together
 from sitefold.data.tables.reader import Table, read_table
 from sitefold.data.tables.rows import Rows, given_sides
@@ -44,7 +35,7 @@ class RawTable:
     """A site's columns before the sites have agreed how to encode them. It is a `Preparer`."""
 
     features: list[Column]
-    left_out: dict[str, LeftOut]  # by name
+    left_out: dict[str, offer.LeftOut]  # by name
     targets: list[Column]
     labels: Labels
     data: Data
@@ -56,19 +47,19 @@ class RawTable:
             is_single = labels.ndim == 1
             named = rule.common(labels) if is_single else np.flatnonzero([*map(rule.allows, (labels == 1).T)])
             own = Survey.of([own.classes[label] for label in sorted(named)], own.task)
-        once = np.sort(np.unique(rule.patients, return_index=True)[1])[:ROWS_FOR_LEAKS]
-        ranks = ranks_of(labels[once]) if rule.allows() else []
+        once = np.sort(np.unique(rule.patients, return_index=True)[1])[: offer.ROWS_FOR_LEAKS]
+        ranks = offer.ranks_of(labels[once]) if rule.allows() else []
 
         def account(column: Column) -> Feature:
             if self.left_out.get(column.name) != "identifier":
-                check_cells(column, self.data)
+                offer.check_cells(column, self.data)
             if column.name in self.left_out:
                 return Feature(column.name, self.left_out[column.name])
-            return replace(describe(column, rows, rule), foretells=foretells(column, rows[once], ranks))
+            return replace(offer.describe(column, rows, rule), foretells=offer.foretells(column, rows[once], ranks))
 
         for target in self.targets if own.task in ("regress", "survival") else ():
-            check_cells(target, self.data)
-        time = [describe(self.targets[0], rows, rule)] if own.task == "survival" else []
+            offer.check_cells(target, self.data)
+        time = [offer.describe(self.targets[0], rows, rule)] if own.task == "survival" else []
         told = side_by_side(account, self.features)
         return replace(own, targets=time, features=Features(told, shares=site_shares(self.features, told, rows, rule)))
 
@@ -77,7 +68,7 @@ class RawTable:
         if not agreed.features:
             raise InputError('This run did not train on a table, so data.name cannot be "table".')
         columns = self._as_agreed(agreed)
-        return encode(agreed.features, lambda one: fitting(columns[one.name], one, self.data), pool.labels)
+        return encode(agreed.features, lambda one: offer.fitting(columns[one.name], one, self.data), pool.labels)
 
     def digests(self, agreed: Survey) -> Identities:
         """From the targets and the features that the run uses, so that no other column counts."""
@@ -110,7 +101,8 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
     order, (features, notes) = np.argsort(identities, kind="stable"), _features(tables, names, columns, data)
     targets = [columns.pop(tables[0].require(name, "data.target")) for name in target_columns(data)]
     listed = listed_features(data)
-    left_out = {one.name: why for one in features if column_key(one.name) not in listed and (why := left_out_as(one))}
+    unlisted = (column for column in features if column_key(column.name) not in listed)
+    left_out = {column.name: why for column in unlisted if (why := offer.left_out_as(column))}
     if len(features) == 1 and features[0].kind == "numbers":  # what else could the job mean?
         left_out = {}
     if groups is not None:

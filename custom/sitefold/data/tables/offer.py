@@ -27,9 +27,9 @@ _MEASURED = re.compile(r"(?P<bound>[<>≤≥~]=?)? ?[$€£¥]? ?[+-]?[\d.,]*\d 
 _NINES = [10**digits - less for digits in range(2, 9) for less in (1, 2, 3)]  # 99, 98, 97, 999...
 _USUAL = [9, 99.9, 999.9, 99.99, 999.99, 888, 8888, *_NINES]
 _CODES = {*_USUAL, *(-code for code in _USUAL), -1, -7, -8, -77, -88}
-_SAMPLE = 20_000
+_ROWS_FOR_CODES = 20_000
 ROWS_FOR_LEAKS = 5000  # more would tell no more
-_FEWEST_ROWS = 10  # under which a pattern may be chance
+_FEWEST_FOR_LEAKS = 10  # under which a pattern may be chance
 
 
 def describe(column: Column, rows: Indices, rule: Disclosure) -> Feature:
@@ -141,7 +141,7 @@ def _check_words(column: Column, path: str | None) -> None:
 
 def codes_apart(column: Column) -> dict[float, bool]:
     """Usual codes at the ends of a column, with a gap before its other values; and whether each lies far out."""
-    sample, found = column.values[:: len(column.values) // _SAMPLE + 1], {}
+    sample, found = column.values[:: len(column.values) // _ROWS_FOR_CODES + 1], {}
     for code in sorted({*column.ends} & {0, *_CODES}, key=abs, reverse=True):
         rest = sample[~np.isnan(sample) & ~np.isin(sample, list(_CODES) if code else 0)]
         if len(levels := np.unique(rest)) < 2 or len(rest) < 10:
@@ -172,7 +172,7 @@ def ranks_of(labels: NDArray) -> list[Indices]:
 def _is_foretold(target: Indices) -> bool:
     """In the order of a feature that gives it away, missing values last, neighbours have all but the same target."""
     counts = np.bincount(target)
-    if len(target) - counts.max() < _FEWEST_ROWS:
+    if len(target) - counts.max() < _FEWEST_FOR_LEAKS:
         return False
     if len(counts) * 5 > len(target) or len(counts) > 20:  # a measurement
         return bool(np.mean(np.diff(target) ** 2.0) < 0.03 * 2 * target.var())

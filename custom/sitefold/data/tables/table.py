@@ -4,7 +4,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
@@ -169,7 +169,7 @@ class Table:
             text = rest if is_doubtful.any() else pointed
         rows = stored.cast(pl.Enum(spellings)).to_physical().cast(pl.UInt32).rechunk()
         words, doubtful = (one.gather(rows).arg_true() for one in (numbers.is_null() & text.is_not_null(), is_doubtful))
-        return Parsed(partial(text.gather, rows), numbers.gather(rows), words, doubtful[0] if len(doubtful) else None)
+        return Parsed(cache(lambda: text.gather(rows)), numbers.gather(rows), words, next(iter(doubtful), None))
 
     def _decimal_mark(self, text: pl.Series) -> tuple[str, pl.Series]:
         """What it is in a cell such as 1,234, by the column, else by the file. And which cells stay in doubt."""
