@@ -124,7 +124,7 @@ def read_utf8(path: Path, data: Data) -> tuple[bytes, list[str]]:
 
 def _foreign_words(content: bytes) -> bytes:
     """Those outside ASCII, each once. chardet expects prose, not numbers and a few words over and over."""
-    lines = () if content.isascii() else islice(filterfalse(bytes.isascii, io.BytesIO(content)), 1000)
+    lines = () if content.isascii() else islice((line for line in io.BytesIO(content) if not line.isascii()), 1000)
     return b" ".join(dict.fromkeys(filterfalse(bytes.isascii, re.split(rb"[\t-@]", b"".join(lines)))))
 
 

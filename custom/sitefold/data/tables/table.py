@@ -1,5 +1,6 @@
 """A table's columns by name, and what their cells say: missing values, numbers in either convention, and dates."""
 
+import math
 import re
 import threading
 from collections.abc import Callable, Iterable
@@ -153,7 +154,7 @@ class Table:
     def _read(self, stored: pl.Series, missing: list[str]) -> Parsed:
         if stored.dtype.is_numeric():
             numbers = stored.cast(pl.Float64)
-            if np.isfinite(numbers.sum()) or np.isfinite((numbers := numbers.fill_nan(None)).sum()):
+            if math.isfinite(numbers.sum()) or math.isfinite((numbers := numbers.fill_nan(None)).sum()):
                 return Parsed(lambda: written(stored).set(numbers.is_null(), None), numbers)
         text = without_words(written(stored), missing)
         return _plain_numbers(text) or self._by_spelling(text)
@@ -229,7 +230,7 @@ def missing_in(data: Data, column: str) -> tuple[list[str], list[float]]:
         given = [] if column_key(column) == column_key(data.group or "") else data.missing
     numbers = [float(str(cell).replace(",", ".")) for cell in given if re.fullmatch(_CODE, str(cell).strip())]
     # Parquet may have them in single precision.
-    return [folded(cell) for cell in given if isinstance(cell, str)], numbers + np.float32(numbers).tolist()
+    return [folded(cell) for cell in given if isinstance(cell, str)], numbers + np.array(numbers, np.float32).tolist()
 
 
 def without_words(text: pl.Series, words: list[str]) -> pl.Series:
