@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import filterfalse, islice
+from itertools import islice
 from pathlib import Path
 from stat import S_ISREG
 
@@ -125,7 +125,7 @@ def read_utf8(path: Path, data: Data) -> tuple[bytes, list[str]]:
 def _foreign_words(content: bytes) -> bytes:
     """Those outside ASCII, each once. chardet expects prose, not numbers and a few words over and over."""
     lines = () if content.isascii() else islice((line for line in io.BytesIO(content) if not line.isascii()), 1000)
-    return b" ".join(dict.fromkeys(filterfalse(bytes.isascii, re.split(rb"[\t-@]", b"".join(lines)))))
+    return b" ".join(dict.fromkeys(word for word in re.split(rb"[\t-@]", b"".join(lines)) if not word.isascii()))
 
 
 def text_lines(path: Path, content: bytes, longest: int = LONGEST_LINE) -> Iterator[str]:
