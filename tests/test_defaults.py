@@ -19,6 +19,8 @@ from hf_support import records, text_job, write_lines
 from in_memory import federate
 from job_folders import write_own_job
 from sitefold import InputError
+from sitefold.cli.arguments import build_parser
+from sitefold.cli.models import export_model
 from sitefold.data.base import Request
 from sitefold.data.source import open_source
 from sitefold.launch.inspection import inspect_job, open_sources
@@ -180,7 +182,7 @@ def test_an_exported_model_answers_in_the_targets_unit(tmp_path, kind):
         rows = [row | {"y": 3000 + 10 * len(row["a"])} for row in records(count, count)]
         write_lines(tmp_path / f"texts/{part}.jsonl", rows)
     run = federate(tmp_path / "run", {"train.lr": 0.003, "train.steps": 15}, job)
-    export(TrainedModel(run, False, {}), tmp_path / "out", merge=True)
+    export_model(build_parser().parse_args(["export-model", str(run), str(tmp_path / "out"), "--merge"]))
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     errors = [model(**tokenizer(row["a"], return_tensors="pt")).logits.item() - row["y"] for row in rows]
