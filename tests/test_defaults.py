@@ -9,7 +9,6 @@ import tomli_w
 import torch
 from lifelines import CoxPHFitter
 from lifelines.utils import concordance_index
-from sitefold.launch.exporting import export
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import roc_auc_score
 
@@ -91,7 +90,7 @@ def test_unlike_sites_reach_the_pooled_fit_and_the_observed_risk(tmp_path, model
     assert risks[:, 1].mean() == pytest.approx(y.mean(), abs=0.01)
     stored = result(run)
     assert (stored["rounds_completed"], stored["settings"]["federation"]["strategy"]) == (50, "fedopt")
-    assert logs[0].lr == pytest.approx(stored["settings"]["train"]["lr"], rel=0.01)
+    assert max(log.lr for log in logs) == pytest.approx(stored["settings"]["train"]["lr"], rel=0.01)
 
 
 @pytest.mark.parametrize(("rows", "fewest", "share"), [(200, 10, 0.8), (39, 10, 2 / 3), (200, 100, 1.0), (9, 10, None)])
@@ -100,6 +99,14 @@ def test_a_share_is_told_only_in_steps_of_enough_patients(tmp_path, rows, fewest
     data = open_job(job_on(tmp_path, [table], {"data.target": "y"})).site_settings("site-1").data
     told = open_source(data, 0).survey(share=Share(fewest_patients=fewest)).features.shares
     assert told == ({"flag": {"1": share}} if share else {})
+
+
+def test_a_rare_outcomes_risk_is_not_overshot(tmp_path):
+    table = columns(8000, 10)
+    died = np.random.default_rng(1).random(len(table)) < 1 / (1 + np.exp(5.2 - table.x0))
+    run = federate(tmp_path / "run", job=job_on(tmp_path, [table.assign(y=died.astype(int))], {"data.target": "y"}))
+    (_, y, risks), _ = sides(run)
+    assert risks[:, 1].mean() == pytest.approx(y.mean(), rel=0.1)
 
 
 def test_cox_reaches_the_fit_of_lifelines(tmp_path):

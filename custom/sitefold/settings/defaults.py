@@ -13,7 +13,7 @@ from sitefold.settings.schema import Settings
 
 KEYS = (
     *(f"train.{key}" for key in ("optimizer", "lr", "momentum", "weight_decay", "clip", "schedule")),
-    *(f"train.{key}" for key in ("batch_size", "epochs", "steps")),
+    *(f"train.{key}" for key in ("batch_size", "epochs", "steps", "warmup_steps")),
     *(f"federation.{key}" for key in ("rounds", "weighting", "strategy", "server_optimizer", "server_lr")),
     "federation.server_momentum",
 )
@@ -83,7 +83,9 @@ def _for_table(settings: Settings, stated: Table, survey: Survey | None) -> Tabl
     momentum = 0 if is_delayed or "federation.strategy" in stated else round(min(max(1 - 7.5 / rounds, 0), 0.85), 2)
     if momentum:
         server = {"strategy": "fedopt", "server_optimizer": "nesterov", "server_lr": 1.0, "server_momentum": momentum}
-        chosen |= flatten({"federation": server})
+        # At full rate from the start, that momentum would carry a rare outcome's risk far below the observed one.
+        warmup = rounds * stated.get("train.steps", stated.get("train.epochs", steps)) // 4
+        chosen |= flatten({"federation": server, "train": {"warmup_steps": warmup}})
     if not survey or not survey.features:
         return chosen | dict.fromkeys(("train.batch_size", "train.lr", "train.weight_decay", "train.clip"))
     task, rows = survey.task or "classify", max(survey.samples, 1)

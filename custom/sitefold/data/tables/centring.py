@@ -49,5 +49,5 @@ def pooled_shares(surveys: Sequence[Survey]) -> Shares:
 def centre_of(agreed: Features, feature: Feature) -> list[float]:
     """What to subtract from each of this feature's inputs."""
     shares = agreed.shares.get(column_key(feature.name), {})
-    names = feature.categories or [_ONE if feature.kind == "flags" else None]
-    return [0.0 if name is None else shares.get(name, 0.0) for name in [*names, *[_MISSING] * feature.gaps]]
+    values = [shares.get(name, 0.0) for name in feature.categories or [_ONE]] if feature.kind != "numbers" else [0.0]
+    return values + [shares.get(_MISSING, 0.0)] * feature.gaps
