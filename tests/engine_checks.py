@@ -223,8 +223,8 @@ def attaches(ranks, wrapper, precision="fp32"):
         wrapped, optimizer, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     else:
         wrapped = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-    plain, access = attach(torch.compile(wrapped) if wrapper == "compiled" else wrapped, optimizer, ranks)
-    assert plain is model
+    access = attach(torch.compile(wrapped) if wrapper == "compiled" else wrapped, optimizer, ranks)
+    assert access.model is model
 
     def one_round(lr):
         access.load(weights_of(1))

@@ -103,7 +103,7 @@ def keeps_a_scripts_edits(ranks, stage, precision="fp32", emptied=False, gathers
     config |= {"gradient_clipping": 0, "zero_allow_untested_optimizer": True}
     optimizers = [torch.optim.SGD(one.parameters(), 0.05, 0.9) for one in (model, plain)]
     engine = deepspeed.initialize(model=model, optimizer=optimizers[0], config=config)[0]
-    access = attach(engine, None, ranks)[1]
+    access = attach(engine, None, ranks)
     for step in range(3):
         engine.backward(part_of(ranks, step, ranks.rank, 0, ranks.device)(engine) * ranks.count)
         engine.step()
@@ -122,6 +122,24 @@ def keeps_a_scripts_edits(ranks, stage, precision="fp32", emptied=False, gathers
     assert saved["stem.weight"].to(model.stem.weight.dtype).abs().max() == 0.125
     assert not saved["head.weight"][:, ::2].any()
     assert_same(saved, plain.state_dict(), 1e-5 if precision == "fp32" else 0.01)
+
+
+def refuses_edits_that_would_be_lost(ranks, gathers):
+    """With torch_autocast, as with quantised weights, the gathered values are rounded and cannot be written back."""
+    import deepspeed
+
+    model = seeded(Constrained, False)
+    config = {"train_batch_size": ranks.count, "zero_optimization": {"stage": 3, "reduce_bucket_size": 1000}}
+    config |= {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.Adam(model.parameters()), config=config)[0]
+    access = attach(engine, None, ranks)
+    for step in range(2):  # training itself edits nothing
+        engine.backward(part_of(ranks, step, ranks.rank, 0, ranks.device)(engine))
+        engine.step()
+    gathered = deepspeed.zero.GatheredParameters(list(model.parameters()), 0) if gathers else nullcontext()
+    with gathered, pytest.raises(InputError, match=r"stem\.weight is edited .*NVMe offload, quantised weights"):
+        model.clamp()
+    assert access.read(["stem.weight"])  # which ends the watch
 
 
 def averages_through_the_host(ranks, engine):

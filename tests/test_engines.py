@@ -82,6 +82,7 @@ TWO_RANKS = cases(
     [case("keeps_edits_in_forward", engine=engine, precision="bf16") for engine in ("zero0", "zero3")],
     [case("keeps_a_scripts_edits", stage=stage, precision=bits) for stage in STAGES for bits in ("fp32", "bf16")],
     [case("keeps_a_scripts_edits", stage="zero3", emptied=True, **how) for how in ({}, {"gathers": True})],
+    [case("refuses_edits_that_would_be_lost", gathers=gathers) for gathers in (False, True)],
     [case("averages_through_the_host", engine="zero3")],
     [case("runs_a_file"), case("refuses", engine="ddp", train={}, words="max_norm", max_norm=1.0)],
 )
@@ -201,7 +202,7 @@ def test_a_model_that_cannot_train_is_refused(model, words):
 def test_a_users_optimizer_starts_afresh(kind, options):
     model = nn.Linear(2, 3)
     optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1, **options)
-    _, access = attach(model, optimizer, Ranks())
+    access = attach(model, optimizer, Ranks())
     start = access.read(["weight", "bias"])
 
     def train():

@@ -18,7 +18,7 @@ import sitefold as api
 from commands import ROOT, Command, assert_same_bits, metrics, result, sitefold, weights
 from job_folders import write_job
 from script_support import run_script, script_job
-from sitefold.engines.script_optimizers import ScriptOptimizers
+from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError, RunError, WrongBase
 from sitefold.ranks import Ranks
 from sitefold.runs.checkpoints import load_tensors, save_tensors

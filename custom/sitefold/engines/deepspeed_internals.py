@@ -1,6 +1,5 @@
 """Every use of a DeepSpeed name that its documentation does not promise, with the reason for it."""
 
-import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.comm import comm
-from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 
@@ -30,20 +28,10 @@ def reduce_scatter_from_copies() -> None:
     backend.reduce_scatter_tensor = reduce_scatter
 
 
-def check_config(config: dict[str, Any]) -> None:
-    """Parse as `initialize` does, so that a bad key can be told from any other failure of that call."""
-    DeepSpeedConfig(config)
-
-
 def inner_optimizer(engine: Any) -> torch.optim.Optimizer | None:
     """The optimizer that steps the fp32 masters, inside DeepSpeed's wrapper if there is one."""
     optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
     return optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
-
-
-def adam_steps(optimizer: torch.optim.Optimizer, shards: list[Tensor]) -> int:
-    """FusedAdam counts steps only in the state of a group's last tensor. torch's Adam counts in every one."""
-    return int(optimizer.state[shards[-1]]["step"])
 
 
 def master_shards(engine: Any) -> list[Tensor]:
@@ -85,11 +73,15 @@ def values_and_masters(engine: Any) -> Iterator[tuple[Tensor, Tensor]]:
             yield parameter.flatten().narrow(0, part.start, part.numel), mapping.hp_fragment
 
 
-def write_back_gathered_parameters(engine: Any) -> None:
-    """Stage 3 drops a gathered parameter, edits and all. Where gathering rounds the values, it has to."""
-    rounds = engine.torch_autocast_enabled() or engine.zero_quantized_weights()
-    for parameter in () if rounds or engine.zero_quantized_nontrainable_weights() else engine.module.parameters():
+def write_back_gathered_parameters(engine: Any) -> bool:
+    """Stage 3 drops a gathered parameter, edits and all. False where it must: they are rounded, or lie on NVMe."""
+    quantised = engine.zero_quantized_weights() or engine.zero_quantized_nontrainable_weights()
+    offloads = [one.device for one in (engine.zero_offload_optimizer(), engine.zero_offload_param()) if one]
+    if quantised or engine.torch_autocast_enabled() or "nvme" in offloads:
+        return False
+    for parameter in engine.module.parameters():
         parameter.partition = partial(parameter.partition, has_been_updated=True)
+    return True
 
 
 def parameters_with_sharded_masters(engine: Any) -> set[int]:
@@ -144,22 +136,6 @@ def forget_gathered_parameters(engine: Any) -> None:
     coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
     if not coordinator.is_invalid_trace():
         coordinator._invalidate_trace()
-
-
-def called_by_deepspeed() -> bool:
-    """For a `__torch_function__`. Stage 3's hooks handle stand-ins in the midst of a pass, and only the stack tells."""
-    frame = inspect.currentframe()
-    while frame and (frame := frame.f_back):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package != "torch" and frame.f_code.co_name != "__torch_function__":
-            return package == "deepspeed"
-    return False
-
-
-def reduces_during_backward(engine: Any) -> bool:
-    """Whether a gradient is sent as soon as it exists. A user's file may ask that of stage 1."""
-    stage = engine.zero_optimization_stage()
-    return stage > 1 or (stage == 1 and engine.zero_overlap_comm())
 
 
 def loss_scale(engine: Any) -> list[float]:

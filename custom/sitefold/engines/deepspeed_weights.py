@@ -2,26 +2,24 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
-from functools import cached_property
 from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.utils import (
-    safe_get_full_fp32_param,
-    safe_get_local_fp32_param,
-    safe_set_full_fp32_param,
-    safe_set_local_fp32_param,
-)
+from deepspeed import utils
 from torch import Tensor, nn
 
 from sitefold.engines import deepspeed_internals as internals
-from sitefold.engines.optimizers import Correction
-from sitefold.engines.script_optimizers import ScriptOptimizers
-from sitefold.engines.stand_ins import RefuseStandIns
-from sitefold.engines.weights import PlainWeights
+from sitefold.engines.base import WeightAccess
+from sitefold.engines.model_checks import EDITED_WHILE_EMPTY, RefuseStandIns
+from sitefold.engines.optimizers import Correction, ScriptOptimizers
 from sitefold.ranks import Ranks
 from sitefold.tensors import to_weight
+
+_EDIT_IS_LOST = (
+    "under ZeRO stage 3 with NVMe offload, quantised weights or torch_autocast, where the next step would undo it. "
+    "Take that out of the DeepSpeed configuration, or use stage 2."
+)
 
 
 class _EnginesOptimizer(ScriptOptimizers):
@@ -41,7 +39,10 @@ class _EnginesOptimizer(ScriptOptimizers):
         return internals.master_shards(self._engine)
 
 
-class DeepSpeedWeights(PlainWeights):
+class DeepSpeedWeights(WeightAccess):
+    _shape = staticmethod(internals.full_shape)
+    _shard = staticmethod(internals.own_shard)
+
     def __init__(self, model: nn.Module, ranks: Ranks, engine: Any) -> None:
         super().__init__(model, ranks)
         self.optimizers = _EnginesOptimizer(model, engine)
@@ -58,22 +59,24 @@ class DeepSpeedWeights(PlainWeights):
     def follow_edits(self, watched: bool) -> None:
         """Let each step start from parameters as they were edited in place, and not from their stale masters.
 
-        An edit of one that stage 3 has emptied does nothing. If `watched`, it is refused after steps 1, 2, 4 and so on.
+        Stage 3 loses some edits. If `watched`, those are refused after steps 1, 2, 4 and so on.
         """
         if not (self._sharded or self._masters):
             return
         step, steps, is_stage_3 = self._engine.optimizer.step, 0, self._engine.zero_optimization_stage() == 3
+        is_lost: Callable[[Any], bool] = internals.is_stand_in
+        why = EDITED_WHILE_EMPTY
+        if is_stage_3 and not internals.write_back_gathered_parameters(self._engine):
+            is_lost, why = lambda _: True, _EDIT_IS_LOST
 
         def step_from_edits(*arguments: Any, **named: Any) -> Any:
             nonlocal steps
             self._take_edits()
             result, steps = step(*arguments, **named), steps + 1
             if watched and is_stage_3 and steps.bit_count() == 1:
-                self._watch.enter_context(RefuseStandIns(self.model, only_edits=True))
+                self._watch.enter_context(RefuseStandIns(self.model, is_lost, why))
             return result
 
-        if is_stage_3:
-            internals.write_back_gathered_parameters(self._engine)
         self._engine.optimizer.step = step_from_edits
 
     @torch.no_grad()
@@ -91,34 +94,32 @@ class DeepSpeedWeights(PlainWeights):
         super().reset_optimizer()
         internals.set_loss_scale(self._engine, self._first_loss_scale)
 
-    @cached_property
-    def _shards(self) -> list[Tensor]:
-        return internals.master_shards(self._engine)
-
     @torch.no_grad()
     def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
         if self._correction_hook:
             self._correction_hook.remove()
         if not pull and not offset:
             return
-        weights = [shard.clone() for shard in self._shards]
-        corrected = {key: parameter for key, parameter in self._stepped().items() if key not in exempt}
+        shards = internals.master_shards(self._engine)
+        stepped = self._sharded | self._masters.keys() | set(map(id, shards))
+        weights = [shard.clone() for shard in shards]
+        corrected = {key: one for key, one in self.model.named_parameters() if id(one) in stepped and key not in exempt}
 
         def as_shards(value: Callable[[str], Tensor]) -> list[Tensor]:
             """Written through the masters, a value lands where DeepSpeed's sharding puts each weight."""
-            for shard in self._shards:
+            for shard in shards:
                 shard.zero_()
             for key, parameter in corrected.items():
                 self._write_master(parameter, value(key))
-            written = [shard.clone() for shard in self._shards]
-            for shard, weight in zip(self._shards, weights, strict=True):
+            written = [shard.clone() for shard in shards]
+            for shard, weight in zip(shards, weights, strict=True):
                 shard.copy_(weight)
             return written
 
         offsets = as_shards(offset.__getitem__) if offset else []
         pulled = as_shards(lambda key: torch.ones(self._shape(corrected[key]))) if pull and exempt else []
         correction = Correction(pull, weights if pull else [], offsets, pulled)
-        indices = {id(shard): index for index, shard in enumerate(self._shards)}
+        indices = {id(shard): index for index, shard in enumerate(shards)}
 
         def correct(optimizer: torch.optim.Optimizer, *_: Any) -> None:  # gradients are unscaled and clipped by now
             for group in optimizer.param_groups:
@@ -128,41 +129,31 @@ class DeepSpeedWeights(PlainWeights):
 
         self._correction_hook = self.optimizers.inner[0].register_step_pre_hook(correct)
 
-    def _stepped(self) -> dict[str, nn.Parameter]:
-        held = self._sharded | self._masters.keys() | set(map(id, self._shards))
-        return {key: parameter for key, parameter in self.model.named_parameters() if id(parameter) in held}
+    def _write(self, tensor: Tensor, value: Tensor) -> None:
+        with deepspeed.zero.GatheredParameters(tensor, modifier_rank=0):
+            tensor.copy_(value)
+        if id(tensor) in self._sharded or id(tensor) in self._masters:
+            self._write_master(tensor, value)
+        elif isinstance(tensor, nn.Parameter) and tensor.dtype in (torch.float16, torch.bfloat16):
+            self._unrounded[id(tensor)] = to_weight(value)
 
-    def _shape(self, tensor: Tensor) -> torch.Size:
-        return internals.full_shape(tensor)
-
-    def _shard(self, tensor: Tensor) -> Tensor:
-        return internals.own_shard(tensor)
-
-    def _write_parameter(self, parameter: nn.Parameter, value: Tensor) -> None:
-        with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
-            parameter.copy_(value)
-        if id(parameter) in self._sharded or id(parameter) in self._masters:
-            self._write_master(parameter, value)
-        elif parameter.dtype in (torch.float16, torch.bfloat16):
-            self._unrounded[id(parameter)] = to_weight(value)
-
-    def _write_master(self, parameter: nn.Parameter, value: Tensor) -> None:
+    def _write_master(self, parameter: Tensor, value: Tensor) -> None:
         """This rank's share of it, with no communication. At stage 0 in fp32 a parameter is its own master."""
         if id(parameter) not in self._sharded:
             self._masters.get(id(parameter), parameter).copy_(value)
         elif self._engine.zero_optimization_stage() < 3:
-            safe_set_full_fp32_param(parameter, value)
+            utils.safe_set_full_fp32_param(parameter, value)
         else:  # the full form fails on the last rank when the size does not divide by the ranks
-            size = safe_get_local_fp32_param(parameter).numel()
+            size = utils.safe_get_local_fp32_param(parameter).numel()
             share = value.flatten()[self.ranks.rank * size : (self.ranks.rank + 1) * size]
-            safe_set_local_fp32_param(parameter, nn.functional.pad(share, (0, size - len(share))))
+            utils.safe_set_local_fp32_param(parameter, nn.functional.pad(share, (0, size - len(share))))
 
-    def _read_parameter(self, parameter: nn.Parameter) -> Tensor:
-        if id(parameter) in self._sharded:
-            return safe_get_full_fp32_param(parameter)
-        if id(parameter) in self._masters:
-            return self._masters[id(parameter)]
-        with deepspeed.zero.GatheredParameters(parameter):
-            held = parameter.detach().clone()
-        exact = self._unrounded.get(id(parameter))
+    def _read(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._sharded:
+            return utils.safe_get_full_fp32_param(tensor)
+        if id(tensor) in self._masters:
+            return self._masters[id(tensor)]
+        with deepspeed.zero.GatheredParameters(tensor):
+            held = tensor.detach().clone()
+        exact = self._unrounded.get(id(tensor))
         return exact if exact is not None and exact.to(held).equal(held) else held

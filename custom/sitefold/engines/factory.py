@@ -4,15 +4,14 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sitefold.engines.base import Engine
+from sitefold.engines.base import Engine, WeightAccess
 from sitefold.engines.ddp import DdpEngine
-from sitefold.engines.weights import PlainWeights
 from sitefold.errors import InputError
 from sitefold.ranks import Ranks
 from sitefold.settings.deepspeed_file import check_batch_sizes
@@ -39,7 +38,12 @@ def create_engine(build: Callable[[], nn.Module], settings: Settings, ranks: Ran
     deepspeed = settings.train.engine == "deepspeed"
 
     def build_checked() -> nn.Module:
-        _check_model(model := build(), spread=deepspeed or ranks.count > 1)
+        _refuse_max_norm(model := build(), spread=deepspeed or ranks.count > 1)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise InputError("The model has no parameter to train. Take a pattern out of model.freeze.")
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
+                raise InputError(f"The model's {name} has sparse gradients, which no engine takes. Drop sparse=True.")
         return model
 
     check_batch_sizes(settings, ranks.count)
@@ -51,31 +55,27 @@ def create_engine(build: Callable[[], nn.Module], settings: Settings, ranks: Ran
     return DeepSpeedEngine(build_checked, settings, ranks)
 
 
-def attach(model: nn.Module | Mapping[str, nn.Module], optimizer: Any, ranks: Ranks) -> tuple[nn.Module, PlainWeights]:
-    """The plain module inside a user's DDP, compiled or DeepSpeed model, and a way to its full weights.
-
-    Several models, by name, become one. `optimizer` is one, a list, or None.
-    """
-    if isinstance(model, Mapping):
+def attach(model: nn.Module | Mapping[str, nn.Module], optimizer: Any, ranks: Ranks) -> WeightAccess:
+    """Access to the weights inside a user's DDP, compiled or DeepSpeed model. `optimizer` is one, a list, or None."""
+    if isinstance(model, Mapping):  # several models, by name, become one
         parts = {name: _unwrapped(part) for name, part in model.items()}
         if any(engine for _, engine in parts.values()):
             raise InputError("A Session takes one DeepSpeed engine. Put the models in one module, and wrap that.")
-        plain, deepspeed_engine = cast(nn.Module, nn.ModuleDict({name: one for name, (one, _) in parts.items()})), None
-    else:
-        plain, deepspeed_engine = _unwrapped(model)
+        model = nn.ModuleDict({name: one for name, (one, _) in parts.items()})
+    plain, deepspeed_engine = _unwrapped(model)
     _refuse_max_norm(plain, spread=deepspeed_engine is not None or ranks.count > 1)
     if deepspeed_engine is None:
         several = optimizer if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
-        return plain, PlainWeights(plain, ranks, several)
+        return WeightAccess(plain, ranks, several)
     from sitefold.engines.deepspeed_weights import DeepSpeedWeights
 
     weights = DeepSpeedWeights(plain, ranks, deepspeed_engine)
     weights.follow_edits(watched=True)
-    return plain, weights
+    return weights
 
 
 def _unwrapped(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
-    """And its DeepSpeed engine, if it has one."""
+    """The plain module, and its DeepSpeed engine if it has one."""
     if not isinstance(model, nn.Module):
         raise InputError(
             f"The Session was given a {type(model).__name__} as the model. Give a module, or a dict of them."
@@ -90,15 +90,6 @@ def _unwrapped(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
 def _is_instance(value: object, module: str, name: str) -> bool:
     """Without the slow import: no instance can exist before it."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def _check_model(model: nn.Module, spread: bool) -> None:
-    _refuse_max_norm(model, spread)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError("The model has no parameter to train. Take a pattern out of model.freeze.")
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
-            raise InputError(f"The model's {name} has sparse gradients, which no engine here takes. Drop sparse=True.")
 
 
 def _refuse_max_norm(model: nn.Module, spread: bool) -> None:

@@ -1,16 +1,20 @@
-"""The optimizers of `[train]`, and the correction that FedProx and SCAFFOLD add to their gradients."""
+"""The optimizers of `[train]` and of a script, and what FedProx and SCAFFOLD add to their gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from sitefold.errors import InputError
 from sitefold.settings.schema import Train
 
 _ZERO_AT_FIRST = {"step", "momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
+_WRAPPED = ("original_optimizer", "optimizer", "optim")  # by Opacus; by accelerate and Lightning; by torch's ZeRO
 
 
 def moment_names(train: Train) -> dict[str, str]:
@@ -61,39 +65,10 @@ class FusedOptimizer:
             momenta: list = self.state.get("momentum") or [None] * len(gradients)
             sgd(self.parameters, gradients, momenta, momentum=train.momentum, dampening=0.0, nesterov=False, **shared)
             return
-        adam(
-            self.parameters,
-            gradients,
-            self.state["momentum"],
-            self.state["variance"],
-            [],
-            self.state["step"],
-            beta1=train.betas[0],
-            beta2=train.betas[1],
-            eps=train.eps,
-            amsgrad=False,
-            decoupled_weight_decay=train.optimizer == "adamw",
-            **shared,
-        )
-
-
-def reset_torch_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Zero the state in place where zeros are what it starts from: DeepSpeed keeps views of those tensors."""
-    if isinstance(optimizer, torch.optim.Adagrad):  # older torch makes this state only in the constructor
-        for state in optimizer.state.values():
-            start = optimizer.defaults["initial_accumulator_value"]
-            state["sum"].fill_(complex(start, start) if state["sum"].is_complex() else start)
-            state["step"].zero_()
-        return
-    dampened = any(group.get("dampening") for group in optimizer.param_groups)  # the first step is not dampened
-    if dampened or any(state.keys() - _ZERO_AT_FIRST for state in optimizer.state.values()):
-        optimizer.state.clear()
-    for state in optimizer.state.values():
-        for name, value in state.items():
-            if isinstance(value, Tensor):
-                value.zero_()
-            elif value is not None:
-                state[name] = 0
+        momentum, variance, steps = self.state["momentum"], self.state["variance"], self.state["step"]
+        shared |= {"beta1": train.betas[0], "beta2": train.betas[1], "eps": train.eps, "amsgrad": False}
+        shared["decoupled_weight_decay"] = train.optimizer == "adamw"
+        adam(self.parameters, gradients, momentum, variance, [], steps, **shared)
 
 
 @dataclass(frozen=True)
@@ -112,3 +87,130 @@ class Correction:
             gradient.add_(drift.mul_(self.pulled[index]) if self.pulled else drift, alpha=self.pull)
         if self.offsets:
             gradient.add_(self.offsets[index])
+
+
+class ScriptOptimizers:
+    """The optimizers that a script made: reset, stored, and pulled towards the global model."""
+
+    def __init__(self, model: nn.Module, optimizers: Iterable[Any]) -> None:
+        self._model, self._given = model, list(optimizers)
+        self.inner = list(map(_innermost, self._given))
+        self._hooks: list[Any] = []
+
+    def reset(self) -> None:
+        for optimizer in self.inner:
+            _reset(optimizer)
+
+    def could_learn(self) -> bool:
+        return not self.inner or any(group.get("lr", 1) != 0 for one in self._given for group in one.param_groups)
+
+    def state(self, whole: bool) -> dict[str, Any]:
+        """This rank's. Unless `whole`, only the numbers that a scheduler may change."""
+        groups = [
+            {name: value for name, value in group.items() if _is_setting(name, value) and (whole or name != "step")}
+            for optimizer in self._given
+            for group in optimizer.param_groups
+        ]
+        moments = [dict(one.state.get(tensor, {})) for one in self.inner if whole for tensor in self._stepped(one)]
+        return {"groups": groups, "moments": moments if whole else None}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        groups = [group for optimizer in self._given for group in optimizer.param_groups]
+        stepped = [(one, tensor) for one in self.inner for tensor in self._stepped(one)]
+        moments = state["moments"]
+        if len(state["groups"]) > len(groups) or len(moments or ()) > len(stepped):
+            raise InputError(
+                "The stored state has more parameter groups than the script's optimizers have as a round begins. "
+                "Give them all their groups before the Session is made; a frozen parameter may be in one."
+            )
+        for group, saved in zip(groups, state["groups"], strict=False):
+            group.update({name: _in_place_of(group.get(name), value) for name, value in saved.items()})
+        for (optimizer, tensor), saved in zip(stepped, moments or (), strict=False):
+            held = optimizer.state[tensor]
+            restored = {name: _in_place_of(held.get(name), value, tensor) for name, value in saved.items()}
+            held.clear()
+            held.update(restored)
+
+    def check_can_pull(self) -> None:
+        if not self.inner or any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self.inner):
+            raise InputError(
+                'strategy = "fedprox" adds to the gradients as an optimizer steps. Give the Session your optimizers, '
+                'none of them LBFGS, whose search would not see it; or use "fedavg".'
+            )
+
+    def pull(self, strength: float, exempt: Collection[str]) -> None:
+        """Until the next call, each gradient gains `strength * (w - w now)`, after the script's own clipping."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        pulled = {parameter for key, parameter in self._model.named_parameters() if key not in exempt}
+        for optimizer in self.inner if strength else ():
+            anchors = {tensor: tensor.detach().clone() for tensor in self._stepped(optimizer) if tensor in pulled}
+            self._hooks.append(optimizer.register_step_pre_hook(_pulling(anchors, strength)))
+
+    def _stepped(self, optimizer: Optimizer) -> list[Tensor]:
+        return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _reset(optimizer: Optimizer) -> None:
+    """Zero the state in place where zeros are what it starts from: DeepSpeed keeps views of those tensors."""
+    if isinstance(optimizer, torch.optim.Adagrad):  # older torch makes this state only in the constructor
+        for state in optimizer.state.values():
+            start = optimizer.defaults["initial_accumulator_value"]
+            state["sum"].fill_(complex(start, start) if state["sum"].is_complex() else start)
+            state["step"].zero_()
+        return
+    dampened = any(group.get("dampening") for group in optimizer.param_groups)  # the first step is not dampened
+    if dampened or any(state.keys() - _ZERO_AT_FIRST for state in optimizer.state.values()):
+        optimizer.state.clear()
+    for state in optimizer.state.values():
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                value.zero_()
+            elif value is not None:
+                state[name] = 0
+
+
+def _pulling(anchors: dict[Tensor, Tensor], strength: float) -> Callable[..., Any]:
+    @torch.no_grad()
+    def add(optimizer: Optimizer) -> None:
+        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer takes the scaler's factor out itself
+        for parameter, anchor in anchors.items():
+            if parameter.grad is not None:
+                pull = (parameter - anchor) * (strength if scale is None else strength * scale)
+                parameter.grad = parameter.grad.to_dense().add_(pull)
+
+    def before_step(optimizer: Optimizer, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if not (closure := named.get("closure") or (args[1:] and args[1])):
+            return add(optimizer)
+
+        def then_add() -> Any:  # as under Lightning, whose gradients come about inside the step
+            loss = closure()
+            add(optimizer)
+            return loss
+
+        return args[:1], named | {"closure": then_add}
+
+    return before_step
+
+
+def _innermost(optimizer: Any) -> Optimizer:
+    inner = next((one for name in _WRAPPED if isinstance(one := getattr(optimizer, name, None), Optimizer)), None)
+    if inner is None and not isinstance(optimizer, Optimizer):
+        raise InputError(f"The Session was given a {type(optimizer).__name__} as an optimizer. Give one, or a list.")
+    return optimizer if inner is None else _innermost(inner)
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    parts = value if isinstance(value, tuple | list) else [value]
+    return name != "params" and all(isinstance(part, int | float | Tensor) for part in parts)
+
+
+@torch.no_grad()
+def _in_place_of(held: Any, value: Any, like: Tensor | None = None) -> Any:
+    """In place, since DeepSpeed keeps views; and laid out as the parameter is, which fused kernels need."""
+    if not isinstance(value, Tensor):
+        return value
+    if isinstance(held, Tensor) and held.shape == value.shape:
+        return held.copy_(value)
+    fits = like is not None and (like.shape, like.device) == (value.shape, value.device)
+    return torch.empty_like(like, dtype=value.dtype).copy_(value) if fits and like is not None else value

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sitefold.engines.script_optimizers import ScriptOptimizers
+from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError
 from sitefold.tensors import Weights
 

@@ -52,7 +52,8 @@ class ScriptModel:
         seeded: bool,
     ) -> None:
         self.settings, self.ranks = settings, ranks
-        self.model, self.access = attach(model, optimizer, ranks)
+        self.access = attach(model, optimizer, ranks)
+        self.model = self.access.model
         self._given: Any = model
         self._seeded, self._test_samples, self.first_format = seeded, 0, 3
         self.streams: Sequence[int] = ALIKE
