@@ -124,7 +124,7 @@ def keeps_a_scripts_edits(ranks, stage, precision="fp32", emptied=False, gathers
     assert_same(saved, plain.state_dict(), 1e-5 if precision == "fp32" else 0.01)
 
 
-def refuses_edits_that_would_be_lost(ranks, gathers):
+def refuses_edits_that_would_be_lost(ranks, gathers=False):
     """With torch_autocast, as with quantised weights, the gathered values are rounded and cannot be written back."""
     import deepspeed
 

@@ -82,7 +82,7 @@ TWO_RANKS = cases(
     [case("keeps_edits_in_forward", engine=engine, precision="bf16") for engine in ("zero0", "zero3")],
     [case("keeps_a_scripts_edits", stage=stage, precision=bits) for stage in STAGES for bits in ("fp32", "bf16")],
     [case("keeps_a_scripts_edits", stage="zero3", emptied=True, **how) for how in ({}, {"gathers": True})],
-    [case("refuses_edits_that_would_be_lost", gathers=gathers) for gathers in (False, True)],
+    [case("refuses_edits_that_would_be_lost", **how) for how in ({}, {"gathers": True})],
     [case("averages_through_the_host", engine="zero3")],
     [case("runs_a_file"), case("refuses", engine="ddp", train={}, words="max_norm", max_norm=1.0)],
 )

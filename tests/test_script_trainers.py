@@ -34,6 +34,7 @@ WHOLE_BATCHES = {
         "num_train_epochs=2": "num_train_epochs=6, adam_epsilon=1e-4",
         "size=16": 'size=48 // int(os.environ.get("WORLD_SIZE", 1))',
         "sentences(800": "sentences(48",
+        "sentences(128": "sentences(123",  # which leaves two ranks' last batch to be filled
         "vocab_size=20": "hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, vocab_size=20",
         '"auto", "zero': '"auto", "gradient_clipping": "auto", "zero',
     },
@@ -59,7 +60,7 @@ def site_by_hand(name, site):
     model = transformers.BertForSequenceClassification(
         transformers.BertConfig(vocab_size=20, max_position_embeddings=8, **sizes)
     ).eval()
-    data = [torch.utils.data.default_collate(script["sentences"](*which)) for which in ((48, own), (128, own + 1000))]
+    data = [torch.utils.data.default_collate(script["sentences"](*which)) for which in ((48, own), (123, own + 1000))]
     losses = [lambda batch=batch: model(batch["input_ids"], labels=batch["label"]).loss for batch in data]
     optimizer = torch.optim.Adam(model.parameters(), eps=1e-4)
     return model, optimizer, losses, lambda step: 5e-3 * min(step / 2, (6 - step) / 4), 1.0
@@ -84,7 +85,7 @@ def assert_as_by_hand(name, run, mu=0.0):
     for (model, _, (_, test_loss), *_), facts in zip(sites, result(run)["sites"].values(), strict=True):
         model.load_state_dict(shared)
         assert facts["score"]["loss"] == pytest.approx(test_loss().item(), abs=1e-5)
-        assert facts["score"]["samples"] == (128 if name == "script_hf" else 127)
+        assert facts["score"]["samples"] == (123 if name == "script_hf" else 127)
 
 
 @pytest.mark.parametrize("name", WHOLE_BATCHES)

@@ -22,8 +22,7 @@ from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError, RunError, WrongBase
 from sitefold.ranks import Ranks
 from sitefold.runs.checkpoints import load_tensors, save_tensors
-from sitefold.scripts.kept_state import KeptState
-from sitefold.scripts.seeding import seed_secretly
+from sitefold.scripts.restarts import KeptState, seed_secretly
 from sitefold.settings.job import open_job, read_private_file
 
 START = """

@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from sitefold.launch.federated import run
     from sitefold.runs.result import Result, Scores, SiteResult
     from sitefold.scripts.scoring import Metrics
-    from sitefold.scripts.session import Round, Session
-    from sitefold.scripts.surroundings import data_path, share, site_name
+    from sitefold.scripts.session import Round, Session, data_path, share, site_name
     from sitefold.scripts.trainers import federate
     from sitefold.tensors import Update
 
@@ -43,8 +42,7 @@ __all__ = [
 _HOMES = {
     "run": "launch.federated",
     **dict.fromkeys(("Result", "Scores", "SiteResult"), "runs.result"),
-    **dict.fromkeys(("Round", "Session"), "scripts.session"),
-    **dict.fromkeys(("data_path", "share", "site_name"), "scripts.surroundings"),
+    **dict.fromkeys(("Round", "Session", "data_path", "share", "site_name"), "scripts.session"),
     "Metrics": "scripts.scoring",
     "federate": "scripts.trainers",
     "Strategy": "algorithms.base",

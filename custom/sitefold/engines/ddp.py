@@ -1,6 +1,6 @@
 """The DDP engine: DistributedDataParallel over several ranks, and the bare model on one."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -33,14 +33,13 @@ class DdpEngine(Engine):
         self._trainable = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
         self._optimizer = FusedOptimizer([_real(parameter) for parameter in self._trainable.values()], train)
         self._shards = self._optimizer.parameters
-        self._scaler = self._new_scaler()
+        self.reset_optimizer()
         self._correction: Correction | None = None
 
         # A CUDA graph's replay overwrites its last gradients, which accumulation still needs.
         self._cuda_graphs = train.compile and ranks.device.type == "cuda" and train.accumulation == 1
-        compiled = (
-            torch.compile(model, mode="reduce-overhead" if self._cuda_graphs else None) if train.compile else model
-        )
+        mode = "reduce-overhead" if self._cuda_graphs else None
+        compiled = torch.compile(model, mode=mode) if train.compile else model
         self._forward = autocasting(compiled, precision, ranks.device)
         self._eager_forward = autocasting(model, precision, ranks.device)
         self._ddp = self._distribute() if ranks.count > 1 else None
@@ -63,9 +62,7 @@ class DdpEngine(Engine):
             self._backward(part, last=index == len(parts) - 1)
             note_step()
         optimizer: Any = self._optimizer
-        parameters = self._optimizer.parameters
-        # Anew at each step, since a view would not follow a model that assigns to `.data`.
-        parameters[:], gradients = _real_with_gradients(self._trainable.values())
+        parameters, gradients = self._shards, self._real_gradients()
         if self._train.clip or self._correction:
             self._scaler.unscale_(optimizer)
         if self._train.clip:
@@ -77,6 +74,17 @@ class DdpEngine(Engine):
         self._scaler.update()
         for parameter in (*parameters, *self._trainable.values()):
             parameter.grad = None
+
+    def _real_gradients(self) -> list[Tensor]:
+        """One for each of the optimizer's tensors. A parameter that the batch did not use gets zeros, as under ZeRO."""
+        # Anew at each step, since a view would not follow a model that assigns to `.data`.
+        self._shards[:] = map(_real, self._trainable.values())
+        for parameter, real in zip(self._trainable.values(), self._shards, strict=True):
+            if parameter.grad is None:
+                real.grad = torch.zeros_like(real)
+            elif real is not parameter:
+                real.grad = torch.view_as_real(parameter.grad.resolve_conj())
+        return [cast(Tensor, real.grad) for real in self._shards]
 
     def _backward(self, part: Loss, last: bool) -> None:
         if not self._ddp:
@@ -115,7 +123,7 @@ class DdpEngine(Engine):
 
     def reset_optimizer(self) -> None:
         self._optimizer.reset()
-        self._scaler = self._new_scaler()
+        self._scaler = torch.amp.GradScaler(self.ranks.device.type, enabled=self.precision == "fp16")
 
     def _counters(self) -> Weights:
         scaler = self._scaler.state_dict()  # empty unless it is enabled
@@ -134,27 +142,10 @@ class DdpEngine(Engine):
             for key, tensor in zip(self._trainable, tensors, strict=True)
         }
 
-    def _new_scaler(self) -> torch.amp.GradScaler:
-        return torch.amp.GradScaler(self.ranks.device.type, enabled=self.precision == "fp16")
-
 
 def _real(parameter: Tensor) -> Tensor:
     """A complex parameter is stepped as its real pairs, as torch.optim does. The fused kernels take no other form."""
     return torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter
-
-
-def _real_with_gradients(parameters: Iterable[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """A parameter that the batch did not use gets zeros, as under ZeRO."""
-    reals, gradients = [], []
-    for parameter in parameters:
-        real, gradient = _real(parameter), parameter.grad
-        if gradient is None:
-            real.grad = gradient = torch.zeros_like(real)
-        elif real is not parameter:
-            real.grad = gradient = torch.view_as_real(gradient.resolve_conj())
-        reals.append(real)
-        gradients.append(gradient)
-    return reals, gradients
 
 
 class _ReachEveryParameter(torch.autograd.Function):

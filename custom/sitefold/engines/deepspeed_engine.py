@@ -219,9 +219,7 @@ def _optimizer(parameters: list[Tensor], settings: Settings, ranks: Ranks, torch
         if fused is not None and not failures:
             return fused
         if ranks.first:
-            log.warning(
-                "DeepSpeed's FusedAdam could not be built (%s). PyTorch's fused Adam runs instead.", failures[0]
-            )
+            log.warning("DeepSpeed's FusedAdam could not be built (%s). PyTorch's Adam runs instead.", failures[0])
     return (torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam)(parameters, fused=True, **shared)
 
 

@@ -28,12 +28,6 @@ def reduce_scatter_from_copies() -> None:
     backend.reduce_scatter_tensor = reduce_scatter
 
 
-def inner_optimizer(engine: Any) -> torch.optim.Optimizer | None:
-    """The optimizer that steps the fp32 masters, inside DeepSpeed's wrapper if there is one."""
-    optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
-    return optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
-
-
 def master_shards(engine: Any) -> list[Tensor]:
     """The tensors that the inner optimizer steps on this rank. Stage 3 lists them there only during a step."""
     if engine.zero_optimization_stage() == 3:

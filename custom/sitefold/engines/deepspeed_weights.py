@@ -24,7 +24,7 @@ _EDIT_IS_LOST = (
 
 class _EnginesOptimizer(ScriptOptimizers):
     def __init__(self, model: nn.Module, engine: Any) -> None:
-        super().__init__(model, filter(None, [internals.inner_optimizer(engine)]))
+        super().__init__(model, filter(None, [engine.basic_optimizer]))  # the one that steps the fp32 masters
         self._engine = engine
 
     def state(self, whole: bool) -> dict[str, Any]:

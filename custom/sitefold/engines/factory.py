@@ -1,9 +1,10 @@
 """Makes the engine that the settings name, or reaches into the one that a user's script made."""
 
-import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -20,17 +21,13 @@ from sitefold.settings.schema import Settings
 
 def preload(engine_name: str, device: torch.device | None = None) -> None:
     """Do the engine's slow imports now, while there is nothing else to do. Give the device if it is known."""
-    if engine_name == "deepspeed":
-        if device is not None or not torch.cuda.device_count():  # left to guess, DeepSpeed warns on every CPU
-            os.environ.setdefault("DS_ACCELERATOR", device.type if device else "cpu")
-        try:
-            importlib.import_module("sitefold.engines.deepspeed_engine")
-        except ModuleNotFoundError as error:
-            if error.name != "deepspeed":
-                raise
-            raise InputError(
-                'DeepSpeed is not installed. Run `pip install deepspeed` (Linux only), or set train.engine = "ddp".'
-            ) from None
+    if engine_name != "deepspeed":
+        return
+    if not find_spec("deepspeed"):
+        raise InputError('DeepSpeed is not installed. `pip install deepspeed` (on Linux), or set train.engine = "ddp".')
+    if device is not None or not torch.cuda.device_count():  # left to guess, DeepSpeed warns on every CPU
+        os.environ.setdefault("DS_ACCELERATOR", device.type if device else "cpu")
+    import_module("sitefold.engines.deepspeed_engine")
 
 
 def create_engine(build: Callable[[], nn.Module], settings: Settings, ranks: Ranks) -> Engine:
@@ -77,9 +74,7 @@ def attach(model: nn.Module | Mapping[str, nn.Module], optimizer: Any, ranks: Ra
 def _unwrapped(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
     """The plain module, and its DeepSpeed engine if it has one."""
     if not isinstance(model, nn.Module):
-        raise InputError(
-            f"The Session was given a {type(model).__name__} as the model. Give a module, or a dict of them."
-        )
+        raise InputError(f"The Session's model is a {type(model).__name__}. Give a module, or a dict of them.")
     if _is_instance(model, "deepspeed", "DeepSpeedEngine"):
         return _unwrapped(model.get_submodule("module"))[0], model
     if _is_instance(model, "torch._dynamo", "OptimizedModule"):

@@ -4,19 +4,20 @@ Callbacks do what they can. They cannot skip the batches that a restarted script
 step's own logging and evaluation; so two private methods are wrapped. tests/test_script_trainers.py holds them.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
+from torch.utils.data import IterableDataset
 from transformers import EarlyStoppingCallback, TrainerCallback, __version__
 
 from sitefold.errors import InputError
 from sitefold.scripts.learner import OwnScoring
-from sitefold.scripts.trainers import Options, Stateful, Stretches, check_ranks
+from sitefold.scripts.trainers import Options, TrainerSession, check_ranks
 
-_EPOCH_ARGUMENTS = {"epoch", "num_update_steps_per_epoch", "epochs_trained", "steps_trained_in_current_epoch"}
 _KEPT = (
     "global_step",
     "epoch",
@@ -30,11 +31,8 @@ _NOT_SCORES = ("runtime", "per_second", "preparation_time", "epoch", "tokens_see
 
 
 def attach(trainer: Any, options: Options) -> None:
-    run_epoch = getattr(trainer, "_run_epoch", None)
-    if not run_epoch or not inspect.signature(run_epoch).parameters.keys() >= _EPOCH_ARGUMENTS:
-        raise InputError(
-            f"Sitefold cannot federate the Trainer of transformers {__version__}. Install transformers 5.27."
-        )
+    if not hasattr(trainer, "_run_epoch"):
+        raise InputError(f"Sitefold cannot federate the Trainer of transformers {__version__}. Install 5.27.")
     if trainer.is_fsdp_enabled:
         raise InputError("Sitefold federates a Trainer under DDP or DeepSpeed, and not under FSDP. Use ZeRO stage 3.")
     if trainer.args.load_best_model_at_end:
@@ -57,26 +55,21 @@ class _Federating(TrainerCallback):
         trainer = self._trainer
         if state.global_step:
             raise InputError("Sitefold resumes the Trainer itself. Call train() without resume_from_checkpoint.")
-        kept = {"trainer": Stateful(self._position, self._go_to), "scheduler": trainer.lr_scheduler}
+        position = SimpleNamespace(state_dict=self._position, load_state_dict=self._go_to)
+        kept = {"trainer": position, "scheduler": trainer.lr_scheduler}
         kept |= {"scaler": trainer.accelerator.scaler} if trainer.accelerator.scaler else {}
         score = None if trainer.eval_dataset is None else self._score
-        self._stretches = Stretches(
-            trainer.model_wrapped,
-            [trainer.optimizer],
-            self._options,
-            score,
-            self._scoring_on,
-            kept,
-            state.max_steps,
-            "step(s)",
+        self._session = TrainerSession(
+            trainer.model_wrapped, [trainer.optimizer], self._options, score, self._scoring_on, kept
         )
         dataset = getattr(train_dataloader, "dataset", None) if trainer.train_dataset is None else trainer.train_dataset
-        self._stretches.begin(train_dataloader, dataset, state.max_steps * args.gradient_accumulation_steps)
+        batches = state.max_steps * args.gradient_accumulation_steps
+        self._session.begin(state.max_steps, "step(s)", train_dataloader, dataset, batches)
         self._first_step = state.global_step
         trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step  # for its means of the loss
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._stretches.seed_once()
+        self._session.seed_once()
 
     def _run_epoch(self, **arguments: Any) -> None:
         trainer, self._steps_an_epoch = self._trainer, arguments["num_update_steps_per_epoch"]
@@ -90,7 +83,7 @@ class _Federating(TrainerCallback):
             trainer.control.should_training_stop = True
         elif arguments["epoch"] < epoch:
             return
-        elif not self._stretches.over:
+        elif not self._session.over:
             self._inner_epoch(**arguments)
         self._turn(stopping=trainer.control.should_training_stop)
 
@@ -101,8 +94,8 @@ class _Federating(TrainerCallback):
             self._turn(stopping=False)
 
     def _turn(self, stopping: bool) -> None:
-        self._stretches.turn(self._trainer.state.global_step, stopping)
-        self._trainer.control.should_training_stop |= self._stretches.over
+        self._session.turn(self._trainer.state.global_step, stopping)
+        self._trainer.control.should_training_stop |= self._session.over
 
     def _position(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self._trainer.state).items() if name in _KEPT}
@@ -117,18 +110,29 @@ class _Federating(TrainerCallback):
 
     def _score(self, model: Any, data: Any = None) -> dict[str, Any]:
         trainer, handler = self._trainer, self._trainer.callback_handler
-        callbacks, own_data = handler.callbacks, trainer.eval_dataset
+        own_data = trainer.eval_dataset
         parts = [data] if data is not None else own_data.values() if isinstance(own_data, dict) else [own_data]
         if not all(hasattr(part, "__len__") for part in parts):
             raise InputError("The data to score has no length. Give sitefold.federate a function of your own for it.")
-        handler.callbacks = [one for one in callbacks if not isinstance(one, EarlyStoppingCallback)]
-        try:
-            if data is not None:  # by name, or persistent workers would serve the test data again
-                trainer.eval_dataset = {"validation": data}
-            metrics = trainer.evaluate() if data is None else trainer.evaluate("validation")
-        finally:
-            handler.callbacks, trainer.eval_dataset = callbacks, own_data
-        figures = {
-            name.removeprefix("eval_"): value for name, value in metrics.items() if not name.endswith(_NOT_SCORES)
-        }
-        return figures | {"samples": sum(map(len, parts))}
+        callbacks = [one for one in handler.callbacks if not isinstance(one, EarlyStoppingCallback)]
+        # By name, or persistent workers would serve the test data again.
+        swapped = {"eval_dataset": own_data if data is None else {"validation": data}}
+        if trainer.args.world_size > 1:  # with no sampler, the samples come in their own order
+            swapped["_get_eval_sampler"] = lambda _: None
+            swapped["prediction_step"] = partial(self._predict_unpadded, trainer.prediction_step)
+        with patch.object(handler, "callbacks", callbacks), patch.multiple(trainer, **swapped):
+            metrics = trainer.evaluate(None if data is None else "validation")
+        scores = {name.removeprefix("eval_"): one for name, one in metrics.items() if not name.endswith(_NOT_SCORES)}
+        return scores | {"samples": sum(map(len, parts))}
+
+    def _predict_unpadded(self, predict: Callable[..., Any], model: Any, *arguments: Any, **named: Any) -> Any:
+        """Repeated samples fill the ranks' last batch. So each rank takes its loss anew, from the real ones."""
+        loss, *predictions = predict(model, *arguments, **named)
+        state, size = self._trainer.accelerator.gradient_state, self._trainer.args.eval_batch_size
+        loader = state.active_dataloader
+        is_padded = state.end_of_dataloader and state.remainder > 0
+        if loss is not None and is_padded and not isinstance(loader.dataset, IterableDataset):
+            real = [loader.dataset[row] for row in range(len(loader.dataset))[-state.remainder :]]
+            batches = [real[start : start + size] for start in range(0, len(real), size)]
+            loss = sum(len(one) * predict(model, loader.collate_fn(one), True)[0] for one in batches) / len(real)
+        return loss, *predictions

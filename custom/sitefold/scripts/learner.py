@@ -1,5 +1,6 @@
 """A script's model, optimizers and scoring, as a site's `Learner`."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -22,8 +23,8 @@ from sitefold.messages import Instruction, Note
 from sitefold.metrics.score import Score
 from sitefold.models.building import layout_of
 from sitefold.ranks import Ranks
+from sitefold.scripts.restarts import ALIKE, generators_restored, seed_publicly, seed_secretly
 from sitefold.scripts.scoring import ScriptScoring
-from sitefold.scripts.seeding import ALIKE, draws_private_noise, generators_restored, seed_publicly, seed_secretly
 from sitefold.seeds import derive_seed
 from sitefold.settings.schema import Settings
 from sitefold.tasks.base import Task
@@ -69,8 +70,8 @@ class ScriptModel:
 
     @property
     def seeded(self) -> bool:
-        """From values that the server knows. The script, the job and the site can each forbid that."""
-        return self._seeded and self.settings.train.seed_script and not draws_private_noise()
+        """From values that the server knows. The script, job or site may forbid that, as does Opacus's noise."""
+        return self._seeded and self.settings.train.seed_script and "opacus" not in sys.modules
 
     def greet(self, instruction: Instruction) -> None:
         layout_of(self.model, self.settings.model.local)  # so that a wrong pattern is told at the start
@@ -86,9 +87,7 @@ class ScriptModel:
             cut = self.ranks.count > 1 or instruction.site_count > 1 or len(data) > size
             use = Use(size, cuts_training=False, cuts_scoring=cut, rounding=3e-2, test_samples=len(data))
             with in_eval_mode(self.model):
-                self._notes = try_task(
-                    self._task, self._forward, data, self.ranks.device, use, instruction.first_format
-                )
+                self._notes = try_task(self._task, self._forward, data, self.ranks.device, use, self.first_format)
         return self.access
 
     def facts(self, details: bool) -> dict[str, Any]:

@@ -1,29 +1,40 @@
-"""`sitefold.Session`: the rounds of a user's own DDP or DeepSpeed script."""
+"""What a user's own script calls: `sitefold.Session` for its rounds, and what it can learn of its site."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import nn
-from torch.utils.data import Dataset
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import Dataset, Subset
 
+from sitefold.data.splits import dirichlet_shares, iid_shares
+from sitefold.data.wrapped import wrap_dataset
 from sitefold.errors import InputError
+from sitefold.files import write_json
+from sitefold.messages import NOTE_TEXT, Instruction
+from sitefold.metrics.catalog import Criterion
+from sitefold.metrics.score import Score
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound
-from sitefold.scripts import one_off
-from sitefold.scripts.kept_state import KeptState
+from sitefold.runs.checkpoints import load_tensors
 from sitefold.scripts.learner import Models, OwnScoring, Scoring, ScriptModel
-from sitefold.scripts.seeding import own_streams
+from sitefold.scripts.restarts import KeptState, own_streams
+from sitefold.seeds import derive_seed
 from sitefold.settings.schema import Settings
+from sitefold.site.model import check_base, hash_of_base
 from sitefold.site.site import Site, Work, training_rounds
-from sitefold.site.spec import SiteSpec
+from sitefold.site.spec import FINDINGS_FILE, SiteSpec
 from sitefold.site.worker import Connection, agree_on_spec
-from sitefold.tensors import PINNED, Layout, Weights
+from sitefold.tensors import PINNED, Layout, Weights, to_weight
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -73,7 +84,7 @@ class Session:
             self._kept = KeptState(state or {}, learner.access.optimizers, settings.train.keep_optimizer, ranks.device)
         self._round: LocalRound | None = None
         self._site: Site | None = None
-        if spec and spec.role not in one_off.ROLES:
+        if spec and spec.role not in ("checking", "scoring"):
             self._site = Site(spec, ranks, Connection.open(spec, ranks), learner)
 
     def rounds(self) -> Iterator[Round]:
@@ -81,7 +92,7 @@ class Session:
         self._learner.streams = own_streams(self._learner.ranks)
         if not (site := self._site):
             if self._spec:
-                one_off.begin(self._spec, self._learner, self._kept)
+                _begin_one_off(self._spec, self._learner, self._kept)
             yield Round(1, self._spec.settings.federation.rounds if self._spec else 1)
             return
         if not self._learner.seeded and site.ranks.first:
@@ -104,13 +115,14 @@ class Session:
         """
         if not self._site:
             if self._spec:
-                one_off.end(self._spec, self._learner.ranks)
+                _end_one_off(self._spec, self._learner.ranks)
             self._learner.access.read([])  # for every rank to take rank 0's buffers
             return self._learner.evaluate(confusion=False).score.figures() or {}
         if not self._round or self._round.sent:
             raise InputError("session.send() belongs inside `for ... in session.rounds()`, once in each round.")
         reply = self._round.finish(self._work(int(samples)))
-        if reply.stuck and self._site.ranks.first and self._is_plain_lightning():
+        is_lightning = isinstance(self._learner.model, getattr(sys.modules.get("lightning"), "LightningModule", ()))
+        if reply.stuck and self._site.ranks.first and is_lightning and type(self) is Session:
             raise InputError(
                 "This round changed no weight: a Lightning Trainer that has finished does nothing when fit() is called "
                 "again. Call sitefold.federate(trainer) before one fit(), in place of the Session and its loop."
@@ -123,10 +135,6 @@ class Session:
     def _work(self, samples: int) -> Work:
         return Work(samples, self._learner.access.optimizers.could_learn())
 
-    def _is_plain_lightning(self) -> bool:
-        packages = filter(None, map(sys.modules.get, ("lightning.pytorch", "pytorch_lightning")))
-        return type(self) is Session and any(isinstance(self._learner.model, one.LightningModule) for one in packages)
-
     def _stored(self, local: LocalRound) -> Weights | None:
         """As of the last update that the server took."""
         return local.shelf.kept_engine_state() if local.instruction.last_joined else None
@@ -137,7 +145,98 @@ class Session:
             self._learner.seed("script", self._round.instruction.site_index, self._round.instruction.round)
 
 
+def site_name() -> str | None:
+    """None where the script runs alone."""
+    spec = SiteSpec.from_environment()
+    return (spec.joins or spec.site) if spec else None
+
+
+def share(train: Dataset[T], test: Dataset[T]) -> tuple[Dataset[T], Dataset[T]]:
+    """This site's share of two data sets, as `data.split` says. Alone, or on a site's own data, they stay whole."""
+    spec = SiteSpec.from_environment()
+    if spec and spec.role == "joining":
+        raise InputError("sitefold.share() simulates sites on one machine; it cannot serve a site of several nodes.")
+    if spec is None or spec.site_count == 1 or spec.settings.data.split == "none":
+        return train, test
+    data, seed = spec.settings.data, derive_seed(spec.settings.seed, "shares")
+    whole = [wrap_dataset(part, collate=data.collate) for part in (train, test)]
+    if data.split == "iid":
+        shares = [iid_shares(len(samples), spec.site_count, seed + part) for part, samples in enumerate(whole)]
+    else:
+        train_labels, test_labels = (samples.class_labels() for samples in whole)
+        if train_labels is None or test_labels is None:
+            raise InputError('data.split = "dirichlet" skews classes, and these labels are not classes. Use "iid".')
+        shares = list(dirichlet_shares(train_labels.numpy(), test_labels.numpy(), spec.site_count, data.alpha, seed))
+    return Subset(train, shares[0][spec.site_index].tolist()), Subset(test, shares[1][spec.site_index].tolist())
+
+
+def data_path() -> Path | None:
+    """This site's `data.path`; None where it is not set, or the script runs alone."""
+    spec = SiteSpec.from_environment()
+    path = spec.settings.data.path if spec else None
+    return Path(path) if path else None
+
+
 def _device_of(model: Any) -> torch.device:
     modules = model.values() if isinstance(model, Mapping) else [model]
     parameters = (parameter for module in modules if isinstance(module, nn.Module) for parameter in module.parameters())
     return next((parameter.device for parameter in parameters), torch.device("cpu"))
+
+
+def _begin_one_off(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None) -> None:
+    """With no server: `sitefold evaluate` scores a saved model, and for `check` it returns to try the first step."""
+    instruction = Instruction(kind=spec.role, run=spec.role, site_index=spec.site_index, site_count=spec.site_count)
+    instruction.first_format = spec.first_format
+    learner.greet(instruction)
+    learner.prepare(instruction)
+    layout, shapes = Layout.of(learner.model), learner.access.shapes()
+    if spec.model_file:
+        _load_saved_model(spec, learner, layout)
+    score = learner.evaluate(confusion=True).score
+    sizes = {"trainable": layout.parameters, "frozen": layout.frozen + layout.pinned}
+    notes = [NOTE_TEXT[note] for note in learner.facts(details=False)["notes"]] + _notes_on_scoring(learner, score)
+    if not learner.seeded:
+        notes.append("Each round's random numbers will come from a secret of the site's, so a run will not repeat.")
+    if learner.ranks.first:
+        counts = {name: sum(shapes[key].numel() for key in keys) for name, keys in sizes.items()}
+        write_json(spec.folder / FINDINGS_FILE, {"score": score.model_dump_json(), "notes": notes, **counts})
+    if spec.role == "scoring":
+        _end_one_off(spec, learner.ranks)
+    if kept:
+        kept.restore(kept.first)
+    stepping = set(map(id, learner.access.optimizers.inner))
+
+    def after_step(optimizer: object, *_: object) -> None:
+        stepping.discard(id(optimizer))
+        if not stepping:
+            _end_one_off(spec, learner.ranks)
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def _end_one_off(spec: SiteSpec, ranks: Ranks) -> NoReturn:
+    """At once: the script's last lines would save or publish a model that nobody has trained."""
+    ranks.gather(None)
+    (spec.folder / FINDINGS_FILE).with_suffix(".done").touch()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(0)
+
+
+def _load_saved_model(spec: SiteSpec, learner: ScriptModel, layout: Layout) -> None:
+    assert spec.model_file
+    stored, notes = load_tensors(spec.model_file) if learner.ranks.first else ({}, {})
+    check_base(learner.ranks.broadcast(notes.get("base_hash")), lambda: hash_of_base(learner.access, layout))
+    keys = layout.shared + layout.frozen
+    if learner.ranks.first and (other := sorted(stored.keys() ^ {*keys, *(stored.keys() & layout.aliases.keys())})):
+        raise InputError(f"The script's model and {spec.model_file} differ at {other[0]}. Build the one that trained.")
+    learner.access.load(learner.ranks.stream({key: to_weight(stored[key]) for key in keys if stored}))
+
+
+def _notes_on_scoring(learner: ScriptModel, score: Score) -> list[str]:
+    notes = ["The script gives no score. Give its Session test_data, or evaluate=."] * (not score.samples)
+    figures, best_by = learner.validate().figures() or {}, learner.settings.model.best_by
+    if figures and (name := Criterion.of(best_by, None).name) not in figures and (best_by or "loss" not in figures):
+        known = ", ".join(name for name in figures if name != "samples")
+        notes.append(f'Its validation= gives {known}, and not {name}. To choose one, set model.best_by = "max:NAME".')
+    return notes

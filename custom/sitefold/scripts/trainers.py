@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, cast
 
 from torch import nn
@@ -16,13 +17,13 @@ from sitefold.errors import InputError
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound
 from sitefold.scripts.learner import OwnScoring, Scoring
-from sitefold.scripts.seeding import generators_restored
+from sitefold.scripts.restarts import generators_restored
 from sitefold.scripts.session import Session
 from sitefold.site.site import Work
 from sitefold.site.spec import SiteSpec
 from sitefold.tensors import Weights
 
-_ADAPTERS = {"transformers": "hf_trainer", "lightning": "lightning", "pytorch_lightning": "lightning"}
+_ADAPTERS = {"transformers": "hf_trainer", "lightning": "lightning"}
 _NO_MORE = "The Trainer has taken all its steps, and the run asks for another round. Let it plan more."
 
 
@@ -54,9 +55,8 @@ def federate(
     """
     packages = (kind.__module__.partition(".")[0] for kind in type(trainer).__mro__ if kind.__name__ == "Trainer")
     if not (package := next((name for name in packages if name in _ADAPTERS), None)):
-        raise InputError(
-            f"sitefold.federate takes the Trainer of transformers or of Lightning, not a {type(trainer).__name__}."
-        )
+        given = f"{type(trainer).__module__}.{type(trainer).__name__}"
+        raise InputError(f"sitefold.federate takes a transformers.Trainer or a lightning.Trainer, not a {given}.")
     if not (spec := SiteSpec.from_environment()):
         return
     if spec.settings.federation.compare_alone:
@@ -65,8 +65,8 @@ def federate(
     adapter.attach(trainer, Options(evaluate, validation, state or {}, samples, seeded, send_base))
 
 
-class Stretches(Session):
-    """Each round that the site joins takes the next stretch of the trainer's `planned` steps or epochs."""
+class TrainerSession(Session):
+    """Each round that the site joins takes the next stretch of the trainer's planned steps or epochs."""
 
     def __init__(
         self,
@@ -76,34 +76,33 @@ class Stretches(Session):
         evaluate: OwnScoring | None,
         scoring_on: Callable[[Any], OwnScoring | None],
         state: Mapping[str, Any],
-        planned: int,
-        unit: str,
     ) -> None:
         self._done, self._position, self._saved_in, self._is_last = 0, 0, 0, False
-        self._options, validation = options, options.validation
+        self._given_samples, validation = options.samples, options.validation
         has_adapters = any(type(module).__module__.startswith("peft.") for module in model.modules())
+        place = SimpleNamespace(state_dict=lambda: [self._done, self._position], load_state_dict=self._go_to)
         super().__init__(
             model,
             optimizers,
             evaluate=options.evaluate or evaluate,
             validation=validation if validation is None or callable(validation) else scoring_on(validation),
-            state={**options.state, **state, "stretches": Stateful(lambda: [self._done, self._position], self._go_to)},
+            state={**options.state, **state, "stretches": place},
             seeded=options.seeded,
             send_base=not has_adapters if options.send_base is None else options.send_base,
         )
         self.ranks = self._learner.ranks
+        self._each_round, self._needs_seed, self.over = self.rounds(), False, False
+
+    def begin(self, planned: int, unit: str, loader: Any, dataset: Any, batches: float) -> None:
+        """Wait for the first round. An epoch takes at most `batches` from the `loader`."""
         self._planned, self._total = planned, self._learner.settings.federation.rounds
         if planned < self._total:
             raise InputError(
                 f"The Trainer plans {planned} {unit}, which cannot be spread over federation.rounds = {self._total}. "
                 "Raise the first, or lower the second."
             )
-        self._each_round, self._needs_seed, self.over = self.rounds(), False, False
-
-    def begin(self, loader: Any, dataset: Any, batches: float) -> None:
-        """An epoch takes at most `batches` from the `loader`."""
-        given = self._options.samples
-        self._samples = samples_an_epoch(loader, dataset, batches, self.ranks) if given is None else given
+        given = self._given_samples
+        self._samples = _samples_an_epoch(loader, dataset, batches, self.ranks) if given is None else given
         self._next_round()
         if self._learner.first_format < 3 and given is None:
             self._samples = len(dataset)
@@ -146,12 +145,6 @@ class Stretches(Session):
         return replace(local.shelf, instruction=since).kept_engine_state()
 
 
-@dataclass(frozen=True)
-class Stateful:
-    state_dict: Callable[[], Any]
-    load_state_dict: Callable[[Any], None]
-
-
 def check_ranks(trainers: int, cure: str) -> None:
     if trainers != (started := int(os.environ.get("WORLD_SIZE", 1))):
         raise InputError(
@@ -159,7 +152,7 @@ def check_ranks(trainers: int, cure: str) -> None:
         )
 
 
-def samples_an_epoch(loader: Any, dataset: Any, batches: float, ranks: Ranks) -> int:
+def _samples_an_epoch(loader: Any, dataset: Any, batches: float, ranks: Ranks) -> int:
     """Collective. How many samples the site's loaders draw in an epoch, of at most `batches` batches on each rank."""
     if not isinstance(dataset, Sized):
         raise InputError("The training data has no length. Give its size: sitefold.federate(trainer, samples=N).")

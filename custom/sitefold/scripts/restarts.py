@@ -1,8 +1,11 @@
-"""What a script keeps from round to round, as tensors and JSON. Nothing is pickled."""
+"""What lets a restarted script go on as an unbroken one: the state that it keeps, and each round's seeds."""
 
 import json
+import random
+import secrets
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -10,16 +13,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sitefold.data.sample_seeds import globals_restored
 from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError
+from sitefold.ranks import Ranks
 from sitefold.tensors import Weights
 
 _TREE = "tree"
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict, list, tuple, set)}
+_WORDS = 624  # of a Mersenne Twister's state
+_FIRST_WORD = 3  # in the state of torch's, as 64-bit numbers: the seed, two counts in one, and a position come before
+ALIKE = (0, 0, 0, 0)
 
 
 class KeptState:
-    """The script's `state=`, with its optimizers' learning rates or, if they are to be kept, all their state."""
+    """The script's `state=`, with its optimizers' learning rates or all their state. Nothing is pickled."""
 
     def __init__(
         self, objects: Mapping[str, Any], optimizers: ScriptOptimizers, whole: bool, device: torch.device
@@ -27,9 +35,8 @@ class KeptState:
         if not isinstance(objects, Mapping):
             raise InputError('state= takes names, as in state={"scheduler": scheduler}.')
         for name, one in objects.items():
-            if not isinstance(one, torch.Generator) and not all(
-                hasattr(one, m) for m in ("state_dict", "load_state_dict")
-            ):
+            has_methods = hasattr(one, "state_dict") and hasattr(one, "load_state_dict")
+            if not has_methods and not isinstance(one, torch.Generator):
                 raise InputError(f"state[{name!r}] is a {type(one).__name__}. It needs state_dict and load_state_dict.")
         if whole and not optimizers.inner:
             raise InputError("train.keep_optimizer needs the script's optimizers. Give them to the Session.")
@@ -49,9 +56,7 @@ class KeptState:
     def restore(self, tensors: Weights) -> None:
         tree = json.loads(tensors[_TREE].numpy().tobytes()) if _TREE in tensors else {"objects": None}
         if tree["objects"] is None or tree["objects"].keys() != set(map(str, self._objects)):
-            raise InputError(
-                "The script's state= has other names than when this run began. Restore them, or start anew."
-            )
+            raise InputError("The script's state= had other names when this run began. Restore them, or start anew.")
         for name, one in self._objects.items():
             state = _unpacked(tree["objects"][str(name)], tensors, self._device)
             one.set_state(state) if isinstance(one, torch.Generator) else one.load_state_dict(state)
@@ -95,3 +100,37 @@ def _unpacked(packed: Any, tensors: Weights, device: torch.device) -> Any:
             return deque(_unpacked(items, tensors, device), most)
     container, items = _CONTAINERS[packed[0]], [_unpacked(item, tensors, device) for item in packed[1]]
     return container(dict(items) if issubclass(container, dict) else items)
+
+
+@contextmanager
+def generators_restored(device: torch.device) -> Iterator[None]:
+    with globals_restored(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+
+
+def own_streams(ranks: Ranks) -> list[int]:
+    """Collective. For torch, the device, `random` and NumPy: the first rank that now draws what this one does."""
+    with generators_restored(ranks.device):
+        drawn = [torch.rand(4).tolist(), torch.rand(4, device=ranks.device).tolist(), random.random(), np.random.rand()]
+    return [everyone.index(own) for own, everyone in zip(drawn, zip(*ranks.gather(drawn), strict=True), strict=True)]
+
+
+def seed_publicly(seed: int, streams: Sequence[int]) -> None:
+    setters: list[Callable[..., object]] = [torch.manual_seed, torch.cuda.manual_seed_all, random.seed, np.random.seed]
+    for set_seed, stream in zip(setters, streams, strict=True):
+        set_seed((seed + stream) % 2**32)
+
+
+def seed_secretly(ranks: Ranks, streams: Sequence[int] = ALIKE) -> None:
+    """Collective. From a secret that the server cannot know. Left alone, the script's own seed would stand."""
+    secret = ranks.broadcast(secrets.randbits(256))
+    for_torch, for_device, for_random, for_numpy = (
+        np.random.SeedSequence(secret, spawn_key=key).generate_state(_WORDS) for key in enumerate(streams)
+    )
+    random.seed(for_random.tobytes())
+    np.random.seed(for_numpy)
+    torch.manual_seed(int.from_bytes(for_device[:2].tobytes()))
+    # The CPU's generator takes only 32 bits of a seed, few enough to search. Nothing public sets more.
+    state = torch.get_rng_state()
+    state.view(torch.int64)[_FIRST_WORD : _FIRST_WORD + _WORDS] = torch.from_numpy(for_torch.astype(np.int64))
+    torch.set_rng_state(state)
