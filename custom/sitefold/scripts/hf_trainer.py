@@ -116,7 +116,7 @@ class _Federating(TrainerCallback):
             raise InputError("The data to score has no length. Give sitefold.federate a function of your own for it.")
         callbacks = [one for one in handler.callbacks if not isinstance(one, EarlyStoppingCallback)]
         # By name, or persistent workers would serve the test data again.
-        swapped = {"eval_dataset": own_data if data is None else {"validation": data}}
+        swapped: dict[str, Any] = {"eval_dataset": own_data if data is None else {"validation": data}}
         if trainer.args.world_size > 1:  # with no sampler, the samples come in their own order
             swapped["_get_eval_sampler"] = lambda _: None
             swapped["prediction_step"] = partial(self._predict_unpadded, trainer.prediction_step)
