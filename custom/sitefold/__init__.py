@@ -11,7 +11,7 @@ from sitefold.version import __version__
 
 if TYPE_CHECKING:
     from sitefold.algorithms.base import Strategy
-    from sitefold.launch.federated import run
+    from sitefold.launch.control import run
     from sitefold.runs.result import Result, Scores, SiteResult
     from sitefold.scripts.scoring import Metrics
     from sitefold.scripts.session import Round, Session, data_path, share, site_name
@@ -40,7 +40,7 @@ __all__ = [
 
 # Imported on first use: most of these need torch, which takes seconds.
 _HOMES = {
-    "run": "launch.federated",
+    "run": "launch.control",
     **dict.fromkeys(("Result", "Scores", "SiteResult"), "runs.result"),
     **dict.fromkeys(("Round", "Session", "data_path", "share", "site_name"), "scripts.session"),
     "Metrics": "scripts.scoring",

@@ -24,18 +24,14 @@ _SCORES_SHOWN = 10
 
 
 def run(arguments: Namespace) -> None:
-    from sitefold.launch import federated
-
     if arguments.detach:
         detach()
     options = {name: getattr(arguments, name) for name in ("on", "out", "resume", "from_round")}
-    print_summary(federated.run(arguments.job, settings=overrides(arguments), **options).folder)
+    print_summary(control.run(arguments.job, settings=overrides(arguments), **options).folder)
 
 
 def stats(arguments: Namespace) -> None:
-    from sitefold.launch.federated import gather_statistics
-
-    print_summary(gather_statistics(arguments.job, overrides(arguments), arguments.on, arguments.out).path)
+    print_summary(control.gather_statistics(arguments.job, overrides(arguments), arguments.on, arguments.out).path)
 
 
 def train(arguments: Namespace) -> None:

@@ -1,30 +1,126 @@
-"""Finding a run again by its folder: looking at it, following it and stopping it."""
+"""Running a federation, and finding a run again by its folder to look at it, follow it or stop it.
 
+A federation runs in the simulator, in a POC, or on a running deployment.
+"""
+
+import os
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sitefold.errors import InputError, RunError
-from sitefold.launch.display import watch
-from sitefold.launch.starting import report_if_possible
+from sitefold.flare.one_machine import run_in_poc, simulate
+from sitefold.launch.display import print_plainly, watch
+from sitefold.launch.starting import PathLike, choose_folder, locked_for_run, plan_sites, report_if_possible
 from sitefold.runs.events import Event, new_events
-from sitefold.runs.folder import Role, RunFolder, holder, stop_request
+from sitefold.runs.folder import LetGo, Role, RunFolder, holder, stop_request
 from sitefold.runs.launch_record import LaunchRecord, Submission, end_event, final_result, open_submission, record_end
 from sitefold.runs.overview import Overview, Tracker, overview
+from sitefold.runs.request import RunRequest, describe_fork, fork_beside, plan_fork
+from sitefold.runs.result import Result
+from sitefold.settings.checks import check_site_count
+from sitefold.settings.job import LOCAL_SITE, Job, numbered_sites, open_job
+from sitefold.settings.reading_only import without_training
 
 if TYPE_CHECKING:
     from sitefold.flare.deployment import RemoteRun
 
+_ON_THIS_MACHINE = ("sim", "poc")
 _LOOK_EVERY = 0.2
 _STOP_SECONDS = 180.0
+
+
+@dataclass(frozen=True)
+class _Environment:
+    sites: list[str]
+    start: Callable[[Job, RunFolder, RunRequest], Generator[Event, None, None]]
+    stop: Callable[[RunFolder], None] = lambda folder: None  # a run that closing `start` does not end
+
+    def run(self, job: Job, folder: RunFolder, request: RunRequest, quiet: bool = False) -> None:
+        with locked_for_run(folder, job, request) as request:
+            try:
+                watch(self.start(job, folder, request), folder, quiet)
+            except KeyboardInterrupt as interruption:
+                if not isinstance(interruption, LetGo):
+                    self.stop(folder)
+                raise
+
+
+def run(
+    job: PathLike,
+    *,
+    sites: int | None = None,
+    on: PathLike = "sim",
+    out: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    from_round: int | None = None,
+    quiet: bool = False,
+) -> Result:
+    """Run a federation to its end, as `sitefold run` does. `settings` is like `--set`: `{"train.lr": 0.05}`.
+
+    With `resume`, `from_round` goes on from that round in a new folder, which the result names.
+    Raises InputError for bad settings or data, and RunError for a run that failed.
+    """
+    overrides = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in (settings or {}).items()}
+    overrides |= {} if sites is None else {"federation.sites": sites}
+    opened = open_job(job, overrides, data_is_here=on in _ON_THIS_MACHINE)
+    resumed = choose_folder(opened, out, resume=True) if resume else None
+    if resumed and on not in _ON_THIS_MACHINE and open_submission(resumed):
+        with _at_server(resumed, Path(on).expanduser()) as remote:
+            if remote:
+                remote.look()  # brings the run back, if it has ended there
+    earlier = resumed.sites_to_resume() if resumed else []
+    if earlier == [LOCAL_SITE]:
+        raise InputError("That run was made by `sitefold train`. Resume it with the same command.")
+    fork = plan_fork(resumed, opened, from_round)
+    with _environment(on, opened, overrides.get("federation.sites"), earlier) as environment:
+        folder = resumed or choose_folder(opened, out, resume=False)
+        if fork:
+            source, folder = folder, fork_beside(folder, fork, on_server=on not in _ON_THIS_MACHINE)
+            if not quiet:
+                print_plainly({"kind": "note", "text": describe_fork(source, folder, fork)})
+        environment.run(opened, folder, RunRequest(name=opened.name, resume=resume, sites=environment.sites), quiet)
+    return Result.load(folder.path)
+
+
+def gather_statistics(job: PathLike, overrides: Mapping[str, Any], on: PathLike, out: PathLike | None) -> RunFolder:
+    opened = without_training(open_job(job, overrides, data_is_here=on in _ON_THIS_MACHINE))
+    with _environment(on, opened, overrides.get("federation.sites"), []) as environment:
+        folder = choose_folder(opened, out, resume=False, suffix="-stats")
+        environment.run(opened, folder, RunRequest(name=opened.name, purpose="statistics", sites=environment.sites))
+    return folder
+
+
+@contextmanager
+def _environment(on: PathLike, job: Job, count: int | None, earlier: list[str]) -> Iterator[_Environment]:
+    """The run's sites, and how to start it. A resumed run keeps its `earlier` sites."""
+    if earlier and count and count != len(earlier):
+        raise InputError(f"Cannot resume with {count} sites (federation.sites): the run has {len(earlier)}.")
+    if on in _ON_THIS_MACHINE:
+        sites = earlier or numbered_sites(job.settings.federation.sites)
+        plan_sites(job, sites)
+        if not earlier and (checkpoint := job.settings.model.checkpoint) and not Path(checkpoint).is_file():
+            raise InputError(f"model.checkpoint: there is no file {checkpoint}.")
+        yield _Environment(sites, simulate if on == "sim" else run_in_poc)
+        return
+    from sitefold.flare.deployment import Admin, choose_sites, run_on_deployment, stop_on_deployment
+
+    job.check_sites()
+    with Admin(Path(on).expanduser()) as admin:
+        sites = choose_sites(admin, job.settings.federation, count, earlier)
+        check_site_count(job.settings, len(sites))
+        yield _Environment(sites, partial(run_on_deployment, admin), partial(stop_on_deployment, admin))
 
 
 def status(folder: RunFolder, kit: Path | None = None) -> Overview:
     """The run's overview. Its status is `unknown` if only a server can tell, and does not."""
     try:
-        with at_server(folder, kit) as remote:
+        with _at_server(folder, kit) as remote:
             if remote and (seen := remote.overview()):
                 return _stored(folder, alive=True) | {"phase": seen} if isinstance(seen, str) else seen
     except RunError as error:
@@ -40,12 +136,12 @@ def attach(folder: RunFolder, kit: Path | None = None) -> None:
 def stop(folder: RunFolder, kit: Path | None = None) -> None:
     """Stop a run, and wait until its processes are gone."""
     record = LaunchRecord.read(folder)
-    with at_server(folder, kit) as remote:
+    with _at_server(folder, kit) as remote:
         stopped_there = bool(remote and remote.job_id())
         if remote and stopped_there:
             remote.stop()
     _wait_until_free(folder, record, ask=not stopped_there)
-    with at_server(folder, kit) as remote:  # its submitter died in mid-upload
+    with _at_server(folder, kit) as remote:  # its submitter died in mid-upload
         if remote:
             remote.stop()
     if folder.read_result()["status"] == "running":
@@ -54,7 +150,7 @@ def stop(folder: RunFolder, kit: Path | None = None) -> None:
 
 
 @contextmanager
-def at_server(folder: RunFolder, kit: Path | None) -> Iterator["RemoteRun | None"]:
+def _at_server(folder: RunFolder, kit: Path | None) -> Iterator["RemoteRun | None"]:
     """The run at its deployment's server, or None if the folder here says all."""
     if not (submission := _submission(folder)):
         yield None
@@ -94,7 +190,7 @@ def _events(folder: RunFolder, kit: Path | None) -> Generator[Event, None, None]
             alive = holder(folder) is not None  # asked first: it may write its last events and go between two looks
             yield from (event for event in next(batches) if event["kind"] != "end")
             time.sleep(_LOOK_EVERY * alive)
-    with at_server(folder, kit) as remote:
+    with _at_server(folder, kit) as remote:
         yield from remote.follow() if remote else [end_event(folder)]
 
 
