@@ -15,7 +15,7 @@ import sitefold as product
 from commands import sitefold
 from in_memory import OneTask, federate, open_site
 from job_folders import write_images
-from sitefold.cli.statistics import print_statistics
+from sitefold.cli.reports import print_statistics
 from sitefold.rounds.schedule import all_exchanges
 from sitefold.rounds.statistics import StatisticsRun
 from sitefold.runs.folder import RunFolder, read_lines

@@ -15,7 +15,7 @@ from sitefold.data.preprocessing import in_run
 from sitefold.data.tables import sheets
 from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.reader import read_table
-from sitefold.data.text.json_lines import read_json_lines
+from sitefold.data.text.documents import read_json_lines
 from sitefold.errors import InputError
 from sitefold.messages import Preprocessing
 from sitefold.settings.schema import Data, Settings

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from sitefold.data.names import name_key, some_of
-from sitefold.data.statistics.figures import Compared, Figures, Statistics, Totals, decimals
-from sitefold.data.statistics.pooling import overall
+from sitefold.data.statistics.figures import Compared, Figures, Statistics, Totals, decimals, overall
 from sitefold.report import formats
 
 _MOST_ROWS = {"feature": 12, "target": 40}  # of one column's categories

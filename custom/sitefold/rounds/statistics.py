@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from sitefold.data.names import counted
-from sitefold.data.statistics.figures import Edges, Figures, Statistics, Totals
-from sitefold.data.statistics.pooling import side_by_side
+from sitefold.data.statistics.figures import Edges, Figures, Statistics, Totals, side_by_side
 from sitefold.files import timestamp, write_json
 from sitefold.messages import MOST_FEATURES, Instruction, Reply
 from sitefold.metrics.score import Amount

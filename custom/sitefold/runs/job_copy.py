@@ -9,8 +9,7 @@ import tomli_w
 
 from sitefold.errors import InputError
 from sitefold.settings.job import BUNDLED, SETTINGS_FILE, Job
-from sitefold.settings.json_file import read_json_object
-from sitefold.settings.limits import read_text
+from sitefold.settings.limits import read_json_object, read_text
 from sitefold.settings.reading import as_table
 
 REQUEST_FILE = Path("config/run.json")

@@ -10,8 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sitefold.errors import InputError
-from sitefold.settings.json_file import read_json_object
-from sitefold.settings.limits import check_settings, shortened
+from sitefold.settings.limits import check_settings, read_json_object, shortened
 from sitefold.settings.schema import Scheduler, Settings, Train
 
 _TOTAL, _MICRO, _PARTS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"

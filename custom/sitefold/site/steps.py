@@ -1,4 +1,4 @@
-"""Taking optimizer steps on a plan's batches, so that the gradient is the same however many ranks share one."""
+"""Optimizer steps on a plan's batches, with the same gradient however many ranks share one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -14,12 +14,12 @@ from sitefold.data.base import Request, Samples, Sequences
 from sitefold.engines.base import Engine, Forward, Loss
 from sitefold.ranks import Ranks
 from sitefold.seeds import derive_seed
-from sitefold.site.coupled_loss import Measure, scores_of, share_coupled_loss
 from sitefold.site.plan import Plan
-from sitefold.tasks.base import Task, WeightedSum
+from sitefold.tasks.base import Task, WeightedSum, required_tensor
 from sitefold.tensors import Batch, frozen_modules
 
 T = TypeVar("T")
+Measure = Callable[[Forward], WeightedSum]
 
 
 @dataclass
@@ -135,3 +135,35 @@ def _lone_sample(model: nn.Module, filler: bool) -> Iterator[None]:
         for norm, hook in zip(norms, hooks, strict=True):
             hook.remove()
             norm.training = True
+
+
+def scores_of(task: Task, forward: Forward, batch: Batch) -> Tensor:
+    return required_tensor(task.call(forward, batch.arguments))
+
+
+def share_coupled_loss(
+    task: Task, parts: list[tuple[Batch, bool]], rehearsed: list[Tensor], ranks: Ranks
+) -> tuple[list[Measure], Tensor]:
+    """Each part's measure and the whole weight of a loss that needs the site's whole batch at once, such as Cox's.
+
+    Every rank takes the loss on all the scores of a rehearsal, and its gradient by each score. A part then only has to
+    carry its own scores' gradient back through the model. A part that does not count is a filler.
+    """
+    sizes = [len(part) * counts for part, counts in parts]
+    own = [
+        (scores[:size].cpu(), part.labels[:size].cpu())
+        for scores, (part, _), size in zip(rehearsed, parts, sizes, strict=True)
+    ]
+    everyone = [pair for pairs in ranks.gather(own) for pair in pairs]
+    scores, labels = (torch.cat(side).to(ranks.device) for side in zip(*everyone, strict=True))
+    whole = task.loss_of(scores.requires_grad_(), labels)
+    (gradient,) = torch.autograd.grad(whole.sum, scores)
+    gradients = gradient.split([len(piece) for piece, _ in everyone])[ranks.rank * len(parts) :]
+    weight = torch.as_tensor(whole.weight, device=ranks.device)
+
+    def measure(index: int, forward: Forward) -> WeightedSum:
+        carried = (scores_of(task, forward, parts[index][0])[: sizes[index]] * gradients[index]).sum()
+        reports = ranks.first and index == 0  # one part stands for the whole in the logs
+        return WeightedSum(carried - carried.detach() + whole.sum.detach() * reports, weight * reports)
+
+    return [partial(measure, index) for index in range(len(parts))], weight

@@ -24,7 +24,7 @@ from sitefold.data.names import counted, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.sample_seeds import sample_bits
-from sitefold.data.tables.endings import TABLE_ENDINGS, TEXT_ENDINGS
+from sitefold.data.tables.files import TABLE_ENDINGS, TEXT_ENDINGS
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data, Model
 from sitefold.tensors import Batch

@@ -11,7 +11,7 @@ from sitefold.data.identities import Identities
 from sitefold.data.images.listing import Tree, stem_of
 from sitefold.data.names import PARTS, counted, folded, some_of
 from sitefold.data.preprocessing import preprocessing_of
-from sitefold.data.tables.endings import TABLE_ENDINGS
+from sitefold.data.tables.files import TABLE_ENDINGS
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data, Model
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import combinations, permutations, product
 
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, column_key, name_key, quoted, some_of
-from sitefold.data.statistics.pooling import pooled
+from sitefold.data.statistics.figures import pooled
 from sitefold.errors import InputError
 from sitefold.messages import Feature, Features
 from sitefold.settings.schema import Data

@@ -1,9 +1,14 @@
-"""Which files `data.path` means. The command line uses this, so no torch or polars here."""
+"""Which files are tables, and which of them `data.path` means. No torch or polars here."""
 
 from pathlib import Path
 
 from sitefold.data.names import some_of
 from sitefold.errors import InputError
+
+WORKBOOK_ENDINGS = (".xlsx", ".xlsm", ".xls")
+PARQUET_ENDINGS = (".parquet", ".pq")
+TEXT_ENDINGS = (".csv", ".tsv")
+TABLE_ENDINGS = (*TEXT_ENDINGS, *WORKBOOK_ENDINGS, *PARQUET_ENDINGS)
 
 
 def table_files(path: Path) -> list[Path]:

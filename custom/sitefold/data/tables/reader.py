@@ -11,7 +11,7 @@ import polars as pl
 from sitefold.data.names import column_key, counted
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables import workbooks
-from sitefold.data.tables.endings import PARQUET_ENDINGS, WORKBOOK_ENDINGS
+from sitefold.data.tables.files import PARQUET_ENDINGS, WORKBOOK_ENDINGS
 from sitefold.data.tables.layout import Wanted, data_rows, find_header
 from sitefold.data.tables.sheets import (
     LONGEST_CELL,

@@ -11,7 +11,7 @@ from sitefold.data.images.pictures import EVALUATION_CROP
 from sitefold.data.images.recipe import Recipe
 from sitefold.errors import InputError
 from sitefold.messages import Preprocessing
-from sitefold.settings.json_file import read_json_object
+from sitefold.settings.limits import read_json_object
 
 FILE = "preprocessor_config.json"
 _COLOUR = (51, 102, 204)
