@@ -10,8 +10,8 @@ from sitefold.errors import InputError
 from sitefold.metrics.score import Amount
 from sitefold.version import PROTOCOL, __version__
 
-BAD_INPUT = ("input", "classes", "base", "require", "filter")
-Note = Literal["let_pass"]
+BAD_INPUT = ("input", "classes", "base", "require", "filter", "patients", "unsafe", "path")
+Note = Literal["let_pass", "unscored"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
 MOVED = "sitefold.moved/"  # and that of the change in a tensor that was held to be fixed
 
@@ -24,6 +24,9 @@ ERROR_TEXT: dict[str, str] = {
     "state": "it cannot read or write its saved state",
     "private": "it does not share a model trained on its data alone",
     "classes": "it has a class that the run began without. To take it in, start a new run with all in data.classes",
+    "patients": "its data, or the steps of a round, have fewer patients than its share.fewest_patients",
+    "unsafe": "it has not been made safe. Its owner must run `sitefold site init KIT`, and start it again",
+    "path": "the job names a file outside its require.data_under. Its owner can name the data in local/sitefold.toml",
     "require": "the job does less than its [require] asks, or its privacy budget does not cover it",
     "filter": "it has NVFlare filters, which need plain updates: no compression, secure_aggregation or scaffold",
     "range": "its update is not finite, or is outside federation.secure_range or secure_buffer_range",
@@ -34,6 +37,7 @@ ErrorKind = Annotated[str, Field(pattern=f"^({'|'.join(ERROR_TEXT)})$")]
 NOTE_TEXT: dict[str, str] = {
     "let_pass": "This run goes on as an earlier version began it, but a new one would be refused: its loss, "
     "metrics or labels do not mean what they seem. `sitefold check` says why.",
+    "unscored": "A site keeps a score to itself, as it would stand for fewer patients than its share.fewest_patients.",
 }
 MOST_FEATURES, MOST_CATEGORIES, LONGEST_NAME = 100_000, 200, 200  # that one site tells
 
@@ -162,6 +166,7 @@ class Spent(BaseModel):
     noise_multiplier: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     sample_rate: Annotated[float, Field(gt=0, le=1)]
     steps: Amount
+    unit: Literal["patient", "sample"] = "sample"  # whose guarantee it is, and what the site counts
 
 
 class OwnTensors(BaseModel):
