@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -15,7 +14,6 @@ from sitefold.errors import InputError
 from sitefold.runs.folder import RunFolder
 from sitefold.settings.job import bundled_jobs, numbered_sites, open_job
 from sitefold.settings.schema import PrivateFile
-from sitefold.settings.shipped_code import check_no_code_job
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "digits_ddp", "--set", "train.lrr=1"], ["train", "nojob"]])
@@ -122,15 +120,6 @@ def test_a_sites_own_file_wins_over_the_job():
 def test_an_unsound_combination_is_refused_with_the_reason(settings, reason):
     with pytest.raises(InputError, match=reason):
         open_job("digits_ddp", settings).site_settings("site-1")
-
-
-@pytest.mark.parametrize("key", ["model.name", "model.loss", "model.metrics", "data.name", "sites.north.data.name"])
-def test_a_job_with_no_code_names_only_modules_that_the_site_allows(tmp_path, monkeypatch, key):
-    shutil.rmtree(write_job(tmp_path / "job", {key: "ward.tools:thing"}) / "app/custom")
-    with pytest.raises(InputError, match=r"SITEFOLD_ALLOW_MODULES=ward\.tools"):
-        check_no_code_job(open_job(tmp_path / "job"), "north")
-    monkeypatch.setenv("SITEFOLD_ALLOW_MODULES", "other, ward.tools")
-    check_no_code_job(open_job(tmp_path / "job"), "north")
 
 
 def test_a_script_must_lie_in_custom(tmp_path):

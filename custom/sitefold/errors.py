@@ -45,6 +45,12 @@ class Refused(InputError):
     kind = "require"
 
 
+class OutOfBounds(InputError):
+    """The job names a file outside `require.data_under`."""
+
+    kind = "path"
+
+
 class Unfiltered(InputError):
     """The job would send what this site's NVFlare filters cannot read."""
 

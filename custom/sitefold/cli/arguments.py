@@ -75,6 +75,17 @@ _COMMANDS = {
     "report": ("reports", "write a run's report again, or compare runs", _REPORT),
     "join": ("runs", "add this machine to a site of several nodes", [_JOB, _SET, _SITE_FILE, _NODE]),
     "node": ("runs", "be a further node of a site, when NVFlare's Slurm launcher starts it", []),
+    "site": ("site", "make a start-up kit safe, and choose the code that it runs", []),
+}
+_OWN_KIT = _value("kit", "KIT", "a site's or a server's start-up kit", type=Path)
+_DATA_UNDER = _value(
+    "--data-under", "DIR", "a folder that jobs may read (default: KIT/data)", type=Path, action="append", default=[]
+)
+_SITE_COMMANDS = {
+    "init": ("site", "close the kit to admins, and to unapproved code", [_OWN_KIT, _DATA_UNDER]),
+    "approve": ("site", "show a job, and let its code run here", [_OWN_KIT, _JOB, _SET, _switch("--yes", "don't ask")]),
+    "revoke": ("site", "withdraw an approval", [_OWN_KIT, _value("hash", "HASH", "or enough of its start")]),
+    "show": ("site", "list what the site has approved, sent and spent", [_OWN_KIT]),
 }
 
 
@@ -82,14 +93,20 @@ def build_parser() -> ArgumentParser:
     about = "Federated training on NVFlare, with DDP or DeepSpeed inside each site."
     parser = ArgumentParser("sitefold", description=about, epilog="Try: sitefold run digits_ddp", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"sitefold {__version__}")
+    _add_commands(parser, _COMMANDS)
+    return parser
+
+
+def _add_commands(parser: ArgumentParser, table: dict[str, tuple[str, str, list[_Argument]]]) -> None:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND", title="commands")
-    for name, (module, summary, arguments) in _COMMANDS.items():
+    for name, (module, summary, arguments) in table.items():
         sentence = f"{summary[0].upper()}{summary[1:]}."
         command = commands.add_parser(name, help=summary, description=sentence, allow_abbrev=False)
         command.set_defaults(handler=f"{module}:{name.replace('-', '_')}")
         for flag, options in arguments:
             command.add_argument(flag, **options)
-    return parser
+        if name == "site":
+            _add_commands(command, _SITE_COMMANDS)
 
 
 def overrides(arguments: Namespace) -> dict[str, Any]:

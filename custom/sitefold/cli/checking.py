@@ -1,20 +1,25 @@
 """`check`: a job's settings, devices and data, and what would leave a site."""
 
 import json
-import os
+import tempfile
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from sitefold.cli.arguments import overrides
 from sitefold.cli.tables import print_table
+from sitefold.flare.approvals import GUARD_FILE, Code
 from sitefold.launch.starting import plan_sites
 from sitefold.runs.events import describe_score
-from sitefold.runs.job_copy import own_code
+from sitefold.runs.job_copy import copy_job
+from sitefold.settings.allowed_paths import AllowedPaths, state_folder
 from sitefold.settings.defaults import choose_defaults, with_defaults
-from sitefold.settings.job import Job, numbered_sites, open_job, read_private_file, site_of
+from sitefold.settings.job import Job, load_job, numbered_sites, open_job, read_private_file, site_of
+from sitefold.settings.limits import read_json_object
 from sitefold.settings.privacy import threshold
-from sitefold.settings.schema import PrivateFile, Settings
+from sitefold.settings.schema import PrivateFile, Require, Settings
 from sitefold.site.devices import Placement
 from sitefold.site.spec import LEDGER_FILE
 
@@ -23,18 +28,45 @@ _MOST_CLASSES = 40
 
 def check(arguments: Namespace) -> None:
     job = open_job(arguments.job, overrides(arguments))
-    private = read_private_file(arguments.site_file) if arguments.site_file else None
-    if private:  # one real site, whose data is its own
+    if not arguments.site_file:
+        return _check(job, plan_sites(job, numbered_sites(job.settings.federation.sites)))
+    private, kit = read_private_file(arguments.site_file), arguments.site_file.absolute().parent.resolve().parent
+    with as_submitted(arguments.job, overrides(arguments), kit, private) as (submitted, code):
+        code.require_approval(kit, kit.name or "the site")
+        if (kit / GUARD_FILE).exists() or private.require.data_under is not None:
+            job = submitted
+            AllowedPaths(kit, job.app, private).check_site(job, kit.name)
         plans = plan_sites(job, [site_of(job, arguments.site_file)], private, whole_federation=False)
-    else:
-        plans = plan_sites(job, numbered_sites(job.settings.federation.sites))
+        return _check(job, plans, private, kit, code.parts())
+
+
+@contextmanager
+def as_submitted(
+    reference: str, changes: Mapping[str, Any], kit: Path, private: PrivateFile
+) -> Iterator[tuple[Job, Code]]:
+    """A job as it would arrive at the site of this kit, and its code."""
+    job = open_job(reference, changes, data_is_here=False)
+    with tempfile.TemporaryDirectory(prefix="sitefold-") as scratch:
+        copy_job(job, Path(scratch))
+        app = Path(scratch, "app")
+        code = Code.of(app, read_json_object(app.with_name("meta.json")))
+        yield load_job(job.name, app, [*AllowedPaths(kit, app, private).roots, kit]), code
+
+
+def _check(
+    job: Job,
+    plans: Mapping[str, tuple[Settings, Placement]],
+    private: PrivateFile | None = None,
+    kit: Path = Path(),
+    code: Sequence[str] = (),
+) -> None:
     federation = with_defaults(job.settings, choose_defaults(job.settings)).federation
     print(f"{job.name}: {federation.rounds} round(s) of {federation.strategy}")
     for site, (settings, placement) in plans.items():
         train = settings.train
         engine = f"deepspeed (ZeRO-{settings.deepspeed.zero_stage})" if train.engine == "deepspeed" else "ddp"
         print(f"{site}: {train.script or f'{engine} in {train.precision}'}, {placement.describe()}")
-    if not arguments.site_file:
+    if not private:
         for site in sorted(job.settings.sites.keys() - plans.keys()):
             print(f"Note: [sites.{site}] does nothing: this run has no site of that name.")
     if job.settings.train.script:
@@ -43,10 +75,10 @@ def check(arguments: Namespace) -> None:
         _inspect(job, plans, private)
     if private:
         [(settings, _)] = plans.values()
-        print("\nThis site would send:", *_what_leaves(settings, private, own_code(job)), sep="\n- ")
+        print("\nThis site would send:", *what_leaves(settings, private, code), sep="\n- ")
         if private.require.peers:
             print(f"It joins only a run whose other sites are {', '.join(private.require.peers)}.")
-        print(_on_the_budget(private, arguments.site_file))
+        print(on_the_budget(private.require, kit))
     print("Ready to run.")
 
 
@@ -86,7 +118,7 @@ def _inspect(job: Job, plans: Mapping[str, tuple[Settings, Placement]], private:
         print(f"Note: {note}")
 
 
-def _what_leaves(settings: Settings, private: PrivateFile, code: list[str]) -> list[str]:
+def what_leaves(settings: Settings, private: PrivateFile, code: Sequence[str]) -> list[str]:
     """All that a job would send from one site, in plain words. docs/privacy.md has it in full."""
     privacy, federation, share, data = settings.privacy, settings.federation, private.share, settings.data
     trained = "the adapters and a classifier's head" if settings.lora else "the model's weights"
@@ -100,7 +132,7 @@ def _what_leaves(settings: Settings, private: PrivateFile, code: list[str]) -> l
     if federation.secure_aggregation:
         sites = len(private.require.peers or ()) + 1  # without them, the server says how many there are
         update += f"It is masked: the server sees only its sum with {threshold(federation, sites) - 1} "
-        update += "or more other sites'."
+        update += "or more other sites', and no sum if theirs are next to nothing. Its largest change shows, roughly."
     else:
         update += "The server sees it as it is."
     scored = f"{data.validation:.0%} of the training data" if data.validation else "the test data"
@@ -131,13 +163,13 @@ def _what_leaves(settings: Settings, private: PrivateFile, code: list[str]) -> l
     return [line for line, applies in lines.items() if applies]
 
 
-def _on_the_budget(private: PrivateFile, site_file: Path) -> str:
+def on_the_budget(require: Require, kit: Path) -> str:
     """The privacy budget spent so far, by the ledger where a deployed site keeps it."""
-    require, kit = private.require, site_file.resolve().parents[1]
-    if not require.max_epsilon:
-        return ""
+    file = Path(require.ledger or state_folder(kit) / LEDGER_FILE)
+    if not (require.max_epsilon or file.exists()):
+        return "No privacy budget has been spent."
     from sitefold.privacy.ledger import total_spent
 
-    file = Path(require.ledger or kit / os.environ.get("SITEFOLD_SITE_DIR", "sitefold") / LEDGER_FILE)
-    spent = f"epsilon {total_spent(file, require):.3g} of {require.max_epsilon:g}, at delta {require.delta:g}"
+    limit = f" of {require.max_epsilon:g}" if require.max_epsilon else ""
+    spent = f"epsilon {total_spent(file, require):.3g}{limit}, at delta {require.delta:g}"
     return f"Earlier runs have spent {spent}, by {file}."

@@ -1,6 +1,5 @@
 """`new` and `export`."""
 
-import json
 import shlex
 import shutil
 from argparse import Namespace
@@ -11,8 +10,6 @@ from sitefold.errors import InputError
 from sitefold.flare.staging import flare_name
 from sitefold.runs.job_copy import copy_files, copy_job, copy_server_files, own_code
 from sitefold.settings.job import SETTINGS_FILE, open_job
-
-ALLOW_LIST = ["sitefold.flare.controller.FederationController", "sitefold.flare.executor.SiteExecutor"]
 
 
 def new(arguments: Namespace) -> None:
@@ -38,8 +35,6 @@ def export(arguments: Namespace) -> None:
     print(f"Wrote {folder}.")
     if arguments.no_code:
         shutil.rmtree(folder / "app/custom", ignore_errors=True)
-        print('Add these lines to "class_allow_list" in local/resources.json, at the server and at each site:')
-        print(",\n".join(f"  {json.dumps(name)}" for name in ALLOW_LIST))
 
 
 def _make_empty(folder: Path, source: Path) -> None:

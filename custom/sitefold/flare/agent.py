@@ -23,11 +23,11 @@ from sitefold.flare.allocation import launchers_allocation
 from sitefold.flare.wire import FIELDS, LARGE, SHAPES
 from sitefold.memory import release_freed
 from sitefold.messages import Instruction, Reply
+from sitefold.settings.allowed_paths import AllowedPaths
 from sitefold.settings.job import Job, load_job, read_private_file
 from sitefold.settings.reading import as_table
 from sitefold.settings.requirements import check_requirements
 from sitefold.settings.schema import Host, PrivateFile, Require, Settings, Share, Train
-from sitefold.settings.shipped_code import check_no_code_job
 from sitefold.site.devices import Placement, place_here
 from sitefold.site.group import LOG_NAME, Failure
 from sitefold.site.spec import LEDGER_FILE, SiteSpec
@@ -56,12 +56,19 @@ class AgentConfig(BaseModel):
     gpus_assigned_by: str | None
     trains: bool = True  # else one process reads the data, whatever ranks, GPUs and nodes the site has
     filtered: bool = False  # NVFlare's filters see its updates
+    guarded: bool = False  # its kit's guard has let the job in
+
+    @property
+    def is_real(self) -> bool:
+        """False in the simulator and in a POC, where one person owns every site."""
+        return not (self.simulated or self.in_own_poc or _in_nvflares_poc(self._kit(self.site)))
 
     def plan(self, log_name: str = LOG_NAME) -> tuple[SiteSpec, Placement]:
         private = _read_if_there(self.private_file)
-        job = load_job("", self.app, self.bases)
-        if not self.simulated:
-            check_no_code_job(job, self.site)
+        paths = AllowedPaths(self._kit(self.site), self.app, private or PrivateFile())
+        job = load_job("", self.app, paths.roots * self.guarded + self.bases)
+        if self.guarded:
+            paths.check_site(job, self.site)
         host = private.host if private else Host()
         one_host, reason = self._shares_host(host)
         if private and not self.trains:
@@ -69,8 +76,8 @@ class AgentConfig(BaseModel):
         settings = job.site_settings(self.site, private, one_host)
         if self.trains and (nodes := launchers_allocation()):
             settings = job.site_settings(self.site, nodes.added_to(private, settings.train), one_host)
-        if private:
-            check_requirements(job, settings, private)
+        if private or self.is_real:
+            check_requirements(job, settings, private or PrivateFile())
         if self.filtered:
             _check_can_filter(settings)
         spec = SiteSpec(
@@ -112,7 +119,7 @@ class AgentConfig(BaseModel):
             return value == "1", "SITEFOLD_SHARED_HOST"
         if self.simulated:
             return True, "the simulator"
-        if self.in_own_poc or _in_nvflares_poc(self._kit(self.site)):
+        if not self.is_real:
             return True, "a POC"
         return False, "the default; see host.shared"
 

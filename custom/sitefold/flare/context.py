@@ -28,6 +28,7 @@ STATS_GROUP = "sitefold"
 # In the job's own folder at the server, which `job download` returns:
 DOWNLOAD_FOLDER = "sitefold_run"
 REFUSAL_FILE = "sitefold_refusal.txt"  # why the run did not open
+ADMITTED_FILE = "sitefold_admitted"  # beside a job's app, once the site's guard has let it in
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from pydantic import ValidationError
 from sitefold.errors import SitefoldError
 from sitefold.files import link_or_copy
 from sitefold.flare import context
+from sitefold.flare.approvals import GUARD_FILE, Code
 from sitefold.flare.context import Party
 from sitefold.flare.filters import around_the_servers_filters
 from sitefold.flare.one_machine import start_fork_servers
@@ -35,10 +36,11 @@ from sitefold.messages import StepLog
 from sitefold.processes import ProcessTree, own_import_path
 from sitefold.runs.events import Event, describe, describe_score
 from sitefold.runs.folder import RunFolder, stop_request
+from sitefold.runs.job_copy import SERVER_FOLDER
 from sitefold.runs.overview import Tracker, overview
 from sitefold.runs.request import RunRequest, copy_run
-from sitefold.settings.job import Job, load_job
-from sitefold.settings.shipped_code import check_no_code_job
+from sitefold.settings.allowed_paths import AllowedPaths
+from sitefold.settings.job import Job, load_job, private_file_of
 from sitefold.terminal import printable
 from sitefold.warm_start.client import FOLDER_VARIABLE
 
@@ -103,7 +105,7 @@ class FederationController(ModelController):
         if party.simulated:
             self._speed_up_simulator(job)
         else:
-            check_no_code_job(job)
+            job = _vetted(job, party, request)
             job = _with_submitted_checkpoint(job, party)
         folder = _choose_folder(party, job, request)
         if request.fork and folder.stored_id() != request.id:
@@ -199,14 +201,35 @@ def _stop_with_the_command(folder: RunFolder) -> None:
         threading.Thread(target=watch, args=[command], daemon=True).start()
 
 
+def _vetted(job: Job, party: Party, request: RunRequest) -> Job:
+    """A server that has been through `site init` reads only the files that it allows, as a site does."""
+    kit, model = party.workspace, job.settings.model
+    if not (kit / GUARD_FILE).exists() or context.POC_RUN_FOLDER in os.environ:
+        return job
+    # Without custom/ a job needs no right to bring code, so its settings must not be a way to run any.
+    if not job.code.exists() and {"model.name", "federation.strategy"} & (code := Code.of(job.app, {})).names.keys():
+        code.require_approval(kit, "the server")
+    paths = AllowedPaths(kit, job.app, private_file_of(kit))
+    paths.check_server(job)
+    if model.checkpoint and request.resume and not paths.allows(Path(model.checkpoint)):  # still the submitter's path
+        return _with_checkpoint(job, kit / SERVER_FOLDER / Path(model.checkpoint).name)
+    if model.checkpoint and Path(model.checkpoint).exists():
+        paths.check("model.checkpoint", model.checkpoint)
+    return job
+
+
+def _with_checkpoint(job: Job, file: Path) -> Job:
+    model = job.settings.model.model_copy(update={"checkpoint": str(file)})
+    return replace(job, settings=job.settings.model_copy(update={"model": model}))
+
+
 def _with_submitted_checkpoint(job: Job, party: Party) -> Job:
     """A relative path that leads to no file at the server may lead to one that came beside the job's app."""
     model = job.settings.model
     if not model.checkpoint or (wanted := Path(model.checkpoint)).exists() or party.workspace not in wanted.parents:
         return job
     file = context.unpack_submitted(party.job_id, wanted.relative_to(party.workspace), party.job_dir / _UNPACKED)
-    model = model.model_copy(update={"checkpoint": str(file or wanted)})
-    return replace(job, settings=job.settings.model_copy(update={"model": model}))
+    return _with_checkpoint(job, file or wanted)
 
 
 def _choose_folder(party: Party, job: Job, request: RunRequest) -> RunFolder:

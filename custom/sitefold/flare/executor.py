@@ -17,18 +17,20 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
+from sitefold.data.directories import cache_root
 from sitefold.errors import RunError
-from sitefold.files import write_json
+from sitefold.files import make_private_folder, write_json
 from sitefold.flare.agent import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.allocation import tell_further_nodes
-from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TOPIC, Party
+from sitefold.flare.context import ADMITTED_FILE, POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TOPIC, Party
 from sitefold.flare.filters import PlainResult, has_filters, make_task_plain
 from sitefold.flare.slow_links import allow_slow_site
 from sitefold.flare.wire import FIELDS, LARGE, parse_on_one_thread_at_a_time, register_tensor_transport
 from sitefold.memory import release_freed
 from sitefold.messages import Instruction, Reply
 from sitefold.runs.request import RunRequest, inherit_state
-from sitefold.settings.job import in_order
+from sitefold.settings.allowed_paths import state_folder
+from sitefold.settings.job import PRIVATE_FILE, in_order
 from sitefold.site.group import Failure
 from sitefold.site.supervisor import record_failure, write_to_log
 from sitefold.stalls import is_stalled
@@ -110,9 +112,13 @@ class SiteExecutor(ClientAPIExecutor):
             register_tensor_transport()
         if not self._agent_started:
             try:
-                self._configure_agent(Instruction(**fields), meta.get("run_folder"), fl_ctx)
+                config = self._configure_agent(Instruction(**fields), meta.get("run_folder"), fl_ctx)
             except RunError as error:  # not raised, as NVFlare streams a site's error log to the server
                 return _refusal(record_failure(self._folder, Instruction(**fields), Failure("crashed", str(error))))
+            if config.is_real and not config.guarded:
+                cure = f"This site takes no job until you run `sitefold site init {self._party.workspace}`, and restart it."
+                log.warning(cure)  # an error would be streamed to the server
+                return _refusal(record_failure(self._folder, Instruction(**fields), Failure("unsafe", cure)))
             super().handle_event(EventType.START_RUN, fl_ctx)
             self._agent_started = True
         self._working_since = time.time()
@@ -142,13 +148,16 @@ class SiteExecutor(ClientAPIExecutor):
         super().handle_event(EventType.END_RUN, fl_ctx)
         self._agent_started = False
 
-    def _configure_agent(self, task: Instruction, run_folder: str | None, fl_ctx: FLContext) -> None:
+    def _configure_agent(self, task: Instruction, run_folder: str | None, fl_ctx: FLContext) -> AgentConfig:
         party, request = self._party, RunRequest.read(self._party.app)
         if run_folder := run_folder if party.simulated else os.environ.get(POC_RUN_FOLDER):
             folder = Path(run_folder) / "sites" / party.name
         else:
-            folder = (party.path_from_environment("SITEFOLD_SITE_DIR") or party.workspace / "sitefold") / task.run
+            folder = state_folder(party.workspace) / task.run
         self._folder = folder
+        if guarded := (party.job_dir / ADMITTED_FILE).exists():
+            os.umask(0o077)  # the agent and the ranks inherit it
+            make_private_folder(cache_root())
         if request.fork:
             try:
                 inherit_state(folder, [folder.with_name(run) for run in request.fork.ancestors])
@@ -160,7 +169,7 @@ class SiteExecutor(ClientAPIExecutor):
             site_count=task.site_count,
             app=party.app,
             bases=party.bases,
-            private_file=party.workspace / "local" / "sitefold.toml",
+            private_file=party.workspace / PRIVATE_FILE,
             folder=folder,
             work_folder=party.path_from_environment(POC_START_FOLDER) or party.start_folder,
             simulated=party.simulated,
@@ -169,8 +178,10 @@ class SiteExecutor(ClientAPIExecutor):
             gpus_assigned_by=party.gpus_assigned_by,
             trains=request.purpose == "training",
             filtered=has_filters(fl_ctx, "train", outgoing=True),
+            guarded=guarded,
         )
         write_json(party.app / AGENT_CONFIG_FILE, config.model_dump(mode="json"))
+        return config
 
     def _beat(self) -> None:
         while not self._ended.wait(_HEARTBEAT_SECONDS):

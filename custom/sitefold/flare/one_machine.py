@@ -65,8 +65,8 @@ def run_in_poc(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Ev
     with ProcessTree() as tree, reserve_port() as port:
         kits = provision(tree.scratch, sites, port.getsockname()[1])
         # The run's folder and the sites' states lie outside the kits, so that a later POC can resume.
-        server = kits.start(SERVER, tree, log, {"SITEFOLD_OUT": str(folder.path)})
         places = {POC_RUN_FOLDER: str(folder.path), POC_START_FOLDER: str(Path.cwd())}
+        server = kits.start(SERVER, tree, log, places | {"SITEFOLD_OUT": str(folder.path)})
         # All the sites are the user's own.
         everything = {key: True for key, field in Share.model_fields.items() if field.annotation is bool}
         for site in sites:

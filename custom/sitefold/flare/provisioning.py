@@ -41,8 +41,10 @@ class Kits:
 def provision(folder: Path, sites: Sequence[str], port: int, further_admins: Mapping[str, str] | None = None) -> Kits:
     """`nvflare provision`, which unlike `nvflare poc prepare` leaves the user's NVFlare configuration alone.
 
-    `further_admins` gives a role for each name.
+    `further_admins` gives a role for each name. The kits come as `sitefold site init` leaves them.
     """
+    from sitefold.flare.kit import make_safe  # a simulated run's command does not import NVFlare
+
     participants: list[dict[str, Any]] = [
         {"name": SERVER, "type": "server", "fed_learn_port": port, "admin_port": port},
         *({"name": site, "type": "client"} for site in sites),
@@ -65,4 +67,6 @@ def provision(folder: Path, sites: Sequence[str], port: int, further_admins: Map
     local = kits.root / SERVER / "local"
     resources = (local / "resources.json.default").read_text("utf-8")
     (local / "resources.json").write_text(resources.replace("/tmp/nvflare", json.dumps(str(folder))[1:-1]), "utf-8")
+    for party in (SERVER, *sites):
+        make_safe(kits.root / party)
     return kits

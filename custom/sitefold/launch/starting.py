@@ -42,7 +42,7 @@ def plan_sites(
     trains = [settings.train for settings in everyone.values()]
     for slot, (site, settings) in enumerate(everyone.items()):
         require_extras(settings)
-        if private:
+        if private and not whole_federation:  # else it is the allocation of `sitefold train`
             check_requirements(job, settings, private)
         if not settings.train.script:
             preflight(settings.data)

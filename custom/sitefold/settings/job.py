@@ -19,6 +19,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries app/ and jobs/ inside the package; a checkout has them at its root.
 BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
 SETTINGS_FILE = Path("config/job.toml")
+PRIVATE_FILE = Path("local/sitefold.toml")  # in a kit
 LOCAL_SITE = "local"
 _APPLY_ALONE = ("rounds", "patience", "keep_checkpoints")
 _NEED_NO_FILES = ("digits", "boolops")
@@ -134,6 +135,10 @@ def read_private_file(file: Path) -> PrivateFile:
     validate(PrivateFile, table, str(file))
     _resolve_paths(table, [file.resolve().parents[1], file.resolve().parent], data_is_here=True)
     return PrivateFile.model_validate(table)
+
+
+def private_file_of(kit: Path) -> PrivateFile:
+    return read_private_file(kit / PRIVATE_FILE) if (kit / PRIVATE_FILE).exists() else PrivateFile()
 
 
 def site_of(job: Job, private_file: Path | None) -> str:

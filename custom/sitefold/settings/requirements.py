@@ -12,11 +12,14 @@ from sitefold.settings.schema import BUILT_IN_DATA, PrivateFile, Require, Settin
 _THE_SITES_OWN = ("limit", "labels", "group", "max_pixels", "skip_unreadable")
 _DECIDE_A_HOLD_OUT = ("name", "target", "features", "categorical", "text", "prompt", "completion")
 _SIDE_COLUMNS = ("split", "set", "subset")  # as tables and tables of images' labels head them
+_WHERE_THE_BASE_IS = (".base.path", ".base.from_server")
+_LEAVE_AN_UPDATE_ALONE = (".data.path", ".data.workers", ".train.ranks", ".train.threads", ".train.device")
 
 
 def check_requirements(job: Job, settings: Settings, private: PrivateFile) -> None:
     """`settings` are this site's, with its own file laid on."""
     require = private.require
+    _check_sections(job.settings, require)
     if not (require.asks_privacy or require.secure_aggregation or require.peers):
         return
     unmet = {"it runs a script of its own, which no check could hold to anything": bool(settings.train.script)}
@@ -26,7 +29,7 @@ def check_requirements(job: Job, settings: Settings, private: PrivateFile) -> No
     if require.asks_privacy:
         unmet |= _on_budget(settings, require) | _on_records(job, settings, private)
     if require.secure_aggregation:
-        unmet |= _on_masking(job)
+        unmet["it has no federation.secure_aggregation"] = not settings.federation.secure_aggregation
     if reasons := [reason for reason, applies in unmet.items() if applies]:
         raise Refused(f"This site's [require] refuses the job: {'; '.join(reasons)}.")
 
@@ -71,11 +74,17 @@ def _on_records(job: Job, settings: Settings, private: PrivateFile) -> dict[str,
     }
 
 
-def _on_masking(job: Job) -> dict[str, bool]:
-    """With a rate of 0 at all sites but one, the sum would be that one's update."""
-    by_site = flatten({site: as_table(section) for site, section in job.settings.sites.items()})
-    singled_out = next((key for key in by_site if not key.endswith((".base.path", ".from_server"))), None)
-    return {
-        "it has no federation.secure_aggregation": not job.settings.federation.secure_aggregation,
-        f"sites.{singled_out} treats one site apart, which could single an update out of the sum": bool(singled_out),
-    }
+def _check_sections(asked: Settings, require: Require) -> None:
+    """What no site takes from a job, with or without `[require]`."""
+    if any(section.train.nodes > 1 or section.train.rendezvous for section in (asked, *asked.sites.values())):
+        raise Refused(
+            "The job sets train.nodes or train.rendezvous, and only a site's own file may add a node or open a port. "
+            "Move both to that site's local/sitefold.toml."
+        )
+    harmless = _WHERE_THE_BASE_IS + _LEAVE_AN_UPDATE_ALONE * (not require.secure_aggregation)
+    for key in flatten({site: as_table(section) for site, section in asked.sites.items()}):
+        if asked.federation.secure_aggregation and not key.endswith(harmless):
+            raise Refused(
+                f"The job's sites.{key} treats one site apart, which could single an update out of the secure sum. "
+                "Set it for all sites, or in that site's own local/sitefold.toml."
+            )

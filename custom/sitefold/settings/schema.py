@@ -87,6 +87,11 @@ class Model(Section):
         return self.name.removeprefix("hf:") if self.name.startswith("hf:") else None
 
     @property
+    def hf_folder(self) -> str | None:
+        """Loading a job makes a folder's path absolute, if it exists."""
+        return self.hf if self.hf and self.hf.startswith(("/", ".", "~")) else None
+
+    @property
     def asked_task(self) -> TaskName | None:
         """For data that could be read in several ways, such as a column of whole numbers."""
         return self.task or ("regress" if self.loss in ("mse", "l1") else None)
@@ -263,6 +268,7 @@ class Privacy(Section):
 class Require(Section):
     """What a site asks of every job."""
 
+    data_under: list[Name] | None = None  # None: data/ in the kit
     max_epsilon: Positive | None = None
     max_delta: Fraction | None = None
     secure_aggregation: bool = False
@@ -290,7 +296,7 @@ class Share(Section):
     setup: bool = False
     own_model: bool = False
     statistics: bool = True
-    fewest_patients: Annotated[int, Field(ge=10)] = 10  # behind any figure or name in statistics
+    fewest_patients: Annotated[int, Field(ge=1)] = 10  # behind any name, figure, update or score
 
 
 class Host(Section):

@@ -105,9 +105,8 @@ def _servers_base(settings: Settings) -> Base:
 
 
 def _folder_here(model: Model, base: Base) -> Path | None:
-    """None for a model on the hub. Settings have made a folder's path absolute, if it exists."""
-    name = base.path or str(model.hf)
-    if not base.path and not name.startswith(("/", ".", "~")):
+    """None for a model on the hub."""
+    if not (name := base.path or model.hf_folder):
         return None
     if not Path(name).is_dir():
         raise WrongBase(f"{'base.path' if base.path else 'model.name'}: there is no folder {name}. {_AT_A_SITE}")

@@ -1,0 +1,109 @@
+"""The code that a job brings or names, its hash, and the list of those that a site's owner has approved."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sitefold.errors import Refused
+from sitefold.files import read_json, write_json
+from sitefold.runs.job_copy import REQUEST_FILE
+from sitefold.settings.job import BUNDLED, SETTINGS_FILE
+from sitefold.settings.reading import read_toml, validate
+from sitefold.settings.schema import Settings
+
+APPROVALS_FILE = Path("local/sitefold_approved.json")
+GUARD_FILE = Path("local/sitefold__p_resources.json")  # `site init` writes it, and NVFlare's parent process reads it
+_SIGNATURES = (".__nvfl_sig.json", ".__nvfl_submitter.crt")  # NVFlare adds them to each folder
+_RUNNABLE = re.compile(
+    r"^custom/(?!README\.md$)|\.(py[cdo]?|so|sh|pkl|pickle|joblib|pth?|bin|ckpt)$"
+    # NVFlare looks for its own configuration in every folder, and that can name code.
+    r"|/(config_fed_\w+|fed_client|fed_server|comm_config|client_api_config|\w*resources)\.[^/]*$",
+    re.IGNORECASE,
+)
+_LAUNCHER_COMMAND = re.compile(r'"(image|python_path|entrypoint|additional_node_command(?!": "sitefold node"))"')
+
+
+@dataclass(frozen=True)
+class Code:
+    """All of a job that decides which code runs. Its other settings are for `[require]` to judge."""
+
+    files: dict[str, str]  # each one's digest, by its path in the app
+    names: dict[str, str]  # the settings that choose code
+
+    @classmethod
+    def of(cls, app: Path, meta: dict[str, Any]) -> "Code":
+        """Nothing of the job's is imported."""
+        paths = (file.relative_to(app) for file in sorted(app.rglob("*")) if file.is_file())
+        files = {path.as_posix(): _digest(app / path) for path in paths if is_hashed(path)}
+        names = _named_code(validate(Settings, read_toml(app / SETTINGS_FILE), SETTINGS_FILE.name))
+        launch = json.dumps([meta.get("launcher_spec") or {}, meta.get("resource_spec") or {}], sort_keys=True)
+        return cls(files, names | ({"meta.json": launch} if _LAUNCHER_COMMAND.search(launch) else {}))
+
+    @property
+    def hash(self) -> str:
+        return hashlib.sha256(json.dumps([self.files, self.names], sort_keys=True).encode()).hexdigest()
+
+    def parts(self) -> list[str]:
+        """What needs approval. Empty for a job that needs only the installed package."""
+        stock = {f"config/{file.name}": _digest(file) for file in (BUNDLED / "app/config").glob("*.json")}
+        files = [name for name, digest in self.files.items() if _RUNNABLE.search(name) and digest != stock.get(name)]
+        return files + [f"{key} = {value}" for key, value in self.names.items()]
+
+    def require_approval(self, kit: Path, party: str) -> None:
+        """A job may name less of the same files than was approved, as it does under `sitefold stats`."""
+        same_files = (one for one in read_approvals(kit).values() if one["files"] == self.files)
+        if (parts := self.parts()) and not any(self.names.items() <= one["names"].items() for one in same_files):
+            raise Refused(
+                f"{party} has not approved this job's code ({', '.join(parts[:5])}{', ...' * (len(parts) > 5)}), whose "
+                f"hash is {self.hash}. Give the job's folder to the owner of {party}, and ask them to run "
+                "`sitefold site approve KIT JOB`."
+            )
+
+
+def is_hashed(path: Path) -> bool:
+    return not (is_litter(path) or path in (SETTINGS_FILE, REQUEST_FILE) or path.name in _SIGNATURES)
+
+
+def is_litter(path: Path) -> bool:
+    """Whether `sitefold run` leaves this path in an app behind. NVFlare's own commands bring it; a site removes it."""
+    is_outside = path.parts[0] not in ("config", "custom", *_SIGNATURES)
+    return is_outside or (path != REQUEST_FILE and bool({"__pycache__", REQUEST_FILE.name} & set(path.parts)))
+
+
+def read_approvals(kit: Path) -> dict[str, dict[str, Any]]:
+    """By hash."""
+    return read_json(kit / APPROVALS_FILE, 1)["approved"] if (kit / APPROVALS_FILE).exists() else {}
+
+
+def write_approvals(kit: Path, approved: dict[str, dict[str, Any]]) -> None:
+    write_json(kit / APPROVALS_FILE, {"format": 1, "approved": approved})
+
+
+def _digest(file: Path) -> str:
+    content = file.read_bytes()
+    if file.suffix == ".json":  # `nvflare job submit` lays these out anew
+        with suppress(ValueError, RecursionError):
+            content = json.dumps(json.loads(content)).encode()
+    return hashlib.sha256(content).hexdigest()
+
+
+def _named_code(settings: Settings) -> dict[str, str]:
+    model = settings.model
+    named = {
+        "model.loss": model.loss,
+        "model.metrics": model.metrics,
+        "federation.strategy": settings.federation.strategy,
+    }
+    named["model.name"] = None if model.name.startswith(("torchvision:", "timm:", "hf:")) else model.name
+    scripts = {}
+    for prefix, scope in {"": settings, **{f"sites.{site}.": own for site, own in settings.sites.items()}}.items():
+        named |= {f"{prefix}data.name": scope.data.name, f"{prefix}data.collate": scope.data.collate}
+        scripts[prefix] = scope.train.model_dump(include={"script", "args"}, exclude_unset=True)
+    # One name for all, so that no site's arguments can be left out.
+    commands = {f"{prefix}train": command for prefix, command in scripts.items() if command}
+    script = {"script": json.dumps(commands, sort_keys=True)} if commands else {}
+    return {key: value for key, value in named.items() if value and ":" in value} | script

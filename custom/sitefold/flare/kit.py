@@ -1,0 +1,108 @@
+"""Making a start-up kit safe, and the component that then guards a site's parent process."""
+
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from nvflare.apis.app_deployer_spec import AppDeployerSpec
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_component import FLComponent
+from nvflare.apis.fl_constant import AdminCommandNames, FLContextKey, SystemComponents
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.workspace import Workspace
+from nvflare.app_common.default_component_policy import DEFAULT_CLASS_ALLOW_LIST
+from nvflare.fuel.utils.zip_utils import unzip_all_from_bytes
+from nvflare.security.security import COMMAND_CATEGORIES
+
+from sitefold.errors import InputError
+from sitefold.files import make_private_folder, replacing, write_json
+from sitefold.flare.approvals import GUARD_FILE, Code, is_litter
+from sitefold.flare.context import ADMITTED_FILE, POC_RUN_FOLDER
+from sitefold.settings.allowed_paths import DATA_FOLDER
+from sitefold.settings.job import PRIVATE_FILE, private_file_of
+from sitefold.settings.limits import read_json_object, read_text
+from sitefold.terminal import printable
+
+_OUR_CLASSES = ["sitefold.flare.controller.FederationController", "sitefold.flare.executor.SiteExecutor"]
+_CLOSED = [  # the commands that read a party's files, logs or machine, or that configure its logging
+    *("shell_commands", "cat", "grep", "head", "ls", "pwd", "tail", "call"),
+    *("show_errors", "sys_info", "report_env", "report_resources", "configure_site_log", "configure_job_log"),
+]
+_COMMANDS = [name for key, name in vars(AdminCommandNames).items() if key.isupper()]
+_RIGHTS = sorted({*(COMMAND_CATEGORIES.get(name, name) for name in _COMMANDS), "byoc", "server-predeployed-flwr"})
+
+
+def make_safe(kit: Path, data_under: list[str] | None = None) -> None:
+    """All else in the kit's files stays as its owner wrote it. Nothing is written unless all can be read."""
+    local, is_site = kit / "local", (kit / "startup/fed_client.json").exists()
+    if not (is_site or (kit / "startup/fed_server.json").exists()):
+        raise InputError(f"{kit} has no startup/fed_client.json or fed_server.json. Give a kit as it was provisioned.")
+    # Both, because `nvflare deploy prepare` keeps only the default one.
+    paths = (local / name for name in ("resources.json", "resources.json.default"))
+    files = {path: read_json_object(path) for path in paths if path.exists()}
+    for path, resources in files.items():
+        if any(one.get("id") == SystemComponents.APP_DEPLOYER for one in resources.get("components", ())):
+            raise InputError(f"{path} has an app_deployer of its own, where Sitefold's check on jobs goes. Remove it.")
+        allowed = resources.get("class_allow_list", DEFAULT_CLASS_ALLOW_LIST)
+        resources |= {"class_allow_list": list(dict.fromkeys([*allowed, *_OUR_CLASSES])), "allow_log_streaming": False}
+    path = local / "authorization.json"
+    policy = files[path] = read_json_object(path if path.exists() else local / "authorization.json.default")
+    for role, rights in policy.get("permissions", {}).items():
+        by_right = rights if isinstance(rights, dict) else dict.fromkeys(_RIGHTS, rights)
+        policy["permissions"][role] = by_right | dict.fromkeys(_CLOSED, "none")
+    guard = {"id": SystemComponents.APP_DEPLOYER, "path": f"{__name__}.{SiteGuard.__name__}"}
+    files[kit / GUARD_FILE] = {"components": [guard] * is_site}
+
+    own = kit / PRIVATE_FILE
+    if private_file_of(kit).require.data_under is None or data_under:
+        document = tomlkit.parse(read_text(own) if own.exists() else "")
+        document.setdefault("require", {})["data_under"] = data_under or [DATA_FOLDER]
+        with replacing(own.resolve()) as scratch:
+            scratch.write_text(tomlkit.dumps(document), "utf-8")
+    for path, content in files.items():
+        write_json(path.resolve(), content)
+    for folder in (kit, kit / DATA_FOLDER):
+        make_private_folder(folder)
+
+
+class SiteGuard(FLComponent, AppDeployerSpec):
+    """Refuses commands that would read the site, and jobs whose code its owner has not approved."""
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        """A site consults authorization.json only where the server asks it to, which configure_job_log does not."""
+        if event_type == EventType.AUTHORIZE_COMMAND_CHECK and fl_ctx.get_prop(FLContextKey.COMMAND_NAME) in _CLOSED:
+            fl_ctx.set_prop(FLContextKey.AUTHORIZATION_RESULT, False, sticky=False)
+            fl_ctx.set_prop(FLContextKey.AUTHORIZATION_REASON, "not authorized at this site", sticky=False)
+
+    def deploy(
+        self,
+        workspace: Workspace,
+        job_id: str,
+        job_meta: dict[str, Any],
+        app_name: str,
+        app_data: bytes,
+        fl_ctx: FLContext,
+    ) -> str | None:
+        """Why the job is refused, which the submitter is told. NVFlare has not yet parsed any of its files."""
+        deployer = fl_ctx.get_prop(SystemComponents.DEFAULT_APP_DEPLOYER)
+        if POC_RUN_FOLDER in os.environ:  # one person owns every site
+            return deployer.deploy(workspace, job_id, job_meta, app_name, app_data, fl_ctx)
+        with tempfile.TemporaryDirectory() as scratch:
+            unzip_all_from_bytes(app_data, scratch)
+            try:
+                Code.of(Path(scratch), job_meta).require_approval(Path(workspace.get_root_dir()), workspace.site_name)
+            except InputError as error:
+                logging.getLogger("sitefold").warning("Job %s is refused: %s", job_id, printable(str(error)))
+                return str(error).replace(scratch, "app").replace(workspace.get_root_dir(), "KIT")
+        if refusal := deployer.deploy(workspace, job_id, job_meta, app_name, app_data, fl_ctx):
+            return refusal
+        app = Path(workspace.get_app_dir(job_id))
+        for path in sorted(app.rglob("*"), reverse=True):
+            if is_litter(path.relative_to(app)):  # unhashed, and Python would prefer bytecode to the approved source
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        (app.parent / ADMITTED_FILE).touch()
+        return None
