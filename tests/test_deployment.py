@@ -1,22 +1,25 @@
 """A real deployment, made by `nvflare provision`: three sites with their own folders, engines and secrets."""
 
-import json
+import re
 import shutil
 import signal
+import time
 import zipfile
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import tomli_w
 import torch
+from nvflare.fuel.flare_api.flare_api import new_secure_session
 from safetensors.torch import load_file
 
 from commands import ROOT, Command, assert_same_bits, flags, metrics, result, sitefold, status, weights
 from in_memory import QUICK, federate
-from job_folders import write_images, write_saboteur_job
+from job_folders import write_images, write_job, write_saboteur_job
 from relay import Relay
 from sitefold.flare.deployment import Admin
 from sitefold.flare.provisioning import SERVER, Kits, provision
@@ -66,24 +69,6 @@ def deployment(tmp_path_factory):
         kits = provision(folder, SITES, port.getsockname()[1], {LEAD: "lead"})
         leads_relay.put_before(kits.root / LEAD)
         relay.put_before(kits.root / "north")
-        for party in (SERVER, *SITES):
-            local = kits.root / party / "local"
-            file = local / "resources.json"
-            resources = json.loads((file if file.exists() else local / "resources.json.default").read_text())
-            resources["class_allow_list"] += [
-                "sitefold.flare.controller.FederationController",
-                "sitefold.flare.executor.SiteExecutor",
-            ]
-            file.write_text(json.dumps(resources))
-        # This site forbids shipped code.
-        policy = json.loads((kits.root / "west/local/authorization.json.default").read_text())
-        policy["permissions"]["project_admin"] = {
-            "submit_job": "any",
-            "manage_job": "any",
-            "view": "any",
-            "byoc": "none",
-        }
-        (kits.root / "west/local/authorization.json").write_text(json.dumps(policy))
         env = {"SABOTAGE": '{"south": {"2": "crash"}}'}
         pids = {party: kits.start(party, tree, folder / f"{party}.log", env).pid for party in (SERVER, *SITES)}
         with Admin(kits.admin, 120) as admin:
@@ -111,9 +96,7 @@ def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment,
         deployment.set_private_file(site, tables[site] | {"data": {"path": str(folder), "skip_unreadable": True}})
     (tmp_path / "secret-ward-west/blue/patient-torn.png").write_bytes(b"\x89PNG")
     settings = {"data.name": "folder", "data.image_size": 32, "train.steps": 8, "federation.rounds": 4}
-    assert "SiteExecutor" in sitefold(
-        "export", "cifar10_ddp", "job", "--no-code", cwd=tmp_path, settings=settings | {"data.split": "none"}
-    )
+    sitefold("export", "cifar10_ddp", "job", "--no-code", cwd=tmp_path, settings=settings | {"data.split": "none"})
     assert not (tmp_path / "job/app/custom").exists()
 
     output = sitefold("run", "job", "--on", deployment.kits.admin, "--out", "run", cwd=tmp_path)
@@ -138,6 +121,66 @@ def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment,
     assert b"secret-ward" not in held and b"patient-" not in held
 
 
+def test_an_admin_reads_nothing_at_a_site_and_runs_no_code_that_it_has_not_approved(deployment, tmp_path):
+    north = deployment.kits.root / "north"
+    deployment.set_private_file("north", {"data": {"path": "/secret-ward"}})
+    with closing(new_secure_session("admin@example.com", str(deployment.kits.admin))) as session:
+        for command in ("cat north log.txt", "ls north", "sys_info client north", "report_env north"):
+            assert "not authorized" in str(session.api.do_command(command)).lower()
+    job = write_job(tmp_path / "job", code={"sitecustomize.py": ""})
+    output = sitefold("run", job, "--on", deployment.kits.admin, cwd=tmp_path, status=2)
+    assert re.search(r"hash is (\w{64})", output)[1] in sitefold("site", "approve", north, job, cwd=tmp_path)
+    assert "owner of north" in output and not list(north.rglob("sitecustomize.py"))
+
+
+@pytest.mark.lengthy
+def test_an_approval_holds_for_nvflares_own_submission(deployment, tmp_path):
+    code = {"extra.json": '{"b":[1,2.5],"a":{"c":"d"}}'}
+    job = write_job(tmp_path / "job", QUICK | {"federation.rounds": 1}, code=code)
+    (job / "app/custom/__pycache__").mkdir()
+    (job / "app/custom/__pycache__/unread.pyc").touch()
+    for site in SITES:
+        deployment.set_private_file(site, {})
+        sitefold("site", "approve", deployment.kits.root / site, job, cwd=tmp_path)
+    submit = ["-m", "nvflare.cli", "job", "submit", "-j", job, "--startup-kit", deployment.kits.admin]
+    output = Command("python", *submit, cwd=tmp_path, env={"HOME": tmp_path}).finish()
+    job_id = re.search(r"[0-9a-f-]{36}", output)[0]
+    with Admin(deployment.kits.admin) as admin:
+        while admin.job(job_id).status in ("SUBMITTED", "DISPATCHED"):
+            time.sleep(0.2)
+        with closing(new_secure_session("admin@example.com", str(deployment.kits.admin))) as session:
+            assert "not authorized" in str(session.api.do_command(f"configure_job_log {job_id} client north DEBUG"))
+        while not (state := admin.job(job_id)).finished:
+            time.sleep(0.5)
+    assert (state.status, state.refusals) == ("FINISHED:COMPLETED", [])
+    assert [file.name for file in (deployment.kits.root / "north" / job_id).glob("*/custom/**/[eu]*")] == ["extra.json"]
+
+
+@pytest.mark.lengthy
+def test_stock_kits_refuse_and_name_the_command(tmp_path):
+    with ProcessTree() as tree, reserve_port() as port:
+        with mock.patch("sitefold.flare.kit.make_safe"):
+            kits = provision(tmp_path, ["north"], port.getsockname()[1])
+        for party in (SERVER, "north"):
+            kits.start(party, tree, tmp_path / f"{party}.log", {})
+        Admin(kits.admin, 120).close()
+        sitefold("export", "digits_ddp", "bare", "--no-code", cwd=tmp_path)
+
+        def refusal(command, job):
+            output = sitefold(command, job, "--on", kits.admin, cwd=tmp_path, status=None)
+            print(output)
+            assert "sitefold site init" in output and "--resume" not in output
+            return output
+
+        assert "The kit of the server" in refusal("run", "bare")
+        sitefold("site", "init", kits.root / SERVER, cwd=tmp_path)  # NVFlare reads its list anew for each job
+        assert "The kit of north" in refusal("run", "bare")
+        refusal("stats", "digits_ddp")
+        assert f"sitefold site init {kits.root / 'north'}" in (tmp_path / "north.log").read_text()
+        sitefold("site", "init", kits.root / "north", cwd=tmp_path)
+        refusal("run", "bare")  # until it has started again, its guard is not up
+
+
 @pytest.mark.lengthy
 def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
     """West refuses the job's code, and south crashes in round 2."""
@@ -148,10 +191,12 @@ def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
     # The saboteur's source is shipped with the job, so its own words are no evidence of a leak.
     source = job / "app/custom/saboteur.py"
     source.write_text(source.read_text().replace("'/scans/patient-0042.png'", "'/scans/pat' + 'ient-0042.png'"))
+    for site in ("north", "south"):
+        sitefold("site", "approve", deployment.kits.root / site, job, cwd=tmp_path)
     arguments = ["run", job, "--on", deployment.kits.admin, "--out", "run"]
     output = sitefold(*arguments, cwd=tmp_path, status=1)
     assert "south: its trainer crashed" in output and "north: its settings or data are wrong" in output
-    assert "west" in output
+    assert "west has not approved" in output
     assert (result(tmp_path / "run")["status"], result(tmp_path / "run")["rounds_completed"]) == ("failed", 1)
     for site, secret in (("north", "secret-ward"), ("south", "patient-0042")):
         assert (

@@ -59,6 +59,7 @@ def test_each_settings_key_and_each_named_value_is_still_taken(tmp_path):
 def test_a_sites_own_file_is_still_taken(tmp_path):
     (tmp_path / "local").mkdir()
     (tmp_path / "local/sitefold.toml").write_text("".join(f"share.{key} = true\n" for key in SURFACE["share"]))
+    command("site", "approve", ".", STORED / "jobs/script_ddp", cwd=tmp_path)
     command("check", STORED / "jobs/script_ddp", "--site-file", "local/sitefold.toml", cwd=tmp_path)
 
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 from importlib import import_module
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -223,7 +222,7 @@ def test_check_runs_code_only_while_those_very_bytes_are_approved(kit, tmp_path,
 def test_an_approval_serves_the_staged_job_and_its_statistics(kit, tmp_path, command):
     job = write_job(tmp_path / "job", {"model.metrics": "my_model:metrics"}, "starter")
     (job / "app/custom/__pycache__").mkdir()
-    Path(job / "app/custom/__pycache__/my_model.pyc").touch()
+    (job / "app/custom/__pycache__/my_model.pyc").touch()
     command("site", "approve", kit, job)
     opened = open_job(job, {"federation.rounds": 9}, data_is_here=False)
     assert (

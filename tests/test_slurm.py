@@ -47,6 +47,8 @@ class Deployment:
         nodes = {"site-1": {"slurm": {"nodes": 2, "additional_node_command": "sitefold node"}}}
         meta = json.loads((job / "meta.json").read_text()) | {"launcher_spec": nodes}
         (job / "meta.json").write_text(json.dumps(meta))
+        for site in ("site-1", "site-2"):
+            Command("sitefold", "site", "approve", self.kits.root / site, job, cwd=folder).finish()
         self.slurm.let_jobs_start(False)
         return Command("sitefold", "run", job, "--on", self.kits.admin, "--sites", 2, "--out", "run", cwd=folder)
 

@@ -124,9 +124,7 @@ def what_leaves(settings: Settings, private: PrivateFile, code: Sequence[str]) -
     trained = "the adapters and a classifier's head" if settings.lora else "the model's weights"
     update = f"The change in {trained}{', less those of model.local' * bool(settings.model.local)}, in each round. "
     if privacy:
-        unit = f"patient ({data.group})" if data.group else "record"
-        update += f"It has noise: epsilon {privacy.epsilon:g} and delta {privacy.delta:g} for each training {unit}, "
-        update += "over the whole run. "
+        update += f"It has noise: epsilon {privacy.epsilon:g} and delta {privacy.delta:g}, over the whole run. "
     else:
         update += "It has no noise, and training samples can be partly rebuilt from it. "
     if federation.secure_aggregation:
@@ -139,10 +137,11 @@ def what_leaves(settings: Settings, private: PrivateFile, code: Sequence[str]) -
     lines = {
         update: True,
         "The change in SCAFFOLD's control variates, which follows from that.": federation.strategy == "scaffold",
-        f"Exact scores on {scored}, twice a round, with no noise and no mask.": True,
-        f"Counts by class, and histograms of the scores, on {scored}.": share.class_counts,
-        "The exact numbers of training and test samples, the steps taken, the time that they took, and the kind of any "
-        "error.": True,
+        f"Exact scores on {scored}, twice a round, with no noise and no mask.": not privacy,
+        f"One score of each final model on {scored}, and a count of patients, with noise from that budget.": privacy,
+        f"Counts by class, and histograms of the scores, on {scored}.": share.class_counts and not privacy,
+        f"The exact number of {'training patients' if privacy else 'training and test samples'}, the steps taken, the "
+        "time that they took, and the kind of any error.": True,
         "The budget that it has spent, with the noise and the sample rate.": privacy,
         "The training loss, and the numbers of skipped files and cut texts.": not privacy,
         "The number of training samples in each class.": share.class_counts and not privacy,

@@ -116,7 +116,7 @@ class SiteExecutor(ClientAPIExecutor):
             except RunError as error:  # not raised, as NVFlare streams a site's error log to the server
                 return _refusal(record_failure(self._folder, Instruction(**fields), Failure("crashed", str(error))))
             if config.is_real and not config.guarded:
-                cure = f"This site takes no job until you run `sitefold site init {self._party.workspace}`, and restart it."
+                cure = f"To take jobs, run `sitefold site init {self._party.workspace}`, and start this site again."
                 log.warning(cure)  # an error would be streamed to the server
                 return _refusal(record_failure(self._folder, Instruction(**fields), Failure("unsafe", cure)))
             super().handle_event(EventType.START_RUN, fl_ctx)

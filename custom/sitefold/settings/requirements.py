@@ -8,7 +8,7 @@ from sitefold.settings.job import Job
 from sitefold.settings.reading import as_table, flatten
 from sitefold.settings.schema import BUILT_IN_DATA, PrivateFile, Require, Settings
 
-# Each of these bears on which records are trained on and which are scored exactly.
+# Each of these bears on which records are trained on and which are scored.
 _THE_SITES_OWN = ("limit", "labels", "group", "max_pixels", "skip_unreadable")
 _DECIDE_A_HOLD_OUT = ("name", "target", "features", "categorical", "text", "prompt", "completion")
 _SIDE_COLUMNS = ("split", "set", "subset")  # as tables and tables of images' labels head them
@@ -59,7 +59,7 @@ def _on_records(job: Job, settings: Settings, private: PrivateFile) -> dict[str,
     columns = [*targets, *(data.features or ()), *data.ignore, *data.categorical, data.group]
     columns += [data.text, data.prompt, data.completion]
     return {
-        "data.validation would score training records exactly": data.validation is not None,
+        "data.validation would score training records": data.validation is not None,
         "it gives a column such as `split` another role, which would move records between training and scoring": any(
             "".join(filter(str.isalnum, normalize("NFKC", name or "").casefold())) in _SIDE_COLUMNS for name in columns
         ),
