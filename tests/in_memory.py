@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from sitefold.data.disclosure import TooFewPatients
 from sitefold.errors import ForeignClass, Foul, NotShared, OutOfRange, Refused, WrongBase
 from sitefold.messages import Reply
 from sitefold.ranks import Ranks
@@ -23,7 +24,7 @@ from sitefold.site.worker import train_all_rounds, trainer_for
 
 QUICK = {"train.ranks": 1, "train.threads": 1, "train.device": "cpu", "train.steps": 4, "federation.rounds": 3}
 
-ANSWERED_BY_THE_AGENT = (ForeignClass, Foul, NotShared, OutOfRange, Refused, WrongBase)
+ANSWERED_BY_THE_AGENT = (ForeignClass, Foul, NotShared, OutOfRange, Refused, TooFewPatients, WrongBase)
 
 
 class OneTask:

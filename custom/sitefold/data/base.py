@@ -48,11 +48,13 @@ class Sequences(Protocol):
 class SiteData:
     train: Samples  # never empty
     test: Samples  # may be empty
+    patients: Identities  # each training sample's, as the rule of ten counts them
     skipped: int = 0  # unreadable files
     notes: list[str] = field(default_factory=list)  # on how the samples fit what was agreed
     groups: Identities | None = None  # each training sample's patient with `data.group`, or else each window's text
     validation: Samples | None = None  # set aside from the training samples, to choose the best model on
     same_patient: int = 0  # ordered pairs of test samples that are one patient's
+    withheld: bool = False  # the test or the validation samples, which were too few patients'
 
 
 class Pool(Samples, Protocol):
@@ -132,3 +134,5 @@ class LoadedData:
     labels_for: Callable[[str], Labels] | None = None  # where the sites may agree on another task than `survey` has
     unnamed_label: int = -1  # as `Labels.unnamed`
     digests: Callable[[Survey], Identities] | None = None  # by which a run with that survey knows each sample again
+    find_patients: Callable[[], Identities | None] = lambda: None  # by the data alone, whatever `data.group` says
+    check_header: Callable[[], None] = lambda: None  # raises if the columns' names could be a patient's cells

@@ -26,7 +26,8 @@ MNIST_FOLDER = "MNIST/raw"
 MNIST_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 WITHHELD_CLASSES = (
     "A site names only the classes that 10 of its training patients have (share.fewest_patients), and none with "
-    "share.statistics = false. To admit the others, list all the classes in data.classes."
+    "share.statistics = false, nor over ten where nothing says who its patients are (data.group in its own file). To "
+    "admit the others, list all the classes in data.classes."
 )
 _OPPOSITES = (("0", "1"), ("false", "true"), ("no", "yes"))
 
@@ -66,10 +67,11 @@ def agree(
     data, are_apart = data or Data(), not all(survey.is_share for survey in surveys)
     if are_apart:
         _check_targets(by_site, bool(known), data)
+    agreed = agreed if known else _with_withheld_class(agreed)
     if not offers:
         return replace(agreed, white=agree_on_white(by_site), palette=agree_on_palette(by_site))
     features = agree_on_features(offers, data, are_apart)
-    return replace(agreed if known else _with_withheld_class(agreed), inputs=[features.width], features=features)
+    return replace(agreed, inputs=[features.width], features=features)
 
 
 def warnings_of(agreed: Survey, surveys: list[Survey], sites: Sequence[str]) -> list[str]:

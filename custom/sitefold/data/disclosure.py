@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from sitefold.data.identities import Identities
 from sitefold.data.splits import Indices
+from sitefold.errors import InputError
+from sitefold.messages import Survey
 from sitefold.settings.schema import Share
 
 Mask = NDArray[np.bool_]
@@ -14,6 +16,16 @@ Numbers = NDArray[np.float64]
 
 _FEW_VALUES = 6  # with no more, a count, a sum and a sum of squares can be solved for each value's count
 _FAR_OUT = 10  # times as far from the median as any figure that enough patients reach
+
+
+class TooFewPatients(InputError):
+    kind = "patients"
+
+    def __init__(self, what: str, fewest: int) -> None:
+        super().__init__(
+            f"{what} stands for under {fewest} patients, so it stays here. In the site's own file, "
+            "share.fewest_patients changes that number, and data.group names the patients' column (false: none repeats)."
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,11 @@ class Disclosure:
             known = np.unique(known * len(codes) + patients) // max(len(codes), 1)
         counts = np.bincount(known)
         return np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= self.fewest)]
+
+    def named(self, own: Survey, labels: NDArray) -> list[str]:
+        """The classes that enough patients have. `labels` are class numbers, or a row of flags each."""
+        named = self.common(labels) if labels.ndim == 1 else np.flatnonzero([*map(self.allows, (labels == 1).T)])
+        return [(own.classes or [])[label] for label in sorted(named)]
 
     def summable(self, values: Numbers) -> Numbers | None:
         """Values whose count, sum and sum of squares may be told; None if there are none. NaN is a missing value.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -12,13 +13,13 @@ from torch import Tensor
 from sitefold.data import catalog
 from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples, Sequences, SiteData
 from sitefold.data.catalog import Survey
-from sitefold.data.disclosure import Disclosure
+from sitefold.data.disclosure import Disclosure, TooFewPatients
 from sitefold.data.groups import shares_of_groups
 from sitefold.data.holdout import HoldOutRule, set_validation_aside
 from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
-from sitefold.data.names import counted, name_key, some_of
+from sitefold.data.names import FEW_CATEGORIES, counted, name_key, some_of
 from sitefold.data.split_record import SplitRecord
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
 from sitefold.data.target_scale import describe_targets, is_regression
@@ -33,22 +34,52 @@ class Source:
         known = catalog.known_survey(data) or loaded.survey
         self._survey = replace(loaded.survey, classes=known.classes, outputs=known.outputs)
         self._pool_for(self._survey, InputError)  # a class outside data.classes is told before the sites meet
+        self._patients, self._fewest, self.may_name_classes = loaded.groups, 0, True
+
+    def guard(self, fewest: int, own_group: bool) -> "Source":
+        """Hold a real site, whose `fewest` is above 0, to the rule of ten. It trusts only its own `data.group`."""
+        self._fewest, groups = fewest, self.loaded.groups
+        if fewest and not own_group:
+            if (found := self.loaded.find_patients()) is None:  # so many classes could be the patients
+                self.may_name_classes = self.loaded.survey.outputs <= FEW_CATEGORIES
+            else:  # the job's groups may join patients, and never part one
+                _, first, patient = np.unique(found, return_index=True, return_inverse=True)
+                self._patients = found if groups is None else groups[first][patient]
+        return self
+
+    def rule_for(self, share: Share, rows: Indices) -> Disclosure:
+        """For whatever is told of these rows' columns, whose names must therefore be no patient's cells."""
+        if self._fewest and not self._data.features:  # the job's own names are no secret
+            self.loaded.check_header()
+        return Disclosure.of(share, rows, self._patients)
+
+    def _are_enough(self, rows: Indices) -> bool:
+        return not self._fewest or Disclosure.of(Share(fewest_patients=self._fewest), rows, self._patients).allows()
 
     def survey(self, site_index: int = 0, site_count: int = 1, share: Share = Share()) -> Survey:
         """What this site tells the server."""
-        loaded, survey = self.loaded, self._survey
+        loaded, survey, pool = self.loaded, self._survey, self.loaded.pool
+        rows = self.rows(survey, site_index, site_count)[0]
+        if not self._are_enough(rows):
+            raise TooFewPatients("This site's training data", self._fewest)
+        rule = self.rule_for(share, rows)
         if loaded.preparer:
-            rows = self.rows(survey, site_index, site_count)[0]
-            rule = Disclosure.of(share, rows, loaded.groups)
             offer = loaded.preparer.offer(loaded.survey, rows, rule)
             survey = replace(survey, features=offer.features) if self._data.classes else offer
             survey = replace(survey, samples=len(rows))
         elif self._model.name in SIZED_BY_THE_DATA:
-            first = next(loaded.pool.batches([Request(torch.zeros(1, dtype=torch.int64))], torch.device("cpu")))
+            first = next(pool.batches([Request(torch.zeros(1, dtype=torch.int64))], torch.device("cpu")))
             survey = replace(survey, inputs=list(first.inputs[0].shape[1:]))
         if is_regression(loaded, self._model):
-            rows = self.rows(self._survey, site_index, site_count)[0]
-            survey = replace(survey, samples=len(rows), targets=describe_targets(loaded, rows, self._data, share))
+            targets = describe_targets(loaded, rows, self._data, partial(self.rule_for, share))
+            survey = replace(survey, samples=len(rows), targets=targets)
+        is_public = catalog.known_survey(self._data) or survey.classes == self._data.target
+        if self._fewest and survey.classes and not is_public:
+            labels = pool.labels if isinstance(pool, LabelledRows) else pool.class_labels()
+            named = (
+                rule.named(loaded.survey, labels.numpy()[rows]) if labels is not None and self.may_name_classes else []
+            )
+            survey = replace(survey, classes=named, outputs=len(named))
         return replace(survey, is_share=self._data.split in ("iid", "dirichlet") and site_count > 1)
 
     def notes(self) -> list[str]:
@@ -77,23 +108,27 @@ class Source:
         train_shares, test_shares = self._shares(pool, site_count)
         return loaded.train[train_shares[site_index]], loaded.test[test_shares[site_index]]
 
-    def site_data(self, agreed: Survey, site_index: int, site_count: int, validates: bool = False) -> SiteData:
-        """That site's share, with labels that index the agreed classes."""
+    def site_data(
+        self, agreed: Survey, site_index: int, site_count: int, validates: bool = False, scores_exactly: bool = True
+    ) -> SiteData:
+        """That site's share, with labels that index the agreed classes. Too few patients get no exact score."""
         pool, notes = self._prepared(agreed)
-        (train, test), groups = self.rows(agreed, site_index, site_count), self.loaded.groups
-        validation = None
+        (train, *held), groups = self.rows(agreed, site_index, site_count), self.loaded.groups
         if validates:
             labels = pool.class_labels()
             strata = np.zeros(len(self.loaded.pool), np.int64) if labels is None else labels.numpy()
             train, rows = set_validation_aside(train, strata, groups, self._seed)
-            validation = pool.subset(torch.from_numpy(rows))
-        trained, scored = (pool.subset(torch.from_numpy(rows)) for rows in (train, test))
-        patients = None if groups is None else groups[train]
-        if isinstance(trained, Sequences) and len(trained) > len(train):  # the windows of a text are one record
-            texts = trained.text_rows().numpy()
-            patients = texts if groups is None else groups[texts]
-        sizes = np.unique([] if groups is None else groups[test], return_counts=True)[1]
-        return SiteData(trained, scored, self.loaded.skipped, notes, patients, validation, int(sizes @ (sizes - 1)))
+            held.append(rows)
+        if not self._are_enough(train):
+            raise TooFewPatients("This site's training data", self._fewest)
+        scored = [rows[:0] if scores_exactly and not self._are_enough(rows) else rows for rows in held]
+        trained, test, *validation = (pool.subset(torch.from_numpy(rows)) for rows in (train, *scored))
+        records = trained.text_rows().numpy() if isinstance(trained, Sequences) else train  # a text may have windows
+        units = groups[records] if groups is not None else records if len(records) > len(train) else None
+        sizes = np.unique([] if groups is None else groups[scored[0]], return_counts=True)[1]
+        patients = records if self._patients is None else self._patients[records]
+        data = SiteData(trained, test, patients, self.loaded.skipped, notes, units, next(iter(validation), None))
+        return replace(data, same_patient=int(sizes @ (sizes - 1)), withheld=[*map(len, scored)] != [*map(len, held)])
 
     def keep_sides(self, record: SplitRecord, agreed: Survey) -> list[str]:
         """Put each sample back on the side that it had in the run, whatever has changed since. Returns notes."""
@@ -153,7 +188,11 @@ class Source:
             raise refusal(
                 f"This site has classes that are not in the run's list: {some_of(foreign)}. The list is "
                 f"{some_of(agreed.classes, 12)}. Rename or remove them, or list them in data.classes for a new run."
-                + (f" {catalog.WITHHELD_CLASSES}" if agreed.features and not self._data.classes else "")
+                + (
+                    f" {catalog.WITHHELD_CLASSES}"
+                    if (agreed.features or self._fewest) and not self._data.classes
+                    else ""
+                )
             )
         mapping = torch.tensor([label_of[name_key(name)] for name in own.classes], dtype=torch.int64)
         if own.task == "multilabel":

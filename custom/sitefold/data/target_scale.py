@@ -1,7 +1,7 @@
 """Regression targets are learned in deviations from their mean. A saved model has that folded into its last layer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from sitefold.data.disclosure import Disclosure
 from sitefold.data.splits import Indices
 from sitefold.data.wrapped import WrappedDataset
 from sitefold.messages import Feature, Scale, Survey
-from sitefold.settings.schema import Data, Model, Share
+from sitefold.settings.schema import Data, Model
 from sitefold.tensors import Weights
 
 _MOST_READ = 1000  # samples of a user's data set, which has to be read for its labels
@@ -28,7 +28,9 @@ def is_regression(loaded: LoadedData, model: Model) -> bool:
     )
 
 
-def describe_targets(loaded: LoadedData, rows: Indices, data: Data, share: Share) -> list[Feature]:
+def describe_targets(
+    loaded: LoadedData, rows: Indices, data: Data, rule_for: Callable[[Indices], Disclosure]
+) -> list[Feature]:
     """Each target's mean and deviation in these training rows, within the rule of ten; or none at all."""
     if isinstance(pool := loaded.pool, LabelledRows):
         labels = pool.labels[rows]
@@ -40,7 +42,7 @@ def describe_targets(loaded: LoadedData, rows: Indices, data: Data, share: Share
         return []
     if labels.ndim > 2 or not labels.isfinite().all():
         return []
-    rule, columns = Disclosure.of(share, rows, loaded.groups), labels.double().reshape(len(rows), -1).T.numpy()
+    rule, columns = rule_for(rows), labels.double().reshape(len(rows), -1).T.numpy()
     names = [data.target] if isinstance(data.target, str) else data.target or map(str, range(len(columns)))
     told = [
         Feature(name, "numbers", rows=len(values), mean=float(values.mean()), deviation=float(values.std()))

@@ -12,6 +12,7 @@ from torch import nn
 from sitefold.algorithms.base import load_algorithm
 from sitefold.data.base import Samples, SiteData
 from sitefold.data.catalog import agree, known_survey, warnings_of
+from sitefold.data.disclosure import TooFewPatients
 from sitefold.data.holdout import HoldOutRule
 from sitefold.data.names import some_of
 from sitefold.data.preprocessing import in_run
@@ -28,7 +29,7 @@ from sitefold.settings.deepspeed_file import file_notes
 from sitefold.settings.defaults import with_defaults
 from sitefold.settings.job import Job
 from sitefold.settings.privacy import check_no_private_validation
-from sitefold.settings.schema import PrivateFile, Settings
+from sitefold.settings.schema import PrivateFile, Settings, Share
 from sitefold.site.plan import Plan
 from sitefold.site.trainer import set_up_training
 from sitefold.tasks.base import Task
@@ -90,11 +91,16 @@ def inspect_job(
         own_hold_out = "holdout" in private.data.model_fields_set
         opened = {site: as_the_site_decides(one, own_hold_out) for site, one in opened.items()}
     sources = open_sources(opened)
+    share = private.share if private else Share()
+    if private:
+        next(iter(sources.values())).guard(share.fewest_patients, "group" in private.data.model_fields_set)
     own_data, surveys = len(set(sources.values())) > 1, []
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
             at = index, len(sources)
-            surveys.append(public_survey(source, sites[site], *at) if job.settings.privacy else source.survey(*at))
+            surveys.append(
+                public_survey(source, sites[site], *at) if job.settings.privacy else source.survey(*at, share)
+            )
     survey = agree(surveys, known_survey(job.settings.data), list(sources), job.settings.data)
     cpu = torch.device("cpu")
     at_server = job.settings.model_copy(update={"model": next(iter(sites.values())).model})  # which is located
@@ -110,6 +116,8 @@ def inspect_job(
         told = Instruction(kind="check", run="check", site_index=index, site_count=count, labels=survey)
         group = Ranks(count=ranks[site] * train.nodes)
         plan, task, _, _ = set_up_training(sites[site], told, source, data, model, model, group)
+        if data.withheld and not job.settings.privacy:
+            raise TooFewPatients("The site would train, but its score", share.fewest_patients)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
         notes = file_notes(sites[site]) + source.notes() + data.notes
         if job.settings.privacy:

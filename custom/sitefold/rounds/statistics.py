@@ -58,7 +58,7 @@ class CountIntoBins(Instruction):
 def _statistics_of(site: "Site", index: int, count: int) -> "SiteStatistics":
     from sitefold.data.statistics.site import SiteStatistics
 
-    return SiteStatistics(site.settings, site.spec.share, index, count)
+    return SiteStatistics(site.settings, site.spec.share, index, count, site.spec.fewest_patients, site.spec.own_group)
 
 
 def gather(federation: Federation, connected: Sequence[str]) -> Iterator[Exchange]:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from sitefold.data.disclosure import TooFewPatients
 from sitefold.engines.base import WeightAccess
 from sitefold.errors import Foul, InputError
 from sitefold.evaluate import Evaluation
@@ -174,7 +175,8 @@ class Site:
         with self.model(instruction).as_saved(), self.timed("evaluate"):
             validation = self.learner.validate() if self.settings.validates(instruction.first_format) else Score()
             found = self.learner.evaluate(confusion)
-        return {"received": found.score, "validation": validation, "confusion": found.confusion}
+        counts = found.confusion if found.score.samples >= self.spec.fewest_patients else None
+        return {"received": found.score, "validation": validation, "confusion": counts}
 
     def facts(self, details: bool) -> dict[str, Any]:
         """The learner's, less what the site's own file set and does not share."""
@@ -189,10 +191,13 @@ class Site:
         """Send it, with no more of its scores than the site shares and the server can use."""
         seconds = self.seconds | {"total": time.monotonic() - self._began}
         reply.seconds = {name: round(value, 3) for name, value in seconds.items()}
+        too_small = range(1, self.spec.fewest_patients)  # all that is known of a script's patients is its samples
+        if getattr(reply, "samples", 0) in too_small:
+            raise TooFewPatients("This site's update", self.spec.fewest_patients)
         if self.link:
             for name, score in (reply := reply.model_copy()):
                 if isinstance(score, Score):
-                    score = score.slim() if name == "local" else score
+                    score = Score() if score.samples in too_small else score.slim() if name == "local" else score
                     setattr(reply, name, score if self.spec.share.class_counts else score.without_class_counts())
             self.link.send(reply, tensors or {})
 

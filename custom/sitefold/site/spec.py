@@ -27,6 +27,8 @@ class SiteSpec(BaseModel):
     private_keys: list[str] = []  # the [train] keys that the site's own file sets
     require: Require = Require()
     own_hold_out: bool = False  # the site's own file sets data.holdout
+    fewest_patients: int = 0  # behind an update or a score; 0 where one person owns every site
+    own_group: bool = False  # the site's own file sets data.group
     site_ledger: Path | None = None  # for all its runs; None in a simulation with no [require]
     kit: Path | None = None  # the folder with its key and certificates; None where there is none
     app: Path

@@ -4,13 +4,16 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import nn
 
 from sitefold.data.base import Samples, Sequences, SiteData
+from sitefold.data.disclosure import TooFewPatients
 from sitefold.data.holdout import rule_of_run
+from sitefold.data.names import counted
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, open_source
 from sitefold.data.split_record import SPLIT_FILE, SplitRecord, cached_split_file
@@ -85,7 +88,7 @@ class Trainer:
             preprocessing = (instruction.labels or instruction).preprocessing
             self.settings = located(self.settings, preprocessing.pin)
             settings = in_run(self.settings, preprocessing)
-            self._source = self._read(settings, instruction)
+            self._source = self._read(settings, instruction).guard(self._spec.fewest_patients, self._spec.own_group)
             self._tell(file_notes(settings) + self._source.notes())
         return self._source
 
@@ -110,7 +113,8 @@ class Trainer:
         self.settings = settings = with_defaults(self.settings, survey.defaults)
         self._keep_sides(source, survey, instruction.lineage)
         validates = settings.validates(instruction.first_format)
-        self.data = data = source.site_data(survey, instruction.site_index, instruction.site_count, validates)
+        place = instruction.site_index, instruction.site_count
+        self.data = data = source.site_data(survey, *place, validates, scores_exactly=not settings.privacy)
         self._tell(data.notes)
         if len(set(ranks.gather((len(data.train), len(data.test))))) > 1:
             raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
@@ -163,7 +167,7 @@ class Trainer:
             "test_samples": len(self.data.test),
             "skipped_files": self.data.skipped,
             "cut_texts": sum(part.count_cut() for part in parts if isinstance(part, Sequences)),
-            "notes": self._notes,
+            "notes": self._notes + ["unscored"] * self.data.withheld,
             "setup": self._setup | {"optimizer_elements": self._elements},
             "class_counts": None if labels is None else torch.bincount(labels, minlength=self.outputs).tolist(),
         }
@@ -175,6 +179,8 @@ class Trainer:
         if train.keep_optimizer and has_state and instruction.last_joined:
             self.engine.load_state(local.shelf.kept_engine_state(), buffers=False)
         steps = self.plan.steps(instruction.round)[:most_steps]
+        if steps and not self._has_enough_patients(steps):
+            raise TooFewPatients(f"The update of {counted(len(steps), 'step')}", self._spec.fewest_patients)
         loss = self._take_steps(local, steps, log_step)
         if late := [key for key in Layout.of(self.engine.model).parameters if key not in self.layout.parameters]:
             raise InputError(
@@ -188,6 +194,13 @@ class Trainer:
         finished = train.max_steps is not None and steps.stop >= train.max_steps
         state = self.engine.state() if train.keep_optimizer else None
         return Work(len(self.data.train), any(lrs), lrs, finished, loss, state)
+
+    def _has_enough_patients(self, steps: range) -> bool:
+        """Private steps draw theirs in secret, from all."""
+        if self.settings.privacy or not (fewest := self._spec.fewest_patients):
+            return True
+        met = (set(self.data.patients[rows.numpy()]) for rows, _ in self.plan.batches(steps))
+        return any(len(so_far) >= fewest for so_far in accumulate(met, set.union))
 
     def _run_steps(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
         augment = self.settings.data.augment
@@ -207,7 +220,9 @@ class Trainer:
             done = step + 1
             logging_now = done % train.log_every == 0 or done == steps.stop
             saving_now = checkpointing and done % checkpointing == 0 and done != steps.stop
-            if logging_now or saving_now:  # the only places where the host waits for the device
+            parts = [range(first, done), range(done, steps.stop)]  # the round's loss gives away a part that is not told
+            # The only places where the host waits for the device.
+            if (logging_now or saving_now) and all(map(self._has_enough_patients, filter(None, parts))):
                 total, weight = map(sum, zip(*self.ranks.gather(tuple(map(float, recent))), strict=True))
                 loss_sum, seen = loss_sum + total, seen + weight
                 if logging_now and local.observed:
@@ -218,5 +233,5 @@ class Trainer:
                 if saving_now:
                     keys = local.model.layout.shared + local.model.layout.own + local.model.moved()
                     local.shelf.save_steps(self.engine, keys, tag, [done, loss_sum, seen])
-                recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
+                recent, recent_samples, since, first = WeightedSum(torch.zeros(()), 0), 0, time.monotonic(), done
         return loss_sum / seen if seen else None

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from sitefold.data.identities import Identities, of_names
 from sitefold.data.images.cache import read_numbers
 from sitefold.data.images.decoding import Refused, Scan, Unreadable, check_size, volume
-from sitefold.data.images.listing import PICTURE_ENDINGS
+from sitefold.data.images.listing import PICTURE_ENDINGS, Tree
 from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.tables.files import TABLE_ENDINGS
 from sitefold.errors import InputError
 from sitefold.settings.schema import Data
 
@@ -24,17 +25,14 @@ _PIXEL_KEYS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 
 def dicom_patients(root: Path, files: list[str], is_test: NDArray[np.bool_], data: Data) -> Identities | None:
     """Each file's patient, by the first of `PATIENT_TAGS` that it has. None where no file tells, or the job does."""
-    dicom = [row for row, file in enumerate(files) if not file.lower().endswith(PICTURE_ENDINGS)]
-    if not dicom or data.group is not None or preprocessing_of(data).version < 3:
+    if data.group is not None or preprocessing_of(data).version < 3:
         return None
-    tags = np.zeros((len(files), len(PATIENT_TAGS)), np.int64)
-    tags[dicom] = read_numbers(root, [files[row] for row in dicom], "patients", len(PATIENT_TAGS), _patient_numbers)
+    tags = _tags_of(root, files)
     told = tags[tags.any(1)]
     tags[:, (told == told[:1]).all(0)] = 0  # one value in every file is an anonymiser's placeholder
     if not tags.any():
         return None
-    tag = (tags != 0).argmax(1)
-    patients = np.where(tags.any(1), tags[np.arange(len(files)), tag], of_names(files))
+    tag, patients = (tags != 0).argmax(1), _by_surest(tags, files)
     torn = np.flatnonzero(is_test & np.isin(patients, patients[~is_test]))
     if len(torn := torn[np.sort(np.unique(patients[torn], return_index=True)[1])]):
         named = [
@@ -47,6 +45,30 @@ def dicom_patients(root: Path, files: list[str], is_test: NDArray[np.bool_], dat
             "files do not tell patients apart, name a label table's column in data.group, or set data.group = false."
         )
     return patients
+
+
+def find_patients_of(root: Path, files: list[str], data: Data) -> Identities | None:
+    """Each image's patient, by its DICOM tags or a table beside it, whatever `data.group` and `data.labels` say."""
+    if (tags := _tags_of(root, files)).any():
+        return _by_surest(tags, files)
+    tree = Tree({(): files}, [file.name for file in root.iterdir()])
+    if not (names := sorted(filter(None, {data.labels, *tree.tables(TABLE_ENDINGS)}))):
+        return None
+    from sitefold.data.images.label_tables import patients_by_file  # only a table needs polars
+
+    found = patients_by_file(root, tree, names, data)
+    return np.array([found.get(file, 0) for file in files]) if found else None
+
+
+def _by_surest(tags: Identities, files: list[str]) -> Identities:
+    return np.where(tags.any(1), tags[np.arange(len(files)), (tags != 0).argmax(1)], of_names(files))
+
+
+def _tags_of(root: Path, files: list[str]) -> Identities:
+    tags = np.zeros((len(files), len(PATIENT_TAGS)), np.int64)
+    if dicom := [row for row, file in enumerate(files) if not file.lower().endswith(PICTURE_ENDINGS)]:
+        tags[dicom] = read_numbers(root, [files[row] for row in dicom], "patients", len(PATIENT_TAGS), _patient_numbers)
+    return tags
 
 
 def _patient_numbers(path: str) -> list[int]:

@@ -15,7 +15,7 @@ from sitefold.data.catalog import known_survey
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.images.cache import identify_images, read_images, without_copies
 from sitefold.data.images.decoding import Decoding, Unreadable
-from sitefold.data.images.dicom import dicom_patients
+from sitefold.data.images.dicom import dicom_patients, find_patients_of
 from sitefold.data.images.listing import Listing, list_class_folders, walk
 from sitefold.data.images.recipe import Recipe
 from sitefold.data.loading import read_ahead, send
@@ -91,6 +91,7 @@ def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, m
         labels_for=cache(labels_for),
         unnamed_label=own.unnamed,
         digests=lambda _: digests,
+        find_patients=lambda: None if (found := find_patients_of(root, listing.files, data)) is None else found[chosen],
     )
 
 

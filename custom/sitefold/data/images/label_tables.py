@@ -16,7 +16,7 @@ from sitefold.data.identities import Identities
 from sitefold.data.images.listing import IMAGE_ENDINGS, ByClass, Listing, Tree, list_class_folders, stem_of
 from sitefold.data.names import FEW_CATEGORIES, PARTS, counted, folded, name_key, some_of
 from sitefold.data.preprocessing import preprocessing_of
-from sitefold.data.tables.patients import check_patients
+from sitefold.data.tables.patients import check_patients, find_patients
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.rows import Rows
 from sitefold.data.tables.sheets import NotATable
@@ -138,6 +138,16 @@ def groups_in(
             rows, order = _rows_of(some, [files[place] for place in places])
             check_patients(rows, some[0].others, labels[places][np.argsort(order)], data)
     return None
+
+
+def patients_by_file(root: Path, tree: Tree, names: list[str], data: Data) -> dict[str, int]:
+    """By any of these tables that has a column of patients, and can be read."""
+    found = dict[str, int]()
+    for encoding in dict.fromkeys([data.encoding, None]):  # and none of the job's roles
+        for table in read_label_tables(root, tree, names, Data(encoding=encoding), "segment", optional=True)[0]:
+            if (patients := find_patients(Rows([table.cells]), table.others)) is not None:
+                found |= zip(table.files, patients.tolist(), strict=True)
+    return found
 
 
 def _part_by_name(table: str) -> str | None:

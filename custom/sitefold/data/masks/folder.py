@@ -16,7 +16,7 @@ from sitefold.data.base import LoadedData, Request
 from sitefold.data.holdout import choose
 from sitefold.data.images.cache import identify_images, read_images, without_copies
 from sitefold.data.images.decoding import Unreadable
-from sitefold.data.images.dicom import dicom_patients
+from sitefold.data.images.dicom import dicom_patients, find_patients_of
 from sitefold.data.images.listing import walk
 from sitefold.data.images.pictures import open_picture
 from sitefold.data.images.recipe import Recipe
@@ -64,8 +64,8 @@ def read_masked_folder(root: Path, data: Data, seed: int, model: Model) -> Loade
     notes, skipped = [*pairs.notes, *notes, str(rule), *sides.notes, *copies], len(pairs.images) - len(kept)
     pool = MaskedImages(records, rule.classes, torch.arange(len(kept)), recipe, [root / mask for mask in masks], data)
     survey = Survey(None, rule.outputs, "segment", white=rule.white, palette=palette)
-    held_out = not is_test.any()
-    return LoadedData(pool, sides.train, test, survey, notes, skipped, held_out, groups, digests=lambda _: digests)
+    loaded = LoadedData(pool, sides.train, test, survey, notes, skipped, not is_test.any(), groups)
+    return replace(loaded, digests=lambda _: digests, find_patients=partial(find_patients_of, root, images, data))
 
 
 def stretched(picture: Image.Image, side: int) -> NDArray[np.uint8]:

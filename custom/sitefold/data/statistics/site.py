@@ -110,24 +110,33 @@ def histogram(summary: Summary, edges: Sequence[float], rule: Disclosure) -> lis
 
 
 class SiteStatistics:
-    def __init__(self, settings: Settings, share: Share, site_index: int, site_count: int) -> None:
-        self._settings, self._share = settings, share
+    def __init__(
+        self,
+        settings: Settings,
+        share: Share,
+        site_index: int,
+        site_count: int,
+        fewest: int = 0,
+        own_group: bool = False,
+    ) -> None:
+        self._settings = settings
         self._summaries: list[Summary] = []
         self._flags: list[tuple[Figures, Mask]] = []
         self.totals = Totals(withheld="forbidden")
         if not share.statistics or settings.privacy:
             return
-        source = open_source(settings.data, settings.seed, model=settings.model)
+        source = open_source(settings.data, settings.seed, model=settings.model).guard(fewest, own_group)
         self._loaded = loaded = source.loaded
+        self._names_classes = share.class_counts and source.may_name_classes
         train, test = source.rows(loaded.survey, site_index, site_count)
         self._rows = np.concatenate([train, test])
-        self._rule = rule = Disclosure.of(share, self._rows, loaded.groups)
+        self._rule = rule = source.rule_for(share, self._rows)
         self.totals = Totals(withheld=None if rule.allows() else "too few", fewest_patients=share.fewest_patients)
         if not rule.allows():
             return
         is_test = np.arange(len(self._rows)) >= len(train)
         self.totals.samples = len(self._rows)
-        self.totals.patients = None if loaded.groups is None else int(rule.patients.max()) + 1
+        self.totals.patients = None if rule.one_row_each else int(rule.patients.max()) + 1
         self.totals.test_samples = len(test) if rule.allows(is_test) and rule.allows(~is_test) else None
         self._summaries = [*self._targets(), *(self._features() if loaded.preparer else ())]
         round_alternatives(self._flags, share.fewest_patients)
@@ -189,8 +198,8 @@ class SiteStatistics:
                 yield self._numbers(name, "target", values)
 
     def _shares_classes(self) -> bool:
-        self.totals.withholds_classes = not self._share.class_counts
-        return self._share.class_counts
+        self.totals.withholds_classes = not self._names_classes
+        return self._names_classes
 
     def _numbers(self, name: str, role: Role, values: Numbers) -> Summary:
         summary = of_numbers(name, role, values, self._rule)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -78,8 +78,8 @@ def _header(sheet: Sheet, wanted: Wanted) -> Header:
     found = [len(wanted.keys.intersection(map(key, cells))) for cells in rows]
     first = _first_full(rows, list(range(len(rows))))
     place = _first_full(rows, [place for place, count in enumerate(found) if count == max(found)])
-    if place > first and not wanted.is_stored_run and (likeness := _likeness(rows, place)) >= 0:
-        follows_data = place > first + 1 and found[place] == 1 and _likeness(rows, place - 1) >= 0
+    if place > first and not wanted.is_stored_run and (likeness := sum(_likeness(rows, place))) >= 0:
+        follows_data = place > first + 1 and found[place] == 1 and sum(_likeness(rows, place - 1)) >= 0
         place = first if likeness > 0 or follows_data else place
     return Header(sheet, place, rows[place], found[place], sheet.head[place][0])
 
@@ -98,16 +98,32 @@ def _first_full(rows: list[list[str]], places: list[int]) -> int:
     return places[0]
 
 
-def _likeness(rows: list[list[str]], place: int, skipped: frozenset[str] = frozenset()) -> int:
-    """How like data a row is: 1 for each number and each value that others share, and -1 for a word above numbers."""
-    own, score = rows[place], 0
+def _likeness(rows: list[list[str]], place: int, skipped: frozenset[str] = frozenset()) -> Iterator[int]:
+    """How like data each cell is: 1 for a number or a value that others share, and -1 for a word above numbers."""
+    own = rows[place]
     others = [cells for cells in rows if cells != own]  # a header may be repeated
     for column, cell in enumerate(own):
         values = [cells[column] for cells in others if column < len(cells) and cells[column] not in MISSING]
         if cell not in MISSING and column_key(cell) not in skipped:
             is_above_numbers = 2 * sum(map(bool, map(_NUMBER_OR_DATE.fullmatch, values))) > len(values)
-            score += 1 if cell in values or _NUMBER_OR_DATE.fullmatch(cell) else -is_above_numbers
-    return score
+            yield 1 if cell in values or _NUMBER_OR_DATE.fullmatch(cell) else -is_above_numbers
+
+
+def check_is_no_row(where: str, rows: list[list[str]], place: int) -> None:
+    """Refuse a header that could be a patient's row. The job's names helped to find it, so they have no say here."""
+    own, half = list(_likeness(rows, place, _counting_up(rows[place]))), len(_filled(rows[place])) / 2
+    above = (sum(_likeness(rows, other)) for other in range(place) if len(_filled(rows[other])) > half)
+    if (1 in own and sum(own) >= 0) or any(likeness <= sum(own) for likeness in above):
+        raise InputError(
+            f"{where} could be a patient's row, so this site does not send it as the names of the columns. Check "
+            "data.target, and that the file begins with its header; or list the columns in data.features."
+        )
+
+
+def _counting_up(names: list[str]) -> frozenset[str]:
+    """The names 0, 1, 2 and so on, as pandas gives them."""
+    numbers = list(filter(_NUMBER.fullmatch, names))
+    return frozenset(numbers if numbers == list(map(str, range(len(numbers)))) and len(numbers) > 2 else ())
 
 
 def _checked(header: Header, wanted: Wanted) -> Header:
@@ -117,9 +133,8 @@ def _checked(header: Header, wanted: Wanted) -> Header:
         return replace(header, names=[f"column {place + 1}" for place in range(len(names))], is_data=True)
     own = [place for place, name in enumerate(names) if column_key(name) in wanted.keys]
     are_values = all(any(cells[at : at + 1] == [names[at]] for cells in below if cells != names) for at in own)
-    numbers = list(filter(_NUMBER.fullmatch, names))
-    counts_up = numbers == list(map(str, range(len(numbers)))) and len(numbers) > 2  # as pandas names columns
-    if are_values and not (wanted.is_stored_run or counts_up) and _likeness(below, 0, frozenset(wanted.keys)) > 0:
+    is_asked = are_values and not wanted.is_stored_run and not _counting_up(names)
+    if is_asked and sum(_likeness(below, 0, frozenset(wanted.keys))) > 0:
         where = f"{header.sheet.where} {header.line}"
         raise InputError(f"{where} holds values, not the names of the columns. Add a header row above it.")
     return header

@@ -20,7 +20,7 @@ from sitefold.data.tables.centring import site_shares
 from sitefold.data.tables.columns import Column, cell_identities, read_column, row_identities, side_by_side
 from sitefold.data.tables.encoding import encode
 from sitefold.data.tables.files import table_files
-from sitefold.data.tables.patients import asks_about_patients, check_columns, with_copies_together
+from sitefold.data.tables.patients import asks_about_patients, check_columns, find_patients, with_copies_together
 from sitefold.data.tables.reader import Table, read_table
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
@@ -43,10 +43,7 @@ class RawTable:
 
     def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
         labels = self.labels.values.numpy()[rows]
-        if own.classes is not None and self.labels.names_from_cells:
-            is_single = labels.ndim == 1
-            named = rule.common(labels) if is_single else np.flatnonzero([*map(rule.allows, (labels == 1).T)])
-            own = Survey.of([own.classes[label] for label in sorted(named)], own.task)
+        own = Survey.of(rule.named(own, labels), own.task) if self.labels.names_from_cells else own
         once = np.sort(np.unique(rule.patients, return_index=True)[1])[: offer.ROWS_FOR_LEAKS]
         ranks = offer.ranks_of(labels[once]) if rule.allows() else []
 
@@ -126,6 +123,8 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
         digests=raw.digests,
         labels_for=cache(labels_for),
         unnamed_label=labels.unnamed,
+        find_patients=lambda: find_patients(Rows(_open(files, data)[0]), shared, has_inputs=True),
+        check_header=tables[0].check_header,
     )
 
 

@@ -1,4 +1,4 @@
-"""The question about a column that could name patients with several rows, where `data.group` does not say."""
+"""Finds the column that names patients with several rows: to ask about it, and for a real site to count by."""
 
 import re
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sitefold.data.disclosure import Numbers
-from sitefold.data.identities import Identities
-from sitefold.data.names import FEW_CATEGORIES, quoted, some_of
+from sitefold.data.identities import Identities, of_names
+from sitefold.data.names import FEW_CATEGORIES, name_key, quoted, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.splits import Indices
 from sitefold.data.tables.columns import Column, cell_identities, read_column
@@ -30,6 +30,7 @@ _NAMES_A_PERSON = re.compile(
     r"donor|uid|uuid|guid|identifier|(full|first|given|fore|middle|last|family|sur)?name"
     r"|(email|home|street)?address|email|(tele)?phone(number)?"
 )
+_MAY_NAME_A_FEW = re.compile(r"patient|participant|subject|p?id|(full|last|family|sur)?name")
 _MOST_VISITS = 25  # a value with more rows could as well be a hospital
 _ALIKE, _FIXED = 0.25, 0.6  # strengths of a tie: the share of the distance between strangers that it takes away
 _SAMPLE, _PAIRS = 10_000, 300
@@ -49,14 +50,35 @@ def asks_about_patients(data: Data) -> bool:
 
 def check_columns(rows: Rows, columns: Sequence[Column], labels: NDArray, has_inputs: bool = True) -> None:
     """`has_inputs` says that the model's inputs are among the columns."""
-    named = [column.name for column in columns if _is_named_so(column, len(rows.tables[0]))]
-    named.sort(key=lambda name: not _NAMES_A_PATIENT.fullmatch(_letters(name)))
-    if names := named or Ties(columns, labels, has_inputs).tying_columns():
+    if names := _named_so(rows, columns) or Ties(columns, labels, has_inputs).tying_columns():
         raise InputError(
             f"{rows.path}: the column {some_of(list(map(repr, names)), 4, ' or ')} could name patients who have "
             "several rows, and no patient may be both trained and scored on. If so, set data.group = "
             f"{quoted(names[0])}. If each row is another patient, set data.group = false."
         )
+
+
+def find_patients(rows: Rows, names: Sequence[str], has_inputs: bool = False) -> Identities | None:
+    """Each row's patient, by the likeliest of these columns and of those named as identifiers. No job has a say."""
+    names = [name for name in rows.tables[0].columns if name in names or is_named_as_identifier(name)]
+    columns = [read_column(rows.tables, name) for name in names if all(table.find(name) for table in rows.tables)]
+    found = (
+        _named_so(rows, columns)
+        or [one.name for one in columns if _NAMES_A_PATIENT.fullmatch(_letters(one.name)) and not one.missing().all()]
+        or Ties(columns, np.zeros(sum(map(len, rows.tables))), has_inputs).tying_columns()
+        or [one.name for one in columns if _MAY_NAME_A_FEW.fullmatch(_letters(one.name)) and _has_repeats(one)]
+    )
+    return of_names(map(name_key, rows.as_written(found[0]))) if found else None
+
+
+def _named_so(rows: Rows, columns: Sequence[Column]) -> list[str]:
+    named = [column.name for column in columns if _is_named_so(column, len(rows.tables[0]))]
+    return sorted(named, key=lambda name: not _NAMES_A_PATIENT.fullmatch(_letters(name)))
+
+
+def _has_repeats(column: Column) -> bool:
+    """But for two values, which may say who is a patient and who a control."""
+    return 2 != len(np.unique(values := column.values[~column.missing()])) < len(values)
 
 
 def with_copies_together(rows: Rows, columns: Sequence[Column], is_test: Mask, identities: Identities) -> Identities:

@@ -12,7 +12,7 @@ from sitefold.data.names import column_key, counted
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables import workbooks
 from sitefold.data.tables.files import PARQUET_ENDINGS, WORKBOOK_ENDINGS
-from sitefold.data.tables.layout import Wanted, data_rows, find_header
+from sitefold.data.tables.layout import Wanted, check_is_no_row, data_rows, find_header
 from sitefold.data.tables.sheets import (
     LONGEST_CELL,
     MOST_BYTES,
@@ -82,6 +82,7 @@ def _read_sheet(path: Path, data: Data, wanted: Wanted, may_parse: Callable[[str
         lambda row: f"{where} {lines[row]}",
         data,
         notes,
+        partial(check_is_no_row, f"{where} {header.line}", [cells for _, cells in sheet.head], header.place),
         _has_points=sheet.separator != ";",  # semicolons are there because commas are taken
         _marks="." * (pl.Float64 in cells.dtypes),
     )

@@ -111,9 +111,12 @@ def read_utf8(path: Path, data: Data) -> tuple[bytes, list[str]]:
     """The file's content, and a note that names its encoding if that was detected and is not Unicode."""
     content = path.read_bytes()
     known = _WESTERN + _OTHERS if preprocessing_of(data).version > 2 else _WESTERN
-    encoding = data.encoding or chardet.detect(_foreign_words(content), include_encodings=known)["encoding"] or "UTF-8"
+    told = "UTF-8" if content.startswith(codecs.BOM_UTF8) else data.encoding
+    encoding = told or chardet.detect(_foreign_words(content), include_encodings=known)["encoding"] or "UTF-8"
     try:
         codec = codecs.lookup(encoding).name
+        if b"\n" not in "\n".encode(codec):  # it would cut the rows elsewhere, and make a header of several
+            raise LookupError
         content = content if codec == "utf-8" else content.decode(codec).encode()
     except UnicodeError:
         raise NotATable(_NOT_TEXT.format(path, encoding)) from None

@@ -65,6 +65,7 @@ class Table:
     _place: Callable[[int], str]  # of a row of the original
     _data: Data
     notes: list[str]  # on how the file was read
+    check_header: Callable[[], None] = lambda: None  # before its names leave a real site
     _has_points: bool = True  # 1.234 is a fraction, where no cell tells
     _marks: str = ""  # the decimal mark of the columns that the reader has parsed
     _checked: Callable[[pl.Series], pl.Series] = lambda column: column  # before a column is used

@@ -19,11 +19,12 @@ from sitefold.data.loading import send
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
 from sitefold.data.tables.files import table_files
-from sitefold.data.tables.patients import check_patients
+from sitefold.data.tables.patients import check_patients, find_patients
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
 from sitefold.data.text.documents import Document, open_texts, other_columns, read_documents
 from sitefold.messages import Survey
+from sitefold.settings.columns import target_columns
 from sitefold.settings.schema import Data, Model
 from sitefold.tensors import Batch
 
@@ -62,7 +63,7 @@ def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> Lo
     targets = Targets(rows, data.target, data, most_numbered_classes=1000)
     writes = Labels(torch.zeros(len(documents), 0), Survey(None, 1, "generate"))
     labels = targets.labels(model.asked_task) if data.target else writes
-    check_patients(rows, other_columns(tables[0], data), labels.values.numpy(), data)
+    check_patients(rows, others := other_columns(tables[0], data), labels.values.numpy(), data)
     contents = [f"{document.prompt or ''}\0{document.text}" for document in documents]
     groups, identities = rows.groups(data.group, is_test), of_names(contents)  # copies of a text stay on one side
     # By length, so that a batch to score needs little padding; and so that the order in the file changes nothing.
@@ -81,6 +82,7 @@ def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> Lo
         labels_for=cache(targets.labels) if data.target else None,
         unnamed_label=labels.unnamed,
         digests=lambda agreed: identities,
+        find_patients=lambda: find_patients(rows, [*others, *target_columns(data)]),
     )
 
 
