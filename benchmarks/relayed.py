@@ -14,7 +14,12 @@ from commands import Command, metrics, result
 from job_folders import write_job
 from relay import Relay
 
-__all__ = ["Command", "deployment", "metrics", "result", "write_job"]
+__all__ = ["Command", "approve", "deployment", "metrics", "result", "write_job"]
+
+
+def approve(job: Path, admin: Path, sites: Sequence[str]) -> None:
+    for site in sites:
+        Command("sitefold", "site", "approve", admin.with_name(site), job, cwd=job.parent).finish()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from relayed import Command, deployment, metrics, result, write_job
+from relayed import Command, approve, deployment, metrics, result, write_job
 from safetensors.torch import save_file
 
 SITES = ["slow-down", "slow-up"]
@@ -54,6 +54,8 @@ def main() -> None:
         size = write_jobs(folder)
         rate = size / arguments.seconds
         admin, (down, up), admins = stack.enter_context(deployment(folder, SITES))
+        for job in ("plain", "pretrained"):
+            approve(folder / job, admin, SITES)
         admins.put_before(shutil.copytree(admin, folder / "far-admin"))
 
         down.rate_down = up.rate_up = rate

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from relayed import Command, deployment, metrics, result, write_job
+from relayed import Command, approve, deployment, metrics, result, write_job
 
 MODEL = """
 from torch import nn
@@ -38,6 +38,7 @@ def main() -> None:
         for name, settings in KINDS.items():
             job, out = Path(scratch, name), Path(scratch, f"{name}-run")
             write_job(job, WORK | rounds | settings, code={"own.py": MODEL})
+            approve(job, admin, ["east", "west"])
             before, started = sum(link.carried for link in links), time.monotonic()
             Command("sitefold", "run", job, "--on", admin, "--out", out, cwd=scratch).finish()
             seconds, carried = time.monotonic() - started, sum(link.carried for link in links) - before

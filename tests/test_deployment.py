@@ -82,14 +82,15 @@ def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment,
         "south": {"Red": "red", "green": "green"},
         "west": {"blue": "blue", "green": "green"},
     }
+    few = {"fewest_patients": 1}
     tables = {
-        "north": {"train": {"ranks": 1}, "share": {"class_counts": True, "setup": True}},
+        "north": {"train": {"ranks": 1}, "share": few | {"class_counts": True, "setup": True}},
         "south": {
             "train": {"ranks": 1, "engine": "deepspeed"},
             "deepspeed": {"zero_stage": 2},
-            "share": {"setup": True},
+            "share": few | {"setup": True},
         },
-        "west": {"train": {"ranks": 2, "engine": "ddp"}},
+        "west": {"train": {"ranks": 2, "engine": "ddp"}, "share": few},
     }
     for site in SITES:
         folder = write_images(tmp_path / f"secret-ward-{site}", classes[site])
@@ -168,13 +169,12 @@ def test_stock_kits_refuse_and_name_the_command(tmp_path):
 
         def refusal(command, job):
             output = sitefold(command, job, "--on", kits.admin, cwd=tmp_path, status=None)
-            print(output)
             assert "sitefold site init" in output and "--resume" not in output
             return output
 
-        assert "The kit of the server" in refusal("run", "bare")
+        assert "class_allow_list" in refusal("run", "bare")
         sitefold("site", "init", kits.root / SERVER, cwd=tmp_path)  # NVFlare reads its list anew for each job
-        assert "The kit of north" in refusal("run", "bare")
+        assert "class_allow_list" in refusal("run", "bare")
         refusal("stats", "digits_ddp")
         assert f"sitefold site init {kits.root / 'north'}" in (tmp_path / "north.log").read_text()
         sitefold("site", "init", kits.root / "north", cwd=tmp_path)

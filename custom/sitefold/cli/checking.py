@@ -136,6 +136,7 @@ def what_leaves(settings: Settings, private: PrivateFile, code: Sequence[str]) -
     scored = f"{data.validation:.0%} of the training data" if data.validation else "the test data"
     lines = {
         update: True,
+        f"No update or score that stands for under {share.fewest_patients} patients.": True,
         "The change in SCAFFOLD's control variates, which follows from that.": federation.strategy == "scaffold",
         f"Exact scores on {scored}, twice a round, with no noise and no mask.": not privacy,
         f"One score of each final model on {scored}, and a count of patients, with noise from that budget.": privacy,
@@ -145,7 +146,9 @@ def what_leaves(settings: Settings, private: PrivateFile, code: Sequence[str]) -
         "The budget that it has spent, with the noise and the sample rate.": privacy,
         "The training loss, and the numbers of skipped files and cut texts.": not privacy,
         "The number of training samples in each class.": share.class_counts and not privacy,
-        "The names of its classes.": not privacy and not data.classes and not settings.train.script,
+        f"The names of those classes that {share.fewest_patients} patients have.": (
+            share.statistics and not privacy and not data.classes and not settings.train.script
+        ),
         "The names of its table's columns, or the shape of a sample.": not settings.train.script,
         f"Each column's mean, deviation, categories and rough shares, of at least {share.fewest_patients} patients.": (
             data.name == "table" and share.statistics and not privacy

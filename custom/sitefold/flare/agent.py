@@ -89,6 +89,8 @@ class AgentConfig(BaseModel):
             app=self.app,
             folder=self.folder,
             work_folder=self.work_folder,
+            fewest_patients=(private or PrivateFile()).share.fewest_patients * self.is_real,
+            own_group=bool(private and "group" in private.data.model_fields_set),
             kit=None if self.simulated else self._kit(self.site) / "startup",
             site_ledger=self._ledger(private.require if private else Require()),
         )

@@ -37,7 +37,10 @@ from sitefold.settings.schema import FederationSettings
 _TOKEN_KEY = "sitefold_submission"
 _SESSION_LOGGERS = ("nvflare", "AdminAPI", "CoreCell", "Cell")
 _RESTARTED = "The server was restarted, which ended the job. Its finished rounds are kept there."
-_NOT_LISTED = "lacks Sitefold on its class_allow_list. Its owner must run `sitefold site init KIT`, and start it again."
+_NOT_LISTED = (
+    "NVFlare ended the job before it began, as it does if a job has no custom/ and a kit lacks Sitefold on its "
+    "class_allow_list. The owner of each kit must run `sitefold site init KIT`, and start it again."
+)
 _LOOK_EVERY = 0.5
 _LONGEST_PAUSE = 5.0
 _QUEUED_SECONDS = 30.0
@@ -138,6 +141,7 @@ class Admin(AbstractContextManager["Admin"]):
 class JobState:
     def __init__(self, meta: dict[str, Any], lost: str | None = None) -> None:
         self.status: str = meta["status"]
+        self.has_custom = bool(meta.get("byoc"))
         self.lost = lost  # why the server will never have an outcome to download
         self.finished = self.status.startswith("FINISHED") or lost is not None
         self.started = bool(meta.get("start_time")) and self.status != "FINISHED:FAILED_TO_RUN"
@@ -308,18 +312,20 @@ class RemoteRun:
         status = "interrupted" if state.status == "FINISHED:ABORTED" else "failed"
         if state.lost:
             return self._close("interrupted", f"{state.lost} Go on with --resume.")
+        unapproved = any("sitefold site approve" in refusal for refusal in state.refusals)
         if not state.started:
-            unapproved = any("sitefold site approve" in refusal for refusal in state.refusals)
             return self._never_began(f"The job did not start. {state.describe()}.", status, bad_input=unapproved)
         with tempfile.TemporaryDirectory(prefix="sitefold-") as scratch:
             download = self._admin.download(job_id, Path(scratch))
             if (download / REFUSAL_FILE).exists():
                 refusal = (download / REFUSAL_FILE).read_text("utf-8")
                 return self._never_began(f"The server refused the run: {refusal}", bad_input=True)
-            theirs, stock = RunFolder(download / DOWNLOAD_FOLDER), _stock_kits(download)
-            if stock and not theirs.checkpoints.exists():
-                return self._never_began(f"The kit of {stock} {_NOT_LISTED}", bad_input=True)
-            _bring_back(theirs, self._folder)
+            never_opened = (log := download / "log.txt").exists() and b" - sitefold - " not in log.read_bytes()
+            if never_opened and status == "failed" and not state.has_custom:
+                return self._never_began(_NOT_LISTED, bad_input=True)
+            _bring_back(RunFolder(download / DOWNLOAD_FOLDER), self._folder)
+        if unapproved and (result := self._folder.read_result())["status"] == "failed":  # the server saw only silence
+            self._folder.amend_result(error="\n".join([result["error"], *state.refusals]), bad_input=True)
         error = f"The server's job ended with no run to download. {state.describe()}. Go on with --resume."
         return self._close(status, error)
 
@@ -335,12 +341,6 @@ class RemoteRun:
         events = read_lines(self._folder.events, offset)[0]
         starts = [number for number, event in enumerate(events) if event["kind"] == "start"]
         return [event for event in events[max(starts, default=0) :] if event["kind"] != "end"]
-
-
-def _stock_kits(download: Path) -> str:
-    """The parties whose NVFlare would not build a job with no custom/, by the error logs that it gathers."""
-    logs = (log for log in download.rglob("error_log.txt") if b"is not in allow_list" in log.read_bytes())
-    return ", ".join("the server" if log.parent == download else log.parent.name for log in logs)
 
 
 def _bring_back(theirs: RunFolder, folder: RunFolder) -> None:

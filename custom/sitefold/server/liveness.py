@@ -46,7 +46,8 @@ class SchedulerQueue:
             return ""
         return (
             f" {', '.join(sorted(self.waiting))} had not started. NVFlare stops a job when a site's process fails to "
-            "start, or stays in Slurm's queue past that site's pending_timeout."
+            "start, or stays in Slurm's queue past that site's pending_timeout. A job with no custom/ fails so until "
+            "the site's owner has run `sitefold site init KIT`, which puts Sitefold on its class_allow_list."
         )
 
 
