@@ -74,6 +74,7 @@ def main(folder):
         device = torch.device("cuda", rank if plan["backend"] == "nccl" else 0)
         torch.cuda.set_device(device)
         torch.backends.cudnn.deterministic = True
+    dist.distributed_c10d._tensor_to_object = None  # no engine may unpickle what another rank sends
     store = (folder / "store").as_uri()
     dist.init_process_group(plan["backend"], store, timedelta(seconds=120), count, rank)
     if plan["force_fp16"]:

@@ -1,4 +1,4 @@
-"""This process's place among a site's ranks, and the few collectives that Sitefold needs."""
+"""This process's place among a site's ranks, and the few collectives that Sitefold needs. None of them pickles."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sitefold.lazy import LazyTensors
+from sitefold.packing import from_bytes, to_bytes
 
 T = TypeVar("T")
 
@@ -38,17 +39,23 @@ class Ranks:
         """The first rank's value."""
         if self.count == 1:
             return value
-        box = [value]
-        dist.broadcast_object_list(box, src=0, group=self.host)
-        return box[0]
+        own = to_bytes(value if self.first else None)
+        dist.broadcast(size := torch.tensor([len(own)], device="cpu"), src=0, group=self.host)
+        dist.broadcast(message := _padded(own, int(size)), src=0, group=self.host)
+        return value if self.first else from_bytes(message.numpy().tobytes(), self.device)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
         if self.count == 1:
             return [value]
-        values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value, group=self.host)
-        return values
+        own = to_bytes(value)
+        sizes = [int(size) for size in self._all(torch.tensor([len(own)], device="cpu"))]
+        messages = zip(self._all(_padded(own, max(sizes))), sizes, strict=True)
+        return [from_bytes(message.numpy()[:size].tobytes(), self.device) for message, size in messages]
+
+    def _all(self, own: Tensor) -> list[Tensor]:
+        dist.all_gather(everyone := [torch.empty_like(own) for _ in range(self.count)], own, group=self.host)
+        return everyone
 
     def sum(self, value: Tensor | int) -> Tensor:
         """Over all ranks, on the device, which the host does not wait for."""
@@ -65,13 +72,17 @@ class Ranks:
         """As `share`, but each tensor is sent as it is read: every rank must read the same ones, in one order."""
         if self.count == 1:
             return tensors
-        forms = self.broadcast({key: (t.shape, t.dtype) for key, t in tensors.items() if self.first})
+        forms = self.broadcast({key: (t.shape, t.new_empty(0)) for key, t in tensors.items() if self.first})
 
         def read(key: str) -> Tensor:
-            shape, dtype = forms[key]
-            tensor = tensors[key].contiguous() if self.first else torch.empty(shape, dtype=dtype)
-            if shape.numel():
+            shape, like = forms[key]
+            tensor = tensors[key].contiguous() if self.first else like.new_empty(shape)
+            if tensor.numel():
                 dist.broadcast(tensor.reshape(-1).view(torch.uint8), src=0, group=self.host)
             return tensor
 
         return LazyTensors(forms, read)
+
+
+def _padded(message: bytes, size: int) -> Tensor:
+    return torch.frombuffer(bytearray(message.ljust(size)[:size]), dtype=torch.uint8)

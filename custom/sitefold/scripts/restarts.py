@@ -3,24 +3,21 @@
 import json
 import random
 import secrets
-from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from sitefold.data.sample_seeds import globals_restored
 from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError
+from sitefold.packing import packed, unpacked
 from sitefold.ranks import Ranks
 from sitefold.tensors import Weights
 
 _TREE = "tree"
-_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict, list, tuple, set)}
 _WORDS = 624  # of a Mersenne Twister's state
 _FIRST_WORD = 3  # in the state of torch's, as 64-bit numbers: the seed, two counts in one, and a position come before
 ALIKE = (0, 0, 0, 0)
@@ -58,48 +55,19 @@ class KeptState:
         if tree["objects"] is None or tree["objects"].keys() != set(map(str, self._objects)):
             raise InputError("The script's state= had other names when this run began. Restore them, or start anew.")
         for name, one in self._objects.items():
-            state = _unpacked(tree["objects"][str(name)], tensors, self._device)
+            state = unpacked(tree["objects"][str(name)], tensors, self._device)
             one.set_state(state) if isinstance(one, torch.Generator) else one.load_state_dict(state)
-        self._optimizers.load_state(_unpacked(tree["optimizers"], tensors, self._device))
+        self._optimizers.load_state(unpacked(tree["optimizers"], tensors, self._device))
 
 
 def _packed(value: Any, tensors: Weights, owner: str) -> Any:
-    """A plain value, or a pair of a kind and its content. The tensors are copied into `tensors`."""
-    if isinstance(value, np.ndarray | np.generic):
-        return ["numpy", [value.dtype.str, value.tolist()]]
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Tensor):
-        tensors[key := str(len(tensors))] = value.detach().to("cpu", copy=True)
-        return ["tensor" if value.is_cpu else "tensor on the device", key]
-    if isinstance(value, PurePath):
-        return ["path", str(value)]
-    if isinstance(value, deque):
-        return ["deque", [value.maxlen, _packed(list(value), tensors, owner)]]
-    for name, kind in _CONTAINERS.items():
-        if isinstance(value, kind):
-            items = value.items() if isinstance(value, dict) else value
-            return [name, [_packed(item, tensors, owner) for item in items]]
-    raise InputError(
-        f"The state_dict() of {owner} holds a {type(value).__name__}, and only tensors, arrays, numbers, text and "
-        "containers of them are stored. Give state= a small object whose state_dict() leaves it out."
-    )
-
-
-def _unpacked(packed: Any, tensors: Weights, device: torch.device) -> Any:
-    if not isinstance(packed, list):
-        return packed
-    match packed:
-        case "numpy", [dtype, values]:
-            return np.array(values, dtype)[()]
-        case "tensor" | "tensor on the device" as kind, key:
-            return tensors[key].to("cpu" if kind == "tensor" else device, copy=True)
-        case "path", text:
-            return Path(text)
-        case "deque", [most, items]:
-            return deque(_unpacked(items, tensors, device), most)
-    container, items = _CONTAINERS[packed[0]], [_unpacked(item, tensors, device) for item in packed[1]]
-    return container(dict(items) if issubclass(container, dict) else items)
+    try:
+        return packed(value, tensors)
+    except TypeError as error:
+        raise InputError(
+            f"The state_dict() of {owner} holds {error}, and only tensors, arrays, numbers, text and "
+            "containers of them are stored. Give state= a small object whose state_dict() leaves it out."
+        ) from None
 
 
 @contextmanager

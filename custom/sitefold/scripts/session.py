@@ -70,7 +70,7 @@ class Session:
             raise InputError("test_data is for a model that Sitefold scores itself. With evaluate=, leave it out.")
         ranks = Ranks.current(_device_of(model))
         if ranks.device.type == "cuda":
-            torch.cuda.set_device(ranks.device)  # collectives on objects use the current device
+            torch.cuda.set_device(ranks.device)  # NCCL's collectives use the current device
         spec = SiteSpec.from_environment()
         self._spec = spec = spec and agree_on_spec(spec, ranks)
         settings = spec.settings if spec else Settings()

@@ -63,8 +63,8 @@ class NodeRanks:
         env |= {"MASTER_ADDR": first_node, "MASTER_PORT": str(seats.port)}
         env |= {"WORLD_SIZE": str(seats.world_size), "LOCAL_WORLD_SIZE": str(placement.ranks)}
         env["GROUP_RANK"] = str(seats.first_rank // placement.ranks)
-        if sys.platform == "linux" and seats.world_size == placement.ranks:
-            env["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo")
+        if seats.world_size == placement.ranks:  # one node listens on loopback only
+            env["GLOO_SOCKET_IFNAME"] = env["NCCL_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
         processes = {}
         for local, rank in enumerate(range(seats.first_rank, seats.first_rank + placement.ranks)):
             env |= {"RANK": str(rank), "LOCAL_RANK": str(local)}

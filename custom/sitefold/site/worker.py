@@ -3,6 +3,7 @@
 import logging
 import os
 import runpy
+import socket
 import sys
 import traceback
 from collections.abc import Callable
@@ -54,6 +55,15 @@ def join_ranks(train: Train) -> Ranks:
     place = f"rank {ranks.rank} of {ranks.count} on {device} over {backend}"
     log.info("%s, %d thread(s), pid %d", place, torch.get_num_threads(), os.getpid())
     return ranks
+
+
+def _store_on_loopback(train: Train) -> object:
+    """For one node. `init_process_group`, a script's too, would listen on every interface, but takes this store."""
+    ranks, address = os.environ["WORLD_SIZE"], (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    if train.nodes > 1 or not (ranks != "1" or train.script or train.engine == "deepspeed"):
+        return None
+    listener = socket.create_server(address).detach()
+    return dist.TCPStore(*address, is_master=True, multi_tenant=True, master_listen_fd=listener)
 
 
 def _let_threads_finish() -> None:
@@ -165,6 +175,7 @@ def main() -> NoReturn:
         watch_progress(spec.folder)
     start_logging(spec.site)
     try:
+        _store = os.environ["RANK"] == "0" and _store_on_loopback(spec.settings.train)  # it serves while it is held
         run_rank(spec)
     except Exception as error:
         print(describe_failure(error).detail, file=sys.stderr, flush=True)
