@@ -16,7 +16,7 @@ from in_memory import federate
 from job_folders import NORMED_MODEL, write_job
 from sitefold.errors import InputError, OutOfRange, RunError
 from sitefold.privacy.announcement import digest
-from sitefold.privacy.masks import FixedPoint, check_range
+from sitefold.privacy.masks import FixedPoint, check_range, why_exposed
 from sitefold.privacy.secure_sum import SHARE_BYTES, Party, join_shares, split_secret
 from sitefold.rounds.hello import FirstWeights
 from sitefold.rounds.own_models import TrainAlone
@@ -185,7 +185,15 @@ def swapped_key(kit):
     def lie(task, earlier, kits):
         if kit:
             false = Party.begin(
-                "site-2", task.announced[1].context, 5, kits[kit]["kit"], sites=SITES, needed=3, lineage="", round=1
+                "site-2",
+                task.announced[1].context,
+                5,
+                1.0,
+                kits[kit]["kit"],
+                sites=SITES,
+                needed=3,
+                lineage="",
+                round=1,
             ).own
         else:
             false = task.announced[1].model_copy(update={"mask_key": digest(b"mine")})
@@ -201,6 +209,10 @@ LIES = {
     "replays a peer's keys": (
         "share_keys",
         lambda task, earlier, _: {"announced": [*task.announced[:3], earlier.announced[3]]},
+    ),
+    "inflates a peer's update": (
+        "share_keys",
+        lambda task, *_: {"announced": [*task.announced[:3], task.announced[3].model_copy(update={"peak": 4.0})]},
     ),
     "names too few peers": ("share_keys", lambda task, *_: {"announced": task.announced[:2]}),
     "names a peer twice": ("share_keys", lambda task, *_: {"announced": task.announced[:2] * 2}),
@@ -288,6 +300,53 @@ def test_a_site_that_was_set_up_apart_signs_nothing(tmp_path, change):
         tmp_path, SECURE, forge=forge, tamper=lambda site, _, reply: site == "site-1" and seen.append(reply.fields)
     )
     assert "protocol" in [fields["error"] for fields in seen]
+
+
+def at_the_others(key, value):
+    return {f"sites.{site}.{key}": value for site in SITES[1:]}
+
+
+SUMS_OF_ONE = {
+    "a rate of next to nothing": at_the_others("train.lr", 1e-30),
+    "a negligible rate": at_the_others("train.lr", 1e-6),
+    "a clip": at_the_others("train.clip", 1e-9),
+    "a schedule": at_the_others("train.warmup_steps", 10**9),
+    "a range that rounds the others away": at_the_others("train.lr", 1e-3) | {"federation.secure_range": 1e8},
+    "a sum of two": {f"sites.{site}.train.lr": 1e-30 for site in SITES[2:]},
+}
+
+
+@pytest.mark.parametrize("way", SUMS_OF_ONE)
+def test_a_sum_of_one_stays_masked_even_if_the_server_asks(tmp_path, monkeypatch, way):
+    with pytest.raises(RunError, match="round 1 stays masked"):
+        federate(tmp_path / "honest", SECURE | SUMS_OF_ONE[way])
+    monkeypatch.setattr("sitefold.rounds.secure_sum.why_exposed", lambda *_: None)
+    errors = {}
+    with pytest.raises(RunError, match="to be false"):
+        federate(
+            tmp_path / "false",
+            SECURE | SUMS_OF_ONE[way],
+            tamper=lambda site, task, reply: errors.setdefault(task.kind, []).append(reply.fields["error"]),
+        )
+    assert errors["confirm_survivors"] == ["protocol"] * 4 and "reveal_shares" not in errors
+
+
+def test_a_site_that_learns_nothing_is_in_the_mean_but_hides_nobody(tmp_path):
+    idle = {"sites.site-4.train.lr": 1e-30}
+    assert_close(federate(tmp_path / "run", SECURE | idle), federate(tmp_path / "plain", PLAIN | idle))
+    with pytest.raises(RunError, match="updates of site-4 are 0 or round to nothing"):
+        federate(tmp_path / "fewer", SECURE | idle, absent=lambda s, task: (s, task.kind) == ("site-2", "send_masked"))
+
+
+@pytest.mark.parametrize("peak", [0.0, 2**-6], ids=["only buffers change", "parameters too"])
+@pytest.mark.parametrize(
+    ("samples", "weighting", "hidden"),
+    [(500, "samples", True), (10**4, "samples", False), (10**12, "samples", False), (10**12, "equal", True)],
+)
+def test_no_site_may_outweigh_the_rest(peak, samples, weighting, hidden):
+    run = {"sites": SITES, "needed": 3, "lineage": "", "round": 1}
+    told = [Party.begin(s, digest(b""), samples if s == "site-1" else 1, peak, None, **run).own for s in SITES]
+    assert (why_exposed(FederationSettings(weighting=weighting), told, SITES, 3) is None) == hidden
 
 
 def test_a_false_share_is_never_a_wrong_sum(tmp_path):

@@ -4,7 +4,8 @@ A parameter's change has 32 bits, and a buffer's 64. Each site scales by its own
 sum can never pass the range.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,6 +18,7 @@ from sitefold.algorithms.base import WEIGHTINGS
 from sitefold.errors import OutOfRange
 from sitefold.privacy.announcement import Announcement
 from sitefold.privacy.randomness import Keystream
+from sitefold.settings.privacy import FEWEST_IN_A_SUM
 from sitefold.settings.schema import FederationSettings
 
 Masks = Sequence[tuple[bytes, int]]  # each one's key, and whether it is added (1) or taken away (-1)
@@ -24,6 +26,7 @@ _CHUNK = 2**16  # values, few enough to stay in the processor's cache
 _WEIGHT_BITS = 20  # for weights that are not whole
 _ROOM = 2**16  # for each site's rounding
 _LARGEST = 2**62
+_NEGLIGIBLE = 1e-3  # of the largest weighted update in a sum
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class FixedPoint:
             change = delta[key]
             values, out = change.reshape(-1).numpy(), torch.empty(change.shape, dtype=self.wire_type(key))
             is_whole = not change.is_floating_point()
-            factor = self._whole(site) if is_whole else self._scale(key) * self.weights[site] / self._total
+            factor = self._whole(site) if is_whole else self.factor(site, key)
             if is_whole and len(values) and max(-int(values.min()), int(values.max())) * all_whole >= _LARGEST:
                 raise OutOfRange(f"The change in the integer buffer {key} is too large for a secure sum of 64 bits.")
             for span, words in _with_masks(out, masks, number):
@@ -71,6 +74,10 @@ class FixedPoint:
             out[span] = np.multiply(words, factor, dtype=np.float64) if divisor == 1 else words / divisor
         return mean
 
+    def factor(self, site: str, key: str) -> float:
+        """From a site's change to the whole number that it sends."""
+        return self._scale(key) * self.weights[site] / self._total
+
     @property
     def _total(self) -> float:
         return sum(self.weights.values())
@@ -85,8 +92,32 @@ class FixedPoint:
         return _LARGEST / self.federation.secure_buffer_range
 
 
-def check_range(delta: Mapping[str, Tensor], parameters: Sequence[str], federation: FederationSettings) -> None:
-    trainable = set(parameters)
+def why_exposed(
+    federation: FederationSettings, announced: Sequence[Announcement], summed: Collection[str], needed: int
+) -> str | None:
+    """Why the sum over these sites would not be one of several, by the weights and peaks that they have signed."""
+    numbers = FixedPoint.of(federation, [""], announced)
+    peaks = {one.site: one.peak for one in announced if one.site in summed}
+    if not any(peaks.values()):  # only buffers can have changed, so the weights alone decide
+        peaks = dict.fromkeys(peaks, federation.secure_range)
+    parts = {site: peak * numbers.factor(site, "") for site, peak in peaks.items()}
+    if len(peaks) - len(lost := [site for site, part in parts.items() if part < 1]) < needed:
+        return (
+            f"the updates of {', '.join(lost)} are 0 or round to nothing, and it needs {needed} that do not. Raise "
+            "train.lr or their weight (federation.weighting), or lower federation.secure_range"
+        )
+    largest = max(parts, key=parts.__getitem__)
+    if sum(part >= _NEGLIGIBLE * parts[largest] for part in parts.values()) < FEWEST_IN_A_SUM:
+        return (
+            f"fewer than {FEWEST_IN_A_SUM} updates weigh even {_NEGLIGIBLE:g} of {largest}'s, too few to hide it. "
+            'Give all sites one train.lr and one train.steps, and set federation.weighting = "equal"'
+        )
+    return None
+
+
+def check_range(delta: Mapping[str, Tensor], parameters: Sequence[str], federation: FederationSettings) -> float:
+    """Returns the update's `Announcement.peak`."""
+    trainable, peak = set(parameters), 0.0
     for key, change in delta.items():
         setting = "secure_range" if key in trainable else "secure_buffer_range"
         if change.is_floating_point() and change.numel():
@@ -96,6 +127,8 @@ def check_range(delta: Mapping[str, Tensor], parameters: Sequence[str], federati
                     f"{key} changed by {low:.3g} to {high:.3g}, and federation.{setting} is {limit:g}. Raise that, "
                     "which --resume allows; or, if training diverged, lower train.lr."
                 )
+            peak = max(peak, -low, high) if key in trainable else peak
+    return peak and math.ldexp(0.5, math.frexp(peak)[1])
 
 
 def _with_masks(tensor: Tensor, masks: Masks, number: int) -> Iterator[tuple[slice, NDArray]]:

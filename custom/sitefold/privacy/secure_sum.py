@@ -23,7 +23,7 @@ from sitefold.errors import Foul, InputError, RunError
 from sitefold.files import PRIVATE, make_private_folder, replacing
 from sitefold.messages import Instruction
 from sitefold.privacy.announcement import Announcement, digest, session_of, statement
-from sitefold.privacy.masks import FixedPoint, Masks
+from sitefold.privacy.masks import FixedPoint, Masks, why_exposed
 from sitefold.privacy.randomness import KEY_BYTES, new_key
 from sitefold.privacy.records import adding_to
 from sitefold.settings.schema import FederationSettings
@@ -113,7 +113,7 @@ class Party(BaseModel):
     survivors: list[str] = []
 
     @classmethod
-    def begin(cls, site: str, context: str, samples: int, kit: Path | None, **run: object) -> Self:
+    def begin(cls, site: str, context: str, samples: int, peak: float, kit: Path | None, **run: object) -> Self:
         secrets = {name: new_key().hex() for name in ("cipher", "mask", "seed", "throwaway")}
         identity = _identity(kit, secrets)
         keys = {f"{name}_key": _public(bytes.fromhex(secrets[name])) for name in ("cipher", "mask")}
@@ -121,6 +121,7 @@ class Party(BaseModel):
             site=site,
             context=context,
             samples=samples,
+            peak=peak,
             seed_hash=digest(bytes.fromhex(secrets["seed"])),
             credential=identity.credential.hex(),
             **keys,
@@ -132,7 +133,9 @@ class Party(BaseModel):
         """New keys for the same update, if its masks are still whole."""
         self._advance("masked", "revealed")
         run = self.model_dump(include={"sites", "needed", "lineage", "round"})
-        vars(self).update(vars(self.begin(self.site, self.own.context, self.own.samples, self.kit, **run)))
+        vars(self).update(
+            vars(self.begin(self.site, self.own.context, self.own.samples, self.own.peak, self.kit, **run))
+        )
 
     def share(self, announced: Sequence[Announcement]) -> dict[str, str]:
         """For each peer, its shares of this site's two secrets, sealed."""
@@ -167,9 +170,11 @@ class Party(BaseModel):
         peers = (self._by_site[site] for site in sealed)
         return [(self._secret("seed"), 1), *_paired(self._secret("mask"), self.site, peers, session_of(self.announced))]
 
-    def confirm(self, survivors: Sequence[str]) -> str:
+    def confirm(self, survivors: Sequence[str], federation: FederationSettings) -> str:
         self._advance("masked", "confirmed")
         self._check_set(survivors, self.shares, "sent an update")
+        if why := why_exposed(federation, self.announced, survivors, self.needed):
+            raise Foul(f"The server asks to unmask a sum that is not one of several: {why}.")
         self.survivors = sorted(survivors)
         return _identity(self.kit, self.secrets).sign(self._verdict()).hex()
 
@@ -221,7 +226,7 @@ class HeldUpdate:
 
     def __init__(self, folder: Path, ledger: Path, federation: FederationSettings) -> None:
         self._party_file, self._update_file = folder / ".secure-sum.json", folder / ".secure-sum.safetensors"
-        self._unmasked, self._federation = ledger.with_name(UNMASKED_FILE), federation
+        self._unmasked, self.federation = ledger.with_name(UNMASKED_FILE), federation
 
     def hold(self, party: Party, delta: Weights, parameters: Sequence[str]) -> None:
         make_private_folder(self._party_file.parent)
@@ -247,7 +252,7 @@ class HeldUpdate:
     def masked(self, party: Party, sealed: Mapping[str, str]) -> Weights:
         masks, stored = party.masks(sealed), load_file(self._update_file)
         trainable = under_prefix("parameter/", stored)
-        numbers = FixedPoint.of(self._federation, list(trainable), party.announced)
+        numbers = FixedPoint.of(self.federation, list(trainable), party.announced)
         return numbers.masked(party.site, trainable | under_prefix("buffer/", stored), masks)
 
     def note_unmasking(self, party: Party) -> None:

@@ -69,7 +69,7 @@ class ConfirmSurvivors(_Phase):
     survivors: list[str]
 
     def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> None:
-        reply.signature = party.confirm(self.survivors)
+        reply.signature = party.confirm(self.survivors, held.federation)
 
 
 class RevealShares(_Phase):

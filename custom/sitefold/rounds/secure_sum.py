@@ -12,7 +12,7 @@ from sitefold.errors import BadUpdate, InputError, RunError
 from sitefold.lazy import LazyTensors
 from sitefold.messages import OwnTensors
 from sitefold.privacy.announcement import Announcement, digest, statement
-from sitefold.privacy.masks import FixedPoint, check_range
+from sitefold.privacy.masks import FixedPoint, check_range, why_exposed
 from sitefold.privacy.records import adding_to, read_entries
 from sitefold.privacy.secure_sum import SHARE_BYTES, UNMASKED_FILE, HeldUpdate, Party, masks_to_cancel
 from sitefold.rounds import secure_phases as phases
@@ -56,10 +56,10 @@ class MaskedRound(LocalRound):
         if site.ranks.first and reply.steps != 0:  # an update of zeros would hide nobody's
             parameters = self.model.layout.parameters
             wire = self._capped(wire, parameters) if self._sent_model else wire
-            check_range(wire, parameters, federation)
+            peak = check_range(wire, parameters, federation)
             run = instruction.model_dump(include={"sites", "lineage", "round"})
             run["needed"] = threshold(federation, len(set(instruction.sites)))
-            party = Party.begin(site.spec.site, self._context, reply.samples, site.spec.kit, **run)
+            party = Party.begin(site.spec.site, self._context, reply.samples, peak, site.spec.kit, **run)
             HeldUpdate(site.spec.folder / "state", site.spec.ledger, federation).hold(party, wire, parameters)
             reply.announcement = party.own
         site.reply(reply)
@@ -124,6 +124,8 @@ class SecureInbox:
                 break
             fresh = yield from self._ask(phases.NewKeys, _to_all(self._alive), self._check_announcement)
             self._alive = {site: answer.reply.announcement for site, answer in fresh.items()}
+        if why := why_exposed(self._settings, announced, masked, self._needed):  # each site checks it too
+            raise RunError(f"The secure sum of round {training.round} stays masked: {why}.")
         if earlier and sorted(masked) != earlier:
             raise RunError(
                 f"Round {training.round} was unmasked before for {', '.join(earlier)}, and a sum over other sites "
