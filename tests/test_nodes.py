@@ -12,7 +12,7 @@ import pytest
 
 from sitefold.errors import InputError
 from sitefold.flare.allocation import launchers_allocation
-from sitefold.launch.node import serve_allocation
+from sitefold.launch.node import follow, serve_allocation
 from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
 from sitefold.processes import reserve_port
 from sitefold.rounds.hello import Hello
@@ -22,7 +22,6 @@ from sitefold.server.liveness import Liveness
 from sitefold.settings.schema import FederationSettings, Train
 from sitefold.site import nodes
 from sitefold.site.devices import Allocation, Placement
-from sitefold.site.follower import follow
 from sitefold.site.group import RankGroup
 from sitefold.site.nodes import Failure, FurtherNodes, Line, Report, split_address
 from sitefold.site.spec import SiteSpec

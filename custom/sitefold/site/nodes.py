@@ -2,8 +2,8 @@
 
 For each life of the ranks, every further node calls the first at the site's rendezvous address and says how many
 ranks it has. When all have called, each is told its place. A further node sends word of how its ranks ended, and
-ends them when the first hangs up. torchrun's nodes learn of a fault only from a broken collective, which a hung
-rank never sees.
+ends them when the first hangs up. torch's elastic rendezvous unpickles what it receives, and its TCPStore alone
+does not tell when a node has gone.
 """
 
 import json
