@@ -24,7 +24,7 @@ class TooFewPatients(InputError):
     def __init__(self, what: str, fewest: int) -> None:
         super().__init__(
             f"{what} stands for under {fewest} patients, so it stays here. In the site's own file, "
-            "share.fewest_patients changes that number, and data.group names the patients' column (false: none repeats)."
+            "share.fewest_patients sets that number, and data.group names the patients' column (false: none repeats)."
         )
 
 
