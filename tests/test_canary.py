@@ -1,0 +1,139 @@
+"""A canary wherever a patient's data lives, every kind of job on provisioned kits, and no canary beyond the site."""
+
+import io
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pandas as pd
+import pytest
+from nvflare.fuel.flare_api.flare_api import new_secure_session
+
+from commands import result, sitefold
+from data_support import write_noise
+from hf_support import tiny_model, write_lines
+from job_folders import write_job
+from mask_folders import write_pairs
+from sitefold.flare.deployment import Admin
+from sitefold.flare.kit import make_safe
+from sitefold.flare.one_machine import start_fork_servers
+from sitefold.flare.provisioning import SERVER, provision
+from sitefold.processes import ProcessTree, reserve_port
+from sitefold.settings.job import open_job
+from table_support import saved
+from test_data_medical import write_dicom
+
+PATIENTS = range(48)
+QUICK = {"model.name": "linear", "train.ranks": 1, "train.threads": 1, "train.device": "cpu", "federation.rounds": 1}
+TABLE, IMAGES = {"data.name": "table", "data.target": "outcome"}, {"data.name": "folder", "data.image_size": 8}
+VISITS = TABLE | {"data.path": "visits.csv", "data.group": False, "data.categorical": ["illness", "Nachname"]}
+TEXTS = {"data.name": "text", "data.path": "notes.jsonl", "data.target": "outcome"}
+# Each job's settings, and what the admin is told if the site stops it.
+JOBS = {
+    "texts": (TEXTS, None),
+    "table": (VISITS, None),
+    "stats": (VISITS, None),
+    "labels": (IMAGES | {"data.path": "labelled", "data.target": "outcome", "data.group": "patient_id"}, None),
+    "dicom": (IMAGES | {"data.path": "dicom", "data.skip_unreadable": True}, None),
+    "masks": (IMAGES | {"data.path": "masks", "model.name": "unet", "model.widths": [4, 4]}, None),
+    "rare class": (IMAGES | {"data.path": "folders"}, "a class that the run began without"),
+    "bad file": (IMAGES | {"data.path": "dicom"}, "settings or data are wrong"),
+    "bad cell": (TABLE | {"data.path": "torn.csv", "data.group": "patient_id"}, "settings or data are wrong"),
+    "no header": (TABLE | {"data.path": "bare.csv", "data.target": "other"}, "settings or data are wrong"),
+}
+
+
+def plant(data):
+    rng = np.random.default_rng(0)
+    people = pd.DataFrame(
+        {
+            "patient_id": [f"CanaryId{n}" for n in PATIENTS],
+            "Nachname": [f"CanaryName{n}" for n in PATIENTS],
+            "illness": ["CanaryPox" if n == 0 else "common cold" for n in PATIENTS],
+            "outcome": [("ill", "well")[n % 2] for n in PATIENTS],
+            "split": ["train" if n < 36 else "test" for n in PATIENTS],
+        }
+    )
+    visits = people.loc[people.index.repeat(12)].assign(crp=rng.normal(9, 2, 12 * len(people)).round(2))
+    saved(visits, data / "visits.csv")
+    saved(visits.assign(crp=["CanaryCell", *visits.crp[1:]]), data / "torn.csv")
+    rows = (f"CanaryRow{n},{50 + n}.5,{('ill', 'well')[n % 2] if n else 'other'}" for n in PATIENTS)
+    (data / "bare.csv").write_text("\n".join(rows))
+    notes = people.assign(text=[f"CanaryText {name} was seen." for name in people.Nachname])
+    write_lines(data / "notes.jsonl", notes.to_dict("records"))
+    saved(people.assign(file=[f"CanaryFile{n}.png" for n in PATIENTS]), data / "labelled/labels.csv")
+    for n, one in people.iterrows():
+        write_noise(data / f"labelled/CanaryFile{n}.png", n, (8, 8))
+        write_noise(data / f"folders/{one.split}/{one.outcome if n else 'CanaryClass'}/CanaryFile{n}.png", n, (8, 8))
+        tags = {"PatientID": one.patient_id, "PatientName": one.Nachname, "StudyDescription": "CanaryTag"}
+        pixels = rng.integers(0, 255, (8, 8), np.uint8)
+        write_dicom(data / f"dicom/{one.split}/{one.outcome}/CanaryFile{n}.dcm", pixels, bits=8, **tags)
+        write_pairs(data / "masks" / one.split, [n])
+    (data / "dicom/train/ill/CanaryTorn.dcm").write_bytes(b"CanaryBytes")
+    for file in list((data / "masks").rglob("*.png")):
+        file.rename(file.with_name(f"Canary{file.name}"))
+
+
+def unzipped(content):
+    if not zipfile.is_zipfile(io.BytesIO(content)):
+        return content
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        return content + b"".join(unzipped(archive.read(name)) for name in archive.namelist())
+
+
+def holding(word, *places):
+    files = (file for place in places for file in (place, *place.rglob("*")) if file.is_file())
+    return [str(file) for file in files if word in (file.name.encode() + unzipped(file.read_bytes())).lower()]
+
+
+@pytest.mark.slow
+def test_no_canary_leaves_the_site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ward")  # the test's own name would be found in every path
+    base, admins = tiny_model(folder / "base", "bert"), folder / "admin"
+    with ProcessTree() as tree, reserve_port() as port:
+        kits = provision(folder, ["north"], port.getsockname()[1])
+        north = kits.root / "north"
+        plant(north / "data")
+        for kit in (north, kits.root / SERVER):
+            make_safe(kit, ["data", str(base)])
+        kits.start(SERVER, tree, folder / "server.log", {})
+        kits.start("north", tree, folder / "north.log", start_fork_servers(open_job("digits_ddp"), tree))
+
+        def run(name):
+            settings = QUICK | JOBS[name][0] | ({"model.name": f"hf:{base}"} if name == "texts" else {})
+            job, out = write_job(admins / f"job {name}", settings), admins / name
+            command = "stats" if name == "stats" else "run"
+            sitefold(command, job, "--on", kits.admin, "--out", out, cwd=admins, status=None if JOBS[name][1] else 0)
+            return result(out)
+
+        with Admin(kits.admin, 120) as admin, ThreadPoolExecutor(4) as pool:
+            admin.wait_for_sites(bool, 120)
+            for (name, (_, error)), found in zip(JOBS.items(), pool.map(run, JOBS), strict=True):
+                assert error in found["error"] if error else found["status"] == "completed", (name, found["error"])
+        with closing(new_secure_session("admin@example.com", str(kits.admin))) as session:
+            ids = [job["job_id"] for job in session.list_jobs()]
+            logs = [log.relative_to(north) for log in north.glob("sitefold/*/site.log")]
+            commands = [
+                "check_status client",
+                "list_jobs -d",
+                "sys_info client",
+                "report_env north",
+                "ls north data/labelled",
+            ]
+            commands += [
+                f"{verb} north {file}" for verb in ("cat", "tail", "head") for file in ("data/torn.csv", *logs)
+            ]
+            commands += [f"{verb} {job} client" for verb in ("show_errors", "show_stats") for job in ids]
+            (admins / "answers.txt").write_text(str([session.api.do_command(command) for command in commands]))
+            for job in ids:
+                session.download_job_result(job, str(admins / "downloads"))
+
+    beyond = [admins, kits.admin, kits.root / SERVER, folder / "server.log", *folder.glob("*-storage")]
+    assert holding(b"canary", *beyond) == []
+    # The search can find things: what ten patients share does leave, and the site's own logs have the details.
+    assert len(ids) == len(JOBS) and all(
+        holding(b"common cold", place)
+        for place in (admins / "table", admins / "stats", admins / "downloads", folder / "jobs-storage")
+    )
+    assert all(holding(word, north / "sitefold") for word in (b"canarycell", b"canarytorn", b"canaryclass"))
