@@ -1,6 +1,7 @@
 """Deep images and DICOM. The files are written by tifffile, libtiff, libpng, OpenJPEG and pydicom."""
 
 import gzip
+import itertools
 import sys
 
 import imagecodecs
@@ -239,6 +240,12 @@ def test_a_patients_dicom_files_stay_on_one_side_and_at_one_site(tmp_path, monke
     assert open_source(in_run(Settings(data=data), Preprocessing(2)).data, 0).loaded.groups is None
     monkeypatch.setitem(sys.modules, "pydicom", None)  # a warm start reads no file
     assert sorted(patients_by_part(data)) == list(range(20))
+
+
+def test_a_file_with_no_id_belongs_to_the_patient_of_its_study(tmp_path):
+    ids = itertools.cycle([True, False])
+    write_patients(tmp_path, lambda n: {"PatientID": f"P{n}" * next(ids), "StudyInstanceUID": f"1.2.{n}"})
+    assert len(set(open_source(folder_data(tmp_path), 0).loaded.groups)) == 20
 
 
 def test_files_that_all_name_one_patient_name_none(tmp_path):

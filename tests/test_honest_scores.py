@@ -151,3 +151,9 @@ def test_a_resume_cannot_begin_or_cease_to_validate(tmp_path):
 def test_private_records_are_not_scored_exactly_to_choose_a_model(tmp_path):
     with pytest.raises(InputError, match="score training records exactly"):
         federate(tmp_path, {"privacy.epsilon": 3.0, "federation.patience": 2, "model.name": "linear"})
+
+
+def test_an_edited_copy_under_another_name_is_not_new_data(tmp_path):
+    run = train(tmp_path, table := noise())
+    again = scored(run, **{"data.path": save(tmp_path / "export.csv", with_cells_corrected(table))})
+    assert again["samples"] < result(run)["final"]["samples"] and again["accuracy"] < 0.75

@@ -4,7 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from data_support import folder_data, write_noise
 from in_memory import federate
+from sitefold.data.source import open_source
 from sitefold.data.tables.patients import check_patients
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.rows import Rows
@@ -125,3 +127,74 @@ def test_copies_of_a_row_stay_on_one_side_unless_they_could_be_chance(tmp_path):
     assert len(source_of(saved(derived.assign(split=["train", "test"] * 300), tmp_path / "t.csv")).loaded.test) == 300
     with pytest.raises(InputError, match=r"50 test rows are copies of training rows .*line 202"):
         source_of(saved(twice[:250].assign(split=["train"] * 200 + ["test"] * 50), tmp_path / "split.csv"))
+
+
+@pytest.mark.parametrize("number", [lambda p: str(10**17 + p), lambda p: f"{1 + p // 40}.{1 + p % 40:02}"])
+def test_patient_numbers_that_floats_would_spoil_are_asked_about(tmp_path, number):
+    chance, who = np.random.default_rng(0), np.repeat(np.arange(120), 6)
+    labs = chance.normal(size=(120, 6))[who] + chance.normal(0, 0.1, (720, 6))
+    table = pd.DataFrame(labs.round(3)).add_prefix("lab").assign(outcome=chance.integers(2, size=120)[who])
+    with pytest.raises(InputError, match="'ref' could name patients"):
+        source_of(saved(table.assign(ref=list(map(number, who))), tmp_path / "t.csv"))
+
+
+def test_a_score_that_decides_the_target_and_columns_in_cycles_name_no_patient(tmp_path):
+    chance, row = np.random.default_rng(0), np.arange(300)
+    score = chance.integers(25, size=300)
+    scored = pd.DataFrame(
+        {"score": score, "x": chance.normal(size=300), "outcome": score + chance.normal(0, 2, 300) > 12}
+    )
+    for table in (scored, pd.DataFrame({"age": 30 + row % 50, "bp": 100 + row % 40, "outcome": row % 2})):
+        assert source_of(saved(table, tmp_path / "t.csv")).loaded.groups is None
+
+
+def test_a_folder_for_each_patient_is_asked_about_and_kept_whole(tmp_path):
+    files = [f"{'ab'[who % 2]}/case{who}/series/{n}.png" for who in range(30) for n in range(3)]
+    for seed, file in enumerate(files):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        write_noise(tmp_path / file, seed, (8, 8))
+    with pytest.raises(InputError, match=r"folders such as 'b/case\d+'.*data.group = \"/\""):
+        open_source(folder_data(tmp_path), 0)
+    assert open_source(folder_data(tmp_path, group=False), 0).loaded.groups is None
+    loaded = open_source(folder_data(tmp_path, group="/"), 0).loaded
+    assert len(set(loaded.groups)) == 30 and len(loaded.test)
+    assert not set(loaded.groups[loaded.train]) & set(loaded.groups[loaded.test])
+
+
+@pytest.mark.parametrize("answers", [["yes", "no", "Y", "N"], ["dead", "alive", "1", "0"]])
+def test_one_answer_in_two_spellings_is_not_two_classes(tmp_path, answers):
+    table = pd.DataFrame({"x": np.random.default_rng(0).normal(size=200), "outcome": answers * 50})
+    with pytest.raises(InputError, match="Write each answer in one way"):
+        source_of(saved(table, tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        *((code, words) for code in ("cp1251", "koi8-r") for words in (("Нет", "Да"), ("ЗДОРОВ", "БОЛЕН"))),
+        ("cp866", ("здоров", "болен")),
+        ("cp1253", ("υγιής", "ασθενής")),
+        ("cp1253", ("ναι", "όχι")),
+    ],
+)
+def test_few_foreign_words_are_read_rightly_or_asked_about(tmp_path, encoding, words):
+    (tmp_path / "t.csv").write_text("x;dx\n" + "".join(f"{n};{words[n % 2]}\n" for n in range(40)), encoding)
+    try:
+        found = read_table(tmp_path / "t.csv")
+    except InputError as question:
+        assert "data.encoding" in str(question)
+        found = read_table(tmp_path / "t.csv", (), Data(encoding=encoding))
+    assert set(found.text("dx")) == set(words)
+
+
+@pytest.mark.parametrize("form", ["{} {} {}", "({}, {}, {})"])
+def test_flags_in_one_cell_are_labels_however_they_are_parted(tmp_path, form):
+    cells = [form.format(n & 1, n >> 1 & 1, n >> 2 & 1) for n in range(80)]
+    table = pd.DataFrame({"x": np.random.default_rng(0).normal(size=80), "outcome": cells})
+    survey = source_of(saved(table, tmp_path / "t.csv")).survey()
+    assert (survey.task, survey.outputs) == ("multilabel", 3)
+
+
+def test_predict_takes_no_last_text_for_a_remark(tmp_path):
+    (tmp_path / "t.csv").write_text("text,label\nfever,\ncough,\nchest pain,\nshort of breath,\n")
+    assert len(read_table(tmp_path / "t.csv", ("text",), Data(name="text"), every_row=True)) == 4

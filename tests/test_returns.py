@@ -133,6 +133,7 @@ def by_script(outputs, labels, settings=None, **options):
         (lambda z: torch.cat([z * 0, z], 1).softmax(1), {}),
         (lambda z: torch.cat([z * 0, z], 1).softmax(1)[:, 1], {}),
         (lambda z: torch.cat([z * 0, z], 1).log_softmax(1)[:, 1], {}),
+        (lambda z: torch.log(z.sigmoid()), {}),
         (lambda z: 1 / (1 + (-z).exp()), {"returns": "probabilities"}),
     ],
 )

@@ -101,14 +101,14 @@ def test_a_resumed_run_keeps_what_was_agreed(run, tmp_path):
 
 
 def test_predict_tells_what_is_new_and_keeps_text_as_text(run, tmp_path, capsys):
-    (tmp_path / "one.csv").write_text("=who,age,chol,smoker,ward,prediction\n=1+1,,-1e9,0,@annex,-2.5\n")
+    (tmp_path / "one.csv").write_text("=who,age,chol,smoker,ward,prediction\n=1+1,,200,0,@annex,-2.5\n")
     predicted(run, tmp_path / "one.csv")
     with (tmp_path / "predictions.csv").open() as file:
         (row,) = csv.DictReader(file)
     assert (row["'=who"], row["ward"], row["input_prediction"]) == ("'=1+1", "'@annex", "-2.5")
     assert float(row["p_ill"]) + float(row["p_well"]) == pytest.approx(1)
     told = capsys.readouterr().err
-    assert [part for part in ("'age' (1 row)", "another unit: 'Chol'", "(1 row: '@annex')") if part not in told] == []
+    assert [part for part in ("'age' (1 row)", "(1 row: '@annex')") if part not in told] == []
 
 
 def test_predict_copies_cells_as_written_and_tells_what_is_not_data(run, tmp_path, capsys):

@@ -23,7 +23,7 @@ class _Guarded:
         self.unguarded = stream
 
     def write(self, text: str) -> int:
-        redraws = text.startswith("\r")  # as a library's progress bar does
+        redraws = text.startswith("\r") and self.unguarded is sys.__stderr__  # as a library's progress bar does
         self.unguarded.write(text[:redraws] + printable(text[redraws:]))
         return len(text)
 

@@ -124,7 +124,10 @@ class Source:
         if loaded.groups is not None:
             trained = np.isin(loaded.groups, loaded.groups[trained])
         if count := int(trained[rows].sum()):
-            notes = [*notes, f"Not scored, as the run trained on them or their patients: {counted(count, 'sample')}."]
+            notes = [
+                *notes,
+                f"Not scored, as the run may have trained on them or their patients: {counted(count, 'sample')}.",
+            ]
         return pool.subset(torch.from_numpy(rows[~trained[rows]])), [*notes, *loaded.notes]
 
     def _prepared(self, agreed: Survey) -> tuple[Pool, list[str]]:
@@ -180,7 +183,7 @@ class Source:
             if (count := len(train_labels)) < sites:
                 raise InputError(
                     f"{counted(count, 'training sample' if groups is None else 'training group')} cannot be shared "
-                    f"among {sites} sites. Use more data (see data.limit) or fewer sites."
+                    f"among {sites} sites. Use more data (see data.limit and data.group) or fewer sites."
                 )
             if self._data.split == "iid":
                 return iid_shares(count, sites, seed), iid_shares(len(test_labels), sites, seed + 1)

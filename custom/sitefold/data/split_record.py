@@ -87,7 +87,11 @@ class SplitRecord:
         own = np.append(self.trained, self.held_out)
         is_a_copy = len(digests) < 2 * len(own) and _among(own, np.sort(digests)).all()
         is_telling = is_a_copy or np.isin(digests, singular).mean() > 2 * by_chance
-        return _among(digests, self.trained) & is_telling
+        found = _among(digests, self.trained) & is_telling
+        is_edited_copy = found.sum() > len(self.trained) / 2 or (found.sum() > 2 and len(digests) == len(own))
+        if is_edited_copy and found.sum() < len(self.trained):  # any unknown row may be a trained one that was edited
+            return found | ~np.isin(digests, self.held_out)
+        return found
 
 
 def stored_records(site_folders: Mapping[str, Path], run: str) -> dict[str, SplitRecord]:

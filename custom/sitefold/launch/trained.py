@@ -151,7 +151,8 @@ class TrainedModel:
             own = self._sites[LOCAL_SITE]
             whole: dict[str, Any] = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
             settled = {"task": own.model.task or self.survey.task or "classify"} if own.data.target else {}
-            data = own.data.model_copy(update=whole | {"group": own.data.group or False})  # nothing is held out
+            group = own.data.group or (own.data.group if own.data.name == "folder" else False)  # DICOM tells patients
+            data = own.data.model_copy(update=whole | {"group": group})  # nothing is held out
             self._sites[LOCAL_SITE] = own.model_copy(update={"data": data, "model": model.model_copy(update=settled)})
         self.settings = settings = next(iter(self._sites.values()))
         on_gpu = settings.train.device != "cpu" and torch.cuda.is_available()

@@ -12,8 +12,8 @@ from sitefold.errors import InputError
 Returns = Literal["logits", "probabilities", "log_probabilities", "values", "unknown"]
 _MADE_BY: dict[str, Returns] = {
     **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"), "logits"),
-    **dict.fromkeys(("sigmoid", "hardsigmoid", "special_expit", "softmax"), "probabilities"),
-    **dict.fromkeys(("log_softmax", "log_sigmoid"), "log_probabilities"),
+    **dict.fromkeys(("sigmoid", "hardsigmoid", "special_expit", "special_ndtr", "softmax"), "probabilities"),
+    **dict.fromkeys(("log_softmax", "log_sigmoid", "log"), "log_probabilities"),
     **dict.fromkeys(("exp", "tanh", "erf", "clamp", "clip", "div", "truediv", "numpy", "array", "gt", "ge"), "unknown"),
 }
 
@@ -46,7 +46,8 @@ class LastLayers(TorchFunctionMode):
         for kind, result in self._results.items():
             if kind != "unknown" and torch.isin(last, torch.atleast_1d(result)[-1:].float().cpu()).all():
                 return kind
-        if next(iter(self._results), None) == "logits" or scores.max() <= 0:
+        is_linear = next(iter(self._results), None) == "logits"
+        if (is_linear and ("probabilities" not in self._results or first_format < 3)) or scores.max() <= 0:
             return "logits"
         is_own_softmax = scores.ndim > 1 and (scores.sum(1) - 1).abs().max() < 0.01
         return "probabilities" if is_own_softmax or first_format < 3 else "unknown"  # a stored run is not asked

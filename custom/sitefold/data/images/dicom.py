@@ -35,6 +35,10 @@ def dicom_patients(root: Path, files: list[str], is_test: NDArray[np.bool_], dat
         return None
     tag = (tags != 0).argmax(1)
     patients = np.where(tags.any(1), tags[np.arange(len(files)), tag], of_names(files))
+    for place in range(1, len(PATIENT_TAGS)):  # a file with no ID belongs to whoever has its name, study or series
+        named_by = {tags[row, place]: patients[row] for row in np.flatnonzero((tag < place) & (tags[:, place] != 0))}
+        for row in np.flatnonzero(tag == place):
+            patients[row] = named_by.get(tags[row, place], patients[row])
     torn = np.flatnonzero(is_test & np.isin(patients, patients[~is_test]))
     if len(torn := torn[np.sort(np.unique(patients[torn], return_index=True)[1])]):
         named = [

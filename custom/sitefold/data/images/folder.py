@@ -12,7 +12,9 @@ from torch import Tensor
 
 from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
 from sitefold.data.catalog import known_survey
+from sitefold.data.groups import identify_groups
 from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.identities import Identities
 from sitefold.data.images.cache import identify_images, read_images, without_copies
 from sitefold.data.images.decoding import Decoding, Unreadable
 from sitefold.data.images.dicom import dicom_patients
@@ -29,6 +31,7 @@ from sitefold.errors import InputError
 from sitefold.settings.schema import Data, Model
 from sitefold.tensors import Batch
 
+BY_FOLDER = "/"  # as data.group, in place of a column
 RESIDENT_BYTES = 2 * 2**30
 MOST_DEFAULT_WORKERS = 8
 # A batch's paths, rows and seed. A forked worker that looked its paths up would come to copy the whole list.
@@ -45,9 +48,11 @@ def read_folder(data: Data, seed: int, rule: HoldOutRule, model: Model) -> Loade
 
 def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, model: Model = Model()) -> LoadedData:
     task = model.asked_task if data.target else model.task
-    listing = list_folder(root, data, task)
+    listing = list_folder(root, data.model_copy(update={"group": False}) if data.group == BY_FOLDER else data, task)
     own, groups = listing.labels_for(task), listing.groups
-    groups = dicom_patients(root, listing.files, listing.is_test, data) if groups is None else groups
+    if groups is None and data.group != BY_FOLDER:
+        groups = dicom_patients(root, listing.files, listing.is_test, data)
+    groups = _patient_folders(root, listing, own.survey.outputs, data) if groups is None else groups
     identify = partial(identify_images, root, listing.files, groups, data) if rule == "identity" or data.group else None
     sides = choose(listing.labels, listing.is_test, data, seed, identify, tell=True)
     # Without a limit every file is read, so that one cache serves every seed and hold-out.
@@ -91,6 +96,28 @@ def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, m
         labels_for=cache(labels_for),
         unnamed_label=own.unnamed,
         digests=lambda _: digests,
+    )
+
+
+def _patient_folders(root: Path, listing: Listing, classes: int, data: Data) -> Identities | None:
+    """The highest level with many more folders than classes could have one for each patient."""
+    if data.group != BY_FOLDER and (data.group is not None or preprocessing_of(data).version < 3):
+        return None
+    folders = {tuple(folder.split("/")) for folder in {file.rpartition("/")[0] for file in listing.files}}
+    for depth in range(max(map(len, folders))):
+        many = max(10, 3 * classes)  # a class may have a folder in train/, val/ and test/
+        if many < len({parts[: depth + 1] for parts in folders if len(parts) > depth}) < len(listing.files):
+            break
+    else:
+        if not data.group:
+            return None
+    if data.group:
+        names = [file.split("/")[: depth + 1][-1] for file in listing.files]
+        return identify_groups(names, listing.is_test, str(root))
+    example = "/".join(max(folders, key=lambda parts: (len(parts), parts))[: depth + 1])
+    raise InputError(
+        f"{root}: folders such as {example!r} could each hold one patient's images, and no patient may be both trained "
+        f'and scored on. If so, set data.group = "{BY_FOLDER}". If not, set data.group = false.'
     )
 
 

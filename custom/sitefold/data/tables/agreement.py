@@ -187,6 +187,8 @@ def _are_other_words(one: frozenset[str], other: frozenset[str], are_classes: bo
     are_unlike_classes = are_classes and (min(len(one), len(other)) > 1 or any(numbered))
     if one.isdisjoint(other) and (len(one) == len(other) == 2 or are_unlike_classes):  # a site may have its own wards
         return True
+    if are_classes and len(one) == len(other) == 2 and (one & other) & YES_OR_NO.keys():
+        return True  # no has one opposite
     are_few = max(len(one), len(other)) <= FEW_CATEGORIES
     return are_few and any(_is_one_word(*sorted(pair, key=len)) for pair in product(one - other, other - one))
 

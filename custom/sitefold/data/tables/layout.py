@@ -30,6 +30,7 @@ class Wanted:
     is_stored_run: bool  # it is asked nothing new
     is_entry: Callable[[str], bool] | None
     every_row: bool
+    are_texts: bool = False  # the wanted columns hold a language model's texts
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ def data_rows(header: Header, grid: Grid, wanted: Wanted) -> tuple[Indices, Indi
     @cache
     def is_prose(place: int) -> bool:
         is_wanted = column_key(names[place]) in wanted.keys and (wanted.every_row or not wanted.is_stored_run)
-        return is_wanted and 2 * _text(grid, place).str.contains(" ").sum() > len(grid.lines)
+        return is_wanted and (wanted.are_texts or 2 * _text(grid, place).str.contains(" ").sum() > len(grid.lines))
 
     is_data, extra, totals = np.ones(len(grid.lines), np.bool_), list[int](), dict[int, list[int]]()
     odd = _odd_rows(grid, [cells[0] for cells in again], needed)[::-1].tolist()

@@ -51,12 +51,21 @@ def check_columns(rows: Rows, columns: Sequence[Column], labels: NDArray, has_in
     """`has_inputs` says that the model's inputs are among the columns."""
     named = [column.name for column in columns if _is_named_so(column, len(rows.tables[0]))]
     named.sort(key=lambda name: not _NAMES_A_PATIENT.fullmatch(_letters(name)))
+    columns = [_with_all_digits(rows, column) for column in columns]
     if names := named or Ties(columns, labels, has_inputs).tying_columns():
         raise InputError(
             f"{rows.path}: the column {some_of(list(map(repr, names)), 4, ' or ')} could name patients who have "
             "several rows, and no patient may be both trained and scored on. If so, set data.group = "
             f"{quoted(names[0])}. If each row is another patient, set data.group = false."
         )
+
+
+def _with_all_digits(rows: Rows, column: Column) -> Column:
+    """As floats, neighbouring numbers of 17 digits are one."""
+    if column.kind != "numbers" or not column.ends[1] >= 2**53:
+        return column
+    levels, values = np.unique(rows.text(column.name).fill_null("").to_numpy().astype(str), return_inverse=True)
+    return Column(column.name, "text", np.where(column.missing(), -1, values), levels.tolist())
 
 
 def with_copies_together(rows: Rows, columns: Sequence[Column], is_test: Mask, identities: Identities) -> Identities:
@@ -143,13 +152,21 @@ class Ties:
         same, neighbours = (self._distances(self._gaps(rows[at]), self._usual) for at in self._pairs(starts, sizes))
         is_synonym = ~same.any(0) & (self._code_counts == len(codes))  # as a code and its description are
         visits = np.median(np.repeat(sizes, sizes)) / share
-        if _is_written_as_an_id(column, codes) and not is_synonym[-1]:
-            neighbours[:, -1] = self._strangers[: len(neighbours), -1]  # patients may be numbered by their outcome
+        is_headed_so = not self._has_inputs and re.search(r"(?i)([\W_](id|no|nr)|number|num)\W*$", column.name)
+        if (is_headed_so or _is_written_as_an_id(column, codes)) and not is_synonym[-1]:
+            is_in_blocks = np.count_nonzero(np.diff(column.values)) < 2 * len(codes)
+            if column.kind == "text" or codes[-1] > 120 or is_in_blocks:  # else a score, which may decide the target
+                neighbours[:, -1] = self._strangers[: len(neighbours), -1]  # patients may be numbered by their outcome
             is_even = visits <= 6 or (visits <= _MOST_VISITS and sizes.var() < sizes.mean() / 3)
+            is_even = is_even or bool(column.levels and not self._usual[-1])  # beside masks, no target can clear a code
             if not self._has_inputs and is_even and (column.levels or visits > 1):  # their images may tie them
                 return True
         is_heard = (self._usual > 0) & ~is_synonym & [one is not column for one in self._witnesses]
         could_be_ages = column.kind == "numbers" and codes[0] > 1 and codes[-1] <= 120
+        if column.kind == "numbers" and 1 < codes[0] < codes[-1] < 1000 and _cycles(column):
+            if all(_cycles(one) for one in self._witnesses[:-1]):
+                return False  # columns that all run in cycles, as in a factorial design, tie each other
+            could_be_ages = True
         return self._are_tied(same, neighbours, is_heard, bool(visits <= _MOST_VISITS), needs_several=could_be_ages)
 
     def _are_tied(self, same: Numbers, neighbours: Numbers, is_heard: NDArray, few: bool, needs_several: bool) -> bool:
@@ -166,9 +183,10 @@ class Ties:
         return bool(is_fixed[-1] or (few and (fixes_a_measure or ties_two)))
 
     def _codes(self, column: Column) -> NDArray:
-        """The sample's different values; none where they have fractions, as only measurements do."""
+        """The sample's different values; with fractions, such as a centre's 1.01, only if nearly all repeat."""
         values = column.values[self._sample[~column.missing(self._sample)]]
-        return np.unique(values) if (values == values.round()).all() else values[:0]
+        codes, counts = np.unique(values, return_counts=True)
+        return codes if (codes == codes.round()).all() or np.mean(counts > 2) > 0.9 else codes[:0]
 
     def _pairs(self, starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
         """Places among sorted rows: pairs with one value, and their first rows with rows of neighbouring values."""
@@ -185,6 +203,12 @@ class Ties:
     def _distances(self, gaps: Numbers, if_missing: Numbers | float) -> Numbers:
         """From 0 to 1."""
         return np.where(np.isnan(gaps), if_missing, 1 - np.hypot(1, gaps / self._scales) ** -2)
+
+
+def _cycles(column: Column) -> bool:
+    """Its values come round in one order, as those of 30 + i % 50 do."""
+    period = len(np.unique(values := column.values[:_SAMPLE]))
+    return period < len(values) and np.array_equal(values[period:], values[:-period])
 
 
 def _is_no_chance(same: Numbers, others: Numbers) -> bool:

@@ -52,7 +52,8 @@ def read_table(
         table = _read_parquet(path, data)
     else:
         keys, categorical = (set(map(column_key, names)) for names in (expected, data.categorical))
-        wanted = Wanted(keys, categorical, preprocessing_of(data).version < 3, is_entry, every_row)
+        are_texts = every_row and data.name == "text"
+        wanted = Wanted(keys, categorical, preprocessing_of(data).version < 3, is_entry, every_row, are_texts)
         table = _read_sheet(path, data, wanted, may_parse)
     if not len(table):
         raise InputError(f"{path} has a header and no rows. Export it again.")

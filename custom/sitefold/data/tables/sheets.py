@@ -35,7 +35,8 @@ _CELL_END = "\x1f"
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 LONGEST_LINE = 1_000_000  # characters
 _WESTERN = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # all that stored runs knew, and their classes are named so
-_OTHERS = ["cp1250", "cp1251", "cp1253", "cp1254", "cp932", "gb18030"]  # with more, a few words would mislead chardet
+_UNSURE = 0.03  # chardet's confidence in nearly all its wrong answers is lower
+_OTHERS = ["cp1250", "cp1251", "cp1254", "cp932", "gb18030"]  # with more, a few words would mislead chardet
 _NOT_TEXT = '{} is not text in {}. Save it as UTF-8, or name its own: data.encoding = "cp1252".'
 
 
@@ -111,9 +112,12 @@ def read_utf8(path: Path, data: Data) -> tuple[bytes, list[str]]:
     """The file's content, and a note that names its encoding if that was detected and is not Unicode."""
     content = path.read_bytes()
     known = _WESTERN + _OTHERS if preprocessing_of(data).version > 2 else _WESTERN
-    encoding = data.encoding or chardet.detect(_foreign_words(content), include_encodings=known)["encoding"] or "UTF-8"
+    found = chardet.detect(words := _foreign_words(content), include_encodings=known)
+    encoding = data.encoding or found["encoding"] or "UTF-8"
     try:
         codec = codecs.lookup(encoding).name
+        if not data.encoding and found["confidence"] < _UNSURE and words.decode(codec) != words.decode("cp1252"):
+            raise NotATable(f'{path} may be in {encoding}. Save it as UTF-8, or say which: data.encoding = "{codec}".')
         content = content if codec == "utf-8" else content.decode(codec).encode()
     except UnicodeError:
         raise NotATable(_NOT_TEXT.format(path, encoding)) from None

@@ -23,13 +23,13 @@ MOST_LABELS = 10_000
 MOST_FLAGS = 500_000_000  # rows times labels
 _LARGEST = 1e18  # its square must fit single precision
 _FLAGS = YES_OR_NO | dict.fromkeys(("-1", "unknown", "uncertain"), -1)
-_FLAG = r"(?:-1|0|1)(?:\.0*)?|true|false"
-_FLAG_LIST = rf"^(({_FLAG})( *\| *({_FLAG}))+|\[ *({_FLAG})([, ]+({_FLAG}))+ *\])$"
+_FLAG = r"(?:-1|0|1)(?:\.0*)?|true|false|yes|no"
+_FLAG_LIST = rf"^(({_FLAG})( *\| *({_FLAG}))+|[\[(] *({_FLAG})([, ]+({_FLAG}))+ *[\])]|[01]([,; ]+[01]){{2,}})$"
 _EVENTS = {
     **dict.fromkeys(("event", "dead", "died", "death", "deceased", "1:deceased"), 1),
     **dict.fromkeys(("censored", "alive", "living", "0:living"), 0),
 }
-_NAMES_NO_EVENT = re.compile(r"(?i)(?<!li)[cz]en[sz](?!us)|cnsr|цензур|alive|living|survived|free")
+_NAMES_NO_EVENT = re.compile(r"(?i)(?<!li)[cz]en[sz](?!us)|cnsr|цензур|alive|living|surviv(ed|or)|free|no.?event|lost")
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +66,8 @@ class Targets:
     def _of_classes(self, name: str, guessed: bool) -> Labels:
         self.rows.refuse(self.rows.text(name).is_null(), name, "gives no class", _GIVE_ONE + _OR_NO_LABEL * guessed)
         codes, classes = self._coded(self.rows.text(name), name)
+        if self._is_new and not self.data.classes:
+            self._check_one_spelling(classes, name, "If these are all different classes, list them in data.classes.")
         if guessed and self._is_new:
             self._check_separators(classes, name, ' If it is one class, set model.task = "classify".')
         return Labels(torch.from_numpy(codes), Survey.of(classes), names_from_cells=True)
@@ -156,10 +158,14 @@ class Targets:
                 raise InputError(
                     f"{self.rows.path}: {name!r} has {some_of(values)}, and no {positive!r} (data.positive)."
                 )
+            if self._is_new:
+                self._check_one_spelling(values, name)
             return is_event[codes]
         cure = 'Write 1 where the event happened and 0 where not, or name the value of an event: data.positive = "2".'
         if self.data.censored:
             meanings = {word: 1 - flag for word, flag in YES_OR_NO.items()} | _EVENTS
+            if name_key(name).endswith("cnsr"):  # ADaM numbers the reasons for censoring
+                meanings |= dict.fromkeys(map(str, range(2, 10)), 0)
             return self._flags(name, meanings, "Write 1 where the time is censored, and 0 where the event happened.")
         if self._is_new and _NAMES_NO_EVENT.search(name) and self._meanings(name, _EVENTS).has_nulls():
             raise InputError(
@@ -216,6 +222,15 @@ class Targets:
                 + ('"classify".' if len(names) == 1 else "write each label as 1 or 0.")
             )
         return measures
+
+    def _check_one_spelling(self, values: list[str], name: str, other_cure: str = "") -> None:
+        """Tables that were pasted together may have both yes and Y."""
+        meanings = [(YES_OR_NO | _EVENTS).get(name_key(value)) for value in values]
+        if None not in meanings and len(set(meanings)) < len(values):
+            raise InputError(
+                f"{self.rows.path}: the column {name!r} has {some_of(values)}. Write each answer in one way. "
+                f"{other_cure}".rstrip()
+            )
 
     def _check_separators(self, classes: Sequence[str], column: str, other_cure: str = "") -> None:
         """Refuse a name that is a list in brackets, or other names with a comma or a semicolon between."""
