@@ -61,7 +61,13 @@ def find_patients_of(root: Path, files: list[str], data: Data) -> Identities | N
 
 
 def _by_surest(tags: Identities, files: list[str]) -> Identities:
-    return np.where(tags.any(1), tags[np.arange(len(files)), (tags != 0).argmax(1)], of_names(files))
+    tag = (tags != 0).argmax(1)
+    patients = np.where(tags.any(1), tags[np.arange(len(files)), tag], of_names(files))
+    for place in range(1, len(PATIENT_TAGS)):  # a file with no ID belongs to whoever has its name, study or series
+        named_by = {tags[row, place]: patients[row] for row in np.flatnonzero((tag < place) & (tags[:, place] != 0))}
+        for row in np.flatnonzero(tag == place):
+            patients[row] = named_by.get(tags[row, place], patients[row])
+    return patients
 
 
 def _tags_of(root: Path, files: list[str]) -> Identities:
