@@ -20,7 +20,7 @@ def run(job: str, out: Path, settings: dict[str, Any]) -> dict[str, Any]:
 
 def over_sites(scores: list[dict[str, Any]], metric: str) -> float:
     """Each site counts once, as in FLamby. One where the metric is undefined is left out."""
-    return mean(score[metric] for score in scores if metric in score)
+    return mean(score[metric] for score in scores if metric in (score or ()))
 
 
 def show(title: str, values: list[float]) -> None:
@@ -36,7 +36,7 @@ def main() -> None:
     arguments = parser.parse_args()
     job, settings = arguments.job, dict(map(parse_assignment, arguments.set))
     results = [run(job, arguments.out / f"{job}-{seed}", settings | {"seed": seed}) for seed in range(arguments.seeds)]
-    for metric in METRICS[job]:
+    for metric in (name for name in METRICS[job] if name in results[0]["final"]):  # [privacy] gives only one
         show(f"{metric}, overall", [result["final"][metric] for result in results])
         by_site = [[site["score"] for site in result["sites"].values()] for result in results]
         show(f"{metric}, mean over sites", [over_sites(scores, metric) for scores in by_site])

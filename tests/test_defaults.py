@@ -24,6 +24,7 @@ from sitefold.data.base import Request
 from sitefold.data.source import open_source
 from sitefold.launch.inspection import inspect_job, open_sources
 from sitefold.launch.trained import TrainedModel
+from sitefold.metrics.score import overall
 from sitefold.settings.defaults import choose_defaults, with_defaults
 from sitefold.settings.job import open_job
 from sitefold.settings.reading import nest
@@ -153,7 +154,10 @@ def test_where_no_mean_may_be_told_the_targets_range_is_asked_for(tmp_path, with
     with pytest.raises(InputError, match=r"'y' = \[LOW, HIGH\] under \[data.bounds\]"):
         federate(tmp_path / "asked", job=job, share={"site-1": share})
     run = federate(tmp_path / "run", {"data.bounds.y": [1000, 5500]}, job, share={"site-1": share})
-    assert result(run)["final"]["r2"] > 0.35
+    exact = overall(TrainedModel(run, False, {}).scores())
+    assert exact["r2"] > 0.35
+    final = result(run)["final"]
+    assert final["mae"] == pytest.approx(exact["mae"], abs=6 * final.get("noised_by", 1e-3))
 
 
 GRAMS = """

@@ -149,7 +149,7 @@ def test_a_resume_cannot_begin_or_cease_to_validate(tmp_path):
 
 
 def test_private_records_are_not_scored_exactly_to_choose_a_model(tmp_path):
-    with pytest.raises(InputError, match="score training records exactly"):
+    with pytest.raises(InputError, match="need each round's score"):
         federate(tmp_path, {"privacy.epsilon": 3.0, "federation.patience": 2, "model.name": "linear"})
 
 

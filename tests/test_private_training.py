@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from opacus.accountants import RDPAccountant
+from opacus.accountants import PRVAccountant
 from scipy import stats
 
 import engine_private
@@ -20,7 +20,7 @@ from hf_support import LORA, PAIRS, text_job
 from in_memory import federate
 from job_folders import NORMED_MODEL, write_job, write_own_job
 from sitefold.errors import InputError, StateError
-from sitefold.privacy.per_sample import PerSampleGradients, clipped_sum
+from sitefold.privacy.per_sample import PerSampleGradients, clipped_sum, patients_sums
 from sitefold.privacy.randomness import Keystream
 from sitefold.ranks import Ranks
 from sitefold.runs.folder import RunFolder
@@ -79,7 +79,9 @@ def test_one_patient_moves_the_sum_by_no_more_than_the_clip(owners, clip, wild):
     ]
     rows[0][owners == 0] *= wild
     kept = owners > 0
-    with_it, without = clipped_sum(rows, clip, owners), clipped_sum([one[kept] for one in rows], clip, owners[kept])
+    with_it, without = (
+        clipped_sum(patients_sums([[one[chosen] for one in rows]], [owners[chosen]]), clip) for chosen in (..., kept)
+    )
     assert (
         torch.cat([(one - other).flatten() for one, other in zip(with_it, without, strict=True)]).norm()
         <= clip * 1.0001
@@ -102,7 +104,7 @@ def write_visits(folder, settings):
         "categorical": ["grade"],
         "categories": {"ward": ["B", "a", "c"]},
     }
-    common = {"model.name": "linear", "privacy.epsilon": 3.0, "train.batch_size": 15, "federation.sites": 1}
+    common = {"model.name": "linear", "privacy.epsilon": 3.0, "train.batch_size": 5, "federation.sites": 1}
     return write_job(folder / "job", common | {f"data.{key}": value for key, value in data.items()} | settings)
 
 
@@ -110,8 +112,8 @@ def test_patients_are_drawn_whole_and_by_lot(tmp_path, monkeypatch):
     drawn, draw = [], PrivateTrainer._draw
     monkeypatch.setattr(PrivateTrainer, "_draw", lambda self, stream: drawn.append(draw(self, stream)) or drawn[-1])
     federate(tmp_path / "run", {"train.steps": 150, "train.accumulation": 2}, write_visits(tmp_path, {}))
-    assert all(set(owners.bincount().tolist()) == {3} for parts in drawn for _, owners in parts)
-    counts = torch.tensor([sum(len(rows) for rows, _ in parts) / 3 for parts in drawn])
+    assert all(set(torch.cat(owners).bincount().tolist()) == {3} for parts in drawn for _, owners in parts)
+    counts = torch.tensor([sum(len(torch.cat(rows)) for rows, _ in parts) / 3 for parts in drawn])
     assert counts.mean() == pytest.approx(20 / 4, abs=0.6)  # six standard errors
     assert counts.var() == pytest.approx(20 / 4 * 3 / 4, abs=1.6)
 
@@ -127,7 +129,7 @@ def test_a_site_tells_nothing_else_of_its_training_data(tmp_path):
         (tmp_path / "visits.csv").write_text(
             text.replace(",a,", ",c,").replace(",1,train", ",0,train").replace("p0,0", "p0,99")
         )
-    from_the_model = {"seconds", "received", "local", "confusion"}
+    from_the_model = {"seconds", "received"}
     first, second = (
         [{k: v for k, v in one.items() if k not in from_the_model} for one in replies] for replies in told.values()
     )
@@ -142,18 +144,19 @@ def test_a_site_tells_nothing_else_of_its_training_data(tmp_path):
 
 
 def charged(run, site="site-1"):
-    return json.loads((run / "sites" / site / "state/ledger.json").read_text())["entries"]
+    entries = json.loads((run / "sites" / site / "state/ledger.json").read_text())["entries"]
+    return [entry for entry in entries if "scored" not in entry]
 
 
 def test_the_reported_epsilon_is_opacuss_and_no_seed_repeats_a_run(tmp_path):
     run, again = (federate(tmp_path / name, DIGITS) for name in ("run", "again"))
-    site, accountant = result(run)["sites"]["site-1"], RDPAccountant()
+    site, accountant = result(run)["sites"]["site-1"], PRVAccountant()
     spent = site["privacy"]
     accountant.history = [(spent["noise_multiplier"], 32 / site["train_samples"], 12)]
     assert (spent["steps"], spent["sample_rate"], spent["delta"]) == (12, 32 / site["train_samples"], 1e-5)
     assert 2.99 < accountant.get_epsilon(1e-5) == pytest.approx(spent["epsilon"])
     assert spent["epsilon"] <= 3
-    assert "δ 1e-05" in (run / "report.html").read_text()
+    assert "δ 1e-05 for each sample" in (run / "report.html").read_text()
     assert not result(run)["warnings"]
     assert all(not weights(again)[key].equal(tensor) for key, tensor in weights(run).items())
 

@@ -24,7 +24,9 @@ from sitefold.data.text.documents import Document
 from sitefold.data.text.loading import TextSamples
 from sitefold.data.text.tokens import Tokenizer, tokenizer_of_run
 from sitefold.errors import InputError
+from sitefold.launch.trained import TrainedModel
 from sitefold.messages import Preprocessing
+from sitefold.metrics.score import overall
 from sitefold.settings.schema import Data, Model, Settings
 
 pytestmark = pytest.mark.xdist_group("hf")
@@ -205,7 +207,9 @@ def test_a_texts_windows_stay_at_one_site_and_on_one_side_as_one_record(tmp_path
 @pytest.mark.parametrize("settings", [{}, LORA | {"privacy.epsilon": 8.0}])
 def test_every_answers_token_is_scored_however_short_the_window(tmp_path, settings):
     job = text_job(tmp_path, "gpt2", PAIRS | settings | {"data.max_length": 12, "federation.rounds": 1})
-    assert result(federate(tmp_path / "run", job=job))["final"]["tokens"] == sum(len(r["a"]) + 1 for r in records(7, 1))
+    run = federate(tmp_path / "run", job=job)
+    final = overall(TrainedModel(run, False, {}).scores()) if settings else result(run)["final"]
+    assert final["tokens"] == sum(len(r["a"]) + 1 for r in records(7, 1))
 
 
 def test_a_stored_run_still_cuts_and_tokenises_a_pair_apart(tmp_path):

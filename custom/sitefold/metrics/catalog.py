@@ -28,7 +28,8 @@ METRICS: dict[str, Metric] = {
 }
 ABOUT_THE_POSITIVE = ("sensitivity", "specificity", "f1")  # with two classes
 MEAN_OF = "weighted_mean_of"  # beside overall figures: for each that is not pooled, the sites whose mean it is
-NOT_METRICS = ("samples", "sites", "round", MEAN_OF)
+NOISED_BY = "noised_by"  # beside a figure under [privacy]: the standard deviation of its noise
+NOT_METRICS = ("samples", "sites", "round", MEAN_OF, NOISED_BY)
 _DIRECTIONS = {"max": 1, "min": -1}
 
 

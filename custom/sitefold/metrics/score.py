@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
 from sitefold.metrics.base import Interval
-from sitefold.metrics.catalog import MEAN_OF, METRICS, metric_names
+from sitefold.metrics.catalog import MEAN_OF, METRICS, NOISED_BY, metric_names
 
 MOST_SAMPLES = 10**12  # at one site, even of tokens
 Amount = Annotated[int, Field(ge=0, le=MOST_SAMPLES)]
@@ -22,6 +22,7 @@ class Score(BaseModel):
     weights: dict[str, float] = {}  # what a sum is divided by, where that is not `samples`
     states: dict[str, list[float]] = {}  # of the built-in metrics
     site_figures: dict[str, FiniteFloat] = {}  # of those whose state is not exact, or has stayed at the site
+    noise: Annotated[FiniteFloat, Field(ge=0)] = 0.0  # with [privacy]: its deviation in the one sum, of patients
 
     @field_validator("states")
     @classmethod
@@ -37,6 +38,7 @@ class Score(BaseModel):
         for score in scores:
             total.samples += score.samples
             total.same_patient += score.same_patient
+            total.noise = math.hypot(total.noise, score.noise)
             for name, value in score.sums.items():
                 total.sums[name] = total.sums.get(name, 0.0) + value
                 total.weights[name] = total.weights.get(name, 0.0) + score.weights.get(name, score.samples)
@@ -53,6 +55,7 @@ class Score(BaseModel):
         values |= {
             name: s / weight for name, s in self.sums.items() if (weight := self.weights.get(name, self.samples))
         }
+        values[NOISED_BY] = self.noise / self.samples or None
         return {name: finite(value) for name, value in values.items() if value is not None} | {"samples": self.samples}
 
     def intervals(self) -> dict[str, Interval]:

@@ -1,50 +1,18 @@
-"""A site's privacy budget, for one run or all together, by Opacus's Rényi accountant, whose costs add up."""
+"""A site's privacy budget, for one run or all together, kept on disk."""
 
-import warnings
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from opacus.accountants import RDPAccountant
-from opacus.accountants.analysis.rdp import compute_rdp, get_privacy_spent
-from opacus.accountants.utils import get_noise_multiplier
-
-from sitefold.errors import InputError, Refused, StateError
+from sitefold.errors import Refused, StateError
 from sitefold.messages import Spent
+from sitefold.metrics.score import Score
+from sitefold.privacy.accounting import History, epsilon_of, noise_for, renyi_epsilon
 from sitefold.privacy.records import adding_to, read_entries
 from sitefold.settings.schema import Privacy, Require
 
-Steps = tuple[float, float, int]  # the noise multiplier, the sample rate, and how many
-_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 80, 128, 256, 512, 1024]  # the large ones serve a small epsilon
-
-warnings.filterwarnings("ignore", "Optimal order is the")  # the bound is then loose, and still true
 Entries = list[dict[str, Any]]
-
-
-@cache
-def _one_step(noise: float, rate: float) -> NDArray[np.float64]:
-    return compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_ORDERS)
-
-
-def epsilon_of(history: Iterable[Steps], delta: float) -> float:
-    if not (costs := [_one_step(noise, rate) * steps for noise, rate, steps in history if steps]):
-        return 0.0
-    return max(0.0, float(get_privacy_spent(orders=_ORDERS, rdp=sum(costs), delta=delta)[0]))
-
-
-@cache
-def noise_for(epsilon: float, delta: float, rate: float, steps: int) -> float:
-    """The least multiplier, within a thousandth, that keeps these steps to the budget."""
-    target = {"target_epsilon": epsilon, "target_delta": delta, "epsilon_tolerance": epsilon / 1000}
-    try:
-        return get_noise_multiplier(**target, sample_rate=rate, steps=steps, accountant="rdp", alphas=_ORDERS)
-    except ValueError:
-        raise InputError(f"No noise keeps {steps:,} steps within privacy.epsilon = {epsilon:g}. Raise it.") from None
 
 
 class Ledger:
@@ -52,11 +20,13 @@ class Ledger:
 
     def __init__(self, file: Path, lineage: str, privacy: Privacy, require: Require, rate: float, planned: int) -> None:
         self._file, self._lineage, self._privacy, self._require, self.rate = file, lineage, privacy, require, rate
-        entries = read_entries(file)
+        entries = _read(file)
         own = self._own(entries)
-        self.noise = own[0][0] if own else noise_for(privacy.epsilon, privacy.delta, rate, planned)
+        self.noise = own[0]["noise_multiplier"] if own else noise_for(privacy.epsilon, privacy.delta, rate, planned)
+        self._entry = {"lineage": lineage, "noise_multiplier": self.noise, "sample_rate": rate}
+        self._entry |= {"accountant": own[0].get("accountant", "rdp") if own else "prv"}
         most = require.max_epsilon
-        if not own and most and (total := self._with(_steps(entries, file), planned, require.delta)) > most:
+        if not own and most and (total := _cost([*entries, self._entry | {"steps": planned}], require.delta)) > most:
             raise Refused(
                 f"This site's [require] refuses the job: it would bring epsilon to {total:.3g} of {most:g}, as earlier "
                 f"runs have spent {total_spent(file, require):.3g}. They are in {file}."
@@ -65,48 +35,72 @@ class Ledger:
     def charge(self, wanted: int, run: str, round_number: int, has_trained: bool) -> int:
         """How many of these steps the budget covers. They are then on disk."""
         with adding_to(self._file) as (entries, new):
-            own, everything, most = self._own(entries), _steps(entries, self._file), self._require.max_epsilon
-            if has_trained and not own:
+            if has_trained and not self._own(entries):
                 raise StateError(
                     f"{self._file} has lost this run's earlier rounds. Restore it: the budget hangs on it."
                 )
 
             def exceeds(steps: int) -> bool:
-                is_over = self._with(own, steps, self._privacy.delta) > self._privacy.epsilon
-                return is_over or bool(most and self._with(everything, steps, self._require.delta) > most)
+                return self._exceeds([*entries, self._entry | {"steps": steps}])
 
-            if steps := bisect_right(range(1, wanted + 1), False, key=exceeds):
-                cost = {"noise_multiplier": self.noise, "sample_rate": self.rate, "steps": steps}
-                new.append({"lineage": self._lineage, "run": run, "round": round_number, **cost})
+            if steps := bisect_right(range(1, wanted), False, key=exceeds) if exceeds(wanted) else wanted:
+                new.append(self._entry | {"run": run, "round": round_number, "steps": steps})
         return steps
 
-    def spent(self) -> Spent:
-        own, delta = self._own(read_entries(self._file)), self._privacy.delta
-        cost = {"noise_multiplier": self.noise, "sample_rate": self.rate, "steps": sum(steps for *_, steps in own)}
-        return Spent.model_validate({"epsilon": epsilon_of(own, delta), "delta": delta, **cost})
+    def charge_score(self, steps: int, run: str, model: str, score: Score) -> Score:
+        """The score that was sent of this model before, or else this one if the budget covers it."""
+        with adding_to(self._file) as (entries, new):
+            if sent := [entry for entry in self._own(entries) if entry.get("scored") == model]:
+                return Score.model_validate(sent[0]["score"])
+            entry = self._entry | {"run": run, "steps": steps, "scored": model}
+            if self._exceeds([*entries, entry]):
+                return Score()
+            new.append(entry | {"score": score.model_dump(exclude_defaults=True)})
+        return score
 
-    def _own(self, entries: Entries) -> list[Steps]:
-        return _steps([entry for entry in entries if entry.get("lineage") == self._lineage], self._file)
+    def spent(self, unit: str) -> Spent:
+        own, delta = self._own(_read(self._file)), self._privacy.delta
+        spent = {"epsilon": _cost(own, delta), "delta": delta, "steps": sum(steps for *_, steps in _history(own))}
+        return Spent.model_validate(self._entry | spent | {"unit": unit})
 
-    def _with(self, history: list[Steps], steps: int, delta: float) -> float:
-        """Steps of one kind are counted together, so that a whole plan costs to the bit what it was worked out to."""
-        return epsilon_of(_merged([*history, (self.noise, self.rate, steps)]), delta)
+    def _own(self, entries: Entries) -> Entries:
+        return [entry for entry in entries if entry.get("lineage") == self._lineage]
+
+    def _exceeds(self, entries: Entries) -> bool:
+        is_over = _cost(self._own(entries), self._privacy.delta) > self._privacy.epsilon
+        return is_over or bool((most := self._require.max_epsilon) and _cost(entries, self._require.delta) > most)
 
 
 def total_spent(file: Path, require: Require) -> float:
-    return epsilon_of(_steps(read_entries(file), file), require.delta)
+    return _cost(_read(file), require.delta)
 
 
-def _steps(entries: Entries, file: Path) -> list[Steps]:
+def is_of_an_earlier_release(file: Path, lineage: str) -> bool:
+    """Whether the run began when rows were counted, by Rényi's accountant. The server's word would not do."""
+    return any(entry.get("lineage") == lineage and "accountant" not in entry for entry in _read(file))
+
+
+def _read(file: Path) -> Entries:
     try:
-        found = [(float(one["noise_multiplier"]), float(one["sample_rate"]), int(one["steps"])) for one in entries]
+        _history(entries := read_entries(file))
     except (KeyError, TypeError, ValueError):
         raise StateError(f"{file} is damaged. It records what this site has given away: restore it.") from None
-    return _merged(found)
+    return entries
 
 
-def _merged(history: list[Steps]) -> list[Steps]:
-    counts = Counter[tuple[float, float]]()
-    for noise, rate, steps in history:
-        counts[noise, rate] += steps
-    return [(*kind, steps) for kind, steps in counts.items()]
+def _cost(entries: Entries, delta: float) -> float:
+    """Runs that Rényi's accountant began keep its price, so that a tighter one wins nothing back."""
+    whole, earlier = _history(entries), _history([entry for entry in entries if entry.get("accountant") != "prv"])
+    since = 0.0 if whole == earlier else max(0.0, epsilon_of(whole, delta) - epsilon_of(earlier, delta))
+    return min(renyi_epsilon(earlier, delta) + since, renyi_epsilon(whole, delta))
+
+
+def _history(entries: Entries) -> History:
+    """A run's patient is trained on or scored, never both. So the run costs the larger number of steps of the two."""
+    trained, scored, total = Counter[Any](), Counter[Any](), Counter[Any]()
+    for one in entries:
+        kind = float(one["noise_multiplier"]), float(one["sample_rate"])
+        (scored if "scored" in one else trained)[one.get("lineage"), kind] += int(one["steps"])
+    for (_, kind), steps in (trained | scored).items():
+        total[kind] += steps
+    return tuple((*kind, steps) for kind, steps in total.items())

@@ -1,7 +1,7 @@
 """Each sample's own gradient, from Opacus; their clipped sum; and refusing a model that would tell more than it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -93,11 +93,17 @@ def unsupported(cause: object) -> InputError:
     )
 
 
-def clipped_sum(rows: list[Tensor], clip: float, owners: Tensor | None = None) -> list[Tensor]:
-    """`owners` number each row's patient from 0: a patient's rows are then added up first, and clipped as one."""
-    if owners is not None:
-        count, owners = int(owners.max()) + 1, owners.to(rows[0].device)
-        rows = [one.new_zeros(count, *one.shape[1:]).index_add_(0, owners, one) for one in rows]
+def patients_sums(pieces: Iterable[list[Tensor]], owners: Sequence[Tensor]) -> list[Tensor]:
+    """For each parameter, a row for each patient. `owners` number the patients of each piece's rows from 0."""
+    count, sums = int(torch.cat(list(owners)).max()) + 1, list[Tensor]()
+    for rows, own in zip(pieces, owners, strict=True):
+        sums = sums or [one.new_zeros(count, *one.shape[1:]) for one in rows]
+        for total, one in zip(sums, rows, strict=True):
+            total.index_add_(0, own.to(one.device), one)
+    return sums
+
+
+def clipped_sum(rows: list[Tensor], clip: float) -> list[Tensor]:
     norms = torch.stack([one.reshape(len(one), -1).norm(dim=1) for one in rows]).norm(dim=0)
     factors = (clip / (norms + 1e-6)).clamp(max=1)
     if not norms.isfinite().all():  # such a sample would show through any noise

@@ -12,7 +12,7 @@ from typing import Any
 from sitefold.data.positive import describe_positive, positive_class
 from sitefold.errors import InputError
 from sitefold.files import check_format, read_json
-from sitefold.metrics.catalog import MEAN_OF, Criterion, metric_named, metric_names
+from sitefold.metrics.catalog import MEAN_OF, NOISED_BY, Criterion, metric_named, metric_names
 from sitefold.report import formats
 from sitefold.runs.folder import FORMAT, GLOBAL, RunFolder, beside_global
 from sitefold.settings.job import in_order
@@ -159,6 +159,9 @@ def _score_notes(result: Record, at_sites: list[Record]) -> list[str]:
     if dig(result, "final", MEAN_OF):
         why = "." if dig(result, "settings", "train", "script") else ": not all share class counts."
         notes.append(f"* Not pooled, but the weighted mean of the sites that have it, by their samples{why}")
+    if noise := dig(result, "final", NOISED_BY):
+        size = formats.metric(metric_names(at_sites)[0], noise)
+        notes.append(f"With privacy noise: ± {size} overall, and more at each site. `sitefold evaluate` is exact.")
     if any(score and name not in score for name in metric_names(at_sites) for score in at_sites):
         notes.append(f"{formats.UNKNOWN} Undefined on that site's data, as with one class only, or not shared.")
     return notes
@@ -178,7 +181,8 @@ def _positive_note(result: Record) -> str | None:
 
 def best_note(result: Record) -> str | None:
     """How the best round was chosen. None where the best model is simply the last."""
-    if not result.get("best") or (result.get("first_format", 1) >= 3 and not result.get("best_by")):
+    is_last = result.get("first_format", 1) >= 3 or dig(result, "settings", "privacy")
+    if not result.get("best") or (is_last and not result.get("best_by")):
         return None
     data = "validation data" if result.get("first_format", 1) >= 3 else "these same samples, which flatters its score"
     return f"The best round, {result['best']['round']}, was chosen by {criterion(result).name} on {data}."
@@ -293,7 +297,10 @@ def sites_table(run: StoredRun) -> Table:
 
 def _spent(privacy: Record | None) -> str:
     """Rounded up, so that it never says less than was spent."""
-    return f"ε {math.ceil(privacy['epsilon'] * 1000) / 1000:g}, δ {privacy['delta']:g}" if privacy else formats.UNKNOWN
+    if not privacy:
+        return formats.UNKNOWN
+    whose = f" for each {privacy['unit']}" if "unit" in privacy else ""
+    return f"ε {math.ceil(privacy['epsilon'] * 1000) / 1000:g}, δ {privacy['delta']:g}{whose}"
 
 
 def missed_table(run: StoredRun) -> Table:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from sitefold.data.names import counted
 from sitefold.data.target_scale import in_own_unit
@@ -22,13 +22,14 @@ from sitefold.server.run import Run
 from sitefold.tensors import Weights
 
 if TYPE_CHECKING:
+    from sitefold.site.private_trainer import PrivateTrainer
     from sitefold.site.site import Site
 
 
 class ScoreReply(Reply):
     received: Score = Score()  # of the weights that came with the instruction
     validation: Score = Score()  # of the same weights, with model.best_by or federation.patience
-    test_samples: Amount = 0
+    test_samples: Amount | None = 0
     skipped_files: Amount = 0
     cut_texts: Amount = 0
     notes: tuple[Note, ...] = ()
@@ -51,7 +52,11 @@ class Evaluate(Instruction):
     def answer(self, site: "Site", tensors: Weights) -> None:
         site.load(self, tensors)
         details = self.details and site.spec.share.class_counts
-        reply = ScoreReply(round=self.round, **site.score_received(self, details), **site.facts(details))
+        scores = site.score_received(self, details)
+        if site.settings.privacy and (self.details or not self.is_global):  # the site's ledger says how often
+            with site.model(self).as_saved():
+                scores["received"] = cast("PrivateTrainer", site.learner).noised_score(self)
+        reply = ScoreReply(round=self.round, **scores, **site.facts(details))
         if not self.is_global:
             reply.received, reply.validation = reply.received.slim(), Score()
         site.reply(reply)
@@ -117,7 +122,8 @@ def take_scores(federation: Federation, exchange: Exchange) -> dict[str, Score]:
         _take_facts(run, site, answer.reply)
     figures, own = overall(scores), {run.criterion.name}.union(*(score.sums for score in scores.values()))
     shown = [name for name in metric_names([figures]) if metric_named(name).brief or name in own]
-    run.journal.emit("score", round=progress.round, score=_summary(scores), shown=shown)
+    if figures or not run.settings.privacy:
+        run.journal.emit("score", round=progress.round, score=_summary(scores), shown=shown)
     if line := progress.unscored:
         line["global"] = figures
         if validated := overall(validation):
@@ -128,7 +134,9 @@ def take_scores(federation: Federation, exchange: Exchange) -> dict[str, Score]:
         progress.unscored = None
         chooses_on_test = progress.first_format < 3  # a stored run goes on as it began
         chooses = chooses_on_test or run.settings.validates()  # else the last model is the best
-        if _choose(run, scores if chooses_on_test else validation) if chooses else figures:
+        if is_private := bool(run.settings.privacy):  # no round has a score to choose by
+            chooses, progress.best = False, None
+        if _choose(run, scores if chooses_on_test else validation) if chooses else figures or is_private:
             _save_model(run, federation.model, scores, run.folder.best)
     if run.settings.model.local and (best := run.best()) and best["round"] == progress.round:
         progress.joined_at_best = {site: record.last_joined for site, record in progress.sites.items()}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sitefold.errors import RunError
-from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
+from sitefold.metrics.catalog import MEAN_OF, NOISED_BY, metric_named, metric_names
 from sitefold.runs.folder import RunFolder, read_lines
 
 Event = dict[str, Any]
@@ -15,12 +15,14 @@ POLL_SECONDS = 0.05
 def describe_score(score: dict[str, Any] | None, names: list[str] | None = None) -> str:
     """With no `names`, the few that fit a line."""
     if not score:
-        return "no test data"
+        return "no score"
     parts = [
         f"{name} {'not finite' if score[name] is None else format(score[name], _style(name))}"
         + " (weighted mean)" * (name in score.get(MEAN_OF, ()))
         for name in names or [name for name in metric_names([score]) if metric_named(name).brief]
     ]
+    if NOISED_BY in score:
+        return f"{', '.join(parts)}, with privacy noise of ± {score[NOISED_BY]:{_style(metric_names([score])[0])}}"
     return f"{', '.join(parts)} on {score['samples']:,} samples"
 
 

@@ -28,7 +28,7 @@ def check_budget(budgeted: int | None, settings: Settings) -> None:
 def check_no_private_validation(settings: Settings) -> None:
     if settings.privacy and settings.validates():
         raise InputError(
-            "model.best_by and federation.patience score training records exactly, which [privacy] forbids. Remove "
+            "model.best_by and federation.patience need each round's score, which [privacy] keeps at the site. Remove "
             "them: the last model is then the best."
         )
 

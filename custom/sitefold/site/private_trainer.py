@@ -3,8 +3,9 @@
 They are DP-SGD's (Abadi et al., 2016): Poisson sampling, clipping, and noise once for the whole site.
 """
 
+import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import tee
@@ -14,28 +15,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sitefold.data.base import Request
+from sitefold.data.base import Request, Sequences, SiteData
 from sitefold.data.names import name_key
 from sitefold.data.public import as_the_site_decides, public_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine, Loss
-from sitefold.errors import InputError
+from sitefold.errors import InputError, Refused
+from sitefold.evaluate import Evaluation, in_eval_mode
 from sitefold.messages import Instruction, StepLog, Survey
-from sitefold.privacy.ledger import Ledger
-from sitefold.privacy.per_sample import check_unchanged, checked_gradients, clipped_sum, held_still, moved_without_noise
+from sitefold.metrics.score import Score
+from sitefold.privacy import per_sample
+from sitefold.privacy.ledger import Ledger, is_of_an_earlier_release
+from sitefold.privacy.noised_score import each_samples, figure_of, noised
 from sitefold.privacy.randomness import Keystream, new_key
 from sitefold.ranks import Ranks
 from sitefold.rounds.train import LocalRound
+from sitefold.runs.events import describe_score
 from sitefold.settings.privacy import check_no_private_validation
 from sitefold.settings.schema import Settings
+from sitefold.site.plan import Plan, scoring_batch_size
 from sitefold.site.site import Work
 from sitefold.site.spec import SiteSpec
 from sitefold.site.trainer import Trainer
 from sitefold.tasks.base import WeightedSum
+from sitefold.tensors import raw_bytes
 
 log = logging.getLogger(__name__)
-_WITHHELD = {"skipped_files": 0, "cut_texts": 0, "notes": (), "class_counts": None}
-Part = tuple[Tensor, Tensor | None]  # samples, and with groups each one's patient, numbered from 0
+_WITHHELD = {"test_samples": None, "skipped_files": 0, "cut_texts": 0, "notes": (), "class_counts": None}
+Part = tuple[Sequence[Tensor], Sequence[Tensor]]  # samples in pieces, and with groups each one's patient, from 0
+
+
+def by_patient(plan: Plan, data: SiteData) -> Plan:
+    """A plan that counts patients. Else the sample rate, the steps and the weight would tell of one patient's rows."""
+    return plan if data.groups is None else replace(plan, samples=len(np.unique(data.groups)))
 
 
 class PrivateTrainer(Trainer):
@@ -62,10 +74,16 @@ class PrivateTrainer(Trainer):
         if not told or not own_names <= names or told.outputs < own.outputs:
             raise InputError("The run lacks some of this site's data.classes. List the same ones as the job does.")
         engine = super().prepare(instruction)
-        self._gradients = checked_gradients(engine.model, self.task, self.data.train, self.ranks.device)
+        self._gradients = per_sample.checked_gradients(engine.model, self.task, self.data.train, self.ranks.device)
         self._gradients.weighing_by(self._training_task)
-        spec, rate, noise = self._spec, self.plan.sample_rate, 0.0
-        planned = self.plan.total_steps * (1 + self.settings.federation.compare_alone)
+        spec, noise = self._spec, 0.0
+        if not self.ranks.broadcast(self.ranks.first and is_of_an_earlier_release(spec.ledger, instruction.lineage)):
+            if spec.require.asks_privacy and told.preprocessing.version < 3:  # which would not look for patients
+                raise Refused("This site's [require] refuses the job: it is of an earlier release. Start a new run.")
+            self.plan = by_patient(self.plan, self.data)
+        rate = self.plan.sample_rate
+        self._planned = planned = self.plan.total_steps * (1 + self.settings.federation.compare_alone)
+        self._unit = "sample" if self._open(instruction).loaded.groups is None else "patient"
         if self.ranks.first:
             self._ledger = Ledger(spec.ledger, instruction.lineage, self._privacy, spec.require, rate, planned)
             noise = self._ledger.noise
@@ -74,20 +92,46 @@ class PrivateTrainer(Trainer):
         return engine
 
     def facts(self, details: bool) -> dict[str, Any]:
-        return super().facts(details=False) | _WITHHELD | {"privacy": self._ledger and self._ledger.spent()}
+        return super().facts(details=False) | _WITHHELD | {"privacy": self._ledger and self._ledger.spent(self._unit)}
+
+    def evaluate(self, confusion: bool) -> Evaluation:
+        return Evaluation(Score())
+
+    def noised_score(self, told: Instruction) -> Score:
+        """All the models that the run will ask about share as many steps as it plans for training."""
+        if not (figure := figure_of(self.task)) or not told.labels:
+            return Score()
+        source, test, model = self._open(told), self.data.test, self.engine.model
+        with in_eval_mode(model), self.engine.evaluating() as forward:
+            size = scoring_batch_size(self.settings.train, self.ranks.count)
+            values = each_samples(figure[0], self.task, forward, test, size, self.ranks.device)
+        if not (ledger := self._ledger):
+            return Score()
+        rows = source.rows(told.labels, told.site_index, told.site_count)[1]
+        rows = test.text_rows().numpy() if isinstance(test, Sequences) else rows
+        patients = rows if source.loaded.groups is None else source.loaded.groups[rows]
+        steps = max(1, self._planned // (1 + told.site_count * self.settings.federation.compare_alone))
+        weights = per_sample.held_still(model, trainable_too=True).values()
+        name = hashlib.sha256(b"".join(map(raw_bytes, weights))).hexdigest()
+        score = noised(*figure, values, patients, ledger.noise, ledger.rate, steps)
+        return ledger.charge_score(steps, told.run, name, score)
 
     def train(self, local: LocalRound, log_step: Callable[[StepLog], None], most_steps: int | None = None) -> Work:
         instruction, wanted = local.instruction, self.plan.steps(local.instruction.round)[:most_steps]
         charge = (len(wanted), instruction.run, instruction.round, bool(instruction.last_joined))
         paid = self.ranks.broadcast(self._ledger.charge(*charge) if self._ledger else 0)
-        before = held_still(self.engine.model)
+        if local.observed:
+            with local.model.as_saved():
+                exact = describe_score(super().evaluate(confusion=False).score.figures())
+            log.info("The global model before round %d, for this log only: %s", instruction.round, exact)
+        before = per_sample.held_still(self.engine.model)
         work = super().train(local, lambda _: None, paid)  # a step's speed would tell how many samples it drew
-        check_unchanged(before, held_still(self.engine.model))
+        per_sample.check_unchanged(before, per_sample.held_still(self.engine.model))
         if moved := local.model.moved():
-            raise moved_without_noise(moved[0])
+            raise per_sample.moved_without_noise(moved[0])
         if is_spent := paid < len(wanted):
             self._tell([f"The privacy budget is spent, {paid} step(s) into round {instruction.round}."])
-        return replace(work, finished=work.finished or is_spent, budget_is_spent=is_spent)
+        return replace(work, samples=self.plan.samples, finished=work.finished or is_spent, budget_is_spent=is_spent)
 
     def _run_steps(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
         """As `Stepper.run`, but it tells neither the samples drawn nor their loss. Each call has new secrets."""
@@ -95,14 +139,18 @@ class PrivateTrainer(Trainer):
         for_loader, for_steps = tee(self._draw(drawing) for _ in steps)
         # Augmentation and dropout go by a sample's place, which the other samples decide. So they are secret too.
         seeds, augment = Keystream(new_key()), self.settings.data.augment
-        requests = (Request(rows, seeds.seed() if augment else None) for parts in for_loader for rows, _ in parts)
+        batches = (rows for parts in for_loader for pieces, _ in parts for rows in pieces)
+        requests = (Request(rows, seeds.seed() if augment else None) for rows in batches)
         loaded, parameters = self.data.train.batches(requests, self.ranks.device), self._gradients.parameters.values()
         expected = self.plan.sample_rate * self.plan.samples  # the drawn batch's size is a secret
         for step, parts in zip(steps, for_steps, strict=True):
             torch.manual_seed(own.seed())
             sums = [torch.zeros_like(parameter) for parameter in parameters]
-            for _, owners in parts:
-                torch._foreach_add_(sums, clipped_sum(self._gradients.of(next(loaded))[0], self._privacy.clip, owners))
+            for pieces, owners in parts:
+                found = (self._gradients.of(next(loaded))[0] for _ in pieces)
+                rows = per_sample.patients_sums(found, owners) if owners else next(found)
+                torch._foreach_add_(sums, per_sample.clipped_sum(rows, self._privacy.clip))
+                del rows  # before the next part's are taken
             if self.ranks.first:
                 sums = [(one + self._noise(own, one.shape).to(one.device)).float() for one in sums]
             torch._foreach_div_(sums, expected)
@@ -118,15 +166,16 @@ class PrivateTrainer(Trainer):
         return stream.normal(shape) * (self._noise_multiplier * self._privacy.clip)
 
     def _draw(self, stream: Keystream) -> list[Part]:
-        """This rank's parts of a batch, without the empty ones. A patient's samples lie in one."""
+        """This rank's parts of a batch, without the empty ones. A patient's samples lie in one, however many."""
         units = self._patients
         count = self.plan.samples if units is None else int(units.max()) + 1
         chosen = (stream.uniform(count) < self.plan.sample_rate).nonzero().flatten()
         parts = filter(len, self.plan.parts(chosen, self.ranks.rank))
         if units is None:
-            return [(part, None) for part in parts]
+            return [([part], []) for part in parts]
         members = (torch.isin(units, part).nonzero().flatten() for part in parts)
-        return [(rows, units[rows].unique(return_inverse=True)[1]) for rows in members]
+        size = -(-self.plan.batch_size // (self.ranks.count * self.plan.train.accumulation))
+        return [(rows.split(size), units[rows].unique(return_inverse=True)[1].split(size)) for rows in members]
 
     def _as_losses(self, gradients: list[Tensor]) -> list[Loss]:
         """Ones whose gradients add up to these. So any engine reduces, shards and steps them as it would any other."""

@@ -1,0 +1,56 @@
+"""A model's score on the test patients, by the mechanism that protects the training patients, and so at its price."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.stats import binom
+
+from sitefold.data.base import Request, Samples
+from sitefold.engines.base import Forward
+from sitefold.metrics.score import Score
+from sitefold.privacy.randomness import Keystream, new_key
+from sitefold.stalls import note_step
+from sitefold.tasks.base import Task
+from sitefold.tasks.regress import Regress
+
+_FIGURES = {"classify": ("accuracy", 1), "segment": ("dice", 1), "multilabel": ("loss", 2), "generate": ("loss", 12)}
+
+
+def figure_of(task: Task) -> tuple[str, float] | None:
+    """The one figure that may leave, and the value at which a sample's is cut. None where no bound is public."""
+    if isinstance(task, Regress) and task.scale is not None:
+        return "mae", float(task.scale[1].mean()) * 12**0.5  # the width of the target's data.bounds
+    return _FIGURES.get(task.named or task.name)
+
+
+@torch.no_grad()
+def each_samples(name: str, task: Task, forward: Forward, samples: Samples, size: int, device: torch.device) -> NDArray:
+    """The figure of each sample alone; NaN where it has none."""
+    values: list[float | None] = []
+    for batch in samples.batches(map(Request, filter(len, torch.arange(len(samples)).split(size))), device):
+        reading = task.score(forward, batch).reading if name == "accuracy" else None
+        if reading and reading.task == "classify":
+            values += (reading.scores.argmax(1) == reading.labels).where(reading.labels >= 0, math.nan).tolist()
+        else:
+            values += [(task.score(forward, row).as_score(1).figures() or {}).get(name) for row in batch.split(1)]
+        note_step()
+    return np.array(values, np.float64)
+
+
+def noised(name: str, top: float, values: NDArray, patients: NDArray, noise: float, rate: float, steps: int) -> Score:
+    """The mean over patients of their own means, from the total of `steps` steps of DP-SGD, drawn at once.
+
+    A patient whose figure is the share `x` of `top` has (x, 1 - x) in place of a gradient, and its norm is at most 1.
+    """
+    known, stream = ~np.isnan(values), Keystream(new_key())
+    owners = np.unique(patients[known], return_inverse=True)[1]
+    shares = np.bincount(owners, (values[known] / top).clip(0, 1)) / np.bincount(owners)
+    draws, deviation = binom.ppf(stream.uniform(len(shares)).numpy(), steps, rate), noise / rate / steps**0.5
+    sums = np.stack([shares, 1 - shares]) @ draws / (steps * rate) + stream.normal(torch.Size([2])).numpy() * deviation
+    if (count := round(sums.sum())) <= 3 * 2**0.5 * deviation:  # as noise alone might be
+        return Score()
+    mean = min(max(float(sums[0] / sums.sum()), 0.0), 1.0)
+    variance = deviation**2 * (mean**2 + (1 - mean) ** 2) + count * mean * (1 - mean) * (1 - rate) / (steps * rate)
+    return Score(samples=count, sums={name: mean * top * count}, noise=top * variance**0.5)
