@@ -13,7 +13,7 @@ from scipy import stats
 
 from commands import metrics, result, weights
 from in_memory import federate
-from job_folders import write_job
+from job_folders import write_job, write_own_job
 from private_release import RUN, SETTINGS
 from release_2 import STORED, write_project
 from sitefold.errors import InputError
@@ -108,6 +108,27 @@ def test_the_final_score_is_near_the_exact_one_and_leaves_once(tmp_path):
     assert "With privacy noise" in (run / "report.html").read_text()
     assert result(federate(run, job=job, resume=True))["final"] == final
     assert [entry["steps"] for entry in entries(run) if "scored" in entry] == [12]
+
+
+@pytest.mark.parametrize(("task", "figure"), [("segment", "dice"), ("multilabel", "loss")])
+def test_other_tasks_send_the_mean_of_their_samples_own_figures(tmp_path, task, figure):
+    code = f"""
+MASKS = {task == "segment"}
+def load(path, train):
+    x = torch.randn(200, 2, *[3, 3] * MASKS, generator=torch.Generator().manual_seed(int(train)))
+    return torch.utils.data.TensorDataset(x, (x[:, 0] > x[:, 1] + 1).long() if MASKS else (x > 0).float())
+build = lambda n: nn.Conv2d(2, 2, 1) if MASKS else nn.Linear(2, 2)
+"""
+    settings = {"privacy.epsilon": 1000.0, "train.batch_size": 200, "model.task": task, "data.classes": ["a", "b"]}
+    job, mine = write_own_job(tmp_path / "job", code, settings | {"federation.sites": 1, "train.lr": 0.5})
+    run, model, (x, y) = federate(tmp_path / "run", job=job), mine.build(2), mine.load(None, False).tensors
+    model.load_state_dict(weights(run))
+    if task == "segment":
+        found = model(x).argmax(1)
+        expected = (2 * (found * y).sum((1, 2)) / (found + y).sum((1, 2))).nanmean()
+    else:
+        expected = torch.nn.functional.binary_cross_entropy_with_logits(model(x), y)
+    assert result(run)["final"][figure] == pytest.approx(expected.item(), abs=0.002)
 
 
 def test_a_server_that_asks_about_more_models_gets_no_more_scores(tmp_path):

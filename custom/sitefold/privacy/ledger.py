@@ -103,4 +103,4 @@ def _history(entries: Entries) -> History:
         (scored if "scored" in one else trained)[one.get("lineage"), kind] += int(one["steps"])
     for (_, kind), steps in (trained | scored).items():
         total[kind] += steps
-    return tuple((*kind, steps) for kind, steps in total.items())
+    return tuple((noise, rate, steps) for (noise, rate), steps in total.items())
