@@ -204,11 +204,13 @@ def _stop_with_the_command(folder: RunFolder) -> None:
 def _vetted(job: Job, party: Party, request: RunRequest) -> Job:
     """A server that has been through `site init` reads only the files that it allows, as a site does."""
     kit, model = party.workspace, job.settings.model
-    if not (kit / GUARD_FILE).exists() or context.POC_RUN_FOLDER in os.environ:
+    if context.POC_RUN_FOLDER in os.environ:
         return job
     # Without custom/ a job needs no right to bring code, so its settings must not be a way to run any.
     if not job.code.exists() and {"model.name", "federation.strategy"} & (code := Code.of(job.app, {})).names.keys():
         code.require_approval(kit, "the server")
+    if not (kit / GUARD_FILE).exists():
+        return job
     paths = AllowedPaths(kit, job.app, private_file_of(kit))
     paths.check_server(job)
     if model.checkpoint and request.resume and not paths.allows(Path(model.checkpoint)):  # still the submitter's path

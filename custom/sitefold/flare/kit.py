@@ -1,6 +1,5 @@
 """Making a start-up kit safe, and the component that then guards a site's parent process."""
 
-import logging
 import os
 import shutil
 import tempfile
@@ -22,9 +21,10 @@ from sitefold.errors import InputError
 from sitefold.files import make_private_folder, replacing, write_json
 from sitefold.flare.approvals import GUARD_FILE, Code, is_litter
 from sitefold.flare.context import ADMITTED_FILE, POC_RUN_FOLDER
-from sitefold.settings.allowed_paths import DATA_FOLDER
+from sitefold.settings.allowed_paths import DATA_FOLDER, state_folder
 from sitefold.settings.job import PRIVATE_FILE, private_file_of
 from sitefold.settings.limits import read_json_object, read_text
+from sitefold.site.supervisor import write_to_log
 from sitefold.terminal import printable
 
 _OUR_CLASSES = ["sitefold.flare.controller.FederationController", "sitefold.flare.executor.SiteExecutor"]
@@ -93,11 +93,13 @@ class SiteGuard(FLComponent, AppDeployerSpec):
             return deployer.deploy(workspace, job_id, job_meta, app_name, app_data, fl_ctx)
         with tempfile.TemporaryDirectory() as scratch:
             unzip_all_from_bytes(app_data, scratch)
+            kit = Path(workspace.get_root_dir()).resolve()
             try:
-                Code.of(Path(scratch), job_meta).require_approval(Path(workspace.get_root_dir()), workspace.site_name)
+                Code.of(Path(scratch), job_meta).require_approval(kit, workspace.site_name)
             except InputError as error:
-                logging.getLogger("sitefold").warning("Job %s is refused: %s", job_id, printable(str(error)))
-                return str(error).replace(scratch, "app").replace(workspace.get_root_dir(), "KIT")
+                make_private_folder(refused := state_folder(kit) / "refused")
+                write_to_log(refused, printable(f"Job {job_id} of {job_meta.get('submitter_name')}: {error}"))
+                return str(error).replace(scratch, "app").replace(str(kit), "KIT")
         if refusal := deployer.deploy(workspace, job_id, job_meta, app_name, app_data, fl_ctx):
             return refusal
         app = Path(workspace.get_app_dir(job_id))
