@@ -129,7 +129,8 @@ def test_an_admin_reads_nothing_at_a_site_and_runs_no_code_that_it_has_not_appro
         for command in ("cat north log.txt", "ls north", "sys_info client north", "report_env north"):
             assert "not authorized" in str(session.api.do_command(command)).lower()
     job = write_job(tmp_path / "job", code={"sitecustomize.py": ""})
-    output = sitefold("run", job, "--on", deployment.kits.admin, cwd=tmp_path, status=2)
+    output = sitefold("run", job, "--on", deployment.kits.admin, "--out", "run", cwd=tmp_path, status=2)
+    assert status(tmp_path / "run")["status"] == "failed" and list(result(tmp_path / "run")["sites"]) == SITES
     assert re.search(r"hash is (\w{64})", output)[1] in sitefold("site", "approve", north, job, cwd=tmp_path)
     assert "owner of north" in output and not list(north.rglob("sitecustomize.py"))
 

@@ -39,7 +39,9 @@ def approve(arguments: Namespace) -> None:
     with as_submitted(arguments.job, overrides(arguments), kit, private) as (job, code):
         settings = job.site_settings(kit.name, private, one_host=False)
         data = flatten({"data": {"name": settings.data.name} | as_table(settings).get("data", {})})
-        print(f"{job.name} would read:", *(f"{key} = {value}" for key, value in data.items()), sep="\n- ")
+        reads = [f"{key} = {value}" for key, value in data.items() if key == "data.path" or not settings.train.script]
+        reads += ["Any file that its own code opens."] * bool(code.parts())
+        print(f"{job.name} would read:", *reads, sep="\n- ")
         print("\nIt would run, with your rights:", *code.parts() or ["Only the installed Sitefold."], sep="\n- ")
         print("\nThis site would send:", *what_leaves(settings, private, code.parts()), sep="\n- ", end="\n\n")
         try:

@@ -41,6 +41,10 @@ _NOT_LISTED = (
     "NVFlare ended the job before it began, as it does if a job has no custom/ and a kit lacks Sitefold on its "
     "class_allow_list. The owner of each kit must run `sitefold site init KIT`, and start it again."
 )
+# In result.json, as a server lists a site that refuses its first task.
+_IDLE_SITE = {"engine": None, "ranks": None, "precision": None, "train_samples": None, "score": None} | dict.fromkeys(
+    ("rounds_joined", "bytes_sent", "bytes_received"), 0
+)
 _LOOK_EVERY = 0.5
 _LONGEST_PAUSE = 5.0
 _QUEUED_SECONDS = 30.0
@@ -314,6 +318,8 @@ class RemoteRun:
             return self._close("interrupted", f"{state.lost} Go on with --resume.")
         unapproved = any("sitefold site approve" in refusal for refusal in state.refusals)
         if not state.started:
+            if unapproved and not (result := self._folder.read_result())["sites"]:
+                self._folder.amend_result(sites=dict.fromkeys(result.get("sites_asked") or (), _IDLE_SITE))
             return self._never_began(f"The job did not start. {state.describe()}.", status, bad_input=unapproved)
         with tempfile.TemporaryDirectory(prefix="sitefold-") as scratch:
             download = self._admin.download(job_id, Path(scratch))
