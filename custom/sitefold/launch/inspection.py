@@ -121,7 +121,8 @@ def inspect_job(
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
         notes = file_notes(sites[site]) + source.notes() + data.notes
         if job.settings.privacy:
-            notes.append(_on_noise(copy.deepcopy(model), task, data, sites[site], plan))
+            unit = "sample" if source.loaded.groups is None else "patient"
+            notes.append(_on_noise(copy.deepcopy(model), task, data, sites[site], plan, unit))
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()
         if on_cpu and (precision := runnable_precision(train.precision, cpu)) != train.precision:
             notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")
@@ -141,15 +142,18 @@ def inspect_job(
     )
 
 
-def _on_noise(model: nn.Module, task: Task, data: SiteData, settings: Settings, plan: Plan) -> str:
-    from sitefold.privacy.ledger import noise_for
+def _on_noise(model: nn.Module, task: Task, data: SiteData, settings: Settings, plan: Plan, unit: str) -> str:
+    from sitefold.privacy.accounting import noise_for
     from sitefold.privacy.per_sample import checked_gradients
+    from sitefold.site.private_trainer import by_patient
 
     assert settings.privacy
     checked_gradients(model, task, data.train, torch.device("cpu"))
+    plan = by_patient(plan, data)
     steps = plan.total_steps * (1 + settings.federation.compare_alone)
     noise = noise_for(settings.privacy.epsilon, settings.privacy.delta, plan.sample_rate, steps)
-    return f"{steps:,} private steps, each on {plan.sample_rate:.2%} of the data, with noise {noise:.3g} × clip."
+    drawn = f"each on {plan.sample_rate:.2%} of {plan.samples:,} {unit}s"
+    return f"{steps:,} private steps, {drawn}, with noise {noise:.3g} × clip. Epsilon is for each {unit}."
 
 
 def _by_class(samples: Samples) -> Counter[int]:
