@@ -79,18 +79,18 @@ def test_the_steps_are_those_of_a_plain_loop_over_patients(tmp_path, monkeypatch
     assert max(len(rows) for parts in drawn for pieces, _ in parts for rows in pieces) == 3  # so memory is bounded
     torch.testing.assert_close([weights(run)[name] for name in names], model, rtol=0, atol=1e-4)
     site = result(run)["sites"]["site-1"]
-    assert (site["train_samples"], site["privacy"]["sample_rate"], site["privacy"]["unit"]) == (20, 6 / 20, "patient")
+    assert (site["train_samples"], site["privacy"]["sample_rate"], site["privacy"]["unit"]) == (210, 6 / 20, "patient")
     assert "for each patient" in (run / "report.html").read_text()
 
 
-def test_neither_a_patients_visits_nor_the_test_data_show_in_a_reply(tmp_path, caplog):
+def test_of_the_visits_and_the_test_data_a_reply_shows_only_the_number_of_training_samples(tmp_path, caplog):
     def replies(name, trained, scored):
         (folder := tmp_path / name).mkdir()
         told, job = [], write_patients(folder, trained, scored)
         by_epochs = {"train.steps": None, "train.epochs": 1}
         federate(folder / "run", by_epochs, job, tamper=lambda site, task, reply: told.append(reply.fields))
         assert set(told[-1].pop("received")["sums"]) == {"accuracy"}
-        return [fields | {"seconds": None} for fields in told]
+        return [fields | {"seconds": None, "samples": None} for fields in told]
 
     with caplog.at_level(logging.INFO):
         assert replies("few", [2] * 20, [1] * 60) == replies("many", [500] + [2] * 19, [3] * 70)

@@ -46,7 +46,7 @@ Part = tuple[Sequence[Tensor], Sequence[Tensor]]  # samples in pieces, and with 
 
 
 def by_patient(plan: Plan, data: SiteData) -> Plan:
-    """A plan that counts patients. Else the sample rate, the steps and the weight would tell of one patient's rows."""
+    """A plan that counts patients. Else a patient's rows would change everyone's chance of being drawn."""
     return plan if data.groups is None else replace(plan, samples=len(np.unique(data.groups)))
 
 
@@ -131,7 +131,7 @@ class PrivateTrainer(Trainer):
             raise per_sample.moved_without_noise(moved[0])
         if is_spent := paid < len(wanted):
             self._tell([f"The privacy budget is spent, {paid} step(s) into round {instruction.round}."])
-        return replace(work, samples=self.plan.samples, finished=work.finished or is_spent, budget_is_spent=is_spent)
+        return replace(work, finished=work.finished or is_spent, budget_is_spent=is_spent)
 
     def _run_steps(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
         """As `Stepper.run`, but it tells neither the samples drawn nor their loss. Each call has new secrets."""
