@@ -31,10 +31,10 @@ from sitefold.settings.schema import SIZED_BY_THE_DATA, Data, Model, Share
 class Source:
     def __init__(self, loaded: LoadedData, data: Data, seed: int, model: Model) -> None:
         self.loaded, self._data, self._seed, self._model = loaded, data, seed, model
+        self._patients, self._fewest, self.may_name_classes = loaded.groups, 0, True
         known = catalog.known_survey(data) or loaded.survey
         self._survey = replace(loaded.survey, classes=known.classes, outputs=known.outputs)
         self._pool_for(self._survey, InputError)  # a class outside data.classes is told before the sites meet
-        self._patients, self._fewest, self.may_name_classes = loaded.groups, 0, True
 
     def guard(self, fewest: int, own_group: bool) -> "Source":
         """Hold a real site, whose `fewest` is above 0, to the rule of ten. It trusts only its own `data.group`."""

@@ -200,7 +200,7 @@ class Trainer:
         if self.settings.privacy or not (fewest := self._spec.fewest_patients):
             return True
         met = (set(self.data.patients[rows.numpy()]) for rows, _ in self.plan.batches(steps))
-        return any(len(so_far) >= fewest for so_far in accumulate(met, set.union))
+        return any(len(so_far) >= fewest for so_far in accumulate(met, set[int].__or__))
 
     def _run_steps(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
         augment = self.settings.data.augment
