@@ -134,13 +134,15 @@ def test_check_says_what_would_leave(tmp_path):
     arguments = "check", write_job(tmp_path / "job", GOOD), "--site-file", "local/sitefold.toml"
     output = sitefold(*arguments, cwd=tmp_path)
     for words in (
-        "epsilon 3 and delta 1e-05 for each training record",
+        "epsilon 3 and delta 1e-05",
+        "Epsilon is for each sample",
         "It is masked",
-        "Exact scores",
+        "with noise from that budget",
         "spent epsilon 0 of 3",
     ):
         assert words in output
     assert "training loss" not in output
+    assert "Exact scores" not in output
     assert "above 3" in sitefold(*arguments, cwd=tmp_path, settings={"privacy.epsilon": 4.0}, status=2)
 
 

@@ -331,7 +331,8 @@ class RemoteRun:
                 return self._never_began(_NOT_LISTED, bad_input=True)
             _bring_back(RunFolder(download / DOWNLOAD_FOLDER), self._folder)
         if unapproved and (result := self._folder.read_result())["status"] == "failed":  # the server saw only silence
-            self._folder.amend_result(error="\n".join([result["error"], *state.refusals]), bad_input=True)
+            error = "\n".join([result["error"], *state.refusals])
+            self._folder.amend_result(error=error, bad_input=not result["rounds_completed"])
         error = f"The server's job ended with no run to download. {state.describe()}. Go on with --resume."
         return self._close(status, error)
 
