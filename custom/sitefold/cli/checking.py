@@ -141,8 +141,8 @@ def what_leaves(settings: Settings, private: PrivateFile, code: Sequence[str]) -
         f"Exact scores on {scored}, twice a round, with no noise and no mask.": not privacy,
         f"One score of each final model on {scored}, and a count of patients, with noise from that budget.": privacy,
         f"Counts by class, and histograms of the scores, on {scored}.": share.class_counts and not privacy,
-        f"The exact number of {'training patients and samples' if privacy else 'training and test samples'}, the steps taken, the "
-        "time that they took, and the kind of any error.": True,
+        f"The exact number of {'training patients and samples' if privacy else 'training and test samples'}, the "
+        "steps taken, the time that they took, and the kind of any error.": True,
         "The budget that it has spent, with the noise and the sample rate.": privacy,
         "The training loss, and the numbers of skipped files and cut texts.": not privacy,
         "The number of training samples in each class.": share.class_counts and not privacy,
