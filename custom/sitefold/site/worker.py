@@ -142,7 +142,8 @@ def run_rank(spec: SiteSpec) -> None:
             train_all_rounds(Site(spec, ranks, link, trainer), trainer)
             if dist.is_initialized():
                 dist.barrier()
-                dist.destroy_process_group()
+        if dist.is_initialized():  # else a thread of gloo's can abort the process as it exits
+            dist.destroy_process_group()
     except (Exception, KeyboardInterrupt) as error:
         if spec.scratch:
             leave_last_words(spec.scratch, describe_failure(error))
