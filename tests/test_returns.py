@@ -128,7 +128,7 @@ def by_script(outputs, labels, settings=None, **options):
     ("ending", "options"),
     [
         (lambda z: z, {}),
-        (lambda z: z * 0.9 + 0.1 * z, {}),
+        (lambda z: z * 0.9 + 0.1 * z, {"returns": "logits"}),  # after a hidden sigmoid, it is asked about
         (lambda z: z.sigmoid().flatten().numpy(), {}),
         (lambda z: torch.cat([z * 0, z], 1).softmax(1), {}),
         (lambda z: torch.cat([z * 0, z], 1).softmax(1)[:, 1], {}),
