@@ -172,6 +172,7 @@ def test_one_answer_in_two_spellings_is_not_two_classes(tmp_path, answers):
     ("encoding", "words"),
     [
         *((code, words) for code in ("cp1251", "koi8-r") for words in (("Нет", "Да"), ("ЗДОРОВ", "БОЛЕН"))),
+        ("cp932", ("陽性", "陰性")),
         ("cp866", ("здоров", "болен")),
         ("cp1253", ("υγιής", "ασθενής")),
         ("cp1253", ("ναι", "όχι")),

@@ -199,6 +199,20 @@ def test_too_few_patients_give_no_update(tmp_path, train, settings):
     assert result(federate(tmp_path / "simulated", settings, job))["rounds_completed"] == 3
 
 
+def test_class_weights_cannot_make_an_update_one_patients(tmp_path):
+    job = split_job(tmp_path / "job", 100, 20)
+    table = pd.read_csv(job / "site-1.csv")
+    target = open_job(job).settings.data.target
+    table[target] = ["rare", *["common"] * (len(table) - 1)]
+    for file in job.glob("site-*.csv"):
+        table.to_csv(file, index=False)
+    settings = {"data.classes": ["common", "rare"], "federation.rounds": 1}
+    with pytest.raises(SitefoldError, match="fewer patients than"):
+        federate(tmp_path / "one", settings | {"model.class_weights": {"common": 0}}, job, specs=REAL)
+    balanced = federate(tmp_path / "all", settings | {"model.class_weights": "balanced"}, job, specs=REAL)
+    assert result(balanced)["rounds_completed"] == 1
+
+
 def test_each_logged_loss_stands_for_ten_patients(tmp_path):
     logs, settings = [], {"train.steps": 35, "train.batch_size": 1, "train.log_every": 1, "federation.rounds": 1}
     federate(tmp_path / "run", settings, split_job(tmp_path / "job", 100, 20), specs=REAL, log=logs.append)

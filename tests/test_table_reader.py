@@ -224,7 +224,7 @@ def test_headers_that_are_unlike_most(tmp_path, header):
         ("cp1252", ["très", "élevé"]),
         ("cp1252", ["µg/l", "°C"]),
         ("cp1250", ["żyje", "zmarł"]),
-        ("cp932", ["陽性", "陰性"]),
+        ("cp932", ["陽性の患者", "陰性の患者"]),
         ("gbk", ["男", "女"]),
         ("utf-8", ["µg/l", "да"]),
         ("utf-8", ["~{é~}", "coding: cp1251 é"]),

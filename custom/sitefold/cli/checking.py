@@ -10,6 +10,7 @@ from typing import Any
 
 from sitefold.cli.arguments import overrides
 from sitefold.cli.tables import print_table
+from sitefold.errors import InputError
 from sitefold.flare.approvals import GUARD_FILE, Code
 from sitefold.launch.starting import plan_sites
 from sitefold.runs.events import describe_score
@@ -32,6 +33,11 @@ def check(arguments: Namespace) -> None:
         return _check(job, plan_sites(job, numbered_sites(job.settings.federation.sites)))
     private, kit = read_private_file(arguments.site_file), arguments.site_file.absolute().parent.resolve().parent
     with as_submitted(arguments.job, overrides(arguments), kit, private) as (submitted, code):
+        if code.parts() and not (kit / "local").is_dir():
+            raise InputError(
+                f"This job has code of its own, and {arguments.site_file} is in no kit that could approve it. Give "
+                "KIT/local/sitefold.toml; or, if you trust the code, leave --site-file out, which runs it."
+            )
         code.require_approval(kit, kit.name or "the site")
         if (kit / GUARD_FILE).exists() or private.require.data_under is not None:
             job = submitted
@@ -124,7 +130,10 @@ def what_leaves(settings: Settings, private: PrivateFile, code: Sequence[str]) -
     trained = "the adapters and a classifier's head" if settings.lora else "the model's weights"
     update = f"The change in {trained}{', less those of model.local' * bool(settings.model.local)}, in each round. "
     if privacy:
-        update += f"It has noise: epsilon {privacy.epsilon:g} and delta {privacy.delta:g}, over the whole run. "
+        unit = f"patient ({data.group})" if data.group else "sample, however many a patient has"
+        unit += ", unless DICOM tags name patients" * (data.group is None and data.name == "folder")
+        update += f"It has noise: epsilon {privacy.epsilon:g} and delta {privacy.delta:g} over the whole run, "
+        update += f"for each {unit}. "
     else:
         update += "It has no noise, and training samples can be partly rebuilt from it. "
     if federation.secure_aggregation:

@@ -30,7 +30,12 @@ def init(arguments: Namespace) -> None:
     print("No admin can read its files or logs, and only you can open its folder, its state and Sitefold's cache.")
     if (kit / "startup/fed_client.json").exists():
         print("A job with code of its own runs only after `sitefold site approve`.")
+    else:
+        print("But a job's custom/ runs here unapproved, with your rights, for any admin who has the byoc right.")
     print(_on_paths(kit), "To choose other folders, give --data-under DIR.")
+    for folder in arguments.data_under:
+        if not folder.expanduser().is_dir():
+            print(f"Note: {folder} is no folder on this machine.")
 
 
 def approve(arguments: Namespace) -> None:
@@ -51,6 +56,7 @@ def approve(arguments: Namespace) -> None:
             print(f"Approved or not, it is refused with these settings. {error}")
     if not code.parts():
         return print("It needs no approval.")
+    print(f"Its hash is {code.hash}. The submitter was told the same, if this is the job that they sent.")
     if sys.stdin and sys.stdin.isatty() and not arguments.yes and input("Approve? [y/N] ").lower() not in ("y", "yes"):
         raise InputError("Not approved.")
     write_approvals(kit, read_approvals(kit) | {code.hash: {"job": job.name, "time": timestamp(), **asdict(code)}})

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -199,8 +199,17 @@ class Trainer:
         """Private steps draw theirs in secret, from all."""
         if self.settings.privacy or not (fewest := self._spec.fewest_patients):
             return True
-        met = (set(self.data.patients[rows.numpy()]) for rows, _ in self.plan.batches(steps))
+        met = (set(self.data.patients[rows[self._weighs[rows]].numpy()]) for rows, _ in self.plan.batches(steps))
         return any(len(so_far) >= fewest for so_far in accumulate(met, set[int].__or__))
+
+    @cached_property
+    def _weighs(self) -> torch.Tensor:
+        """Which training samples count. Else `model.class_weights` could make an update one patient's."""
+        weights = self._training_task.class_weights
+        if weights is None or (labels := self.data.train.class_labels()) is None or labels.min() < 0:
+            return torch.ones(len(self.data.train), dtype=torch.bool)
+        totals = weights.cpu() * torch.bincount(labels, minlength=len(weights))
+        return (totals > totals.max() / 10)[labels]
 
     def _run_steps(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
         augment = self.settings.data.augment
