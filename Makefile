@@ -32,7 +32,7 @@ test-all: test test-slow
 
 # Interrupted, pytest still prints the failures so far.
 test-gpu: $(GPU_NEEDS)
-	timeout --foreground --verbose --signal INT --kill-after 20 $(TIME_LIMIT) $(GPU_RUN) -m pytest tests/test_gpu_*.py \
+	timeout --foreground --verbose --signal INT --kill-after 20 $(TIME_LIMIT) $(GPU_RUN) -m pytest tests/gpu \
 		--gpu-tests-on $(DEVICE) --numprocesses $(WORKERS) --dist loadgroup --tb short --durations 10 $(ARGS)
 
 bench-gpu: $(GPU_NEEDS)

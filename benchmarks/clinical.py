@@ -6,8 +6,8 @@ from statistics import mean, stdev
 from typing import Any
 
 import sitefold
+from sitefold.config.reading import parse_assignment
 from sitefold.runs.folder import GLOBAL, RunFolder
-from sitefold.settings.reading import parse_assignment
 
 METRICS = {"heart_table": ("accuracy", "auc"), "brca_survival": ("c_index",), "biopsy_table": ("accuracy", "auc")}
 

@@ -15,9 +15,9 @@ import torch
 from peers import flare_job, flower_venv, inputs, notes, training
 from peers.plan import Plan
 
+from sitefold.config.job import open_job
+from sitefold.config.schema import Settings
 from sitefold.processes import ProcessTree
-from sitefold.settings.job import open_job
-from sitefold.settings.schema import Settings
 
 HERE = Path(__file__).resolve().parent
 SITEFOLD, NVFLARE, FLOWER, LIMIT = "Sitefold", "stock NVFlare", "Flower", "the limit"

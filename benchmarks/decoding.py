@@ -13,9 +13,9 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 from torchvision import datasets, transforms
 
+from sitefold.config.schema import Data
 from sitefold.data.base import Request
 from sitefold.data.source import open_source
-from sitefold.settings.schema import Data
 
 BATCH = 32
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from commands import Command, assert_same_bits, flags, metrics, rounds_done
 from in_memory import QUICK, federate
 
@@ -29,7 +29,7 @@ SETTINGS = QUICK | {
     "federation.round_timeout": 20,
     "federation.site_timeout": 15,
 }
-RANK, AGENT, SITE_JOB, SERVER_JOB = "sitefold.site.rank", "sitefold.flare.agent", "worker_process", "runner_process"
+RANK, AGENT, SITE_JOB, SERVER_JOB = "sitefold.training.rank", "sitefold.flare.agent", "worker_process", "runner_process"
 # What is hit, whether only at one site, and how. A frozen process is thawed after the seconds given.
 FAULTS: dict[str, tuple[str, bool, str | int]] = {
     "rank killed": (RANK, True, "kill"),

@@ -21,11 +21,11 @@ from typing import Any
 
 import torch
 
+from sitefold.config.job import LOCAL_SITE, open_job
 from sitefold.data.catalog import built_in_root, find_built_in
 from sitefold.processes import ProcessTree
 from sitefold.runs.events import new_events
 from sitefold.runs.folder import RunFolder, read_lines
-from sitefold.settings.job import LOCAL_SITE, open_job
 
 JOB = "cifar10_resnet9"
 TARGET_RATIO = 0.9

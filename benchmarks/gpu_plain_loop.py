@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sitefold.config.job import LOCAL_SITE, open_job
+from sitefold.config.schema import Settings
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.source import open_source
 from sitefold.models.networks import ResNet9
-from sitefold.settings.job import LOCAL_SITE, open_job
-from sitefold.settings.schema import Settings
 
 SIDE, PAD = 32, 4
 

@@ -18,8 +18,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from sitefold.config.job import open_job
 from sitefold.runs.job_copy import copy_job
-from sitefold.settings.job import open_job
 
 WIDTH, INNER, WORDS = 1024, 2816, 1000
 LAYER_BYTES = 4 * (4 * WIDTH**2 + 3 * WIDTH * INNER)
@@ -31,7 +31,7 @@ CASES = {
     "whole": {"train.ranks": 1},
 }
 ROLES = {
-    "sitefold.site.rank": "rank",
+    "sitefold.training.rank": "rank",
     "sitefold.flare.agent": "agent",
     ".app.server.": "server",
     ".app.client.": "client",

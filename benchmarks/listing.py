@@ -35,11 +35,11 @@ def megabytes(field: str) -> float:
 
 def measure(root: Path, labels: str) -> tuple[float, float]:
     """CPU seconds, and peak megabytes above the imports. It needs a fresh process, on Linux."""
+    from sitefold.config.schema import Data
     from sitefold.data.holdout import choose
     from sitefold.data.identities import of_names
     from sitefold.data.images.cache import stamp_files
     from sitefold.data.images.folder import list_folder
-    from sitefold.settings.schema import Data
 
     idle, start = megabytes("VmRSS"), time.process_time()
     listing = list_folder(root, Data(name="folder", labels=labels, group=False))

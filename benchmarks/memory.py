@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from sitefold.config.job import open_job
 from sitefold.runs.job_copy import copy_job
-from sitefold.settings.job import open_job
 
 WIDTH = 2048
 MODEL = """

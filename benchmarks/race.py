@@ -24,7 +24,7 @@ from typing import Any
 from contestants import FLOWER, LIMIT, NVFLARE, SITEFOLD, Entry, Failed, Outcome, measure
 
 from sitefold.errors import SitefoldError
-from sitefold.site.devices import usable_cores
+from sitefold.runtime.devices import usable_cores
 
 SCENARIOS = ("one-rank", "two-ranks", "no-flags", "empty-round", "our-loader")
 LENET = {"train.epochs": 1, "train.lr": 0.01, "train.schedule": "constant", "federation.rounds": 10}

@@ -9,7 +9,7 @@ from sitefold.flare.deployment import Admin
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.processes import ProcessTree, reserve_port
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
 from commands import Command, metrics, result
 from job_folders import write_job
 from relay import Relay

@@ -8,9 +8,9 @@ from statistics import median
 from memory import MODEL, SETTINGS, WIDTH
 
 import sitefold
+from sitefold.config.job import open_job
 from sitefold.runs.folder import read_lines
 from sitefold.runs.job_copy import copy_job
-from sitefold.settings.job import open_job
 
 
 def measure(megabytes: int, sites: int, rounds: int, secure: bool) -> tuple[float, float]:

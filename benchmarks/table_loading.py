@@ -50,10 +50,10 @@ def load_site(file: Path, group: bool) -> None:
     """With the survey, the hold-out and the agreement."""
     import torch
 
+    from sitefold.config.schema import Data, Model
     from sitefold.data.base import Request
     from sitefold.data.catalog import agree
     from sitefold.data.source import open_source
-    from sitefold.settings.schema import Data, Model
 
     patients = {"group": "patient"} if group else {"group": False, "ignore": ["patient"]}
     source = open_source(Data(name="table", path=str(file), target="outcome", **patients), 0, model=Model(name="mlp"))

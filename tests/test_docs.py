@@ -10,13 +10,13 @@ import pytest
 import torch
 from pydantic import BaseModel
 
-from commands import weights
+from commands import examples, weights
 from data_support import read
 from in_memory import federate
 from job_folders import write_job
+from sitefold.config.schema import Lora, Privacy, PrivateFile, Settings
 from sitefold.data.source import open_source
 from sitefold.models.building import build_model
-from sitefold.settings.schema import Lora, Privacy, PrivateFile, Settings
 from sitefold.tasks.catalog import task_for
 
 ROOT = Path(__file__).parents[1]
@@ -48,10 +48,6 @@ def test_every_documented_variable_is_read():
     variables = documented("Environment variables")
     assert variables
     assert [name for name in variables if f'"{name}"' not in source] == []
-
-
-def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
 
 
 @pytest.mark.parametrize(

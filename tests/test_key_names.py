@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from sitefold.settings.schema import Lora, Privacy, PrivateFile, Settings
+from sitefold.config.schema import Lora, Privacy, PrivateFile, Settings
 
 ROOT = Path(__file__).parents[1]
 SECTIONS = [*Settings(), *PrivateFile(), ("lora", Lora()), ("privacy", Privacy())]

@@ -8,17 +8,17 @@ import torch
 from commands import assert_same_bits, result, weights
 from in_memory import federate
 from job_folders import write_own_job
-from sitefold.algorithms.base import Algorithm, SiteHalf
+from sitefold.algorithms.base import Algorithm, ClientAlgorithm
+from sitefold.algorithms.chain import DOWN, UP
 from sitefold.algorithms.fedavg import FedAvg
+from sitefold.algorithms.update_steps import UpdateStep
+from sitefold.config.algorithms import ALGORITHMS
 from sitefold.metrics.base import Metric
 from sitefold.metrics.catalog import METRICS
 from sitefold.runs.events import describe_score
-from sitefold.settings.algorithms import ALGORITHMS
 from sitefold.tasks import catalog
 from sitefold.tasks.base import WeightedSum
 from sitefold.tasks.regress import Regress
-from sitefold.updates.base import UpdateStep
-from sitefold.updates.chain import DOWN, UP
 
 
 def test_a_metric_that_is_no_mean_reaches_the_result_the_report_and_the_display(tmp_path, monkeypatch):
@@ -56,7 +56,7 @@ def test_a_task_brings_its_loss(tmp_path, monkeypatch):
 
 
 def test_an_algorithm_brings_both_halves(tmp_path, monkeypatch):
-    class Counting(SiteHalf):
+    class Counting(ClientAlgorithm):
         keeps = "count/"
 
         def correction(self, sent, kept):

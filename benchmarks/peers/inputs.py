@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from sitefold.config.schema import Settings
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.source import open_source
 from sitefold.models.building import build_model
-from sitefold.settings.schema import Settings
 
 
 def prepare(settings: Settings, folder: Path) -> int:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from peers.plan import Plan
+from sitefold.config.schema import Data
 from sitefold.data.base import Request, Samples
 from sitefold.data.source import open_source
-from sitefold.settings.schema import Data
 
 
 class OurLoader:

@@ -63,7 +63,7 @@ class OutOfRange(RunError):
     kind = "range"
 
 
-class Foul(RunError):
+class ProtocolError(RunError):
     """The server's part of a secure sum is not as the protocol has it."""
 
     kind = "protocol"

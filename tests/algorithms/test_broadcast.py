@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from commands import assert_same_bits, result, weights
 from in_memory import federate
 from job_folders import NORMED_MODEL, write_job
+from sitefold.algorithms.compression import Steps
+from sitefold.config.schema import FederationSettings
 from sitefold.errors import StateError
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
 from sitefold.runs.checkpoints import load_tensors
 from sitefold.server.model import Broadcast, GlobalModel
-from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Layout
-from sitefold.updates.compression import Steps
 
 BOTH = {"federation.compression": "topk", "federation.broadcast_compression": "topk", "federation.rounds": 4}
 LAYOUT = Layout.of(torch.nn.Linear(9, 7))

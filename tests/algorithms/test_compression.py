@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load, save
 
+from sitefold.algorithms.chain import UP, Chain
+from sitefold.algorithms.update_steps import check_tensors
+from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate
-from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import under_prefix
-from sitefold.updates.base import check_tensors
-from sitefold.updates.chain import UP, Chain
 
 INT8, TOPK = FederationSettings(compression="int8"), FederationSettings(compression="topk")
 each_codec = pytest.mark.parametrize("federation", [INT8, TOPK], ids=["int8", "topk"])

@@ -12,12 +12,12 @@ from safetensors.torch import load, save
 from data_support import read, whole
 from sitefold.algorithms import median
 from sitefold.algorithms.base import load_algorithm
+from sitefold.algorithms.chain import UP, Chain
 from sitefold.algorithms.scaffold import SiteControl
+from sitefold.algorithms.update_steps import CheckedUpdate, check_size, check_tensors
+from sitefold.config.schema import Data, FederationSettings, Settings, Train
 from sitefold.errors import BadUpdate, InputError
-from sitefold.settings.schema import Data, FederationSettings, Settings, Train
 from sitefold.tensors import Update
-from sitefold.updates.base import CheckedUpdate, check_size, check_tensors
-from sitefold.updates.chain import UP, Chain
 
 SEEDS = st.integers(0, 2**31)
 SAMPLES = st.lists(st.integers(1, 100_000), min_size=1, max_size=6)

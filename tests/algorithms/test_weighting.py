@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from commands import weights
 from in_memory import federate
 from sitefold.errors import InputError
-from sitefold.messages import EXTRA
+from sitefold.protocol.messages import EXTRA
 
 CLAIMED = {"site-1": 901, "site-2": 99}
 WEIGHT = {"samples": lambda n: n, "sqrt": math.sqrt, "equal": lambda n: 1}

@@ -10,10 +10,10 @@ import pytest
 from commands import ROOT, sitefold
 from job_folders import write_images, write_job
 from sitefold.cli.tables import print_table
+from sitefold.config.job import bundled_jobs, numbered_sites, open_job
+from sitefold.config.schema import PrivateFile
 from sitefold.errors import InputError
 from sitefold.runs.folder import RunFolder
-from sitefold.settings.job import bundled_jobs, numbered_sites, open_job
-from sitefold.settings.schema import PrivateFile
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "digits_ddp", "--set", "train.lrr=1"], ["train", "nojob"]])

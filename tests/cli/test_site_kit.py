@@ -11,15 +11,15 @@ from nvflare.security.security import FLAuthorizer
 
 from job_folders import write_job
 from sitefold.cli.arguments import build_parser
+from sitefold.config.allowed_paths import AllowedPaths
+from sitefold.config.job import bundled_jobs, find_job, open_job, private_file_of
+from sitefold.config.reading_only import without_training
 from sitefold.errors import InputError, OutOfBounds, Refused
 from sitefold.flare.agent import AgentConfig
 from sitefold.flare.approvals import Code, read_approvals
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.flare.staging import stage
 from sitefold.runs.request import RunRequest
-from sitefold.settings.allowed_paths import AllowedPaths
-from sitefold.settings.job import bundled_jobs, find_job, open_job, private_file_of
-from sitefold.settings.reading_only import without_training
 
 TABLE = {"model.name": "linear", "data.name": "table", "data.target": "outcome"}
 

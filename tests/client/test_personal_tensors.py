@@ -14,17 +14,16 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from commands import Command, events, metrics, result, weights
-from in_memory import QUICK, federate
+from in_memory import QUICK, STATEFUL, federate, stop_in
 from job_folders import write_job, write_own_job
 from sitefold.cli.arguments import build_parser
+from sitefold.config.job import open_job
 from sitefold.data.holdout import set_validation_aside
 from sitefold.errors import InputError, RunError, StateError
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.runs.checkpoints import load_notes, load_tensors, save_tensors
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import fork_beside, plan_fork
-from sitefold.settings.job import open_job
-from test_resume import STATEFUL, stop_in
 
 SITES = {"site-1": 24, "site-2": 40}
 LOCAL = ["norm", "*d.bias"]

@@ -8,12 +8,11 @@ from torch.nn import functional
 import sitefold
 from commands import assert_same_bits, events, metrics, result, weights
 from commands import sitefold as command
-from in_memory import federate
+from in_memory import federate, stop_in
 from job_folders import write_job, write_own_job
 from sitefold.errors import InputError
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score
-from test_resume import stop_in
 
 MODEL = """
 class Net(nn.Module):

@@ -6,9 +6,9 @@ import pytest
 
 from commands import events
 from in_memory import federate
+from sitefold.config.deepspeed_file import DeepSpeedFile, check_batch_sizes, file_notes, merge_deepspeed_file
+from sitefold.config.schema import Settings
 from sitefold.errors import InputError
-from sitefold.settings.deepspeed_file import DeepSpeedFile, check_batch_sizes, file_notes, merge_deepspeed_file
-from sitefold.settings.schema import Settings
 
 TOTAL, MICRO, PARTS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
@@ -195,5 +195,5 @@ def test_other_keys_pass_through_without_auto_values(merge, path):
 
 
 def test_reading_imports_no_torch():
-    code = "import sys, sitefold.settings.deepspeed_file; print('torch' in sys.modules)"
+    code = "import sys, sitefold.config.deepspeed_file; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

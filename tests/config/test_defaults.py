@@ -20,15 +20,15 @@ from job_folders import write_own_job
 from sitefold import InputError
 from sitefold.cli.arguments import build_parser
 from sitefold.cli.models import export_model
+from sitefold.config.defaults import choose_defaults, with_defaults
+from sitefold.config.job import open_job
+from sitefold.config.reading import nest
+from sitefold.config.schema import Settings, Share
 from sitefold.data.base import Request
 from sitefold.data.source import open_source
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.launch.inspection import inspect_job, open_sources
-from sitefold.launch.trained import TrainedModel
 from sitefold.metrics.score import overall
-from sitefold.settings.defaults import choose_defaults, with_defaults
-from sitefold.settings.job import open_job
-from sitefold.settings.reading import nest
-from sitefold.settings.schema import Settings, Share
 from sitefold.tensors import model_hash
 
 SHORT = {"federation.rounds": 2, "train.steps": 60}

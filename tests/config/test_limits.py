@@ -6,11 +6,11 @@ import os
 import pytest
 
 from job_folders import write_job
+from sitefold.config.deepspeed_file import file_notes
+from sitefold.config.job import open_job, read_private_file
+from sitefold.config.reading import nest, parse_assignment
 from sitefold.errors import InputError
 from sitefold.runs.job_copy import copy_job
-from sitefold.settings.deepspeed_file import file_notes
-from sitefold.settings.job import open_job, read_private_file
-from sitefold.settings.reading import nest, parse_assignment
 
 MANY = 100_000
 TOML = {

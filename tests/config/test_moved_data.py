@@ -7,10 +7,10 @@ import pytest
 from commands import assert_same_bits, result
 from in_memory import federate
 from job_folders import write_images, write_job
+from sitefold.config.job import open_job
+from sitefold.config.moved_data import SAMPLE, is_own_data, with_moved_data
+from sitefold.config.resuming import check_resumable, fingerprint
 from sitefold.errors import InputError
-from sitefold.settings.job import open_job
-from sitefold.settings.moved_data import SAMPLE, is_own_data, with_moved_data
-from sitefold.settings.resuming import check_resumable, fingerprint
 
 MODEL = "from torch import nn\n\nbuild = lambda n: nn.Sequential(nn.Flatten(), nn.Linear(192, n))\n"
 SETTINGS = {"model.name": "flat:build", "data.name": "folder", "data.image_size": 8, "data.path": "north/images"}

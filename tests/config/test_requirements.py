@@ -8,9 +8,9 @@ import torch
 from commands import Command, result, sitefold, weights
 from in_memory import federate
 from job_folders import write_job
+from sitefold.config.schema import Require
 from sitefold.errors import InputError, Refused, Unfiltered
 from sitefold.flare.agent import AgentConfig
-from sitefold.settings.schema import Require
 
 STRICT = "[require]\nmax_epsilon = 3.0\nsecure_aggregation = true\n[data]\npath = 'mine.csv'\n"
 GOOD = {
@@ -111,7 +111,7 @@ def write_patients(file):
 
 @pytest.mark.parametrize("own_hold_out", [False, True])
 def test_no_job_moves_the_records_that_are_scored(tmp_path, monkeypatch, own_hold_out):
-    from sitefold.site import trainer
+    from sitefold.training import trainer
 
     scored, evaluate = [], trainer.evaluate
     monkeypatch.setattr(trainer, "evaluate", lambda *given: scored.append(given[3].rows.tolist()) or evaluate(*given))

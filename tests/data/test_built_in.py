@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 
 from data_support import read, whole, write_images
+from sitefold.config.schema import Data
 from sitefold.data import built_in, catalog
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 
 def test_digits_have_a_fixed_test_part_whatever_the_seed():

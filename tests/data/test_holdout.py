@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from data_support import contents, folder_data, read, user_data, whole, write_image, write_images
+from sitefold.config.schema import Data
 from sitefold.data.holdout import choose, hold_out_by_position
 from sitefold.data.identities import of_contents, of_names
 from sitefold.data.source import open_source
-from sitefold.settings.schema import Data
 
 seeds = st.integers(0, 2**63 - 1)
 

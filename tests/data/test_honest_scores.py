@@ -12,7 +12,7 @@ from job_folders import write_job
 from sitefold import InputError
 from sitefold.data.holdout import set_validation_aside
 from sitefold.data.split_record import SplitRecord
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
 
 COLUMNS = 40

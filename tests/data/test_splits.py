@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sitefold.data.catalog import Survey, agree, known_survey
+from sitefold.config.schema import Data
+from sitefold.data.catalog import DataSummary, agree, known_survey
 from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 seeds = st.integers(0, 2**63 - 1)
 
@@ -69,7 +69,7 @@ sites = st.lists(
 
 @given(sites, st.randoms())
 def test_sites_agree_on_one_class_list_in_any_order(sites, rng):
-    surveys = [Survey.of([spell(name) for name, spell in site.items()]) for site in sites]
+    surveys = [DataSummary.of([spell(name) for name, spell in site.items()]) for site in sites]
     agreed = agree(surveys)
     assert sorted(name.casefold() for name in agreed.classes) == sorted(
         {name.casefold() for site in sites for name in site}
@@ -80,10 +80,10 @@ def test_sites_agree_on_one_class_list_in_any_order(sites, rng):
 
 
 def test_agreeing_keeps_a_given_order_and_the_largest_unnamed_size():
-    assert agree([known_survey(Data(name="folder", classes=["b", "a"]))] * 2) == Survey(["b", "a"], 2)
-    assert agree([Survey(None, 3), Survey(None, 7)]) == Survey(None, 7)
+    assert agree([known_survey(Data(name="folder", classes=["b", "a"]))] * 2) == DataSummary(["b", "a"], 2)
+    assert agree([DataSummary(None, 3), DataSummary(None, 7)]) == DataSummary(None, 7)
     with pytest.raises(InputError, match="only number them"):
-        agree([Survey(None, 3), Survey(["a"], 1)])
+        agree([DataSummary(None, 3), DataSummary(["a"], 1)])
     with pytest.raises(InputError, match="one class twice"):
         known_survey(Data(classes=["Cat", "cat "]))
 

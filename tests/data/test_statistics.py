@@ -16,14 +16,14 @@ from commands import sitefold
 from in_memory import OneTask, federate, open_site
 from job_folders import write_images
 from sitefold.cli.reports import print_statistics
-from sitefold.rounds.schedule import all_exchanges
-from sitefold.rounds.statistics import StatisticsRun
+from sitefold.config.job import bundled_jobs, numbered_sites, open_job
+from sitefold.config.reading_only import without_training
 from sitefold.runs.folder import RunFolder, read_lines
 from sitefold.runs.request import RunRequest
 from sitefold.server.federation import Federation
-from sitefold.settings.job import bundled_jobs, numbered_sites, open_job
-from sitefold.settings.reading_only import without_training
-from sitefold.site.worker import train_all_rounds
+from sitefold.server.schedule import all_exchanges
+from sitefold.server.statistics import StatisticsRun
+from sitefold.training.worker import train_all_rounds
 
 HEART = Path(os.environ.get("SITEFOLD_DATA", "absent"), "heart/whole")
 

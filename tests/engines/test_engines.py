@@ -24,11 +24,11 @@ from engine_cases import (
     values,
 )
 from engine_ranks import launch
+from sitefold.config.schema import Settings
 from sitefold.engines.factory import attach, create_engine
 from sitefold.engines.precision import autocasting, cpu_has_bf16, runnable_precision, with_16_bit_weights
 from sitefold.errors import InputError
-from sitefold.ranks import Ranks
-from sitefold.settings.schema import Settings
+from sitefold.runtime.ranks import Ranks
 
 ONE_RANK = cases(
     [case("counts_elements", engine="ddp"), case("imported", names=["deepspeed", "torch._dynamo"])],

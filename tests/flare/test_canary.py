@@ -11,18 +11,17 @@ import pytest
 from nvflare.fuel.flare_api.flare_api import new_secure_session
 
 from commands import result, sitefold
-from data_support import write_noise
+from data_support import write_dicom, write_noise
 from hf_support import tiny_model, write_lines
 from job_folders import write_job
 from mask_folders import write_pairs
+from sitefold.config.job import open_job
 from sitefold.flare.deployment import Admin
 from sitefold.flare.kit import make_safe
 from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.processes import ProcessTree, reserve_port
-from sitefold.settings.job import open_job
 from table_support import saved
-from test_data_medical import write_dicom
 
 PATIENTS = range(48)
 QUICK = {"model.name": "linear", "train.ranks": 1, "train.threads": 1, "train.device": "cpu", "federation.rounds": 1}

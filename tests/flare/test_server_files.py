@@ -4,10 +4,10 @@ import pytest
 
 from commands import sitefold
 from job_folders import write_job
+from sitefold.config.job import open_job
 from sitefold.flare.staging import stage
 from sitefold.runs.job_copy import own_code
 from sitefold.runs.request import RunRequest
-from sitefold.settings.job import open_job
 
 WEIGHTS = b"the first weights"
 

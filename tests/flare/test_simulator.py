@@ -166,6 +166,6 @@ def test_a_built_wheel_runs_outside_the_checkout(tmp_path):
     ).finish()
     assert {path.name.partition("-")[0] for path in (tmp_path / "site").iterdir()} == {"bin", "sitefold"}
     env = {"PYTHONPATH": tmp_path / "site"}
-    where = Command(sys.executable, "-c", "import sitefold.settings.job as j; print(j.BUNDLED)", cwd=tmp_path, env=env)
+    where = Command(sys.executable, "-c", "import sitefold.config.job as j; print(j.BUNDLED)", cwd=tmp_path, env=env)
     assert where.finish().strip() == str(tmp_path / "site/sitefold/bundled")
     sitefold("run", "digits_ddp", "--sites", 1, cwd=tmp_path, env=env, settings=QUICK)

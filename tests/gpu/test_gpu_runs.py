@@ -13,7 +13,7 @@ from data_support import write_noise
 from engine_ranks import PATH_WITH_NINJA
 from in_memory import QUICK, federate
 from job_folders import write_job
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score
 
 pytestmark = pytest.mark.gpu

@@ -11,9 +11,9 @@ from in_memory import federate
 from job_folders import write_job
 from sitefold.cli.arguments import build_parser
 from sitefold.cli.models import evaluate, predict
+from sitefold.config.schema import Data, Settings, Share
 from sitefold.data.statistics.site import SiteStatistics
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data, Settings, Share
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from commands import ROOT, Command, assert_same_bits, events, flags, metrics, result, sitefold, weights
+from commands import ROOT, TORCHRUN, Command, assert_same_bits, events, flags, metrics, result, sitefold, weights
 from in_memory import QUICK, federate
 from job_folders import NORMED_MODEL, write_job
 from sitefold.processes import reserve_port
@@ -12,7 +12,6 @@ from sitefold.runs.folder import read_lines
 # 62 samples in batches of 20 end each epoch with 2, fewer than 3 ranks.
 EXACT = {"data.limit": 62, "data.augment": True, "train.batch_size": 20, "train.steps": 10, "federation.rounds": 2}
 EXACT |= {"train.optimizer": "sgd", "train.lr": 0.05, "train.device": "cpu"}
-TORCHRUN = ["torchrun", "--nproc-per-node", 2, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 DYING_LOSS = """
 import itertools, os, signal
 from torch.nn.functional import cross_entropy

@@ -16,6 +16,7 @@ import pytest
 from commands import Command, flags, result, rounds_done, sitefold, status
 from in_memory import QUICK, federate
 from release_1 import RUNS, STORED
+from sitefold.config.job import open_job
 from sitefold.errors import InputError, RunError
 from sitefold.files import append_line
 from sitefold.launch import control
@@ -24,7 +25,6 @@ from sitefold.runs.folder import RunFolder, read_lines, stop_request
 from sitefold.runs.launch_record import LaunchRecord, Submission, store_submission
 from sitefold.runs.overview import write_presence
 from sitefold.runs.request import RunRequest
-from sitefold.settings.job import open_job
 
 SCORE = {"accuracy": 0.5, "loss": 1.0, "samples": 10}
 

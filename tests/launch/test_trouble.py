@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 from commands import Command, metrics, result, sitefold, status
 from in_memory import federate
 from job_folders import write_job
-from sitefold import stalls
 from sitefold.cli.runs import _print_status
 from sitefold.cli.tables import print_table
 from sitefold.files import append_line
 from sitefold.launch.display import live_table
-from sitefold.messages import ERROR_TEXT
+from sitefold.protocol.messages import ERROR_TEXT
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.overview import Tracker, overview
+from sitefold.runtime import stalls
 from sitefold.server.federation import Exchange
 from sitefold.terminal import guard_output, printable
 
@@ -131,7 +131,7 @@ def test_a_script_that_hangs_is_named_while_the_run_waits(tmp_path, verb, site):
 
 FILLS_ITS_DISK = f"""
 import os, pathlib, torch, sitefold
-from sitefold.site.spec import SiteSpec
+from sitefold.runtime.spec import SiteSpec
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 session, record = sitefold.Session(model, optimizer), SiteSpec.from_environment().folder / "sent.jsonl"

@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
+from sitefold.config.schema import Model
 from sitefold.data.wrapped import wrap_dataset
-from sitefold.evaluate import evaluate
 from sitefold.metrics.catalog import MEAN_OF, METRICS
 from sitefold.metrics.score import Score, overall, pooled
-from sitefold.ranks import Ranks
-from sitefold.settings.schema import Model
+from sitefold.runtime.ranks import Ranks
 from sitefold.tasks.catalog import choose_task
+from sitefold.training.evaluation import evaluate
 
 SEEDS, BATCHES, FEW = st.integers(0, 10**6), st.integers(1, 40), settings(max_examples=15)
 LOSSES = {

@@ -13,7 +13,7 @@ from job_folders import write_own_job
 from sitefold.cli.reports import print_summary
 from sitefold.data.positive import positive_class
 from sitefold.errors import InputError
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
 
 RARE_FIRST = """

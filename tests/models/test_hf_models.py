@@ -15,16 +15,16 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from commands import assert_same_bits, events, result, sitefold, weights
+from commands import ROOT, assert_same_bits, events, result, sitefold, weights
 from hf_support import CLASSES, LORA, PAIRS, WORDS, plain_batch, records, text_job, tiny_model, write_lines
 from in_memory import federate
 from job_folders import write_images, write_job, write_own_job
 from sitefold.cli import models as commands
 from sitefold.cli.arguments import build_parser
 from sitefold.errors import InputError, WrongBase
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
-from sitefold.rounds import hello
+from sitefold.server import startup as hello
 
 pytestmark = pytest.mark.xdist_group("hf")  # one worker pays for the imports
 TEST_ROWS = list(records(7, 1))
@@ -333,7 +333,7 @@ def test_a_users_own_dicts_of_unequal_size(tmp_path):
 @pytest.mark.slow
 def test_a_job_without_them_imports_neither_library(tmp_path):
     code = "import sys, in_memory; in_memory.federate(__import__('pathlib').Path(sys.argv[1])); print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True, cwd=__file__.rpartition("/")[0])
+    loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True, cwd=ROOT / "tests/support")
     assert not {"transformers", "peft", "huggingface_hub"} & set(loaded.split())
 
 

@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn import functional
 
 from data_support import CPU, read, whole
+from sitefold.config.schema import Data, Model
 from sitefold.data.base import Request
 from sitefold.errors import InputError
 from sitefold.models.building import build_model
-from sitefold.settings.schema import Data, Model
 from sitefold.tasks.catalog import choose_task, task_for
 from sitefold.tasks.trial import examine
 from sitefold.tensors import Batch

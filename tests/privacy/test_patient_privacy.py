@@ -16,15 +16,15 @@ from in_memory import federate
 from job_folders import write_job, write_own_job
 from private_release import RUN, SETTINGS
 from release_2 import STORED, write_project
+from sitefold.config.schema import Privacy, Require
 from sitefold.errors import InputError
-from sitefold.launch.trained import TrainedModel
-from sitefold.messages import Preprocessing
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score, overall
 from sitefold.privacy import noised_score
 from sitefold.privacy.accounting import epsilon_of, noise_for
 from sitefold.privacy.ledger import Ledger, total_spent
-from sitefold.settings.schema import Privacy, Require
-from sitefold.site.private_trainer import PrivateTrainer
+from sitefold.protocol.messages import Preprocessing
+from sitefold.training.private_trainer import PrivateTrainer
 
 JOB = {"model.name": "linear", "privacy.epsilon": 3.0, "train.batch_size": 6, "federation.sites": 1}
 JOB |= {"data.name": "table", "data.target": "ill", "data.group": "patient", "data.classes": ["0", "1"]}

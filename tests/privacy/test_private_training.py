@@ -19,14 +19,14 @@ from engine_ranks import launch
 from hf_support import LORA, PAIRS, text_job
 from in_memory import federate
 from job_folders import NORMED_MODEL, write_job, write_own_job
+from sitefold.config.job import open_job
 from sitefold.errors import InputError, StateError
 from sitefold.privacy.per_sample import PerSampleGradients, clipped_sum, patients_sums
 from sitefold.privacy.randomness import Keystream
-from sitefold.ranks import Ranks
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import fork_beside, plan_fork
-from sitefold.settings.job import open_job
-from sitefold.site.private_trainer import PrivateTrainer
+from sitefold.runtime.ranks import Ranks
+from sitefold.training.private_trainer import PrivateTrainer
 
 pytestmark = pytest.mark.xdist_group("hf")
 DIGITS = {"privacy.epsilon": 3.0, "train.batch_size": 32}

@@ -11,25 +11,24 @@ import torch
 from torch.utils.data import TensorDataset
 
 from commands import result
-from data_support import folder_data, user_data, write_noise
+from data_support import folder_data, user_data, write_dicom, write_noise
 from hf_support import write_lines
 from in_memory import federate, open_site
 from mask_folders import write_pairs
 from sitefold.cli.arguments import build_parser
 from sitefold.cli.checking import check
+from sitefold.config.job import open_job
+from sitefold.config.schema import Data, Model, Settings, Share
 from sitefold.data.disclosure import TooFewPatients
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
 from sitefold.data.statistics.site import SiteStatistics
 from sitefold.errors import InputError, SitefoldError
-from sitefold.messages import Preprocessing
 from sitefold.metrics.score import Score
-from sitefold.rounds.train import TrainReply
+from sitefold.protocol.messages import Preprocessing
 from sitefold.runs.folder import RunFolder
-from sitefold.settings.job import open_job
-from sitefold.settings.schema import Data, Model, Settings, Share
+from sitefold.server.rounds import TrainReply
 from table_support import patients, saved, table_job
-from test_data_medical import write_dicom
 
 REAL = {"site-1": {"fewest_patients": 10}}
 

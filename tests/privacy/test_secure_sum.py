@@ -14,14 +14,14 @@ from nvflare.lighter.utils import Identity, generate_cert, generate_keys, serial
 from commands import events, metrics, result, sitefold, weights
 from in_memory import federate
 from job_folders import NORMED_MODEL, write_job
+from sitefold.config.job import numbered_sites
+from sitefold.config.schema import FederationSettings
 from sitefold.errors import InputError, OutOfRange, RunError
 from sitefold.privacy.announcement import digest
 from sitefold.privacy.masks import FixedPoint, check_range, why_exposed
 from sitefold.privacy.secure_sum import SHARE_BYTES, Party, join_shares, split_secret
-from sitefold.rounds.hello import FirstWeights
-from sitefold.rounds.own_models import TrainAlone
-from sitefold.settings.job import numbered_sites
-from sitefold.settings.schema import FederationSettings
+from sitefold.server.personal_models import TrainAlone
+from sitefold.server.startup import FirstWeights
 
 SITES = numbered_sites(4)
 PLAIN = {"federation.sites": 4, "federation.rounds": 1, "data.split": "dirichlet", "data.limit": 300, "train.steps": 2}
@@ -320,7 +320,7 @@ SUMS_OF_ONE = {
 def test_a_sum_of_one_stays_masked_even_if_the_server_asks(tmp_path, monkeypatch, way):
     with pytest.raises(RunError, match="round 1 stays masked"):
         federate(tmp_path / "honest", SECURE | SUMS_OF_ONE[way])
-    monkeypatch.setattr("sitefold.rounds.secure_sum.why_exposed", lambda *_: None)
+    monkeypatch.setattr("sitefold.server.secure_sum.why_exposed", lambda *_: None)
     errors = {}
     with pytest.raises(RunError, match="to be false"):
         federate(

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sitefold.config.schema import Settings
 from sitefold.errors import InputError
 from sitefold.report import formats, tables
 from sitefold.report.charts import Axis, Series, line_chart, round_phases
 from sitefold.report.page import write_comparison, write_report
 from sitefold.report.tables import read_run
-from sitefold.settings.schema import Settings
 
 
 def score(accuracy, samples=500):

@@ -1,15 +1,15 @@
 """The scores, curves and settings on the page of a real run."""
 
 import pytest
+from test_report import Page
 
 from commands import result
 from in_memory import federate
+from sitefold.config.schema import Settings
 from sitefold.report.charts import curve_charts
 from sitefold.report.page import applied_settings
 from sitefold.report.tables import read_run, score_table
-from sitefold.settings.schema import Settings
 from table_support import patients, table_job
-from test_report import Page
 
 
 def run_on_patients(folder, settings=None, **options):

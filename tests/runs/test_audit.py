@@ -8,13 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from in_memory import federate
+from commands import examples
+from in_memory import federate, stop_in
 from job_folders import write_own_job
 from sitefold.errors import InputError
-from sitefold.rounds.schedule import PHASES
 from sitefold.runs.folder import read_lines
-from test_docs import examples
-from test_resume import stop_in
+from sitefold.server.schedule import PHASES
 
 
 def test_the_record_says_who_ran_what_with_whom_and_only_grows(tmp_path, monkeypatch):
@@ -82,5 +81,5 @@ def test_a_torn_line_stays_and_swallows_no_other(tmp_path):
 
 
 def test_the_docs_name_every_kind_that_a_site_sends():
-    page = (Path(__file__).parents[1] / "docs/audit.md").read_text().partition("## A site's record")[2]
+    page = (Path(__file__).parents[2] / "docs/audit.md").read_text().partition("## A site's record")[2]
     assert [kind for kind in PHASES if f"`{kind}`" not in page] == []

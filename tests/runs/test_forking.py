@@ -5,10 +5,10 @@ import pytest
 import sitefold as product
 from commands import assert_same_bits, metrics, result, sitefold
 from in_memory import QUICK, federate
+from sitefold.config.job import open_job
 from sitefold.runs.checkpoints import load_notes
 from sitefold.runs.folder import RunFolder, read_lines
 from sitefold.runs.request import Fork, fork_beside, plan_fork
-from sitefold.settings.job import open_job
 
 KEEPING = {"federation.rounds": 4, "federation.keep_checkpoints": 4}
 STATEFUL = {

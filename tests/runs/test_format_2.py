@@ -12,7 +12,7 @@ from release_2 import AS_WRITTEN, JOBS, PREDICTED, STORED, write_project
 from sitefold import InputError
 from sitefold.cli.arguments import build_parser
 from sitefold.cli.models import predict
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
 from sitefold.report.page import write_report
 

@@ -8,32 +8,12 @@ import pytest
 
 import sitefold
 from commands import assert_same_bits, events, metrics, result
-from in_memory import federate
+from in_memory import STATEFUL, federate, stop_in
 from job_folders import NORMED_MODEL, write_job
+from sitefold.config.job import open_job
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.launch_record import record_end
 from sitefold.runs.request import RunRequest, admit
-from sitefold.settings.job import open_job
-
-STATEFUL = {
-    "cosine and kept momentum": {"train.schedule": "cosine", "train.keep_optimizer": True, "data.augment": True},
-    "fedprox": {"federation.strategy": "fedprox"},
-    "scaffold": {"federation.strategy": "scaffold", "federation.sites": 3, "federation.sites_per_round": 2},
-    "fedopt": {"federation.strategy": "fedopt", "federation.server_optimizer": "yogi"},
-    "capped median": {"federation.strategy": "median", "federation.max_update_norm": 0.1},
-    "int8": {"federation.compression": "int8"},
-    "topk": {"federation.compression": "topk"},
-}
-
-
-def stop_in(number, site="site-2"):
-    """After the other sites have trained, and saved their state, for a round that will never count."""
-
-    def stop(name, task, reply):
-        if (name, task.round) == (site, number):
-            raise KeyboardInterrupt
-
-    return stop
 
 
 def scores(run):

@@ -17,12 +17,12 @@ from nvflare.tool.poc.poc_commands import client_gpu_assignments, prepare_env
 
 from commands import Command
 from job_folders import write_job
+from sitefold.config.schema import Train
 from sitefold.errors import InputError
 from sitefold.flare.agent import AgentConfig
 from sitefold.flare.context import Party
 from sitefold.processes import ProcessTree
-from sitefold.settings.schema import Train
-from sitefold.site.devices import place, place_here, visible_gpus
+from sitefold.runtime.devices import place, place_here, visible_gpus
 
 FOUR_CARDS = "".join(f"GPU {n}: NVIDIA H100 80GB HBM3 (UUID: GPU-{n}e4f-aa)\n" for n in range(4))
 WITH_MIG = """\
@@ -81,7 +81,7 @@ def test_a_name_that_is_not_one_gpu_is_refused_unless_the_cpu_trains(install, na
 
 @pytest.mark.skipif(bool(visible_gpus()), reason="needs a machine with no GPU")
 def test_a_launcher_that_names_a_gpu_is_believed_only_where_there_is_one(install, tmp_path):
-    code = "from sitefold.site.worker import Train, join_ranks; print(join_ranks(Train()).device)"
+    code = "from sitefold.training.worker import Train, join_ranks; print(join_ranks(Train()).device)"
     install("", "0")
     assert Command("python", "-c", code, cwd=tmp_path).finish().strip() == "cpu"
     install(FOUR_CARDS, "0")

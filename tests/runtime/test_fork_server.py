@@ -15,14 +15,14 @@ import sitefold
 from commands import Command, metrics, result
 from in_memory import QUICK
 from job_folders import NORMED_MODEL, write_job
+from sitefold.config.job import open_job
 from sitefold.flare.one_machine import modules_for_ranks, start_fork_servers
 from sitefold.processes import ProcessTree
-from sitefold.settings.job import open_job
-from sitefold.site.devices import Placement
-from sitefold.site.group import NodeRanks
-from sitefold.site.spec import SiteSpec
-from sitefold.site.supervisor import SOCKET_NAME, Supervisor
-from sitefold.warm_start.client import FOR_FLARE, FOR_RANKS, Forked
+from sitefold.runtime.devices import Placement
+from sitefold.runtime.fork_client import FOR_FLARE, FOR_RANKS, Forked
+from sitefold.runtime.group import RankProcesses
+from sitefold.runtime.spec import SiteSpec
+from sitefold.runtime.supervisor import SOCKET_NAME, Supervisor
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks"), pytest.mark.xdist_group("forks")]
 
@@ -32,7 +32,7 @@ import json, os, random, signal, sys, tempfile, time
 what = sys.argv[1]
 if what == "facts":
     import numpy, threadpoolctl, torch
-    from sitefold.site.rank import _start_afresh
+    from sitefold.training.rank import _start_afresh
 
     _start_afresh()
     ramp = torch.linspace(0.1, 1, 2**20)
@@ -158,7 +158,7 @@ def test_closing_its_tree_ends_it_and_its_children_and_no_other(servers, probe):
 def test_it_ends_when_whoever_asked_for_it_is_killed(servers, probe, tmp_path):
     code = """
 import os, time
-from sitefold.warm_start.client import FOR_RANKS, fork
+from sitefold.runtime.fork_client import FOR_RANKS, fork
 kept = fork(FOR_RANKS, ["probe", "stay"], os.environ)
 time.sleep(300)
 """
@@ -175,7 +175,7 @@ def test_an_agent_listens_before_its_ranks_start(tmp_path, monkeypatch):
             answers.append(rank.connect_ex(str(ranks.scratch / SOCKET_NAME)))
 
     answers = []
-    monkeypatch.setattr(NodeRanks, "start", connect_at_once)
+    monkeypatch.setattr(RankProcesses, "start", connect_at_once)
     spec = SiteSpec(role="federated", site="north", table={}, app=tmp_path, folder=tmp_path)
     Supervisor(spec, Placement(1, [], 1)).close()
     assert answers == [0]
@@ -191,16 +191,16 @@ def test_without_its_server_a_process_starts_afresh_and_says_so(servers, probe, 
 def test_a_server_whose_imports_start_a_thread_forks_nothing(tmp_path):
     (tmp_path / "busy.py").write_text("import threading\nthreading.Timer(2, print).start()\n")
     with socket.socket(socket.AF_UNIX) as listener:
-        command = [sys.executable, "-m", "sitefold.warm_start.server", "busy"]
+        command = [sys.executable, "-m", "sitefold.runtime.fork_server", "busy"]
         done = subprocess.run(command, stdin=listener, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "neither survives a fork" in done.stderr
 
 
 def test_what_is_imported_for_ranks_asks_nothing_of_cuda(tmp_path):
     job = write_job(tmp_path / "job", {"train.ranks": 1}, code={"own.py": "from torchvision import models"})
-    assert modules_for_ranks(open_job("digits_ddp", {"train.ranks": 1})) == ["sitefold.site.rank"]
+    assert modules_for_ranks(open_job("digits_ddp", {"train.ranks": 1})) == ["sitefold.training.rank"]
     modules = {*modules_for_ranks(open_job(job, {})), *modules_for_ranks(open_job("digits_ddp", {}))}
-    assert modules == {"sitefold.site.rank", "torch._dynamo", "torchvision"}
+    assert modules == {"sitefold.training.rank", "torch._dynamo", "torchvision"}
     code = f"""
 import sys
 def watch(frame, event, function):

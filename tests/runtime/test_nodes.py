@@ -10,21 +10,21 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from sitefold.config.schema import FederationSettings, Train
 from sitefold.errors import InputError
 from sitefold.flare.allocation import launchers_allocation
 from sitefold.launch.node import follow, serve_allocation
 from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
 from sitefold.processes import reserve_port
-from sitefold.rounds.hello import Hello
-from sitefold.rounds.schedule import PHASES
+from sitefold.runtime import nodes
+from sitefold.runtime.devices import Allocation, Placement
+from sitefold.runtime.group import RankGroup
+from sitefold.runtime.nodes import Failure, FurtherNodes, Line, Report, split_address
+from sitefold.runtime.spec import SiteSpec
 from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
-from sitefold.settings.schema import FederationSettings, Train
-from sitefold.site import nodes
-from sitefold.site.devices import Allocation, Placement
-from sitefold.site.group import RankGroup
-from sitefold.site.nodes import Failure, FurtherNodes, Line, Report, split_address
-from sitefold.site.spec import SiteSpec
+from sitefold.server.schedule import PHASES
+from sitefold.server.startup import Hello
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "gpu[07-09,11],big1", "SLURM_NODEID": "1"}
 

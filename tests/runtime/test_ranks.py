@@ -9,19 +9,18 @@ import pytest
 import torch
 
 import sitefold as package
-from commands import Command, sitefold
+from commands import TORCHRUN, Command, sitefold
 from job_folders import write_job
 from sitefold.data.split_record import SplitRecord
-from sitefold.evaluate import Evaluation
 from sitefold.metrics.score import Score
-from sitefold.packing import from_bytes, to_bytes, unpacked
-from sitefold.site.spec import SiteSpec
-from test_local import TORCHRUN
+from sitefold.runtime.packing import from_bytes, to_bytes, unpacked
+from sitefold.runtime.spec import SiteSpec
+from sitefold.training.evaluation import Evaluation
 
 # The default group takes CUDA tensors alone, as NCCL does. So none of this can go through it.
 PROGRAM = """
 import torch
-from sitefold.ranks import Ranks
+from sitefold.runtime.ranks import Ranks
 
 torch.distributed.distributed_c10d._tensor_to_object = None  # where every collective on objects unpickles
 torch.distributed.init_process_group("cuda:gloo")
@@ -60,7 +59,7 @@ def test_values_arrive_with_their_types_and_bits():
 
 
 @pytest.mark.parametrize(
-    "named", [("argparse", "Namespace"), ("sitefold.ranks", "load"), ("sitefold.site.spec", "BaseModel")]
+    "named", [("argparse", "Namespace"), ("sitefold.runtime.ranks", "load"), ("sitefold.runtime.spec", "BaseModel")]
 )
 def test_only_sitefolds_own_records_are_filled_in(named):
     with pytest.raises(TypeError):

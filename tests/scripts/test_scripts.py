@@ -18,12 +18,12 @@ import sitefold as api
 from commands import ROOT, Command, assert_same_bits, metrics, result, sitefold, weights
 from job_folders import write_job
 from script_support import run_script, script_job
+from sitefold.config.job import open_job, read_private_file
 from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError, RunError, WrongBase
-from sitefold.ranks import Ranks
 from sitefold.runs.checkpoints import load_tensors, save_tensors
+from sitefold.runtime.ranks import Ranks
 from sitefold.scripts.restarts import KeptState, seed_secretly
-from sitefold.settings.job import open_job, read_private_file
 
 START = """
 import os, sys, json, torch, sitefold

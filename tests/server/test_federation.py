@@ -11,14 +11,14 @@ from commands import assert_same_bits, events, metrics, result, weights
 from in_memory import QUICK, federate
 from job_folders import NORMED_MODEL, write_images, write_job
 from saboteur import SPOILERS
+from sitefold.algorithms.compression import Compression
+from sitefold.config.job import open_job
 from sitefold.data.base import Request
 from sitefold.data.source import open_source
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score
 from sitefold.models.building import build_model
 from sitefold.runs.checkpoints import save_tensors
-from sitefold.settings.job import open_job
-from sitefold.updates.compression import Compression
 
 SMOOTH = """
 from torch import nn

@@ -2,11 +2,11 @@
 
 from types import SimpleNamespace
 
-from sitefold.rounds.hello import Hello
-from sitefold.rounds.score import Evaluate
+from sitefold.config.schema import FederationSettings
 from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
-from sitefold.settings.schema import FederationSettings
+from sitefold.server.scoring import Evaluate
+from sitefold.server.startup import Hello
 
 
 class Scene:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 
 from sitefold.runs.folder import read_lines
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 
 
@@ -118,3 +119,10 @@ def weights(folder, name="model"):
 
 def assert_same_bits(first, second):
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+
+
+TORCHRUN = ["torchrun", "--nproc-per-node", 2, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)

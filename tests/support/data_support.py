@@ -4,12 +4,13 @@ import sys
 import types
 
 import numpy as np
+import pydicom
 import torch
 from PIL import Image
 
+from sitefold.config.schema import Data
 from sitefold.data.base import Request
 from sitefold.data.source import open_source
-from sitefold.settings.schema import Data
 
 CPU = torch.device("cpu")
 
@@ -67,3 +68,13 @@ def contents(root, **settings):
     source = open_source(folder_data(root, **settings), 0)
     site = source.site_data(source.survey(), 0, 1)
     return shades(site.train, source.survey().classes), shades(site.test, source.survey().classes)
+
+
+def write_dicom(path, stored, shown_as="MONOCHROME2", bits=12, **tags):
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    dataset.set_pixel_data(stored, shown_as, bits)
+    dataset.update(tags)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dataset.save_as(path, enforce_file_format=True)
+    return path

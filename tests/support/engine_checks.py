@@ -14,10 +14,10 @@ from torch import nn
 from torch.nn import functional
 
 from engine_model import batch, build, lr_at, offsets, plain_loop, takes_detour
+from sitefold.config.deepspeed_file import merge_deepspeed_file
+from sitefold.config.schema import Settings
 from sitefold.engines.factory import attach, create_engine
 from sitefold.errors import InputError
-from sitefold.settings.deepspeed_file import merge_deepspeed_file
-from sitefold.settings.schema import Settings
 from sitefold.tensors import Layout
 
 

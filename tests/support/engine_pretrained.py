@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from sitefold.ranks import Ranks
+from sitefold.client.site import LocalLink, Site
+from sitefold.config.job import LOCAL_SITE, open_job
+from sitefold.config.reading import as_table
 from sitefold.runs.folder import RunFolder
-from sitefold.settings.job import LOCAL_SITE, open_job
-from sitefold.settings.reading import as_table
-from sitefold.site.site import LocalLink, Site
-from sitefold.site.spec import SiteSpec
-from sitefold.site.worker import train_all_rounds, trainer_for
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.spec import SiteSpec
+from sitefold.training.worker import train_all_rounds, trainer_for
 
 
 def train_here(ranks, job, run, settings):
@@ -65,8 +65,8 @@ def follows_deepspeeds_schedulers(ranks: Ranks):
     """Against a real engine, since it is the engine that decides which step has which rate."""
     import deepspeed
 
-    from sitefold.settings.schema import Scheduler, Train
-    from sitefold.site.plan import Plan
+    from sitefold.config.schema import Scheduler, Train
+    from sitefold.training.plan import Plan
 
     for kind, params in [
         ("WarmupLR", {"warmup_min_lr": 0.01, "warmup_max_lr": 0.3}),

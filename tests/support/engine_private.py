@@ -36,7 +36,7 @@ def steps_as_opacus_does(ranks, folder, settings):
     from opacus.optimizers import DPOptimizer
 
     from commands import weights
-    from sitefold.site.private_trainer import PrivateTrainer
+    from sitefold.training.private_trainer import PrivateTrainer
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PrivateTrainer, "_noise", lambda self, stream, shape: torch.zeros(shape))

@@ -65,7 +65,7 @@ def main(folder):
     import engine_oddities
     import engine_pretrained
     import engine_private
-    from sitefold.ranks import Ranks
+    from sitefold.runtime.ranks import Ranks
 
     plan = json.loads((folder / "plan.json").read_text())
     rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -7,24 +7,24 @@ from contextlib import contextmanager
 
 import torch
 
+from sitefold.client.site import Site
+from sitefold.config.job import numbered_sites, open_job
+from sitefold.config.reading import as_table
 from sitefold.data.disclosure import TooFewPatients
-from sitefold.errors import ForeignClass, Foul, NotShared, OutOfRange, Refused, WrongBase
-from sitefold.messages import Reply
-from sitefold.ranks import Ranks
-from sitefold.rounds.schedule import all_exchanges
+from sitefold.errors import ForeignClass, NotShared, OutOfRange, ProtocolError, Refused, WrongBase
+from sitefold.protocol.messages import Reply
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.spec import SiteSpec
 from sitefold.server.federation import Federation
 from sitefold.server.run import Run
-from sitefold.settings.job import numbered_sites, open_job
-from sitefold.settings.reading import as_table
-from sitefold.site.site import Site
-from sitefold.site.spec import SiteSpec
-from sitefold.site.worker import train_all_rounds, trainer_for
+from sitefold.server.schedule import all_exchanges
+from sitefold.training.worker import train_all_rounds, trainer_for
 
 QUICK = {"train.ranks": 1, "train.threads": 1, "train.device": "cpu", "train.steps": 4, "federation.rounds": 3}
 
-ANSWERED_BY_THE_AGENT = (ForeignClass, Foul, NotShared, OutOfRange, Refused, TooFewPatients, WrongBase)
+ANSWERED_BY_THE_AGENT = (ForeignClass, ProtocolError, NotShared, OutOfRange, Refused, TooFewPatients, WrongBase)
 
 
 class OneTask:
@@ -108,3 +108,24 @@ def federate(
         raise
     run.close()
     return out
+
+
+STATEFUL = {
+    "cosine and kept momentum": {"train.schedule": "cosine", "train.keep_optimizer": True, "data.augment": True},
+    "fedprox": {"federation.strategy": "fedprox"},
+    "scaffold": {"federation.strategy": "scaffold", "federation.sites": 3, "federation.sites_per_round": 2},
+    "fedopt": {"federation.strategy": "fedopt", "federation.server_optimizer": "yogi"},
+    "capped median": {"federation.strategy": "median", "federation.max_update_norm": 0.1},
+    "int8": {"federation.compression": "int8"},
+    "topk": {"federation.compression": "topk"},
+}
+
+
+def stop_in(number, site="site-2"):
+    """After the other sites have trained, and saved their state, for a round that will never count."""
+
+    def stop(name, task, reply):
+        if (name, task.round) == (site, number):
+            raise KeyboardInterrupt
+
+    return stop

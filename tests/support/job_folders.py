@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 from PIL import Image
 
+from sitefold.config.job import open_job
 from sitefold.runs.job_copy import copy_job
-from sitefold.settings.job import open_job
 
 COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 200)}
 PREAMBLE = """

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from sitefold.site.site import AgentLink
-from sitefold.site.spec import SiteSpec
+from sitefold.client.site import AgentLink
+from sitefold.runtime.spec import SiteSpec
 
 SPOILERS = {
     "nan": lambda fields, tensors, key: tensors[key].view(-1)[-1:].fill_(float("nan")),

@@ -5,9 +5,9 @@ import pandas as pd
 import tomli_w
 
 from data_support import read
+from sitefold.config.schema import Data, Model
 from sitefold.data.catalog import agree
 from sitefold.data.source import open_source
-from sitefold.settings.schema import Data, Model
 
 
 def patients(count=200, seed=0, shift=0.0):

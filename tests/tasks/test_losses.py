@@ -11,10 +11,10 @@ from commands import metrics, result, weights
 from commands import sitefold as command
 from in_memory import federate
 from job_folders import write_own_job
-from sitefold.launch.trained import TrainedModel
+from sitefold.config.schema import Model
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score
 from sitefold.runs.checkpoints import load_tensors, save_tensors
-from sitefold.settings.schema import Model
 from sitefold.tasks.catalog import choose_task
 from sitefold.tasks.trial import examine
 from sitefold.tensors import Batch

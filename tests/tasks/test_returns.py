@@ -12,10 +12,10 @@ from commands import sitefold as command
 from in_memory import federate
 from job_folders import write_own_job
 from script_support import script_job
-from sitefold.launch.trained import TrainedModel
-from sitefold.ranks import Ranks
+from sitefold.config.schema import Data, Model, Settings
+from sitefold.inference.saved_model import TrainedModel
+from sitefold.runtime.ranks import Ranks
 from sitefold.scripts.scoring import ScriptScoring
-from sitefold.settings.schema import Data, Model, Settings
 from sitefold.tasks.catalog import choose_task
 
 CODE = """

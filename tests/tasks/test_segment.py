@@ -17,11 +17,11 @@ from job_folders import write_own_job
 from mask_folders import boxes, segment_settings, with_void, write_pairs, write_site
 from sitefold.cli import models
 from sitefold.cli.arguments import build_parser
+from sitefold.config.schema import Model
 from sitefold.errors import InputError
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
 from sitefold.models.building import build_model
-from sitefold.settings.schema import Model
 from sitefold.tasks.catalog import choose_task
 
 LEARNING = {"train.optimizer": "adam", "train.lr": 0.02, "train.steps": 6}

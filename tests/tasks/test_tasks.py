@@ -10,8 +10,8 @@ from lifelines import CoxPHFitter
 from commands import metrics, result, sitefold, weights
 from in_memory import federate
 from job_folders import write_own_job
+from sitefold.config.schema import Model
 from sitefold.errors import InputError
-from sitefold.settings.schema import Model
 from sitefold.tasks.catalog import choose_task
 
 WHOLE_BATCH = {"federation.sites": 1, "federation.rounds": 1, "train.steps": 5, "train.batch_size": 24}

@@ -1,4 +1,4 @@
-"""An algorithm is a pair of halves, a `Strategy` at the server and a `SiteHalf`: plain tensor maths."""
+"""An algorithm is a pair of halves, a `Strategy` at the server and a `ClientAlgorithm`: plain tensor maths."""
 
 import inspect
 import math
@@ -10,9 +10,9 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+from sitefold.config.algorithms import ALGORITHMS
+from sitefold.config.schema import FederationSettings, Settings
 from sitefold.errors import InputError
-from sitefold.settings.algorithms import ALGORITHMS
-from sitefold.settings.schema import FederationSettings, Settings
 from sitefold.tensors import Update, Weights
 from sitefold.usercode import load_object
 
@@ -52,7 +52,7 @@ class Strategy(ABC):
             raise NotImplementedError(f"{type(self).__name__} defines state_dict(), so it needs load_state_dict() too")
 
 
-class SiteHalf:
+class ClientAlgorithm:
     """For one round. As it stands, it changes nothing."""
 
     keeps: str | None = None  # the prefix of what it stores between rounds
@@ -72,7 +72,7 @@ class SiteHalf:
 @dataclass(frozen=True)
 class Algorithm:
     server: Callable[[Sequence[str], FederationSettings], Strategy]
-    site: type[SiteHalf] = SiteHalf
+    site: type[ClientAlgorithm] = ClientAlgorithm
     sends_extras: bool = False  # one for each parameter
     averages: bool = True  # so that one enormous update would decide the result
     fewest_sites: int = 1  # for it to work as meant
@@ -106,6 +106,6 @@ def load_algorithm(name: str) -> Algorithm:
     return Algorithm(lambda parameters, _: found(parameters), averages=False)
 
 
-def load_site_half(name: str) -> type[SiteHalf]:
+def load_client_algorithm(name: str) -> type[ClientAlgorithm]:
     """A user's strategy has none, and need not be installed at the sites."""
-    return load_algorithm(name).site if name in ALGORITHMS else SiteHalf
+    return load_algorithm(name).site if name in ALGORITHMS else ClientAlgorithm

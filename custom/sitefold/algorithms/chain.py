@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from sitefold.settings.schema import FederationSettings
+from sitefold.algorithms.compression import Compression
+from sitefold.algorithms.norm_cap import NormCap
+from sitefold.algorithms.update_steps import CheckedUpdate, UpdateStep
+from sitefold.config.schema import FederationSettings
 from sitefold.tensors import Weights, with_prefix
-from sitefold.updates.base import CheckedUpdate, UpdateStep
-from sitefold.updates.compression import Compression
-from sitefold.updates.norm_cap import NormCap
 
 Steps = dict[type[UpdateStep], Callable[[FederationSettings], object]]  # each, and whether a job wants it
 

@@ -16,11 +16,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sitefold.algorithms.update_steps import UpdateStep, check_form, check_keys, norm
+from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate, StateError
 from sitefold.lazy import LazyTensors
-from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Weights, model_hash
-from sitefold.updates.base import UpdateStep, check_form, check_keys, norm
 
 log = logging.getLogger(__name__)
 Reader = Callable[[int, int], Tensor]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sitefold.algorithms.base import Algorithm
 from sitefold.algorithms.fedavg import FedAvg
-from sitefold.settings.schema import FederationSettings
+from sitefold.config.schema import FederationSettings
 from sitefold.tensors import Weights
 
 USUAL_LR = {"momentum": 1.0, "nesterov": 0.7, "adam": 0.01, "yogi": 0.01}

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from sitefold.algorithms.update_steps import CheckedUpdate, UpdateStep
 from sitefold.lazy import LazyTensors
 from sitefold.tensors import Weights
-from sitefold.updates.base import CheckedUpdate, UpdateStep
 
 
 class NormCap(UpdateStep):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from sitefold.algorithms.base import Algorithm, SiteHalf
+from sitefold.algorithms.base import Algorithm, ClientAlgorithm
 from sitefold.algorithms.fedavg import FedAvg
 from sitefold.tensors import Weights, under_prefix, with_prefix
 
@@ -42,7 +42,7 @@ class Scaffold(FedAvg):
         self.site_weights = {site: weight.item() for site, weight in under_prefix("samples/", state).items()}
 
 
-class SiteControl(SiteHalf):
+class SiteControl(ClientAlgorithm):
     """A site's half: it is sent c, and keeps the c_i of its last accepted update."""
 
     keeps = "control/"

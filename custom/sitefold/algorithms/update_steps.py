@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from sitefold.config.schema import FederationSettings
 from sitefold.data.names import some_of
 from sitefold.errors import BadUpdate, NotFinite
-from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import Update, Weights, delta_type
 
 _CHUNK = 2**20

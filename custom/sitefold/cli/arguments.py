@@ -111,7 +111,7 @@ def _add_commands(parser: ArgumentParser, table: dict[str, tuple[str, str, list[
 
 def overrides(arguments: Namespace) -> dict[str, Any]:
     """The settings that --set and --sites change."""
-    from sitefold.settings.reading import parse_assignment
+    from sitefold.config.reading import parse_assignment
 
     sites = getattr(arguments, "sites", None)
     return dict(map(parse_assignment, arguments.set)) | ({"federation.sites": sites} if sites else {})

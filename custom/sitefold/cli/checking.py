@@ -10,19 +10,19 @@ from typing import Any
 
 from sitefold.cli.arguments import overrides
 from sitefold.cli.tables import print_table
+from sitefold.config.allowed_paths import AllowedPaths, state_folder
+from sitefold.config.defaults import choose_defaults, with_defaults
+from sitefold.config.job import Job, load_job, numbered_sites, open_job, read_private_file, site_of
+from sitefold.config.limits import read_json_object
+from sitefold.config.privacy import threshold
+from sitefold.config.schema import PrivateFile, Require, Settings
 from sitefold.errors import InputError
 from sitefold.flare.approvals import GUARD_FILE, Code
 from sitefold.launch.starting import plan_sites
 from sitefold.runs.events import describe_score
 from sitefold.runs.job_copy import copy_job
-from sitefold.settings.allowed_paths import AllowedPaths, state_folder
-from sitefold.settings.defaults import choose_defaults, with_defaults
-from sitefold.settings.job import Job, load_job, numbered_sites, open_job, read_private_file, site_of
-from sitefold.settings.limits import read_json_object
-from sitefold.settings.privacy import threshold
-from sitefold.settings.schema import PrivateFile, Require, Settings
-from sitefold.site.devices import Placement
-from sitefold.site.spec import LEDGER_FILE
+from sitefold.runtime.devices import Placement
+from sitefold.runtime.spec import LEDGER_FILE
 
 _MOST_CLASSES = 40
 

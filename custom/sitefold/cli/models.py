@@ -11,7 +11,7 @@ from typing import Any
 from sitefold.cli.arguments import overrides
 from sitefold.errors import InputError
 from sitefold.files import write_error, write_json
-from sitefold.launch.trained import TrainedModel, find_models, names_other_data, one_model, score_by_script
+from sitefold.inference.saved_model import TrainedModel, find_models, names_other_data, one_model, score_by_script
 from sitefold.metrics.catalog import METRICS, metric_names
 from sitefold.metrics.score import Score, overall
 from sitefold.runs.checkpoints import load_notes
@@ -75,7 +75,7 @@ def export_model(arguments: Namespace) -> None:
 
 def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
     from sitefold.data.images.decoding import IMAGE_DATA
-    from sitefold.data.images.recipe import Recipe
+    from sitefold.data.images.preprocessing import ImagePreprocessing
     from sitefold.data.text.pretrained import has_tokenizer, load_tokenizer
     from sitefold.data.text.tokens import Tokenizer
     from sitefold.models.hf import images
@@ -100,7 +100,7 @@ def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
         generation.eos_token_id = Tokenizer(settings.model.hf, None).end_tokens(generation.eos_token_id) or None
         generation.to_json_file(folder / "generation_config.json")
     if settings.data.name in IMAGE_DATA:
-        write_json(folder / images.FILE, images.processor_config(Recipe.of(settings.data)))
+        write_json(folder / images.FILE, images.processor_config(ImagePreprocessing.of(settings.data)))
     classes = None if model.task.name == "generate" else list(plain.config.id2label.values())
     if classes:
         write_json(folder / CLASSES_FILE, classes)

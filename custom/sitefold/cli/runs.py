@@ -9,6 +9,7 @@ from typing import Any
 from sitefold.cli.arguments import overrides
 from sitefold.cli.reports import print_summary
 from sitefold.cli.tables import print_table
+from sitefold.config.job import open_job
 from sitefold.data.names import counted
 from sitefold.launch import control, local
 from sitefold.launch.node import join_site, serve_allocation
@@ -18,7 +19,6 @@ from sitefold.report import formats
 from sitefold.runs.events import describe_score
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.overview import Overview
-from sitefold.settings.job import open_job
 
 _SCORES_SHOWN = 10
 

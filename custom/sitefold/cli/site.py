@@ -8,6 +8,10 @@ from pathlib import Path
 from sitefold.cli.arguments import overrides
 from sitefold.cli.checking import as_submitted, on_the_budget, what_leaves
 from sitefold.cli.tables import print_table
+from sitefold.config.allowed_paths import AllowedPaths, state_folder
+from sitefold.config.job import private_file_of
+from sitefold.config.reading import as_table, flatten
+from sitefold.config.requirements import check_requirements
 from sitefold.data.directories import cache_root
 from sitefold.errors import InputError
 from sitefold.files import make_private_folder, timestamp
@@ -15,10 +19,6 @@ from sitefold.flare.agent import SENT_FILE
 from sitefold.flare.approvals import GUARD_FILE, read_approvals, write_approvals
 from sitefold.flare.kit import make_safe
 from sitefold.runs.folder import read_lines
-from sitefold.settings.allowed_paths import AllowedPaths, state_folder
-from sitefold.settings.job import private_file_of
-from sitefold.settings.reading import as_table, flatten
-from sitefold.settings.requirements import check_requirements
 
 
 def init(arguments: Namespace) -> None:

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import torch
 
+from sitefold.algorithms.chain import DOWN, Chain
+from sitefold.algorithms.compression import Steps
+from sitefold.client.state import SiteState
+from sitefold.config.schema import Settings
 from sitefold.engines.base import WeightAccess
 from sitefold.errors import InputError, RunError, WrongBase
-from sitefold.messages import EXTRA, Instruction, OwnTensors
 from sitefold.models.building import layout_of
-from sitefold.ranks import Ranks
-from sitefold.settings.schema import Settings
-from sitefold.site.state import SiteState
+from sitefold.protocol.messages import EXTRA, Instruction, OwnTensors
+from sitefold.runtime.ranks import Ranks
 from sitefold.tensors import Layout, Weights, difference, raw_bytes
-from sitefold.updates.chain import DOWN, Chain
-from sitefold.updates.compression import Steps
 
 _UNUSED = ".original_module."  # peft's copy of a head that trains in its place, drawn at random
 

@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from sitefold.errors import Foul
-from sitefold.messages import Instruction, Reply
+from sitefold.errors import ProtocolError
 from sitefold.privacy.announcement import Announcement, Hex
+from sitefold.protocol.messages import Instruction, Reply
 from sitefold.tensors import Weights
 
 if TYPE_CHECKING:
+    from sitefold.client.site import Site
     from sitefold.privacy.secure_sum import HeldUpdate, Party
-    from sitefold.site.site import Site
 
 
 class PhaseReply(Reply):
@@ -25,7 +25,7 @@ class _Phase(Instruction):
 
     def answer(self, site: "Site", tensors: Weights) -> None:
         if not site.settings.federation.secure_aggregation:
-            raise Foul("The server asks for a step of a secure sum, and the job has none.")
+            raise ProtocolError("The server asks for a step of a secure sum, and the job has none.")
         if site.ranks.first:
             from sitefold.privacy.secure_sum import HeldUpdate
 

@@ -11,29 +11,29 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from sitefold.client.model import SiteModel
+from sitefold.client.state import SiteState
+from sitefold.config.defaults import with_defaults
+from sitefold.config.job import Job
+from sitefold.config.requirements import check_peers
 from sitefold.data.disclosure import TooFewPatients
 from sitefold.engines.base import WeightAccess
-from sitefold.errors import Foul, InputError
-from sitefold.evaluate import Evaluation
-from sitefold.messages import Instruction, Reply, Setup, StepLog, Survey
+from sitefold.errors import InputError, ProtocolError
 from sitefold.metrics.score import Score
-from sitefold.ranks import Ranks
-from sitefold.rounds.schedule import PHASES, all_exchanges
-from sitefold.rounds.train import LocalRound
+from sitefold.protocol.messages import DataSummary, Instruction, Reply, Setup, StepLog
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.spec import SiteSpec
+from sitefold.runtime.stalls import note_step
+from sitefold.runtime.supervisor import SOCKET_NAME, receive_message, send_message
 from sitefold.server.federation import Federation
+from sitefold.server.rounds import LocalRound
 from sitefold.server.run import Run
-from sitefold.settings.defaults import with_defaults
-from sitefold.settings.job import Job
-from sitefold.settings.requirements import check_peers
-from sitefold.site.model import SiteModel
-from sitefold.site.spec import SiteSpec
-from sitefold.site.state import SiteState
-from sitefold.site.supervisor import SOCKET_NAME, receive_message, send_message
-from sitefold.stalls import note_step
+from sitefold.server.schedule import PHASES, all_exchanges
 from sitefold.tensors import Weights
+from sitefold.training.evaluation import Evaluation
 
 Received = tuple[dict[str, Any] | None, Weights]  # an instruction's fields, or None when the run is over
 _IDLE_TICK = 5.0
@@ -42,7 +42,7 @@ _IDLE_TICK = 5.0
 class Learner(Protocol):
     """Whoever has the model and the data: the built-in trainer, or a user's script. Every method is collective."""
 
-    def greet(self, instruction: Instruction) -> Survey | None:
+    def greet(self, instruction: Instruction) -> DataSummary | None:
         """Get ready, so that bad data shows before training starts. Return its own labels if it was told none."""
 
     def prepare(self, instruction: Instruction) -> WeightAccess:
@@ -148,7 +148,7 @@ class Site:
             return
         sites, place, labels = instruction.sites, instruction.site_index, instruction.labels
         if len(sites) != instruction.site_count or place < 0 or sites[place : place + 1] != [self.spec.site]:
-            raise Foul("The place that the server gives this site does not fit its list of the sites.")
+            raise ProtocolError("The place that the server gives this site does not fit its list of the sites.")
         told: dict[str, object] = {"sites": sites, "run": instruction.lineage}
         if labels or instruction.flare_task not in ("secure_sum", "base_files"):
             told["preprocessing"] = (labels or instruction).preprocessing
@@ -156,7 +156,7 @@ class Site:
             told["classes and features"] = labels
         for name, value in told.items():
             if self._terms.setdefault(name, value) != value:
-                raise Foul(f"The server has changed the {name} since this site was set up.")
+                raise ProtocolError(f"The server has changed the {name} since this site was set up.")
 
     def model(self, instruction: Instruction) -> SiteModel:
         if not self._model:

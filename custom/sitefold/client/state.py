@@ -14,11 +14,11 @@ from typing import Any
 from sitefold.engines.base import Engine
 from sitefold.errors import RunError, StateError
 from sitefold.files import PRIVATE, make_private_folder
-from sitefold.messages import OwnTensors
-from sitefold.ranks import Ranks
-from sitefold.rounds.train import Train
+from sitefold.protocol.messages import OwnTensors
 from sitefold.runs.checkpoints import NEWEST_FORMAT, DamagedFile, load_notes, load_tensors, save_tensors
+from sitefold.runtime.ranks import Ranks
 from sitefold.seeds import derive_seed
+from sitefold.server.rounds import Train
 from sitefold.tensors import Weights, under_prefix, with_prefix
 
 log = logging.getLogger(__name__)
@@ -32,8 +32,8 @@ class SiteState:
         own = first if ranks.first or first.is_dir() else folder / f"sitefold-{derive_seed(str(first)):016x}"
         self._folder, self._ranks = own / "state", ranks
 
-    def shelf(self, instruction: Train) -> "Shelf":
-        return Shelf(self._folder, self._ranks, instruction)
+    def round_state(self, instruction: Train) -> "RoundState":
+        return RoundState(self._folder, self._ranks, instruction)
 
     def base(self, keys: Sequence[str]) -> Weights:
         stored = _load(self._folder / "frozen.safetensors")[0] if keys and self._ranks.first else {}
@@ -75,7 +75,7 @@ class SiteState:
 
 
 @dataclass
-class Shelf:
+class RoundState:
     """One round's view of what passes from round to round. Each `series` of rounds has its own.
 
     It goes on from the last update that the server accepted, so a refused or lost one leaves no trace.

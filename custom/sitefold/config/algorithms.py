@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sitefold.settings.schema import Settings
+    from sitefold.config.schema import Settings
 
 Refusals = dict[str, Callable[["Settings"], object]]  # a reason with its cure, and when it applies
 

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from sitefold.config.deepspeed_file import DeepSpeedFile
+from sitefold.config.job import Job
+from sitefold.config.schema import PrivateFile, SiteSection
 from sitefold.errors import OutOfBounds
-from sitefold.settings.deepspeed_file import DeepSpeedFile
-from sitefold.settings.job import Job
-from sitefold.settings.schema import PrivateFile, SiteSection
 
 DATA_FOLDER = "data"  # in the kit
 _DEEPSPEED_OUTPUTS = ("tensorboard", "wandb", "csv_monitor", "comet")

@@ -1,6 +1,6 @@
 """Settings on a table's columns that contradict each other, or would do nothing."""
 
-from sitefold.settings.schema import BUILT_IN_MODELS, Data, Settings
+from sitefold.config.schema import BUILT_IN_MODELS, Data, Settings
 
 _FOR_TABLES = ("features", "ignore", "categorical")
 _FOR_IMAGES = ("labels", "intensity", "image_size", "normalize", "skip_unreadable")

@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from sitefold.config.limits import check_settings, read_json_object, shortened
+from sitefold.config.schema import Scheduler, Settings, Train
 from sitefold.errors import InputError
-from sitefold.settings.limits import check_settings, read_json_object, shortened
-from sitefold.settings.schema import Scheduler, Settings, Train
 
 _TOTAL, _MICRO, _PARTS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _TAKEN = (_TOTAL, _MICRO, _PARTS, "gradient_clipping", "optimizer", "scheduler")

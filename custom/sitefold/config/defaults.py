@@ -1,15 +1,15 @@
 """Training defaults that depend on the model and the data. Every other default is in the schema.
 
-The server chooses them once, as dotted keys, and they stay with the run in `Survey.defaults`.
+The server chooses them once, as dotted keys, and they stay with the run in `DataSummary.defaults`.
 """
 
 import math
 from typing import NamedTuple
 
-from sitefold.messages import Survey
-from sitefold.settings.deepspeed_file import merge_deepspeed_file
-from sitefold.settings.reading import Table, as_table, flatten, nest, overlay
-from sitefold.settings.schema import Settings
+from sitefold.config.deepspeed_file import merge_deepspeed_file
+from sitefold.config.reading import Table, as_table, flatten, nest, overlay
+from sitefold.config.schema import Settings
+from sitefold.protocol.messages import DataSummary
 
 KEYS = (
     *(f"train.{key}" for key in ("optimizer", "lr", "momentum", "weight_decay", "clip", "schedule")),
@@ -38,7 +38,7 @@ class _Loss(NamedTuple):
 _LOSSES = {"regress": _Loss(2, 2), "survival": _Loss(1, 2), "multilabel": _Loss(0.25, 0.5), "classify": _Loss(0.5, 0.7)}
 
 
-def choose_defaults(settings: Settings, survey: Survey | None = None) -> Table:
+def choose_defaults(settings: Settings, survey: DataSummary | None = None) -> Table:
     """For the keys that the job leaves open. Those that follow from the data are None without a `survey`."""
     settings = merge_deepspeed_file(settings)
     stated, model = flatten(as_table(settings)), settings.model
@@ -69,7 +69,7 @@ def _for_fine_tuning(settings: Settings, stated: Table) -> Table:
     return {} if means_sgd else {"train.optimizer": "adamw", "train.lr": lr}
 
 
-def _for_table(settings: Settings, stated: Table, survey: Survey | None) -> Table:
+def _for_table(settings: Settings, stated: Table, survey: DataSummary | None) -> Table:
     """SGD down to a rate of 0, in many short rounds with momentum at the server.
 
     Long rounds would take unlike sites each to its own fit, and the mean of those is not the pooled fit. Adam would

@@ -2,8 +2,8 @@
 
 from importlib.util import find_spec
 
+from sitefold.config.schema import Settings
 from sitefold.errors import InputError
-from sitefold.settings.schema import Settings
 
 
 def require_extras(settings: Settings) -> None:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from sitefold.config.checks import check_combination
+from sitefold.config.deepspeed_file import merge_deepspeed_file
+from sitefold.config.limits import shown
+from sitefold.config.reading import Table, as_table, nest, overlay, read_toml, validate
+from sitefold.config.schema import BUILT_IN_DATA, PrivateFile, Settings, SiteSection
 from sitefold.errors import InputError
-from sitefold.settings.checks import check_combination
-from sitefold.settings.deepspeed_file import merge_deepspeed_file
-from sitefold.settings.limits import shown
-from sitefold.settings.reading import Table, as_table, nest, overlay, read_toml, validate
-from sitefold.settings.schema import BUILT_IN_DATA, PrivateFile, Settings, SiteSection
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries app/ and jobs/ inside the package; a checkout has them at its root.

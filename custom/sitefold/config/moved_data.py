@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from sitefold.settings.job import Job
-from sitefold.settings.reading import Table, as_table
-from sitefold.settings.schema import Settings
+from sitefold.config.job import Job
+from sitefold.config.reading import Table, as_table
+from sitefold.config.schema import Settings
 
 SAMPLE = ".sample"  # in a fingerprint, after the key of a data path
 _FILES, _FILES_A_FOLDER, _FOLDERS, _BYTES_A_FILE = 32, 8, 200, 64 * 1024

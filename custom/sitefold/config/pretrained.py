@@ -1,6 +1,6 @@
 """Settings on `hf:` models, adapters and texts that contradict each other, or would do nothing."""
 
-from sitefold.settings.schema import Settings
+from sitefold.config.schema import Settings
 
 _FOR_TEXT = ("text", "prompt", "completion", "max_length")
 _NOT_FOR_TEXT = ("labels", "intensity", "image_size", "normalize", "skip_unreadable", "time", "event")

@@ -1,7 +1,7 @@
 """What would make a stated guarantee untrue, as far as the settings show it. docs/ has the reasons at length."""
 
+from sitefold.config.schema import BUILT_IN_DATA, FederationSettings, Settings
 from sitefold.errors import InputError
-from sitefold.settings.schema import BUILT_IN_DATA, FederationSettings, Settings
 
 FEWEST_IN_A_SUM = 3  # with two, each would learn the other's update
 _SUMMED = ("fedavg", "fedprox", "fedopt")

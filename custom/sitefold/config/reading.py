@@ -9,10 +9,10 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from sitefold.config import limits
+from sitefold.config.limits import shortened, shown
+from sitefold.config.schema import EXCLUSIVE_TRAIN_KEYS, PrivateFile, Settings, SiteSection
 from sitefold.errors import InputError
-from sitefold.settings import limits
-from sitefold.settings.limits import shortened, shown
-from sitefold.settings.schema import EXCLUSIVE_TRAIN_KEYS, PrivateFile, Settings, SiteSection
 
 Table = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)

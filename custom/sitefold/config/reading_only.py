@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from sitefold.config.job import Job
+from sitefold.config.reading import as_table
+from sitefold.config.schema import Settings
 from sitefold.errors import InputError
-from sitefold.settings.job import Job
-from sitefold.settings.reading import as_table
-from sitefold.settings.schema import Settings
 
 _KEPT = {
     "federation": ("sites", "min_sites", "round_timeout", "site_timeout", "start_timeout", "secure_aggregation"),

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from unicodedata import normalize
 
+from sitefold.config.job import Job
+from sitefold.config.reading import as_table, flatten
+from sitefold.config.schema import BUILT_IN_DATA, PrivateFile, Require, Settings
 from sitefold.errors import Refused
-from sitefold.settings.job import Job
-from sitefold.settings.reading import as_table, flatten
-from sitefold.settings.schema import BUILT_IN_DATA, PrivateFile, Require, Settings
 
 # Each of these bears on which records are trained on and which are scored.
 _THE_SITES_OWN = ("limit", "labels", "group", "max_pixels", "skip_unreadable")

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from sitefold.config.deepspeed_file import merge_deepspeed_file
+from sitefold.config.defaults import KEYS, kept_defaults, with_defaults
+from sitefold.config.job import Job
+from sitefold.config.moved_data import SAMPLE, data_paths, sample_of, stored_data
+from sitefold.config.reading import Table, flatten
+from sitefold.config.schema import Settings
 from sitefold.errors import InputError
-from sitefold.settings.deepspeed_file import merge_deepspeed_file
-from sitefold.settings.defaults import KEYS, kept_defaults, with_defaults
-from sitefold.settings.job import Job
-from sitefold.settings.moved_data import SAMPLE, data_paths, sample_of, stored_data
-from sitefold.settings.reading import Table, flatten
-from sitefold.settings.schema import Settings
 
 _FREE_TO_CHANGE = {
     *(f"federation.{key}" for key in ("sites", "rounds", "min_sites", "round_timeout", "site_timeout", "patience")),

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from sitefold.settings.algorithms import ALGORITHMS
+from sitefold.config.algorithms import ALGORITHMS
 
 SIZED_BY_THE_DATA = ("linear", "mlp", "unet")
 BUILT_IN_MODELS = ("lenet", "mnist_cnn", "scattering", "digits_cnn", "boolops", "resnet9", *SIZED_BY_THE_DATA)

@@ -7,7 +7,7 @@ from typing import Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor
 
-from sitefold.data.catalog import Survey as Survey
+from sitefold.data.catalog import DataSummary as DataSummary
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.identities import Identities
 from sitefold.data.splits import Indices
@@ -79,7 +79,7 @@ class Labels:
     """A table's targets, read for one task."""
 
     values: Tensor
-    survey: Survey
+    survey: DataSummary
     notes: list[str] = field(default_factory=list)
     names_from_cells: bool = False  # the classes' names are the data's own, not the job's
     unnamed: int = -1  # multilabel: what samples have for a label that only other sites name
@@ -111,10 +111,10 @@ class LabelledRows:
 class Preparer(Protocol):
     """For data that becomes a model's inputs only once the sites have agreed how. Until then its pool has none."""
 
-    def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
+    def offer(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
         """What the site tells, from these training rows."""
 
-    def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
+    def prepared(self, pool: Pool, agreed: DataSummary) -> tuple[Pool, list[str]]:
         """The pool with its inputs, and notes for the user."""
 
 
@@ -125,7 +125,7 @@ class LoadedData:
     pool: Pool
     train: Indices
     test: Indices
-    survey: Survey
+    survey: DataSummary
     notes: list[str] = field(default_factory=list)
     skipped: int = 0
     held_out: bool = False  # the data has no test part of its own
@@ -133,6 +133,8 @@ class LoadedData:
     preparer: Preparer | None = None
     labels_for: Callable[[str], Labels] | None = None  # where the sites may agree on another task than `survey` has
     unnamed_label: int = -1  # as `Labels.unnamed`
-    digests: Callable[[Survey], Identities] | None = None  # by which a run with that survey knows each sample again
+    digests: Callable[[DataSummary], Identities] | None = (
+        None  # by which a run with that survey knows each sample again
+    )
     find_patients: Callable[[], Identities | None] = lambda: None  # by the data alone, whatever `data.group` says
     check_header: Callable[[], None] = lambda: None  # raises if the columns' names could be a patient's cells

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from sitefold.config.schema import Data, Model
 from sitefold.data import catalog
 from sitefold.data.base import LoadedData
 from sitefold.data.directories import locked
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.images.folder import read_labelled_folder
-from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.names import name_key, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data, Model
 
 Arrays = tuple[tuple[NDArray, ...], NDArray, NDArray[np.bool_]]  # inputs, labels, which samples are for testing
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def read_built_in(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
-    survey = catalog.Survey.of(catalog.BUILT_IN_CLASSES[data.name])
+    survey = catalog.DataSummary.of(catalog.BUILT_IN_CLASSES[data.name])
     if data.name in ("digits", "boolops"):
         inputs, labels, is_test = _digits() if data.name == "digits" else _boolops()
     else:
@@ -41,7 +41,7 @@ def read_built_in(data: Data, seed: int, rule: HoldOutRule, model: Model) -> Loa
             return _cifar_from_folders(folder, data, seed, rule)
         inputs, labels, is_test = _mnist(folder) if data.name == "mnist" else _cifar_from_batches(folder)
     labels = labels.astype(np.int64)
-    recipe = None if data.name == "boolops" else Recipe.of(data)
+    recipe = None if data.name == "boolops" else ImagePreprocessing.of(data)
     pool = ResidentSamples.of(tuple(map(torch.from_numpy, inputs)), torch.from_numpy(labels), recipe)
     sides = choose(labels, is_test, data, seed, identify=None)  # these sets never change, so a position is an identity
     return LoadedData(pool, sides.train, sides.test, survey)
@@ -88,7 +88,7 @@ def _cifar_from_folders(folder: Path, data: Data, seed: int, rule: HoldOutRule) 
             'For other images, set data.name = "folder".'
         )
     mapping = torch.tensor([classes.index(name_key(name)) for name in found])
-    return replace(loaded, pool=loaded.pool.relabelled(mapping), survey=catalog.Survey.of(classes), digests=None)
+    return replace(loaded, pool=loaded.pool.relabelled(mapping), survey=catalog.DataSummary.of(classes), digests=None)
 
 
 def _cifar_from_batches(folder: Path) -> Arrays:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from sitefold.config.schema import BUILT_IN_DATA, SIZED_BY_THE_DATA, Data, Settings
 from sitefold.data.directories import data_root, offline
 from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import class_list, column_key, name_key, some_of, spellings, tidy
 from sitefold.data.tables.agreement import agree_on_features, check_alike, check_names, remarks, remarks_of_site
 from sitefold.data.tables.files import table_files
 from sitefold.errors import InputError
-from sitefold.messages import Survey as Survey
-from sitefold.settings.schema import BUILT_IN_DATA, SIZED_BY_THE_DATA, Data, Settings
+from sitefold.protocol.messages import DataSummary as DataSummary
 
 BUILT_IN_CLASSES = {
     "cifar10": ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
@@ -32,28 +32,28 @@ WITHHELD_CLASSES = (
 _OPPOSITES = (("0", "1"), ("false", "true"), ("no", "yes"))
 
 
-def known_survey(data: Data) -> Survey | None:
+def known_survey(data: Data) -> DataSummary | None:
     """The classes, where the settings alone decide them."""
     if data.classes is None:
-        return Survey.of(BUILT_IN_CLASSES[data.name]) if data.name in BUILT_IN_CLASSES else None
+        return DataSummary.of(BUILT_IN_CLASSES[data.name]) if data.name in BUILT_IN_CLASSES else None
     keys = Counter(map(name_key, data.classes))
     if "" in keys:
         raise InputError("data.classes holds an empty name: remove it.")
     if len(keys) < len(data.classes):
         twice = next(ways for key, ways in spellings(data.classes).items() if keys[key] > 1)
         raise InputError(f"data.classes names one class twice ({' and '.join(map(repr, twice))}): keep one.")
-    return Survey.of([tidy(name) for name in data.classes])
+    return DataSummary.of([tidy(name) for name in data.classes])
 
 
-def settled_survey(settings: Settings) -> Survey | None:
+def settled_survey(settings: Settings) -> DataSummary | None:
     """The whole survey, where no site need be asked."""
     says_more = kind_of(settings.data).says_more or settings.model.name in SIZED_BY_THE_DATA
     return None if says_more else known_survey(settings.data)
 
 
 def agree(
-    surveys: list[Survey], known: Survey | None = None, sites: Sequence[str] = (), data: Data | None = None
-) -> Survey:
+    surveys: list[DataSummary], known: DataSummary | None = None, sites: Sequence[str] = (), data: Data | None = None
+) -> DataSummary:
     """What one model for all these sites must fit. `known` has the classes that the job lists."""
     by_site = dict(zip(sites or [f"site-{n + 1}" for n in range(len(surveys))], surveys, strict=True))
     offers = {site: survey.features for site, survey in by_site.items() if survey.features}
@@ -74,7 +74,7 @@ def agree(
     return replace(agreed, inputs=[features.width], features=features)
 
 
-def warnings_of(agreed: Survey, surveys: list[Survey], sites: Sequence[str]) -> list[str]:
+def warnings_of(agreed: DataSummary, surveys: list[DataSummary], sites: Sequence[str]) -> list[str]:
     """What the user should hear before training, each thing once."""
     raised_by: dict[str, list[str]] = {}
     for site, survey in zip(sites, surveys, strict=True):
@@ -84,7 +84,7 @@ def warnings_of(agreed: Survey, surveys: list[Survey], sites: Sequence[str]) -> 
     return own + (remarks(agreed.features) if agreed.features else [])
 
 
-def _agree_on_task(surveys: dict[str, Survey]) -> str | None:
+def _agree_on_task(surveys: dict[str, DataSummary]) -> str | None:
     """A site whose samples each happen to have one label joins those whose samples have several."""
     readers: dict[str, list[str]] = {}
     for site, survey in surveys.items():
@@ -101,7 +101,7 @@ def _agree_on_task(surveys: dict[str, Survey]) -> str | None:
     return next((survey.task for survey in surveys.values() if survey.task), None)
 
 
-def _check_targets(surveys: dict[str, Survey], are_listed: bool, data: Data) -> None:
+def _check_targets(surveys: dict[str, DataSummary], are_listed: bool, data: Data) -> None:
     """Or 0 and 1 at one site, and no and yes at another, would be four classes."""
     named = {site: survey.classes for site, survey in surveys.items() if survey.classes and not are_listed}
     what, is_one_each = f"The target {data.target or 'class'!r}", not any(survey.task for survey in surveys.values())
@@ -112,7 +112,7 @@ def _check_targets(surveys: dict[str, Survey], are_listed: bool, data: Data) -> 
             check_alike(dict(zip(told, target, strict=True)))
 
 
-def _with_withheld_class(agreed: Survey) -> Survey:
+def _with_withheld_class(agreed: DataSummary) -> DataSummary:
     """Where sites name only their common classes, a rare outcome's name may follow from its opposite's."""
     if agreed.classes == []:
         raise InputError(f"No site names a class. {WITHHELD_CLASSES}")
@@ -123,19 +123,19 @@ def _with_withheld_class(agreed: Survey) -> Survey:
     return replace(agreed, classes=classes, outputs=len(classes))
 
 
-def _agree_on_classes(surveys: list[Survey]) -> Survey:
+def _agree_on_classes(surveys: list[DataSummary]) -> DataSummary:
     """In the sites' own order where they all have the same, else sorted."""
     lists = [survey.classes for survey in surveys if survey.classes is not None]
     if not lists:
-        return Survey(None, max(survey.outputs for survey in surveys))
+        return DataSummary(None, max(survey.outputs for survey in surveys))
     if len(lists) < len(surveys):
         raise InputError("Some sites name their classes and others only number them. List them in data.classes.")
     union = class_list(name for names in lists for name in names)
     orders = {tuple(map(name_key, names)) for names in lists}
     if len(orders) > 1:
-        return Survey.of(union)
+        return DataSummary.of(union)
     spelling = {name_key(name): name for name in union}
-    return Survey.of([spelling[key] for key in dict.fromkeys(orders.pop())])
+    return DataSummary.of([spelling[key] for key in dict.fromkeys(orders.pop())])
 
 
 def preflight(data: Data) -> None:

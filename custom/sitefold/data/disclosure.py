@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.schema import Share
 from sitefold.data.identities import Identities
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError
-from sitefold.messages import Survey
-from sitefold.settings.schema import Share
+from sitefold.protocol.messages import DataSummary
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.float64]
@@ -62,7 +62,7 @@ class Disclosure:
         counts = np.bincount(known)
         return np.argsort(-counts, kind="stable")[: np.count_nonzero(counts >= self.fewest)]
 
-    def named(self, own: Survey, labels: NDArray) -> list[str]:
+    def named(self, own: DataSummary, labels: NDArray) -> list[str]:
         """The classes that enough patients have. `labels` are class numbers, or a row of flags each."""
         named = self.common(labels) if labels.ndim == 1 else np.flatnonzero([*map(self.allows, (labels == 1).T)])
         return [(own.classes or [])[label] for label in sorted(named)]

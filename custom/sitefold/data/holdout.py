@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.schema import Data
 from sitefold.data.identities import Identities
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.splits import Indices
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import Data
 
 VALIDATION_SHARE = 0.15
 HoldOutRule = Literal["identity", "position"]  # "position" is for stored runs that began with it

@@ -2,21 +2,21 @@
 
 from dataclasses import replace
 
+from sitefold.config.schema import Data, Settings, Share
 from sitefold.data.catalog import known_survey
 from sitefold.data.names import column_key, name_key, some_of
 from sitefold.data.source import Source
 from sitefold.errors import InputError
-from sitefold.messages import MOST_CATEGORIES, Feature, Features, Survey
-from sitefold.settings.schema import Data, Settings, Share
+from sitefold.protocol.messages import MOST_CATEGORIES, DataSummary, Feature, Features
 
 
-def public_survey(source: Source, settings: Settings, site_index: int, site_count: int) -> Survey:
+def public_survey(source: Source, settings: Settings, site_index: int, site_count: int) -> DataSummary:
     """Of the data itself it has only the form: the columns' names, a sample's shape, and what 255 means in a mask."""
     data, own = settings.data, source.survey(site_index, site_count, Share(statistics=False))
     task = settings.model.asked_task or (own.task if own.task in ("segment", "generate") else None)
     if not (known := known_survey(data)) and not _has_no_classes(own, settings):
         raise InputError("With [privacy] the classes come from the job, as public. List them in data.classes.")
-    agreed = known or Survey(None, own.outputs)
+    agreed = known or DataSummary(None, own.outputs)
     features = own.features and _features([feature.name for feature in own.features.columns], data)
     agreed = replace(agreed, white=own.white, palette=own.palette)
     return replace(agreed, task=None if task == "classify" else task, inputs=own.inputs, features=features)
@@ -28,7 +28,7 @@ def as_the_site_decides(settings: Settings, own_hold_out: bool) -> Settings:
     return settings.model_copy(update={"data": data, "seed": 0})
 
 
-def _has_no_classes(own: Survey, settings: Settings) -> bool:
+def _has_no_classes(own: DataSummary, settings: Settings) -> bool:
     """Only then are its `outputs` a width, and no count of what the data holds. A user's loader is told the task."""
     task = settings.model.asked_task if ":" in settings.data.name else own.task
     return task in ("regress", "generate") and own.classes is None

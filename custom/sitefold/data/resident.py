@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sitefold.data.base import LabelledRows, Request
-from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.loading import take
 from sitefold.tensors import Batch
 
@@ -15,11 +15,13 @@ from sitefold.tensors import Batch
 @dataclass(frozen=True, eq=False)
 class ResidentSamples(LabelledRows):
     inputs: tuple[Tensor, ...]  # with a recipe: one uint8 NHWC tensor
-    recipe: Recipe | None = None
+    recipe: ImagePreprocessing | None = None
     _uploaded: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, inputs: tuple[Tensor, ...], labels: Tensor, recipe: Recipe | None = None) -> "ResidentSamples":
+    def of(
+        cls, inputs: tuple[Tensor, ...], labels: Tensor, recipe: ImagePreprocessing | None = None
+    ) -> "ResidentSamples":
         return cls(labels, torch.arange(len(labels)), inputs, recipe)
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sitefold.config.schema import SIZED_BY_THE_DATA, Data, Model, Share
 from sitefold.data import catalog
 from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples, Sequences, SiteData
-from sitefold.data.catalog import Survey
+from sitefold.data.catalog import DataSummary
 from sitefold.data.disclosure import Disclosure, TooFewPatients
 from sitefold.data.groups import shares_of_groups
 from sitefold.data.holdout import HoldOutRule, set_validation_aside
 from sitefold.data.images.decoding import IMAGE_DATA
-from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import FEW_CATEGORIES, counted, name_key, some_of
 from sitefold.data.split_record import SplitRecord
@@ -25,7 +26,6 @@ from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
 from sitefold.data.target_scale import describe_targets, is_regression
 from sitefold.errors import ForeignClass, InputError
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import SIZED_BY_THE_DATA, Data, Model, Share
 
 
 class Source:
@@ -56,7 +56,7 @@ class Source:
     def _are_enough(self, rows: Indices) -> bool:
         return not self._fewest or Disclosure.of(Share(fewest_patients=self._fewest), rows, self._patients).allows()
 
-    def survey(self, site_index: int = 0, site_count: int = 1, share: Share = Share()) -> Survey:
+    def survey(self, site_index: int = 0, site_count: int = 1, share: Share = Share()) -> DataSummary:
         """What this site tells the server."""
         loaded, survey, pool = self.loaded, self._survey, self.loaded.pool
         rows = self.rows(survey, site_index, site_count)[0]
@@ -98,7 +98,7 @@ class Source:
             notes.append(f"There is only one class, {classes[0]!r}. If that is not meant, check data.path.")
         return notes
 
-    def rows(self, agreed: Survey, site_index: int, site_count: int) -> tuple[Indices, Indices]:
+    def rows(self, agreed: DataSummary, site_index: int, site_count: int) -> tuple[Indices, Indices]:
         """The training and test rows of site `site_index`, counted from 0."""
         loaded = self.loaded
         if self._data.split not in ("iid", "dirichlet") or site_count == 1:
@@ -109,7 +109,12 @@ class Source:
         return loaded.train[train_shares[site_index]], loaded.test[test_shares[site_index]]
 
     def site_data(
-        self, agreed: Survey, site_index: int, site_count: int, validates: bool = False, scores_exactly: bool = True
+        self,
+        agreed: DataSummary,
+        site_index: int,
+        site_count: int,
+        validates: bool = False,
+        scores_exactly: bool = True,
     ) -> SiteData:
         """That site's share, with labels that index the agreed classes. Too few patients get no exact score."""
         pool, notes = self._prepared(agreed)
@@ -130,7 +135,7 @@ class Source:
         data = SiteData(trained, test, patients, self.loaded.skipped, notes, units, next(iter(validation), None))
         return replace(data, same_patient=int(sizes @ (sizes - 1)), withheld=[*map(len, scored)] != [*map(len, held)])
 
-    def keep_sides(self, record: SplitRecord, agreed: Survey) -> list[str]:
+    def keep_sides(self, record: SplitRecord, agreed: DataSummary) -> list[str]:
         """Put each sample back on the side that it had in the run, whatever has changed since. Returns notes."""
         loaded = self.loaded
         if not loaded.digests:
@@ -141,13 +146,13 @@ class Source:
         changed = "The data has changed. Not scored, as the run may have trained on them"
         return [f"{changed}: {counted(doubtful, 'sample')}."] if doubtful else []
 
-    def closest(self, records: Iterable[SplitRecord], agreed: Survey) -> SplitRecord:
+    def closest(self, records: Iterable[SplitRecord], agreed: DataSummary) -> SplitRecord:
         """Of several sites' records, the one that has most of these samples."""
         assert self.loaded.digests
         digests = self.loaded.digests(agreed)
         return max(records, key=lambda record: np.isin(record.trained, digests).sum())
 
-    def all_to_score(self, agreed: Survey, records: Iterable[SplitRecord] = ()) -> tuple[Samples, list[str]]:
+    def all_to_score(self, agreed: DataSummary, records: Iterable[SplitRecord] = ()) -> tuple[Samples, list[str]]:
         """For other data than the run's: its test part, or else all of it, less what was trained on. With notes."""
         loaded, (pool, notes) = self.loaded, self._prepared(agreed)
         rows = np.union1d(loaded.train, loaded.test) if loaded.held_out else loaded.test
@@ -165,11 +170,11 @@ class Source:
             ]
         return pool.subset(torch.from_numpy(rows[~trained[rows]])), [*notes, *loaded.notes]
 
-    def _prepared(self, agreed: Survey) -> tuple[Pool, list[str]]:
+    def _prepared(self, agreed: DataSummary) -> tuple[Pool, list[str]]:
         pool, preparer = self._pool_for(agreed), self.loaded.preparer
         return preparer.prepared(pool, agreed) if preparer else (pool, [])
 
-    def _pool_for(self, agreed: Survey, refusal: type[InputError] = ForeignClass) -> Pool:
+    def _pool_for(self, agreed: DataSummary, refusal: type[InputError] = ForeignClass) -> Pool:
         """The samples, with labels that index the agreed classes."""
         loaded = self.loaded
         own, pool, unnamed = loaded.survey, loaded.pool, loaded.unnamed_label
@@ -249,6 +254,6 @@ def prepare_files(data: Data, files: list[Path]) -> Tensor:
             f'This run\'s data is "{data.name}", so Sitefold does not know how a file becomes an input. '
             "Load model.safetensors into the model in a script of your own."
         )
-    recipe = Recipe.of(data)
+    recipe = ImagePreprocessing.of(data)
     pictures = read_files(files, recipe, data.max_pixels)
     return recipe.inputs(torch.stack(pictures), np.arange(len(files)), None)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
+from sitefold.config.schema import Data, Model
 from sitefold.data.base import LabelledRows, LoadedData, Request
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.splits import Indices
 from sitefold.data.wrapped import WrappedDataset
-from sitefold.messages import Feature, Scale, Survey
-from sitefold.settings.schema import Data, Model
+from sitefold.protocol.messages import DataSummary, Feature, Scale
 from sitefold.tensors import Weights
 
 _MOST_READ = 1000  # samples of a user's data set, which has to be read for its labels
@@ -52,7 +52,7 @@ def describe_targets(
     return told if len(told) == len(columns) else []
 
 
-def pooled_scale(surveys: Sequence[Survey]) -> Scale | None:
+def pooled_scale(surveys: Sequence[DataSummary]) -> Scale | None:
     """Over the sites that tell theirs."""
     told = [[(one.rows, one.mean, one.deviation) for one in survey.targets] for survey in surveys if survey.targets]
     if not told or surveys[0].task == "survival" or len(set(map(len, told))) > 1:
@@ -64,7 +64,7 @@ def pooled_scale(surveys: Sequence[Survey]) -> Scale | None:
     return Scale(mean.tolist(), np.where(is_constant, np.maximum(np.abs(mean), 1), deviation).tolist())
 
 
-def in_own_unit(weights: Weights, survey: Survey | None) -> Weights:
+def in_own_unit(weights: Weights, survey: DataSummary | None) -> Weights:
     """From the weights that train to those that are saved."""
     if not survey or not (scale := survey.scale):
         return weights

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from sitefold.config.schema import Data, Model
 from sitefold.data.base import LoadedData
-from sitefold.data.catalog import Survey
+from sitefold.data.catalog import DataSummary
 from sitefold.data.directories import cache_root, locked
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.identities import Identities, of_contents, of_names
@@ -26,7 +27,6 @@ from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.data.wrapped import Contents, batch_of, checked_length, innermost, wrap_dataset
 from sitefold.errors import InputError
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import Data, Model
 from sitefold.usercode import load_object
 
 VOID = 255  # in a mask, as negative values are: a pixel with no label
@@ -82,9 +82,9 @@ def class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names]
 
 
-def _survey(contents: Contents, names: list[str] | None, data: Data, task: str | None) -> Survey:
+def _survey(contents: Contents, names: list[str] | None, data: Data, task: str | None) -> DataSummary:
     if task in ("survival", "generate"):
-        return Survey(None, 1)
+        return DataSummary(None, 1)
     width = contents.first_label.numel()
     if task == "multilabel":
         if names and len(set(map(name_key, names))) != width:
@@ -92,11 +92,11 @@ def _survey(contents: Contents, names: list[str] | None, data: Data, task: str |
                 f"{data.name} gives a sample {counted(width, 'label')}, and the classes are {some_of(names, 12)}. With "
                 'model.task = "multilabel", return a row with 1, 0 or -1 (unknown) for each class.'
             )
-        return Survey.of(names) if names else Survey(None, width)
+        return DataSummary.of(names) if names else DataSummary(None, width)
     if task == "regress" or (task != "segment" and contents.first_label.is_floating_point()):
-        return Survey(None, width)
+        return DataSummary(None, width)
     if task == "segment" or contents.class_labels is None:
-        return Survey(None, _mask_classes(contents, len(names or []), data))
+        return DataSummary(None, _mask_classes(contents, len(names or []), data))
     smallest, largest = (int(label) for label in contents.class_labels.aminmax())
     if smallest < 0:
         raise InputError(f"{data.name} gives the label {smallest}. Number classes from 0; for regression give floats.")
@@ -104,7 +104,7 @@ def _survey(contents: Contents, names: list[str] | None, data: Data, task: str |
         raise InputError(
             f"{data.name} gives the label {largest}, but only {len(names)} classes are named. Number them from 0."
         )
-    return Survey.of(names) if names else Survey(None, largest + 1)
+    return DataSummary.of(names) if names else DataSummary(None, largest + 1)
 
 
 def _mask_classes(contents: Contents, named: int, data: Data) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError
-from sitefold.ranks import Ranks
+from sitefold.runtime.ranks import Ranks
 from sitefold.tensors import Weights, raw_bytes, to_weight
 
 Forward = Callable[..., Any]

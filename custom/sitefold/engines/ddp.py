@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sitefold.config.schema import BUILT_IN_MODELS, Settings
 from sitefold.engines.base import Caller, Engine, Forward, Loss
 from sitefold.engines.model_checks import NestedBackward
 from sitefold.engines.optimizers import Correction, FusedOptimizer
 from sitefold.engines.precision import autocasting, runnable_precision
-from sitefold.ranks import Ranks
-from sitefold.settings.schema import BUILT_IN_MODELS, Settings
-from sitefold.stalls import note_step
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.stalls import note_step
 from sitefold.tensors import Weights, made_whole
 
 

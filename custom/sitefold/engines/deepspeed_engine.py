@@ -15,6 +15,8 @@ from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 from deepspeed.ops.adam import FusedAdam
 from torch import Tensor, nn
 
+from sitefold.config.deepspeed_file import DeepSpeedFile
+from sitefold.config.schema import Precision, Settings
 from sitefold.engines import deepspeed_internals as internals
 from sitefold.engines.base import Caller, Engine, Forward, Loss
 from sitefold.engines.deepspeed_weights import DeepSpeedWeights
@@ -22,10 +24,8 @@ from sitefold.engines.model_checks import NestedBackward, RefuseStandIns, same_l
 from sitefold.engines.optimizers import moment_names
 from sitefold.engines.precision import DTYPES, runnable_precision, with_16_bit_weights
 from sitefold.errors import InputError
-from sitefold.ranks import Ranks
-from sitefold.settings.deepspeed_file import DeepSpeedFile
-from sitefold.settings.schema import Precision, Settings
-from sitefold.stalls import note_step
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.stalls import note_step
 from sitefold.tensors import Weights, made_whole
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from sitefold.engines import deepspeed_internals as internals
 from sitefold.engines.base import WeightAccess
 from sitefold.engines.model_checks import EDITED_WHILE_EMPTY, RefuseStandIns
 from sitefold.engines.optimizers import Correction, ScriptOptimizers
-from sitefold.ranks import Ranks
+from sitefold.runtime.ranks import Ranks
 from sitefold.tensors import to_weight
 
 _EDIT_IS_LOST = (

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sitefold.config.deepspeed_file import check_batch_sizes
+from sitefold.config.schema import Settings
 from sitefold.engines.base import Engine, WeightAccess
 from sitefold.engines.ddp import DdpEngine
 from sitefold.errors import InputError
-from sitefold.ranks import Ranks
-from sitefold.settings.deepspeed_file import check_batch_sizes
-from sitefold.settings.schema import Settings
+from sitefold.runtime.ranks import Ranks
 
 
 def preload(engine_name: str, device: torch.device | None = None) -> None:

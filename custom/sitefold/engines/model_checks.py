@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from sitefold.errors import InputError
-from sitefold.ranks import Ranks
+from sitefold.runtime.ranks import Ranks
 
 # What a stand-in answers as the parameter would.
 _HARMLESS = {

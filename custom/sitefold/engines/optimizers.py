@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from sitefold.config.schema import Train
 from sitefold.errors import InputError
-from sitefold.settings.schema import Train
 
 _ZERO_AT_FIRST = {"step", "momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 _WRAPPED = ("original_optimizer", "optimizer", "optim")  # by Opacus; by accelerate and Lightning; by torch's ZeRO

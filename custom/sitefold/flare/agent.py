@@ -16,22 +16,22 @@ from typing import Any, NoReturn
 import psutil
 from pydantic import BaseModel
 
+from sitefold.config.allowed_paths import AllowedPaths
+from sitefold.config.job import Job, load_job, read_private_file
+from sitefold.config.reading import as_table
+from sitefold.config.requirements import check_requirements
+from sitefold.config.schema import Host, PrivateFile, Require, Settings, Share, Train
 from sitefold.errors import InputError, RunError, Unfiltered
 from sitefold.files import append_line, make_private_folder, open_private, timestamp
 from sitefold.flare import wire
 from sitefold.flare.allocation import launchers_allocation
 from sitefold.flare.wire import FIELDS, LARGE, SHAPES
-from sitefold.memory import release_freed
-from sitefold.messages import Instruction, Reply
-from sitefold.settings.allowed_paths import AllowedPaths
-from sitefold.settings.job import Job, load_job, read_private_file
-from sitefold.settings.reading import as_table
-from sitefold.settings.requirements import check_requirements
-from sitefold.settings.schema import Host, PrivateFile, Require, Settings, Share, Train
-from sitefold.site.devices import Placement, place_here
-from sitefold.site.group import LOG_NAME, Failure
-from sitefold.site.spec import LEDGER_FILE, SiteSpec
-from sitefold.site.supervisor import Arrays, Supervisor, disk_is_full, record_failure, write_to_log
+from sitefold.protocol.messages import Instruction, Reply
+from sitefold.runtime.devices import Placement, place_here
+from sitefold.runtime.group import LOG_NAME, Failure
+from sitefold.runtime.memory import release_freed
+from sitefold.runtime.spec import LEDGER_FILE, SiteSpec
+from sitefold.runtime.supervisor import Arrays, Supervisor, disk_is_full, record_failure, write_to_log
 from sitefold.terminal import printable
 
 AGENT_CONFIG_FILE = "sitefold_agent.json"

@@ -6,7 +6,7 @@ from typing import Literal
 
 from sitefold.errors import InputError
 from sitefold.files import replacing
-from sitefold.site.devices import Allocation
+from sitefold.runtime.devices import Allocation
 
 _STATE_FILE = "sitefold_first_node.txt"  # in the job's app folder, which the launcher needs all nodes to share
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sitefold.config.job import BUNDLED, SETTINGS_FILE
+from sitefold.config.reading import read_toml, validate
+from sitefold.config.schema import Settings
 from sitefold.errors import Refused
 from sitefold.files import read_json, write_json
 from sitefold.runs.job_copy import REQUEST_FILE
-from sitefold.settings.job import BUNDLED, SETTINGS_FILE
-from sitefold.settings.reading import read_toml, validate
-from sitefold.settings.schema import Settings
 
 APPROVALS_FILE = Path("local/sitefold_approved.json")
 GUARD_FILE = Path("local/sitefold__p_resources.json")  # `site init` writes it, and NVFlare's parent process reads it

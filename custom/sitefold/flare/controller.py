@@ -21,6 +21,8 @@ from nvflare.app_common.workflows.model_controller import ModelController
 from nvflare.widgets.info_collector import InfoCollector
 from pydantic import ValidationError
 
+from sitefold.config.allowed_paths import AllowedPaths
+from sitefold.config.job import Job, load_job, private_file_of
 from sitefold.errors import SitefoldError
 from sitefold.files import link_or_copy
 from sitefold.flare import context
@@ -31,18 +33,16 @@ from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.quick_simulator import hasten_simulator
 from sitefold.flare.slow_links import allow_slow_server
 from sitefold.flare.wire import parse_on_one_thread_at_a_time, register_tensor_transport
-from sitefold.memory import lasting_imports
-from sitefold.messages import StepLog
 from sitefold.processes import ProcessTree, own_import_path
+from sitefold.protocol.messages import StepLog
 from sitefold.runs.events import Event, describe, describe_score
 from sitefold.runs.folder import RunFolder, stop_request
 from sitefold.runs.job_copy import SERVER_FOLDER
 from sitefold.runs.overview import Tracker, overview
 from sitefold.runs.request import RunRequest, copy_run
-from sitefold.settings.allowed_paths import AllowedPaths
-from sitefold.settings.job import Job, load_job, private_file_of
+from sitefold.runtime.fork_client import FOLDER_VARIABLE
+from sitefold.runtime.memory import lasting_imports
 from sitefold.terminal import printable
-from sitefold.warm_start.client import FOLDER_VARIABLE
 
 if TYPE_CHECKING:
     from sitefold.flare.transport import Transport
@@ -113,8 +113,8 @@ class FederationController(ModelController):
         self._tracker = Tracker(folder, folder.end_of_events())  # before the run writes its first event
         with lasting_imports():  # of torch, which takes seconds. Here, the sites are starting meanwhile.
             from sitefold.flare.transport import Transport
-            from sitefold.rounds.schedule import RUNS, all_exchanges
             from sitefold.server.federation import Federation
+            from sitefold.server.schedule import RUNS, all_exchanges
 
         self._run = RUNS[request.purpose](job, folder, request, _log_event)
         self._transport = Transport(self, job.settings.federation, party.simulated, folder)

@@ -20,6 +20,8 @@ from filelock import FileLock
 from nvflare.fuel.flare_api.api_spec import AuthenticationError, AuthorizationError, InvalidJobDefinition, JobNotFound
 from nvflare.fuel.flare_api.flare_api import new_secure_session
 
+from sitefold.config.job import Job, in_order
+from sitefold.config.schema import FederationSettings
 from sitefold.errors import InputError, RunError
 from sitefold.files import replacing
 from sitefold.flare.context import DOWNLOAD_FOLDER, REFUSAL_FILE, STATS_GROUP
@@ -30,8 +32,6 @@ from sitefold.runs.folder import RunFolder, holder, read_lines
 from sitefold.runs.launch_record import Submission, end_event, open_submission, record_end, store_submission
 from sitefold.runs.overview import Overview
 from sitefold.runs.request import Fork, RunRequest
-from sitefold.settings.job import Job, in_order
-from sitefold.settings.schema import FederationSettings
 
 # In meta.json, to find a job by. NVFlare's own submit token is refused for a job with a file over 10 MB.
 _TOKEN_KEY = "sitefold_submission"

@@ -17,6 +17,8 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
+from sitefold.config.allowed_paths import state_folder
+from sitefold.config.job import PRIVATE_FILE, in_order
 from sitefold.data.directories import cache_root
 from sitefold.errors import RunError
 from sitefold.files import make_private_folder, write_json
@@ -26,16 +28,14 @@ from sitefold.flare.context import ADMITTED_FILE, POC_RUN_FOLDER, POC_START_FOLD
 from sitefold.flare.filters import PlainResult, has_filters, make_task_plain
 from sitefold.flare.slow_links import allow_slow_site
 from sitefold.flare.wire import FIELDS, LARGE, parse_on_one_thread_at_a_time, register_tensor_transport
-from sitefold.memory import release_freed
-from sitefold.messages import Instruction, Reply
+from sitefold.protocol.messages import Instruction, Reply
 from sitefold.runs.request import RunRequest, inherit_state
-from sitefold.settings.allowed_paths import state_folder
-from sitefold.settings.job import PRIVATE_FILE, in_order
-from sitefold.site.group import Failure
-from sitefold.site.supervisor import record_failure, write_to_log
-from sitefold.stalls import is_stalled
+from sitefold.runtime.fork_client import FOLDER_VARIABLE, command_for
+from sitefold.runtime.group import Failure
+from sitefold.runtime.memory import release_freed
+from sitefold.runtime.stalls import is_stalled
+from sitefold.runtime.supervisor import record_failure, write_to_log
 from sitefold.version import PROTOCOL, __version__
-from sitefold.warm_start.client import FOLDER_VARIABLE, command_for
 
 log = logging.getLogger("sitefold")
 _HEARTBEAT_SECONDS = 2.0

@@ -13,7 +13,7 @@ from nvflare.apis.shareable import Shareable
 from nvflare.apis.utils.task_utils import get_filters, materialize_lazy_download_refs
 
 from sitefold.flare.wire import SHAPES, from_slices, to_slices
-from sitefold.messages import MOVED
+from sitefold.protocol.messages import MOVED
 
 _PLAIN = "sitefold_plain_result"
 

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 
 import tomli_w
 
+from sitefold.config.job import Job
+from sitefold.config.schema import Share
 from sitefold.errors import RunError
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.flare.staging import stage
@@ -19,10 +21,8 @@ from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary
 from sitefold.runs.events import Event, follow
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
-from sitefold.settings.job import Job
-from sitefold.settings.schema import Share
-from sitefold.site.supervisor import EXIT_GRACE, disk_is_full
-from sitefold.warm_start.client import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS
+from sitefold.runtime.fork_client import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS
+from sitefold.runtime.supervisor import EXIT_GRACE, disk_is_full
 
 if TYPE_CHECKING:  # a simulated run's command does not import NVFlare
     from sitefold.flare.deployment import Admin
@@ -126,14 +126,14 @@ def start_fork_servers(
     env = {**(env or {}), "TMPDIR": users_temporary_folder(), **_THREADS}
     for name, modules in ((FOR_FLARE, _FLARE_MODULES), (FOR_RANKS, modules_for_ranks(job))):
         with socket.create_server(str(tree.scratch / name), family=socket.AF_UNIX) as listener:
-            command = [sys.executable, "-P", "-m", "sitefold.warm_start.server", *modules]
+            command = [sys.executable, "-P", "-m", "sitefold.runtime.fork_server", *modules]
             tree.start(command, log, env, stdin=listener.fileno())
     return {FOLDER_VARIABLE: str(tree.scratch)}
 
 
 def modules_for_ranks(job: Job) -> list[str]:
     """The slow imports that this job's ranks would make, of those that leave the GPU alone."""
-    model, train, modules = job.settings.model, job.settings.train, ["sitefold.site.rank"]
+    model, train, modules = job.settings.model, job.settings.train, ["sitefold.training.rank"]
     code = b"".join(file.read_bytes() for file in job.code.glob("*.py"))
     if b"torchvision" in code or model.name.startswith(("torchvision:", "timm:")):
         return [*modules, "torchvision"]

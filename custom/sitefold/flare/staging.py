@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from sitefold.config.job import Job
 from sitefold.runs.job_copy import copy_job
 from sitefold.runs.request import RunRequest
-from sitefold.settings.job import Job
 
 
 def stage(job: Job, request: RunRequest, scratch: Path, portable: bool = False) -> Path:

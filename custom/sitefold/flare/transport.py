@@ -16,17 +16,17 @@ from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.fuel.utils.memory_utils import cleanup_memory
 
+from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate
 from sitefold.flare.context import HOLD_SECONDS
 from sitefold.flare.filters import has_filters
 from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, received_tensors, serialised_size, to_slices
 from sitefold.lazy import LazyTensors
-from sitefold.messages import ERROR_TEXT
+from sitefold.protocol.messages import ERROR_TEXT
 from sitefold.runs.folder import STOPPED, RunFolder, stop_request
 from sitefold.runs.overview import write_presence
 from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
-from sitefold.settings.schema import FederationSettings
 
 _LOOK_EVERY = 0.25
 _PUBLISH_EVERY = 1.0

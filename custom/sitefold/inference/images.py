@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sitefold.data.images.listing import walk
 from sitefold.errors import InputError
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.saved_model import TrainedModel
 
 
 def predict(model: TrainedModel, arguments: Namespace) -> None:

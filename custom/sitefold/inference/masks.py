@@ -8,16 +8,16 @@ import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from sitefold.cli.predictions.images import image_files
 from sitefold.data.images.listing import stem_of
 from sitefold.data.images.pictures import open_picture
-from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.masks.folder import stretched
 from sitefold.data.names import counted, folded
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
 from sitefold.files import replacing
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.images import image_files
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.tasks.segment import predicted_mask
 
 _MARK = ("Software", "sitefold predict")
@@ -29,7 +29,7 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
         raise InputError("This run predicts masks, one file for each image. Give a folder for them with --out DIR.")
     files = list(dict.fromkeys(image_files(arguments.files)))
     prepare_files(data.model_copy(update={"image_size": 1}), files)  # refuses a bad one before any mask is written
-    recipe, mark = Recipe.of(data), PngInfo()
+    recipe, mark = ImagePreprocessing.of(data), PngInfo()
     mark.add_text(*_MARK)
     for file, target in _targets(files, out).items():
         picture, _ = open_picture(str(file), data)

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from sitefold.config.moved_data import data_paths
 from sitefold.data.names import counted, folded
 from sitefold.data.tables.files import table_files
 from sitefold.data.tables.table import Table, written
 from sitefold.errors import InputError
 from sitefold.files import replacing
-from sitefold.launch.trained import TrainedModel
-from sitefold.settings.moved_data import data_paths
+from sitefold.inference.saved_model import TrainedModel
 
 _STARTS_A_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 _IS_A_NUMBER = r"^ *[+-]?[\d., ]*(\d[eE][+-]?\d+)?$"

@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 
-from sitefold.data.catalog import Survey
+from sitefold.config.job import LOCAL_SITE, Job, open_job, with_overrides
+from sitefold.config.moved_data import has_changed, is_own_data, with_moved_data
+from sitefold.config.reading import validate
+from sitefold.config.schema import Settings
+from sitefold.data.catalog import DataSummary
 from sitefold.data.holdout import rule_of_run
 from sitefold.data.positive import describe_positive
 from sitefold.data.preprocessing import in_run
@@ -15,24 +19,20 @@ from sitefold.data.source import Source, prepare_files
 from sitefold.data.split_record import SplitRecord, stored_records
 from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.errors import InputError
-from sitefold.evaluate import evaluate
 from sitefold.launch.inspection import open_sources
 from sitefold.launch.local import run_script
 from sitefold.metrics.score import Score
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
-from sitefold.ranks import Ranks
 from sitefold.runs.checkpoints import load_notes, load_tensors
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.site_model import read_site_notes
-from sitefold.settings.job import LOCAL_SITE, Job, open_job, with_overrides
-from sitefold.settings.moved_data import has_changed, is_own_data, with_moved_data
-from sitefold.settings.reading import validate
-from sitefold.settings.schema import Settings
-from sitefold.site.devices import place_here
-from sitefold.site.plan import scoring_batch_size
+from sitefold.runtime.devices import place_here
+from sitefold.runtime.ranks import Ranks
 from sitefold.tasks.catalog import choose_task, task_for
 from sitefold.tensors import Layout, made_whole
+from sitefold.training.evaluation import evaluate
+from sitefold.training.plan import scoring_batch_size
 from sitefold.usercode import add_code_folder
 
 
@@ -137,7 +137,7 @@ class TrainedModel:
             raise InputError(f"This run's model is built by its own script. Load {self.file} there.")
         add_code_folder(job.code)
         weights, notes = load_tensors(self.file)
-        self.round, self.score, self.survey = notes["round"], notes.get("score"), Survey.stored(notes)
+        self.round, self.score, self.survey = notes["round"], notes.get("score"), DataSummary.stored(notes)
         preprocessing, self.name = self.survey.preprocessing, job.settings.model.name
         # A site's base.path may be a place on its own machine, and any copy that has the pinned hashes is as good.
         holder = job.site_settings(self.owner) if self.owner else job.settings

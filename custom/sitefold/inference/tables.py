@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from sitefold.cli.predictions.rows import named_outputs, the_one_file, write_rows
+from sitefold.config.schema import Data
 from sitefold.data.base import Request
 from sitefold.data.tables.agreement import as_real
 from sitefold.data.tables.columns import Column, read_column
@@ -13,9 +13,9 @@ from sitefold.data.tables.encoding import FURTHEST, are_far, encode
 from sitefold.data.tables.offer import asks, fitting
 from sitefold.data.tables.reader import Table, read_table
 from sitefold.data.tables.rows import Rows
-from sitefold.launch.trained import TrainedModel
-from sitefold.messages import Feature
-from sitefold.settings.schema import Data
+from sitefold.inference.rows import named_outputs, the_one_file, write_rows
+from sitefold.inference.saved_model import TrainedModel
+from sitefold.protocol.messages import Feature
 
 
 def predict(model: TrainedModel, arguments: Namespace) -> None:

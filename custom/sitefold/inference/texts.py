@@ -8,14 +8,14 @@ import polars as pl
 import torch
 from transformers import GenerationConfig
 
-from sitefold.cli.predictions.rows import as_text, named_outputs, the_one_file, write_rows
 from sitefold.data.base import Request
 from sitefold.data.text.documents import Document, open_texts, read_prompts
 from sitefold.data.text.loading import TextSamples
 from sitefold.data.text.tokens import Tokenizer, tokenizer_of_run
 from sitefold.engines.precision import autocasting
 from sitefold.errors import InputError
-from sitefold.launch.trained import TrainedModel
+from sitefold.inference.rows import as_text, named_outputs, the_one_file, write_rows
+from sitefold.inference.saved_model import TrainedModel
 
 
 def predict(model: TrainedModel, arguments: Namespace) -> None:

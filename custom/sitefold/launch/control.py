@@ -12,6 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sitefold.config.checks import check_site_count
+from sitefold.config.job import LOCAL_SITE, Job, numbered_sites, open_job
+from sitefold.config.reading_only import without_training
 from sitefold.errors import InputError, RunError
 from sitefold.flare.one_machine import run_in_poc, simulate
 from sitefold.launch.display import print_plainly, watch
@@ -22,9 +25,6 @@ from sitefold.runs.launch_record import LaunchRecord, Submission, end_event, fin
 from sitefold.runs.overview import Overview, Tracker, overview
 from sitefold.runs.request import RunRequest, describe_fork, fork_beside, plan_fork
 from sitefold.runs.result import Result
-from sitefold.settings.checks import check_site_count
-from sitefold.settings.job import LOCAL_SITE, Job, numbered_sites, open_job
-from sitefold.settings.reading_only import without_training
 
 if TYPE_CHECKING:
     from sitefold.flare.deployment import RemoteRun

@@ -10,10 +10,10 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from sitefold.errors import InputError, RunError
 from sitefold.launch.starting import is_detached, leave_terminal
-from sitefold.messages import ERROR_TEXT
+from sitefold.protocol.messages import ERROR_TEXT
 from sitefold.runs.events import Event, describe, describe_score, describe_speed
 from sitefold.runs.folder import RunFolder
-from sitefold.site.supervisor import failure_file
+from sitefold.runtime.supervisor import failure_file
 from sitefold.terminal import guard_output, printable, unguarded
 
 Display = Callable[[Event], None]

@@ -10,6 +10,11 @@ import torch
 from torch import nn
 
 from sitefold.algorithms.base import load_algorithm
+from sitefold.config.deepspeed_file import file_notes
+from sitefold.config.defaults import with_defaults
+from sitefold.config.job import Job
+from sitefold.config.privacy import check_no_private_validation
+from sitefold.config.schema import PrivateFile, Settings, Share
 from sitefold.data.base import Samples, SiteData
 from sitefold.data.catalog import agree, known_survey, warnings_of
 from sitefold.data.disclosure import TooFewPatients
@@ -20,20 +25,15 @@ from sitefold.data.public import as_the_site_decides, public_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
-from sitefold.messages import Instruction
 from sitefold.models.building import layout_of
 from sitefold.models.hf.files import located
-from sitefold.ranks import Ranks
+from sitefold.protocol.messages import Instruction
+from sitefold.runtime.ranks import Ranks
 from sitefold.server.first_model import first_model, notes_on, preprocessing_for
-from sitefold.settings.deepspeed_file import file_notes
-from sitefold.settings.defaults import with_defaults
-from sitefold.settings.job import Job
-from sitefold.settings.privacy import check_no_private_validation
-from sitefold.settings.schema import PrivateFile, Settings, Share
-from sitefold.site.plan import Plan
-from sitefold.site.trainer import set_up_training
 from sitefold.tasks.base import Task
 from sitefold.tensors import made_whole
+from sitefold.training.plan import Plan
+from sitefold.training.trainer import set_up_training
 from sitefold.usercode import add_code_folder
 
 
@@ -145,7 +145,7 @@ def inspect_job(
 def _on_noise(model: nn.Module, task: Task, data: SiteData, settings: Settings, plan: Plan, unit: str) -> str:
     from sitefold.privacy.accounting import noise_for
     from sitefold.privacy.per_sample import checked_gradients
-    from sitefold.site.private_trainer import by_patient
+    from sitefold.training.private_trainer import by_patient
 
     assert settings.privacy
     checked_gradients(model, task, data.train, torch.device("cpu"))

@@ -11,26 +11,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sitefold.config.job import LOCAL_SITE, Job
+from sitefold.config.reading import as_table
+from sitefold.config.schema import Settings, Train
 from sitefold.errors import InputError, RunError
 from sitefold.files import append_line, make_private_folder, timestamp
 from sitefold.launch.display import open_display, print_plainly
 from sitefold.launch.node import follow_once
 from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
 from sitefold.launch.starting import PathLike, choose_folder, is_detached, locked_for_run, plan_sites
-from sitefold.messages import BAD_INPUT
 from sitefold.metrics.score import Score
 from sitefold.processes import repeating
+from sitefold.protocol.messages import BAD_INPUT
 from sitefold.runs.events import POLL_SECONDS, new_events
 from sitefold.runs.folder import FORMAT, RunFolder
 from sitefold.runs.request import RunRequest, describe_fork, fork_beside, plan_fork
 from sitefold.runs.result import Result
-from sitefold.settings.job import LOCAL_SITE, Job
-from sitefold.settings.reading import as_table
-from sitefold.settings.schema import Settings, Train
-from sitefold.site.devices import Placement, is_mig, visible_gpus
-from sitefold.site.group import LOG_NAME, RankGroup
-from sitefold.site.spec import BACKEND_VARIABLE, FINDINGS_FILE, SPEC_VARIABLE, SiteSpec
-from sitefold.stalls import is_stalled, watch_progress
+from sitefold.runtime.devices import Placement, is_mig, visible_gpus
+from sitefold.runtime.group import LOG_NAME, RankGroup
+from sitefold.runtime.spec import BACKEND_VARIABLE, FINDINGS_FILE, SPEC_VARIABLE, SiteSpec
+from sitefold.runtime.stalls import is_stalled, watch_progress
 
 _LAST_LINES = 20
 _NO_ROUND = "The script ended before its first step. It must loop over session.rounds(), or call sitefold.federate()."
@@ -116,7 +116,7 @@ def _be_a_rank(spec: SiteSpec) -> None:
     _take_own_mig_instance(spec.settings.train)
     import torch
 
-    from sitefold.site.worker import Connection, run_rank, start_logging
+    from sitefold.training.worker import Connection, run_rank, start_logging
 
     if spec.settings.train.threads:
         torch.set_num_threads(spec.settings.train.threads)

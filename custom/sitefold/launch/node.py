@@ -6,16 +6,16 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from sitefold.config.job import Job, read_private_file, site_of
+from sitefold.config.reading import as_table
 from sitefold.errors import InputError, RunError
 from sitefold.flare.agent import AGENT_CONFIG_FILE, AgentConfig
 from sitefold.flare.allocation import launchers_allocation, state_of_first_node
-from sitefold.messages import BAD_INPUT
-from sitefold.settings.job import Job, read_private_file, site_of
-from sitefold.settings.reading import as_table
-from sitefold.site.devices import Allocation, Placement, place_here
-from sitefold.site.group import NodeRanks
-from sitefold.site.nodes import JOIN_SECONDS, LOOK_EVERY, Failure, Line, Report, Seats, split_address
-from sitefold.site.spec import SiteSpec
+from sitefold.protocol.messages import BAD_INPUT
+from sitefold.runtime.devices import Allocation, Placement, place_here
+from sitefold.runtime.group import RankProcesses
+from sitefold.runtime.nodes import JOIN_SECONDS, LOOK_EVERY, Failure, Line, NodeRanks, Report, split_address
+from sitefold.runtime.spec import SiteSpec
 
 Plan = Callable[[], tuple[SiteSpec, Placement, Path | None]]  # the last is the log
 _HUNG_UP = Failure("crashed", "The first node ended the site's ranks. Its log says why.")
@@ -106,8 +106,8 @@ def _run_ranks(line: Line, address: str, node: int, plan: Plan) -> Failure | Non
     while not (told := line.receive(LOOK_EVERY)):
         if not line.open:
             return _HUNG_UP
-    with closing(NodeRanks(spec, placement, log)) as ranks:
-        ranks.start(Seats.model_validate(told[0]), split_address(address)[0])
+    with closing(RankProcesses(spec, placement, log)) as ranks:
+        ranks.start(NodeRanks.model_validate(told[0]), split_address(address)[0])
         while True:
             finished, failure = ranks.finished, ranks.failure()
             if finished or failure:

@@ -3,8 +3,8 @@
 import os
 import re
 
-from sitefold.site.devices import Allocation
-from sitefold.site.spec import BACKEND_VARIABLE
+from sitefold.runtime.devices import Allocation
+from sitefold.runtime.spec import BACKEND_VARIABLE
 
 _PORTS = range(20000, 29400)  # below those of NVFlare's launcher, and those that the system gives out
 

@@ -10,6 +10,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
+from sitefold.config.checks import check_site_count
+from sitefold.config.extras import require_extras
+from sitefold.config.job import Job
+from sitefold.config.requirements import check_requirements
+from sitefold.config.schema import PrivateFile, Settings
 from sitefold.data.catalog import preflight
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import open_private
@@ -18,12 +23,7 @@ from sitefold.runs.folder import STOPPED, LetGo, RunFolder, stop_request
 from sitefold.runs.journal import check_wandb
 from sitefold.runs.launch_record import LaunchRecord, open_submission, record_end
 from sitefold.runs.request import RunRequest, admit
-from sitefold.settings.checks import check_site_count
-from sitefold.settings.extras import require_extras
-from sitefold.settings.job import Job
-from sitefold.settings.requirements import check_requirements
-from sitefold.settings.schema import PrivateFile, Settings
-from sitefold.site.devices import Placement, place_here
+from sitefold.runtime.devices import Placement, place_here
 from sitefold.terminal import short_path
 
 PathLike = str | os.PathLike[str]

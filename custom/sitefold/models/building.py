@@ -12,22 +12,22 @@ from typing import Any
 import torch
 from torch import nn
 
+from sitefold.config import schema
+from sitefold.config.defaults import SHORTCUT_GAIN
 from sitefold.data.names import some_of
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.errors import InputError
-from sitefold.messages import Survey
 from sitefold.models.first_weights import build_timm, build_torchvision, load_weights, nearest, read_checkpoint
 from sitefold.models.networks import NETWORKS, linear, mlp, unet
+from sitefold.protocol.messages import DataSummary
 from sitefold.seeds import derive_seed
-from sitefold.settings import schema
-from sitefold.settings.defaults import SHORTCUT_GAIN
 from sitefold.tensors import Layout
 from sitefold.usercode import load_object
 
 SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "unet": unet}
 
 
-def build_for(settings: schema.Settings, survey: Survey, initial: bool) -> nn.Module:
+def build_for(settings: schema.Settings, survey: DataSummary, initial: bool) -> nn.Module:
     """A job's model, to be `made_whole` or sharded. The settings of an `hf:` one must be `located`."""
     if not settings.model.hf:
         return build_model(settings.model, survey.outputs, settings.seed, initial, survey.inputs, survey.shortcut)

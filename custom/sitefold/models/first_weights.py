@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from sitefold.data.directories import offline
 from sitefold.data.names import some_of
 from sitefold.errors import InputError
-from sitefold.messages import Preprocessing
+from sitefold.protocol.messages import Preprocessing
 from sitefold.tensors import Layout
 
 _NESTS = ("state_dict", "model_state_dict", "model", "module")  # where training scripts put the weights

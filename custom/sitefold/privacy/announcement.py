@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from sitefold.messages import Sha256
 from sitefold.metrics.score import MOST_SAMPLES
+from sitefold.protocol.messages import Sha256
 
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2})+$", max_length=2**16)]
 

@@ -5,12 +5,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from sitefold.config.schema import Privacy, Require
 from sitefold.errors import Refused, StateError
-from sitefold.messages import Spent
 from sitefold.metrics.score import Score
 from sitefold.privacy.accounting import History, epsilon_of, noise_for, renyi_epsilon
 from sitefold.privacy.records import adding_to, read_entries
-from sitefold.settings.schema import Privacy, Require
+from sitefold.protocol.messages import Spent
 
 Entries = list[dict[str, Any]]
 

@@ -11,7 +11,7 @@ from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Forward
 from sitefold.metrics.score import Score
 from sitefold.privacy.randomness import Keystream, new_key
-from sitefold.stalls import note_step
+from sitefold.runtime.stalls import note_step
 from sitefold.tasks.base import Task
 from sitefold.tasks.regress import Regress
 

@@ -19,14 +19,14 @@ from cryptography.x509.oid import NameOID
 from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
 
-from sitefold.errors import Foul, InputError, RunError
+from sitefold.config.schema import FederationSettings
+from sitefold.errors import InputError, ProtocolError, RunError
 from sitefold.files import PRIVATE, make_private_folder, replacing
-from sitefold.messages import Instruction
 from sitefold.privacy.announcement import Announcement, digest, session_of, statement
 from sitefold.privacy.masks import FixedPoint, Masks, why_exposed
 from sitefold.privacy.randomness import KEY_BYTES, new_key
 from sitefold.privacy.records import adding_to
-from sitefold.settings.schema import FederationSettings
+from sitefold.protocol.messages import Instruction
 from sitefold.tensors import Weights, under_prefix, with_prefix
 
 _PSS = padding.PSS(padding.MGF1(hashes.SHA256()), padding.PSS.DIGEST_LENGTH), hashes.SHA256()
@@ -145,11 +145,13 @@ class Party(BaseModel):
         for one in announced:
             signed = bytes.fromhex(one.signature), one.site, bytes.fromhex(one.credential)
             if not identity.is_signed(one.signed_part(), *signed) or (one.site == self.site and one != self.own):
-                raise Foul(
+                raise ProtocolError(
                     f"The keys that the server gives as {one.site}'s are not signed by that site for this round."
                 )
             if one.context != self.own.context:
-                raise Foul(f"{one.site} signed its keys for another round, job or model than this site was given.")
+                raise ProtocolError(
+                    f"{one.site} signed its keys for another round, job or model than this site was given."
+                )
         self.announced = list(announced)
         split = (split_secret(self._secret(name), self.needed, len(announced)) for name in ("mask", "seed"))
         shares = {one.site: b"".join(pair) for one, *pair in zip(announced, *split, strict=True)}
@@ -164,7 +166,7 @@ class Party(BaseModel):
             try:
                 self.shares[site] = self._cipher(site, self.site).decrypt(_NONCE, bytes.fromhex(box), None).hex()
             except InvalidTag:
-                raise Foul(
+                raise ProtocolError(
                     f"The shares given as {site}'s were not sealed by it, for this site, in this round."
                 ) from None
         peers = (self._by_site[site] for site in sealed)
@@ -174,7 +176,7 @@ class Party(BaseModel):
         self._advance("masked", "confirmed")
         self._check_set(survivors, self.shares, "sent an update")
         if why := why_exposed(federation, self.announced, survivors, self.needed):
-            raise Foul(f"The server asks to unmask a sum that is not one of several: {why}.")
+            raise ProtocolError(f"The server asks to unmask a sum that is not one of several: {why}.")
         self.survivors = sorted(survivors)
         return _identity(self.kit, self.secrets).sign(self._verdict()).hex()
 
@@ -186,7 +188,7 @@ class Party(BaseModel):
         for site, signature in signatures.items():
             credential = bytes.fromhex(self._by_site[site].credential)
             if not identity.is_signed(self._verdict(), bytes.fromhex(signature), site, credential):
-                raise Foul(f"{site} did not sign the list of survivors that this site was told.")
+                raise ProtocolError(f"{site} did not sign the list of survivors that this site was told.")
         half = 2 * SHARE_BYTES
         return {site: pair[half:] if site in self.survivors else pair[:half] for site, pair in self.shares.items()}
 
@@ -207,12 +209,14 @@ class Party(BaseModel):
 
     def _advance(self, expected: Stage, following: Stage) -> None:
         if self.stage != expected:
-            raise Foul(f"The server asks for a step out of turn, or a second time: this site has {self.stage}.")
+            raise ProtocolError(
+                f"The server asks for a step out of turn, or a second time: this site has {self.stage}."
+            )
         self.stage = following
 
     def _check_set(self, sites: Sequence[str], among: Collection[str], did: str) -> None:
         if len(set(sites)) < max(len(sites), self.needed) or self.site not in sites or not set(sites) <= set(among):
-            raise Foul(
+            raise ProtocolError(
                 f"The server says that {', '.join(sites)} {did}. A secure sum needs {self.needed} different ones of "
                 f"{', '.join(among)}, this site among them."
             )
@@ -241,10 +245,10 @@ class HeldUpdate:
         """What the step learned is stored before its reply leaves. After a refusal the attempt is over."""
         party = Party.model_validate_json(self._party_file.read_bytes()) if self._party_file.exists() else None
         if not party or (party.lineage, party.round) != (instruction.lineage, instruction.round):
-            raise Foul("The server asks for a step of a secure sum that this site has no update in.")
+            raise ProtocolError("The server asks for a step of a secure sum that this site has no update in.")
         try:
             yield party
-        except Foul:
+        except ProtocolError:
             self._forget()
             raise
         self._forget() if party.stage == "revealed" else self._keep(party)
@@ -261,7 +265,7 @@ class HeldUpdate:
         with adding_to(self._unmasked) as (entries, new):
             earlier = [entry["survivors"] for entry in entries if which.items() <= entry.items()]
             if earlier and earlier[0] != party.survivors:
-                raise Foul(
+                raise ProtocolError(
                     f"Round {party.round} was unmasked for {', '.join(earlier[0])}, and is never repeated with others."
                 )
             new += [] if earlier else [which | {"survivors": party.survivors}]
@@ -324,7 +328,7 @@ def _agreed(secret: bytes, public: str, purpose: bytes) -> bytes:
         peer = X25519PublicKey.from_public_bytes(bytes.fromhex(public))
         shared = X25519PrivateKey.from_private_bytes(secret).exchange(peer)
     except ValueError:
-        raise Foul("A site has announced a key that gives no secret.") from None
+        raise ProtocolError("A site has announced a key that gives no secret.") from None
     return HKDF(hashes.SHA256(), KEY_BYTES, None, purpose).derive(shared)
 
 

@@ -115,7 +115,7 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Survey:
+class DataSummary:
     """What a site tells the server about its data, and what all then agree on, so that one model fits them all."""
 
     classes: list[str] | None  # None where the labels have no names
@@ -129,17 +129,17 @@ class Survey:
     targets: list[Feature] = field(default_factory=list)  # a site's own, for a regression
     is_share: bool = False  # a site's own: its data is dealt out from one set, so it is written as the others' is
     scale: Scale | None = None  # what those come to
-    defaults: dict[str, int | float | str] = field(default_factory=dict)  # see settings/defaults.py
+    defaults: dict[str, int | float | str] = field(default_factory=dict)  # see config/defaults.py
     even_batches: bool = False  # as `Plan.even`
     shortcut: bool = False  # see `Mlp`
     preprocessing: Preprocessing = Preprocessing(version=1)  # the server's word; the default is for runs that had none
 
     @classmethod
-    def of(cls, classes: list[str], task: str | None = None) -> "Survey":
+    def of(cls, classes: list[str], task: str | None = None) -> "DataSummary":
         return cls(list(classes), len(classes), task)
 
     @classmethod
-    def stored(cls, notes: Mapping[str, Any]) -> "Survey":
+    def stored(cls, notes: Mapping[str, Any]) -> "DataSummary":
         """From the notes of a model's file."""
         try:
             return TypeAdapter(cls).validate_python(notes)
@@ -201,7 +201,7 @@ class Instruction(BaseModel):
     sites: list[str] = []
     lineage: str = ""  # the first run's id, which one that goes on from an earlier round shares
     round: int = 0
-    labels: Survey | None = None  # None in a hello: tell me yours
+    labels: DataSummary | None = None  # None in a hello: tell me yours
     preprocessing: Preprocessing = Preprocessing()  # until `labels` holds it
     first_format: int = 3  # of the run's checkpoints. A run keeps the rules that it began with.
     unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`

@@ -7,6 +7,8 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader
 
+from sitefold.config.reading import flatten
+from sitefold.config.schema import BUILT_IN_DATA, EXCLUSIVE_TRAIN_KEYS
 from sitefold.data.statistics.figures import Statistics
 from sitefold.errors import InputError
 from sitefold.files import replacing
@@ -15,8 +17,6 @@ from sitefold.report import charts, formats, tables
 from sitefold.report.statistics_rows import blocks, notes
 from sitefold.report.tables import Record, StoredRun, dig, read_run
 from sitefold.runs.folder import RunFolder
-from sitefold.settings.reading import flatten
-from sitefold.settings.schema import BUILT_IN_DATA, EXCLUSIVE_TRAIN_KEYS
 
 _CLASS_METRICS = [name for name, metric in METRICS.items() if "classify" in metric.tasks]
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from sitefold.config.job import in_order
+from sitefold.config.reading import flatten
 from sitefold.data.positive import describe_positive, positive_class
 from sitefold.errors import InputError
 from sitefold.files import check_format, read_json
 from sitefold.metrics.catalog import MEAN_OF, NOISED_BY, Criterion, metric_named, metric_names
 from sitefold.report import formats
 from sitefold.runs.folder import FORMAT, GLOBAL, RunFolder, beside_global
-from sitefold.settings.job import in_order
-from sitefold.settings.reading import flatten
 
 Record = dict[str, Any]
 LABELLED_CLASSES = 24  # more cannot be taken in at once

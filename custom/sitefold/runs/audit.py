@@ -8,9 +8,9 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from sitefold.config.job import Job
 from sitefold.files import append_line, timestamp
 from sitefold.runs.folder import FORMAT, RunFolder
-from sitefold.settings.job import Job
 from sitefold.version import __version__
 
 _LIBRARIES = ("torch", "nvflare", "deepspeed")

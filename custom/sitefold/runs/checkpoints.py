@@ -14,8 +14,8 @@ from torch import Tensor
 
 from sitefold.errors import InputError
 from sitefold.files import check_format, replacing
-from sitefold.messages import Setup, Spent, Survey
 from sitefold.metrics.score import Score
+from sitefold.protocol.messages import DataSummary, Setup, Spent
 from sitefold.runs.folder import RunFolder
 from sitefold.tensors import Weights, raw_bytes, under_prefix, with_prefix
 
@@ -108,7 +108,7 @@ class Progress(BaseModel):
     origin: str = ""
     lineage: str = ""  # the id of the run that began it
     budgeted_rounds: int | None = None  # with [privacy]: those that its noise was worked out for, alone ones included
-    labels: Survey | None = None
+    labels: DataSummary | None = None
     layout: dict[str, Any] = {}
     base_hash: str | None = None  # of a script's base that does not travel
     learned: bool = True  # some round has changed a weight, or had a rate of zero

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import tomli_w
 
+from sitefold.config.job import BUNDLED, SETTINGS_FILE, Job
+from sitefold.config.limits import read_json_object, read_text
+from sitefold.config.reading import as_table
 from sitefold.errors import InputError
-from sitefold.settings.job import BUNDLED, SETTINGS_FILE, Job
-from sitefold.settings.limits import read_json_object, read_text
-from sitefold.settings.reading import as_table
 
 REQUEST_FILE = Path("config/run.json")
 SERVER_FOLDER = "server"  # beside app/, which is all that NVFlare sends to the sites

@@ -11,14 +11,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from sitefold.config.job import Job
+from sitefold.config.resuming import check_resumable
 from sitefold.errors import InputError
 from sitefold.files import append_line, link_or_copy, make_private_folder, read_json, write_error, write_json
 from sitefold.runs import audit
 from sitefold.runs.folder import FORMAT, Purpose, RunFolder, holder, read_lines
 from sitefold.runs.job_copy import REQUEST_FILE
 from sitefold.runs.launch_record import open_submission
-from sitefold.settings.job import Job
-from sitefold.settings.resuming import check_resumable
 
 RunId = Annotated[str, Field(pattern=r"^[\w-]+$")]
 _STATE = "state"

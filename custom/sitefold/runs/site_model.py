@@ -8,16 +8,16 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from sitefold.config.job import Job
+from sitefold.config.reading import as_table
+from sitefold.config.resuming import fingerprint
+from sitefold.config.schema import DeepSpeed, Settings
 from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, check_format, write_error
-from sitefold.messages import Instruction
+from sitefold.protocol.messages import Instruction
 from sitefold.runs.checkpoints import load_notes, save_tensors
 from sitefold.runs.job_copy import own_code
-from sitefold.settings.job import Job
-from sitefold.settings.reading import as_table
-from sitefold.settings.resuming import fingerprint
-from sitefold.settings.schema import DeepSpeed, Settings
 from sitefold.tensors import Weights
 
 FORMAT = 1

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sitefold.config.schema import PrivateFile, Train
 from sitefold.errors import InputError
-from sitefold.settings.schema import PrivateFile, Train
 
 CPU_RANKS = 2
 _DEVICE_FOLDER = Path("/dev")

@@ -1,4 +1,4 @@
-"""A fork server: `python -m sitefold.warm_start.server MODULE...`, with a listening socket as its input.
+"""A fork server: `python -m sitefold.runtime.fork_server MODULE...`, with a listening socket as its input.
 
 It imports them once, and each client gets a copy of it that runs a module of the client's choice. It runs nothing
 itself, so a copy holds no site's data, and no thread or GPU is lost in the fork. Linux only.
@@ -19,8 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sitefold.memory import lasting_imports
-from sitefold.warm_start.client import STARTED
+from sitefold.runtime.fork_client import STARTED
+from sitefold.runtime.memory import lasting_imports
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _DYING_SECONDS = 30.0

@@ -11,25 +11,25 @@ from functools import partial
 from pathlib import Path
 
 from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
-from sitefold.site.devices import Placement
-from sitefold.site.nodes import Failure, FurtherNodes, Seats, split_address
-from sitefold.site.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
-from sitefold.warm_start.client import FOR_RANKS
+from sitefold.runtime.devices import Placement
+from sitefold.runtime.fork_client import FOR_RANKS
+from sitefold.runtime.nodes import Failure, FurtherNodes, NodeRanks, split_address
+from sitefold.runtime.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
 
 LOG_NAME = "site.log"
-_RANK_MODULE = "sitefold.site.rank"
+_RANK_MODULE = "sitefold.training.rank"
 _ECHO_SECONDS = 1.0  # for word from another node, whose failure may have caused this one's
 _MALLOC_BYTES = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 128 * 2**20}
 
 
-def leave_last_words(scratch: Path, failure: Failure) -> None:
+def write_crash_report(scratch: Path, failure: Failure) -> None:
     """Called by a failing rank. The earliest words are the cause; later ones are usually its echo."""
     draft = scratch / f"draft-{os.getpid()}"
     draft.write_text(json.dumps([failure.kind, failure.detail]), "utf-8")
     draft.rename(scratch / f"failure-{time.monotonic_ns():020d}")
 
 
-class NodeRanks:
+class RankProcesses:
     """The ranks on this machine."""
 
     def __init__(self, spec: SiteSpec, placement: Placement, log: Path | None) -> None:
@@ -38,7 +38,7 @@ class NodeRanks:
         self.scratch = self._tree.scratch
         self._processes: dict[int, Child] = {}
 
-    def start(self, seats: Seats, first_node: str) -> None:
+    def start(self, seats: NodeRanks, first_node: str) -> None:
         spec, placement = self._spec, self._placement
         spec_file = self.scratch / "spec.json"
         own = spec.model_copy(update={"scratch": self.scratch, "joins": seats.site})
@@ -105,7 +105,7 @@ class RankGroup(ExitStack):
         self._others: FurtherNodes | None = None
         with ExitStack() as stack:
             port = stack.enter_context(reserve_port()).getsockname()[1]
-            self._own = stack.enter_context(closing(NodeRanks(spec, placement, log)))
+            self._own = stack.enter_context(closing(RankProcesses(spec, placement, log)))
             self.scratch = self._own.scratch
             if prepare:
                 prepare(self.scratch)
@@ -114,7 +114,7 @@ class RankGroup(ExitStack):
                 self._others = FurtherNodes(train.rendezvous, train.nodes, placement, port, start, spec.site)
                 stack.callback(self._others.close)
             else:
-                seats = Seats(port=port, first_rank=0, world_size=placement.ranks, fits_nccl=placement.fits_nccl)
+                seats = NodeRanks(port=port, first_rank=0, world_size=placement.ranks, fits_nccl=placement.fits_nccl)
                 self._own.start(seats, "127.0.0.1")
             self.enter_context(stack.pop_all())
 

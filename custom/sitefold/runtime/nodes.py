@@ -19,8 +19,8 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from sitefold.errors import InputError
-from sitefold.messages import ErrorKind
-from sitefold.site.devices import Placement
+from sitefold.protocol.messages import ErrorKind
+from sitefold.runtime.devices import Placement
 
 JOIN_SECONDS = 900.0
 LOOK_EVERY = 0.1
@@ -35,7 +35,7 @@ class Failure:
     detail: str
 
 
-class Seats(BaseModel):
+class NodeRanks(BaseModel):
     """A node's place among all of the site's ranks."""
 
     port: int  # of rank 0
@@ -116,7 +116,7 @@ class FurtherNodes:
         count: int,
         own: Placement,
         port: int,
-        start: Callable[[Seats], None],
+        start: Callable[[NodeRanks], None],
         site: str | None = None,
     ) -> None:
         self._site = site
@@ -175,7 +175,7 @@ class FurtherNodes:
     def _seat(self, others: list[tuple[Line, Report]]) -> None:
         counts = [self._own.ranks, *(report.ranks for _, report in others)]
         fits_nccl = self._own.fits_nccl and all(report.fits_nccl for _, report in others)
-        seats = Seats(port=self._port, first_rank=0, world_size=sum(counts), fits_nccl=fits_nccl, site=self._site)
+        seats = NodeRanks(port=self._port, first_rank=0, world_size=sum(counts), fits_nccl=fits_nccl, site=self._site)
         self._started = True
         self._start(seats)
         for node, (line, _) in enumerate(others, 1):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sitefold.lazy import LazyTensors
-from sitefold.packing import from_bytes, to_bytes
+from sitefold.runtime.packing import from_bytes, to_bytes
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from sitefold.settings.reading import Table
-from sitefold.settings.schema import Require, Settings, Share
+from sitefold.config.reading import Table
+from sitefold.config.schema import Require, Settings, Share
 
 SPEC_VARIABLE = "SITEFOLD_SPEC"
 BACKEND_VARIABLE = "SITEFOLD_BACKEND"  # what `auto` means, from a launcher that sees more than one rank can

@@ -22,11 +22,11 @@ import numpy as np
 
 from sitefold.errors import RunError
 from sitefold.files import make_private_folder, open_private
-from sitefold.memory import WORTH_RELEASING, release_freed
-from sitefold.messages import Instruction, Reply
-from sitefold.site.devices import Placement
-from sitefold.site.group import LOG_NAME, Failure, RankGroup
-from sitefold.site.spec import SiteSpec
+from sitefold.protocol.messages import Instruction, Reply
+from sitefold.runtime.devices import Placement
+from sitefold.runtime.group import LOG_NAME, Failure, RankGroup
+from sitefold.runtime.memory import WORTH_RELEASING, release_freed
+from sitefold.runtime.spec import SiteSpec
 
 _LOOK_EVERY = 0.1
 EXIT_GRACE = 20.0  # for what a user's script does after its last round

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
+from sitefold.config.schema import Settings
 from sitefold.data.base import Samples
 from sitefold.data.user_loader import class_names
 from sitefold.data.wrapped import wrap_dataset
@@ -18,18 +19,17 @@ from sitefold.engines.base import WeightAccess
 from sitefold.engines.factory import attach
 from sitefold.engines.precision import cast_floats
 from sitefold.errors import InputError
-from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
-from sitefold.messages import Instruction, Note
 from sitefold.metrics.score import Score
 from sitefold.models.building import layout_of
-from sitefold.ranks import Ranks
+from sitefold.protocol.messages import Instruction, Note
+from sitefold.runtime.ranks import Ranks
 from sitefold.scripts.restarts import ALIKE, generators_restored, seed_publicly, seed_secretly
 from sitefold.scripts.scoring import ScriptScoring
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import Settings
 from sitefold.tasks.base import Task
 from sitefold.tasks.catalog import task_for
 from sitefold.tasks.trial import Use, try_task
+from sitefold.training.evaluation import Evaluation, evaluate, in_eval_mode
 
 Models = nn.Module | Mapping[str, nn.Module]
 OwnScoring = Callable[[Any], Mapping[str, Any] | None]

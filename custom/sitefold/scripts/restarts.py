@@ -13,8 +13,8 @@ import torch
 from sitefold.data.sample_seeds import globals_restored
 from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError
-from sitefold.packing import packed, unpacked
-from sitefold.ranks import Ranks
+from sitefold.runtime.packing import packed, unpacked
+from sitefold.runtime.ranks import Ranks
 from sitefold.tensors import Weights
 
 _TREE = "tree"

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sitefold.config.schema import Model, Settings
 from sitefold.data.resident import ResidentSamples
 from sitefold.errors import InputError
-from sitefold.evaluate import Evaluation, evaluate
 from sitefold.metrics.catalog import NOT_METRICS, metric_named
 from sitefold.metrics.score import MOST_SAMPLES, Score
-from sitefold.ranks import Ranks
-from sitefold.settings.schema import Model, Settings
+from sitefold.runtime.ranks import Ranks
 from sitefold.tasks.catalog import choose_task
 from sitefold.tasks.readings import LastLayers, Returns, are_bounded, check_returns
+from sitefold.training.evaluation import Evaluation, evaluate
 
 _TASKS = ("classify", "multilabel", "regress", "segment", "survival")
 _RETURNS = ("logits", "probabilities", "log_probabilities")

@@ -13,25 +13,25 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Dataset, Subset
 
+from sitefold.client.model import check_base, hash_of_base
+from sitefold.client.site import Site, Work, training_rounds
+from sitefold.config.schema import Settings
 from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.data.wrapped import wrap_dataset
 from sitefold.errors import InputError
 from sitefold.files import write_json
-from sitefold.messages import NOTE_TEXT, Instruction
 from sitefold.metrics.catalog import Criterion
 from sitefold.metrics.score import Score
-from sitefold.ranks import Ranks
-from sitefold.rounds.train import LocalRound
+from sitefold.protocol.messages import NOTE_TEXT, Instruction
 from sitefold.runs.checkpoints import load_tensors
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.spec import FINDINGS_FILE, SiteSpec
 from sitefold.scripts.learner import Models, OwnScoring, Scoring, ScriptModel
 from sitefold.scripts.restarts import KeptState, own_streams
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import Settings
-from sitefold.site.model import check_base, hash_of_base
-from sitefold.site.site import Site, Work, training_rounds
-from sitefold.site.spec import FINDINGS_FILE, SiteSpec
-from sitefold.site.worker import Connection, agree_on_spec
+from sitefold.server.rounds import LocalRound
 from sitefold.tensors import PINNED, Layout, Weights, to_weight
+from sitefold.training.worker import Connection, agree_on_spec
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -137,7 +137,7 @@ class Session:
 
     def _stored(self, local: LocalRound) -> Weights | None:
         """As of the last update that the server took."""
-        return local.shelf.kept_engine_state() if local.instruction.last_joined else None
+        return local.round_state.kept_engine_state() if local.instruction.last_joined else None
 
     def _seed(self) -> None:
         """Else a relaunched script would draw the same order and dropout in every round."""

@@ -13,14 +13,14 @@ from typing import Any, cast
 from torch import nn
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
+from sitefold.client.site import Work
 from sitefold.errors import InputError
-from sitefold.ranks import Ranks
-from sitefold.rounds.train import LocalRound
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.spec import SiteSpec
 from sitefold.scripts.learner import OwnScoring, Scoring
 from sitefold.scripts.restarts import generators_restored
 from sitefold.scripts.session import Session
-from sitefold.site.site import Work
-from sitefold.site.spec import SiteSpec
+from sitefold.server.rounds import LocalRound
 from sitefold.tensors import Weights
 
 _ADAPTERS = {"transformers": "hf_trainer", "lightning": "lightning"}
@@ -142,7 +142,7 @@ class TrainerSession(Session):
         if not self._saved_in:
             return super()._stored(local)
         since = local.instruction.model_copy(update={"last_joined": self._saved_in})
-        return replace(local.shelf, instruction=since).kept_engine_state()
+        return replace(local.round_state, instruction=since).kept_engine_state()
 
 
 def check_ranks(trainers: int, cure: str) -> None:

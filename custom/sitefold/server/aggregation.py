@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 from sitefold.algorithms.base import WEIGHTINGS, Strategy, load_algorithm
+from sitefold.algorithms.chain import UP, Chain
+from sitefold.algorithms.update_steps import CheckedUpdate, check_keys, check_size, check_tensors
+from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate
 from sitefold.lazy import LazyTensors
-from sitefold.messages import EXTRA, MOVED
 from sitefold.metrics.score import MOST_SAMPLES
+from sitefold.protocol.messages import EXTRA, MOVED
 from sitefold.server.federation import Answer, Exchange
 from sitefold.server.model import GlobalModel
-from sitefold.settings.schema import FederationSettings
 from sitefold.tensors import delta_type
-from sitefold.updates.base import CheckedUpdate, check_keys, check_size, check_tensors
-from sitefold.updates.chain import UP, Chain
 
 # How many times an update's norm is that of both the model and the other sites' updates.
 _REFUSED_FROM, _SUSPECT_FROM = 1000, 10
 _BUFFERS_REFUSED_FROM = 10**12  # an honest running variance follows the units of a site's data
 
 
-class Inbox:
+class UpdateBuffer:
     def __init__(self, exchange: Exchange, models: Mapping[str, GlobalModel], federation: FederationSettings) -> None:
         """`models` are what the sites that train were sent."""
         self._exchange, self._models, self._federation = exchange, dict(models), federation
@@ -60,7 +60,7 @@ class Inbox:
     @property
     def has_updates(self) -> bool:
         """Or answers that count as such: a site may have had no steps left."""
-        return bool(self._exchange.voters & self._exchange.answers.keys())
+        return bool(self._exchange.quorum_sites & self._exchange.answers.keys())
 
     def _refuse_runaways(self, model: GlobalModel) -> None:
         """Finite, and still no update: it would replace the model. A cap on the norm comes first."""

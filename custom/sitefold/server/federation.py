@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from torch import Tensor
 
+from sitefold.config.privacy import threshold
+from sitefold.config.schema import Settings
 from sitefold.errors import BadUpdate, InputError, NotFinite, RunError
-from sitefold.messages import BAD_INPUT, ERROR_TEXT, Instruction, OwnTensors, Reply
+from sitefold.protocol.messages import BAD_INPUT, ERROR_TEXT, Instruction, OwnTensors, Reply
 from sitefold.runs.journal import Journal
 from sitefold.server.model import Broadcast, GlobalModel
 from sitefold.server.run import Run
-from sitefold.settings.privacy import threshold
-from sitefold.settings.schema import Settings
 from sitefold.tensors import Weights
 from sitefold.version import __version__
 
@@ -35,7 +35,7 @@ class Exchange:
     journal: Journal
     instructions: Mapping[str, Instruction]
     tensors: dict[str, dict[str, Tensor]]
-    voters: set[str]  # the sites whose answers count towards `needed`
+    quorum_sites: set[str]  # the sites whose answers count towards `needed`
     needed: int
     check: Callable[[str, Answer], None] = lambda site, answer: None  # raises BadUpdate
     accepted: Callable[[str, Reply], None] = lambda site, reply: None
@@ -57,12 +57,12 @@ class Exchange:
 
     @property
     def quorate(self) -> bool:
-        return len(self.voters & self.answers.keys()) >= self.needed
+        return len(self.quorum_sites & self.answers.keys()) >= self.needed
 
     @property
     def spare(self) -> int:
-        """How many more voters may fail; below 0, waiting is pointless."""
-        return len(self.voters - self.faults.keys()) - self.needed
+        """How many more quorum_sites may fail; below 0, waiting is pointless."""
+        return len(self.quorum_sites - self.faults.keys()) - self.needed
 
     def deliver(self, site: str, fields: Any, tensors: Mapping[str, Tensor], size: int = 0) -> None:
         """Accept the reply whole, or not at all."""
@@ -158,10 +158,13 @@ class Federation:
         }
 
     def exchange(
-        self, instructions: Mapping[str, Instruction], model: GlobalModel | None = None, voters: Sequence[str] = ()
+        self,
+        instructions: Mapping[str, Instruction],
+        model: GlobalModel | None = None,
+        quorum_sites: Sequence[str] = (),
     ) -> Exchange:
-        """Only `voters` count towards the quorum, if any are named."""
-        counted, federation = set(voters or instructions), self.settings.federation
+        """Only `quorum_sites` count towards the quorum, if any are named."""
+        counted, federation = set(quorum_sites or instructions), self.settings.federation
         secure = threshold(federation, len(self.sites)) if federation.secure_aggregation else None
         needed = min(secure or federation.min_sites or federation.sites_per_round or len(counted), len(counted))
         tensors = self.outgoing(model, list(instructions)) if model else {site: {} for site in instructions}

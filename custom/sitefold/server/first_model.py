@@ -9,24 +9,26 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from sitefold.config.defaults import choose_defaults, fits_table_by_default
+from sitefold.config.schema import Data, Settings
 from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.data.names import column_key, some_of
 from sitefold.data.tables.centring import pooled_shares
 from sitefold.data.target_scale import pooled_scale
 from sitefold.errors import InputError
-from sitefold.messages import Preprocessing, Scale, Survey
 from sitefold.models.building import build_for, is_users_own
 from sitefold.models.first_weights import published_preprocessing, read_checkpoint
 from sitefold.models.hf.files import located, pin_model
+from sitefold.protocol.messages import DataSummary, Preprocessing, Scale
 from sitefold.runs.checkpoints import DamagedFile, load_notes
-from sitefold.settings.defaults import choose_defaults, fits_table_by_default
-from sitefold.settings.schema import Data, Settings
 from sitefold.tasks.catalog import choose_task
 
 _A_TRIAL = 50  # so few samples only try a job out
 
 
-def first_model(settings: Settings, agreed: Survey, surveys: Sequence[Survey]) -> tuple[nn.Module, Survey]:
+def first_model(
+    settings: Settings, agreed: DataSummary, surveys: Sequence[DataSummary]
+) -> tuple[nn.Module, DataSummary]:
     """The model to train, and `agreed` with all that the sites need to train it. `settings` are `located`."""
     agreed = replace(agreed, samples=sum(survey.samples for survey in surveys))
     agreed = _shaped(settings, replace(agreed, defaults=choose_defaults(settings, agreed)), surveys)
@@ -55,7 +57,7 @@ def _measures_distance(settings: Settings, scale: Scale) -> bool:
     return float(choose_task(settings.model, values, "regress").loss_of(values, values).sum) == 0
 
 
-def _shaped(settings: Settings, agreed: Survey, surveys: Sequence[Survey]) -> Survey:
+def _shaped(settings: Settings, agreed: DataSummary, surveys: Sequence[DataSummary]) -> DataSummary:
     """With centred inputs and the shortcut of `mlp`: for a table's default training, or as a checkpoint had them."""
     if not agreed.features:
         return agreed
@@ -71,7 +73,7 @@ def _shaped(settings: Settings, agreed: Survey, surveys: Sequence[Survey]) -> Su
     return replace(agreed, features=features, even_batches=even, shortcut=shortcut and settings.model.name == "mlp")
 
 
-def _from_bounds(settings: Settings, agreed: Survey) -> Scale | None:
+def _from_bounds(settings: Settings, agreed: DataSummary) -> Scale | None:
     target, bounds = settings.data.target, {column_key(name): ends for name, ends in settings.data.bounds.items()}
     if agreed.task != "regress" or not target:
         return None
@@ -119,7 +121,7 @@ def _of_first_weights(settings: Settings) -> Preprocessing:
     if model.checkpoint:
         with suppress(DamagedFile):  # which here means that no run wrote it
             notes = load_notes(Path(model.checkpoint))
-            earlier = Survey.stored(notes).preprocessing if "outputs" in notes else Preprocessing()
+            earlier = DataSummary.stored(notes).preprocessing if "outputs" in notes else Preprocessing()
             return replace(earlier, version=Preprocessing().version)
     names_weights = model.checkpoint and model.name.startswith("timm:") and "." in model.name
     return published_preprocessing(model.name) if model.pretrained or names_weights else Preprocessing()

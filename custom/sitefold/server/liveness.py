@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Iterable
 
-from sitefold.messages import ERROR_TEXT
+from sitefold.config.schema import FederationSettings
+from sitefold.protocol.messages import ERROR_TEXT
 from sitefold.server.federation import Exchange
-from sitefold.settings.schema import FederationSettings
 
 _ABSENT, _BUSY = "it did not come in time", "it is still busy with an earlier task"
 TOO_SLOW = (ERROR_TEXT["timeout"], _ABSENT, _BUSY)
@@ -122,7 +122,7 @@ class Liveness:
     def _last_sign(self, exchange: Exchange, site: str) -> float:
         heard = self._heard.get(site, self._began)
         if site in self._lost:  # it is waited for again only if the round cannot do without it
-            return exchange.started if exchange.spare == 0 and site in exchange.voters else heard
+            return exchange.started if exchange.spare == 0 and site in exchange.quorum_sites else heard
         if self._take_turns and site not in self._fetched:
             working = (self._heard[other] for other in exchange.pending if other in self._fetched)
             return max(heard, exchange.started, self._last_answer, *working)

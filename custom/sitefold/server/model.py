@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from sitefold.algorithms.chain import DOWN, Chain
+from sitefold.algorithms.compression import HASHES, Steps, hashes
+from sitefold.algorithms.update_steps import check_tensors, norm
+from sitefold.config.schema import FederationSettings
 from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import BadUpdate, RunError
-from sitefold.messages import Survey
-from sitefold.settings.schema import FederationSettings
+from sitefold.protocol.messages import DataSummary
 from sitefold.tensors import Layout, Weights, model_hash
-from sitefold.updates.base import check_tensors, norm
-from sitefold.updates.chain import DOWN, Chain
-from sitefold.updates.compression import HASHES, Steps, hashes
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class GlobalModel:
         whole |= {key: torch.view_as_complex(whole[key].contiguous()) for key in self.layout.complex if key in whole}
         return whole | {alias: whole[key] for alias, key in self.layout.aliases.items() if key in whole}
 
-    def sha256(self, survey: Survey | None) -> str:
+    def sha256(self, survey: DataSummary | None) -> str:
         """Of the model as it is saved."""
         return model_hash(in_own_unit(self.state_dict(), survey))
 

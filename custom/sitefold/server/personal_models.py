@@ -10,23 +10,23 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from sitefold.algorithms.fedavg import FedAvg
+from sitefold.config.schema import FederationSettings
 from sitefold.data.names import counted, some_of
 from sitefold.errors import NotShared
-from sitefold.messages import Instruction, OwnTensors, Reply
-from sitefold.rounds.score import Evaluate
-from sitefold.rounds.train import LocalRound, Train
+from sitefold.protocol.messages import Instruction, OwnTensors, Reply
 from sitefold.runs.checkpoints import load_tensors
 from sitefold.runs.folder import GLOBAL, beside_global
 from sitefold.runs.site_model import save_site_model
+from sitefold.server.aggregation import UpdateBuffer
 from sitefold.server.federation import Exchange, Federation
-from sitefold.server.inbox import Inbox
 from sitefold.server.model import GlobalModel
+from sitefold.server.rounds import LocalRound, Train
 from sitefold.server.run import Run
-from sitefold.settings.schema import FederationSettings
+from sitefold.server.scoring import Evaluate
 from sitefold.tensors import Weights, to_weight
 
 if TYPE_CHECKING:
-    from sitefold.site.site import Site
+    from sitefold.client.site import Site
 
 
 class HandOver(Instruction):
@@ -123,7 +123,7 @@ def _train_alone(federation: Federation, models: dict[str, GlobalModel]) -> Iter
         exchange = federation.exchange({s: federation.instruct(s, TrainAlone, models[s], **fields) for s in sites})
         exchange.tensors = {site: federation.outgoing(models[site], [site])[site] for site in sites}
         exchange.needed = 0
-        inbox = Inbox(exchange, models, FederationSettings())
+        inbox = UpdateBuffer(exchange, models, FederationSettings())
         yield exchange
         for site, reply in exchange.replies.items():
             records[site].privacy = reply.privacy

@@ -8,28 +8,28 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from sitefold.algorithms.base import Strategy, load_site_half
+from sitefold.algorithms.base import Strategy, load_client_algorithm
+from sitefold.algorithms.chain import UP, Chain
+from sitefold.config.algorithms import ALGORITHMS
+from sitefold.config.schema import FederationSettings
 from sitefold.data.names import some_of
 from sitefold.errors import InputError, RunError
-from sitefold.messages import EXTRA, MOVED, Instruction, Reply
 from sitefold.metrics.score import Amount, Score, finite
 from sitefold.privacy.announcement import Announcement
-from sitefold.rounds.score import Evaluate, ScoreReply, check_the_model_sent, take_scores
+from sitefold.protocol.messages import EXTRA, MOVED, Instruction, Reply
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint, Progress
 from sitefold.seeds import derive_seed
+from sitefold.server.aggregation import UpdateBuffer
 from sitefold.server.federation import Exchange, Federation
-from sitefold.server.inbox import Inbox
 from sitefold.server.liveness import TOO_SLOW
 from sitefold.server.run import Run
-from sitefold.settings.algorithms import ALGORITHMS
-from sitefold.settings.schema import FederationSettings
+from sitefold.server.scoring import Evaluate, ScoreReply, check_the_model_sent, take_scores
 from sitefold.tensors import Weights, under_prefix, with_prefix
-from sitefold.updates.chain import UP, Chain
 
 if TYPE_CHECKING:
-    from sitefold.rounds.secure_sum import SecureInbox
-    from sitefold.site.site import Site, Work
+    from sitefold.client.site import Site, Work
+    from sitefold.server.secure_sum import SecureUpdateBuffer
 
 STUCK = (
     "no weight changed at any site, although they trained. Check that the loss depends on the model's parameters, "
@@ -59,7 +59,7 @@ class Train(Instruction):
 
     def answer(self, site: "Site", tensors: Weights) -> "LocalRound":
         if site.settings.federation.secure_aggregation:  # the site's own settings say so, whatever the server asks
-            from sitefold.rounds.secure_sum import MaskedRound
+            from sitefold.server.secure_sum import MaskedRound
 
             return MaskedRound(site, self, tensors)
         return LocalRound(site, self, tensors)
@@ -93,7 +93,7 @@ def rounds(federation: Federation, strategy: Strategy) -> Iterator[Exchange]:
         raise InputError("No site has met a patient with the event, so nothing was learned. Check data.event.")
 
 
-def _open_round(federation: Federation, strategy: Strategy) -> "tuple[Exchange, Inbox | SecureInbox]":
+def _open_round(federation: Federation, strategy: Strategy) -> "tuple[Exchange, UpdateBuffer | SecureUpdateBuffer]":
     """Choose the sites that train. The others only score the model."""
     run, model, settings = federation.run, federation.model, federation.settings.federation
     progress = run.progress
@@ -108,17 +108,17 @@ def _open_round(federation: Federation, strategy: Strategy) -> "tuple[Exchange, 
         for site, record in progress.sites.items()
     }
     exchange, extras = federation.exchange(instructions, model, trainers), with_prefix(EXTRA, strategy.broadcast())
-    for site in exchange.voters:
+    for site in exchange.quorum_sites:
         exchange.tensors[site] |= extras
     exchange.accepted = partial(_announce, run)
     run.journal.emit("round", round=number, trainers=trainers)
     if settings.secure_aggregation:
-        from sitefold.rounds.secure_sum import SecureInbox
+        from sitefold.server.secure_sum import SecureUpdateBuffer
 
-        return exchange, SecureInbox(exchange, federation)
+        return exchange, SecureUpdateBuffer(exchange, federation)
     if settings.min_sites:  # a site with no steps left has done its part
         exchange.needed = min(exchange.needed, max(0, settings.min_sites - (len(progress.sites) - len(able))))
-    return exchange, Inbox(exchange, dict.fromkeys(exchange.voters, model), settings)
+    return exchange, UpdateBuffer(exchange, dict.fromkeys(exchange.quorum_sites, model), settings)
 
 
 def _announce(run: Run, site: str, reply: Reply) -> None:
@@ -132,7 +132,7 @@ def _note_spending(run: Run, exchange: Exchange) -> None:
     for site, reply in exchange.replies.items():
         record = run.progress.sites[site]
         record.privacy = reply.privacy
-        if site in exchange.voters and reply.budget_is_spent:
+        if site in exchange.quorum_sites and reply.budget_is_spent:
             record.budget_is_spent = True
             run.warn(f"{site} has spent its privacy budget in round {exchange.round}, and trains no more.")
 
@@ -146,7 +146,9 @@ def _why_finished(progress: Progress) -> Literal["max_steps", "the privacy budge
     return "the privacy budget" if any(record.budget_is_spent for record in progress.sites.values()) else "max_steps"
 
 
-def _aggregate(federation: Federation, strategy: Strategy, exchange: Exchange, inbox: "Inbox | SecureInbox") -> None:
+def _aggregate(
+    federation: Federation, strategy: Strategy, exchange: Exchange, inbox: "UpdateBuffer | SecureUpdateBuffer"
+) -> None:
     run, settings, started = federation.run, federation.settings.federation, time.monotonic()
     before = federation.model
     federation.model = federation.broadcast.advance(before, inbox.combine(strategy, list(exchange.instructions)))
@@ -184,7 +186,7 @@ def _progress_after(before: Progress, exchange: Exchange, norms: Mapping[str, fl
         record.bytes_sent += sent
         record.bytes_received += received
         rows[site] = {"joined": joined, "seconds": reply.seconds, "bytes_sent": sent, "bytes_received": received}
-        record.finished |= site in exchange.voters and reply.finished
+        record.finished |= site in exchange.quorum_sites and reply.finished
         if joined:
             record.train_samples, record.last_joined = reply.samples, progress.round
             record.rounds_joined += 1
@@ -227,7 +229,7 @@ class LocalRound:
     """
 
     def __init__(self, site: "Site", instruction: Train, tensors: Weights) -> None:
-        self._site, self.instruction, self.shelf = site, instruction, site.state.shelf(instruction)
+        self._site, self.instruction, self.round_state = site, instruction, site.state.round_state(instruction)
         self.sent, self.observed = False, instruction.series == "round"
         federation = site.settings.federation if self.observed else FederationSettings()
         extras = site.ranks.share(under_prefix(EXTRA, tensors))
@@ -235,12 +237,12 @@ class LocalRound:
         self._scores = site.score_received(instruction) if self.observed else {}
         self._began = time.monotonic()
         settings = site.settings.model_copy(update={"federation": federation})
-        self._half = half = load_site_half(federation.strategy)(settings)
+        self._half = half = load_client_algorithm(federation.strategy)(settings)
         self._chain = Chain(UP, federation, model.layout.parameters)
-        kept = site.ranks.share(self.shelf.kept(half.keeps)) if half.keeps else {}
+        kept = site.ranks.share(self.round_state.kept(half.keeps)) if half.keeps else {}
         pull, offset = half.correction(extras, kept)
         model.access.correct_gradients(pull, offset or None, model.layout.own)  # first: a pull is to the global model
-        model.access.load(site.ranks.stream(self._chain.resume(self.shelf.kept, model.received)))
+        model.access.load(site.ranks.stream(self._chain.resume(self.round_state.kept, model.received)))
         model.access.reset_optimizer()
 
     def send(self, work: "Work") -> None:
@@ -284,7 +286,7 @@ class LocalRound:
         """What the next round needs is stored first, since the ranks may be ended as soon as the reply is out."""
         reply, wire, keep, own = self._finished
         del self._finished
-        self.shelf.keep(keep, engine_state)
+        self.round_state.keep(keep, engine_state)
         if self.model.layout.own:
             self._site.state.keep_own(own, self.instruction)
         self._send(reply, wire)

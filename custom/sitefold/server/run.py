@@ -9,6 +9,13 @@ from typing import Any
 
 import psutil
 
+from sitefold.config.checks import check_site_count
+from sitefold.config.deepspeed_file import merge_deepspeed_file
+from sitefold.config.defaults import choose_defaults, kept_defaults, with_defaults
+from sitefold.config.job import Job, in_order
+from sitefold.config.privacy import budgeted_rounds, check_budget, check_no_private_validation
+from sitefold.config.resuming import check_resumable, fingerprint
+from sitefold.config.schema import Settings
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
 from sitefold.metrics.catalog import Criterion
@@ -30,13 +37,6 @@ from sitefold.runs.job_copy import changed_code, copy_job
 from sitefold.runs.journal import Journal
 from sitefold.runs.launch_record import record_end
 from sitefold.runs.request import RunRequest, admit, check_no_new_site
-from sitefold.settings.checks import check_site_count
-from sitefold.settings.deepspeed_file import merge_deepspeed_file
-from sitefold.settings.defaults import choose_defaults, kept_defaults, with_defaults
-from sitefold.settings.job import Job, in_order
-from sitefold.settings.privacy import budgeted_rounds, check_budget, check_no_private_validation
-from sitefold.settings.resuming import check_resumable, fingerprint
-from sitefold.settings.schema import Settings
 from sitefold.version import __version__
 
 

@@ -2,8 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from sitefold.messages import Instruction
-from sitefold.rounds import hello, own_models, score, secure_phases, statistics, train
+from sitefold.client import secure_sum as secure_phases
+from sitefold.protocol.messages import Instruction
+from sitefold.server import personal_models as own_models
+from sitefold.server import rounds as train
+from sitefold.server import scoring as score
+from sitefold.server import startup as hello
+from sitefold.server import statistics
 from sitefold.server.federation import Exchange, Federation
 from sitefold.server.run import Run
 

@@ -11,9 +11,9 @@ from sitefold.data.names import counted
 from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import RunError
 from sitefold.files import write_json
-from sitefold.messages import NOTE_TEXT, Instruction, Note, Reply, Setup, Spent
 from sitefold.metrics.catalog import Criterion, metric_named, metric_names
 from sitefold.metrics.score import Amount, Score, overall, pooled
+from sitefold.protocol.messages import NOTE_TEXT, Instruction, Note, Reply, Setup, Spent
 from sitefold.runs.checkpoints import Best, save_tensors
 from sitefold.runs.folder import FORMAT
 from sitefold.server.federation import Exchange, Federation
@@ -22,8 +22,8 @@ from sitefold.server.run import Run
 from sitefold.tensors import Weights
 
 if TYPE_CHECKING:
-    from sitefold.site.private_trainer import PrivateTrainer
-    from sitefold.site.site import Site
+    from sitefold.client.site import Site
+    from sitefold.training.private_trainer import PrivateTrainer
 
 
 class ScoreReply(Reply):

@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sitefold.algorithms.base import Strategy
+from sitefold.algorithms.chain import UP, Chain
+from sitefold.algorithms.update_steps import CheckedUpdate, check_form, check_keys, check_size, norm
+from sitefold.client import secure_sum as phases
+from sitefold.config.privacy import threshold
 from sitefold.errors import BadUpdate, InputError, RunError
 from sitefold.lazy import LazyTensors
-from sitefold.messages import OwnTensors
 from sitefold.privacy.announcement import Announcement, digest, statement
 from sitefold.privacy.masks import FixedPoint, check_range, why_exposed
 from sitefold.privacy.records import adding_to, read_entries
 from sitefold.privacy.secure_sum import SHARE_BYTES, UNMASKED_FILE, HeldUpdate, Party, masks_to_cancel
-from sitefold.rounds import secure_phases as phases
-from sitefold.rounds.train import LocalRound, Train, TrainReply
+from sitefold.protocol.messages import OwnTensors
 from sitefold.server.federation import Answer, Exchange
 from sitefold.server.model import GlobalModel
-from sitefold.settings.privacy import threshold
+from sitefold.server.rounds import LocalRound, Train, TrainReply
 from sitefold.tensors import Update, Weights, model_hash
-from sitefold.updates.base import CheckedUpdate, check_form, check_keys, check_size, norm
-from sitefold.updates.chain import UP, Chain
 
 if TYPE_CHECKING:
+    from sitefold.client.site import Site
     from sitefold.server.federation import Federation
-    from sitefold.site.site import Site
 
 _LEAST_WEIGHT_LEFT = 1 / 3  # with less, the sites' rounding would pass the stated bound
 
@@ -81,8 +81,8 @@ def _to_all(sites: Iterable[str], **fields: Any) -> dict[str, dict[str, Any]]:
     return dict.fromkeys(sites, fields)
 
 
-class SecureInbox:
-    """The server's half, in place of an `Inbox`."""
+class SecureUpdateBuffer:
+    """The server's half, in place of an `UpdateBuffer`."""
 
     def __init__(self, exchange: Exchange, federation: "Federation") -> None:
         self._training, self._federation, self._model = exchange, federation, federation.model
@@ -95,7 +95,7 @@ class SecureInbox:
         exchange.check = self._check_announcement
 
     def _check_announcement(self, site: str, answer: Answer) -> None:
-        if site not in self._training.voters or getattr(answer.reply, "steps", None) == 0:
+        if site not in self._training.quorum_sites or getattr(answer.reply, "steps", None) == 0:
             return
         if not (told := answer.reply.announcement) or told.site != site:
             raise BadUpdate("it announces no keys of its own")
@@ -103,9 +103,11 @@ class SecureInbox:
     def settle(self) -> Iterator[Exchange]:
         training = self._training
         self._alive = {
-            s: a.reply.announcement for s, a in training.in_order() if s in training.voters and a.reply.announcement
+            s: a.reply.announcement
+            for s, a in training.in_order()
+            if s in training.quorum_sites and a.reply.announcement
         }
-        if len(self._alive) + len(training.voters & training.faults.keys()) < self._needed:
+        if len(self._alive) + len(training.quorum_sites & training.faults.keys()) < self._needed:
             self._run.warn(f"Fewer than {self._needed} sites have steps left, which is too few to hide an update in.")
             return
         earlier = next((one["survivors"] for one in read_entries(self._record) if one["round"] == training.round), None)

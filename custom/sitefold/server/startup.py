@@ -12,32 +12,32 @@ import numpy as np
 import torch
 
 from sitefold.algorithms.base import Strategy, load_algorithm
+from sitefold.config.deepspeed_file import file_notes
+from sitefold.config.defaults import choose_defaults
 from sitefold.data.catalog import agree, known_survey, settled_survey, warnings_of
 from sitefold.errors import NotShared, RunError, WrongBase
 from sitefold.files import write_error
-from sitefold.messages import FileName, Instruction, Pin, Preprocessing, Reply, Sha256, Survey
 from sitefold.models.building import layout_of
 from sitefold.models.hf.files import lacking, located, sent_folder, sha256
+from sitefold.protocol.messages import DataSummary, FileName, Instruction, Pin, Preprocessing, Reply, Sha256
 from sitefold.report.formats import size as in_units
-from sitefold.rounds import own_models
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint, load_tensors, save_tensors
+from sitefold.server import personal_models as own_models
 from sitefold.server.federation import Exchange, Federation
 from sitefold.server.first_model import first_model, notes_on, preprocessing_for
 from sitefold.server.model import GlobalModel
-from sitefold.settings.deepspeed_file import file_notes
-from sitefold.settings.defaults import choose_defaults
 from sitefold.tensors import Layout, Weights, to_weight
 from sitefold.usercode import add_code_folder
 
 if TYPE_CHECKING:
-    from sitefold.site.site import Site
+    from sitefold.client.site import Site
 
 PIECE_BYTES = 64 * 2**20
 
 
 class HelloReply(Reply):
-    labels: Survey | None = None  # the site's own, if it was told none
+    labels: DataSummary | None = None  # the site's own, if it was told none
     lacks: tuple[FileName, ...] = ()  # with base.from_server: send these, and greet again
 
 
@@ -171,7 +171,7 @@ def _greet(federation: Federation, **fields: Any) -> Generator[Exchange, None, E
     return hello
 
 
-def _build(federation: Federation, told: dict[str, Survey]) -> tuple[Layout, Weights]:
+def _build(federation: Federation, told: dict[str, DataSummary]) -> tuple[Layout, Weights]:
     run = federation.run
     labels = run.progress.labels
     assert labels

@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
+from sitefold.config.job import in_order
+from sitefold.config.resuming import fingerprint
 from sitefold.data.names import counted
 from sitefold.data.statistics.figures import Edges, Figures, Statistics, Totals, side_by_side
 from sitefold.files import timestamp, write_json
-from sitefold.messages import MOST_FEATURES, Instruction, Reply
 from sitefold.metrics.score import Amount
+from sitefold.protocol.messages import MOST_FEATURES, Instruction, Reply
 from sitefold.report.page import write_statistics_page
 from sitefold.runs.checkpoints import Progress, SiteRecord
 from sitefold.server.federation import Exchange, Federation
 from sitefold.server.run import Run
-from sitefold.settings.job import in_order
-from sitefold.settings.resuming import fingerprint
 from sitefold.tensors import Weights
 from sitefold.version import __version__
 
 if TYPE_CHECKING:
+    from sitefold.client.site import Site
     from sitefold.data.statistics.site import SiteStatistics
-    from sitefold.site.site import Site
 
 
 class StatisticsReply(Reply):

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from sitefold.config import schema
 from sitefold.data.positive import positive_class
 from sitefold.errors import InputError
 from sitefold.metrics.base import Metric
 from sitefold.metrics.catalog import ABOUT_THE_POSITIVE, METRICS, Criterion
 from sitefold.metrics.score import Score
 from sitefold.models.building import is_users_own
-from sitefold.settings import schema
 from sitefold.tasks.readings import LastLayers, Reading, Returns, are_bounded, as_logits, check_returns
 from sitefold.tensors import Arguments, Batch
 from sitefold.usercode import load_object

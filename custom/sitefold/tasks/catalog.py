@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from sitefold.config import schema
 from sitefold.data.base import LabelledRows, Request, Samples
 from sitefold.data.names import name_key, some_of
 from sitefold.errors import InputError
-from sitefold.messages import Survey
-from sitefold.settings import schema
+from sitefold.protocol.messages import DataSummary
 from sitefold.tasks.base import Task
 from sitefold.tasks.classify import Classify, Multilabel, OwnLoss
 from sitefold.tasks.generate import Generate
@@ -50,7 +50,7 @@ def task_for(model: schema.Model, samples: Samples, by_data: str | None = None) 
     return choose_task(model, labels, by_data)
 
 
-def for_training(task: Task, model: schema.Model, samples: Samples, survey: Survey, device: torch.device) -> Task:
+def for_training(task: Task, model: schema.Model, samples: Samples, survey: DataSummary, device: torch.device) -> Task:
     """With `model.class_weights`. They shape only the training loss, so a reported one means the same everywhere."""
     if model.class_weights is None:
         return task

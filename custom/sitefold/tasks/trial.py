@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from sitefold.data.base import Request, Samples
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.errors import InputError
-from sitefold.messages import Note
 from sitefold.metrics.catalog import check_best_by
 from sitefold.metrics.score import Score
+from sitefold.protocol.messages import Note
 from sitefold.tasks.base import IGNORED, VOID, Forward, Scored, Task, is_zero_or_one, main_tensor
 from sitefold.tasks.catalog import TASKS
 from sitefold.tensors import Batch

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Forward
 from sitefold.metrics.score import Score
-from sitefold.ranks import Ranks
-from sitefold.stalls import note_step
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.stalls import note_step
 from sitefold.tasks.base import Scored, Task
 from sitefold.tasks.readings import Reading
 from sitefold.tasks.trial import Use, try_task

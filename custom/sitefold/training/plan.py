@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sitefold.config.schema import Scheduler, Settings, Train
 from sitefold.data.base import LabelledRows, LoadedData
 from sitefold.errors import InputError
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import Scheduler, Settings, Train
 from sitefold.tasks.base import Task
 from sitefold.tasks.trial import Use
 

@@ -15,30 +15,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sitefold.client.site import Work
+from sitefold.config.privacy import check_no_private_validation
+from sitefold.config.schema import Settings
 from sitefold.data.base import Request, Sequences, SiteData
 from sitefold.data.names import name_key
 from sitefold.data.public import as_the_site_decides, public_survey
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine, Loss
 from sitefold.errors import InputError, Refused
-from sitefold.evaluate import Evaluation, in_eval_mode
-from sitefold.messages import Instruction, StepLog, Survey
 from sitefold.metrics.score import Score
 from sitefold.privacy import per_sample
 from sitefold.privacy.ledger import Ledger, is_of_an_earlier_release
 from sitefold.privacy.noised_score import each_samples, figure_of, noised
 from sitefold.privacy.randomness import Keystream, new_key
-from sitefold.ranks import Ranks
-from sitefold.rounds.train import LocalRound
+from sitefold.protocol.messages import DataSummary, Instruction, StepLog
 from sitefold.runs.events import describe_score
-from sitefold.settings.privacy import check_no_private_validation
-from sitefold.settings.schema import Settings
-from sitefold.site.plan import Plan, scoring_batch_size
-from sitefold.site.site import Work
-from sitefold.site.spec import SiteSpec
-from sitefold.site.trainer import Trainer
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.spec import SiteSpec
+from sitefold.server.rounds import LocalRound
 from sitefold.tasks.base import WeightedSum
 from sitefold.tensors import raw_bytes
+from sitefold.training.evaluation import Evaluation, in_eval_mode
+from sitefold.training.plan import Plan, scoring_batch_size
+from sitefold.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 _WITHHELD = {"test_samples": None, "skipped_files": 0, "cut_texts": 0, "notes": (), "class_counts": None}
@@ -62,7 +62,7 @@ class PrivateTrainer(Trainer):
             settings = as_the_site_decides(settings, self._spec.own_hold_out)
         return open_source(settings.data, settings.seed, "identity", settings.model)
 
-    def _survey(self, source: Source, instruction: Instruction) -> Survey:
+    def _survey(self, source: Source, instruction: Instruction) -> DataSummary:
         return public_survey(source, self.settings, instruction.site_index, instruction.site_count)
 
     def prepare(self, instruction: Instruction) -> Engine:

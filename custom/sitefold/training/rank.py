@@ -1,15 +1,15 @@
-"""`python -m sitefold.site.rank`: apart from `worker`, so that a script's imports find that module, not a copy."""
+"""`python -m sitefold.training.rank`: apart from `worker`, so that a script's imports find that module, not a copy."""
 
 import os
 
-from sitefold.memory import lasting_imports, reread_malloc_variables
-from sitefold.warm_start.client import FOLDER_VARIABLE
+from sitefold.runtime.fork_client import FOLDER_VARIABLE
+from sitefold.runtime.memory import lasting_imports, reread_malloc_variables
 
 with lasting_imports():
     import torch
     from threadpoolctl import threadpool_limits
 
-    from sitefold.site.worker import main
+    from sitefold.training.worker import main
 
 
 def _start_afresh() -> None:

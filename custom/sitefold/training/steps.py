@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from sitefold.data.base import Request, Samples, Sequences
 from sitefold.engines.base import Engine, Forward, Loss
-from sitefold.ranks import Ranks
+from sitefold.runtime.ranks import Ranks
 from sitefold.seeds import derive_seed
-from sitefold.site.plan import Plan
 from sitefold.tasks.base import Task, WeightedSum, required_tensor
 from sitefold.tensors import Batch, frozen_modules
+from sitefold.training.plan import Plan
 
 T = TypeVar("T")
 Measure = Callable[[Forward], WeightedSum]

@@ -10,6 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from sitefold.client.site import Work
+from sitefold.config.deepspeed_file import file_notes
+from sitefold.config.defaults import with_defaults
+from sitefold.config.schema import Settings
 from sitefold.data.base import Samples, Sequences, SiteData
 from sitefold.data.disclosure import TooFewPatients
 from sitefold.data.holdout import rule_of_run
@@ -21,26 +25,22 @@ from sitefold.engines.base import Engine, Forward
 from sitefold.engines.factory import create_engine, preload
 from sitefold.engines.optimizers import moment_names
 from sitefold.errors import InputError
-from sitefold.evaluate import Evaluation, evaluate, in_eval_mode
-from sitefold.messages import Instruction, Note, StepLog, Survey
 from sitefold.metrics.score import Score, finite
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
-from sitefold.ranks import Ranks
-from sitefold.rounds.train import LocalRound
+from sitefold.protocol.messages import DataSummary, Instruction, Note, StepLog
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.spec import SiteSpec
 from sitefold.seeds import derive_seed
-from sitefold.settings.deepspeed_file import file_notes
-from sitefold.settings.defaults import with_defaults
-from sitefold.settings.schema import Settings
-from sitefold.site.plan import Plan, check_learnable, planned_use, scoring_batch_size
-from sitefold.site.site import Work
-from sitefold.site.spec import SiteSpec
-from sitefold.site.steps import Stepper
+from sitefold.server.rounds import LocalRound
 from sitefold.tasks.base import Task, WeightedSum
 from sitefold.tasks.catalog import for_training, task_for
 from sitefold.tasks.regress import scale_targets
 from sitefold.tasks.trial import try_task
 from sitefold.tensors import Layout
+from sitefold.training.evaluation import Evaluation, evaluate, in_eval_mode
+from sitefold.training.plan import Plan, check_learnable, planned_use, scoring_batch_size
+from sitefold.training.steps import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -95,14 +95,14 @@ class Trainer:
     def _read(self, settings: Settings, instruction: Instruction) -> Source:
         return open_source(settings.data, settings.seed, rule_of_run(instruction.first_format), settings.model)
 
-    def _survey(self, source: Source, instruction: Instruction) -> Survey:
+    def _survey(self, source: Source, instruction: Instruction) -> DataSummary:
         return source.survey(instruction.site_index, instruction.site_count, self._spec.share)
 
     def _tell(self, notes: Sequence[object]) -> None:
         for note in notes if self.ranks.first else ():
             log.warning(note)
 
-    def greet(self, instruction: Instruction) -> Survey | None:
+    def greet(self, instruction: Instruction) -> DataSummary | None:
         source = self._open(instruction)
         preload(self.settings.train.engine)
         return None if instruction.labels else self._survey(source, instruction)
@@ -129,7 +129,7 @@ class Trainer:
         log.info("%d training and %d test samples, in %s", len(data.train), len(data.test), engine.precision)
         return engine
 
-    def _keep_sides(self, source: Source, survey: Survey, lineage: str) -> None:
+    def _keep_sides(self, source: Source, survey: DataSummary, lineage: str) -> None:
         """Hold each sample to the side of the split that it has had in this run, and record today's."""
         file, record = self._spec.folder / SPLIT_FILE, SplitRecord(lineage)
         stored = self.ranks.broadcast(SplitRecord.load(file) if self.ranks.first and file.exists() else None)
@@ -177,7 +177,7 @@ class Trainer:
         self._save_sides(instruction.run)
         has_state = moment_names(train) or self.engine.precision == "fp16"
         if train.keep_optimizer and has_state and instruction.last_joined:
-            self.engine.load_state(local.shelf.kept_engine_state(), buffers=False)
+            self.engine.load_state(local.round_state.kept_engine_state(), buffers=False)
         steps = self.plan.steps(instruction.round)[:most_steps]
         if steps and not self._has_enough_patients(steps):
             raise TooFewPatients(f"The update of {counted(len(steps), 'step')}", self._spec.fewest_patients)
@@ -221,7 +221,7 @@ class Trainer:
         horizon = self.plan.total_steps if train.schedule != "constant" or self.plan.scheduler else None
         tag = f"{instruction.origin} {self._setup} {self.settings.deepspeed.zero_stage} {horizon}"
         checkpointing = train.checkpoint_every if local.observed else None
-        first, loss_sum, seen = local.shelf.resume_steps(self.engine, tag, steps) or (steps.start, 0.0, 0)
+        first, loss_sum, seen = local.round_state.resume_steps(self.engine, tag, steps) or (steps.start, 0.0, 0)
         recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
         for step, samples, loss in self._run_steps(range(first, steps.stop)):
             recent = WeightedSum(recent.sum + loss.sum, recent.weight + loss.weight)
@@ -241,6 +241,6 @@ class Trainer:
                     log_step(StepLog(**place, epoch=epoch, loss=mean, lr=self.plan.lr(step), samples_per_second=speed))
                 if saving_now:
                     keys = local.model.layout.shared + local.model.layout.own + local.model.moved()
-                    local.shelf.save_steps(self.engine, keys, tag, [done, loss_sum, seen])
+                    local.round_state.save_steps(self.engine, keys, tag, [done, loss_sum, seen])
                 recent, recent_samples, since, first = WeightedSum(torch.zeros(()), 0), 0, time.monotonic(), done
         return loss_sum / seen if seen else None

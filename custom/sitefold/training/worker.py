@@ -14,18 +14,18 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from sitefold.client.site import AgentLink, Link, LocalLink, Site, training_rounds
+from sitefold.config.extras import require_extras
+from sitefold.config.schema import Train
 from sitefold.errors import InputError, RunError, SitefoldError
-from sitefold.ranks import Ranks
 from sitefold.runs.events import Event
-from sitefold.settings.extras import require_extras
-from sitefold.settings.schema import Train
-from sitefold.site.devices import visible_gpus
-from sitefold.site.group import Failure, leave_last_words
-from sitefold.site.site import AgentLink, Link, LocalLink, Site, training_rounds
-from sitefold.site.spec import BACKEND_VARIABLE, SiteSpec
-from sitefold.site.trainer import Trainer
-from sitefold.stalls import note_step, watch_progress
+from sitefold.runtime.devices import visible_gpus
+from sitefold.runtime.group import Failure, write_crash_report
+from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.spec import BACKEND_VARIABLE, SiteSpec
+from sitefold.runtime.stalls import note_step, watch_progress
 from sitefold.terminal import guard_output
+from sitefold.training.trainer import Trainer
 from sitefold.usercode import add_code_folder
 
 log = logging.getLogger("sitefold.rank")
@@ -106,7 +106,7 @@ def trainer_for(spec: SiteSpec, ranks: Ranks) -> Trainer:
     if not spec.settings.privacy:
         return Trainer(spec, ranks)
     require_extras(spec.settings)
-    from sitefold.site.private_trainer import PrivateTrainer
+    from sitefold.training.private_trainer import PrivateTrainer
 
     return PrivateTrainer(spec, ranks)
 
@@ -146,7 +146,7 @@ def run_rank(spec: SiteSpec) -> None:
             dist.destroy_process_group()
     except (Exception, KeyboardInterrupt) as error:
         if spec.scratch:
-            leave_last_words(spec.scratch, describe_failure(error))
+            write_crash_report(spec.scratch, describe_failure(error))
         if isinstance(Connection.link, LocalLink):
             Connection.link.run.close(error)
         raise

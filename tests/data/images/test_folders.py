@@ -14,14 +14,14 @@ import torch
 from PIL import Image
 
 from data_support import CPU, contents, folder_data, read, shades, whole, write_image, write_images, write_noise
+from sitefold.config.schema import Data, Settings
 from sitefold.data.base import Request
-from sitefold.data.catalog import Survey, agree
+from sitefold.data.catalog import DataSummary, agree
 from sitefold.data.images import cache, pictures
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
-from sitefold.messages import Preprocessing
-from sitefold.settings.schema import Data, Settings
+from sitefold.protocol.messages import Preprocessing
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_sites_with_other_classes_and_spellings_share_one_list(root):
     assert shades(second.site_data(agreed, 1, 2).train, agreed.classes) == {1: "élan", 2: "DOG"}
     assert "'Cat' = 'cat' = 'cat '" in first.notes()[0]
     with pytest.raises(InputError, match="not in the run's list: 'DOG'"):
-        second.site_data(Survey.of(["élan"]), 0, 1)
+        second.site_data(DataSummary.of(["élan"]), 0, 1)
 
 
 def test_given_classes_set_the_order(root):
@@ -268,7 +268,8 @@ def test_a_process_killed_while_it_writes_the_cache_blocks_nobody(root):
         "data_support.contents(sys.argv[1])"
     )
     assert (
-        subprocess.run([sys.executable, "-c", program, root], cwd=Path(__file__).parent).returncode == -signal.SIGKILL
+        subprocess.run([sys.executable, "-c", program, root], cwd=Path(__file__).parents[2] / "support").returncode
+        == -signal.SIGKILL
     )
     assert list(root.parent.glob("cache/images/.*.partial"))
     assert contents(root) == ({1: "a"}, {2: "a"})

@@ -13,13 +13,13 @@ from PIL import Image
 
 from data_support import contents, folder_data, read, write_images
 from in_memory import federate
-from sitefold.cli.predictions.images import predict
+from sitefold.config.schema import Model
 from sitefold.data.catalog import agree
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
-from sitefold.launch.trained import TrainedModel
-from sitefold.messages import Survey
-from sitefold.settings.schema import Model
+from sitefold.inference.images import predict
+from sitefold.inference.saved_model import TrainedModel
+from sitefold.protocol.messages import DataSummary
 
 CHEST = """Image Index,Finding Labels,Follow-up #,Patient ID,Patient Age,OriginalImage[Width,Height],
 00000001_000.png,Edema|Mass,0,1,58,2682,2749,
@@ -220,7 +220,7 @@ def test_a_run_that_took_each_list_for_a_class_goes_on_so_with_its_hold_out(tmp_
     write_images(tmp_path, files)
     (tmp_path / "labels.csv").write_text(text)
     began, resumed = (
-        open_source(folder_data(tmp_path), 0, rule, Model(task=task)).site_data(Survey.of(["a", "a|b", "b"]), 0, 1)
+        open_source(folder_data(tmp_path), 0, rule, Model(task=task)).site_data(DataSummary.of(["a", "a|b", "b"]), 0, 1)
         for task in ("classify", None)
     )
     for first, second in ((began.train, resumed.train), (began.test, resumed.test)):
@@ -233,7 +233,7 @@ def test_class_folders_do_not_import_polars(tmp_path):
     (tmp_path / "prices.xlsx").write_bytes(b"")
     assert sum(map(len, contents(tmp_path))) == 2
     code = (
-        "import sys; from sitefold.data.source import open_source; from sitefold.settings.schema import Data\n"
+        "import sys; from sitefold.data.source import open_source; from sitefold.config.schema import Data\n"
         "open_source(Data(name='folder', path=sys.argv[1], image_size=8), 0); assert 'polars' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)

@@ -12,11 +12,11 @@ from pydicom import dcmread
 from pydicom.data import get_testdata_file
 
 from mask_folders import boxes, with_void, write_pairs, write_site
+from sitefold.config.schema import Data, Model
 from sitefold.data.base import Request
 from sitefold.data.catalog import agree
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data, Model
 
 BLACK, RED, GREEN, WHITE = [0, 0, 0], [128, 0, 0], [0, 128, 0], [255, 255, 255]
 

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from pydicom.data import get_testdata_file
 
-from data_support import folder_data, read, whole, write_image
+from data_support import folder_data, read, whole, write_dicom, write_image
+from sitefold.config.schema import Settings
 from sitefold.data.images.cache import read_images
 from sitefold.data.images.decoding import Decoding, Scan, to_shades
 from sitefold.data.images.listing import walk
@@ -22,8 +23,7 @@ from sitefold.data.images.pictures import open_picture
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source, prepare_files
 from sitefold.errors import InputError
-from sitefold.messages import Preprocessing
-from sitefold.settings.schema import Settings
+from sitefold.protocol.messages import Preprocessing
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 SHADES = np.arange(256).reshape(16, 16)
@@ -35,16 +35,6 @@ def seen(path, **settings):
     data = folder_data(path.parent, **settings)
     prepare_files(data, [path])
     return np.asarray(open_picture(str(path), data)[0])[..., 1].astype(int)
-
-
-def write_dicom(path, stored, shown_as="MONOCHROME2", bits=12, **tags):
-    dataset = pydicom.Dataset()
-    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    dataset.set_pixel_data(stored, shown_as, bits)
-    dataset.update(tags)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    dataset.save_as(path, enforce_file_format=True)
-    return path
 
 
 def encoded(encode, **options):

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from data_support import CPU, folder_data, read, whole, write_image, write_noise
+from sitefold.config.schema import Data, Settings
 from sitefold.data.base import Request
 from sitefold.data.images import folder
-from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
-from sitefold.messages import Preprocessing
-from sitefold.settings.schema import Data, Settings
+from sitefold.protocol.messages import Preprocessing
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 
@@ -124,7 +124,7 @@ def crops_of(picture, shift, mode):
     ],
 )
 def test_augmentation_gives_every_padded_crop_and_nothing_else(name, padding, shift, directions):
-    recipe = Recipe.of(Data(name=name, padding=padding, normalize="unit"))
+    recipe = ImagePreprocessing.of(Data(name=name, padding=padding, normalize="unit"))
     picture = np.random.default_rng(0).integers(1, 256, (recipe.size, recipe.size, recipe.channels), np.uint8)
     allowed = crops_of(picture, shift, "constant" if padding == "zeros" else "reflect")
     inputs = recipe.inputs(torch.from_numpy(picture).repeat(2000, 1, 1, 1), np.arange(2000), seed=7)

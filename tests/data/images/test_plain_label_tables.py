@@ -4,10 +4,10 @@ import time
 import pytest
 
 from data_support import contents, folder_data, whole, write_images
+from sitefold.config.schema import Data
 from sitefold.data.images.label_tables import FileIndex, list_with_tables, read_label_table
 from sitefold.data.images.listing import Tree
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 FILES = ["images/a.png", "images/é b.PNG", "images/c.jpg", "images/d.png"]
 LABELS = {1: "cat", 2: "élan", 3: "cat", 4: "élan"}

@@ -7,8 +7,8 @@ from commands import result
 from in_memory import federate
 from sitefold.data.catalog import agree
 from sitefold.errors import InputError
-from sitefold.launch.trained import TrainedModel
-from sitefold.messages import Survey
+from sitefold.inference.saved_model import TrainedModel
+from sitefold.protocol.messages import DataSummary
 from table_support import patients, saved, source_of, table_job
 
 COUNT = 300
@@ -117,12 +117,12 @@ def test_a_code_far_out_is_asked_about_at_one_site_alone(tmp_path, values, code,
 )
 def test_classes_in_two_codings_are_asked_about(one, other):
     with pytest.raises(InputError, match=r"written as .* at site-1 and .* at site-2.*data\.classes"):
-        agree([Survey.of(names.split()) for names in (one, other)])
+        agree([DataSummary.of(names.split()) for names in (one, other)])
 
 
 @pytest.mark.parametrize("sites", [("a b c", "a b"), ("a b", "b c"), ("0 1", "2 3"), ("0 1", "1 2", "0 2"), ("a", "b")])
 def test_a_site_may_lack_a_class(sites):
-    assert agree([Survey.of(names.split()) for names in sites]).classes == sorted(set(" ".join(sites).split()))
+    assert agree([DataSummary.of(names.split()) for names in sites]).classes == sorted(set(" ".join(sites).split()))
 
 
 @pytest.mark.parametrize("keys", [{"target": "x", "task": "regress"}, {"target": None, "time": "x", "event": "smoker"}])

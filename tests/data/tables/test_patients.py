@@ -6,12 +6,12 @@ import pytest
 
 from data_support import folder_data, write_noise
 from in_memory import federate
+from sitefold.config.schema import Data
 from sitefold.data.source import open_source
 from sitefold.data.tables.patients import check_patients
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.rows import Rows
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 from table_support import patients, saved, source_of, table_job
 
 NAMES = {

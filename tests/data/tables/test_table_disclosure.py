@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from commands import result
 from in_memory import federate
+from sitefold.config.schema import Data, Share
 from sitefold.data.catalog import agree
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.tables.agreement import agree_on_features
 from sitefold.data.tables.columns import Column
 from sitefold.data.tables.offer import describe
 from sitefold.errors import InputError
-from sitefold.messages import Feature, Features
-from sitefold.settings.schema import Data, Share
+from sitefold.protocol.messages import Feature, Features
 from table_support import patients, saved, source_of, table_job
 
 NORMAL = np.random.default_rng(0).normal(50, 10, 100)

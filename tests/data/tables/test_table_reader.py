@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sitefold.config.schema import Data, Settings
 from sitefold.data.names import name_key
 from sitefold.data.preprocessing import in_run
 from sitefold.data.tables import sheets
@@ -17,8 +18,7 @@ from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.reader import read_table
 from sitefold.data.text.documents import read_json_lines
 from sitefold.errors import InputError
-from sitefold.messages import Preprocessing
-from sitefold.settings.schema import Data, Settings
+from sitefold.protocol.messages import Preprocessing
 
 NAMES = ["id", "dose", "stage", "smoker", "seen"]
 DAY = datetime.date(2024, 1, 5)

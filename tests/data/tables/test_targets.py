@@ -4,11 +4,11 @@ import torch
 from torch.utils.data import TensorDataset
 
 from data_support import read, user_data
+from sitefold.config.job import open_job
+from sitefold.config.schema import Data, Model, Share
 from sitefold.data.catalog import agree, known_survey
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
-from sitefold.settings.job import open_job
-from sitefold.settings.schema import Data, Model, Share
 
 ANY_COUNT = Share.model_construct(fewest_patients=1)
 

@@ -10,10 +10,10 @@ from data_support import CPU
 from hf_support import records, tiny_model, write_lines
 from in_memory import federate
 from job_folders import write_own_job
+from sitefold.config.schema import Data, Model
 from sitefold.data.base import Request
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data, Model
 
 pytestmark = pytest.mark.xdist_group("hf")
 CHAT = [

@@ -17,6 +17,7 @@ from hf_support import CLASSES, LORA, PAIRS, TEMPLATE, VOCABULARY, records, text
 from in_memory import federate
 from sitefold.cli import models as commands
 from sitefold.cli.arguments import build_parser
+from sitefold.config.schema import Data, Model, Settings
 from sitefold.data.base import Request
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
@@ -24,10 +25,9 @@ from sitefold.data.text.documents import Document
 from sitefold.data.text.loading import TextSamples
 from sitefold.data.text.tokens import Tokenizer, tokenizer_of_run
 from sitefold.errors import InputError
-from sitefold.launch.trained import TrainedModel
-from sitefold.messages import Preprocessing
+from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
-from sitefold.settings.schema import Data, Model, Settings
+from sitefold.protocol.messages import Preprocessing
 
 pytestmark = pytest.mark.xdist_group("hf")
 

@@ -1,4 +1,4 @@
-"""Write `stored/` with the release's own code: python tests/release_1/regenerate.py"""
+"""Write `stored/` with the release's own code: python tests/support/release_1/regenerate.py"""
 
 import json
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 RELEASE = "0044250"
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 MADE_UP = "/somewhere/project"  # in place of the real folder, so each stored run has moved since
 
 
@@ -73,7 +73,7 @@ def surface():
     import sitefold
     from release_1 import python_surface
     from sitefold.cli.arguments import build_parser
-    from sitefold.settings import schema
+    from sitefold.config import schema
 
     commands = build_parser()._subparsers._group_actions[0].choices
     settings = dict(choices(schema.Settings))

@@ -1,4 +1,4 @@
-"""Write `stored/` with the release's own code: python tests/release_2/regenerate.py"""
+"""Write `stored/` with the release's own code: python tests/support/release_2/regenerate.py"""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 RELEASE = "626efdd"
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 def main():

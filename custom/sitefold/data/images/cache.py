@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.schema import Data
 from sitefold.data.directories import cache_root, locked
 from sitefold.data.identities import Identities, of_names
 from sitefold.data.images.decoding import Decoding, Reading, Refused, Unreadable, judge
@@ -22,7 +23,6 @@ from sitefold.data.splits import Indices
 from sitefold.errors import InputError, RunError
 from sitefold.files import replacing
 from sitefold.seeds import derive_seed
-from sitefold.settings.schema import Data
 
 FORMAT = 3  # part of the file's name: raise it whenever a record would be another
 _FILES_AT_ONCE, _THREADS = 256, min(os.cpu_count() or 1, 16)

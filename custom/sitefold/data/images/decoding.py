@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.schema import Data
 from sitefold.data.names import counted, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 IMAGE_DATA = ("cifar10", "mnist", "digits", "folder")
 VOLUME_CURE = 'Save the slices as single images, or read volumes in a loader of your own: data.name = "my_file:load"'

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.schema import Data
 from sitefold.data.identities import Identities, of_names
 from sitefold.data.images.cache import read_numbers
 from sitefold.data.images.decoding import Refused, Scan, Unreadable, check_size, volume
@@ -16,7 +17,6 @@ from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.files import TABLE_ENDINGS
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 PATIENT_TAGS = ("PatientID", "PatientName", "StudyInstanceUID", "SeriesInstanceUID")  # the surest first
 _PLACEHOLDER = re.compile(r"(?i)[\W_]*(anon(ym(ous|i[sz]ed)?)?|de-?identified|removed|unknown|none|n/?a|)[\W_]*")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sitefold.config.schema import Data, Model
 from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
 from sitefold.data.catalog import known_survey
 from sitefold.data.groups import identify_groups
@@ -19,7 +20,7 @@ from sitefold.data.images.cache import identify_images, read_images, without_cop
 from sitefold.data.images.decoding import Decoding, Unreadable
 from sitefold.data.images.dicom import dicom_patients, find_patients_of
 from sitefold.data.images.listing import Listing, list_class_folders, walk
-from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.loading import read_ahead, send
 from sitefold.data.masks.pairs import means_masks
 from sitefold.data.names import counted, some_of
@@ -28,7 +29,6 @@ from sitefold.data.resident import ResidentSamples
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.tables.files import TABLE_ENDINGS, TEXT_ENDINGS
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data, Model
 from sitefold.tensors import Batch
 
 BY_FOLDER = "/"  # as data.group, in place of a column
@@ -57,7 +57,10 @@ def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, m
     sides = choose(listing.labels, listing.is_test, data, seed, identify, tell=True)
     # Without a limit every file is read, so that one cache serves every seed and hold-out.
     chosen = np.union1d(sides.train, sides.test) if data.limit else np.arange(len(listing.files))
-    files, recipe = [listing.files[index] for index in chosen] if data.limit else listing.files, Recipe.of(data)
+    files, recipe = (
+        [listing.files[index] for index in chosen] if data.limit else listing.files,
+        ImagePreprocessing.of(data),
+    )
     fits = recipe.small and len(files) * recipe.size**2 * recipe.channels <= RESIDENT_BYTES
     key = recipe.crop, data.labels, data.limit and (data.limit, seed, data.holdout, data.validation)
     fields = [("pixels", np.uint8, (recipe.size, recipe.size, recipe.channels))] * fits
@@ -170,7 +173,7 @@ class StreamedImages(LabelledRows):
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         from sitefold.data.images.pictures import read_picture
 
-        recipe, workers = Recipe.of(self.data), self.data.workers
+        recipe, workers = ImagePreprocessing.of(self.data), self.data.workers
         workers = min(torch.get_num_threads(), MOST_DEFAULT_WORKERS) if workers is None else workers
         read = partial(_read_batch, partial(read_picture, recipe=recipe, max_pixels=self.data.max_pixels), recipe)
         for pixels, rows, seed in read_ahead(read, map(self._task, requests), workers, device):
@@ -182,7 +185,9 @@ class StreamedImages(LabelledRows):
         return [f"{self.root}/{self.files[row]}" for row in rows], rows, request.seed
 
 
-def _read_batch(read_picture: Callable[..., Any], recipe: Recipe, task: _Task) -> tuple[Tensor, Tensor, int | None]:
+def _read_batch(
+    read_picture: Callable[..., Any], recipe: ImagePreprocessing, task: _Task
+) -> tuple[Tensor, Tensor, int | None]:
     paths, rows, seed = task
     seeds = [None] * len(rows)
     if seed is not None and recipe.crops_as_it_decodes:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.schema import Data
 from sitefold.data.base import Labels
 from sitefold.data.identities import Identities
 from sitefold.data.images.listing import IMAGE_ENDINGS, ByClass, Listing, Tree, list_class_folders, stem_of
@@ -23,7 +24,6 @@ from sitefold.data.tables.sheets import NotATable
 from sitefold.data.tables.table import Table
 from sitefold.data.tables.targets import Targets
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 LONGEST_NAME = 1000  # characters of a file's name or a label
 _ROWS_TO_JUDGE_BY = 200

@@ -15,7 +15,7 @@ from sitefold.data.images.decoding import VOLUME_CURE
 from sitefold.data.names import PARTS, class_list, counted, name_key, some_of, spellings
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError
-from sitefold.messages import Survey
+from sitefold.protocol.messages import DataSummary
 
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
 VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh", ".mnc", ".hdr")
@@ -135,10 +135,10 @@ class Listing:
             return self.read_targets(task)
         labels = torch.from_numpy(self.labels)
         if task == "multilabel":
-            return Labels(torch.eye(len(self.classes))[labels], Survey.of(self.classes, task), unnamed=0)
+            return Labels(torch.eye(len(self.classes))[labels], DataSummary.of(self.classes, task), unnamed=0)
         if task not in (None, "classify"):
             raise InputError(f"Class folders cannot serve the task {task}. Give a label table, and set data.target.")
-        return Labels(labels, Survey.of(self.classes))
+        return Labels(labels, DataSummary.of(self.classes))
 
     @classmethod
     def of(cls, by_class: ByClass, notes: list[str], known: Sequence[str]) -> "Listing":

@@ -17,12 +17,12 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 from torch.nn import functional
 
+from sitefold.config.schema import Data
 from sitefold.data.images.decoding import Decoding, Reading, Scan, Unreadable, check_size, judge, to_shades, volume
 from sitefold.data.images.dicom import read_dicom
 from sitefold.data.images.listing import DICOM_ENDINGS, HEADER_BYTES, VOLUME_ENDINGS, has_dicom_mark
-from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 Box = tuple[float, float, float, float]  # left, top, width, height
 Framing = Callable[[int, int], Box]  # from the upright picture's width and height
@@ -42,7 +42,7 @@ def open_picture(path: str, data: Data, size: int | None = None) -> tuple[Image.
     return _decode(path, _whole, size, Decoding.of(data), data.max_pixels)
 
 
-def read_files(files: Sequence[Path], recipe: Recipe, max_pixels: int) -> list[Tensor]:
+def read_files(files: Sequence[Path], recipe: ImagePreprocessing, max_pixels: int) -> list[Tensor]:
     """`read_picture` for files that a user names. It refuses those that are unreadable, or lose their contrast."""
     found = []
     for file in files:
@@ -56,7 +56,9 @@ def read_files(files: Sequence[Path], recipe: Recipe, max_pixels: int) -> list[T
     return [pixels for pixels, _ in found]
 
 
-def read_picture(path: str, recipe: Recipe, max_pixels: int, seed: int | None = None) -> tuple[Tensor, Reading]:
+def read_picture(
+    path: str, recipe: ImagePreprocessing, max_pixels: int, seed: int | None = None
+) -> tuple[Tensor, Reading]:
     """uint8 HWC of the recipe's size: all of it or, with `crop`, its centre or, with a seed, a random resized crop."""
     framing: Framing = partial(_centre, 1.0 if recipe.small else EVALUATION_CROP) if recipe.crop else _whole
     flip = False

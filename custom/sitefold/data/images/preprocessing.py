@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sitefold.config.schema import Data
 from sitefold.data.images.decoding import Decoding
 from sitefold.data.loading import put, send, take
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.splits import Indices
-from sitefold.settings.schema import Data
 
 LARGEST_SMALL_SIZE = 64
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and the deviation: of each colour, or of all
@@ -31,7 +31,7 @@ _BUILT_IN = {  # size, channels, shift, normalisation
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ImagePreprocessing:
     """Preprocessing and augmentation, from the settings and the run's record: alike at all sites and in `predict`."""
 
     size: int  # of the uint8 pictures
@@ -48,7 +48,7 @@ class Recipe:
     decoding: Decoding
 
     @classmethod
-    def of(cls, data: Data) -> "Recipe":
+    def of(cls, data: Data) -> "ImagePreprocessing":
         stored = preprocessing_of(data)
         asked = data.image_size or stored.size
         side = asked or 224

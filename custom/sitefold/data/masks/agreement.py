@@ -5,10 +5,10 @@ from itertools import combinations
 from typing import Literal
 
 from sitefold.errors import InputError
-from sitefold.messages import Survey
+from sitefold.protocol.messages import DataSummary
 
 
-def agree_on_white(surveys: Mapping[str, Survey]) -> Literal["foreground", "void"] | None:
+def agree_on_white(surveys: Mapping[str, DataSummary]) -> Literal["foreground", "void"] | None:
     """Masks of 0 and 255 go with masks of 0 and 1. Beside void or more classes, nobody can tell what 255 is."""
     plain = [site for site, survey in surveys.items() if survey.white == "foreground"]
     numbered = [site for site, survey in surveys.items() if survey.white == "void" or survey.outputs > 2]
@@ -21,7 +21,7 @@ def agree_on_white(surveys: Mapping[str, Survey]) -> Literal["foreground", "void
     return next((survey.white for survey in surveys.values() if survey.white), None)
 
 
-def agree_on_palette(surveys: Mapping[str, Survey]) -> dict[str, int]:
+def agree_on_palette(surveys: Mapping[str, DataSummary]) -> dict[str, int]:
     """Each colour's class number. Palettes may differ, as long as no colour stands for two classes."""
     outputs, first = max(survey.outputs for survey in surveys.values()), dict[str, tuple[int, str]]()
     for owner, survey in surveys.items():

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from sitefold.config.schema import Data, Model
 from sitefold.data.base import LoadedData, Request
 from sitefold.data.holdout import choose
 from sitefold.data.images.cache import identify_images, read_images, without_copies
@@ -19,22 +20,21 @@ from sitefold.data.images.decoding import Unreadable
 from sitefold.data.images.dicom import dicom_patients, find_patients_of
 from sitefold.data.images.listing import walk
 from sitefold.data.images.pictures import open_picture
-from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.loading import send
 from sitefold.data.masks.pairs import find_pairs
 from sitefold.data.masks.values import count_values, palette_of, read_mask, rule_for
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.errors import InputError
-from sitefold.messages import Survey
-from sitefold.settings.schema import Data, Model
+from sitefold.protocol.messages import DataSummary
 from sitefold.tensors import Batch
 
 
 def read_masked_folder(root: Path, data: Data, seed: int, model: Model) -> LoadedData:
     if data.target or data.time:
         raise InputError("data.target and data.time are for a table of labels, and this job has masks. Remove them.")
-    pairs, recipe = find_pairs(root, walk(root), data), Recipe.of(data)
+    pairs, recipe = find_pairs(root, walk(root), data), ImagePreprocessing.of(data)
     side, version = recipe.size, preprocessing_of(data).version
     by_value = [("counts", np.int64, 256), ("inner", np.int64, 256), ("colours", np.int32, 256)]
     pictures = [("image", np.uint8, (side, side, 3)), ("mask", np.uint8, (side, side))]
@@ -63,7 +63,7 @@ def read_masked_folder(root: Path, data: Data, seed: int, model: Model) -> Loade
     test, copies = without_copies(sides.test, sides.train, digests := records["digest"].copy(), data)
     notes, skipped = [*pairs.notes, *notes, str(rule), *sides.notes, *copies], len(pairs.images) - len(kept)
     pool = MaskedImages(records, rule.classes, torch.arange(len(kept)), recipe, [root / mask for mask in masks], data)
-    survey = Survey(None, rule.outputs, "segment", white=rule.white, palette=palette)
+    survey = DataSummary(None, rule.outputs, "segment", white=rule.white, palette=palette)
     loaded = LoadedData(pool, sides.train, test, survey, notes, skipped, not is_test.any(), groups)
     return replace(loaded, digests=lambda _: digests, find_patients=partial(find_patients_of, root, images, data))
 
@@ -94,7 +94,7 @@ class MaskedImages:
     records: NDArray
     classes: NDArray[np.int64]  # for each of a mask's values
     rows: Tensor  # those that belong to this subset
-    recipe: Recipe
+    recipe: ImagePreprocessing
     files: list[Path]  # each record's mask
     data: Data
 

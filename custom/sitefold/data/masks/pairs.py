@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.schema import Data, Model
 from sitefold.data.identities import Identities
 from sitefold.data.images.listing import Tree, stem_of
 from sitefold.data.names import PARTS, counted, folded, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.files import TABLE_ENDINGS
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data, Model
 
 _ROLES = {**dict.fromkeys(("images", "image", "imgs", "img"), "image"), **dict.fromkeys(("masks", "mask"), "mask")}
 _SUFFIX = re.compile(r"[_. -](mask|seg|segmentation|label|gt)$")

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from sitefold.config.schema import Data
 from sitefold.data.images.decoding import Unreadable, check_size, volume
 from sitefold.data.images.pictures import as_unreadable
 from sitefold.data.names import some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 _FORMATS = ("PNG", "TIFF", "GIF", "BMP", "JPEG", "PPM", "WEBP")
 _PACKING = np.array([1 << 16, 1 << 8, 1], np.int32)

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from sitefold.config.schema import Settings, Share
 from sitefold.data.disclosure import Disclosure, Mask, Numbers
 from sitefold.data.source import open_source
 from sitefold.data.splits import Indices
 from sitefold.data.statistics.figures import MOST_NAMED, MOST_VALUES, Figures, Role, Totals, decimals
 from sitefold.errors import InputError
-from sitefold.messages import LONGEST_NAME
-from sitefold.settings.schema import Settings, Share
+from sitefold.protocol.messages import LONGEST_NAME
 
 _SOLVABLE = 6  # the counts of so few rare values could be worked out from a mean and a deviation
 _ROUND_TO = 5

@@ -9,11 +9,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import combinations, permutations, product
 
+from sitefold.config.schema import Data
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, column_key, name_key, quoted, some_of
 from sitefold.data.statistics.figures import pooled
 from sitefold.errors import InputError
-from sitefold.messages import Feature, Features
-from sitefold.settings.schema import Data
+from sitefold.protocol.messages import Feature, Features
 
 
 def agree_on_features(offers: Mapping[str, Features], data: Data, are_apart: bool = True) -> Features:

@@ -12,7 +12,7 @@ import numpy as np
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.names import column_key
 from sitefold.data.splits import Indices
-from sitefold.messages import Feature, Features, Shares, Survey
+from sitefold.protocol.messages import DataSummary, Feature, Features, Shares
 
 if TYPE_CHECKING:  # the server has no need of polars
     from sitefold.data.tables.columns import Column
@@ -35,7 +35,7 @@ def site_shares(columns: Sequence["Column"], told: Sequence[Feature], rows: Indi
     return shares
 
 
-def pooled_shares(surveys: Sequence[Survey]) -> Shares:
+def pooled_shares(surveys: Sequence[DataSummary]) -> Shares:
     told = [
         (survey.samples, survey.features.shares) for survey in surveys if survey.features and survey.features.shares
     ]

@@ -11,13 +11,13 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from sitefold.config.limits import shown
 from sitefold.data.identities import Identities, of_names
 from sitefold.data.names import column_key, name_key
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.splits import Indices
 from sitefold.data.tables.reader import Table
 from sitefold.errors import InputError
-from sitefold.settings.limits import shown
 
 _LARGEST = 1e100  # its square must still be a float
 Item = TypeVar("Item")

@@ -9,14 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sitefold.config.limits import shown
 from sitefold.data.base import Request
 from sitefold.data.names import counted, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.tables.centring import centre_of
 from sitefold.data.tables.columns import Column, blocks, side_by_side
 from sitefold.errors import InputError
-from sitefold.messages import Feature, Features
-from sitefold.settings.limits import shown
+from sitefold.protocol.messages import Feature, Features
 from sitefold.tensors import Batch
 
 FURTHEST = 100.0  # deviations. One mistyped value must not wreck a run.

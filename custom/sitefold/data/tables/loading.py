@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.columns import target_columns
+from sitefold.config.schema import Data, Model
 from sitefold.data.base import Labels, LoadedData, Pool
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.holdout import HoldOutRule, choose
@@ -25,9 +27,7 @@ from sitefold.data.tables.reader import Table, read_table
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
 from sitefold.errors import InputError
-from sitefold.messages import MOST_FEATURES, Feature, Features, Survey
-from sitefold.settings.columns import target_columns
-from sitefold.settings.schema import Data, Model
+from sitefold.protocol.messages import MOST_FEATURES, DataSummary, Feature, Features
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +41,9 @@ class RawTable:
     data: Data
     files: list[Path]
 
-    def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
+    def offer(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
         labels = self.labels.values.numpy()[rows]
-        own = Survey.of(rule.named(own, labels), own.task) if self.labels.names_from_cells else own
+        own = DataSummary.of(rule.named(own, labels), own.task) if self.labels.names_from_cells else own
         once = np.sort(np.unique(rule.patients, return_index=True)[1])[: offer.ROWS_FOR_LEAKS]
         ranks = offer.ranks_of(labels[once]) if rule.allows() else []
 
@@ -60,18 +60,18 @@ class RawTable:
         told = side_by_side(account, self.features)
         return replace(own, targets=time, features=Features(told, shares=site_shares(self.features, told, rows, rule)))
 
-    def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
+    def prepared(self, pool: Pool, agreed: DataSummary) -> tuple[Pool, list[str]]:
         assert isinstance(pool, ResidentSamples)
         if not agreed.features:
             raise InputError('This run did not train on a table, so data.name cannot be "table".')
         columns = self._as_agreed(agreed)
         return encode(agreed.features, lambda one: offer.fitting(columns[one.name], one, self.data), pool.labels)
 
-    def digests(self, agreed: Survey) -> Identities:
+    def digests(self, agreed: DataSummary) -> Identities:
         """From the targets and the features that the run uses, so that no other column counts."""
         return cell_identities([*self._as_agreed(agreed).values(), *self.targets], len(self.labels.values))
 
-    def _as_agreed(self, agreed: Survey) -> dict[str, Column]:
+    def _as_agreed(self, agreed: DataSummary) -> dict[str, Column]:
         own = {(column_key(column.name), column.kind): column for column in self.features}
         tables = cache(lambda: _open(self.files, self.data)[0])
         return {

@@ -8,6 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.limits import shown
+from sitefold.config.schema import Data, Share
 from sitefold.data.disclosure import Disclosure, Numbers
 from sitefold.data.names import FEW_CATEGORIES, column_key, quoted
 from sitefold.data.preprocessing import preprocessing_of
@@ -16,9 +18,7 @@ from sitefold.data.tables.agreement import as_missing, as_real, check_alike
 from sitefold.data.tables.columns import Column
 from sitefold.data.tables.patients import is_named_as_identifier
 from sitefold.errors import InputError
-from sitefold.messages import LONGEST_NAME, MOST_CATEGORIES, Feature
-from sitefold.settings.limits import shown
-from sitefold.settings.schema import Data, Share
+from sitefold.protocol.messages import LONGEST_NAME, MOST_CATEGORIES, Feature
 
 LeftOut = Literal["identifier", "free text"]
 _MOST_SUMMED = 100_000  # rows. More would not improve a scale.

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from sitefold.config.schema import Data
 from sitefold.data.disclosure import Numbers
 from sitefold.data.identities import Identities, of_names
 from sitefold.data.names import FEW_CATEGORIES, name_key, quoted, some_of
@@ -16,7 +17,6 @@ from sitefold.data.splits import Indices
 from sitefold.data.tables.columns import Column, cell_identities, read_column
 from sitefold.data.tables.rows import Mask, Rows
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 _NUMBER = r"(u?id|no|nr|nbr|num|number|code|key|name|barcode)"
 _NAMES_A_PATIENT = re.compile(

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from sitefold.config.schema import Data
 from sitefold.data.names import column_key, counted
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables import workbooks
@@ -25,7 +26,6 @@ from sitefold.data.tables.sheets import (
 )
 from sitefold.data.tables.table import Table as Table
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 MOST_LABEL_BYTES = 256 * 2**20  # each of a label table's cells becomes a Python string
 MOST_COLUMN_BYTES = 2**30  # in Parquet, which stores a repeated text once

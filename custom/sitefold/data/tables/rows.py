@@ -9,12 +9,12 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from sitefold.config.limits import shown
 from sitefold.data.groups import identify_groups
 from sitefold.data.identities import Identities
 from sitefold.data.names import PARTS, counted
 from sitefold.data.tables.table import Table
 from sitefold.errors import InputError
-from sitefold.settings.limits import shown
 
 Mask = NDArray[np.bool_]
 

@@ -19,11 +19,11 @@ import chardet
 import numpy as np
 import polars as pl
 
+from sitefold.config.schema import Data
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.splits import Indices
 from sitefold.data.tables.table import MISSING, sure_mark
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 MOST_BYTES = 4 * 2**30
 MOST_LINES = 5_000_000

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from sitefold.config.schema import Data
 from sitefold.data.names import column_key, folded, some_of
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 MISSING = [
     *("", "?", "??", "NA", "na", "N/A", "n/a", "N/a", "N.A.", "n.a.", "<NA>", "NaN", "nan", "NAN", "-nan", "NaT"),

@@ -9,14 +9,14 @@ import polars as pl
 import torch
 from numpy.typing import NDArray
 
+from sitefold.config.limits import shown
+from sitefold.config.schema import Data
 from sitefold.data.base import Labels
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, counted, name_key, quoted, some_of, tidy
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.rows import Rows
 from sitefold.errors import InputError
-from sitefold.messages import LONGEST_NAME, Survey
-from sitefold.settings.limits import shown
-from sitefold.settings.schema import Data
+from sitefold.protocol.messages import LONGEST_NAME, DataSummary
 
 MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a measurement
 MOST_LABELS = 10_000
@@ -70,7 +70,7 @@ class Targets:
             self._check_one_spelling(classes, name, "If these are all different classes, list them in data.classes.")
         if guessed and self._is_new:
             self._check_separators(classes, name, ' If it is one class, set model.task = "classify".')
-        return Labels(torch.from_numpy(codes), Survey.of(classes), names_from_cells=True)
+        return Labels(torch.from_numpy(codes), DataSummary.of(classes), names_from_cells=True)
 
     def _of_lists(self, name: str) -> Labels:
         """An empty cell has none of the labels. One that says `?` or `NA` is unknown."""
@@ -96,7 +96,7 @@ class Targets:
             notes.append(f"Taken to have none of the labels, as {name!r} is empty: {counted(empty, 'row')}.")
         if unknown.any():
             notes.append(f"Not learned from or scored, as {name!r} is unknown: {counted(int(unknown.sum()), 'row')}.")
-        return Labels(torch.from_numpy(flags), Survey.of(classes, "multilabel"), notes, True, unnamed=0)
+        return Labels(torch.from_numpy(flags), DataSummary.of(classes, "multilabel"), notes, True, unnamed=0)
 
     def _listed_flags(self, name: str) -> NDArray[np.float32] | None:
         """Where the cells list a 0 or a 1 for every label, as [0, 1, 1] or 0|1|1 does."""
@@ -120,7 +120,7 @@ class Targets:
                 'the others 0. Correct the row, or set model.task = "multilabel".'
             )
         if task != "multilabel" and is_one_hot.all():
-            return Labels(torch.from_numpy(flags.argmax(1)), Survey.of(classes))
+            return Labels(torch.from_numpy(flags.argmax(1)), DataSummary.of(classes))
         if (flags < 0).any() and not (flags == 0).any():
             raise InputError(
                 f"{self.rows.path}: no cell of {some_of(classes)} is 0, and an empty one or -1 means unknown. Write 0 "
@@ -129,11 +129,11 @@ class Targets:
         notes = []
         if unknown := int((flags < 0).sum()):
             notes.append(f"Not learned from or scored, as they are empty or -1: {unknown:,} of {flags.size:,} labels.")
-        return Labels(torch.from_numpy(flags), Survey.of(classes, "multilabel"), notes)
+        return Labels(torch.from_numpy(flags), DataSummary.of(classes, "multilabel"), notes)
 
     def _measurements(self, names: list[str], other_cure: str) -> Labels:
         columns = [self._numbers(name, "data.target", other_cure) for name in names]
-        return Labels(torch.from_numpy(np.stack(columns, 1)), Survey(None, len(names), "regress"))
+        return Labels(torch.from_numpy(np.stack(columns, 1)), DataSummary(None, len(names), "regress"))
 
     def _survival(self, time: str) -> Labels:
         rows = self.rows
@@ -148,7 +148,7 @@ class Targets:
         rows.refuse(rows.text(event, "data.event").is_null(), event, "does not say if the event happened", _GIVE_ONE)
         events = self._events(event)
         notes = [] if events.any() else [f"No row has an event in {event!r}, so nothing can be learned from these."]
-        return Labels(torch.from_numpy(np.stack([times, events], 1)), Survey(None, 1, "survival"), notes)
+        return Labels(torch.from_numpy(np.stack([times, events], 1)), DataSummary(None, 1, "survival"), notes)
 
     def _events(self, name: str) -> NDArray[np.float32]:
         if positive := self.data.positive:

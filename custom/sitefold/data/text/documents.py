@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from sitefold.config.schema import Data
 from sitefold.data.names import column_key, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.sheets import PastLimit, check_file, check_shape, read_utf8, text_lines
 from sitefold.data.tables.table import Table
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
 NESTED = "\0"  # before the JSON of a list or an object, so that no string is taken for one

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sitefold.config.columns import target_columns
+from sitefold.config.schema import Data, Model
 from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.holdout import HoldOutRule, choose
@@ -23,9 +25,7 @@ from sitefold.data.tables.patients import check_patients, find_patients
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
 from sitefold.data.text.documents import Document, open_texts, other_columns, read_documents
-from sitefold.messages import Survey
-from sitefold.settings.columns import target_columns
-from sitefold.settings.schema import Data, Model
+from sitefold.protocol.messages import DataSummary
 from sitefold.tensors import Batch
 
 if TYPE_CHECKING:  # statistics need no tokenizer
@@ -43,10 +43,10 @@ class RawTexts:
     data: Data
     model: Model
 
-    def offer(self, own: Survey, rows: Indices, rule: Disclosure) -> Survey:
+    def offer(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
         return own
 
-    def prepared(self, pool: Pool, agreed: Survey) -> tuple[Pool, list[str]]:
+    def prepared(self, pool: Pool, agreed: DataSummary) -> tuple[Pool, list[str]]:
         from sitefold.data.text.tokens import tokenizer_of_run
 
         assert isinstance(pool, ResidentSamples)
@@ -61,7 +61,7 @@ def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> Lo
     tables, is_test, side_notes = given_sides(opened, None if "split" in roles else "split")
     rows, documents = Rows(tables), [document for table in tables for document in read_documents(table, data)]
     targets = Targets(rows, data.target, data, most_numbered_classes=1000)
-    writes = Labels(torch.zeros(len(documents), 0), Survey(None, 1, "generate"))
+    writes = Labels(torch.zeros(len(documents), 0), DataSummary(None, 1, "generate"))
     labels = targets.labels(model.asked_task) if data.target else writes
     check_patients(rows, others := other_columns(tables[0], data), labels.values.numpy(), data)
     contents = [f"{document.prompt or ''}\0{document.text}" for document in documents]

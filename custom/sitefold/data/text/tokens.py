@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jinja2 import TemplateError
 
+from sitefold.config.schema import Data
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.text.documents import Chat, Document
 from sitefold.data.text.pretrained import load_config, load_tokenizer
 from sitefold.errors import InputError
-from sitefold.settings.schema import Data
 
 Spans = list[tuple[int, int]]  # of characters
 _ASKS_THE_DATE = re.compile(r"""strftime_now\((["'])([^"']*)\1\)""")

@@ -10,12 +10,12 @@ from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import nn
 
+from sitefold.config.schema import Settings
 from sitefold.data.names import name_key, some_of
 from sitefold.data.text.pretrained import explaining, has_tokenizer, load_config, load_tokenizer
 from sitefold.errors import InputError
-from sitefold.messages import Survey
 from sitefold.models.hf.files import weight_files
-from sitefold.settings.schema import Settings
+from sitefold.protocol.messages import DataSummary
 from sitefold.tensors import placeholder
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -26,7 +26,7 @@ _PEFT_TASKS = {
 }
 
 
-def build_pretrained(settings: Settings, survey: Survey, initial: bool) -> nn.Module:
+def build_pretrained(settings: Settings, survey: DataSummary, initial: bool) -> nn.Module:
     """`settings` are `located`. Without `initial`, what the server will send has no values yet."""
     folder, task = str(settings.model.hf), settings.model.task or survey.task or "classify"
     config = load_config(folder)
@@ -103,7 +103,7 @@ def _set_padding(config: Any, token: int) -> None:
             part.pad_token_id = token
 
 
-def _describe_head(config: Any, task: str, survey: Survey, outputs: int) -> None:
+def _describe_head(config: Any, task: str, survey: DataSummary, outputs: int) -> None:
     names = survey.classes or []
     config.id2label = dict(enumerate([*names, *map(str, range(len(names), outputs))]))
     config.label2id = {name: label for label, name in config.id2label.items()}

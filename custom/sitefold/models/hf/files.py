@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from sitefold.config.extras import require_extras
+from sitefold.config.schema import Base, Model, Settings
 from sitefold.data.directories import cache_root, locked, offline
 from sitefold.data.names import some_of
 from sitefold.errors import InputError, WrongBase
 from sitefold.files import replacing
-from sitefold.messages import Pin
+from sitefold.protocol.messages import Pin
 from sitefold.seeds import derive_seed
-from sitefold.settings.extras import require_extras
-from sitefold.settings.schema import Base, Model, Settings
 
 # No pattern takes code or a pickle, so none is ever downloaded or sent.
 WEIGHTS = (

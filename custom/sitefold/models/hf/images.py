@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from sitefold.config.limits import read_json_object
 from sitefold.data.images.pictures import EVALUATION_CROP
-from sitefold.data.images.recipe import Recipe
+from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.errors import InputError
-from sitefold.messages import Preprocessing
-from sitefold.settings.limits import read_json_object
+from sitefold.protocol.messages import Preprocessing
 
 FILE = "preprocessor_config.json"
 _COLOUR = (51, 102, 204)
@@ -65,7 +65,7 @@ def _cannot(folder: Path, reason: str, cure: str = "Use") -> InputError:
     )
 
 
-def processor_config(recipe: Recipe) -> dict[str, Any]:
+def processor_config(recipe: ImagePreprocessing) -> dict[str, Any]:
     """Of a processor that does as Sitefold does. BiT's can be told each step but one, which is MobileViT's."""
     side, (mean, deviation) = recipe.input_size, recipe.normalize
     if recipe.bgr and ({*mean}, {*deviation}) != ({0}, {1}):

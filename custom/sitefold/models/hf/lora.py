@@ -9,9 +9,9 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USU
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from sitefold.config.schema import Lora
 from sitefold.data.names import some_of
 from sitefold.errors import InputError
-from sitefold.settings.schema import Lora
 from sitefold.tensors import PINNED
 
 _ALL_LINEAR = "all-linear"
