@@ -23,7 +23,7 @@ BATCH = 32
 def ours(folder: Path, batches: int) -> tuple[Callable[[], int], set[str]]:
     """A timed run, and the files it draws from."""
     source = open_source(Data(name="folder", path=str(folder), workers=0, crop=True, flip=True), seed=0)
-    samples = source.site_data(source.survey(), 0, 1).train
+    samples = source.site_data(source.summary(), 0, 1).train
 
     def run() -> int:
         requests = (Request(torch.randint(len(samples), (BATCH,)), seed) for seed in range(batches))

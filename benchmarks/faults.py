@@ -29,7 +29,7 @@ SETTINGS = QUICK | {
     "federation.round_timeout": 20,
     "federation.site_timeout": 15,
 }
-RANK, AGENT, SITE_JOB, SERVER_JOB = "sitefold.training.rank", "sitefold.flare.agent", "worker_process", "runner_process"
+RANK, AGENT, SITE_JOB, SERVER_JOB = "sitefold.rank", "sitefold.flare.agent", "worker_process", "runner_process"
 # What is hit, whether only at one site, and how. A frozen process is thawed after the seconds given.
 FAULTS: dict[str, tuple[str, bool, str | int]] = {
     "rank killed": (RANK, True, "kill"),

@@ -26,7 +26,7 @@ SIDE, PAD = 32, 4
 def padded_images(settings: Settings, device: torch.device) -> tuple[Tensor, Tensor]:
     """NHWC in [-1, 1], and their labels. Reading them also warms Sitefold's cache."""
     source = open_source(settings.data, settings.seed)
-    samples = source.site_data(source.survey(), 0, 1).train
+    samples = source.site_data(source.summary(), 0, 1).train
     assert isinstance(samples, ResidentSamples)
     images = samples.inputs[0][samples.rows].to(device).permute(0, 3, 1, 2) / 127.5 - 1
     padded = functional.pad(images, (PAD,) * 4, mode="reflect")

@@ -31,7 +31,7 @@ CASES = {
     "whole": {"train.ranks": 1},
 }
 ROLES = {
-    "sitefold.training.rank": "rank",
+    "sitefold.rank": "rank",
     "sitefold.flare.agent": "agent",
     ".app.server.": "server",
     ".app.client.": "client",

@@ -47,7 +47,7 @@ def read_as_numbers(file: Path, group: bool) -> None:
 
 
 def load_site(file: Path, group: bool) -> None:
-    """With the survey, the hold-out and the agreement."""
+    """With the summary, the hold-out and the agreement."""
     import torch
 
     from sitefold.config.schema import Data, Model
@@ -58,7 +58,7 @@ def load_site(file: Path, group: bool) -> None:
     patients = {"group": "patient"} if group else {"group": False, "ignore": ["patient"]}
     source = open_source(Data(name="table", path=str(file), target="outcome", **patients), 0, model=Model(name="mlp"))
     source.notes()
-    train = source.site_data(agree([source.survey()]), 0, 1).train
+    train = source.site_data(agree([source.summary()]), 0, 1).train
     next(train.batches([Request(torch.arange(64))], torch.device("cpu")))
 
 

@@ -62,8 +62,8 @@ def test_the_regression_example_learns(monkeypatch):
     exec(examples("models.md", "python")[0], vars(module))
     settings = Settings.model_validate(tomllib.loads(examples("models.md", "toml")[0]))
     source = open_source(settings.data, 0)
-    site = source.site_data(source.survey(), 0, 1)
-    model, task = build_model(settings.model, source.survey().outputs, 0, True), task_for(settings.model, site.train)
+    site = source.site_data(source.summary(), 0, 1)
+    model, task = build_model(settings.model, source.summary().outputs, 0, True), task_for(settings.model, site.train)
     optimizer, batch = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), read(site.train)
     for _ in range(100):
         optimizer.zero_grad()

@@ -26,5 +26,5 @@ def texts():
 
 def test_every_key_that_is_named_exists():
     named = {(file.name, name) for file, text in texts() for name in NAMED.findall(text) if not NO_KEYS.search(name)}
-    assert ("hf_trainer.py", "model.best_by") in named
+    assert ("huggingface.py", "model.best_by") in named
     assert sorted((file, name) for file, name in named if name not in KEYS) == []

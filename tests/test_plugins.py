@@ -3,16 +3,16 @@
 import sys
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from commands import assert_same_bits, result, weights
 from in_memory import federate
 from job_folders import write_own_job
-from sitefold.algorithms.base import Algorithm, ClientAlgorithm
+from sitefold.algorithms.base import Algorithm, ClientAlgorithm, UpdateStep
 from sitefold.algorithms.chain import DOWN, UP
 from sitefold.algorithms.fedavg import FedAvg
-from sitefold.algorithms.update_steps import UpdateStep
-from sitefold.config.algorithms import ALGORITHMS
+from sitefold.config.schema import ALGORITHMS
 from sitefold.metrics.base import Metric
 from sitefold.metrics.catalog import METRICS
 from sitefold.runs.events import describe_score
@@ -77,7 +77,8 @@ def test_an_algorithm_brings_both_halves(tmp_path, monkeypatch):
     torch.testing.assert_close(weights(run)["bias"], weights(run, "checkpoints/start")["bias"] + 0.06)
 
 
-def test_steps_are_undone_in_reverse_both_ways(tmp_path, monkeypatch):
+@pytest.mark.parametrize("broadcast", ["none", "int8"])
+def test_steps_are_undone_in_reverse_both_ways(tmp_path, monkeypatch, broadcast):
     def marking(mark):
         class Mark(UpdateStep):
             def encode(self, tensors):
@@ -88,10 +89,12 @@ def test_steps_are_undone_in_reverse_both_ways(tmp_path, monkeypatch):
 
         return Mark
 
-    plain, seen = federate(tmp_path / "plain"), set()
+    settings = {"federation.broadcast_compression": broadcast}
+    plain, seen = federate(tmp_path / "plain", settings), set()
     for way in (UP, DOWN):
         for mark in "!?":
             monkeypatch.setitem(way, marking(mark), lambda _: True)
-    run = federate(tmp_path / "run", tamper=lambda s, t, reply: seen.update(reply.tensors, reply.received))
-    assert seen == {f"{key}!?" for key in weights(run)}
+    run = federate(tmp_path / "run", settings, tamper=lambda s, t, reply: seen.update(reply.tensors, reply.received))
+    packed = [".values", ".scales", ".hashes"] * (broadcast == "int8")
+    assert seen == {f"{key}!?" for key in [*weights(run), *packed]}
     assert_same_bits(run, plain)

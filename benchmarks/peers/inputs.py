@@ -16,11 +16,11 @@ def prepare(settings: Settings, folder: Path) -> int:
     folder.mkdir()
     source, sites = open_source(settings.data, settings.seed), settings.federation.sites
     for site in range(sites):
-        share = source.site_data(source.survey(), site, sites)
+        share = source.site_data(source.summary(), site, sites)
         for part, samples in (("train", share.train), ("test", share.test)):
             assert isinstance(samples, ResidentSamples)
             np.save(folder / f"{part}-{site}-pixels.npy", samples.inputs[0][samples.rows].numpy())
             np.save(folder / f"{part}-{site}-labels.npy", samples.class_labels().numpy())
-    model = build_model(settings.model, source.survey().outputs, settings.seed, initial=True)
+    model = build_model(settings.model, source.summary().outputs, settings.seed, initial=True)
     torch.save(model.state_dict(), folder / "start.pt")
-    return len(source.site_data(source.survey(), 0, 1).train)
+    return len(source.site_data(source.summary(), 0, 1).train)

@@ -14,7 +14,7 @@ from sitefold.data.source import open_source
 class OurLoader:
     def __init__(self, plan: Plan, site: int, rank: int, ranks: int, device: torch.device) -> None:
         source = open_source(Data(**plan.settings["data"]), plan.settings["seed"])
-        self._share = source.site_data(source.survey(), site, plan.sites)
+        self._share = source.site_data(source.summary(), site, plan.sites)
         self._plan, self._site, self._rank, self._ranks, self._device = plan, site, rank, ranks, device
         self.samples = len(self._share.train)
 

@@ -1,32 +1,48 @@
-"""The program of one rank: the built-in trainer, or the job's own script."""
+"""The program of one rank: it joins the others, links the site to its server, and trains or runs the job's script."""
 
 import logging
 import os
 import runpy
+import select
 import socket
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NoReturn
 
-import torch
-import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from sitefold.runtime.memory import lasting_imports, reread_malloc_variables
 
-from sitefold.client.site import AgentLink, Link, LocalLink, Site, training_rounds
-from sitefold.config.extras import require_extras
-from sitefold.config.schema import Train
-from sitefold.errors import InputError, RunError, SitefoldError
-from sitefold.runs.events import Event
-from sitefold.runtime.devices import visible_gpus
-from sitefold.runtime.group import Failure, write_crash_report
-from sitefold.runtime.ranks import Ranks
-from sitefold.runtime.spec import BACKEND_VARIABLE, SiteSpec
-from sitefold.runtime.stalls import note_step, watch_progress
-from sitefold.terminal import guard_output
-from sitefold.training.trainer import Trainer
-from sitefold.usercode import add_code_folder
+with lasting_imports() if __name__ == "__main__" else nullcontext():
+    import torch
+    import torch.distributed as dist
+    from threadpoolctl import threadpool_limits
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from sitefold.client.site import Link, Received, Site
+    from sitefold.config.extras import require_extras
+    from sitefold.config.job import Job
+    from sitefold.config.schema import Train
+    from sitefold.errors import InputError, RunError, SitefoldError
+    from sitefold.fork_client import FOLDER_VARIABLE
+    from sitefold.protocol.messages import Reply, StepLog
+    from sitefold.runs.events import Event
+    from sitefold.runs.folder import RunFolder
+    from sitefold.runs.request import RunRequest
+    from sitefold.runtime.devices import visible_gpus
+    from sitefold.runtime.group import write_crash_report
+    from sitefold.runtime.nodes import Failure
+    from sitefold.runtime.ranks import Ranks
+    from sitefold.runtime.spec import BACKEND_VARIABLE, SiteSpec
+    from sitefold.runtime.stalls import note_step, watch_progress
+    from sitefold.runtime.supervisor import SOCKET_NAME, receive_message, send_message
+    from sitefold.server.federation import Federation
+    from sitefold.server.rounds import all_exchanges
+    from sitefold.server.run import Run
+    from sitefold.tensors import Weights
+    from sitefold.terminal import guard_output
+    from sitefold.training.trainer import Trainer
+    from sitefold.usercode import add_code_folder
 
 log = logging.getLogger("sitefold.rank")
 
@@ -86,6 +102,57 @@ def agree_on_spec(spec: SiteSpec, ranks: Ranks) -> SiteSpec:
     return first.model_copy(update={"table": table, "app": spec.app, "folder": spec.folder, "scratch": spec.scratch})
 
 
+class AgentLink:
+    """Rank 0's link in a federation: a private socket to the site's agent."""
+
+    def __init__(self, spec: SiteSpec) -> None:
+        assert spec.scratch
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(str(spec.scratch / SOCKET_NAME))
+
+    def ready(self, seconds: float) -> bool:
+        return bool(select.select([self._socket], [], [], seconds)[0])
+
+    def receive(self) -> Received:
+        fields, arrays = receive_message(self._socket)
+        return fields["task"], {key: torch.from_numpy(array) for key, array in arrays.items()}
+
+    def send(self, reply: Reply, tensors: Weights) -> None:
+        arrays = {key: tensors.pop(key).numpy() for key in list(tensors)}
+        send_message(self._socket, {"reply": reply.model_dump()}, arrays)
+
+    def log(self, log: StepLog) -> None:
+        send_message(self._socket, {"log": log.model_dump()}, {})
+
+
+class LocalLink:
+    """The link of `sitefold train`: a server in this process, so a local run is the same loop and the same folder."""
+
+    def __init__(self, spec: SiteSpec, listener: Callable[[Event], None] | None = None) -> None:
+        assert spec.run_folder
+        self._site = spec.site
+        request = RunRequest(id=spec.run_id, resume=spec.resume, sites=[spec.site])
+        self.run = Run(Job(spec.job_name, spec.app, spec.settings), RunFolder(spec.run_folder), request, listener)
+        self._exchanges = all_exchanges(Federation(self.run), [spec.site])
+
+    def ready(self, seconds: float) -> bool:
+        return True
+
+    def receive(self) -> Received:
+        exchange = next(self._exchanges, None)
+        if exchange is None:
+            self.run.close()
+            return None, {}
+        self._exchange = exchange
+        return exchange.instructions[self._site].model_dump(), dict(exchange.tensors[self._site])
+
+    def send(self, reply: Reply, tensors: Weights) -> None:
+        self._exchange.deliver(self._site, reply.model_dump(), tensors)
+
+    def log(self, log: StepLog) -> None:
+        self.run.journal.add_step(self._site, log)
+
+
 class Connection:
     """The one link of this process, opened by whichever session needs it."""
 
@@ -103,6 +170,7 @@ class Connection:
 
 
 def trainer_for(spec: SiteSpec, ranks: Ranks) -> Trainer:
+    """The built-in trainer that the job's settings ask for."""
     if not spec.settings.privacy:
         return Trainer(spec, ranks)
     require_extras(spec.settings)
@@ -112,11 +180,13 @@ def trainer_for(spec: SiteSpec, ranks: Ranks) -> Trainer:
 
 
 def train_all_rounds(site: Site, trainer: Trainer) -> None:
-    for local in training_rounds(site):
+    """Answer the server until the run is over, and train each round with the built-in trainer."""
+    for local in site.rounds():
         local.send(trainer.train(local, site.link.log if site.link else lambda _: None))
 
 
 def run_rank(spec: SiteSpec) -> None:
+    """Run the job's script or the built-in trainer, and leave a report if it fails."""
     add_code_folder(spec.app / "custom")
     train = spec.settings.train
     try:
@@ -153,12 +223,14 @@ def run_rank(spec: SiteSpec) -> None:
 
 
 def describe_failure(error: BaseException) -> Failure:
+    """An error's kind, which the server learns, and its detail, which stays at the site."""
     if isinstance(error, SitefoldError):
         return Failure(error.kind, str(error))
     return Failure("crashed", f"Rank {os.environ.get('RANK', 0)} failed:\n{''.join(traceback.format_exception(error))}")
 
 
 def start_logging(site: str) -> None:
+    """Log to stderr, under the names of the site and the rank."""
     handler, logger = logging.StreamHandler(), logging.getLogger("sitefold")
     who = f"{site.replace('%', '%%')} rank {os.environ.get('RANK', 0)}"
     handler.setFormatter(logging.Formatter(f"%(asctime)s {who}: %(message)s", "%F %T"))
@@ -167,7 +239,20 @@ def start_logging(site: str) -> None:
     logger.propagate = False
 
 
+def _start_afresh() -> None:
+    """What libraries settle as they load. For a forked rank, that was in another environment, and once for all."""
+    reread_malloc_variables()
+    torch.default_generator.seed()
+    threads = int(os.environ["OMP_NUM_THREADS"])
+    if threads > 1:
+        asked = os.environ.get("OPENBLAS_NUM_THREADS", "")
+        threadpool_limits(int(asked) if asked.isdecimal() else threads, "blas")
+    # MKL takes no more threads than there are real cores, and a CPU's bits depend on how many.
+    torch.set_num_threads(min(threads, torch.get_num_threads()) if torch.backends.mkl.is_available() else threads)
+
+
 def main() -> NoReturn:
+    """Be the rank that the environment describes."""
     spec = SiteSpec.from_environment()
     assert spec
     if spec.role == "joining":  # it may print to the terminal of `sitefold join`
@@ -182,3 +267,10 @@ def main() -> NoReturn:
         print(describe_failure(error).detail, file=sys.stderr, flush=True)
         os._exit(1)  # an orderly exit would wait for ranks that are waiting for this one
     sys.exit(0)
+
+
+if __name__ == "__main__":
+    sys.modules["sitefold.rank"] = sys.modules[__name__]  # so that a script's `Session` finds this one's `Connection`
+    os.environ.pop(FOLDER_VARIABLE, None)  # what a script starts is no part of this run
+    _start_afresh()
+    main()

@@ -1,13 +1,14 @@
 """The plain types that all layers share."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from sitefold.errors import InputError
+from sitefold.protocol.summaries import Layout
 
 Weights = dict[str, Tensor]
 """CPU tensors under the plain model's own key names; floats are fp32 or fp64, and complex ones real pairs."""
@@ -55,67 +56,37 @@ class Batch:
         return [self.rows(slice(start, start + size)) for start in range(0, len(self), size)]
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The role of each key of a model's `state_dict()`. Every key has exactly one."""
+def tensor_roles(model: nn.Module) -> Layout:
+    """Sort the keys of a model's `state_dict()` by their roles. `model.local` is not yet applied."""
+    layout = Layout([], [])
+    held_still = {id(buffer) for module in frozen_modules(model) for buffer in module.buffers(recurse=False)}
+    pinned = getattr(model, PINNED, ())
+    first_key: dict[int, str] = {}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor):
+            layout.extra_state.append(key)
+            continue
+        _check_storable(key, tensor)
+        if first_key.setdefault(id(tensor), key) != key:
+            layout.aliases[key] = first_key[id(tensor)]
+            continue
+        if key in pinned:
+            layout.pinned.append(key)
+        elif isinstance(tensor, nn.Parameter):
+            (layout.parameters if tensor.requires_grad else layout.frozen).append(key)
+        else:
+            (layout.frozen if id(tensor) in held_still else layout.buffers).append(key)
+        if tensor.is_complex():
+            layout.complex.append(key)
+    return layout
 
-    parameters: list[str]  # shared: they travel each round
-    buffers: list[str]  # shared too, but no optimizer steps them
-    frozen: list[str] = field(default_factory=list)  # the base: fixed, and checked to be
-    pinned: list[str] = field(default_factory=list)  # a base that each site loads itself, and no file of a run holds
-    local: list[str] = field(default_factory=list)  # they never leave a site: extra state that is no tensor
-    own: list[str] = field(default_factory=list)  # nor do these: the tensors of `model.local`, which each site trains
-    aliases: dict[str, str] = field(default_factory=dict)  # a tied key, to the first key of its tensor
-    # Not roles:
-    unfrozen: dict[str, bool] = field(default_factory=dict)  # shared since they moved; True for a parameter
-    complex: list[str] = field(default_factory=list)
 
-    @property
-    def shared(self) -> list[str]:
-        return self.parameters + self.buffers
-
-    def keeping(self, own: Collection[str]) -> "Layout":
-        return replace(
-            self,
-            parameters=[key for key in self.parameters if key not in own],
-            buffers=[key for key in self.buffers if key not in own],
-            frozen=[key for key in self.frozen if key not in own],
-            own=[key for key in self.shared + self.frozen if key in own],
-        )
-
-    def unfreezing(self, moved: Mapping[str, bool]) -> "Layout":
-        moved = {key: moved[key] for key in self.frozen if key in moved}
-        return replace(
-            self,
-            parameters=self.parameters + [key for key, trainable in moved.items() if trainable],
-            buffers=self.buffers + [key for key, trainable in moved.items() if not trainable],
-            frozen=[key for key in self.frozen if key not in moved],
-            unfrozen=self.unfrozen | moved,
-        )
-
-    @classmethod
-    def of(cls, model: nn.Module) -> "Layout":
-        layout = cls([], [])
-        held_still = {id(buffer) for module in frozen_modules(model) for buffer in module.buffers(recurse=False)}
-        pinned = getattr(model, PINNED, ())
-        first_key: dict[int, str] = {}
-        for key, tensor in model.state_dict(keep_vars=True).items():
-            if not isinstance(tensor, Tensor):
-                layout.local.append(key)
-                continue
-            _check_storable(key, tensor)
-            if first_key.setdefault(id(tensor), key) != key:
-                layout.aliases[key] = first_key[id(tensor)]
-                continue
-            if key in pinned:
-                layout.pinned.append(key)
-            elif isinstance(tensor, nn.Parameter):
-                (layout.parameters if tensor.requires_grad else layout.frozen).append(key)
-            else:
-                (layout.frozen if id(tensor) in held_still else layout.buffers).append(key)
-            if tensor.is_complex():
-                layout.complex.append(key)
-        return layout
+def as_state_dict(layout: Layout, tensors: Weights) -> Weights:
+    """Weights as their model's `state_dict()` has them: complex where it is, and under every tied key."""
+    whole = tensors | {
+        key: torch.view_as_complex(tensors[key].contiguous()) for key in layout.complex if key in tensors
+    }
+    return whole | {alias: whole[key] for alias, key in layout.aliases.items() if key in whole}
 
 
 def _check_storable(key: str, tensor: Tensor) -> None:
@@ -197,7 +168,7 @@ class Update:
     site: str
     samples: int
     delta: Mapping[str, Tensor]  # trained minus received weights, as `difference` gives it
-    extra: Mapping[str, Tensor] = field(default_factory=dict)  # what the algorithm's site half sends along
+    extra: Mapping[str, Tensor] = field(default_factory=dict)  # what the `ClientAlgorithm` sends along
     weight: float = field(default=0, kw_only=True)  # in the mean, by `federation.weighting`; left out, the samples
 
     def __post_init__(self) -> None:

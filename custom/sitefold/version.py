@@ -1,4 +1,4 @@
 __version__ = "0.2.0"
 
 # Raised whenever an instruction or a reply changes its meaning. Parties with different numbers refuse each other.
-PROTOCOL = 6
+PROTOCOL = 7

@@ -8,17 +8,17 @@ from hypothesis import strategies as st
 from commands import assert_same_bits, result, weights
 from in_memory import federate
 from job_folders import NORMED_MODEL, write_job
-from sitefold.algorithms.compression import Steps
+from sitefold.algorithms.chain import DOWN, Chain
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import StateError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
 from sitefold.runs.checkpoints import load_tensors
-from sitefold.server.model import Broadcast, GlobalModel
-from sitefold.tensors import Layout
+from sitefold.server.federation import Broadcast, GlobalModel
+from sitefold.tensors import tensor_roles
 
 BOTH = {"federation.compression": "topk", "federation.broadcast_compression": "topk", "federation.rounds": 4}
-LAYOUT = Layout.of(torch.nn.Linear(9, 7))
+LAYOUT = tensor_roles(torch.nn.Linear(9, 7))
 
 
 @given(st.sampled_from(["int8", "topk"]), st.floats(0.01, 1, exclude_max=True), st.integers(0, 99))
@@ -32,22 +32,22 @@ def test_nothing_is_lost_and_a_site_follows_to_the_bit(kind, fraction, seed):
         total = {key: one + change[key] for key, one in total.items()}
         model = broadcast.advance(model, GlobalModel.of(LAYOUT, {key: held[key] + change[key] for key in held}))
         for _ in ("once", "and sent again"):
-            held = Steps(federation, LAYOUT.parameters).received(dict(broadcast.step), held)
+            held = Chain(DOWN, federation, LAYOUT.parameters).decode(broadcast.change, held)
             torch.testing.assert_close(held, model.weights, rtol=0, atol=0)
         torch.testing.assert_close({key: held[key] + broadcast.unsent[key] for key in held}, total, rtol=0, atol=1e-5)
 
 
 def test_a_model_with_another_hash_is_refused():
     federation = FederationSettings(broadcast_compression="int8")
-    broadcast, steps = Broadcast(federation), Steps(federation, LAYOUT.parameters)
+    broadcast, chain = Broadcast(federation), Chain(DOWN, federation, LAYOUT.parameters)
     zeros, ones = (
         GlobalModel.of(LAYOUT, {"weight": torch.full((7, 9), v), "bias": torch.zeros(7)}) for v in (0.0, 1.0)
     )
     broadcast.advance(zeros, ones)
     with pytest.raises(StateError, match="has lost the last"):
-        steps.received(dict(broadcast.step), {})
+        chain.decode(broadcast.change, {})
     with pytest.raises(StateError, match="another hash"):
-        steps.received(broadcast.whole(zeros) | {"bias": torch.ones(7)}, {})
+        chain.decode(broadcast.whole(zeros) | {"bias": torch.ones(7)}, {})
 
 
 @pytest.mark.parametrize("more", [{}, {"model.freeze": ["0"], "federation.compare_alone": True}])

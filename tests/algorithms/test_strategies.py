@@ -11,10 +11,9 @@ from safetensors.torch import load, save
 
 from data_support import read, whole
 from sitefold.algorithms import median
-from sitefold.algorithms.base import load_algorithm
+from sitefold.algorithms.base import CheckedUpdate, check_size, check_tensors, load_algorithm
 from sitefold.algorithms.chain import UP, Chain
 from sitefold.algorithms.scaffold import SiteControl
-from sitefold.algorithms.update_steps import CheckedUpdate, check_size, check_tensors
 from sitefold.config.schema import Data, FederationSettings, Settings, Train
 from sitefold.errors import BadUpdate, InputError
 from sitefold.tensors import Update

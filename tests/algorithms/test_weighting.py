@@ -21,7 +21,7 @@ def run_with_uneven_sites(out, settings, resume=False):
 
     def claim(site, task, reply):
         if task.kind == "train":
-            reply.fields["samples"], sent[site] = CLAIMED[site], reply.tensors
+            reply.fields["training"]["samples"], sent[site] = CLAIMED[site], reply.tensors
 
     federate(out, settings, tamper=claim, resume=resume)
     return sent

@@ -142,7 +142,7 @@ FATES = st.lists(st.sampled_from([None, *((site, fate) for site in SITES for fat
 def test_a_missed_round_a_lost_update_and_a_kill_leave_no_trace(fates, killed_in):
     def lose(site, task, reply):
         if task.kind == "train" and fates[task.round - 1] == (site, "lost"):
-            reply.fields["samples"] = 0
+            reply.fields["training"]["samples"] = 0
 
     def away(site, task):
         return task.kind == "train" and fates[task.round - 1] == (site, "away")

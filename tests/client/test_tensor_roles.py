@@ -83,7 +83,7 @@ def test_a_fixed_tensor_that_moves_at_one_site_is_shared_from_that_round(tmp_pat
 def test_a_move_in_an_update_that_is_refused_leaves_no_trace(tmp_path):
     def refuse(site, task, reply):
         if reply.fields.get("moved"):
-            reply.fields["samples"] = 0
+            reply.fields["training"]["samples"] = 0
 
     job, mine = own_job(tmp_path, {"federation.min_sites": 1}, **MOVING)
     run = federate(tmp_path / "run", job=job, tamper=refuse)

@@ -64,7 +64,7 @@ def sides(run):
     """Pooled over the sites, for training and then for test: inputs, labels, and the saved model's predictions."""
     model, cpu = TrainedModel(run, False, {}), torch.device("cpu")
     sources = open_sources(model._sites).values()
-    sites = [source.site_data(model.survey, 0, 1) for source in sources]
+    sites = [source.site_data(model.schema, 0, 1) for source in sources]
     for parts in ([site.train for site in sites], [site.test for site in sites]):
         batches = [next(part.batches([Request(torch.arange(len(part)))], cpu)) for part in parts]
         inputs = torch.cat([batch.inputs[0] for batch in batches])
@@ -98,7 +98,7 @@ def test_unlike_sites_reach_the_pooled_fit_and_the_observed_risk(tmp_path, model
 def test_a_share_is_told_only_in_steps_of_enough_patients(tmp_path, rows, fewest, share):
     table = columns(rows, 1).assign(flag=lambda one: (one.index < 0.78 * rows).astype(int), y=lambda one: one.x0 > 0)
     data = open_job(job_on(tmp_path, [table], {"data.target": "y"})).site_settings("site-1").data
-    told = open_source(data, 0).survey(share=Share(fewest_patients=fewest)).features.shares
+    told = open_source(data, 0).summary(share=Share(fewest_patients=fewest)).features.shares
     assert told == ({"flag": {"1": share}} if share else {})
 
 

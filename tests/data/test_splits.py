@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sitefold.config.schema import Data
-from sitefold.data.catalog import DataSummary, agree, known_survey
+from sitefold.data.catalog import agree, known_summary
 from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.errors import InputError
+from sitefold.protocol.summaries import AgreedSchema, DataSummary
 
 seeds = st.integers(0, 2**63 - 1)
 
@@ -69,23 +70,23 @@ sites = st.lists(
 
 @given(sites, st.randoms())
 def test_sites_agree_on_one_class_list_in_any_order(sites, rng):
-    surveys = [DataSummary.of([spell(name) for name, spell in site.items()]) for site in sites]
-    agreed = agree(surveys)
+    summaries = [DataSummary.of([spell(name) for name, spell in site.items()]) for site in sites]
+    agreed = agree(summaries)
     assert sorted(name.casefold() for name in agreed.classes) == sorted(
         {name.casefold() for site in sites for name in site}
     )
     assert agreed.outputs == len(agreed.classes)
-    rng.shuffle(surveys)
-    assert agree(surveys) == agreed
+    rng.shuffle(summaries)
+    assert agree(summaries) == agreed
 
 
 def test_agreeing_keeps_a_given_order_and_the_largest_unnamed_size():
-    assert agree([known_survey(Data(name="folder", classes=["b", "a"]))] * 2) == DataSummary(["b", "a"], 2)
-    assert agree([DataSummary(None, 3), DataSummary(None, 7)]) == DataSummary(None, 7)
+    assert agree([known_summary(Data(name="folder", classes=["b", "a"]))] * 2) == AgreedSchema(["b", "a"], 2)
+    assert agree([DataSummary(None, 3), DataSummary(None, 7)]) == AgreedSchema(None, 7)
     with pytest.raises(InputError, match="only number them"):
         agree([DataSummary(None, 3), DataSummary(["a"], 1)])
     with pytest.raises(InputError, match="one class twice"):
-        known_survey(Data(classes=["Cat", "cat "]))
+        known_summary(Data(classes=["Cat", "cat "]))
 
 
 def test_the_catalog_imports_neither_torch_nor_numpy():

@@ -18,12 +18,12 @@ from job_folders import write_images
 from sitefold.cli.reports import print_statistics
 from sitefold.config.job import bundled_jobs, numbered_sites, open_job
 from sitefold.config.reading_only import without_training
+from sitefold.rank import train_all_rounds
 from sitefold.runs.folder import RunFolder, read_lines
 from sitefold.runs.request import RunRequest
 from sitefold.server.federation import Federation
-from sitefold.server.schedule import all_exchanges
+from sitefold.server.rounds import all_exchanges
 from sitefold.server.statistics import StatisticsRun
-from sitefold.training.worker import train_all_rounds
 
 HEART = Path(os.environ.get("SITEFOLD_DATA", "absent"), "heart/whole")
 

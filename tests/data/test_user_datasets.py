@@ -8,10 +8,10 @@ from torch.utils.data import Dataset, TensorDataset, random_split
 
 from data_support import CPU, read, user_data, whole
 from sitefold.data.base import Request
-from sitefold.data.catalog import DataSummary
 from sitefold.data.source import open_source
 from sitefold.data.wrapped import wrap_dataset
 from sitefold.errors import InputError
+from sitefold.protocol.summaries import DataSummary
 
 
 class Noisy(Dataset):
@@ -54,7 +54,7 @@ def test_unnamed_classes_are_counted_and_shared_out(loaded_by):
         lambda path, train: TensorDataset(torch.arange(60.0) + 100 * train, torch.arange(60) % 4), split="dirichlet"
     )
     source = open_source(data, 0)
-    assert source.survey() == DataSummary(None, 4)
+    assert source.summary() == DataSummary(None, 4)
     shares = [read(source.site_data(DataSummary(None, 5), site, 2).train) for site in range(2)]
     inputs, labels = torch.cat([share.inputs[0] for share in shares]), torch.cat([share.labels for share in shares])
     assert sorted(inputs.tolist()) == list(range(100, 160))
@@ -72,12 +72,12 @@ def test_named_classes_are_mapped_by_name(loaded_by):
 def test_regression_with_no_test_data_gets_a_hold_out(loaded_by):
     rows = [(np.array([float(row)]), np.array([row, -row], float)) for row in range(10)]
     source = open_source(loaded_by(lambda path, train: rows if train else None, split="dirichlet"), 0)
-    site = source.site_data(source.survey(), 0, 1)
-    assert (source.survey(), len(site.train) + len(site.test)) == (DataSummary(None, 2, samples=7), 10)
+    site = source.site_data(source.summary(), 0, 1)
+    assert (source.summary(), len(site.train) + len(site.test)) == (DataSummary(None, 2, samples=7), 10)
     assert site.train.class_labels() is None
     assert read(site.test).labels.dtype == torch.float32
     with pytest.raises(InputError, match="not classes"):
-        source.site_data(source.survey(), 0, 2)
+        source.site_data(source.summary(), 0, 2)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_void_pixels_are_no_class(loaded_by, values, named, outputs):
         masks.classes = list(range(named))
         return masks
 
-    assert open_source(loaded_by(load), 0).survey() == DataSummary(None, outputs)
+    assert open_source(loaded_by(load), 0).summary() == DataSummary(None, outputs)
 
 
 def test_masks_in_shades_of_grey_are_refused(loaded_by):
@@ -108,7 +108,7 @@ def test_masks_in_shades_of_grey_are_refused(loaded_by):
 
 
 def test_a_lone_label_255_is_a_class(loaded_by):
-    assert open_source(loaded_by(lambda path, train: [(0.0, 0), (1.0, 255)]), 0).survey() == DataSummary(None, 256)
+    assert open_source(loaded_by(lambda path, train: [(0.0, 0), (1.0, 255)]), 0).summary() == DataSummary(None, 256)
 
 
 def test_a_random_split_inside_load_stays_disjoint(loaded_by):

@@ -161,7 +161,7 @@ def test_only_a_frozen_a_makes_the_mean_of_the_adapters_the_mean_of_their_produc
 
     def note(site, task, reply):
         if task.kind == "train":
-            updates.append((reply.fields["samples"], reply.tensors))
+            updates.append((reply.fields["training"]["samples"], reply.tensors))
 
     run = federate(tmp_path / "run", {"federation.rounds": 1, "train.lr": 0.05}, job, tamper=note)
     start, final = weights(run, "checkpoints/start"), weights(run)
@@ -353,4 +353,4 @@ def test_a_real_model_from_the_hub_in_the_simulator(tmp_path):
     assert scores[-1] < scores[0]
     assert max(site["bytes_sent"], site["bytes_received"]) < 2 * 1e6  # in two rounds
     assert sum(file.stat().st_size for file in run.rglob("*") if file.is_file()) < 20e6
-    assert TrainedModel(run, False, {}).survey.preprocessing.pin.revision == revision
+    assert TrainedModel(run, False, {}).schema.preprocessing.pin.revision == revision

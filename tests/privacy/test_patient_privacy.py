@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from opacus.accountants import PRVAccountant, RDPAccountant
 from scipy import stats
 
 from commands import metrics, result, weights
-from in_memory import federate
+from in_memory import federate, with_schema
 from job_folders import write_job, write_own_job
 from private_release import RUN, SETTINGS
 from release_2 import STORED, write_project
@@ -23,7 +22,7 @@ from sitefold.metrics.score import Score, overall
 from sitefold.privacy import noised_score
 from sitefold.privacy.accounting import epsilon_of, noise_for
 from sitefold.privacy.ledger import Ledger, total_spent
-from sitefold.protocol.messages import Preprocessing
+from sitefold.protocol.summaries import Preprocessing
 from sitefold.training.private_trainer import PrivateTrainer
 
 JOB = {"model.name": "linear", "privacy.epsilon": 3.0, "train.batch_size": 6, "federation.sites": 1}
@@ -89,8 +88,10 @@ def test_of_the_visits_and_the_test_data_a_reply_shows_only_the_number_of_traini
         told, job = [], write_patients(folder, trained, scored)
         by_epochs = {"train.steps": None, "train.epochs": 1}
         federate(folder / "run", by_epochs, job, tamper=lambda site, task, reply: told.append(reply.fields))
-        assert set(told[-1].pop("received")["sums"]) == {"accuracy"}
-        return [fields | {"seconds": None, "samples": None} for fields in told]
+        assert set(told[-1]["scores"].pop("received")["sums"]) == {"accuracy"}
+        for fields in told:
+            fields.get("training", {}).pop("samples", None)
+        return [fields | {"seconds": None} for fields in told]
 
     with caplog.at_level(logging.INFO):
         assert replies("few", [2] * 20, [1] * 60) == replies("many", [500] + [2] * 19, [3] * 70)
@@ -138,7 +139,7 @@ def test_a_server_that_asks_about_more_models_gets_no_more_scores(tmp_path):
     job, told = write_patients(tmp_path, [1] * 40, [1] * 400), []
     settings = {"federation.sites": 2, "federation.sites_per_round": 1, "federation.rounds": 4}
     federate(tmp_path / "run", settings, job, forge=evaluate, tamper=lambda *given: told.append(given[2].fields))
-    assert sum(bool(fields["received"]["samples"]) for fields in told if "received" in fields) == 2
+    assert sum(bool(fields["scores"]["received"]["samples"]) for fields in told if "scores" in fields) == 2
 
 
 def test_the_models_trained_alone_share_the_scores_budget(tmp_path):
@@ -223,8 +224,8 @@ def test_a_stored_run_resumes_with_its_own_rate_noise_and_accountant(tmp_path, m
 def test_a_site_with_a_budget_begins_no_run_by_older_rules(tmp_path):
     def older(site, task):
         rules = Preprocessing(version=2)
-        labels = task.labels and replace(task.labels, preprocessing=rules)
-        return task.model_copy(update={"preprocessing": rules, "labels": labels})
+        task = with_schema(task, preprocessing=rules)
+        return task.model_copy(update={"preprocessing": rules}) if task.kind == "hello" else task
 
     job, specs = write_patients(tmp_path, [2] * 20, [1]), {"site-1": {"require": Require(max_epsilon=3)}}
     with pytest.raises(InputError, match=r"less than its \[require\]"):

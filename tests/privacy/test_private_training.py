@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from engine_cases import values
 from engine_private import PRIVATE
 from engine_ranks import launch
 from hf_support import LORA, PAIRS, text_job
-from in_memory import federate
+from in_memory import federate, with_schema
 from job_folders import NORMED_MODEL, write_job, write_own_job
 from sitefold.config.job import open_job
 from sitefold.errors import InputError, StateError
@@ -129,14 +128,14 @@ def test_a_site_tells_nothing_else_of_its_training_data(tmp_path):
         (tmp_path / "visits.csv").write_text(
             text.replace(",a,", ",c,").replace(",1,train", ",0,train").replace("p0,0", "p0,99")
         )
-    from_the_model = {"seconds", "received"}
-    first, second = (
-        [{k: v for k, v in one.items() if k not in from_the_model} for one in replies] for replies in told.values()
-    )
+    first, second = told.values()
+    for fields in first + second:  # what comes from the clock and the model
+        del fields["seconds"]
+        fields.get("scores", {}).pop("received", None)
     assert first == second
     assert not logs
     assert {line["sites"]["site-1"]["train_loss"] for line in metrics(run)} == {None}
-    assert [column["categories"] for column in first[0]["labels"]["features"]["columns"]] == [
+    assert [column["categories"] for column in first[0]["summary"]["features"]["columns"]] == [
         [],
         ["a", "b", "c"],
         ["0", "1", "2"],
@@ -178,11 +177,15 @@ def test_a_lost_update_is_charged_before_it_leaves_and_the_site_stops_when_all_i
     assert result(tmp_path)["warnings"] == ["site-1 has spent its privacy budget in round 3, and trains no more."]
 
 
+def same_origin(site, task):
+    return task.model_copy(update={"origin": "always the same"}) if task.kind == "train" else task
+
+
 def test_another_rounds_step_checkpoint_buys_no_steps(tmp_path, monkeypatch):
     taken, draw = [], PrivateTrainer._draw
     monkeypatch.setattr(PrivateTrainer, "_draw", lambda self, stream: taken.append(1) or draw(self, stream))
     settings = DIGITS | {"train.checkpoint_every": 1, "federation.sites": 1}
-    federate(tmp_path, settings, forge=lambda site, task: task.model_copy(update={"origin": "always the same"}))
+    federate(tmp_path, settings, forge=same_origin)
     assert len(taken) == sum(entry["steps"] for entry in charged(tmp_path)) == 12
 
 
@@ -291,9 +294,7 @@ def test_batchnorm_may_stay_if_it_is_frozen(tmp_path):
 
 def test_a_site_takes_its_classes_in_any_order_and_no_fewer(tmp_path):
     def with_classes(*names):
-        return lambda site, task: task.model_copy(
-            update={"labels": task.labels and replace(task.labels, classes=list(names))}
-        )
+        return lambda site, task: with_schema(task, classes=list(names))
 
     job = write_visits(tmp_path, {"federation.rounds": 1})
     assert result(federate(tmp_path / "run", job=job, forge=with_classes("1", "0")))["status"] == "completed"

@@ -25,9 +25,9 @@ from sitefold.data.source import open_source
 from sitefold.data.statistics.site import SiteStatistics
 from sitefold.errors import InputError, SitefoldError
 from sitefold.metrics.score import Score
-from sitefold.protocol.messages import Preprocessing
+from sitefold.protocol.messages import ReceivedScores, TrainingStats, TrainReply
+from sitefold.protocol.summaries import Preprocessing
 from sitefold.runs.folder import RunFolder
-from sitefold.server.rounds import TrainReply
 from table_support import patients, saved, table_job
 
 REAL = {"site-1": {"fewest_patients": 10}}
@@ -64,7 +64,7 @@ def table_data(file, **settings):
 )
 def test_no_job_turns_visits_into_patients(tmp_path, column, settings, version):
     data = table_data(saved(visits(column=column), tmp_path / "t.csv"), **settings)
-    told = json.dumps(asdict(at_a_real_site(data, version).survey())).lower()
+    told = json.dumps(asdict(at_a_real_site(data, version).summary())).lower()
     statistics = SiteStatistics(
         Settings(data=data.model_copy(update={"group": data.group or False})), Share(class_counts=True), 0, 1, 10
     )
@@ -76,9 +76,9 @@ def test_no_job_turns_visits_into_patients(tmp_path, column, settings, version):
 def test_a_few_patients_with_many_visits_are_too_few_unless_the_site_says_otherwise(tmp_path, count, column):
     data = table_data(saved(visits(count, column).drop(columns="surname"), tmp_path / "t.csv"), group=False)
     with pytest.raises(TooFewPatients, match="under 10 patients"):
-        at_a_real_site(data).survey()
-    assert at_a_real_site(data, own_group=True).survey().samples >= 10
-    assert at_a_real_site(data, fewest=count).survey().samples >= 10
+        at_a_real_site(data).summary()
+    assert at_a_real_site(data, own_group=True).summary().samples >= 10
+    assert at_a_real_site(data, fewest=count).summary().samples >= 10
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -95,19 +95,19 @@ def test_a_row_never_travels_as_the_header(tmp_path, top, target, version):
     rows = [f"Canary {n},19{30 + n}-03-14,{20 + n / 7:.2f},{('benign', 'malignant')[n % 2]}" for n in range(60)]
     (tmp_path / "t.csv").write_text("\n".join([top, *rows]))
     with pytest.raises(InputError, match=r"could be a patient's row|has no column|holds values"):
-        at_a_real_site(table_data(tmp_path / "t.csv", target=target, group=False), version, task="classify").survey()
+        at_a_real_site(table_data(tmp_path / "t.csv", target=target, group=False), version, task="classify").summary()
 
 
 def test_a_title_above_the_header_and_numbered_columns_are_no_rows(tmp_path):
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3))).assign(outcome=[0, 1] * 30)
     (tmp_path / "t.csv").write_text("Cohort of 2020\n\n" + table.to_csv(index=False))
-    assert len(at_a_real_site(table_data(tmp_path / "t.csv")).survey().features.columns) == 3
+    assert len(at_a_real_site(table_data(tmp_path / "t.csv")).summary().features.columns) == 3
 
 
 def test_no_encoding_moves_the_rows_or_hides_the_first_column(tmp_path):
     (file := tmp_path / "t.csv").write_text(visits(3).to_csv(index=False), "utf-8-sig")
     with pytest.raises(TooFewPatients):
-        at_a_real_site(table_data(file, encoding="latin-1", group=False, features=["crp"])).survey()
+        at_a_real_site(table_data(file, encoding="latin-1", group=False, features=["crp"])).summary()
     with pytest.raises(InputError, match="is no encoding"):
         at_a_real_site(table_data(saved(visits(3), file), encoding="cp037"))
 
@@ -126,8 +126,8 @@ def test_a_class_of_images_needs_ten_patients(tmp_path, settings):
         write_noise(tmp_path / file, seed, (8, 8))
     saved(pd.DataFrame(rows, columns=["file", "patient_id", "dx"]), tmp_path / "t.csv")
     data = folder_data(tmp_path, group=False, **settings)
-    assert at_a_real_site(data).survey().classes == ["a", "b"]
-    assert at_a_real_site(data, fewest=0).survey().classes == ["a", "b", "CanaryPox"]
+    assert at_a_real_site(data).summary().classes == ["a", "b"]
+    assert at_a_real_site(data, fewest=0).summary().classes == ["a", "b", "CanaryPox"]
 
 
 def test_dicom_files_say_whose_they_are_whatever_the_job_does(tmp_path):
@@ -136,15 +136,15 @@ def test_dicom_files_say_whose_they_are_whatever_the_job_does(tmp_path):
         write_dicom(
             tmp_path / illness_of(patient) / f"s{seed % 2}" / f"{name}.dcm", pixels, bits=8, PatientID=f"P{patient}"
         )
-    assert at_a_real_site(folder_data(tmp_path, group=False)).survey().classes == ["a", "b"]
+    assert at_a_real_site(folder_data(tmp_path, group=False)).summary().classes == ["a", "b"]
     with pytest.raises(TooFewPatients):
-        at_a_real_site(folder_data(tmp_path / "CanaryPox")).survey()
+        at_a_real_site(folder_data(tmp_path / "CanaryPox")).summary()
 
 
 def test_a_folder_for_each_patient_names_no_class(tmp_path):
     for seed in range(11 * 16):
         write_noise(tmp_path / f"Canary{seed % 11}/{seed}.png", seed, (8, 8))
-    assert at_a_real_site(folder_data(tmp_path)).survey().classes == []
+    assert at_a_real_site(folder_data(tmp_path)).summary().classes == []
 
 
 def test_masks_count_the_patients_of_their_table(tmp_path):
@@ -152,19 +152,19 @@ def test_masks_count_the_patients_of_their_table(tmp_path):
     rows = {"image": [f"case-{n:02}.png" for n in range(20)], "patient_id": [f"P{n % 3}" for n in range(20)]}
     saved(pd.DataFrame(rows), tmp_path / "t.csv")
     with pytest.raises(TooFewPatients):
-        at_a_real_site(folder_data(tmp_path, group=False), name="unet").survey()
+        at_a_real_site(folder_data(tmp_path, group=False), name="unet").summary()
 
 
 def test_a_class_of_texts_needs_ten_patients(tmp_path):
     rows = [{"text": f"Note {name}", "mrn": f"P{patient}", "dx": illness_of(patient)} for patient, name in SCANS]
     data = Data(name="text", path=str(write_lines(tmp_path / "t.jsonl", rows)), target="dx", group=False)
-    assert at_a_real_site(data).survey().classes == ["a", "b"]
+    assert at_a_real_site(data).summary().classes == ["a", "b"]
 
 
 def test_a_class_of_a_users_data_set_needs_ten_samples(monkeypatch):
     dataset = TensorDataset(torch.arange(43.0)[:, None], torch.tensor([0, 2] * 20 + [1] * 3))
     dataset.classes = ["a", "CanaryPox", "b"]
-    assert at_a_real_site(user_data(monkeypatch, lambda path, train: dataset)).survey().classes == ["a", "b"]
+    assert at_a_real_site(user_data(monkeypatch, lambda path, train: dataset)).summary().classes == ["a", "b"]
 
 
 def split_job(folder, train, test):
@@ -177,9 +177,7 @@ def test_too_few_patients_get_no_score_on_test_or_validation_data(tmp_path):
     scores, settings = [], {"model.best_by": "loss"}
 
     def note(site, task, reply):
-        scores.extend(
-            reply.fields[name]["samples"] for name in ("received", "local", "validation") if name in reply.fields
-        )
+        scores.extend(score["samples"] for score in reply.scores.values())
 
     run = federate(tmp_path / "few", settings, split_job(tmp_path / "a", 40, 9), specs=REAL, tamper=note)
     assert scores and not any(scores) and result(run)["final"] is None
@@ -221,10 +219,11 @@ def test_each_logged_loss_stands_for_ten_patients(tmp_path):
 def test_a_scripts_samples_count_as_patients(tmp_path):
     site, sent = open_site(open_job("digits_ddp"), "site-1", RunFolder(tmp_path), {}, fewest_patients=10), []
     site.link = type("Link", (), {"send": lambda _, reply, tensors: sent.append(reply)})()
-    site.reply(TrainReply(round=1, samples=10, received=Score(samples=9), local=Score(samples=10)))
-    assert (sent[0].received.samples, sent[0].local.samples) == (0, 10)
+    scores = ReceivedScores(received=Score(samples=9))
+    site.reply(TrainReply(round=1, training=TrainingStats(samples=10), scores=scores, local=Score(samples=10)))
+    assert (sent[0].scores.received.samples, sent[0].local.samples) == (0, 10)
     with pytest.raises(TooFewPatients):
-        site.reply(TrainReply(round=1, samples=9))
+        site.reply(TrainReply(round=1, training=TrainingStats(samples=9)))
 
 
 @pytest.mark.parametrize(

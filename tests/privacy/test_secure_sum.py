@@ -3,7 +3,6 @@
 import itertools
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,16 +11,14 @@ from hypothesis import strategies as st
 from nvflare.lighter.utils import Identity, generate_cert, generate_keys, serialize_cert, serialize_pri_key
 
 from commands import events, metrics, result, sitefold, weights
-from in_memory import federate
+from in_memory import federate, in_run, with_schema
 from job_folders import NORMED_MODEL, write_job
 from sitefold.config.job import numbered_sites
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import InputError, OutOfRange, RunError
-from sitefold.privacy.announcement import digest
 from sitefold.privacy.masks import FixedPoint, check_range, why_exposed
-from sitefold.privacy.secure_sum import SHARE_BYTES, Party, join_shares, split_secret
-from sitefold.server.personal_models import TrainAlone
-from sitefold.server.startup import FirstWeights
+from sitefold.privacy.secure_sum import SHARE_BYTES, Party, digest, join_shares, split_secret
+from sitefold.protocol.messages import FirstWeights, TrainAlone
 
 SITES = numbered_sites(4)
 PLAIN = {"federation.sites": 4, "federation.rounds": 1, "data.split": "dirichlet", "data.limit": 300, "train.steps": 2}
@@ -279,7 +276,7 @@ def test_a_site_gives_nothing_out_of_turn(tmp_path, instead):
             return task
         if isinstance(instead, str):  # to get the other kind of share for one peer
             return tasks[instead].model_copy(update={"survivors": SITES[:3]})
-        return instead(**tasks["train"].model_dump(exclude={"kind"}))
+        return instead(**tasks["train"].model_dump(include=instead.model_fields.keys() - {"kind"}))
 
     federate(tmp_path, SECURE, forge=forge, tamper=lambda site, task, reply: replies.update({(site, task.kind): reply}))
     assert replies["site-1", "reveal_shares"].fields["error"]
@@ -288,18 +285,26 @@ def test_a_site_gives_nothing_out_of_turn(tmp_path, instead):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda task: {"site_index": 1}, lambda task: {"labels": replace(task.labels, classes=task.labels.classes[::-1])}],
+    [lambda task: in_run(task, site_index=1), lambda task: with_schema(task, classes=task.data_schema.classes[::-1])],
     ids=["place", "classes"],
 )
 def test_a_site_that_was_set_up_apart_signs_nothing(tmp_path, change):
     def forge(site, task):
-        return task.model_copy(update=change(task)) if (site, task.kind) == ("site-1", "hello") else task
+        return change(task) if (site, task.kind) == ("site-1", "hello") else task
 
     seen = []
     federate(
         tmp_path, SECURE, forge=forge, tamper=lambda site, _, reply: site == "site-1" and seen.append(reply.fields)
     )
     assert "protocol" in [fields["error"] for fields in seen]
+
+
+def test_a_site_that_was_set_up_with_a_schema_does_not_train_without_one(tmp_path):
+    def forge(site, task):
+        return task.model_copy(update={"data_schema": None}) if task.kind == "train" else task
+
+    with pytest.raises(RunError, match="to be false"):
+        federate(tmp_path, SECURE, forge=forge)
 
 
 def at_the_others(key, value):

@@ -12,8 +12,8 @@ from commands import examples
 from in_memory import federate, stop_in
 from job_folders import write_own_job
 from sitefold.errors import InputError
+from sitefold.protocol.messages import KINDS
 from sitefold.runs.folder import read_lines
-from sitefold.server.schedule import PHASES
 
 
 def test_the_record_says_who_ran_what_with_whom_and_only_grows(tmp_path, monkeypatch):
@@ -82,4 +82,4 @@ def test_a_torn_line_stays_and_swallows_no_other(tmp_path):
 
 def test_the_docs_name_every_kind_that_a_site_sends():
     page = (Path(__file__).parents[2] / "docs/audit.md").read_text().partition("## A site's record")[2]
-    assert [kind for kind in PHASES if f"`{kind}`" not in page] == []
+    assert [kind for kind in KINDS if f"`{kind}`" not in page] == []

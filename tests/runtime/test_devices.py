@@ -81,7 +81,7 @@ def test_a_name_that_is_not_one_gpu_is_refused_unless_the_cpu_trains(install, na
 
 @pytest.mark.skipif(bool(visible_gpus()), reason="needs a machine with no GPU")
 def test_a_launcher_that_names_a_gpu_is_believed_only_where_there_is_one(install, tmp_path):
-    code = "from sitefold.training.worker import Train, join_ranks; print(join_ranks(Train()).device)"
+    code = "from sitefold.rank import Train, join_ranks; print(join_ranks(Train()).device)"
     install("", "0")
     assert Command("python", "-c", code, cwd=tmp_path).finish().strip() == "cpu"
     install(FOUR_CARDS, "0")

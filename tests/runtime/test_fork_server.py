@@ -17,9 +17,9 @@ from in_memory import QUICK
 from job_folders import NORMED_MODEL, write_job
 from sitefold.config.job import open_job
 from sitefold.flare.one_machine import modules_for_ranks, start_fork_servers
+from sitefold.fork_client import FOR_FLARE, FOR_RANKS, Forked
 from sitefold.processes import ProcessTree
 from sitefold.runtime.devices import Placement
-from sitefold.runtime.fork_client import FOR_FLARE, FOR_RANKS, Forked
 from sitefold.runtime.group import RankProcesses
 from sitefold.runtime.spec import SiteSpec
 from sitefold.runtime.supervisor import SOCKET_NAME, Supervisor
@@ -32,7 +32,7 @@ import json, os, random, signal, sys, tempfile, time
 what = sys.argv[1]
 if what == "facts":
     import numpy, threadpoolctl, torch
-    from sitefold.training.rank import _start_afresh
+    from sitefold.rank import _start_afresh
 
     _start_afresh()
     ramp = torch.linspace(0.1, 1, 2**20)
@@ -158,7 +158,7 @@ def test_closing_its_tree_ends_it_and_its_children_and_no_other(servers, probe):
 def test_it_ends_when_whoever_asked_for_it_is_killed(servers, probe, tmp_path):
     code = """
 import os, time
-from sitefold.runtime.fork_client import FOR_RANKS, fork
+from sitefold.fork_client import FOR_RANKS, fork
 kept = fork(FOR_RANKS, ["probe", "stay"], os.environ)
 time.sleep(300)
 """
@@ -198,9 +198,9 @@ def test_a_server_whose_imports_start_a_thread_forks_nothing(tmp_path):
 
 def test_what_is_imported_for_ranks_asks_nothing_of_cuda(tmp_path):
     job = write_job(tmp_path / "job", {"train.ranks": 1}, code={"own.py": "from torchvision import models"})
-    assert modules_for_ranks(open_job("digits_ddp", {"train.ranks": 1})) == ["sitefold.training.rank"]
+    assert modules_for_ranks(open_job("digits_ddp", {"train.ranks": 1})) == ["sitefold.rank"]
     modules = {*modules_for_ranks(open_job(job, {})), *modules_for_ranks(open_job("digits_ddp", {}))}
-    assert modules == {"sitefold.training.rank", "torch._dynamo", "torchvision"}
+    assert modules == {"sitefold.rank", "torch._dynamo", "torchvision"}
     code = f"""
 import sys
 def watch(frame, event, function):

@@ -16,6 +16,7 @@ from sitefold.flare.allocation import launchers_allocation
 from sitefold.launch.node import follow, serve_allocation
 from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
 from sitefold.processes import reserve_port
+from sitefold.protocol.messages import KINDS, Hello
 from sitefold.runtime import nodes
 from sitefold.runtime.devices import Allocation, Placement
 from sitefold.runtime.group import RankGroup
@@ -23,8 +24,6 @@ from sitefold.runtime.nodes import Failure, FurtherNodes, Line, Report, split_ad
 from sitefold.runtime.spec import SiteSpec
 from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
-from sitefold.server.schedule import PHASES
-from sitefold.server.startup import Hello
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "gpu[07-09,11],big1", "SLURM_NODEID": "1"}
 
@@ -179,5 +178,5 @@ def test_only_a_site_that_may_be_queued_is_waited_for_past_site_timeout():
     now = 3600
     liveness.give_up_on_late_sites(hello)
     assert "scheduler's queue (federation.start_timeout" in hello.faults["queued"]
-    liveness.give_up_on_late_sites(train := exchange_of(PHASES["train"], ["queued", "started"]))
+    liveness.give_up_on_late_sites(train := exchange_of(KINDS["train"], ["queued", "started"]))
     assert not train.pending  # no round waits for the queue

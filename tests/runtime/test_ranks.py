@@ -12,10 +12,9 @@ import sitefold as package
 from commands import TORCHRUN, Command, sitefold
 from job_folders import write_job
 from sitefold.data.split_record import SplitRecord
-from sitefold.metrics.score import Score
+from sitefold.metrics.score import Evaluation, Score
 from sitefold.runtime.packing import from_bytes, to_bytes, unpacked
 from sitefold.runtime.spec import SiteSpec
-from sitefold.training.evaluation import Evaluation
 
 # The default group takes CUDA tensors alone, as NCCL does. So none of this can go through it.
 PROGRAM = """

@@ -51,7 +51,7 @@ def test_full_batch_rounds_over_unequal_sites_are_central_gradient_descent(tmp_p
     assert len({site["train_samples"] for site in result(run)["sites"].values()}) == 3
 
     source = open_source(open_job(job).site_settings("site-1").data, 0)
-    data, model = source.site_data(source.survey(), 0, 1), started_model(job, run)
+    data, model = source.site_data(source.summary(), 0, 1), started_model(job, run)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     inputs, labels = whole(data.train)
     for _ in range(6):
@@ -75,7 +75,7 @@ def test_site_side_strategies_follow_their_papers(tmp_path, strategy):
     run = federate(tmp_path / "run", settings, job)
 
     source = open_source(open_job(job, settings).site_settings("site-1").data, 0)
-    shares = [whole(source.site_data(source.survey(), index, 2).train) for index in range(2)]
+    shares = [whole(source.site_data(source.summary(), index, 2).train) for index in range(2)]
     portions = [len(labels) / sum(len(share[1]) for share in shares) for _, labels in shares]
     model = started_model(job, run)
     flat = torch.nn.utils.parameters_to_vector
@@ -109,7 +109,7 @@ def test_a_site_trains_on_from_what_compression_left_unsent(tmp_path, compressio
     )
 
     source = open_source(open_job(job).site_settings("site-1").data, 0)
-    inputs, labels = whole(source.site_data(source.survey(), 0, 1).train)
+    inputs, labels = whole(source.site_data(source.summary(), 0, 1).train)
     model, federation = started_model(job, run), open_job(job, settings).settings.federation
     shared = {key: tensor.clone() for key, tensor in model.state_dict().items()}
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)

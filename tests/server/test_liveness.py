@@ -3,10 +3,9 @@
 from types import SimpleNamespace
 
 from sitefold.config.schema import FederationSettings
+from sitefold.protocol.messages import Evaluate, Hello, RunInfo
 from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
-from sitefold.server.scoring import Evaluate
-from sitefold.server.startup import Hello
 
 
 class Scene:
@@ -15,7 +14,7 @@ class Scene:
         self.liveness = Liveness(FederationSettings(site_timeout=60.0, **limits), take_turns, lambda: self.now)
 
     def send(self, phase=Evaluate, needed=1, fetching="ab"):
-        instructions = {site: phase(run="r", site_index=0, site_count=2) for site in "ab"}
+        instructions = {site: phase(run=RunInfo(id="r", site_index=0, site_count=2)) for site in "ab"}
         journal = SimpleNamespace(emit=lambda *_, **__: None)
         self.exchange = Exchange(journal, instructions, {}, set("ab"), needed, started=self.now)
         self.liveness.new_exchange()

@@ -31,7 +31,9 @@ def files(run):
 
 
 @pytest.mark.parametrize(
-    "change", [fill(1e30), fill(1e4), lambda reply: reply.fields.update(samples=10**15)], ids=["1e30", "1e4", "samples"]
+    "change",
+    [fill(1e30), fill(1e4), lambda reply: reply.fields["training"].update(samples=10**15)],
+    ids=["1e30", "1e4", "samples"],
 )
 def test_an_enormous_update_is_refused_and_its_site_named(tmp_path, change):
     with pytest.raises(sitefold.RunError, match="site-2: its update was refused") as caught:

@@ -41,7 +41,7 @@ def run_binary(folder, settings=None, code=BINARY, **options):
     sent = []
 
     def listen(site, task, reply):
-        sent.extend((site, task, key, reply.fields[key]) for key in ("received", "local") if key in reply.fields)
+        sent.extend((site, task, key, score) for key, score in reply.scores.items() if key != "validation")
 
     job, mine = write_own_job(folder / "job", code, settings)
     return federate(folder / "run", {"train.lr": 0.3}, job, tamper=listen, **options), mine, sent

@@ -45,7 +45,7 @@ def user_data(monkeypatch, load, **settings):
 
 def whole(data, seed=0, hold_out="identity"):
     source = open_source(data, seed, hold_out)
-    return source.site_data(source.survey(), 0, 1)
+    return source.site_data(source.summary(), 0, 1)
 
 
 def read(samples, indices=None, seed=None, device=CPU):
@@ -66,8 +66,8 @@ def shades(samples, classes):
 def contents(root, **settings):
     """The shades and classes of the training and of the test samples."""
     source = open_source(folder_data(root, **settings), 0)
-    site = source.site_data(source.survey(), 0, 1)
-    return shades(site.train, source.survey().classes), shades(site.test, source.survey().classes)
+    site = source.site_data(source.summary(), 0, 1)
+    return shades(site.train, source.summary().classes), shades(site.test, source.summary().classes)
 
 
 def write_dicom(path, stored, shown_as="MONOCHROME2", bits=12, **tags):

@@ -18,7 +18,7 @@ from sitefold.config.deepspeed_file import merge_deepspeed_file
 from sitefold.config.schema import Settings
 from sitefold.engines.factory import attach, create_engine
 from sitefold.errors import InputError
-from sitefold.tensors import Layout
+from sitefold.tensors import tensor_roles
 
 
 def settings_for(engine, train, file=None):
@@ -37,7 +37,7 @@ def weights_of(seed, norm=False):
         for name in ("weight", "bias", "running_mean", "running_var"):
             weights[f"norm.{name}"].uniform_(0.5, 1.5)
         weights["norm.num_batches_tracked"].fill_(2**40 + seed)
-    layout = Layout.of(model)
+    layout = tensor_roles(model)
     return {key: weights[key] for key in layout.shared + layout.frozen}
 
 
@@ -51,7 +51,7 @@ class Site:
     def __init__(self, ranks, engine, train, norm=False, settings=None):
         self.ranks, self.train = ranks, train
         self.model = build(norm)
-        self.layout = Layout.of(self.model)
+        self.layout = tensor_roles(self.model)
         self.engine = create_engine(lambda: self.model, settings or settings_for(engine, train), ranks)
         self.engine.load(weights_of(1, norm))
 
@@ -207,7 +207,7 @@ def runs_a_file(ranks):
 def attaches(ranks, wrapper, precision="fp32"):
     """A user's own model, optimizer and loop."""
     model = build().to(ranks.device)
-    layout = Layout.of(model)
+    layout = tensor_roles(model)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam([{"params": trainable[:2]}, {"params": trainable[2:-1]}], lr=0.01)  # omits one
     if wrapper.startswith("zero"):

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from sitefold.client.site import LocalLink, Site
+from sitefold.client.site import Site
 from sitefold.config.job import LOCAL_SITE, open_job
 from sitefold.config.reading import as_table
+from sitefold.rank import LocalLink, train_all_rounds, trainer_for
 from sitefold.runs.folder import RunFolder
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
-from sitefold.training.worker import train_all_rounds, trainer_for
 
 
 def train_here(ranks, job, run, settings):
@@ -66,7 +66,7 @@ def follows_deepspeeds_schedulers(ranks: Ranks):
     import deepspeed
 
     from sitefold.config.schema import Scheduler, Train
-    from sitefold.training.plan import Plan
+    from sitefold.training.steps import Plan
 
     for kind, params in [
         ("WarmupLR", {"warmup_min_lr": 0.01, "warmup_max_lr": 0.3}),

@@ -4,6 +4,7 @@ It takes a fraction of a second, and is the reference for what a run over NVFlar
 """
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -13,14 +14,14 @@ from sitefold.config.reading import as_table
 from sitefold.data.disclosure import TooFewPatients
 from sitefold.errors import ForeignClass, NotShared, OutOfRange, ProtocolError, Refused, WrongBase
 from sitefold.protocol.messages import Reply
+from sitefold.rank import train_all_rounds, trainer_for
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
 from sitefold.server.federation import Federation
+from sitefold.server.rounds import all_exchanges
 from sitefold.server.run import Run
-from sitefold.server.schedule import all_exchanges
-from sitefold.training.worker import train_all_rounds, trainer_for
 
 QUICK = {"train.ranks": 1, "train.threads": 1, "train.device": "cpu", "train.steps": 4, "federation.rounds": 3}
 
@@ -43,6 +44,12 @@ class OneTask:
 
     def log(self, log):
         pass
+
+    @property
+    def scores(self):
+        """Each score in the reply, by its name."""
+        parts = self.fields.get("scores", {}) | self.fields
+        return {name: parts[name] for name in ("received", "validation", "local") if name in parts}
 
 
 @contextmanager
@@ -119,6 +126,16 @@ STATEFUL = {
     "int8": {"federation.compression": "int8"},
     "topk": {"federation.compression": "topk"},
 }
+
+
+def in_run(task, **changes):
+    """An instruction that says something else of its run."""
+    return task.model_copy(update={"run": task.run.model_copy(update=changes)})
+
+
+def with_schema(task, **changes):
+    """An instruction that says something else of the agreed schema, if it has one."""
+    return task.model_copy(update={"data_schema": task.data_schema and replace(task.data_schema, **changes)})
 
 
 def stop_in(number, site="site-2"):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from sitefold.client.site import AgentLink
+from sitefold.rank import AgentLink
 from sitefold.runtime.spec import SiteSpec
 
 SPOILERS = {
@@ -19,8 +19,8 @@ SPOILERS = {
     "type": lambda fields, tensors, key: tensors.update({key: tensors[key].double()}),
     "missing": lambda fields, tensors, key: tensors.pop(key),
     "extra": lambda fields, tensors, key: tensors.update(stowaway=torch.zeros(1)),
-    "zero weight": lambda fields, tensors, key: fields.update(samples=0),
-    "negative weight": lambda fields, tensors, key: fields.update(samples=-5),
+    "zero weight": lambda fields, tensors, key: fields["training"].update(samples=0),
+    "negative weight": lambda fields, tensors, key: fields["training"].update(samples=-5),
     "round": lambda fields, tensors, key: fields.update(round=fields["round"] - 1),
 }
 

@@ -10,10 +10,10 @@ from job_folders import write_job
 from sitefold.config.job import LOCAL_SITE, Job, open_job
 from sitefold.config.reading import as_table
 from sitefold.launch.starting import locked_for_run
+from sitefold.rank import Connection, run_rank
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
 from sitefold.runtime.spec import SPEC_VARIABLE, SiteSpec
-from sitefold.training.worker import Connection, run_rank
 
 ALONE = {"federation.sites": 1, "train.ranks": 1}
 

@@ -38,7 +38,7 @@ def source_of(file, task=None, **settings):
 
 def sides(source):
     """The training and the test batch of a site that is alone."""
-    site = source.site_data(agree([source.survey()]), 0, 1)
+    site = source.site_data(agree([source.summary()]), 0, 1)
     return read(site.train), read(site.test)
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 import sitefold
 from commands import assert_same_bits, result, weights
 from commands import sitefold as command
-from in_memory import federate
+from in_memory import federate, in_run
 from job_folders import write_own_job
 from script_support import script_job
 from sitefold.config.schema import Data, Model, Settings
@@ -180,7 +180,7 @@ def test_one_sure_sample_is_predicted_as_sure():
 
 def test_a_stored_run_goes_on_taking_its_softmax_for_logits(tmp_path):
     def as_format_two(site, task):
-        return task.model_copy(update={"first_format": 2})
+        return in_run(task, first_format=2)
 
     labels, shape, _ = TASKS["classes"]
     job, _ = write_own_job(tmp_path / "job", CODE.format(labels=labels, shape=shape, ending="z.softmax(1)"))

@@ -12,7 +12,7 @@ from sklearn.metrics import f1_score, jaccard_score
 from torch.nn import functional
 
 from commands import result, weights
-from in_memory import federate
+from in_memory import federate, in_run
 from job_folders import write_own_job
 from mask_folders import boxes, segment_settings, with_void, write_pairs, write_site
 from sitefold.cli import models
@@ -120,7 +120,7 @@ def test_the_reported_scores_are_scikit_learns_for_the_predicted_files(trained, 
 def test_an_older_runs_rounds_stay_at_the_models_size_and_evaluate_does_not(tmp_path):
     settings = segment_settings(write_site(tmp_path / "site", size=(41, 29))) | LEARNING | {"federation.sites": 1}
     new = result(federate(tmp_path / "new", settings))["final"]
-    old = federate(tmp_path / "old", settings, forge=lambda site, task: task.model_copy(update={"first_format": 2}))
+    old = federate(tmp_path / "old", settings, forge=lambda site, task: in_run(task, first_format=2))
     assert result(old)["final"]["loss"] == new["loss"] and abs(result(old)["final"]["dice"] - new["dice"]) > 1e-3
     (old / "result.json").write_text(json.dumps(result(old) | {"first_format": 2}))
     assert overall(TrainedModel(old, False, {}).scores())["dice"] == pytest.approx(new["dice"])

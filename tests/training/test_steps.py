@@ -14,7 +14,7 @@ from nvflare.app_common.np.np_downloader import ArrayDownloadable
 
 from sitefold.config.schema import Train
 from sitefold.flare.wire import from_slices, parse_on_one_thread_at_a_time, received_tensors, serialised_size, to_slices
-from sitefold.training.plan import Plan
+from sitefold.training.steps import Plan
 
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 5), st.integers(1, 3), st.integers(0, 3))

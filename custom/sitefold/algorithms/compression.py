@@ -1,4 +1,4 @@
-"""Smaller updates, with error feedback: what one round leaves out stays in the site's model, and so in its next update.
+"""Compression with error feedback: what one round leaves out stays with the sender, and goes with a later one.
 
 All parameters travel as one flat vector, because each tensor of a message costs about 200 bytes of framing.
 Buffers travel exactly. The names of the packed arrays start with a dot, which no key of a model can.
@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sitefold.algorithms.update_steps import UpdateStep, check_form, check_keys, norm
+from sitefold.algorithms.base import Increment, UpdateStep, check_form, check_keys, norm
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate, StateError
 from sitefold.lazy import LazyTensors
@@ -26,11 +26,11 @@ log = logging.getLogger(__name__)
 Reader = Callable[[int, int], Tensor]
 """Gives the elements `start:stop` of the decoded flat vector."""
 _LARGEST_LOG = math.log(torch.finfo(torch.float32).max)
-HASHES = ".hashes"  # a row for the model that a step starts from, if it is one, and a last for the model meant
+HASHES = ".hashes"  # a row for the model that a change starts from, if it is one, and a last for the model meant
 
 
 class Int8:
-    """One byte an element, and one scale for each block."""
+    """Quantisation to one byte an element, with one scale for each block."""
 
     BLOCK = 256
     KEYS = (".values", ".scales")
@@ -57,7 +57,7 @@ class Int8:
 
 
 class TopK:
-    """The largest elements, about a byte each: a deflated bit mask says which, and four bits give each one's value.
+    """Top-k sparsification, at about a byte an element: a deflated bit mask says which, and four bits give each value.
 
     Coarse values leave room for more of them, and error feedback makes up the rounding.
     """
@@ -131,6 +131,8 @@ class TopK:
 
 
 class Compression(UpdateStep):
+    """Compresses a site's update as `federation.compression` says, and keeps the residual for its next round."""
+
     keeps = "residual/"
 
     def resume(self, kept: Weights, received: Weights) -> Weights:
@@ -175,41 +177,51 @@ def _take(wire: Mapping[str, Tensor], key: str, shape: Sequence[int], dtype: tor
     return tensor
 
 
-def hashes(*models: Weights) -> Tensor:
+def _hashes(*models: Mapping[str, Tensor]) -> Tensor:
     return torch.tensor([list(bytes.fromhex(model_hash(model))) for model in models], dtype=torch.uint8)
 
 
-class Steps:
-    """The global model's way down as a compressed step from the one before. Both ends take it by this code."""
+class BroadcastCompression(UpdateStep):
+    """Sends the global model as a compressed change from the one before. Hashes show that both ends have the same."""
+
+    is_incremental = True
 
     def __init__(self, federation: FederationSettings, parameters: Sequence[str]) -> None:
+        super().__init__(federation, parameters)
         down = {"compression": federation.broadcast_compression, "topk_fraction": federation.broadcast_fraction}
-        self._codec, self._parameters = Compression(federation.model_copy(update=down), parameters), set(parameters)
+        self._codec, self._trainable = Compression(federation.model_copy(update=down), parameters), set(parameters)
 
-    def towards(self, held: Weights, wanted: Weights) -> tuple[Weights, Weights]:
-        """The step, and what it leaves out. Buffers go as their values."""
-        return self._codec.encode(
-            {key: one - held[key] if key in self._parameters else one for key, one in wanted.items()}
+    def encode(self, tensors: Weights) -> tuple[Weights, Weights]:
+        """The whole model, for a site that does not hold the last one."""
+        return tensors | {HASHES: _hashes(tensors)}, {}
+
+    def encode_change(self, held: Weights, wanted: Weights) -> Increment:
+        """Buffers go as their values."""
+        wire, unsent = self._codec.encode(
+            {key: one - held[key] if key in self._trainable else one for key, one in wanted.items()}
         )
+        weights = self._apply(held, wire)
+        return Increment(wire | {HASHES: _hashes(held, weights)}, weights, unsent)
 
-    def taken(self, held: Weights, step: Mapping[str, Tensor]) -> Weights:
-        found = self._codec.decode(step, held)
-        return {key: held[key] + found[key] if key in self._parameters else found[key] for key in held}
-
-    def received(self, wire: Weights, held: Weights) -> Weights:
-        """At a site, which may be sent the whole model, or a step that it has already taken."""
+    def decode(self, wire: Mapping[str, Tensor], like: Weights) -> Mapping[str, Tensor]:
+        """A site may be sent the whole model, or a change that it has already applied."""
+        wire = dict(wire)
         *start, end = wire.pop(HASHES)
         if start:
-            if (own := hashes(held)[0]).equal(end):
-                return held
+            if (own := _hashes(like)[0]).equal(end):
+                return like
             if not own.equal(start[0]):
                 raise StateError(
                     "This site has lost the last global model. Its next round, or --resume, brings it whole."
                 )
-        model = self.taken(held, wire) if start else wire
-        if not hashes(model)[0].equal(end):
+        model = self._apply(like, wire) if start else wire
+        if not _hashes(model)[0].equal(end):
             raise StateError(
                 "The global model has another hash here than at the server. A filter on the tasks' data cannot go "
                 "with federation.broadcast_compression: remove one of them."
             )
         return model
+
+    def _apply(self, held: Weights, change: Mapping[str, Tensor]) -> Weights:
+        found = self._codec.decode(change, held)
+        return {key: held[key] + found[key] if key in self._trainable else found[key] for key in held}

@@ -10,7 +10,7 @@ from sitefold.tensors import Update, Weights
 
 
 class FedAvg(Strategy):
-    """Works one key at a time, so the server holds only the old weights, the new ones and a few tensors."""
+    """Adds the weighted mean of the updates, a key at a time: the server holds only two models and a few tensors."""
 
     def __init__(self, parameters: Sequence[str]) -> None:
         super().__init__(parameters)

@@ -19,6 +19,8 @@ USUAL_LR = {"momentum": 1.0, "nesterov": 0.7, "adam": 0.01, "yogi": 0.01}
 
 
 class FedOpt(FedAvg):
+    """Steps the global model with momentum, Nesterov, Adam or Yogi, as `federation.server_optimizer` says."""
+
     def __init__(self, parameters: Sequence[str], federation: FederationSettings) -> None:
         super().__init__(parameters)
         self.federation = federation

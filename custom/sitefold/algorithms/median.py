@@ -10,7 +10,7 @@ STACKED_ELEMENTS = 2**24
 
 
 class Median(FedAvg):
-    """Each site counts once: a site could claim any number of samples."""
+    """Adds the median of the updates. Each site counts once: a site could claim any number of samples."""
 
     def step(self, key: str, weight: Tensor) -> Tensor:
         sites, size = len(self.updates), weight.numel()

@@ -13,7 +13,7 @@ from sitefold.tensors import Weights, under_prefix, with_prefix
 
 
 class Scaffold(FedAvg):
-    """The server's half. It keeps the weighted sum of all c_i, so c stays their mean when a new site appears."""
+    """SCAFFOLD at the server. It keeps the weighted sum of all c_i, so c stays their mean when a new site appears."""
 
     def __init__(self, parameters: Sequence[str]) -> None:
         super().__init__(parameters)
@@ -43,7 +43,7 @@ class Scaffold(FedAvg):
 
 
 class SiteControl(ClientAlgorithm):
-    """A site's half: it is sent c, and keeps the c_i of its last accepted update."""
+    """SCAFFOLD at a site: it is sent c, and keeps the c_i of its last accepted update."""
 
     keeps = "control/"
 

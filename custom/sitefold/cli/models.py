@@ -47,7 +47,7 @@ def evaluate(arguments: Namespace) -> None:
 def predict(arguments: Namespace) -> None:
     model = TrainedModel(arguments.run, arguments.best, overrides(arguments), arguments.site)
     kind = _PREDICTIONS.get(model.settings.data.name) or ("masks" if model.task.name == "segment" else "images")
-    import_module(f"sitefold.cli.predictions.{kind}").predict(model, arguments)
+    import_module(f"sitefold.inference.{kind}").predict(model, arguments)
 
 
 def export_model(arguments: Namespace) -> None:
@@ -80,7 +80,7 @@ def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
     from sitefold.data.text.tokens import Tokenizer
     from sitefold.models.hf import images
 
-    settings, pin = model.settings, model.survey.preprocessing.pin
+    settings, pin = model.settings, model.schema.preprocessing.pin
     assert pin and settings.model.hf
     module: Any = model.module
     base, plain = model.name.removeprefix("hf:"), module.get_base_model() if settings.lora else module

@@ -9,41 +9,41 @@ from typing import NamedTuple
 import torch
 
 from sitefold.algorithms.chain import DOWN, Chain
-from sitefold.algorithms.compression import Steps
 from sitefold.client.state import SiteState
 from sitefold.config.schema import Settings
 from sitefold.engines.base import WeightAccess
 from sitefold.errors import InputError, RunError, WrongBase
 from sitefold.models.building import layout_of
-from sitefold.protocol.messages import EXTRA, Instruction, OwnTensors
+from sitefold.protocol.messages import EXTRA, ModelInfo, PersonalVersion
+from sitefold.protocol.summaries import Layout
 from sitefold.runtime.ranks import Ranks
-from sitefold.tensors import Layout, Weights, difference, raw_bytes
+from sitefold.tensors import Weights, as_state_dict, difference, raw_bytes, tensor_roles
 
 _UNUSED = ".original_module."  # peft's copy of a head that trains in its place, drawn at random
 
 
 class Change(NamedTuple):
-    """What training did. The tensors are on rank 0 alone."""
+    """The change that a round's training made to a model. The tensors are on rank 0 alone."""
 
     shared: Weights
     base: Weights  # of the tensors that were held to be fixed, and moved
     trainable: dict[str, bool]  # for each of those
-    own: Weights  # the values, not their change
+    personal: Weights  # the values, not their change
 
 
 class SiteModel:
-    """Every method is collective."""
+    """Loads the weights that a site is sent, and reads what training changed. Every method is collective."""
 
     def __init__(self, access: WeightAccess, ranks: Ranks, state: SiteState, settings: Settings) -> None:
         self.access, self._ranks, self._state, self._federation = access, ranks, state, settings.federation
         self.layout = self._as_built = layout_of(access.model, settings.model.local)
-        if self.layout.own and settings.train.script:  # else the server sends their first values
-            state.keep_first_own(access.read(self.layout.own), once=True)  # a restart may build other ones
+        if self.layout.personal and settings.train.script:  # else the server sends their first values
+            state.keep_first_personal(access.read(self.layout.personal), once=True)  # a restart may build other ones
         self.received: Weights = {}  # on rank 0
         self._shapes = access.shapes()
         self._base_sums: dict[str, int] = {}  # of the base tensors that hold the base's values
-        self._finite_own: list[str] = []
-        self._local_sums = access.checksums(self.layout.local)
+        self._finite_personal: list[str] = []
+        self._extra_state_sums = access.checksums(self.layout.extra_state)
         self._pinned_sums = access.checksums(self.layout.pinned, own_shards=True)
         self._unsaved = [
             (module, name, None if buffer is None else buffer.clone())
@@ -52,15 +52,17 @@ class SiteModel:
             if f"{prefix}.{name}".removeprefix(".") not in self._shapes
         ]
 
-    def load(self, tensors: Weights, instruction: Instruction) -> None:
-        """Rank 0 has the `tensors`, and empties them. The other ranks get one at a time."""
-        self.layout = layout = self._as_built.unfreezing(instruction.unfrozen)
+    def load(self, tensors: Weights, info: ModelInfo) -> None:
+        """Load the received weights. Rank 0 has the `tensors`, and empties them; the others get one at a time."""
+        self.layout = layout = self._as_built.unfreezing(info.unfrozen)
         self.received, ranks = {}, self._ranks
-        check_base(instruction.base_hash, lambda: self.base_hash)
+        check_base(info.base_hash, lambda: self.base_hash)
         base = {key: tensors.pop(key) for key in layout.frozen if key in tensors}
-        if first_own := {key: tensors.pop(key) for key in layout.own if key in tensors}:
-            self._state.keep_first_own(first_own, once=self._federation.secure_aggregation)  # which sites sign
-        own = self._state.own(instruction.own) if layout.own else {}
+        if first_personal := {key: tensors.pop(key) for key in layout.personal if key in tensors}:
+            self._state.keep_first_personal(
+                first_personal, once=self._federation.secure_aggregation
+            )  # which sites sign
+        personal = self._state.personal(info.personal) if layout.personal else {}
         wire = {key: tensor for key, tensor in tensors.items() if not key.startswith(EXTRA)}
         tensors.clear()
         if base:
@@ -70,33 +72,34 @@ class SiteModel:
         stale = [key for key in layout.frozen if key not in intact]
         weights: Weights = {}
         if ranks.first:
-            weights = {**self._shared(wire), **(base or self._state.base(stale)), **own}
+            weights = {**self._shared(wire), **(base or self._state.base(stale)), **personal}
         shapes = ranks.broadcast({key: tensor.shape for key, tensor in weights.items()})
-        for key in dict.fromkeys([*layout.shared, *stale, *layout.own, *shapes]):
+        for key in dict.fromkeys([*layout.shared, *stale, *layout.personal, *shapes]):
             if key not in shapes or shapes[key] != self._shapes.get(key):
                 raise InputError(f"This site's model differs from the federation's at {key}. All must build the same.")
         self.access.load(ranks.stream(weights))
         kept = {key: self._base_sums[key] for key in layout.frozen if key in intact}
         self._base_sums = kept | self.access.checksums(stale)
         self.received = {key: weights[key] for key in layout.shared if ranks.first}
-        self._finite_own = [key for key, tensor in own.items() if tensor.isfinite().all()]
+        self._finite_personal = [key for key, tensor in personal.items() if tensor.isfinite().all()]
 
     def _shared(self, wire: Weights) -> Mapping[str, torch.Tensor]:
-        layout = self.layout
-        if self._federation.broadcast_compression == "none":
-            like = {key: torch.empty(self._shapes[key], device="meta") for key in layout.shared}
-            return Chain(DOWN, self._federation, layout.parameters).decode(wire, like)
-        shared = Steps(self._federation, layout.parameters).received(wire, self._state.held())
-        self._state.hold(shared)
+        chain = Chain(DOWN, self._federation, self.layout.parameters)
+        if not chain.is_incremental:
+            return chain.decode(
+                wire, {key: torch.empty(self._shapes[key], device="meta") for key in self.layout.shared}
+            )
+        self._state.hold(shared := dict(chain.decode(wire, self._state.held())))
         return shared
 
     @cached_property
     def base_hash(self) -> str | None:
         return hash_of_base(self.access, self.layout)
 
-    def whole(self, own: OwnTensors) -> Weights:
+    def state_dict(self, personal: PersonalVersion) -> Weights:
         """The model as it was last loaded. For rank 0 alone."""
-        return self.received | self._state.base(self.layout.frozen) | self._state.own(own)
+        whole = self.received | self._state.base(self.layout.frozen) | self._state.personal(personal)
+        return as_state_dict(self.layout, whole)
 
     def moved(self) -> list[str]:
         """The base tensors that have changed on any rank, whoever changed them."""
@@ -107,23 +110,23 @@ class SiteModel:
         return [key for key in now if any(key in keys for keys in anywhere)]
 
     def take_change(self) -> Change:
-        now = Layout.of(self.access.model)
+        now = tensor_roles(self.access.model)
         self._check_form(now)
         moved = self.moved()
         change, base = Change({}, {}, {key: key in now.parameters for key in moved}, {}), self._state.base(moved)
-        for key, trained in self.access.read_each(self.layout.shared + self.layout.own + moved):
+        for key, trained in self.access.read_each(self.layout.shared + self.layout.personal + moved):
             if key in self.received:
                 change.shared[key] = difference(trained, self.received.pop(key))
             elif key in base:
                 change.base[key] = difference(trained, base.pop(key))
             elif self._ranks.first:
-                change.own[key] = trained
-        self._check_own(change)
+                change.personal[key] = trained
+        self._check_personal(change)
         return change
 
-    def _check_own(self, change: Change) -> None:
-        """The server refuses an update that has diverged, but cannot see these."""
-        ruined = [key for key in self._finite_own if not change.own[key].isfinite().all()]
+    def _check_personal(self, change: Change) -> None:
+        """Refuse personal tensors that have diverged, which the server cannot see."""
+        ruined = [key for key in self._finite_personal if not change.personal[key].isfinite().all()]
         if ruined and all(change.shared[key].isfinite().all() for key in self.layout.parameters):
             raise RunError(
                 f"Training diverged: {ruined[0]}, which stays at this site, is no longer finite. The round's work is "
@@ -131,7 +134,7 @@ class SiteModel:
             )
 
     def _check_form(self, now: Layout) -> None:
-        """Else the site would score a model that the saved tensors do not describe."""
+        """Refuse a model that has changed in a way that its saved tensors would not describe."""
         before, after = (
             {**s, **layout.aliases} for s, layout in ((self._shapes, self.layout), (self.access.shapes(), now))
         )
@@ -146,8 +149,8 @@ class SiteModel:
                 f"The pretrained model's {changed[0]} changed during training, and no run stores it. Leave its files "
                 "alone during a run. If training changes it, do without [lora], or give the Session send_base=True."
             )
-        sums = self.access.checksums(self.layout.local)
-        if changed := [key for key, checksum in sums.items() if checksum != self._local_sums[key]]:
+        sums = self.access.checksums(self.layout.extra_state)
+        if changed := [key for key, checksum in sums.items() if checksum != self._extra_state_sums[key]]:
             raise InputError(
                 f"The model's {changed[0]} changed during training, and only tensors can travel and be saved. "
                 "Keep that value with register_buffer, or let get_extra_state return a tensor."
@@ -168,7 +171,7 @@ class SiteModel:
 
 
 def hash_of_base(access: WeightAccess, layout: Layout) -> str | None:
-    """Collective. A script's base that does not travel is known by this, since Sitefold never sees its files."""
+    """The hash of a script's base that does not travel, whose files Sitefold never sees. Collective."""
     digest = hashlib.sha256()
     for key, tensor in access.read_each([key for key in sorted(layout.pinned) if _UNUSED not in key]):
         digest.update(key.encode())
@@ -177,6 +180,7 @@ def hash_of_base(access: WeightAccess, layout: Layout) -> str | None:
 
 
 def check_base(wanted: str | None, own: Callable[[], str | None]) -> None:
+    """Refuse a base whose hash is not the one that the run began with."""
     if wanted and own() != wanted:
         raise WrongBase(
             "The script's frozen tensors are not those that the run began with. Load the same base, in the same "

@@ -1,84 +1,101 @@
-"""The phases that follow training in a secure sum, and each site's half of them. `secure_sum` has the server's."""
+"""Secure aggregation at a site: it holds its update back, and then masks it in the phases that the server leads."""
 
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from pathlib import Path
 
-from pydantic import Field
-
-from sitefold.errors import ProtocolError
-from sitefold.privacy.announcement import Announcement, Hex
-from sitefold.protocol.messages import Instruction, Reply
-from sitefold.tensors import Weights
-
-if TYPE_CHECKING:
-    from sitefold.client.site import Site
-    from sitefold.privacy.secure_sum import HeldUpdate, Party
-
-
-class PhaseReply(Reply):
-    by_site: dict[str, Hex] = Field(default={})  # sealed shares for each, or a revealed share of each
-    signature: Hex | None = None
-    announcement: Announcement | None = None
-
-
-class _Phase(Instruction):
-    flare_task, reply = "secure_sum", PhaseReply
-
-    def answer(self, site: "Site", tensors: Weights) -> None:
-        if not site.settings.federation.secure_aggregation:
-            raise ProtocolError("The server asks for a step of a secure sum, and the job has none.")
-        if site.ranks.first:
-            from sitefold.privacy.secure_sum import HeldUpdate
-
-            held = HeldUpdate(site.spec.folder / "state", site.spec.ledger, site.settings.federation)
-            reply = PhaseReply(round=self.round)
-            with held.step(self) as party:
-                masked = self.take(party, held, reply)
-            site.reply(reply, masked)
-
-    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> Weights | None:
-        """Fill the reply in, and return its tensors."""
-        raise NotImplementedError
+from sitefold.algorithms.base import CheckedUpdate, norm
+from sitefold.algorithms.chain import UP, Chain
+from sitefold.client.model import SiteModel
+from sitefold.client.state import SiteState
+from sitefold.config.privacy import threshold
+from sitefold.config.schema import FederationSettings, Settings
+from sitefold.errors import InputError
+from sitefold.privacy.masks import check_range
+from sitefold.privacy.secure_sum import HeldUpdate, Party, digest, statement
+from sitefold.protocol.messages import (
+    Announcement,
+    ConfirmSurvivors,
+    KeysReply,
+    NewKeys,
+    PersonalVersion,
+    Reply,
+    RevealShares,
+    SecureSumPhase,
+    SendMasked,
+    ShareKeys,
+    SharesReply,
+    SignatureReply,
+    Train,
+    TrainReply,
+)
+from sitefold.runtime.spec import SiteSpec
+from sitefold.tensors import Weights, model_hash
 
 
-class ShareKeys(_Phase):
-    kind: str = "share_keys"
-    announced: list[Announcement]
+class MaskedRound:
+    """What a secure sum adds to a `LocalRound`: the checks that the server no longer can make, and the site's keys."""
 
-    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> None:
-        reply.by_site = party.share(self.announced)
+    def __init__(self, spec: SiteSpec, settings: Settings, task: Train, model: SiteModel, state: SiteState) -> None:
+        """Made before training, since the keys are signed together with the model that was received."""
+        self._spec, self._federation, self._task, self._layout = spec, settings.federation, task, model.layout
+        given = model.received | state.base(model.layout.frozen)
+        if model.layout.personal and not settings.train.script:
+            given |= state.personal(PersonalVersion())
+        self._received = dict(model.received) if settings.federation.max_update_norm else None
+        self._round = {"lineage": task.run.lineage, "round": task.round, "sites": task.run.sites}
+        start = self._round | {"unfrozen": task.model.unfrozen, "origin": task.origin}
+        schema = task.data_schema and asdict(task.data_schema)
+        self._context = digest(statement("context", start, schema, _job_files(spec.app), model_hash(given)))
 
-
-class SendMasked(_Phase):
-    kind: str = "send_masked"
-    sealed: dict[str, Hex]  # by sender
-
-    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> Weights:
-        return held.masked(party, self.sealed)
-
-
-class NewKeys(_Phase):
-    kind: str = "new_keys"
-
-    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> None:
-        party.renew()
-        reply.announcement = party.own
-
-
-class ConfirmSurvivors(_Phase):
-    kind: str = "confirm_survivors"
-    survivors: list[str]
-
-    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> None:
-        reply.signature = party.confirm(self.survivors, held.federation)
-
-
-class RevealShares(_Phase):
-    kind: str = "reveal_shares"
-    signatures: dict[str, Hex]
-
-    def take(self, party: "Party", held: "HeldUpdate", reply: PhaseReply) -> None:
-        reply.by_site = party.reveal(self.signatures)
-        held.note_unmasking(party)
+    def hold(self, reply: TrainReply, delta: Weights, is_first_rank: bool) -> Announcement | None:
+        """Keep the update on the site's disk. Returns the keys that leave in its place."""
+        spec, federation, parameters = self._spec, self._federation, self._layout.parameters
+        if reply.moved:
+            raise InputError(
+                f"{next(iter(reply.moved))} was held to be fixed and has moved, and a secure sum has no place for it. "
+                "Let it train from the start."
+            )
+        if not is_first_rank or reply.training.steps == 0:  # an update of zeros would hide nobody's
+            return None
+        if self._received:
+            norms = {key: norm(change) for key, change in delta.items() if change.is_floating_point()}
+            update = CheckedUpdate("", 1, delta, {}, norms)
+            delta = dict(Chain(UP, federation, parameters).review([update], self._received)[0].delta)
+        peak, needed = check_range(delta, parameters, federation), threshold(federation, len(set(self._task.run.sites)))
+        party = Party.begin(
+            spec.site, self._context, reply.training.samples, peak, spec.kit, needed=needed, **self._round
+        )
+        _held_update(spec, federation).hold(party, delta, parameters)
+        return party.own
 
 
-PHASES = (ShareKeys, SendMasked, NewKeys, ConfirmSurvivors, RevealShares)
+def answer_phase(spec: SiteSpec, federation: FederationSettings, phase: SecureSumPhase) -> tuple[Reply, Weights]:
+    """Rank 0's reply to one phase of a secure sum, and its tensors."""
+    held, number = _held_update(spec, federation), phase.round
+    with held.step(phase) as party:
+        match phase:
+            case ShareKeys():
+                return SharesReply(round=number, by_site=party.share(phase.announced)), {}
+            case SendMasked():
+                return Reply(round=number), held.masked(party, phase.sealed)
+            case NewKeys():
+                party.renew()
+                return KeysReply(round=number, announcement=party.own), {}
+            case ConfirmSurvivors():
+                return SignatureReply(round=number, signature=party.confirm(phase.survivors, federation)), {}
+            case RevealShares():
+                shares = party.reveal(phase.signatures)
+                held.note_unmasking(party)
+                return SharesReply(round=number, by_site=shares), {}
+        raise NotImplementedError(f"A site has no answer to {phase.kind}.")
+
+
+def _held_update(spec: SiteSpec, federation: FederationSettings) -> HeldUpdate:
+    return HeldUpdate(spec.folder / "state", spec.ledger, federation)
+
+
+def _job_files(app: Path) -> dict[str, str]:
+    """The hashes of its settings, DeepSpeed's among them, and of its code."""
+    files = [*app.glob("config/**/*.toml"), *app.glob("config/**/*.json"), *app.glob("custom/**/*.py")]
+    names = sorted(file.relative_to(app).as_posix() for file in files if not file.name.startswith("."))
+    return {name: digest((app / name).read_bytes()) for name in names}

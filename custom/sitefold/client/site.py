@@ -1,55 +1,97 @@
-"""A site on every rank: its loop, and what every kind of round has there. Only rank 0 has a link to the server."""
+"""A site's answer to each instruction, on every rank. Only rank 0 has a link to the server, and the tensors sent."""
 
-import select
-import socket
+import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-import torch
-from torch import Tensor
-
+from sitefold.algorithms.base import load_client_algorithm
+from sitefold.algorithms.chain import UP, Chain
 from sitefold.client.model import SiteModel
 from sitefold.client.state import SiteState
 from sitefold.config.defaults import with_defaults
-from sitefold.config.job import Job
 from sitefold.config.requirements import check_peers
+from sitefold.config.schema import FederationSettings
 from sitefold.data.disclosure import TooFewPatients
 from sitefold.engines.base import WeightAccess
-from sitefold.errors import InputError, ProtocolError
-from sitefold.metrics.score import Score
-from sitefold.protocol.messages import DataSummary, Instruction, Reply, Setup, StepLog
-from sitefold.runs.events import Event
-from sitefold.runs.folder import RunFolder
-from sitefold.runs.request import RunRequest
+from sitefold.errors import InputError, NotShared, ProtocolError, WrongBase
+from sitefold.metrics.score import Evaluation, Score
+from sitefold.models.hf.files import lacking, store_piece
+from sitefold.protocol.messages import (
+    EXTRA,
+    MOVED,
+    CountIntoBins,
+    DataInstruction,
+    Describe,
+    Evaluate,
+    FilePiece,
+    FirstWeights,
+    HandOver,
+    Hello,
+    HelloReply,
+    HistogramsReply,
+    Instruction,
+    ModelInstruction,
+    ReceivedScores,
+    Reply,
+    RunInfo,
+    ScoreReply,
+    SecureSumPhase,
+    Setup,
+    SiteFacts,
+    StatisticsReply,
+    StepLog,
+    Train,
+    TrainAlone,
+    TrainingStats,
+    TrainReply,
+    WeightsReply,
+    parse_instruction,
+)
+from sitefold.protocol.summaries import AgreedSchema, DataSummary, Preprocessing
+from sitefold.runs.site_model import save_site_model
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
 from sitefold.runtime.stalls import note_step
-from sitefold.runtime.supervisor import SOCKET_NAME, receive_message, send_message
-from sitefold.server.federation import Federation
-from sitefold.server.rounds import LocalRound
-from sitefold.server.run import Run
-from sitefold.server.schedule import PHASES, all_exchanges
-from sitefold.tensors import Weights
-from sitefold.training.evaluation import Evaluation
+from sitefold.tensors import Weights, under_prefix, with_prefix
+
+if TYPE_CHECKING:
+    from sitefold.data.statistics.site import SiteStatistics
 
 Received = tuple[dict[str, Any] | None, Weights]  # an instruction's fields, or None when the run is over
 _IDLE_TICK = 5.0
 
 
+class Link(Protocol):
+    """Rank 0's connection to the server."""
+
+    def ready(self, seconds: float) -> bool:
+        """Wait this long at most; True when `receive` would not wait."""
+
+    def receive(self) -> Received: ...
+
+    def send(self, reply: Reply, tensors: Weights) -> None:
+        """It may empty `tensors`."""
+
+    def log(self, log: StepLog) -> None: ...
+
+
 class Learner(Protocol):
     """Whoever has the model and the data: the built-in trainer, or a user's script. Every method is collective."""
 
-    def greet(self, instruction: Instruction) -> DataSummary | None:
-        """Get ready, so that bad data shows before training starts. Return its own labels if it was told none."""
+    def start(self, run: RunInfo, preprocessing: Preprocessing) -> None:
+        """Read the data and check the job, so that what is wrong shows before training."""
 
-    def prepare(self, instruction: Instruction) -> WeightAccess:
-        """Called once, before anything but `greet`."""
+    def summarize(self, run: RunInfo) -> DataSummary | None:
+        """What the site tells of its data. Called after `start`, unless the schema is agreed."""
 
-    def facts(self, details: bool) -> dict[str, Any]:
-        """What it holds and runs, as fields of a `ScoreReply`."""
+    def prepare(self, run: RunInfo, schema: AgreedSchema | None) -> WeightAccess:
+        """Build the model. Called once, before any of the methods below."""
+
+    def facts(self, details: bool) -> SiteFacts: ...
 
     def evaluate(self, confusion: bool) -> Evaluation: ...
 
@@ -57,9 +99,16 @@ class Learner(Protocol):
         """The score on the validation data. Only called where `Settings.validates`."""
 
 
+@runtime_checkable
+class PrivateLearner(Protocol):
+    """The learner of a job with `[privacy]`, whose scores leave only with noise."""
+
+    def noised_score(self, run: RunInfo, schema: AgreedSchema | None) -> Score: ...
+
+
 @dataclass(frozen=True)
-class Work:
-    """What a round's training was."""
+class TrainResult:
+    """What a learner reports of a round's training."""
 
     samples: int
     could_learn: bool  # it took steps at a rate above zero, as far as is known
@@ -70,135 +119,186 @@ class Work:
     budget_is_spent: bool = False
 
 
-class AgentLink:
-    """How the first rank gets its tasks in a federation: from the site's agent."""
-
-    def __init__(self, spec: SiteSpec) -> None:
-        assert spec.scratch
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.connect(str(spec.scratch / SOCKET_NAME))
-
-    def ready(self, seconds: float) -> bool:
-        """Wait this long at most; True when `receive` would not wait."""
-        return bool(select.select([self._socket], [], [], seconds)[0])
-
-    def receive(self) -> Received:
-        fields, arrays = receive_message(self._socket)
-        return fields["task"], {key: torch.from_numpy(array) for key, array in arrays.items()}
-
-    def send(self, reply: Reply, tensors: Weights) -> None:
-        """It empties `tensors`."""
-        arrays = {key: tensors.pop(key).numpy() for key in list(tensors)}
-        send_message(self._socket, {"reply": reply.model_dump()}, arrays)
-
-    def log(self, log: StepLog) -> None:
-        send_message(self._socket, {"log": log.model_dump()}, {})
-
-
-class LocalLink:
-    """A federation of one, so that a local run is the same loop and writes the same folder."""
-
-    def __init__(self, spec: SiteSpec, listener: Callable[[Event], None] | None = None) -> None:
-        assert spec.run_folder
-        self._site = spec.site
-        request = RunRequest(id=spec.run_id, resume=spec.resume, sites=[spec.site])
-        self.run = Run(Job(spec.job_name, spec.app, spec.settings), RunFolder(spec.run_folder), request, listener)
-        self._exchanges = all_exchanges(Federation(self.run), [spec.site])
-
-    def ready(self, seconds: float) -> bool:
-        return True
-
-    def receive(self) -> Received:
-        exchange = next(self._exchanges, None)
-        if exchange is None:
-            self.run.close()
-            return None, {}
-        self._exchange = exchange
-        return exchange.instructions[self._site].model_dump(), dict(exchange.tensors[self._site])
-
-    def send(self, reply: Reply, tensors: Mapping[str, Tensor]) -> None:
-        self._exchange.deliver(self._site, reply.model_dump(), tensors)
-
-    def log(self, log: StepLog) -> None:
-        self.run.journal.add_step(self._site, log)
-
-
-Link = AgentLink | LocalLink
-
-
 class Site:
+    """One site of a federation, as each of its ranks runs it. Every method is collective."""
+
     def __init__(self, spec: SiteSpec, ranks: Ranks, link: Link | None, learner: Learner) -> None:
         self.spec, self.settings, self.ranks, self.link, self.learner = spec, spec.settings, ranks, link, learner
         self.state = SiteState(spec.folder, ranks)
-        self._terms: dict[str, object] = {}
-        self._model: SiteModel | None = None
-        self.has_loaded = False
-        self.start_clock()
-
-    def start_clock(self) -> None:
-        self.seconds: dict[str, float] = {}
+        self.seconds: dict[str, float] = {}  # spent on the present instruction, by activity
         self._began = time.monotonic()
+        self._set_up_with: dict[str, object] = {}
+        self._model: SiteModel | None = None
+        self._has_loaded = False
 
-    def check_terms(self, instruction: Instruction) -> None:
+    def rounds(self) -> Iterator["LocalRound"]:
+        """Answer the server until the run is over. Yields each round to train; the caller trains, and calls `send`."""
+        link, ranks = self.link, self.ranks
+        while True:
+            # The wait for the server has no bound, and a collective has: so the ranks meet every few seconds.
+            while not ranks.broadcast(link is not None and link.ready(_IDLE_TICK)):
+                note_step()
+            note_step()
+            fields, tensors = link.receive() if link else (None, {})
+            if not (fields := ranks.broadcast(fields)):
+                return
+            self.seconds, self._began = {}, time.monotonic()
+            instruction = parse_instruction(fields)
+            check_peers(self.spec.require, self.spec.site, instruction.run.sites)
+            self._check_consistent(instruction)
+            if not isinstance(instruction, Train):
+                self._answer(instruction, tensors)
+                continue
+            yield (local := LocalRound(self, instruction, tensors))
+            if not local.sent:
+                raise InputError("A round ended with no update. Call session.send(samples=...) once in each round.")
+
+    def _answer(self, instruction: Instruction, tensors: Weights) -> None:
+        """Every kind of instruction but training."""
+        number = instruction.round
+        match instruction:
+            case Hello():
+                self.reply(self._hello(instruction))
+            case FilePiece():
+                self._store_file_piece(instruction, tensors)
+                self.reply(Reply(round=number))
+            case FirstWeights():
+                self.reply(*self._first_weights(instruction))
+            case Evaluate():
+                self.reply(self._evaluate(instruction, tensors))
+            case HandOver():
+                self._save_personal_model(instruction, tensors)
+                self.reply(Reply(round=number))
+            case SecureSumPhase():
+                if not self.settings.federation.secure_aggregation:
+                    raise ProtocolError("The server asks for a step of a secure sum, and the job has none.")
+                if self.ranks.first:
+                    from sitefold.client.secure_sum import answer_phase
+
+                    self.reply(*answer_phase(self.spec, self.settings.federation, instruction))
+            case Describe():
+                own = _statistics_of(self, instruction.run.site_index, instruction.run.site_count)
+                self.reply(StatisticsReply(round=number, totals=own.totals, columns=own.columns))
+            case CountIntoBins():
+                own = _statistics_of(self, instruction.run.site_index, instruction.run.site_count)
+                self.reply(HistogramsReply(round=number, histograms=own.histograms(instruction.edges)))
+            case _:
+                raise NotImplementedError(f"A site has no answer to {instruction.kind}.")
+
+    def _check_consistent(self, instruction: Instruction) -> None:
         """With privacy or a secure sum, instructions must go on saying what the site was set up with.
 
         Else a server could set one site up apart from its peers, and later have it sign what they were all told.
         """
         if not self.settings.privacy and not self.settings.federation.secure_aggregation:
             return
-        sites, place, labels = instruction.sites, instruction.site_index, instruction.labels
-        if len(sites) != instruction.site_count or place < 0 or sites[place : place + 1] != [self.spec.site]:
+        run, place = instruction.run, instruction.run.site_index
+        if len(run.sites) != run.site_count or place < 0 or run.sites[place : place + 1] != [self.spec.site]:
             raise ProtocolError("The place that the server gives this site does not fit its list of the sites.")
-        told: dict[str, object] = {"sites": sites, "run": instruction.lineage}
-        if labels or instruction.flare_task not in ("secure_sum", "base_files"):
-            told["preprocessing"] = (labels or instruction).preprocessing
-        if labels:
-            told["classes and features"] = labels
-        for name, value in told.items():
-            if self._terms.setdefault(name, value) != value:
+        said: dict[str, object] = {"sites": run.sites, "run": run.lineage}
+        if isinstance(instruction, Hello):
+            said["preprocessing"] = instruction.preprocessing
+        if isinstance(instruction, DataInstruction):
+            if schema := instruction.data_schema:
+                said["preprocessing"] = schema.preprocessing
+            if schema or "classes and features" in self._set_up_with:
+                said["classes and features"] = schema
+        for name, value in said.items():
+            if self._set_up_with.setdefault(name, value) != value:
                 raise ProtocolError(f"The server has changed the {name} since this site was set up.")
 
-    def model(self, instruction: Instruction) -> SiteModel:
+    def _hello(self, hello: Hello) -> HelloReply:
+        pin, may_ask = hello.preprocessing.pin, self.settings.base.from_server and not hello.files_are_sent
+        if pin and may_ask and (lacks := set().union(*self.ranks.gather(lacking(pin)))):
+            return HelloReply(round=hello.round, lacks=tuple(sorted(lacks)))
+        self.learner.start(hello.run, (hello.data_schema or hello).preprocessing)
+        if hello.data_schema:  # all is agreed, so whatever does not fit can show before the first round
+            self._built(hello.run, hello.data_schema)
+            return HelloReply(round=hello.round)
+        if (summary := self.learner.summarize(hello.run)) and hello.knows_classes:
+            summary = replace(summary, classes=None)
+        return HelloReply(round=hello.round, summary=summary)
+
+    def _store_file_piece(self, piece: FilePiece, tensors: Weights) -> None:
+        if not self.settings.base.from_server:
+            raise WrongBase("The server sends a pretrained model that this site has not asked for.")
+        for name, content in self.ranks.stream(tensors).items():
+            if name in piece.pin.files and not int(os.environ.get("LOCAL_RANK", 0)):  # once on each node
+                store_piece(piece, name, content.numpy().data, self.spec.site)
+        self.ranks.gather(None)
+
+    def _first_weights(self, instruction: FirstWeights) -> tuple[WeightsReply, Weights]:
+        if not self.settings.train.script or self._has_loaded:  # by now they could be this site's own trained ones
+            raise NotShared("The server asks for this site's weights, which only a script gives, before any round.")
+        model = self._built(instruction.run, None)
+        each = model.access.read_each(model.layout.shared + model.layout.frozen)
+        weights = {key: tensor for key, tensor in each if self.ranks.first}
+        return WeightsReply(round=instruction.round, layout=model.layout, base_hash=model.base_hash), weights
+
+    def _evaluate(self, instruction: Evaluate, tensors: Weights) -> ScoreReply:
+        model, details = self.load(instruction, tensors), instruction.details and self.spec.share.class_counts
+        scores = self.score_received(model, instruction.run, details)
+        if isinstance(self.learner, PrivateLearner) and (instruction.details or not instruction.is_global):
+            with model.as_saved():  # the site's ledger says how often a score may leave
+                scores.received = self.learner.noised_score(instruction.run, instruction.data_schema)
+        if not instruction.is_global:
+            scores.received, scores.validation = scores.received.slim(), Score()
+        return ScoreReply(round=instruction.round, scores=scores, facts=self.facts(details))
+
+    def _save_personal_model(self, instruction: HandOver, tensors: Weights) -> None:
+        model, spec = self.load(instruction, tensors), self.spec
+        if self.ranks.first:
+            whole = model.state_dict(instruction.model.personal)
+            save_site_model(spec.folder, whole, spec.site, spec.settings, spec.app, instruction)
+
+    def _built(self, run: RunInfo, schema: AgreedSchema | None) -> SiteModel:
         if not self._model:
-            self.settings = with_defaults(self.settings, instruction.labels.defaults if instruction.labels else {})
-            self._model = SiteModel(self.learner.prepare(instruction), self.ranks, self.state, self.settings)
+            self.settings = with_defaults(self.settings, schema.defaults if schema else {})
+            self._model = SiteModel(self.learner.prepare(run, schema), self.ranks, self.state, self.settings)
         return self._model
 
-    def load(self, instruction: Instruction, tensors: Weights) -> SiteModel:
-        model, self.has_loaded = self.model(instruction), True
+    def load(self, instruction: ModelInstruction, tensors: Weights) -> SiteModel:
+        """The site's model, with the weights that came with the instruction."""
+        model, self._has_loaded = self._built(instruction.run, instruction.data_schema), True
         with self.timed("load"):
-            model.load(tensors, instruction)
+            model.load(tensors, instruction.model)
         return model
 
-    def score_received(self, instruction: Instruction, confusion: bool = False) -> dict[str, Any]:
-        """The loaded model's scores on the test and the validation data, as fields of a `ScoreReply`."""
-        with self.model(instruction).as_saved(), self.timed("evaluate"):
-            validation = self.learner.validate() if self.settings.validates(instruction.first_format) else Score()
+    def score_received(self, model: SiteModel, run: RunInfo, confusion: bool = False) -> ReceivedScores:
+        """The loaded model's scores on the test and the validation data."""
+        with model.as_saved(), self.timed("evaluate"):
+            validation = self.learner.validate() if self.settings.validates(run.first_format) else Score()
             found = self.learner.evaluate(confusion)
         counts = found.confusion if found.score.samples >= self.spec.fewest_patients else None
-        return {"received": found.score, "validation": validation, "confusion": counts}
+        return ReceivedScores(received=found.score, validation=validation, confusion=counts)
 
-    def facts(self, details: bool) -> dict[str, Any]:
-        """The learner's, less what the site's own file set and does not share."""
+    def facts(self, details: bool) -> SiteFacts:
+        """The learner's facts, less what the site's own file set and does not share."""
         facts, hidden = self.learner.facts(details), set() if self.spec.share.setup else set(self.spec.private_keys)
         if hidden & {"engine", "ranks", "nodes"}:
             hidden |= {"optimizer_elements"} | ({"ranks"} if "nodes" in hidden else set())
         if hidden & {"precision", "device"}:
             hidden |= {"precision", "precision_asked"}
-        return facts | {"setup": Setup(**{name: fact for name, fact in facts["setup"].items() if name not in hidden})}
+        return facts.model_copy(update={"setup": Setup(**facts.setup.model_dump(exclude=hidden))})
 
     def reply(self, reply: Reply, tensors: Weights | None = None) -> None:
-        """Send it, with no more of its scores than the site shares and the server can use."""
+        """Send a reply, with no more of its scores than the site shares and the server can use."""
         seconds = self.seconds | {"total": time.monotonic() - self._began}
-        reply.seconds = {name: round(value, 3) for name, value in seconds.items()}
+        reply = reply.model_copy(update={"seconds": {name: round(value, 3) for name, value in seconds.items()}})
         too_small = range(1, self.spec.fewest_patients)  # all that is known of a script's patients is its samples
-        if getattr(reply, "samples", 0) in too_small:
-            raise TooFewPatients("This site's update", self.spec.fewest_patients)
+
+        def shareable(score: Score) -> Score:
+            score = Score() if score.samples in too_small else score
+            return score if self.spec.share.class_counts else score.without_class_counts()
+
+        if isinstance(reply, TrainReply):
+            if reply.training.samples in too_small:
+                raise TooFewPatients("This site's update", self.spec.fewest_patients)
+            reply.local = shareable(reply.local.slim())
+        if isinstance(reply, ScoreReply):
+            reply.scores = scores = reply.scores.model_copy()
+            scores.received, scores.validation = shareable(scores.received), shareable(scores.validation)
         if self.link:
-            for name, score in (reply := reply.model_copy()):
-                if isinstance(score, Score):
-                    score = Score() if score.samples in too_small else score.slim() if name == "local" else score
-                    setattr(reply, name, score if self.spec.share.class_counts else score.without_class_counts())
             self.link.send(reply, tensors or {})
 
     @contextmanager
@@ -208,22 +308,93 @@ class Site:
         self.seconds[name] = self.seconds.get(name, 0.0) + time.monotonic() - started
 
 
-def training_rounds(site: Site) -> Iterator[LocalRound]:
-    """Yield each round to train, with the weights loaded. The caller trains, and calls its `send`."""
-    link, ranks = site.link, site.ranks
-    while True:
-        # The wait for the server has no bound, and a collective has: so the ranks meet every few seconds.
-        while not ranks.broadcast(link is not None and link.ready(_IDLE_TICK)):
-            note_step()
-        note_step()
-        fields, tensors = link.receive() if link else (None, {})
-        if not (fields := ranks.broadcast(fields)):
-            return
-        site.start_clock()
-        instruction = PHASES[fields["kind"]].model_validate(fields)
-        check_peers(site.spec.require, site.spec.site, instruction.sites)
-        site.check_terms(instruction)
-        if local := instruction.answer(site, tensors):
-            yield local
-            if not local.sent:
-                raise InputError("A round ended with no update. Call session.send(samples=...) once in each round.")
+class LocalRound:
+    """A round of training at a site, from the received weights to the update sent. All of it is collective.
+
+    Whoever trains does so between making it and calling `send`. A round of `TrainAlone` is not `federated`: it is
+    plain FedAvg, is neither scored nor logged, and saves no steps.
+    """
+
+    def __init__(self, site: Site, instruction: Train, tensors: Weights) -> None:
+        self._site, self.instruction, self.round_state = site, instruction, site.state.round_state(instruction)
+        self.sent, self.federated = False, not isinstance(instruction, TrainAlone)
+        is_secure = site.settings.federation.secure_aggregation  # by the site's own settings, whatever the server asks
+        if not self.federated and (is_secure or not site.spec.share.own_model):
+            raise NotShared("The job compares sites' own models. Allow it with share.own_model = true.")
+        federation = site.settings.federation if self.federated else FederationSettings()
+        extras = site.ranks.share(under_prefix(EXTRA, tensors))
+        self.model = model = site.load(instruction, tensors)
+        self._scores = site.score_received(model, instruction.run) if self.federated else ReceivedScores()
+        self._began = time.monotonic()
+        settings = site.settings.model_copy(update={"federation": federation})
+        self._algorithm = algorithm = load_client_algorithm(federation.strategy)(settings)
+        self._chain = Chain(UP, federation, model.layout.parameters)
+        kept = site.ranks.share(self.round_state.kept(algorithm.keeps)) if algorithm.keeps else {}
+        mu, control = algorithm.correction(extras, kept)
+        # First, since the proximal term is anchored at the global model, without compression's residual.
+        model.access.correct_gradients(mu, control or None, model.layout.personal)
+        model.access.load(site.ranks.stream(self._chain.resume(self.round_state.kept, model.received)))
+        model.access.reset_optimizer()
+        self._masked = None
+        if is_secure:
+            from sitefold.client.secure_sum import MaskedRound
+
+            self._masked = MaskedRound(site.spec, site.settings, instruction, model, site.state)
+
+    def send(self, result: TrainResult) -> None:
+        """End the round: `finish` and `hand_in` at once."""
+        self.finish(result)
+        self.hand_in(result.engine_state)
+
+    def finish(self, result: TrainResult) -> TrainReply:
+        """Take the update and score the model. Nothing is stored or sent before `hand_in`."""
+        site, self.sent = self._site, True
+        site.seconds["train"] = time.monotonic() - self._began
+        change = self.model.take_change()
+        with site.timed("evaluate"):
+            local = site.learner.evaluate(confusion=False).score if self.federated else Score()
+        learned = {key: change.shared[key] for key in self.model.layout.parameters if site.ranks.first}
+        training = TrainingStats(
+            samples=result.samples,
+            steps=None if result.lrs is None else len(result.lrs),
+            train_loss=result.loss,
+            stuck=result.could_learn and not change.base and not any(delta.any() for delta in learned.values()),
+            finished=result.finished,
+            budget_is_spent=result.budget_is_spent,
+        )
+        wire: Weights = {}
+        keep: Weights = {}
+        if site.ranks.first:
+            extras, kept = self._algorithm.finish(learned, result.lrs or ())
+            wire, keep = self._chain.encode(change.shared)
+            wire |= with_prefix(EXTRA, extras) | with_prefix(MOVED, change.base)
+            keep |= with_prefix(self._algorithm.keeps or "", kept)
+        del self._algorithm  # it may hold tensors of the model's size, and this object outlives its round
+        reply = TrainReply(
+            round=self.instruction.round,
+            scores=self._scores,
+            facts=site.facts(details=False),
+            training=training,
+            local=local,
+            moved=change.trainable,
+        )
+        self._finished = reply, wire, keep, change.personal
+        return reply
+
+    def hand_in(self, engine_state: Weights | None) -> None:
+        """Store what the next round needs, and only then reply: the ranks may be ended as soon as the reply is out."""
+        reply, wire, keep, personal = self._finished
+        del self._finished
+        self.round_state.keep(keep, engine_state)
+        if self.model.layout.personal:
+            self._site.state.keep_personal(personal, self.instruction)
+        if self._masked:
+            reply.announcement, wire = self._masked.hold(reply, wire, self._site.ranks.first), {}
+        self._site.reply(reply, wire)
+
+
+@lru_cache(maxsize=1)  # the data is read once for both phases
+def _statistics_of(site: Site, index: int, count: int) -> "SiteStatistics":
+    from sitefold.data.statistics.site import SiteStatistics
+
+    return SiteStatistics(site.settings, site.spec.share, index, count, site.spec.fewest_patients, site.spec.own_group)

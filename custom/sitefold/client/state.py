@@ -14,11 +14,10 @@ from typing import Any
 from sitefold.engines.base import Engine
 from sitefold.errors import RunError, StateError
 from sitefold.files import PRIVATE, make_private_folder
-from sitefold.protocol.messages import OwnTensors
+from sitefold.protocol.messages import PersonalVersion, Train
 from sitefold.runs.checkpoints import NEWEST_FORMAT, DamagedFile, load_notes, load_tensors, save_tensors
 from sitefold.runtime.ranks import Ranks
 from sitefold.seeds import derive_seed
-from sitefold.server.rounds import Train
 from sitefold.tensors import Weights, under_prefix, with_prefix
 
 log = logging.getLogger(__name__)
@@ -26,6 +25,8 @@ _ENGINE = "engine/"
 
 
 class SiteState:
+    """A site's stored parts of the model: the frozen base, the last global weights and its personal tensors."""
+
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         first = ranks.broadcast(folder.resolve())
         # A further node that does not see the first one's disk has a folder of its own for each run.
@@ -43,7 +44,7 @@ class SiteState:
         _save(self._folder / "frozen.safetensors", tensors)
 
     def held(self) -> Weights:
-        """On rank 0: the last global model, which a compressed step starts from. Its hash tells if it is whole."""
+        """On rank 0: the last global model, which a compressed change starts from. Its hash tells if it is whole."""
         with suppress(DamagedFile):
             return load_tensors(self._folder / "global.safetensors")[0]
         return {}
@@ -51,32 +52,32 @@ class SiteState:
     def hold(self, tensors: Weights) -> None:
         _save(self._folder / "global.safetensors", tensors)
 
-    def own(self, which: OwnTensors) -> Weights:
+    def personal(self, which: PersonalVersion) -> Weights:
         """The tensors of `model.local`, on rank 0."""
-        return _load(self._own_file(which.series, which.round))[0] if self._ranks.first else {}
+        return _load(self._personal_file(which.series, which.round))[0] if self._ranks.first else {}
 
-    def keep_first_own(self, tensors: Weights, once: bool = False) -> None:
-        file = self._own_file("round", 0)
+    def keep_first_personal(self, tensors: Weights, once: bool = False) -> None:
+        file = self._personal_file("round", 0)
         if self._ranks.first and not (once and file.exists()):
             _save(file, tensors)
 
-    def keep_own(self, tensors: Weights, instruction: Train) -> None:
-        """Those of earlier rounds stay as long as a checkpoint or the best model goes with them."""
+    def keep_personal(self, tensors: Weights, instruction: Train) -> None:
+        """Store the personal tensors. Earlier ones stay as long as a checkpoint or the best model goes with them."""
         if not self._ranks.first:
             return
-        own = instruction.own
-        _save(self._own_file(own.series, instruction.round), tensors)
-        files = {int(path.stem.rpartition("-")[2]): path for path in self._folder.glob(f"own-{own.series}-[0-9]*")}
-        for number in _outdated(files, instruction) - {own.best}:
+        version = instruction.model.personal
+        _save(self._personal_file(version.series, instruction.round), tensors)
+        files = {int(path.stem.rpartition("-")[2]): path for path in self._folder.glob(f"own-{version.series}-[0-9]*")}
+        for number in _outdated(files, instruction) - {version.best}:
             files[number].unlink()
 
-    def _own_file(self, series: str, number: int) -> Path:
+    def _personal_file(self, series: str, number: int) -> Path:
         return self._folder / (f"own-{series}-{number:06d}.safetensors" if number else "own-first.safetensors")
 
 
 @dataclass
 class RoundState:
-    """One round's view of what passes from round to round. Each `series` of rounds has its own.
+    """What a site carries from round to round, such as optimizer state. Each `series` of rounds has its own.
 
     It goes on from the last update that the server accepted, so a refused or lost one leaves no trace.
     """
@@ -98,17 +99,17 @@ class RoundState:
         return _load(self._file(self.instruction.series, last)) if self.ranks.first and last else ({}, {})
 
     def kept(self, prefix: str) -> Weights:
-        """On rank 0."""
+        """On rank 0: the tensors under this prefix, as of the last update that the server accepted."""
         tensors = self._stored[0]
         return {key: tensors.pop(prefix + key) for key in under_prefix(prefix, tensors)}
 
     def kept_engine_state(self) -> Weights:
-        """Collective."""
+        """Collective. This rank's engine state, as of that update."""
         own_file = self._file(self.instruction.series, self.instruction.last_joined, self.ranks.rank)
         return self._engine_state(self.kept(_ENGINE), self._stored[1], own_file)
 
     def keep(self, tensors: Weights, engine_state: Weights | None) -> None:
-        """Collective. `tensors` are rank 0's."""
+        """Collective. Store this round's state, and remove what is outdated. `tensors` are rank 0's."""
         series, number = self.instruction.series, self.instruction.round
         if engine_state is not None:
             tensors = tensors | self._store_engine_state(engine_state, self._file(series, number, self.ranks.rank))
@@ -119,7 +120,7 @@ class RoundState:
             files[outdated].unlink()
 
     def save_steps(self, engine: Engine, keys: list[str], tag: str, position: list[float]) -> None:
-        """Collective. Rank 0's file comes last, and names the step whose files are then whole."""
+        """Collective. A checkpoint within a round. Rank 0's file comes last, and names the step that is then whole."""
         engine_state, done = engine.state(), int(position[0])
         weights = {key: tensor for key, tensor in engine.read_each(keys) if self.ranks.first}
         engine.load_state(engine_state, buffers=True)  # reading gave every rank the buffers of rank 0

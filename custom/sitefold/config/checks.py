@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-from sitefold.config.algorithms import ALGORITHMS
 from sitefold.config.columns import table_refusals
 from sitefold.config.pretrained import pretrained_refusals
 from sitefold.config.privacy import FEWEST_IN_A_SUM, privacy_refusals
-from sitefold.config.schema import Settings
+from sitefold.config.schema import ALGORITHMS, Settings
 from sitefold.errors import InputError
 from sitefold.metrics.catalog import built_in_for, check_best_by
 

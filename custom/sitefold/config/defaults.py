@@ -1,6 +1,6 @@
 """Training defaults that depend on the model and the data. Every other default is in the schema.
 
-The server chooses them once, as dotted keys, and they stay with the run in `DataSummary.defaults`.
+The server chooses them once, as dotted keys, and they stay with the run in `AgreedSchema.defaults`.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sitefold.config.deepspeed_file import merge_deepspeed_file
 from sitefold.config.reading import Table, as_table, flatten, nest, overlay
 from sitefold.config.schema import Settings
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import AgreedSchema
 
 KEYS = (
     *(f"train.{key}" for key in ("optimizer", "lr", "momentum", "weight_decay", "clip", "schedule")),
@@ -38,8 +38,8 @@ class _Loss(NamedTuple):
 _LOSSES = {"regress": _Loss(2, 2), "survival": _Loss(1, 2), "multilabel": _Loss(0.25, 0.5), "classify": _Loss(0.5, 0.7)}
 
 
-def choose_defaults(settings: Settings, survey: DataSummary | None = None) -> Table:
-    """For the keys that the job leaves open. Those that follow from the data are None without a `survey`."""
+def choose_defaults(settings: Settings, agreed: AgreedSchema | None = None) -> Table:
+    """For the keys that the job leaves open. Those that follow from the data are None without a `agreed`."""
     settings = merge_deepspeed_file(settings)
     stated, model = flatten(as_table(settings)), settings.model
     if settings.train.script:
@@ -48,7 +48,7 @@ def choose_defaults(settings: Settings, survey: DataSummary | None = None) -> Ta
         return _open(_for_fine_tuning(settings, stated), settings)
     if not fits_table_by_default(settings):
         return {}
-    return _open(_PRIVATE_TABLE if settings.privacy else _for_table(settings, stated, survey), settings)
+    return _open(_PRIVATE_TABLE if settings.privacy else _for_table(settings, stated, agreed), settings)
 
 
 def fits_table_by_default(settings: Settings) -> bool:
@@ -69,7 +69,7 @@ def _for_fine_tuning(settings: Settings, stated: Table) -> Table:
     return {} if means_sgd else {"train.optimizer": "adamw", "train.lr": lr}
 
 
-def _for_table(settings: Settings, stated: Table, survey: DataSummary | None) -> Table:
+def _for_table(settings: Settings, stated: Table, agreed: AgreedSchema | None) -> Table:
     """SGD down to a rate of 0, in many short rounds with momentum at the server.
 
     Long rounds would take unlike sites each to its own fit, and the mean of those is not the pooled fit. Adam would
@@ -86,18 +86,18 @@ def _for_table(settings: Settings, stated: Table, survey: DataSummary | None) ->
         # At full rate from the start, that momentum would carry a rare outcome's risk far below the observed one.
         warmup = rounds * stated.get("train.steps", stated.get("train.epochs", steps)) // 4
         chosen |= flatten({"federation": server, "train": {"warmup_steps": warmup}})
-    if not survey or not survey.features:
+    if not agreed or not agreed.features:
         return chosen | dict.fromkeys(("train.batch_size", "train.lr", "train.weight_decay", "train.clip"))
-    task, rows = survey.task or "classify", max(survey.samples, 1)
-    loss, averaged = _LOSSES[task], survey.outputs if task in ("regress", "multilabel") else 1
-    columns = max(10, 1 + sum(feature.width > 0 for feature in survey.features.columns))
+    task, rows = agreed.task or "classify", max(agreed.samples, 1)
+    loss, averaged = _LOSSES[task], agreed.outputs if task in ("regress", "multilabel") else 1
+    columns = max(10, 1 + sum(feature.width > 0 for feature in agreed.features.columns))
     batch_size = train.rank_batch_size or stated.get("train.batch_size", min(max(256, rows // 200), 4096))
     # Stable even if all columns are alike, and lower for a small batch's noise.
     lr = 0.7 * min(1, batch_size / 64) * averaged / (loss.curvature * columns)
     # About scikit-learn's ridge. Cox's loss is a mean over events, which no site tells: say one patient in five.
     decay, gain = (5 if task == "survival" else 1) / rows, 1.0
     if settings.model.name == "mlp":  # a hidden unit dies unless it fits more than chance would give it
-        decay, gain = 0.2 * loss.noise * math.sqrt((survey.features.width + 10) / rows), SHORTCUT_GAIN
+        decay, gain = 0.2 * loss.noise * math.sqrt((agreed.features.width + 10) / rows), SHORTCUT_GAIN
     figures = {"train.lr": lr / gain**2, "train.weight_decay": decay / averaged}
     if not settings.deepspeed.config:  # whose file says whether to clip
         figures["train.clip"] = 2 * gain * loss.noise * math.sqrt(columns)  # met only by far-out values

@@ -7,10 +7,10 @@ from typing import Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor
 
-from sitefold.data.catalog import DataSummary as DataSummary
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.identities import Identities
 from sitefold.data.splits import Indices
+from sitefold.protocol.summaries import DataForm, DataSummary
 from sitefold.tensors import Batch
 
 
@@ -79,7 +79,7 @@ class Labels:
     """A table's targets, read for one task."""
 
     values: Tensor
-    survey: DataSummary
+    summary: DataSummary
     notes: list[str] = field(default_factory=list)
     names_from_cells: bool = False  # the classes' names are the data's own, not the job's
     unnamed: int = -1  # multilabel: what samples have for a label that only other sites name
@@ -114,27 +114,25 @@ class Preparer(Protocol):
     def offer(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
         """What the site tells, from these training rows."""
 
-    def prepared(self, pool: Pool, agreed: DataSummary) -> tuple[Pool, list[str]]:
+    def prepared(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
         """The pool with its inputs, and notes for the user."""
 
 
 @dataclass(frozen=True)
 class LoadedData:
-    """A site's data as read. `train` and `test` index `pool`, whose labels index `survey.classes`."""
+    """A site's data as read. `train` and `test` index `pool`, whose labels index `summary.classes`."""
 
     pool: Pool
     train: Indices
     test: Indices
-    survey: DataSummary
+    summary: DataSummary
     notes: list[str] = field(default_factory=list)
     skipped: int = 0
     held_out: bool = False  # the data has no test part of its own
     groups: Identities | None = None  # each sample's patient, with `data.group`
     preparer: Preparer | None = None
-    labels_for: Callable[[str], Labels] | None = None  # where the sites may agree on another task than `survey` has
+    labels_for: Callable[[str], Labels] | None = None  # where the sites may agree on another task than `summary` has
     unnamed_label: int = -1  # as `Labels.unnamed`
-    digests: Callable[[DataSummary], Identities] | None = (
-        None  # by which a run with that survey knows each sample again
-    )
+    digests: Callable[[DataForm], Identities] | None = None  # by which a run with that schema knows each sample again
     find_patients: Callable[[], Identities | None] = lambda: None  # by the data alone, whatever `data.group` says
     check_header: Callable[[], None] = lambda: None  # raises if the columns' names could be a patient's cells

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def read_built_in(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
-    survey = catalog.DataSummary.of(catalog.BUILT_IN_CLASSES[data.name])
+    summary = catalog.DataSummary.of(catalog.BUILT_IN_CLASSES[data.name])
     if data.name in ("digits", "boolops"):
         inputs, labels, is_test = _digits() if data.name == "digits" else _boolops()
     else:
@@ -44,7 +44,7 @@ def read_built_in(data: Data, seed: int, rule: HoldOutRule, model: Model) -> Loa
     recipe = None if data.name == "boolops" else ImagePreprocessing.of(data)
     pool = ResidentSamples.of(tuple(map(torch.from_numpy, inputs)), torch.from_numpy(labels), recipe)
     sides = choose(labels, is_test, data, seed, identify=None)  # these sets never change, so a position is an identity
-    return LoadedData(pool, sides.train, sides.test, survey)
+    return LoadedData(pool, sides.train, sides.test, summary)
 
 
 def _digits() -> Arrays:
@@ -81,14 +81,14 @@ def _mnist(folder: Path) -> Arrays:
 
 def _cifar_from_folders(folder: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
     loaded = read_labelled_folder(folder, data, seed, rule)
-    classes, found = catalog.BUILT_IN_CLASSES["cifar10"], loaded.survey.classes or []
+    classes, found = catalog.BUILT_IN_CLASSES["cifar10"], loaded.summary.classes or []
     if foreign := [name for name in found if name_key(name) not in classes]:
         raise InputError(
             f"{folder} is not CIFAR-10: it has the classes {some_of(foreign)}. "
             'For other images, set data.name = "folder".'
         )
     mapping = torch.tensor([classes.index(name_key(name)) for name in found])
-    return replace(loaded, pool=loaded.pool.relabelled(mapping), survey=catalog.DataSummary.of(classes), digests=None)
+    return replace(loaded, pool=loaded.pool.relabelled(mapping), summary=catalog.DataSummary.of(classes), digests=None)
 
 
 def _cifar_from_batches(folder: Path) -> Arrays:

@@ -12,7 +12,7 @@ from sitefold.data.names import class_list, column_key, name_key, some_of, spell
 from sitefold.data.tables.agreement import agree_on_features, check_alike, check_names, remarks, remarks_of_site
 from sitefold.data.tables.files import table_files
 from sitefold.errors import InputError
-from sitefold.protocol.messages import DataSummary as DataSummary
+from sitefold.protocol.summaries import AgreedSchema, DataSummary
 
 BUILT_IN_CLASSES = {
     "cifar10": ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
@@ -32,7 +32,7 @@ WITHHELD_CLASSES = (
 _OPPOSITES = (("0", "1"), ("false", "true"), ("no", "yes"))
 
 
-def known_survey(data: Data) -> DataSummary | None:
+def known_summary(data: Data) -> DataSummary | None:
     """The classes, where the settings alone decide them."""
     if data.classes is None:
         return DataSummary.of(BUILT_IN_CLASSES[data.name]) if data.name in BUILT_IN_CLASSES else None
@@ -45,26 +45,28 @@ def known_survey(data: Data) -> DataSummary | None:
     return DataSummary.of([tidy(name) for name in data.classes])
 
 
-def settled_survey(settings: Settings) -> DataSummary | None:
-    """The whole survey, where no site need be asked."""
+def settled_schema(settings: Settings) -> AgreedSchema | None:
+    """The schema, where the settings alone decide it and no site need be asked."""
     says_more = kind_of(settings.data).says_more or settings.model.name in SIZED_BY_THE_DATA
-    return None if says_more else known_survey(settings.data)
+    known = None if says_more else known_summary(settings.data)
+    return AgreedSchema(known.classes, known.outputs) if known else None
 
 
 def agree(
-    surveys: list[DataSummary], known: DataSummary | None = None, sites: Sequence[str] = (), data: Data | None = None
-) -> DataSummary:
+    summaries: list[DataSummary], known: DataSummary | None = None, sites: Sequence[str] = (), data: Data | None = None
+) -> AgreedSchema:
     """What one model for all these sites must fit. `known` has the classes that the job lists."""
-    by_site = dict(zip(sites or [f"site-{n + 1}" for n in range(len(surveys))], surveys, strict=True))
-    offers = {site: survey.features for site, survey in by_site.items() if survey.features}
-    if 0 < len(offers) < len(surveys):
+    by_site = dict(zip(sites or [f"site-{n + 1}" for n in range(len(summaries))], summaries, strict=True))
+    offers = {site: summary.features for site, summary in by_site.items() if summary.features}
+    if 0 < len(offers) < len(summaries):
         raise InputError(f"The data is a table at {', '.join(offers)} alone. Give every site the same data.name.")
     task = _agree_on_task(by_site)
-    shapes = [survey.inputs for survey in surveys]
+    shapes = [summary.inputs for summary in summaries]
     if other := next((shape for shape in shapes if shape != shapes[0]), None):
         raise InputError(f"The sites' samples have different shapes, {shapes[0]} and {other}. Give them one size.")
-    agreed = replace(known or _agree_on_classes(surveys), task=task, inputs=shapes[0])
-    data, are_apart = data or Data(), not all(survey.is_share for survey in surveys)
+    labels = known or _agree_on_classes(summaries)
+    agreed = AgreedSchema(labels.classes, labels.outputs, task, shapes[0])
+    data, are_apart = data or Data(), not all(summary.is_share for summary in summaries)
     if are_apart:
         _check_targets(by_site, bool(known), data)
     agreed = agreed if known else _with_withheld_class(agreed)
@@ -74,45 +76,50 @@ def agree(
     return replace(agreed, inputs=[features.width], features=features)
 
 
-def warnings_of(agreed: DataSummary, surveys: list[DataSummary], sites: Sequence[str]) -> list[str]:
+def warnings_of(agreed: AgreedSchema, summaries: list[DataSummary], sites: Sequence[str]) -> list[str]:
     """What the user should hear before training, each thing once."""
     raised_by: dict[str, list[str]] = {}
-    for site, survey in zip(sites, surveys, strict=True):
-        for remark in remarks_of_site(survey.features, agreed.features) if survey.features and agreed.features else ():
+    for site, summary in zip(sites, summaries, strict=True):
+        for remark in (
+            remarks_of_site(summary.features, agreed.features) if summary.features and agreed.features else ()
+        ):
             raised_by.setdefault(remark, []).append(site)
     own = [text if len(at) == len(sites) else f"{', '.join(at)}: {text}" for text, at in raised_by.items()]
     return own + (remarks(agreed.features) if agreed.features else [])
 
 
-def _agree_on_task(surveys: dict[str, DataSummary]) -> str | None:
+def _agree_on_task(summaries: dict[str, DataSummary]) -> str | None:
     """A site whose samples each happen to have one label joins those whose samples have several."""
     readers: dict[str, list[str]] = {}
-    for site, survey in surveys.items():
-        readers.setdefault(survey.task or "classify", []).append(site)
+    for site, summary in summaries.items():
+        readers.setdefault(summary.task or "classify", []).append(site)
     if len(readers) > 1 and readers.keys() != {"classify", "multilabel"}:
         found = " and ".join(f"{task} at {some_of(sites)}" for task, sites in sorted(readers.items()))
         raise InputError(
             f"The sites' labels read as different tasks: {found}. Set model.task to the one that is meant."
         )
-    widths = {survey.outputs: site for site, survey in surveys.items() if survey.task and survey.classes is None}
+    widths = {summary.outputs: site for site, summary in summaries.items() if summary.task and summary.classes is None}
     if len(widths) > 1 and readers.keys() <= {"multilabel", "regress"}:
         found = " and ".join(f"{width} at {site}" for width, site in widths.items())
         raise InputError(f"The sites have different numbers of targets: {found}. Give all the same, or name them.")
-    return next((survey.task for survey in surveys.values() if survey.task), None)
+    return next((summary.task for summary in summaries.values() if summary.task), None)
 
 
-def _check_targets(surveys: dict[str, DataSummary], are_listed: bool, data: Data) -> None:
+def _check_targets(summaries: dict[str, DataSummary], are_listed: bool, data: Data) -> None:
     """Or 0 and 1 at one site, and no and yes at another, would be four classes."""
-    named = {site: survey.classes for site, survey in surveys.items() if survey.classes and not are_listed}
-    what, is_one_each = f"The target {data.target or 'class'!r}", not any(survey.task for survey in surveys.values())
+    named = {site: summary.classes for site, summary in summaries.items() if summary.classes and not are_listed}
+    what, is_one_each = (
+        f"The target {data.target or 'class'!r}",
+        not any(summary.task for summary in summaries.values()),
+    )
     check_names(what, named, "If these are all different classes, list them in data.classes.", is_one_each)
-    told = {site: survey.targets for site, survey in surveys.items() if survey.targets}
+    told = {site: summary.targets for site, summary in summaries.items() if summary.targets}
     for target in zip(*told.values(), strict=False):
         if column_key(target[0].name) not in map(column_key, data.differs):
             check_alike(dict(zip(told, target, strict=True)))
 
 
-def _with_withheld_class(agreed: DataSummary) -> DataSummary:
+def _with_withheld_class(agreed: AgreedSchema) -> AgreedSchema:
     """Where sites name only their common classes, a rare outcome's name may follow from its opposite's."""
     if agreed.classes == []:
         raise InputError(f"No site names a class. {WITHHELD_CLASSES}")
@@ -123,12 +130,12 @@ def _with_withheld_class(agreed: DataSummary) -> DataSummary:
     return replace(agreed, classes=classes, outputs=len(classes))
 
 
-def _agree_on_classes(surveys: list[DataSummary]) -> DataSummary:
+def _agree_on_classes(summaries: list[DataSummary]) -> DataSummary:
     """In the sites' own order where they all have the same, else sorted."""
-    lists = [survey.classes for survey in surveys if survey.classes is not None]
+    lists = [summary.classes for summary in summaries if summary.classes is not None]
     if not lists:
-        return DataSummary(None, max(survey.outputs for survey in surveys))
-    if len(lists) < len(surveys):
+        return DataSummary(None, max(summary.outputs for summary in summaries))
+    if len(lists) < len(summaries):
         raise InputError("Some sites name their classes and others only number them. List them in data.classes.")
     union = class_list(name for names in lists for name in names)
     orders = {tuple(map(name_key, names)) for names in lists}
@@ -140,7 +147,7 @@ def _agree_on_classes(surveys: list[DataSummary]) -> DataSummary:
 
 def preflight(data: Data) -> None:
     """Raise what can be told at once: bad class names, a missing path, a set that may not be downloaded."""
-    known_survey(data)
+    known_summary(data)
     kind_of(data).check(data)
 
 

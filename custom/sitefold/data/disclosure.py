@@ -9,7 +9,7 @@ from sitefold.config.schema import Share
 from sitefold.data.identities import Identities
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import DataSummary
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.float64]

@@ -1,7 +1,7 @@
 """Hands a run's fixed `Preprocessing` to the readers of data, along with the `[data]` settings."""
 
 from sitefold.config.schema import Data, Settings
-from sitefold.protocol.messages import Preprocessing
+from sitefold.protocol.summaries import Preprocessing
 
 
 class _DataOfRun(Data):

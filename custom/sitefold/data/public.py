@@ -3,18 +3,18 @@
 from dataclasses import replace
 
 from sitefold.config.schema import Data, Settings, Share
-from sitefold.data.catalog import known_survey
+from sitefold.data.catalog import known_summary
 from sitefold.data.names import column_key, name_key, some_of
 from sitefold.data.source import Source
 from sitefold.errors import InputError
-from sitefold.protocol.messages import MOST_CATEGORIES, DataSummary, Feature, Features
+from sitefold.protocol.summaries import MOST_CATEGORIES, DataSummary, Feature, Features
 
 
-def public_survey(source: Source, settings: Settings, site_index: int, site_count: int) -> DataSummary:
+def public_summary(source: Source, settings: Settings, site_index: int, site_count: int) -> DataSummary:
     """Of the data itself it has only the form: the columns' names, a sample's shape, and what 255 means in a mask."""
-    data, own = settings.data, source.survey(site_index, site_count, Share(statistics=False))
+    data, own = settings.data, source.summary(site_index, site_count, Share(statistics=False))
     task = settings.model.asked_task or (own.task if own.task in ("segment", "generate") else None)
-    if not (known := known_survey(data)) and not _has_no_classes(own, settings):
+    if not (known := known_summary(data)) and not _has_no_classes(own, settings):
         raise InputError("With [privacy] the classes come from the job, as public. List them in data.classes.")
     agreed = known or DataSummary(None, own.outputs)
     features = own.features and _features([feature.name for feature in own.features.columns], data)

@@ -13,7 +13,6 @@ from torch import Tensor
 from sitefold.config.schema import SIZED_BY_THE_DATA, Data, Model, Share
 from sitefold.data import catalog
 from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples, Sequences, SiteData
-from sitefold.data.catalog import DataSummary
 from sitefold.data.disclosure import Disclosure, TooFewPatients
 from sitefold.data.groups import shares_of_groups
 from sitefold.data.holdout import HoldOutRule, set_validation_aside
@@ -25,6 +24,7 @@ from sitefold.data.split_record import SplitRecord
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
 from sitefold.data.target_scale import describe_targets, is_regression
 from sitefold.errors import ForeignClass, InputError
+from sitefold.protocol.summaries import DataForm, DataSummary
 from sitefold.seeds import derive_seed
 
 
@@ -32,16 +32,16 @@ class Source:
     def __init__(self, loaded: LoadedData, data: Data, seed: int, model: Model) -> None:
         self.loaded, self._data, self._seed, self._model = loaded, data, seed, model
         self._patients, self._fewest, self.may_name_classes = loaded.groups, 0, True
-        known = catalog.known_survey(data) or loaded.survey
-        self._survey = replace(loaded.survey, classes=known.classes, outputs=known.outputs)
-        self._pool_for(self._survey, InputError)  # a class outside data.classes is told before the sites meet
+        known = catalog.known_summary(data) or loaded.summary
+        self._summary = replace(loaded.summary, classes=known.classes, outputs=known.outputs)
+        self._pool_for(self._summary, InputError)  # a class outside data.classes is told before the sites meet
 
     def guard(self, fewest: int, own_group: bool) -> "Source":
         """Hold a real site, whose `fewest` is above 0, to the rule of ten. It trusts only its own `data.group`."""
         self._fewest, groups = fewest, self.loaded.groups
         if fewest and not own_group:
             if (found := self.loaded.find_patients()) is None:  # so many classes could be the patients
-                self.may_name_classes = self.loaded.survey.outputs <= FEW_CATEGORIES
+                self.may_name_classes = self.loaded.summary.outputs <= FEW_CATEGORIES
             else:  # the job's groups may join patients, and never part one
                 _, first, patient = np.unique(found, return_index=True, return_inverse=True)
                 self._patients = found if groups is None else groups[first][patient]
@@ -56,36 +56,36 @@ class Source:
     def _are_enough(self, rows: Indices) -> bool:
         return not self._fewest or Disclosure.of(Share(fewest_patients=self._fewest), rows, self._patients).allows()
 
-    def survey(self, site_index: int = 0, site_count: int = 1, share: Share = Share()) -> DataSummary:
+    def summary(self, site_index: int = 0, site_count: int = 1, share: Share = Share()) -> DataSummary:
         """What this site tells the server."""
-        loaded, survey, pool = self.loaded, self._survey, self.loaded.pool
-        rows = self.rows(survey, site_index, site_count)[0]
+        loaded, summary, pool = self.loaded, self._summary, self.loaded.pool
+        rows = self.rows(summary, site_index, site_count)[0]
         if not self._are_enough(rows):
             raise TooFewPatients("This site's training data", self._fewest)
         rule = self.rule_for(share, rows)
         if loaded.preparer:
-            offer = loaded.preparer.offer(loaded.survey, rows, rule)
-            survey = replace(survey, features=offer.features) if self._data.classes else offer
-            survey = replace(survey, samples=len(rows))
+            offer = loaded.preparer.offer(loaded.summary, rows, rule)
+            summary = replace(summary, features=offer.features) if self._data.classes else offer
+            summary = replace(summary, samples=len(rows))
         elif self._model.name in SIZED_BY_THE_DATA:
             first = next(pool.batches([Request(torch.zeros(1, dtype=torch.int64))], torch.device("cpu")))
-            survey = replace(survey, inputs=list(first.inputs[0].shape[1:]))
+            summary = replace(summary, inputs=list(first.inputs[0].shape[1:]))
         if is_regression(loaded, self._model):
             targets = describe_targets(loaded, rows, self._data, partial(self.rule_for, share))
-            survey = replace(survey, samples=len(rows), targets=targets)
-        is_public = catalog.known_survey(self._data) or survey.classes == self._data.target
-        if self._fewest and survey.classes and not is_public:
+            summary = replace(summary, samples=len(rows), targets=targets)
+        is_public = catalog.known_summary(self._data) or summary.classes == self._data.target
+        if self._fewest and summary.classes and not is_public:
             labels = pool.labels if isinstance(pool, LabelledRows) else pool.class_labels()
             named = (
-                rule.named(loaded.survey, labels.numpy()[rows]) if labels is not None and self.may_name_classes else []
+                rule.named(loaded.summary, labels.numpy()[rows]) if labels is not None and self.may_name_classes else []
             )
-            survey = replace(survey, classes=named, outputs=len(named))
-        return replace(survey, is_share=self._data.split in ("iid", "dirichlet") and site_count > 1)
+            summary = replace(summary, classes=named, outputs=len(named))
+        return replace(summary, is_share=self._data.split in ("iid", "dirichlet") and site_count > 1)
 
     def notes(self) -> list[str]:
         """What a user should know about this data, though it can be trained on."""
         notes = list(self.loaded.notes)
-        classes, labels = self._survey.classes, self._pool_for(self._survey).class_labels()
+        classes, labels = self._summary.classes, self._pool_for(self._summary).class_labels()
         if not len(self.loaded.test):
             notes.append("There is too little data to hold any out, so this site gives no score.")
         if classes is None or labels is None:
@@ -98,7 +98,7 @@ class Source:
             notes.append(f"There is only one class, {classes[0]!r}. If that is not meant, check data.path.")
         return notes
 
-    def rows(self, agreed: DataSummary, site_index: int, site_count: int) -> tuple[Indices, Indices]:
+    def rows(self, agreed: DataForm, site_index: int, site_count: int) -> tuple[Indices, Indices]:
         """The training and test rows of site `site_index`, counted from 0."""
         loaded = self.loaded
         if self._data.split not in ("iid", "dirichlet") or site_count == 1:
@@ -110,7 +110,7 @@ class Source:
 
     def site_data(
         self,
-        agreed: DataSummary,
+        agreed: DataForm,
         site_index: int,
         site_count: int,
         validates: bool = False,
@@ -135,7 +135,7 @@ class Source:
         data = SiteData(trained, test, patients, self.loaded.skipped, notes, units, next(iter(validation), None))
         return replace(data, same_patient=int(sizes @ (sizes - 1)), withheld=[*map(len, scored)] != [*map(len, held)])
 
-    def keep_sides(self, record: SplitRecord, agreed: DataSummary) -> list[str]:
+    def keep_sides(self, record: SplitRecord, agreed: DataForm) -> list[str]:
         """Put each sample back on the side that it had in the run, whatever has changed since. Returns notes."""
         loaded = self.loaded
         if not loaded.digests:
@@ -146,13 +146,13 @@ class Source:
         changed = "The data has changed. Not scored, as the run may have trained on them"
         return [f"{changed}: {counted(doubtful, 'sample')}."] if doubtful else []
 
-    def closest(self, records: Iterable[SplitRecord], agreed: DataSummary) -> SplitRecord:
+    def closest(self, records: Iterable[SplitRecord], agreed: DataForm) -> SplitRecord:
         """Of several sites' records, the one that has most of these samples."""
         assert self.loaded.digests
         digests = self.loaded.digests(agreed)
         return max(records, key=lambda record: np.isin(record.trained, digests).sum())
 
-    def all_to_score(self, agreed: DataSummary, records: Iterable[SplitRecord] = ()) -> tuple[Samples, list[str]]:
+    def all_to_score(self, agreed: DataForm, records: Iterable[SplitRecord] = ()) -> tuple[Samples, list[str]]:
         """For other data than the run's: its test part, or else all of it, less what was trained on. With notes."""
         loaded, (pool, notes) = self.loaded, self._prepared(agreed)
         rows = np.union1d(loaded.train, loaded.test) if loaded.held_out else loaded.test
@@ -170,18 +170,18 @@ class Source:
             ]
         return pool.subset(torch.from_numpy(rows[~trained[rows]])), [*notes, *loaded.notes]
 
-    def _prepared(self, agreed: DataSummary) -> tuple[Pool, list[str]]:
+    def _prepared(self, agreed: DataForm) -> tuple[Pool, list[str]]:
         pool, preparer = self._pool_for(agreed), self.loaded.preparer
         return preparer.prepared(pool, agreed) if preparer else (pool, [])
 
-    def _pool_for(self, agreed: DataSummary, refusal: type[InputError] = ForeignClass) -> Pool:
+    def _pool_for(self, agreed: DataForm, refusal: type[InputError] = ForeignClass) -> Pool:
         """The samples, with labels that index the agreed classes."""
         loaded = self.loaded
-        own, pool, unnamed = loaded.survey, loaded.pool, loaded.unnamed_label
+        own, pool, unnamed = loaded.summary, loaded.pool, loaded.unnamed_label
         if loaded.labels_for and own.task != agreed.task:
             assert isinstance(pool, LabelledRows)
             labels = loaded.labels_for(agreed.task or "classify")
-            own, pool, unnamed = labels.survey, replace(pool, labels=labels.values), labels.unnamed
+            own, pool, unnamed = labels.summary, replace(pool, labels=labels.values), labels.unnamed
         for agree in (agree_on_white, agree_on_palette):
             agree({"this site": own, "the run's sites": agreed})
         if own.classes is None or agreed.classes is None:
@@ -210,7 +210,7 @@ class Source:
     def _strata(self, pool: Pool) -> Tensor | None:
         """What a skewed split goes by: a sample's class or, of several labels, its rarest."""
         classes = pool.class_labels()
-        if classes is not None or self.loaded.survey.task != "multilabel" or not isinstance(pool, LabelledRows):
+        if classes is not None or self.loaded.summary.task != "multilabel" or not isinstance(pool, LabelledRows):
             return classes
         has = pool.labels == 1
         rarest = has.sum(0).where(has, len(has) + 1).argmin(1)

@@ -11,7 +11,7 @@ from sitefold.data.base import LabelledRows, LoadedData, Request
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.splits import Indices
 from sitefold.data.wrapped import WrappedDataset
-from sitefold.protocol.messages import DataSummary, Feature, Scale
+from sitefold.protocol.summaries import AgreedSchema, DataSummary, Feature, Scale
 from sitefold.tensors import Weights
 
 _MOST_READ = 1000  # samples of a user's data set, which has to be read for its labels
@@ -19,7 +19,7 @@ _MOST_READ = 1000  # samples of a user's data set, which has to be read for its 
 
 def is_regression(loaded: LoadedData, model: Model) -> bool:
     """Named as one, or a user's data set with floats for labels and the built-in loss."""
-    if task := loaded.survey.task:
+    if task := loaded.summary.task:
         return task == "regress"
     return (
         not model.loss
@@ -34,7 +34,7 @@ def describe_targets(
     """Each target's mean and deviation in these training rows, within the rule of ten; or none at all."""
     if isinstance(pool := loaded.pool, LabelledRows):
         labels = pool.labels[rows]
-    elif loaded.survey.outputs <= _MOST_READ:
+    elif loaded.summary.outputs <= _MOST_READ:
         rows = rows[:: math.ceil(len(rows) / _MOST_READ)]
         requests = map(Request, torch.from_numpy(rows).split(1))
         labels = torch.cat([batch.labels for batch in pool.batches(requests, torch.device("cpu"))])
@@ -52,10 +52,12 @@ def describe_targets(
     return told if len(told) == len(columns) else []
 
 
-def pooled_scale(surveys: Sequence[DataSummary]) -> Scale | None:
+def pooled_scale(summaries: Sequence[DataSummary]) -> Scale | None:
     """Over the sites that tell theirs."""
-    told = [[(one.rows, one.mean, one.deviation) for one in survey.targets] for survey in surveys if survey.targets]
-    if not told or surveys[0].task == "survival" or len(set(map(len, told))) > 1:
+    told = [
+        [(one.rows, one.mean, one.deviation) for one in summary.targets] for summary in summaries if summary.targets
+    ]
+    if not told or summaries[0].task == "survival" or len(set(map(len, told))) > 1:
         return None
     rows, means, deviations = np.array(told).transpose(2, 0, 1)
     mean = np.average(means, 0, rows)
@@ -64,9 +66,9 @@ def pooled_scale(surveys: Sequence[DataSummary]) -> Scale | None:
     return Scale(mean.tolist(), np.where(is_constant, np.maximum(np.abs(mean), 1), deviation).tolist())
 
 
-def in_own_unit(weights: Weights, survey: DataSummary | None) -> Weights:
+def in_own_unit(weights: Weights, schema: AgreedSchema | None) -> Weights:
     """From the weights that train to those that are saved."""
-    if not survey or not (scale := survey.scale):
+    if not schema or not (scale := schema.scale):
         return weights
     weight, bias = f"{scale.head}.weight".lstrip("."), f"{scale.head}.bias".lstrip(".")
     mean, deviation = torch.tensor(scale.mean), torch.tensor(scale.deviation)

@@ -15,7 +15,6 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from sitefold.config.schema import Data, Model
 from sitefold.data.base import LoadedData
-from sitefold.data.catalog import DataSummary
 from sitefold.data.directories import cache_root, locked
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.identities import Identities, of_contents, of_names
@@ -26,6 +25,7 @@ from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.data.wrapped import Contents, batch_of, checked_length, innermost, wrap_dataset
 from sitefold.errors import InputError
+from sitefold.protocol.summaries import DataSummary
 from sitefold.seeds import derive_seed
 from sitefold.usercode import load_object
 
@@ -55,10 +55,10 @@ def read_user_data(data: Data, seed: int, rule: HoldOutRule, model: Model) -> Lo
     identify = partial(_identify_samples, Contents(train, pool.contents.collate), data.path, notes)
     is_test = np.arange(len(pool)) >= train_count
     sides = choose(strata, is_test, data, seed, identify if rule == "identity" else None, tell=True)
-    survey = _survey(pool.contents, names or data.classes, data, task)
-    survey = replace(survey, task=None if task == "classify" else task)
+    summary = _summary(pool.contents, names or data.classes, data, task)
+    summary = replace(summary, task=None if task == "classify" else task)
     pool = replace(pool, connections=open_sockets() - earlier_sockets)  # last, as some connect at the first sample
-    return LoadedData(pool, sides.train, sides.test, survey, notes + sides.notes, held_out=not test_count)
+    return LoadedData(pool, sides.train, sides.test, summary, notes + sides.notes, held_out=not test_count)
 
 
 def _load(data: Data, seed: int) -> list[Any]:
@@ -82,7 +82,7 @@ def class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names]
 
 
-def _survey(contents: Contents, names: list[str] | None, data: Data, task: str | None) -> DataSummary:
+def _summary(contents: Contents, names: list[str] | None, data: Data, task: str | None) -> DataSummary:
     if task in ("survival", "generate"):
         return DataSummary(None, 1)
     width = contents.first_label.numel()

@@ -88,13 +88,13 @@ class WeightAccess:
         """Make the next step equal a new optimizer's first."""
         self.optimizers.reset()
 
-    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
-        """Call after `load`. Until the next call, add `pull * (w - w now) + offset` to each clipped gradient.
+    def correct_gradients(self, mu: float, control: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
+        """Call after `load`. Until the next call, add `mu * (w - w now) + control` to each clipped gradient.
 
-        The `exempt` parameters get neither, and need no offset.
+        The `exempt` parameters get neither, and need no control variate.
         """
-        assert not offset, "the settings' checks refuse such an algorithm for a script"
-        self.optimizers.pull(pull, exempt)
+        assert not control, "the settings' checks refuse such an algorithm for a script"
+        self.optimizers.add_proximal_term(mu, exempt)
 
     def _weight_shape(self, tensor: Tensor) -> torch.Size:
         return torch.Size([*self._shape(tensor), 2]) if tensor.is_complex() else self._shape(tensor)

@@ -110,16 +110,16 @@ class DdpEngine(Engine):
     def evaluating(self) -> AbstractContextManager[Forward]:
         return nullcontext(self._eager_forward)
 
-    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
+    def correct_gradients(self, mu: float, control: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
         trainable = [(key, _real(parameter)) for key, parameter in self._trainable.items()]
-        anchors = [parameter.detach().clone() for _, parameter in trainable] if pull else []
-        offsets = [
-            parameter.new_zeros(()) if key in exempt else torch.empty_like(parameter).copy_(offset[key])
+        anchors = [parameter.detach().clone() for _, parameter in trainable] if mu else []
+        controls = [
+            parameter.new_zeros(()) if key in exempt else torch.empty_like(parameter).copy_(control[key])
             for key, parameter in trainable
-            if offset
+            if control
         ]
-        pulled = [parameter.new_tensor(key not in exempt) for key, parameter in trainable if pull and exempt]
-        self._correction = Correction(pull, anchors, offsets, pulled) if anchors or offsets else None
+        masks = [parameter.new_tensor(key not in exempt) for key, parameter in trainable if mu and exempt]
+        self._correction = Correction(mu, anchors, controls, masks) if anchors or controls else None
 
     def reset_optimizer(self) -> None:
         self._optimizer.reset()

@@ -95,10 +95,10 @@ class DeepSpeedWeights(WeightAccess):
         internals.set_loss_scale(self._engine, self._first_loss_scale)
 
     @torch.no_grad()
-    def correct_gradients(self, pull: float, offset: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
+    def correct_gradients(self, mu: float, control: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
         if self._correction_hook:
             self._correction_hook.remove()
-        if not pull and not offset:
+        if not mu and not control:
             return
         shards = internals.master_shards(self._engine)
         stepped = self._sharded | self._masters.keys() | set(map(id, shards))
@@ -116,9 +116,9 @@ class DeepSpeedWeights(WeightAccess):
                 shard.copy_(weight)
             return written
 
-        offsets = as_shards(offset.__getitem__) if offset else []
-        pulled = as_shards(lambda key: torch.ones(self._shape(corrected[key]))) if pull and exempt else []
-        correction = Correction(pull, weights if pull else [], offsets, pulled)
+        controls = as_shards(control.__getitem__) if control else []
+        masks = as_shards(lambda key: torch.ones(self._shape(corrected[key]))) if mu and exempt else []
+        correction = Correction(mu, weights if mu else [], controls, masks)
         indices = {id(shard): index for index, shard in enumerate(shards)}
 
         def correct(optimizer: torch.optim.Optimizer, *_: Any) -> None:  # gradients are unscaled and clipped by now

@@ -73,24 +73,24 @@ class FusedOptimizer:
 
 @dataclass(frozen=True)
 class Correction:
-    """`pull * (w - anchor) + offset`, for tensors laid out as the optimizer's parameters are."""
+    """A proximal term and a control variate, `mu * (w - anchor) + control`, laid out as the optimizer's tensors."""
 
-    pull: float
-    anchors: list[Tensor]  # empty without a pull
-    offsets: list[Tensor]  # may be empty
-    pulled: list[Tensor]  # 1 where the pull applies and else 0; empty if it does everywhere
+    mu: float
+    anchors: list[Tensor]  # empty without a proximal term
+    controls: list[Tensor]  # may be empty
+    masks: list[Tensor]  # 1 where the proximal term applies and else 0; empty if it does everywhere
 
     @torch.no_grad()
     def add(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
         if self.anchors:
             drift = parameter - self.anchors[index]
-            gradient.add_(drift.mul_(self.pulled[index]) if self.pulled else drift, alpha=self.pull)
-        if self.offsets:
-            gradient.add_(self.offsets[index])
+            gradient.add_(drift.mul_(self.masks[index]) if self.masks else drift, alpha=self.mu)
+        if self.controls:
+            gradient.add_(self.controls[index])
 
 
 class ScriptOptimizers:
-    """The optimizers that a script made: reset, stored, and pulled towards the global model."""
+    """The optimizers that a script made: reset, stored, and given FedProx's proximal term."""
 
     def __init__(self, model: nn.Module, optimizers: Iterable[Any]) -> None:
         self._model, self._given = model, list(optimizers)
@@ -131,21 +131,21 @@ class ScriptOptimizers:
             held.clear()
             held.update(restored)
 
-    def check_can_pull(self) -> None:
+    def check_can_add_proximal_term(self) -> None:
         if not self.inner or any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self.inner):
             raise InputError(
                 'strategy = "fedprox" adds to the gradients as an optimizer steps. Give the Session your optimizers, '
                 'none of them LBFGS, whose search would not see it; or use "fedavg".'
             )
 
-    def pull(self, strength: float, exempt: Collection[str]) -> None:
-        """Until the next call, each gradient gains `strength * (w - w now)`, after the script's own clipping."""
+    def add_proximal_term(self, mu: float, exempt: Collection[str]) -> None:
+        """Until the next call, each gradient gains `mu * (w - w now)`, after the script's own clipping."""
         while self._hooks:
             self._hooks.pop().remove()
-        pulled = {parameter for key, parameter in self._model.named_parameters() if key not in exempt}
-        for optimizer in self.inner if strength else ():
-            anchors = {tensor: tensor.detach().clone() for tensor in self._stepped(optimizer) if tensor in pulled}
-            self._hooks.append(optimizer.register_step_pre_hook(_pulling(anchors, strength)))
+        included = {parameter for key, parameter in self._model.named_parameters() if key not in exempt}
+        for optimizer in self.inner if mu else ():
+            anchors = {tensor: tensor.detach().clone() for tensor in self._stepped(optimizer) if tensor in included}
+            self._hooks.append(optimizer.register_step_pre_hook(_proximal_hook(anchors, mu)))
 
     def _stepped(self, optimizer: Optimizer) -> list[Tensor]:
         return [tensor for group in optimizer.param_groups for tensor in group["params"]]
@@ -170,14 +170,14 @@ def _reset(optimizer: Optimizer) -> None:
                 state[name] = 0
 
 
-def _pulling(anchors: dict[Tensor, Tensor], strength: float) -> Callable[..., Any]:
+def _proximal_hook(anchors: dict[Tensor, Tensor], mu: float) -> Callable[..., Any]:
     @torch.no_grad()
     def add(optimizer: Optimizer) -> None:
         scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer takes the scaler's factor out itself
         for parameter, anchor in anchors.items():
             if parameter.grad is not None:
-                pull = (parameter - anchor) * (strength if scale is None else strength * scale)
-                parameter.grad = parameter.grad.to_dense().add_(pull)
+                term = (parameter - anchor) * (mu if scale is None else mu * scale)
+                parameter.grad = parameter.grad.to_dense().add_(term)
 
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         if not (closure := named.get("closure") or (args[1:] and args[1])):

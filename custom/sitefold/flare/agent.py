@@ -26,10 +26,11 @@ from sitefold.files import append_line, make_private_folder, open_private, times
 from sitefold.flare import wire
 from sitefold.flare.allocation import launchers_allocation
 from sitefold.flare.wire import FIELDS, LARGE, SHAPES
-from sitefold.protocol.messages import Instruction, Reply
+from sitefold.protocol.messages import REPLY_PARTS, Instruction, Reply, parse_instruction
 from sitefold.runtime.devices import Placement, place_here
-from sitefold.runtime.group import LOG_NAME, Failure
+from sitefold.runtime.group import LOG_NAME
 from sitefold.runtime.memory import release_freed
+from sitefold.runtime.nodes import Failure
 from sitefold.runtime.spec import LEDGER_FILE, SiteSpec
 from sitefold.runtime.supervisor import Arrays, Supervisor, disk_is_full, record_failure, write_to_log
 from sitefold.terminal import printable
@@ -228,7 +229,7 @@ class Agent:
         flare.init(rank=0)
         while flare.is_running():
             received = flare.receive()
-            task = Instruction(**received.meta[FIELDS])
+            task = parse_instruction(received.meta[FIELDS])
             reply, arrays = self._answer(task, wire.from_slices(received.params or {}, received.meta[SHAPES]), stream)
             params, shapes = wire.to_slices(arrays, as_torch=received.meta[LARGE])
             if received.meta[LARGE] and params:
@@ -277,7 +278,11 @@ class Agent:
 
 
 def _filled(reply: dict[str, Any]) -> list[str]:
-    return [name for name, value in reply.items() if value not in (None, {}, [], ())]
+    """The names of the values that a reply holds, also inside its parts."""
+    values = {name: value for name, value in reply.items() if name not in REPLY_PARTS}
+    for part in REPLY_PARTS:
+        values |= reply.get(part, {})
+    return [name for name, value in values.items() if value not in (None, {}, [], ())]
 
 
 def main() -> NoReturn:

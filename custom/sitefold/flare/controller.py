@@ -33,6 +33,7 @@ from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.quick_simulator import hasten_simulator
 from sitefold.flare.slow_links import allow_slow_server
 from sitefold.flare.wire import parse_on_one_thread_at_a_time, register_tensor_transport
+from sitefold.fork_client import FOLDER_VARIABLE
 from sitefold.processes import ProcessTree, own_import_path
 from sitefold.protocol.messages import StepLog
 from sitefold.runs.events import Event, describe, describe_score
@@ -40,7 +41,6 @@ from sitefold.runs.folder import RunFolder, stop_request
 from sitefold.runs.job_copy import SERVER_FOLDER
 from sitefold.runs.overview import Tracker, overview
 from sitefold.runs.request import RunRequest, copy_run
-from sitefold.runtime.fork_client import FOLDER_VARIABLE
 from sitefold.runtime.memory import lasting_imports
 from sitefold.terminal import printable
 
@@ -114,7 +114,7 @@ class FederationController(ModelController):
         with lasting_imports():  # of torch, which takes seconds. Here, the sites are starting meanwhile.
             from sitefold.flare.transport import Transport
             from sitefold.server.federation import Federation
-            from sitefold.server.schedule import RUNS, all_exchanges
+            from sitefold.server.rounds import RUNS, all_exchanges
 
         self._run = RUNS[request.purpose](job, folder, request, _log_event)
         self._transport = Transport(self, job.settings.federation, party.simulated, folder)

@@ -28,11 +28,11 @@ from sitefold.flare.context import ADMITTED_FILE, POC_RUN_FOLDER, POC_START_FOLD
 from sitefold.flare.filters import PlainResult, has_filters, make_task_plain
 from sitefold.flare.slow_links import allow_slow_site
 from sitefold.flare.wire import FIELDS, LARGE, parse_on_one_thread_at_a_time, register_tensor_transport
-from sitefold.protocol.messages import Instruction, Reply
+from sitefold.fork_client import FOLDER_VARIABLE, command_for
+from sitefold.protocol.messages import Instruction, Reply, parse_instruction
 from sitefold.runs.request import RunRequest, inherit_state
-from sitefold.runtime.fork_client import FOLDER_VARIABLE, command_for
-from sitefold.runtime.group import Failure
 from sitefold.runtime.memory import release_freed
+from sitefold.runtime.nodes import Failure
 from sitefold.runtime.stalls import is_stalled
 from sitefold.runtime.supervisor import record_failure, write_to_log
 from sitefold.version import PROTOCOL, __version__
@@ -111,14 +111,15 @@ class SiteExecutor(ClientAPIExecutor):
             self._carries_large = True
             register_tensor_transport()
         if not self._agent_started:
+            task = parse_instruction(fields)
             try:
-                config = self._configure_agent(Instruction(**fields), meta.get("run_folder"), fl_ctx)
+                config = self._configure_agent(task, meta.get("run_folder"), fl_ctx)
             except RunError as error:  # not raised, as NVFlare streams a site's error log to the server
-                return _refusal(record_failure(self._folder, Instruction(**fields), Failure("crashed", str(error))))
+                return _refusal(record_failure(self._folder, task, Failure("crashed", str(error))))
             if config.is_real and not config.guarded:
                 cure = f"To take jobs, run `sitefold site init {self._party.workspace}`, and start this site again."
                 log.warning(cure)  # an error would be streamed to the server
-                return _refusal(record_failure(self._folder, Instruction(**fields), Failure("unsafe", cure)))
+                return _refusal(record_failure(self._folder, task, Failure("unsafe", cure)))
             super().handle_event(EventType.START_RUN, fl_ctx)
             self._agent_started = True
         self._working_since = time.time()
@@ -153,7 +154,7 @@ class SiteExecutor(ClientAPIExecutor):
         if run_folder := run_folder if party.simulated else os.environ.get(POC_RUN_FOLDER):
             folder = Path(run_folder) / "sites" / party.name
         else:
-            folder = state_folder(party.workspace) / task.run
+            folder = state_folder(party.workspace) / task.run.id
         self._folder = folder
         if guarded := (party.job_dir / ADMITTED_FILE).exists():
             os.umask(0o077)  # the agent and the ranks inherit it
@@ -165,8 +166,8 @@ class SiteExecutor(ClientAPIExecutor):
                 write_to_log(folder, str(error))
         config = AgentConfig(
             site=party.name,
-            site_index=task.site_index,
-            site_count=task.site_count,
+            site_index=task.run.site_index,
+            site_count=task.run.site_count,
             app=party.app,
             bases=party.bases,
             private_file=party.workspace / PRIVATE_FILE,

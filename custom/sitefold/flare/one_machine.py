@@ -17,11 +17,11 @@ from sitefold.config.schema import Share
 from sitefold.errors import RunError
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.flare.staging import stage
+from sitefold.fork_client import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS
 from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
 from sitefold.runs.events import Event, follow
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import RunRequest
-from sitefold.runtime.fork_client import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS
 from sitefold.runtime.supervisor import EXIT_GRACE, disk_is_full
 
 if TYPE_CHECKING:  # a simulated run's command does not import NVFlare
@@ -133,7 +133,7 @@ def start_fork_servers(
 
 def modules_for_ranks(job: Job) -> list[str]:
     """The slow imports that this job's ranks would make, of those that leave the GPU alone."""
-    model, train, modules = job.settings.model, job.settings.train, ["sitefold.training.rank"]
+    model, train, modules = job.settings.model, job.settings.train, ["sitefold.rank"]
     code = b"".join(file.read_bytes() for file in job.code.glob("*.py"))
     if b"torchvision" in code or model.name.startswith(("torchvision:", "timm:")):
         return [*modules, "torchvision"]

@@ -16,7 +16,7 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
     files = image_files(arguments.files)
     for file, found in zip(files, model.predict(files), strict=True):
         if model.task.name in ("regress", "survival"):
-            line = ", ".join(f"{found[name]:.6g}" for name in model.survey.classes or map(str, range(len(found))))
+            line = ", ".join(f"{found[name]:.6g}" for name in model.schema.classes or map(str, range(len(found))))
         elif model.task.name == "multilabel":
             held = sorted(name for name, probability in found.items() if probability >= 0.5)
             line = f"{'|'.join(held) or 'no label'} ({_likeliest(found, max(arguments.top, len(held)))})"

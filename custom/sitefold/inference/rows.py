@@ -55,9 +55,9 @@ def _check_out(out: Path, file: Path, model: TrainedModel) -> None:
 
 
 def named_outputs(model: TrainedModel, outputs: np.ndarray) -> dict[str, pl.Series]:
-    task, names = model.task.name, model.survey.classes or [str(number) for number in range(model.survey.outputs)]
+    task, names = model.task.name, model.schema.classes or [str(number) for number in range(model.schema.outputs)]
     if task in ("regress", "survival"):
-        if model.survey.outputs == 1:
+        if model.schema.outputs == 1:
             return {"prediction": pl.Series(outputs[:, 0])}
         targets = model.settings.data.target or []
         return {f"prediction_{name}": pl.Series(column) for name, column in zip(targets, outputs.T, strict=False)}

@@ -11,7 +11,6 @@ from sitefold.config.job import LOCAL_SITE, Job, open_job, with_overrides
 from sitefold.config.moved_data import has_changed, is_own_data, with_moved_data
 from sitefold.config.reading import validate
 from sitefold.config.schema import Settings
-from sitefold.data.catalog import DataSummary
 from sitefold.data.holdout import rule_of_run
 from sitefold.data.positive import describe_positive
 from sitefold.data.preprocessing import in_run
@@ -24,15 +23,16 @@ from sitefold.launch.local import run_script
 from sitefold.metrics.score import Score
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
+from sitefold.protocol.summaries import AgreedSchema
 from sitefold.runs.checkpoints import load_notes, load_tensors
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.site_model import read_site_notes
 from sitefold.runtime.devices import place_here
 from sitefold.runtime.ranks import Ranks
 from sitefold.tasks.catalog import choose_task, task_for
-from sitefold.tensors import Layout, made_whole
+from sitefold.tensors import made_whole, tensor_roles
 from sitefold.training.evaluation import evaluate
-from sitefold.training.plan import scoring_batch_size
+from sitefold.training.steps import scoring_batch_size
 from sitefold.usercode import add_code_folder
 
 
@@ -137,8 +137,8 @@ class TrainedModel:
             raise InputError(f"This run's model is built by its own script. Load {self.file} there.")
         add_code_folder(job.code)
         weights, notes = load_tensors(self.file)
-        self.round, self.score, self.survey = notes["round"], notes.get("score"), DataSummary.stored(notes)
-        preprocessing, self.name = self.survey.preprocessing, job.settings.model.name
+        self.round, self.score, self.schema = notes["round"], notes.get("score"), AgreedSchema.from_notes(notes)
+        preprocessing, self.name = self.schema.preprocessing, job.settings.model.name
         # A site's base.path may be a place on its own machine, and any copy that has the pinned hashes is as good.
         holder = job.site_settings(self.owner) if self.owner else job.settings
         model = located(holder, preprocessing.pin, at_server=not self.owner).model
@@ -150,26 +150,28 @@ class TrainedModel:
         if self._unseen:  # the run's own sampling says nothing about these files
             own = self._sites[LOCAL_SITE]
             whole: dict[str, Any] = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
-            settled = {"task": own.model.task or self.survey.task or "classify"} if own.data.target else {}
+            settled = {"task": own.model.task or self.schema.task or "classify"} if own.data.target else {}
             group = own.data.group or (own.data.group if own.data.name == "folder" else False)  # DICOM tells patients
             data = own.data.model_copy(update=whole | {"group": group})  # nothing is held out
             self._sites[LOCAL_SITE] = own.model_copy(update={"data": data, "model": model.model_copy(update=settled)})
         self.settings = settings = next(iter(self._sites.values()))
         on_gpu = settings.train.device != "cpu" and torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-        self.module = made_whole(build_for(settings, self.survey, initial=False), self.device)
-        layout, built = Layout.of(self.module), self.module.state_dict()
+        self.module = made_whole(build_for(settings, self.schema, initial=False), self.device)
+        layout, built = tensor_roles(self.module), self.module.state_dict()
         pinned = set(layout.pinned)
-        absent = self.module.load_state_dict({key: built[key] for key in layout.local} | weights, strict=not pinned)[0]
+        absent = self.module.load_state_dict(
+            {key: built[key] for key in layout.extra_state} | weights, strict=not pinned
+        )[0]
         if lacking := [key for key in absent if layout.aliases.get(key, key) not in pinned]:
             raise InputError(f"{self.file} has no {lacking[0]}. Use the settings and libraries it was trained with.")
         self.module.eval()  # only now, since a model may fold its weights together then
-        self.precision = runnable_precision("fp32" if self.survey.scale else settings.train.precision, self.device)
+        self.precision = runnable_precision("fp32" if self.schema.scale else settings.train.precision, self.device)
         self._forward = autocasting(self.module, self.precision, self.device)
         self.notes: list[str] = []  # on how other data fitted the model
         self.batch_size = scoring_batch_size(settings.train, 1)
-        self.task = choose_task(settings.model, torch.zeros(1, dtype=torch.int64), self.survey.task)
-        self.task.declare(settings.data, self.survey.classes, saved.first_format)
+        self.task = choose_task(settings.model, torch.zeros(1, dtype=torch.int64), self.schema.task)
+        self.task.declare(settings.data, self.schema.classes, saved.first_format)
 
     def scores(self) -> dict[str, Score]:
         """On each site's test data, as far as the job's settings say where that is."""
@@ -177,25 +179,25 @@ class TrainedModel:
         records = stored_records(self._saved.site_folders, self._saved.run)
         for site, source in open_sources(self._sites, rule_of_run(self._saved.first_format)).items():
             if self._unseen:
-                test, notes = source.all_to_score(self.survey, records.values())
+                test, notes = source.all_to_score(self.schema, records.values())
             else:
                 notes = self._keep_sides(site, source, records)
-                test = source.site_data(self.survey, self._saved.places[site], self._saved.site_count).test
+                test = source.site_data(self.schema, self._saved.places[site], self._saved.site_count).test
             self.notes += [note for note in notes if note not in self.notes]
-            task = task_for(self.settings.model, test, self.survey.task)
-            task.declare(self.settings.data, self.survey.classes, self._saved.first_format)
+            task = task_for(self.settings.model, test, self.schema.task)
+            task.declare(self.settings.data, self.schema.classes, self._saved.first_format)
             task.first_format = 3  # only an older run's rounds go on scoring masks at the model's size
             scores[site] = evaluate(self.module, self._forward, task, test, ranks, self.batch_size, details=True).score
-        if self.survey.outputs == 2 and any("accuracy" in score.states for score in scores.values()):
-            self.notes.append(describe_positive(self.survey.classes, self.task.positive))
+        if self.schema.outputs == 2 and any("accuracy" in score.states for score in scores.values()):
+            self.notes.append(describe_positive(self.schema.classes, self.task.positive))
         return scores
 
     def _keep_sides(self, site: str, source: Source, records: dict[str, SplitRecord]) -> list[str]:
         data = self._sites[site].data
         if site in records:
-            return source.keep_sides(records[site], self.survey)
+            return source.keep_sides(records[site], self.schema)
         if records and site not in self._saved.site_folders and source.loaded.digests:
-            return source.keep_sides(source.closest(records.values(), self.survey), self.survey)
+            return source.keep_sides(source.closest(records.values(), self.schema), self.schema)
         if data.name == "table" and source.loaded.held_out and has_changed(data.path, self.fingerprint):
             raise InputError(
                 f"{data.path} has changed since the run, and this machine has no record of the rows that it trained "
@@ -207,13 +209,13 @@ class TrainedModel:
     def outputs(self, inputs: torch.Tensor | dict[str, torch.Tensor]) -> torch.Tensor:
         """As `Task.predict`, for a batch of prepared samples. Named ones are on the model's device."""
         arguments = inputs if isinstance(inputs, dict) else (inputs.to(self.device),)
-        return self.task.predict(self._forward, arguments, self.survey.outputs).cpu()
+        return self.task.predict(self._forward, arguments, self.schema.outputs).cpu()
 
     def predict(self, files: list[Path]) -> list[dict[str, float]]:
         """For each image, each class's probability, the likeliest first."""
         predictions = []
         for start in range(0, len(files), self.batch_size):
             for row in self.outputs(prepare_files(self.settings.data, files[start : start + self.batch_size])).tolist():
-                named = zip(self.survey.classes or map(str, range(len(row))), row, strict=False)
+                named = zip(self.schema.classes or map(str, range(len(row))), row, strict=False)
                 predictions.append(dict(sorted(named, key=lambda pair: -pair[1])))
         return predictions

@@ -11,15 +11,16 @@ from sitefold.data.tables.agreement import as_real
 from sitefold.data.tables.columns import Column, read_column
 from sitefold.data.tables.encoding import FURTHEST, are_far, encode
 from sitefold.data.tables.offer import asks, fitting
-from sitefold.data.tables.reader import Table, read_table
+from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.rows import Rows
+from sitefold.data.tables.table import Table
 from sitefold.inference.rows import named_outputs, the_one_file, write_rows
 from sitefold.inference.saved_model import TrainedModel
-from sitefold.protocol.messages import Feature
+from sitefold.protocol.summaries import Feature
 
 
 def predict(model: TrainedModel, arguments: Namespace) -> None:
-    file, features = the_one_file(model, arguments, "table"), model.survey.features
+    file, features = the_one_file(model, arguments, "table"), model.schema.features
     assert features
     used = tuple(feature.name for feature in features.columns if feature.width)
     table = read_table(file, used, model.settings.data, every_row=True)

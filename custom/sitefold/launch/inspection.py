@@ -16,23 +16,23 @@ from sitefold.config.job import Job
 from sitefold.config.privacy import check_no_private_validation
 from sitefold.config.schema import PrivateFile, Settings, Share
 from sitefold.data.base import Samples, SiteData
-from sitefold.data.catalog import agree, known_survey, warnings_of
+from sitefold.data.catalog import agree, known_summary, warnings_of
 from sitefold.data.disclosure import TooFewPatients
 from sitefold.data.holdout import HoldOutRule
 from sitefold.data.names import some_of
 from sitefold.data.preprocessing import in_run
-from sitefold.data.public import as_the_site_decides, public_survey
+from sitefold.data.public import as_the_site_decides, public_summary
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
 from sitefold.models.building import layout_of
 from sitefold.models.hf.files import located
-from sitefold.protocol.messages import Instruction
+from sitefold.protocol.messages import RunInfo
 from sitefold.runtime.ranks import Ranks
-from sitefold.server.first_model import first_model, notes_on, preprocessing_for
+from sitefold.server.startup import first_model, notes_on, preprocessing_for
 from sitefold.tasks.base import Task
 from sitefold.tensors import made_whole
-from sitefold.training.plan import Plan
+from sitefold.training.steps import Plan
 from sitefold.training.trainer import set_up_training
 from sitefold.usercode import add_code_folder
 
@@ -94,28 +94,28 @@ def inspect_job(
     share = private.share if private else Share()
     if private:
         next(iter(sources.values())).guard(share.fewest_patients, "group" in private.data.model_fields_set)
-    own_data, surveys = len(set(sources.values())) > 1, []
+    own_data, summaries = len(set(sources.values())) > 1, []
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
             at = index, len(sources)
-            surveys.append(
-                public_survey(source, sites[site], *at) if job.settings.privacy else source.survey(*at, share)
+            summaries.append(
+                public_summary(source, sites[site], *at) if job.settings.privacy else source.summary(*at, share)
             )
-    survey = agree(surveys, known_survey(job.settings.data), list(sources), job.settings.data)
+    schema = agree(summaries, known_summary(job.settings.data), list(sources), job.settings.data)
     cpu = torch.device("cpu")
     at_server = job.settings.model_copy(update={"model": next(iter(sites.values())).model})  # which is located
-    model, survey = first_model(at_server, survey, surveys)
+    model, schema = first_model(at_server, schema, summaries)
     model = made_whole(model, cpu).float().eval()
-    sites = {site: with_defaults(settings, survey.defaults) for site, settings in sites.items()}
-    own = layout_of(model, job.settings.model.local).own
+    sites = {site: with_defaults(settings, schema.defaults) for site, settings in sites.items()}
+    personal = layout_of(model, job.settings.model.local).personal
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
         with naming(site, own_data):
-            data, train = source.site_data(survey, index, len(sources), job.settings.validates()), sites[site].train
+            data, train = source.site_data(schema, index, len(sources), job.settings.validates()), sites[site].train
         count = max(len(sites), 2 if private else 1)  # a site with a file of its own is one of several
-        told = Instruction(kind="check", run="check", site_index=index, site_count=count, labels=survey)
+        run = RunInfo(id="check", site_index=index, site_count=count)
         group = Ranks(count=ranks[site] * train.nodes)
-        plan, task, _, _ = set_up_training(sites[site], told, source, data, model, model, group)
+        plan, task, _, _ = set_up_training(sites[site], run, schema, source, data, model, model, group)
         if data.withheld and not job.settings.privacy:
             raise TooFewPatients("The site would train, but its score", share.fewest_patients)
         counts[site] = SiteCounts(len(data.train), len(data.test), _by_class(data.train), _by_class(data.test))
@@ -130,14 +130,14 @@ def inspect_job(
             noted[note].append(site)
     classified = any(site.train_classes for site in counts.values())
     return Findings(
-        classes=(survey.classes or [str(label) for label in range(survey.outputs)]) if classified else [],
+        classes=(schema.classes or [str(label) for label in range(schema.outputs)]) if classified else [],
         sites=counts,
         trainable=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
         frozen=sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad),
-        defaults=survey.defaults,
+        defaults=schema.defaults,
         notes=notes_on(preprocessing, job.settings.data)
-        + warnings_of(survey, surveys, list(sources))
-        + [f"These tensors stay at each site: {some_of(own, 40)}."] * bool(own)
+        + warnings_of(schema, summaries, list(sources))
+        + [f"These tensors stay at each site: {some_of(personal, 40)}."] * bool(personal)
         + [note if len(where) == len(sites) else f"{', '.join(where)}: {note}" for note, where in noted.items()],
     )
 

@@ -116,7 +116,7 @@ def _be_a_rank(spec: SiteSpec) -> None:
     _take_own_mig_instance(spec.settings.train)
     import torch
 
-    from sitefold.training.worker import Connection, run_rank, start_logging
+    from sitefold.rank import Connection, run_rank, start_logging
 
     if spec.settings.train.threads:
         torch.set_num_threads(spec.settings.train.threads)

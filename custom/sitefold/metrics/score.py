@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
@@ -88,6 +89,14 @@ class Score(BaseModel):
         telling = [name for name, state in self.states.items() if METRICS[name].gives_counts_away(state)]
         figures = {name: value for name, value in score.site_figures.items() if name not in telling}
         return score.model_copy(update={"site_figures": figures})
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A score, with the counts of the confusion matrix where they were asked for."""
+
+    score: Score
+    confusion: list[tuple[int, int, int]] | None = None  # true class, predicted class, count
 
 
 def pooled(scores: Mapping[str, Score]) -> Score:

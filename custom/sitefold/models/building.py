@@ -19,23 +19,23 @@ from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.errors import InputError
 from sitefold.models.first_weights import build_timm, build_torchvision, load_weights, nearest, read_checkpoint
 from sitefold.models.networks import NETWORKS, linear, mlp, unet
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import AgreedSchema, Layout
 from sitefold.seeds import derive_seed
-from sitefold.tensors import Layout
+from sitefold.tensors import tensor_roles
 from sitefold.usercode import load_object
 
 SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "unet": unet}
 
 
-def build_for(settings: schema.Settings, survey: DataSummary, initial: bool) -> nn.Module:
+def build_for(settings: schema.Settings, agreed: AgreedSchema, initial: bool) -> nn.Module:
     """A job's model, to be `made_whole` or sharded. The settings of an `hf:` one must be `located`."""
     if not settings.model.hf:
-        return build_model(settings.model, survey.outputs, settings.seed, initial, survey.inputs, survey.shortcut)
+        return build_model(settings.model, agreed.outputs, settings.seed, initial, agreed.inputs, agreed.shortcut)
     from sitefold.models.hf.building import build_pretrained
 
     with globals_restored():
         seed_globals(derive_seed(settings.seed, "model"))
-        module = build_pretrained(settings, survey, initial)
+        module = build_pretrained(settings, agreed, initial)
     _freeze(module, settings.model.freeze)
     return module
 
@@ -50,7 +50,7 @@ def build_model(
 ) -> nn.Module:
     """On the CPU in fp32. Only the `initial` one loads pretrained weights or a checkpoint: sites are sent theirs.
 
-    `inputs` is the shape of a sample, where the survey has it.
+    `inputs` is the shape of a sample, where the schema has it.
     """
     outputs = model.outputs or outputs
     with globals_restored():
@@ -112,8 +112,8 @@ def _freeze(module: nn.Module, patterns: list[str]) -> None:
 
 def layout_of(model: nn.Module, patterns: Sequence[str]) -> Layout:
     """A tied tensor stays at its site if any of its names does."""
-    layout = Layout.of(model)
-    fixed = {*layout.local, *layout.pinned}
+    layout = tensor_roles(model)
+    fixed = {*layout.extra_state, *layout.pinned}
     keys = [key for key in model.state_dict(keep_vars=True) if layout.aliases.get(key, key) not in fixed]
     own = {layout.aliases.get(key, key) for pattern in patterns for key in matching(pattern, keys, "model.local")}
     if own and own.issuperset(layout.parameters):

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from sitefold.data.directories import offline
 from sitefold.data.names import some_of
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Preprocessing
-from sitefold.tensors import Layout
+from sitefold.protocol.summaries import Preprocessing
+from sitefold.tensors import tensor_roles
 
 _NESTS = ("state_dict", "model_state_dict", "model", "module")  # where training scripts put the weights
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # of DistributedDataParallel and torch.compile
@@ -53,7 +53,7 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], outputs: int, ori
     for prefix in _WRAPPER_PREFIXES * 2:
         if all(key.startswith(prefix) for key in weights) and not any(key in own for key in weights):
             weights = {key.removeprefix(prefix): tensor for key, tensor in weights.items()}
-    aliases = Layout.of(model).aliases
+    aliases = tensor_roles(model).aliases
     given = {aliases.get(key, key) for key in weights}
     missing = [key for key in own if aliases.get(key, key) not in given and not key.endswith("num_batches_tracked")]
     unknown = [key for key in weights if key not in own]

@@ -18,8 +18,8 @@ from sitefold.algorithms.base import WEIGHTINGS
 from sitefold.config.privacy import FEWEST_IN_A_SUM
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import OutOfRange
-from sitefold.privacy.announcement import Announcement
 from sitefold.privacy.randomness import Keystream
+from sitefold.protocol.messages import Announcement
 
 Masks = Sequence[tuple[bytes, int]]  # each one's key, and whether it is added (1) or taken away (-1)
 _CHUNK = 2**16  # values, few enough to stay in the processor's cache

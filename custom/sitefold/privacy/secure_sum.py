@@ -1,5 +1,7 @@
 """Double masking (Bonawitz et al., 2017), against a server that may lie: a site's steps, and the server's last."""
 
+import hashlib
+import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -22,11 +24,10 @@ from safetensors.torch import load_file, save_file
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import InputError, ProtocolError, RunError
 from sitefold.files import PRIVATE, make_private_folder, replacing
-from sitefold.privacy.announcement import Announcement, digest, session_of, statement
 from sitefold.privacy.masks import FixedPoint, Masks, why_exposed
 from sitefold.privacy.randomness import KEY_BYTES, new_key
 from sitefold.privacy.records import adding_to
-from sitefold.protocol.messages import Instruction
+from sitefold.protocol.messages import Announcement, Instruction
 from sitefold.tensors import Weights, under_prefix, with_prefix
 
 _PSS = padding.PSS(padding.MGF1(hashes.SHA256()), padding.PSS.DIGEST_LENGTH), hashes.SHA256()
@@ -36,6 +37,25 @@ SHARE_BYTES = 66
 _PRIME = 2**521 - 1  # the field of Shamir's secret sharing, which `cryptography` lacks
 Stage = Literal["announced", "shared", "masked", "confirmed", "revealed"]
 _NONCE = bytes(12)  # each key seals one message
+
+
+def statement(kind: str, *parts: Any) -> bytes:
+    """What is signed or hashed. No other use of a kit's key signs anything that begins like it."""
+    return json.dumps(["sitefold secure sum 1", kind, *parts], sort_keys=True).encode()
+
+
+def digest(content: bytes) -> str:
+    """SHA-256, in hex."""
+    return hashlib.sha256(content).hexdigest()
+
+
+def session_of(announcements: Sequence[Announcement]) -> str:
+    """Every later message is bound to it. It holds each site's own fresh keys, so none can be replayed."""
+    return digest(statement("session", [one.model_dump() for one in announcements]))
+
+
+def _signed_part(announcement: Announcement) -> bytes:
+    return statement("keys", announcement.model_dump(exclude={"signature"}))
 
 
 class KitIdentity:
@@ -126,7 +146,7 @@ class Party(BaseModel):
             credential=identity.credential.hex(),
             **keys,
         )
-        own.signature = identity.sign(own.signed_part()).hex()
+        own.signature = identity.sign(_signed_part(own)).hex()
         return cls.model_validate({"site": site, "kit": kit, "secrets": secrets, "own": own, **run})
 
     def renew(self) -> None:
@@ -144,7 +164,7 @@ class Party(BaseModel):
         identity = _identity(self.kit, self.secrets)
         for one in announced:
             signed = bytes.fromhex(one.signature), one.site, bytes.fromhex(one.credential)
-            if not identity.is_signed(one.signed_part(), *signed) or (one.site == self.site and one != self.own):
+            if not identity.is_signed(_signed_part(one), *signed) or (one.site == self.site and one != self.own):
                 raise ProtocolError(
                     f"The keys that the server gives as {one.site}'s are not signed by that site for this round."
                 )
@@ -244,7 +264,7 @@ class HeldUpdate:
     def step(self, instruction: Instruction) -> Iterator[Party]:
         """What the step learned is stored before its reply leaves. After a refusal the attempt is over."""
         party = Party.model_validate_json(self._party_file.read_bytes()) if self._party_file.exists() else None
-        if not party or (party.lineage, party.round) != (instruction.lineage, instruction.round):
+        if not party or (party.lineage, party.round) != (instruction.run.lineage, instruction.round):
             raise ProtocolError("The server asks for a step of a secure sum that this site has no update in.")
         try:
             yield party

@@ -1,13 +1,28 @@
-"""What all messages between the server and a site have. Each file in rounds/ adds its own; see docs/privacy.md."""
+"""The messages: each kind of instruction that the server sends, with a site's reply. See docs/privacy.md.
 
+Tensors travel beside a message, not in it. Raise `version.PROTOCOL` when a message changes its meaning.
+"""
+
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from sitefold.errors import InputError
-from sitefold.metrics.score import Amount
+from sitefold.metrics.score import MOST_SAMPLES, Amount, Score
+from sitefold.protocol.summaries import (
+    MOST_FEATURES,
+    AgreedSchema,
+    DataSummary,
+    Edges,
+    Figures,
+    FileName,
+    Layout,
+    Pin,
+    Preprocessing,
+    Sha256,
+    Totals,
+)
 from sitefold.version import PROTOCOL, __version__
 
 BAD_INPUT = ("input", "classes", "base", "require", "filter", "patients", "unsafe", "path")
@@ -39,117 +54,133 @@ NOTE_TEXT: dict[str, str] = {
     "metrics or labels do not mean what they seem. `sitefold check` says why.",
     "unscored": "A site keeps a score to itself, as it would stand for fewer patients than its share.fewest_patients.",
 }
-MOST_FEATURES, MOST_CATEGORIES, LONGEST_NAME = 100_000, 200, 200  # that one site tells
+Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2})+$", max_length=2**16)]
 
 
-@dataclass(frozen=True)
-class Feature:
-    """A table's column, as a site tells of it or as all have agreed. "flags" are numbers that are 0 or 1."""
-
-    name: str
-    kind: Literal["numbers", "flags", "text", "dates", "empty", "identifier", "free text"]
-    gaps: bool = False  # enough patients lack a value for a flag to say so
-    rows: Amount = 0  # behind the mean and the deviation; 0 where they are not told
-    mean: Annotated[float, Field(ge=-1e101, le=1e101)] = 0.0
-    deviation: Annotated[float, Field(ge=0, le=1e101)] = 0.0
-    categories: list[Annotated[str, Field(max_length=LONGEST_NAME)]] = field(default_factory=list)
-    code: Annotated[float, Field(ge=-1e9, le=1e9)] | None = None  # such as 0 or 99, apart from a site's other values
-    foretells: bool = False  # at a site, it alone all but gives the target away
-
-    @property
-    def holds(self) -> str:
-        return "numbers" if self.kind == "flags" else self.kind
-
-    @property
-    def width(self) -> int:
-        """How many of the model's inputs it fills."""
-        values = 1 if self.holds == "numbers" else len(self.categories)
-        return values and values + self.gaps
+# What every message has
 
 
-Shares = dict[str, dict[str, Annotated[float, Field(ge=0, le=1.01)]]]  # by column, and by category
+class RunInfo(BaseModel):
+    """The run that an instruction belongs to, and the site's place in it."""
+
+    id: Annotated[str, Field(pattern=r"^[\w-]+$")]
+    lineage: str = ""  # the first run's id, which one that goes on from an earlier round shares
+    sites: list[str] = []
+    site_index: int
+    site_count: int
+    first_format: int = 3  # of the run's checkpoints. A run keeps the rules that it began with.
 
 
-@dataclass(frozen=True)
-class Features:
-    columns: Annotated[list[Feature], Field(max_length=MOST_FEATURES)]
-    format: Literal[1] = 1  # raised whenever the same figures would give other inputs
-    shares: Shares = field(default_factory=dict)  # see data/tables/centring.py
+class Reply(BaseModel):
+    """A site's answer to an instruction. As it stands, it says only that the site is done, or why it failed."""
 
-    @property
-    def width(self) -> int:
-        return sum(feature.width for feature in self.columns)
+    model_config = ConfigDict(defer_build=True)
 
-
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+    round: int
+    error: ErrorKind | None = None
+    version: str = __version__
+    seconds: dict[str, Annotated[float, Field(allow_inf_nan=False)]] = {}
 
 
-@dataclass(frozen=True)
-class Pin:
-    """The very files of an `hf:` model that a run began with. The weights are among them only with `[lora]`."""
-
-    files: dict[FileName, Sha256]
-    revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")] | None = None  # the hub's commit
+R = TypeVar("R", bound=Reply, covariant=True)
 
 
-@dataclass(frozen=True)
-class Preprocessing:
-    """How a run treats inputs where its settings are silent. It is fixed at the start, and stored with the model."""
+class Instruction(BaseModel, Generic[R]):
+    """What the server asks of a site, which answers with an `R`.
 
-    version: Literal[1, 2, 3] = 3  # of the rules by which files become inputs and labels
-    size: int | None = None  # these three as the first weights were trained
-    mean: list[float] | None = None
-    deviation: list[float] | None = None
-    pin: Pin | None = None  # it has the tokenizer
-    bgr: bool = False  # the model takes blue first; `mean` and `deviation` still begin with red
+    A site of any release reads `protocol`, `version` and `round`, to say that it cannot read the rest.
+    """
 
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+    reply: ClassVar[type[Reply]] = Reply
+    flare_task: ClassVar[str]  # the name by which NVFlare's filters know it
+    starts_up: ClassVar[bool] = False  # it runs under federation.start_timeout
 
-@dataclass(frozen=True)
-class Scale:
-    """Of a regression's targets: in training, an output `z` stands for `mean + deviation * z`."""
-
-    mean: list[float]
-    deviation: list[float]
-    head: str = ""  # the layer that a saved model has it folded into
+    kind: str
+    protocol: int = PROTOCOL
+    version: str = __version__
+    round: int = 0
+    timeout: float | None = None
+    run: RunInfo
 
 
-@dataclass(frozen=True)
-class DataSummary:
-    """What a site tells the server about its data, and what all then agree on, so that one model fits them all."""
+class DataInstruction(Instruction[R]):
+    """An instruction that a site needs its data for. Each has the schema, since ranks may start afresh at any one."""
 
-    classes: list[str] | None  # None where the labels have no names
-    outputs: Amount  # the classes, the largest label plus one, or the width of a regression target
-    task: str | None = None  # where the data says more than its labels' type does
-    inputs: list[Amount] | None = None  # the shape of one sample, where the model is built to fit it
-    features: Features | None = None  # a table's
-    white: Literal["foreground", "void"] | None = None  # what 255 means in a folder's masks, where any has it
-    palette: dict[Annotated[str, Field(pattern=r"^#[0-9a-f]{6}$")], Amount] = field(default_factory=dict)  # of masks
-    samples: Amount = 0  # for training; once agreed, at all sites
-    targets: list[Feature] = field(default_factory=list)  # a site's own, for a regression
-    is_share: bool = False  # a site's own: its data is dealt out from one set, so it is written as the others' is
-    scale: Scale | None = None  # what those come to
-    defaults: dict[str, int | float | str] = field(default_factory=dict)  # see config/defaults.py
-    even_batches: bool = False  # as `Plan.even`
-    shortcut: bool = False  # see `Mlp`
-    preprocessing: Preprocessing = Preprocessing(version=1)  # the server's word; the default is for runs that had none
+    data_schema: AgreedSchema | None = None  # None until it is agreed, and with a script
 
-    @classmethod
-    def of(cls, classes: list[str], task: str | None = None) -> "DataSummary":
-        return cls(list(classes), len(classes), task)
 
-    @classmethod
-    def stored(cls, notes: Mapping[str, Any]) -> "DataSummary":
-        """From the notes of a model's file."""
-        try:
-            return TypeAdapter(cls).validate_python(notes)
-        except ValidationError as error:
-            where = ".".join(map(str, error.errors()[0]["loc"]))
-            raise InputError(f"This Sitefold cannot read `{where}` in the model's file. Upgrade Sitefold.") from None
+class PersonalVersion(BaseModel):
+    """Which of a site's stored values of `model.local` go with the weights: those after its update of this round."""
+
+    series: Literal["round", "alone"] = "round"
+    round: int = 0  # 0: the first values
+    best: int = 0  # the same for the best model, which the site must go on keeping
+
+
+class ModelInfo(BaseModel):
+    """What a site needs to make a whole model of the weights that it is sent."""
+
+    unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`
+    base_hash: Sha256 | None = None  # of a script's base that does not travel
+    personal: PersonalVersion = PersonalVersion()
+
+
+class ModelInstruction(DataInstruction[R]):
+    """An instruction that comes with a model's weights."""
+
+    model: ModelInfo = ModelInfo()
+
+
+# The start of a run
+
+
+class HelloReply(Reply):
+    """A site is ready, or lacks a pretrained model's files."""
+
+    summary: DataSummary | None = None  # if it was sent no schema
+    lacks: tuple[FileName, ...] = ()  # with base.from_server: send these, and say hello again
+
+
+class Hello(DataInstruction[HelloReply]):
+    """Read your data, and describe it unless the schema is agreed."""
+
+    kind: str = "hello"
+    flare_task, reply, starts_up = "hello", HelloReply, True
+    preprocessing: Preprocessing = Preprocessing()  # until the schema holds it
+    knows_classes: bool = False  # the job lists them, so no site need name its own
+    files_are_sent: bool = False
+
+
+class FilePiece(Instruction[Reply]):
+    """Store a piece of an `hf:` model's file (`base.from_server`). Its one tensor is bytes, under the file's name."""
+
+    kind: str = "base_files"
+    flare_task, starts_up = "base_files", True
+    pin: Pin
+    offset: int
+    is_last: bool
+
+
+class WeightsReply(Reply):
+    """A script's first weights, and the role of each."""
+
+    layout: Layout
+    base_hash: Sha256 | None = None
+
+
+class FirstWeights(Instruction[WeightsReply]):
+    """Send the weights that your script has built."""
+
+    kind: str = "weights"
+    flare_task, reply = "submit_model", WeightsReply
+
+
+# Scoring and training
 
 
 class Setup(BaseModel):
-    """What ran. A value that the site's own file sets is left out unless the site shares it."""
+    """A site's engine, ranks and precision. What its own file sets is left out, unless the site shares it."""
 
     engine: str | None = None
     ranks: int | None = None
@@ -169,52 +200,110 @@ class Spent(BaseModel):
     unit: Literal["patient", "sample"] = "sample"  # whose guarantee it is, and what the site counts
 
 
-class OwnTensors(BaseModel):
-    """Which of a site's stored values of `model.local` go with the weights: those after its update of this round."""
+class SiteFacts(BaseModel):
+    """What a site tells of its data, its set-up and its privacy budget, with every score."""
 
-    series: Literal["round", "alone"] = "round"
-    round: int = 0  # 0: the first values
-    best: int = 0  # the same for the best model, which the site must go on keeping
-
-
-class Reply(BaseModel):
-    round: int
-    error: ErrorKind | None = None
-    version: str = __version__
-    seconds: dict[str, Annotated[float, Field(allow_inf_nan=False)]] = {}
+    test_samples: Amount | None = 0
+    skipped_files: Amount = 0
+    cut_texts: Amount = 0
+    class_counts: list[Amount] | None = None
+    notes: tuple[Note, ...] = ()
+    setup: Setup = Setup()
+    privacy: Spent | None = None
 
 
-class Instruction(BaseModel):
-    """One phase of a round. A subclass names its `kind` and its type of reply, and says how a site answers."""
+class ReceivedScores(BaseModel):
+    """A site's scores of the weights that came with an instruction."""
 
-    model_config = ConfigDict(extra="allow")  # a site's agent passes on the fields of kinds that it does not know
-    reply: ClassVar[type[Reply]] = Reply
-    flare_task: ClassVar[str]  # the name by which NVFlare's filters know it
-    starts_up: ClassVar[bool] = False  # it runs under federation.start_timeout
+    received: Score = Score()  # on its test data
+    validation: Score = Score()  # with model.best_by or federation.patience
+    confusion: list[tuple[Amount, Amount, Amount]] | None = None  # true class, predicted class, count
 
-    kind: str
-    protocol: int = PROTOCOL
-    version: str = __version__
-    run: Annotated[str, Field(pattern=r"^[\w-]+$")]
-    site_index: int
-    site_count: int
-    sites: list[str] = []
-    lineage: str = ""  # the first run's id, which one that goes on from an earlier round shares
-    round: int = 0
-    labels: DataSummary | None = None  # None in a hello: tell me yours
-    preprocessing: Preprocessing = Preprocessing()  # until `labels` holds it
-    first_format: int = 3  # of the run's checkpoints. A run keeps the rules that it began with.
-    unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`
-    base_hash: Sha256 | None = None  # of a script's base that does not travel
-    own: OwnTensors = OwnTensors()
-    timeout: float | None = None
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.received.sums.get("loss", 0.0))
 
-    def answer(self, site: Any, tensors: Any) -> Any:
-        """On every rank: reply, or return a `LocalRound` that will once it is trained. Rank 0 alone has `tensors`."""
-        raise NotImplementedError
+
+class ScoreReply(Reply):
+    """How the model that a site received does on its data."""
+
+    scores: ReceivedScores = ReceivedScores()
+    facts: SiteFacts = SiteFacts()
+
+
+class Evaluate(ModelInstruction[ScoreReply]):
+    """Score this model."""
+
+    kind: str = "evaluate"
+    flare_task, reply = "validate", ScoreReply
+    details: bool = False  # add counts by class, if the site shares them
+    is_global: bool = True  # else no histogram is of use
+
+
+class TrainingStats(BaseModel):
+    """How a site's training went in one round."""
+
+    samples: int = 0  # the update's weight
+    steps: Amount | None = None  # a script does not tell
+    train_loss: float | None = None
+    stuck: bool = False  # it trained, and no parameter changed
+    finished: bool = False  # train.max_steps is reached, or
+    budget_is_spent: bool = False
+
+
+class Announcement(BaseModel):
+    """A site's signed public keys for one secure sum."""
+
+    site: str
+    context: Sha256  # of the run, its round, its sites and job, and the model that this site received
+    samples: Annotated[int, Field(ge=1, le=MOST_SAMPLES)]
+    peak: Annotated[float, Field(ge=0, le=1e12)]  # the largest change of a parameter, down to a power of two
+    cipher_key: Sha256  # these two are X25519 keys, which have a hash's length
+    mask_key: Sha256
+    seed_hash: Sha256  # of its own mask's seed
+    credential: Hex
+    signature: Hex = "00"
+
+
+class TrainReply(ScoreReply):
+    """A site's update. Its tensors are the change in the weights."""
+
+    training: TrainingStats = TrainingStats()
+    local: Score = Score()  # of the site's model after training
+    moved: dict[str, bool] = {}  # as `Layout.unfrozen`, for base tensors that this update changes
+    announcement: Announcement | None = None  # with secure aggregation, in place of the tensors
+
+
+class Train(ModelInstruction[TrainReply]):
+    """Score this model, train it for a round, and send the change."""
+
+    kind: str = "train"
+    flare_task, reply = "train", TrainReply
+    series: ClassVar[str] = "round"  # under which a site keeps its state
+    origin: str = ""  # names the weights that this round starts from
+    last_joined: int = 0  # the round whose site state to go on from
+    keep_from: int = 0  # the oldest round that the server has a checkpoint of
+
+
+class TrainAlone(Train):
+    """Train a model that no other site has trained, for `federation.compare_alone`."""
+
+    kind: str = "alone"
+    series = "alone"
+
+
+class HandOver(ModelInstruction[Reply]):
+    """Save this model at the site, together with its tensors of `model.local`."""
+
+    kind: str = "hand_over"
+    flare_task = "hand_over"
+    files: list[Literal["model.safetensors", "best.safetensors"]]
+    model_round: int
 
 
 class StepLog(BaseModel):
+    """A line of a site's training log, which it streams during a round."""
+
     round: int
     step: int  # over the whole run
     done: int  # of this round's steps
@@ -223,3 +312,116 @@ class StepLog(BaseModel):
     loss: float | None
     lr: float
     samples_per_second: float
+
+
+# A secure sum, whose phases follow `Train` in this order
+
+
+class SecureSumPhase(Instruction[R]):
+    """One step of a secure sum over the updates that the sites hold."""
+
+    flare_task = "secure_sum"
+
+
+class SharesReply(Reply):
+    """Shares of secrets: sealed ones for each site, or a revealed one of each site."""
+
+    by_site: dict[str, Hex]
+
+
+class ShareKeys(SecureSumPhase[SharesReply]):
+    """Check these sites' keys, and seal shares of your secrets for each of them."""
+
+    kind: str = "share_keys"
+    reply = SharesReply
+    announced: list[Announcement]
+
+
+class SendMasked(SecureSumPhase[Reply]):
+    """Take these shares, and send your masked update."""
+
+    kind: str = "send_masked"
+    sealed: dict[str, Hex]  # by sender
+
+
+class KeysReply(Reply):
+    """A site's fresh keys."""
+
+    announcement: Announcement
+
+
+class NewKeys(SecureSumPhase[KeysReply]):
+    """Begin again with fresh keys, since too much of the weight has dropped out."""
+
+    kind: str = "new_keys"
+    reply = KeysReply
+
+
+class SignatureReply(Reply):
+    """A site's signature on the list of survivors."""
+
+    signature: Hex
+
+
+class ConfirmSurvivors(SecureSumPhase[SignatureReply]):
+    """Sign that these are the sites whose masked updates arrived."""
+
+    kind: str = "confirm_survivors"
+    reply = SignatureReply
+    survivors: list[str]
+
+
+class RevealShares(SecureSumPhase[SharesReply]):
+    """Check that the others signed the same list, and reveal the shares that unmask the sum."""
+
+    kind: str = "reveal_shares"
+    reply = SharesReply
+    signatures: dict[str, Hex]
+
+
+# `sitefold stats`
+
+
+class StatisticsReply(Reply):
+    """A site's totals, and the statistics of each of its columns."""
+
+    totals: Totals
+    columns: Annotated[list[Figures], Field(max_length=2 * MOST_FEATURES)]
+
+
+class Describe(Instruction[StatisticsReply]):
+    """Read your data, and send its statistics."""
+
+    kind: str = "statistics"
+    flare_task, reply, starts_up = "statistics", StatisticsReply, True
+
+
+class HistogramsReply(Reply):
+    """A site's counts in the bins of each column."""
+
+    histograms: dict[str, list[Amount]]
+
+
+class CountIntoBins(Instruction[HistogramsReply]):
+    """Count these columns into bins that fit all sites."""
+
+    kind: str = "histograms"
+    flare_task, reply = "statistics", HistogramsReply
+    edges: dict[str, Edges]  # by `key_of` a column's figures
+
+
+KINDS: dict[str, type[Instruction]] = {
+    kind.model_fields["kind"].default: kind
+    for kind in (
+        *(Hello, FilePiece, FirstWeights),
+        *(Evaluate, Train, TrainAlone, HandOver),
+        *(ShareKeys, SendMasked, NewKeys, ConfirmSurvivors, RevealShares),
+        *(Describe, CountIntoBins),
+    )
+}
+REPLY_PARTS = ("scores", "facts", "training")  # fields that only group others, which a site's audit record names
+
+
+def parse_instruction(fields: Mapping[str, object]) -> Instruction:
+    """Check an instruction as it arrived, and give it the class of its kind."""
+    return KINDS[str(fields["kind"])].model_validate(fields)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from sitefold.data.names import name_key, some_of
-from sitefold.data.statistics.figures import Compared, Figures, Statistics, Totals, decimals, overall
+from sitefold.data.statistics.figures import Compared, Statistics, decimals, overall
+from sitefold.protocol.summaries import Figures, Totals
 from sitefold.report import formats
 
 _MOST_ROWS = {"feature": 12, "target": 40}  # of one column's categories

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, field_serializer
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -15,7 +15,8 @@ from torch import Tensor
 from sitefold.errors import InputError
 from sitefold.files import check_format, replacing
 from sitefold.metrics.score import Score
-from sitefold.protocol.messages import DataSummary, Setup, Spent
+from sitefold.protocol.messages import Setup, Spent
+from sitefold.protocol.summaries import AgreedSchema, Layout
 from sitefold.runs.folder import RunFolder
 from sitefold.tensors import Weights, raw_bytes, under_prefix, with_prefix
 
@@ -108,8 +109,8 @@ class Progress(BaseModel):
     origin: str = ""
     lineage: str = ""  # the id of the run that began it
     budgeted_rounds: int | None = None  # with [privacy]: those that its noise was worked out for, alone ones included
-    labels: DataSummary | None = None
-    layout: dict[str, Any] = {}
+    data_schema: AgreedSchema | None = Field(default=None, alias="labels")
+    layout: Layout = Layout([], [])
     base_hash: str | None = None  # of a script's base that does not travel
     learned: bool = True  # some round has changed a weight, or had a rate of zero
     unscored: dict[str, Any] | None = None  # this round's line of metrics.jsonl, until the next task scores its model
@@ -120,6 +121,10 @@ class Progress(BaseModel):
     stopped_by: Literal["patience", "max_steps", "the privacy budget"] | None = None
     warnings: list[str] = []
     seconds: float = 0.0
+
+    @field_serializer("data_schema")
+    def _as_stored(self, schema: AgreedSchema | None) -> dict[str, object] | None:
+        return schema.to_notes() if schema else None
 
 
 @dataclass(frozen=True)
@@ -148,7 +153,7 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         tensors = with_prefix("weights/", checkpoint.weights) | with_prefix("strategy/", checkpoint.strategy)
         tensors |= with_prefix("unsent/", checkpoint.unsent)
-        notes = {"format": NEWEST_FORMAT, "progress": checkpoint.progress.model_dump()}
+        notes = {"format": NEWEST_FORMAT, "progress": checkpoint.progress.model_dump(by_alias=True)}
         save_tensors(self.file(checkpoint.progress.round), tensors, notes)
         for number, path in self._run.kept_rounds().items():
             if number < self.oldest_kept(checkpoint.progress.round):

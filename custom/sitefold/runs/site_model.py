@@ -1,8 +1,6 @@
 """A site's own whole model, in one file with all that `predict` and `evaluate` need but the job's own code."""
 
 import shutil
-from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from sitefold.config.schema import DeepSpeed, Settings
 from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, check_format, write_error
-from sitefold.protocol.messages import Instruction
+from sitefold.protocol.messages import HandOver
 from sitefold.runs.checkpoints import load_notes, save_tensors
 from sitefold.runs.job_copy import own_code
 from sitefold.tensors import Weights
@@ -24,7 +22,7 @@ FORMAT = 1
 
 
 class SiteNotes(BaseModel):
-    """Under `site` in the file's notes, beside the round and the survey that a run's model has too."""
+    """Under `site` in the file's notes, beside the round and the schema that a run's model has too."""
 
     format: int = FORMAT
     name: str
@@ -36,24 +34,23 @@ class SiteNotes(BaseModel):
     fingerprint: dict[str, Any]
 
 
-def save_site_model(
-    files: Sequence[Path], weights: Weights, number: int, site: str, settings: Settings, app: Path, task: Instruction
-) -> None:
-    job = Job("", app, settings)
+def save_site_model(folder: Path, weights: Weights, site: str, settings: Settings, app: Path, task: HandOver) -> None:
+    """Write the files that the server names into the site's folder."""
+    job, schema = Job("", app, settings), task.data_schema
     own = SiteNotes(
         name=site,
-        index=task.site_index,
-        count=task.site_count,
-        run=task.run,
-        first_format=task.first_format,
+        index=task.run.site_index,
+        count=task.run.site_count,
+        run=task.run.id,
+        first_format=task.run.first_format,
         settings=as_table(settings.model_copy(update={"deepspeed": DeepSpeed()})),  # its file may go with the job
         fingerprint={key: value for key, value in fingerprint(job).items() if key.startswith("data.path")},
     )
-    notes = {"round": number, **(asdict(task.labels) if task.labels else {}), "site": own.model_dump()}
+    notes = {"round": task.model_round, **(schema.to_notes() if schema else {}), "site": own.model_dump()}
     try:
-        _copy_code(job, files[0].parent / job.code.name)
-        for file in files:
-            save_tensors(file, in_own_unit(weights, task.labels), notes, PRIVATE)
+        _copy_code(job, folder / job.code.name)
+        for name in task.files:
+            save_tensors(folder / name, in_own_unit(weights, schema), notes, PRIVATE)
     except RunError as error:
         raise StateError(str(error)) from None
 

@@ -10,14 +10,14 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
+from sitefold.fork_client import FOR_RANKS
 from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
 from sitefold.runtime.devices import Placement
-from sitefold.runtime.fork_client import FOR_RANKS
 from sitefold.runtime.nodes import Failure, FurtherNodes, NodeRanks, split_address
 from sitefold.runtime.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
 
 LOG_NAME = "site.log"
-_RANK_MODULE = "sitefold.training.rank"
+_RANK_MODULE = "sitefold.rank"
 _ECHO_SECONDS = 1.0  # for word from another node, whose failure may have caused this one's
 _MALLOC_BYTES = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 128 * 2**20}
 

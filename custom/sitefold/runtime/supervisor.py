@@ -24,8 +24,9 @@ from sitefold.errors import RunError
 from sitefold.files import make_private_folder, open_private
 from sitefold.protocol.messages import Instruction, Reply
 from sitefold.runtime.devices import Placement
-from sitefold.runtime.group import LOG_NAME, Failure, RankGroup
+from sitefold.runtime.group import LOG_NAME, RankGroup
 from sitefold.runtime.memory import WORTH_RELEASING, release_freed
+from sitefold.runtime.nodes import Failure
 from sitefold.runtime.spec import SiteSpec
 
 _LOOK_EVERY = 0.1

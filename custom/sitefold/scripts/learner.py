@@ -19,17 +19,18 @@ from sitefold.engines.base import WeightAccess
 from sitefold.engines.factory import attach
 from sitefold.engines.precision import cast_floats
 from sitefold.errors import InputError
-from sitefold.metrics.score import Score
+from sitefold.metrics.score import Evaluation, Score
 from sitefold.models.building import layout_of
-from sitefold.protocol.messages import Instruction, Note
+from sitefold.protocol.messages import Note, RunInfo, Setup, SiteFacts
+from sitefold.protocol.summaries import AgreedSchema, Preprocessing
 from sitefold.runtime.ranks import Ranks
 from sitefold.scripts.restarts import ALIKE, generators_restored, seed_publicly, seed_secretly
 from sitefold.scripts.scoring import ScriptScoring
 from sitefold.seeds import derive_seed
 from sitefold.tasks.base import Task
 from sitefold.tasks.catalog import task_for
-from sitefold.tasks.trial import Use, try_task
-from sitefold.training.evaluation import Evaluation, evaluate, in_eval_mode
+from sitefold.tasks.trial import TrialConditions, try_task
+from sitefold.training.evaluation import evaluate, in_eval_mode
 
 Models = nn.Module | Mapping[str, nn.Module]
 OwnScoring = Callable[[Any], Mapping[str, Any] | None]
@@ -73,27 +74,30 @@ class ScriptModel:
         """From values that the server knows. The script, job or site may forbid that, as does Opacus's noise."""
         return self._seeded and self.settings.train.seed_script and "opacus" not in sys.modules
 
-    def greet(self, instruction: Instruction) -> None:
+    def start(self, run: RunInfo, preprocessing: Preprocessing) -> None:
         layout_of(self.model, self.settings.model.local)  # so that a wrong pattern is told at the start
-        if self.settings.validates(instruction.first_format) and self._validation is None:
+        if self.settings.validates(run.first_format) and self._validation is None:
             raise InputError(_NO_VALIDATION)
         if self.settings.federation.strategy == "fedprox":
-            self.access.optimizers.check_can_pull()
+            self.access.optimizers.check_can_add_proximal_term()
 
-    def prepare(self, instruction: Instruction) -> WeightAccess:
-        self.first_format = instruction.first_format
+    def summarize(self, run: RunInfo) -> None:
+        """A script builds its own model, so the server needs to know nothing of its data."""
+
+    def prepare(self, run: RunInfo, schema: AgreedSchema | None) -> WeightAccess:
+        self.first_format = run.first_format
         if self._data and (data := self._data[0]):
             size = self.settings.train.batch_size
-            cut = self.ranks.count > 1 or instruction.site_count > 1 or len(data) > size
-            use = Use(size, cuts_training=False, cuts_scoring=cut, rounding=3e-2, test_samples=len(data))
+            cut = self.ranks.count > 1 or run.site_count > 1 or len(data) > size
+            trial = TrialConditions(size, cuts_training=False, cuts_scoring=cut, rounding=3e-2, test_samples=len(data))
             with in_eval_mode(self.model):
-                self._notes = try_task(self._task, self._forward, data, self.ranks.device, use, self.first_format)
+                self._notes = try_task(self._task, self._forward, data, self.ranks.device, trial, self.first_format)
         return self.access
 
-    def facts(self, details: bool) -> dict[str, Any]:
+    def facts(self, details: bool) -> SiteFacts:
         is_deepspeed = type(self._given).__module__.startswith("deepspeed")
-        setup = {"engine": "deepspeed" if is_deepspeed else "ddp", "ranks": self.ranks.count}
-        return {"test_samples": self._test_samples, "notes": self._notes, "setup": setup}
+        setup = Setup(engine="deepspeed" if is_deepspeed else "ddp", ranks=self.ranks.count)
+        return SiteFacts(test_samples=self._test_samples, notes=tuple(self._notes), setup=setup)
 
     def evaluate(self, confusion: bool) -> Evaluation:
         found = self._score(self._test, confusion)

@@ -13,11 +13,11 @@ from sitefold.config.schema import Model, Settings
 from sitefold.data.resident import ResidentSamples
 from sitefold.errors import InputError
 from sitefold.metrics.catalog import NOT_METRICS, metric_named
-from sitefold.metrics.score import MOST_SAMPLES, Score
+from sitefold.metrics.score import MOST_SAMPLES, Evaluation, Score
 from sitefold.runtime.ranks import Ranks
 from sitefold.tasks.catalog import choose_task
 from sitefold.tasks.readings import LastLayers, Returns, are_bounded, check_returns
-from sitefold.training.evaluation import Evaluation, evaluate
+from sitefold.training.evaluation import evaluate
 
 _TASKS = ("classify", "multilabel", "regress", "segment", "survival")
 _RETURNS = ("logits", "probabilities", "log_probabilities")

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Dataset, Subset
 
 from sitefold.client.model import check_base, hash_of_base
-from sitefold.client.site import Site, Work, training_rounds
+from sitefold.client.site import LocalRound, Site, TrainResult
 from sitefold.config.schema import Settings
 from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.data.wrapped import wrap_dataset
@@ -22,16 +22,16 @@ from sitefold.errors import InputError
 from sitefold.files import write_json
 from sitefold.metrics.catalog import Criterion
 from sitefold.metrics.score import Score
-from sitefold.protocol.messages import NOTE_TEXT, Instruction
+from sitefold.protocol.messages import NOTE_TEXT, RunInfo
+from sitefold.protocol.summaries import Layout, Preprocessing
+from sitefold.rank import Connection, agree_on_spec
 from sitefold.runs.checkpoints import load_tensors
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import FINDINGS_FILE, SiteSpec
 from sitefold.scripts.learner import Models, OwnScoring, Scoring, ScriptModel
 from sitefold.scripts.restarts import KeptState, own_streams
 from sitefold.seeds import derive_seed
-from sitefold.server.rounds import LocalRound
-from sitefold.tensors import PINNED, Layout, Weights, to_weight
-from sitefold.training.worker import Connection, agree_on_spec
+from sitefold.tensors import PINNED, Weights, tensor_roles, to_weight
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Session:
             settings, ranks, model, optimizer, evaluate or test_data, validation, seeded
         )
         if not send_base:
-            setattr(learner.model, PINNED, set(Layout.of(learner.model).frozen))
+            setattr(learner.model, PINNED, set(tensor_roles(learner.model).frozen))
         self._kept: KeptState | None = None
         if spec and (state is not None or settings.train.keep_optimizer):
             self._kept = KeptState(state or {}, learner.access.optimizers, settings.train.keep_optimizer, ranks.device)
@@ -97,7 +97,7 @@ class Session:
             return
         if not self._learner.seeded and site.ranks.first:
             log.info("Each round's random numbers come from a secret of this site's, so the run will not repeat.")
-        for local in training_rounds(site):
+        for local in site.rounds():
             self._round = local
             if self._kept:
                 self._kept.restore(self._stored(local) or self._kept.first)
@@ -120,9 +120,9 @@ class Session:
             return self._learner.evaluate(confusion=False).score.figures() or {}
         if not self._round or self._round.sent:
             raise InputError("session.send() belongs inside `for ... in session.rounds()`, once in each round.")
-        reply = self._round.finish(self._work(int(samples)))
+        reply = self._round.finish(self._train_result(int(samples)))
         is_lightning = isinstance(self._learner.model, getattr(sys.modules.get("lightning"), "LightningModule", ()))
-        if reply.stuck and self._site.ranks.first and is_lightning and type(self) is Session:
+        if reply.training.stuck and self._site.ranks.first and is_lightning and type(self) is Session:
             raise InputError(
                 "This round changed no weight: a Lightning Trainer that has finished does nothing when fit() is called "
                 "again. Call sitefold.federate(trainer) before one fit(), in place of the Session and its loop."
@@ -132,8 +132,8 @@ class Session:
             self._round.hand_in(None)
         return reply.local.figures() or {}
 
-    def _work(self, samples: int) -> Work:
-        return Work(samples, self._learner.access.optimizers.could_learn())
+    def _train_result(self, samples: int) -> TrainResult:
+        return TrainResult(samples, self._learner.access.optimizers.could_learn())
 
     def _stored(self, local: LocalRound) -> Weights | None:
         """As of the last update that the server took."""
@@ -142,7 +142,7 @@ class Session:
     def _seed(self) -> None:
         """Else a relaunched script would draw the same order and dropout in every round."""
         if self._round:
-            self._learner.seed("script", self._round.instruction.site_index, self._round.instruction.round)
+            self._learner.seed("script", self._round.instruction.run.site_index, self._round.instruction.round)
 
 
 def site_name() -> str | None:
@@ -185,16 +185,15 @@ def _device_of(model: Any) -> torch.device:
 
 def _begin_one_off(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None) -> None:
     """With no server: `sitefold evaluate` scores a saved model, and for `check` it returns to try the first step."""
-    instruction = Instruction(kind=spec.role, run=spec.role, site_index=spec.site_index, site_count=spec.site_count)
-    instruction.first_format = spec.first_format
-    learner.greet(instruction)
-    learner.prepare(instruction)
-    layout, shapes = Layout.of(learner.model), learner.access.shapes()
+    run = RunInfo(id=spec.role, site_index=spec.site_index, site_count=spec.site_count, first_format=spec.first_format)
+    learner.start(run, Preprocessing())
+    learner.prepare(run, None)
+    layout, shapes = tensor_roles(learner.model), learner.access.shapes()
     if spec.model_file:
         _load_saved_model(spec, learner, layout)
     score = learner.evaluate(confusion=True).score
     sizes = {"trainable": layout.parameters, "frozen": layout.frozen + layout.pinned}
-    notes = [NOTE_TEXT[note] for note in learner.facts(details=False)["notes"]] + _notes_on_scoring(learner, score)
+    notes = [NOTE_TEXT[note] for note in learner.facts(details=False).notes] + _notes_on_scoring(learner, score)
     if not learner.seeded:
         notes.append("Each round's random numbers will come from a secret of the site's, so a run will not repeat.")
     if learner.ranks.first:

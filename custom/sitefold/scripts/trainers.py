@@ -13,17 +13,16 @@ from typing import Any, cast
 from torch import nn
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset
 
-from sitefold.client.site import Work
+from sitefold.client.site import LocalRound, TrainResult
 from sitefold.errors import InputError
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
 from sitefold.scripts.learner import OwnScoring, Scoring
 from sitefold.scripts.restarts import generators_restored
 from sitefold.scripts.session import Session
-from sitefold.server.rounds import LocalRound
 from sitefold.tensors import Weights
 
-_ADAPTERS = {"transformers": "hf_trainer", "lightning": "lightning"}
+_ADAPTERS = {"transformers": "huggingface", "lightning": "lightning"}
 _NO_MORE = "The Trainer has taken all its steps, and the run asks for another round. Let it plan more."
 
 
@@ -134,8 +133,8 @@ class TrainerSession(Session):
     def _go_to(self, place: list[int]) -> None:
         self._done, self._position = place
 
-    def _work(self, samples: int) -> Work:
-        return replace(super()._work(samples), could_learn=True, finished=self._is_last)
+    def _train_result(self, samples: int) -> TrainResult:
+        return replace(super()._train_result(samples), could_learn=True, finished=self._is_last)
 
     def _stored(self, local: LocalRound) -> Weights | None:
         """A running trainer cannot step back, so after an update that was lost it goes on from where it is."""

@@ -1,0 +1,1 @@
+"""The server's side of a run, whatever carries its messages. Begin with `rounds.py`."""

@@ -1,4 +1,4 @@
-"""A round's updates at the server. Each is read twice: to be checked as it arrives, and to be combined."""
+"""Aggregation of a round's updates. Each is read twice: to be checked as it arrives, and to be combined."""
 
 import statistics
 from collections import ChainMap
@@ -8,16 +8,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sitefold.algorithms.base import WEIGHTINGS, Strategy, load_algorithm
+from sitefold.algorithms.base import (
+    WEIGHTINGS,
+    CheckedUpdate,
+    Strategy,
+    check_keys,
+    check_size,
+    check_tensors,
+    load_algorithm,
+)
 from sitefold.algorithms.chain import UP, Chain
-from sitefold.algorithms.update_steps import CheckedUpdate, check_keys, check_size, check_tensors
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate
 from sitefold.lazy import LazyTensors
 from sitefold.metrics.score import MOST_SAMPLES
-from sitefold.protocol.messages import EXTRA, MOVED
-from sitefold.server.federation import Answer, Exchange
-from sitefold.server.model import GlobalModel
+from sitefold.protocol.messages import EXTRA, MOVED, ScoreReply, TrainReply
+from sitefold.server.federation import Answer, Exchange, GlobalModel
 from sitefold.tensors import delta_type
 
 # How many times an update's norm is that of both the model and the other sites' updates.
@@ -26,7 +32,11 @@ _BUFFERS_REFUSED_FROM = 10**12  # an honest running variance follows the units o
 
 
 class UpdateBuffer:
-    def __init__(self, exchange: Exchange, models: Mapping[str, GlobalModel], federation: FederationSettings) -> None:
+    """Takes a round's updates as they arrive, refuses the bad ones, and combines the rest into the next model."""
+
+    def __init__(
+        self, exchange: Exchange[ScoreReply], models: Mapping[str, GlobalModel], federation: FederationSettings
+    ) -> None:
         """`models` are what the sites that train were sent."""
         self._exchange, self._models, self._federation = exchange, dict(models), federation
         self._algorithm = load_algorithm(federation.strategy)
@@ -34,12 +44,12 @@ class UpdateBuffer:
         self.norms: dict[str, float] = {}  # of the updates that were combined, as they were
         exchange.check = self._check
 
-    def _check(self, site: str, answer: Answer) -> None:
-        reply = answer.reply
-        if not (model := self._models.get(site)) or reply.steps == 0:  # no steps, no weight
+    def _check(self, site: str, answer: Answer[ScoreReply]) -> None:
+        if not isinstance(reply := answer.reply, TrainReply) or reply.training.steps == 0:  # no steps, no weight
             return
-        if not 0 < reply.samples <= MOST_SAMPLES:
-            raise BadUpdate(f"its weight, {reply.samples} samples, is not a count from 1 to {MOST_SAMPLES:.0e}")
+        model, samples = self._models[site], reply.training.samples
+        if not 0 < samples <= MOST_SAMPLES:
+            raise BadUpdate(f"its weight, {samples} samples, is not a count from 1 to {MOST_SAMPLES:.0e}")
         moved = {key: model.base[key] for key in reply.moved if key in model.base}
         check_keys(reply.moved.keys(), moved.keys())
         expected = model.parameters if self._algorithm.sends_extras else {}
@@ -48,22 +58,22 @@ class UpdateBuffer:
         delta = self._chain(model).decode(shared, model.weights)
         norms = check_tensors(delta, model.weights) | check_tensors(base, moved)
         norms |= {EXTRA + key: norm for key, norm in check_tensors(extra, expected).items()}
-        weight = WEIGHTINGS[self._federation.weighting](reply.samples)
-        self.updates[site] = CheckedUpdate(site, reply.samples, ChainMap(delta, base), extra, norms, weight=weight)  # type: ignore[arg-type]
+        weight = WEIGHTINGS[self._federation.weighting](samples)
+        self.updates[site] = CheckedUpdate(site, samples, ChainMap(delta, base), extra, norms, weight=weight)  # type: ignore[arg-type]
 
     def settle(self) -> Iterator[Exchange]:
-        """Once all answers are in. It needs no further exchange."""
+        """Compare the updates, once all are in. Unlike a secure sum, that needs no further exchange."""
         if self._algorithm.averages and self._models:  # a robust algorithm copes by itself
-            self._refuse_runaways(next(iter(self._models.values())))
+            self._refuse_divergent(next(iter(self._models.values())))
         return iter(())
 
     @property
     def has_updates(self) -> bool:
-        """Or answers that count as such: a site may have had no steps left."""
+        """Whether any site that trains has answered, if only that it had no steps left."""
         return bool(self._exchange.quorum_sites & self._exchange.answers.keys())
 
-    def _refuse_runaways(self, model: GlobalModel) -> None:
-        """Finite, and still no update: it would replace the model. A cap on the norm comes first."""
+    def _refuse_divergent(self, model: GlobalModel) -> None:
+        """Refuse a finite update that is so large that it would replace the model. A cap on the norm comes first."""
         groups = [
             ("weights", [*model.layout.parameters, *model.base], _REFUSED_FROM),
             ("extras", [EXTRA + key for key in model.layout.parameters], _REFUSED_FROM),
@@ -72,7 +82,7 @@ class UpdateBuffer:
         for name, keys, times in groups:
             while len(self.updates) > 1:
                 norms = {update.site: update.norm(keys) for update in self._reviewed(model, self.updates)}
-                if not (site := _runaway(norms, model, times)):
+                if not (site := _divergent(norms, model, times)):
                     break
                 del self.updates[site]
                 cause = f"the norm of its {name}, {norms[site]:.3g}, is over {times:.0e} times the other updates'"
@@ -80,7 +90,7 @@ class UpdateBuffer:
 
     def suspect(self, before: GlobalModel) -> str | None:
         """The site whose update, though it was combined, dwarfed the model and the other updates."""
-        return _runaway(self.norms, before, _SUSPECT_FROM) if self._algorithm.averages else None
+        return _divergent(self.norms, before, _SUSPECT_FROM) if self._algorithm.averages else None
 
     def combine(self, strategy: Strategy, sites: Sequence[str]) -> GlobalModel:
         """The next model from the updates of these sites, which all had the same one. Their order fixes the sum's."""
@@ -88,7 +98,7 @@ class UpdateBuffer:
         updates = {site: self.updates.pop(site) for site in sites if site in self.updates}
         if not updates:
             return model
-        replies = [self._exchange.answers[site].reply for site in updates]
+        replies = [reply for site, reply in train_replies(self._exchange).items() if site in updates]
         if moved := {key: trainable for reply in replies for key, trainable in reply.moved.items()}:
             model = model.unfreezing(moved)
             strategy.parameters = list(model.layout.parameters)
@@ -107,6 +117,11 @@ class UpdateBuffer:
         return self._chain(model).review(list(updates.values()), model.weights)
 
 
+def train_replies(exchange: Exchange[ScoreReply]) -> dict[str, TrainReply]:
+    """The accepted replies of the sites that trained in a round. The others only scored the model."""
+    return {site: reply for site, reply in exchange.in_order().items() if isinstance(reply, TrainReply)}
+
+
 def _select(tensors: Mapping[str, Tensor], prefix: str) -> LazyTensors:
     """Some of a reply's tensors, without reading any. The shared weights have no prefix."""
     wanted = (key for key in tensors if key.startswith(prefix) and (prefix or not key.startswith((EXTRA, MOVED))))
@@ -114,7 +129,7 @@ def _select(tensors: Mapping[str, Tensor], prefix: str) -> LazyTensors:
     return LazyTensors(names, lambda key: tensors[names[key]])
 
 
-def _runaway(norms: Mapping[str, float], model: GlobalModel, times: float) -> str | None:
+def _divergent(norms: Mapping[str, float], model: GlobalModel, times: float) -> str | None:
     """The site whose norm is that many times both the model's and the other sites'."""
     if not norms:
         return None

@@ -1,46 +1,62 @@
-"""How the server addresses the sites: exchanges of instructions and replies, whatever carries them."""
+"""How the server addresses the sites: exchanges of instructions and replies, and the global model that goes along."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar, cast
 
 from pydantic import ValidationError
 from torch import Tensor
 
+from sitefold.algorithms.base import check_tensors, norm
+from sitefold.algorithms.chain import DOWN, Chain
 from sitefold.config.privacy import threshold
-from sitefold.config.schema import Settings
+from sitefold.config.schema import FederationSettings, Settings
+from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import BadUpdate, InputError, NotFinite, RunError
-from sitefold.protocol.messages import BAD_INPUT, ERROR_TEXT, Instruction, OwnTensors, Reply
+from sitefold.protocol.messages import (
+    BAD_INPUT,
+    ERROR_TEXT,
+    DataInstruction,
+    Instruction,
+    ModelInfo,
+    PersonalVersion,
+    Reply,
+    RunInfo,
+    ScoreReply,
+)
+from sitefold.protocol.summaries import AgreedSchema, Layout
 from sitefold.runs.journal import Journal
-from sitefold.server.model import Broadcast, GlobalModel
 from sitefold.server.run import Run
-from sitefold.tensors import Weights
+from sitefold.tensors import Weights, as_state_dict, model_hash
 from sitefold.version import __version__
 
-Phase = TypeVar("Phase", bound=Instruction)
+R = TypeVar("R", bound=Reply)
 
 
 @dataclass(frozen=True)
-class Answer:
-    reply: Any  # of the type that the instruction names
+class Answer(Generic[R]):
+    """A site's reply, with the tensors that came with it."""
+
+    reply: R
     tensors: Mapping[str, Tensor]
     size: int  # bytes, as sent
 
 
 @dataclass
-class Exchange:
+class Exchange(Generic[R]):
     """Instructions to some sites, and what comes back. Whoever carries it calls `deliver` or `miss` for each site."""
 
     journal: Journal
-    instructions: Mapping[str, Instruction]
+    instructions: Mapping[str, Instruction[R]]
     tensors: dict[str, dict[str, Tensor]]
     quorum_sites: set[str]  # the sites whose answers count towards `needed`
     needed: int
-    check: Callable[[str, Answer], None] = lambda site, answer: None  # raises BadUpdate
-    accepted: Callable[[str, Reply], None] = lambda site, reply: None
-    answers: dict[str, Answer] = field(default_factory=dict)
-    replies: dict[str, Any] = field(default_factory=dict)  # also those whose tensors were refused
+    check: Callable[[str, Answer[R]], None] = lambda site, answer: None  # raises BadUpdate
+    accepted: Callable[[str, R], None] = lambda site, reply: None
+    answers: dict[str, Answer[R]] = field(default_factory=dict)
+    replies: dict[str, R] = field(default_factory=dict)  # also those whose tensors were refused
     diverged: list[str] = field(default_factory=list)  # the sites whose tensors were not finite
     faults: dict[str, str] = field(default_factory=dict)
     downloads: dict[str, int] = field(default_factory=dict)  # bytes
@@ -61,10 +77,10 @@ class Exchange:
 
     @property
     def spare(self) -> int:
-        """How many more quorum_sites may fail; below 0, waiting is pointless."""
+        """How many more of the `quorum_sites` may fail; below 0, waiting is pointless."""
         return len(self.quorum_sites - self.faults.keys()) - self.needed
 
-    def deliver(self, site: str, fields: Any, tensors: Mapping[str, Tensor], size: int = 0) -> None:
+    def deliver(self, site: str, fields: object, tensors: Mapping[str, Tensor], size: int = 0) -> None:
         """Accept the reply whole, or not at all."""
         if site not in self.pending:
             return None
@@ -75,16 +91,15 @@ class Exchange:
                 return self.miss(site, ERROR_TEXT[reply.error] + versions * (reply.error == "version"))
             if reply.round != self.round:
                 raise BadUpdate(f"it is for round {reply.round}, not {self.round}")
-            answer = Answer(self.instructions[site].reply.model_validate(fields), tensors, size)
-            self.replies[site] = answer.reply
-            self.check(site, answer)
+            self.replies[site] = reply = cast(R, self.instructions[site].reply.model_validate(fields))
+            self.check(site, answer := Answer(reply, tensors, size))
         except ValidationError as error:
             problem = error.errors()[0]
             return self.miss(site, f"its reply was refused: {'.'.join(map(str, problem['loc']))}: {problem['msg']}")
         except BadUpdate as error:
             if isinstance(error, NotFinite):
                 self.diverged.append(site)
-                if not answer.reply.is_finite:
+                if isinstance(reply, ScoreReply) and not reply.scores.is_finite:
                     return self.miss(site, "the loss of the model that it received was already not finite")
             return self.miss(site, f"its update was refused: {error}")
         self.answers[site] = answer
@@ -96,13 +111,13 @@ class Exchange:
             self.journal.emit("fault", site=site, round=self.round, cause=cause)
 
     def refuse(self, site: str, cause: str) -> None:
-        """An answer that was accepted, and does not hold up beside the others."""
+        """Take back an answer that was accepted, and does not hold up beside the others."""
         del self.answers[site]
         self.miss(site, cause)
 
-    def in_order(self) -> list[tuple[str, Answer]]:
-        """The answers in the sites' fixed order, so that no sum depends on who was quickest."""
-        return [(site, self.answers[site]) for site in self.instructions if site in self.answers]
+    def in_order(self) -> dict[str, R]:
+        """The accepted replies in the sites' fixed order, so that no sum depends on who was quickest."""
+        return {site: self.answers[site].reply for site in self.instructions if site in self.answers}
 
     def require_quorum(self, what: str) -> None:
         if self.quorate:
@@ -119,10 +134,78 @@ class Exchange:
         self.answers = {site: Answer(answer.reply, {}, answer.size) for site, answer in self.answers.items()}
 
 
-class Federation:
-    """What every kind of round has at the server: the run, the model, and a way to address the sites."""
+@dataclass(frozen=True)
+class GlobalModel:
+    """The model as the server holds it: its tensors, by their roles."""
 
-    model: GlobalModel  # from the end of the first exchange on
+    layout: Layout
+    weights: Weights  # the shared tensors
+    base: Weights  # the fixed ones
+    personal: Weights  # those of `model.local`: only their first values, and a script's not at all
+
+    @classmethod
+    def of(cls, layout: Layout, tensors: Mapping[str, Tensor]) -> "GlobalModel":
+        weights, base = ({key: tensors[key] for key in keys} for keys in (layout.shared, layout.frozen))
+        return cls(layout, weights, base, {key: tensors[key] for key in layout.personal if key in tensors})
+
+    @property
+    def parameters(self) -> Weights:
+        return {key: self.weights[key] for key in self.layout.parameters}
+
+    def state_dict(self) -> Weights:
+        return as_state_dict(self.layout, self.weights | self.base)
+
+    def sha256(self, schema: AgreedSchema | None) -> str:
+        """Of the model as it is saved."""
+        return model_hash(in_own_unit(self.state_dict(), schema))
+
+    def norm(self) -> float:
+        return math.hypot(*map(norm, self.parameters.values()))
+
+    def unfreezing(self, moved: Mapping[str, bool]) -> "GlobalModel":
+        return self.of(self.layout.unfreezing(moved), self.weights | self.base | self.personal)
+
+    def advanced(self, weights: Weights, strategy: str, norms: Mapping[str, float]) -> "GlobalModel":
+        """The model with a strategy's new weights. A user's strategy may be wrong, and finite updates may overflow."""
+        problem = f"The strategy {strategy} gave weights that cannot be kept"
+        if weights.keys() != self.weights.keys():
+            raise RunError(f"{problem}: the keys {sorted(weights.keys() ^ self.weights.keys())} are missing or new.")
+        for key, old in self.weights.items():
+            if (weights[key].shape, weights[key].dtype) != (old.shape, old.dtype):
+                raise RunError(f"{problem}: {key} changed its shape or type.")
+        new = replace(self, weights=weights)
+        try:
+            check_tensors(new.parameters, self.parameters)
+        except BadUpdate as error:
+            largest = max(norms, key=norms.__getitem__)
+            raise RunError(f"{problem}: {error}. The largest update, {norms[largest]:.3g}, is {largest}'s.") from None
+        return new
+
+
+class Broadcast:
+    """Sends the global model down the chain of steps: whole, or as a change whose error is carried here."""
+
+    def __init__(self, federation: FederationSettings) -> None:
+        self._federation = federation
+        self.unsent: Weights = {}  # part of each checkpoint
+        self.change: Weights = {}  # for the sites that answered the last round, until it has gone out
+
+    def advance(self, before: GlobalModel, wanted: GlobalModel) -> GlobalModel:
+        """The next global model: the one that the sites will hold, score and train from."""
+        weights = {k: one + self.unsent.pop(k) if k in self.unsent else one for k, one in wanted.weights.items()}
+        chain = Chain(DOWN, self._federation, wanted.layout.parameters)
+        if chain.is_incremental and wanted.layout == before.layout:  # else a frozen tensor has begun to train
+            self.change, weights, self.unsent = chain.encode_change(before.weights, weights)
+        return replace(wanted, weights=weights)
+
+    def whole(self, model: GlobalModel) -> Weights:
+        return Chain(DOWN, self._federation, model.layout.parameters).encode(model.weights)[0]
+
+
+class Federation:
+    """What every kind of round has at the server: the run, the global model, and a way to address the sites."""
+
+    model: GlobalModel  # from the end of the start-up on
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -137,41 +220,50 @@ class Federation:
     def sites(self) -> list[str]:
         return list(self.run.progress.sites)
 
-    def instruct(self, site: str, phase: type[Phase], model: GlobalModel | None = None, **fields: Any) -> Phase:
-        """One site's instruction. `model` is the one that goes with it."""
+    def instruct(self, site: str, kind: type[Instruction[R]], **fields: object) -> Instruction[R]:
+        """One site's instruction of this kind, with the run and the schema filled in."""
         progress, sites = self.run.progress, self.sites
-        usual = {"run": self.run.id, "lineage": progress.lineage or self.run.id, "first_format": progress.first_format}
-        place = {"sites": sites, "site_index": sites.index(site), "site_count": len(sites)}
-        fields = {"labels": progress.labels, "base_hash": progress.base_hash} | usual | place | fields
-        if model and model.layout.own:
-            own = OwnTensors(round=progress.sites[site].last_joined, best=progress.joined_at_best.get(site, 0))
-            fields.setdefault("own", own)
-        unfrozen = model.layout.unfrozen if model else {}
-        return phase.model_validate(fields | {"timeout": self.settings.federation.round_timeout, "unfrozen": unfrozen})
+        run = RunInfo(
+            id=self.run.id,
+            lineage=progress.lineage or self.run.id,
+            sites=sites,
+            site_index=sites.index(site),
+            site_count=len(sites),
+            first_format=progress.first_format,
+        )
+        if issubclass(kind, DataInstruction):
+            fields["data_schema"] = progress.data_schema
+        return kind.model_validate(fields | {"run": run, "timeout": self.settings.federation.round_timeout})
+
+    def model_info(self, site: str, model: GlobalModel, personal: PersonalVersion | None = None) -> ModelInfo:
+        """What goes with a model. Left out, the site's personal tensors are those of its last accepted update."""
+        progress = self.run.progress
+        if model.layout.personal and not personal:
+            last, best = progress.sites[site].last_joined, progress.joined_at_best.get(site, 0)
+            personal = PersonalVersion(round=last, best=best)
+        personal = personal or PersonalVersion()
+        return ModelInfo(unfrozen=model.layout.unfrozen, base_hash=progress.base_hash, personal=personal)
 
     def outgoing(self, model: GlobalModel, sites: Sequence[str]) -> dict[str, Weights]:
         """The model as it travels. The base goes only to the sites that lack it."""
-        step = self.broadcast.step if model is self.model else {}
-        whole = {} if step and self.have_base >= set(sites) else self.broadcast.whole(model)
-        return {
-            site: dict(step or whole) if site in self.have_base else whole | model.base | model.own for site in sites
-        }
+        change = self.broadcast.change if model is self.model else {}
+        whole = {} if change and self.have_base >= set(sites) else self.broadcast.whole(model)
+        first_time = whole | model.base | model.personal
+        return {site: dict(change or whole if site in self.have_base else first_time) for site in sites}
 
     def exchange(
         self,
-        instructions: Mapping[str, Instruction],
+        instructions: Mapping[str, Instruction[R]],
         model: GlobalModel | None = None,
         quorum_sites: Sequence[str] = (),
-    ) -> Exchange:
-        """Only `quorum_sites` count towards the quorum, if any are named."""
+    ) -> Exchange[R]:
+        """An exchange of these instructions and this model. If `quorum_sites` are named, only they count."""
         counted, federation = set(quorum_sites or instructions), self.settings.federation
         secure = threshold(federation, len(self.sites)) if federation.secure_aggregation else None
         needed = min(secure or federation.min_sites or federation.sites_per_round or len(counted), len(counted))
         tensors = self.outgoing(model, list(instructions)) if model else {site: {} for site in instructions}
         return Exchange(self.run.journal, instructions, tensors, counted, needed)
 
-    def ask(
-        self, sites: Sequence[str], phase: type[Instruction], model: GlobalModel | None = None, **fields: Any
-    ) -> Exchange:
-        """An exchange in which these sites are all told the same."""
-        return self.exchange({site: self.instruct(site, phase, model, **fields) for site in sites}, model)
+    def ask(self, sites: Sequence[str], kind: type[Instruction[R]], **fields: object) -> Exchange[R]:
+        """An exchange in which these sites are all told the same, and are sent no model."""
+        return self.exchange({site: self.instruct(site, kind, **fields) for site in sites})

@@ -52,7 +52,10 @@ class SchedulerQueue:
 
 
 class Liveness:
-    """With `take_turns`, as in the simulator, a site may be silent because another holds the thread that it needs."""
+    """Follows the sites' signs of life, and gives up on those that are silent or past a deadline.
+
+    With `take_turns`, as in the simulator, a site may be silent because another holds the thread that it needs.
+    """
 
     def __init__(
         self, limits: FederationSettings, take_turns: bool, clock: Callable[[], float] = time.monotonic

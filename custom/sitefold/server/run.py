@@ -41,6 +41,8 @@ from sitefold.version import __version__
 
 
 class Run:
+    """One run at the server: its settings, progress, checkpoints, journal and result."""
+
     def __init__(
         self, job: Job, folder: RunFolder, request: RunRequest, listener: Callable[[Event], None] | None = None
     ) -> None:
@@ -66,8 +68,8 @@ class Run:
 
     @property
     def criterion(self) -> Criterion:
-        model, labels = self.job.settings.model, self.progress.labels
-        return Criterion.of(model.best_by, model.task or (labels.task if labels else None))
+        model, schema = self.job.settings.model, self.progress.data_schema
+        return Criterion.of(model.best_by, model.task or (schema.task if schema else None))
 
     @property
     def outcome(self) -> dict[str, Any]:
@@ -82,10 +84,10 @@ class Run:
         progress = checkpoint.progress if checkpoint else new
         if checkpoint:
             check_resumable(progress.settings, self.job, self.folder.path, progress.round)
-        if labels := progress.labels:
-            kept = labels.defaults | kept_defaults(self.job.settings, progress.settings)
-            progress.labels = labels = replace(labels, defaults=kept)
-        defaults = labels.defaults if labels else choose_defaults(self.job.settings)
+        if schema := progress.data_schema:
+            kept = schema.defaults | kept_defaults(self.job.settings, progress.settings)
+            progress.data_schema = schema = replace(schema, defaults=kept)
+        defaults = schema.defaults if schema else choose_defaults(self.job.settings)
         settings = with_defaults(self.job.settings, defaults)
         new.lineage, new.budgeted_rounds = self.id, budgeted_rounds(settings)
         if checkpoint:
@@ -164,7 +166,7 @@ class Run:
         return True
 
     def write_result(self, status: str, error: str | None = None) -> None:
-        progress, labels, outcome = self.progress, self.progress.labels, self.outcome
+        progress, schema, outcome = self.progress, self.progress.data_schema, self.outcome
         own_settings = {site: own.model_dump(exclude_unset=True) for site, own in self.job.settings.sites.items()}
         result = {
             "format": FORMAT,
@@ -181,8 +183,8 @@ class Run:
             "best": self.best(),
             "best_by": self._best_by(),
             "sites": {site: _site_result(one, outcome["scores"].get(site)) for site, one in progress.sites.items()},
-            "classes": labels and labels.classes,
-            "outputs": labels and labels.outputs,
+            "classes": schema and schema.classes,
+            "outputs": schema and schema.outputs,
             "warnings": progress.warnings,
             "first_format": progress.first_format,
             "settings": self.settings.model_dump() | {"sites": own_settings},

@@ -3,74 +3,49 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from sitefold.data.names import counted
 from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import RunError
 from sitefold.files import write_json
 from sitefold.metrics.catalog import Criterion, metric_named, metric_names
-from sitefold.metrics.score import Amount, Score, overall, pooled
-from sitefold.protocol.messages import NOTE_TEXT, Instruction, Note, Reply, Setup, Spent
+from sitefold.metrics.score import Score, overall, pooled
+from sitefold.protocol.messages import NOTE_TEXT, Evaluate, PersonalVersion, ReceivedScores, ScoreReply, SiteFacts
 from sitefold.runs.checkpoints import Best, save_tensors
 from sitefold.runs.folder import FORMAT
-from sitefold.server.federation import Exchange, Federation
-from sitefold.server.model import GlobalModel
+from sitefold.server.federation import Exchange, Federation, GlobalModel
 from sitefold.server.run import Run
-from sitefold.tensors import Weights
-
-if TYPE_CHECKING:
-    from sitefold.client.site import Site
-    from sitefold.training.private_trainer import PrivateTrainer
 
 
-class ScoreReply(Reply):
-    received: Score = Score()  # of the weights that came with the instruction
-    validation: Score = Score()  # of the same weights, with model.best_by or federation.patience
-    test_samples: Amount | None = 0
-    skipped_files: Amount = 0
-    cut_texts: Amount = 0
-    notes: tuple[Note, ...] = ()
-    setup: Setup | None = None
-    privacy: Spent | None = None
-    class_counts: list[Amount] | None = None
-    confusion: list[tuple[Amount, Amount, Amount]] | None = None  # true class, predicted class, count
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.received.sums.get("loss", 0.0))
-
-
-class Evaluate(Instruction):
-    kind: str = "evaluate"
-    flare_task, reply = "validate", ScoreReply
-    details: bool = False  # add counts by class, if the site shares them
-    is_global: bool = True  # else no histogram is of use
-
-    def answer(self, site: "Site", tensors: Weights) -> None:
-        site.load(self, tensors)
-        details = self.details and site.spec.share.class_counts
-        scores = site.score_received(self, details)
-        if site.settings.privacy and (self.details or not self.is_global):  # the site's ledger says how often
-            with site.model(self).as_saved():
-                scores["received"] = cast("PrivateTrainer", site.learner).noised_score(self)
-        reply = ScoreReply(round=self.round, **scores, **site.facts(details))
-        if not self.is_global:
-            reply.received, reply.validation = reply.received.slim(), Score()
-        site.reply(reply)
+def ask_for_scores(
+    federation: Federation,
+    sites: list[str],
+    model: GlobalModel,
+    personal: PersonalVersion | None = None,
+    **fields: bool,
+) -> Exchange[ScoreReply]:
+    """An exchange in which these sites score a model after the last round. `fields` are those of `Evaluate`."""
+    number, infos = (
+        federation.run.progress.round,
+        {site: federation.model_info(site, model, personal) for site in sites},
+    )
+    instructions = {
+        site: federation.instruct(site, Evaluate, round=number, model=infos[site], **fields) for site in sites
+    }
+    return federation.exchange(instructions, model)
 
 
-def final(federation: Federation) -> Iterator[Exchange]:
+def score_final_model(federation: Federation) -> Iterator[Exchange]:
     """Score the final model, and store it with its scores at once, whatever happens to what follows."""
-    run, model, labels = federation.run, federation.model, federation.run.progress.labels
-    exchange = federation.ask(federation.sites, Evaluate, model, round=run.progress.round, details=True)
+    run, model, schema = federation.run, federation.model, federation.run.progress.data_schema
+    exchange = ask_for_scores(federation, federation.sites, model, details=True)
     run.journal.emit("phase", text="scoring the final model")
     yield exchange
     check_the_model_sent(run, exchange)
-    for site, answer in exchange.in_order():
-        if not answer.reply.is_finite:
+    for site, reply in exchange.in_order().items():
+        if not reply.scores.is_finite:
             exchange.refuse(site, "the loss on its test data is not finite")
     exchange.require_quorum("Scoring the final model")
     scores = take_scores(federation, exchange)
@@ -82,7 +57,7 @@ def final(federation: Federation) -> Iterator[Exchange]:
     run.outcome.update(
         scores={site: score.figures() for site, score in scores.items()},
         final=_summary(scores),
-        confusion=labels and _confusion(exchange, labels.outputs),
+        confusion=schema and _confusion(exchange, schema.outputs),
         intervals={
             "final": pooled(scores).intervals(),
             "sites": {site: one.intervals() for site, one in scores.items()},
@@ -91,11 +66,11 @@ def final(federation: Federation) -> Iterator[Exchange]:
     run.write_result("running")
 
 
-def check_the_model_sent(run: Run, exchange: Exchange) -> None:
-    """Sites score a round's model only in the next exchange. If that shows it ruined, its round is taken back."""
+def check_the_model_sent(run: Run, exchange: Exchange[ScoreReply]) -> None:
+    """Take the last round back if the sites' scores, which come only with the next exchange, show its model ruined."""
     if not (progress := run.progress).round:
         return
-    finite = {site: reply.is_finite for site, reply in exchange.replies.items() if reply.received.samples}
+    finite = {site: one.scores.is_finite for site, one in exchange.replies.items() if one.scores.received.samples}
     newly = [site for site, fine in finite.items() if not fine and progress.sites[site].scored_finite]
     if newly and (progress.suspect or not any(finite.values())):
         symptom = f"its loss at {', '.join(newly)} is not finite"
@@ -112,14 +87,14 @@ def check_the_model_sent(run: Run, exchange: Exchange) -> None:
     raise RunError(f"{message} A lower train.lr, train.clip or federation.max_update_norm can prevent this.")
 
 
-def take_scores(federation: Federation, exchange: Exchange) -> dict[str, Score]:
+def take_scores(federation: Federation, exchange: Exchange[ScoreReply]) -> dict[str, Score]:
     """Record the scores of the model that the sites received, which is the last finished round's. Keep it if best."""
     run, progress = federation.run, federation.run.progress
-    federation.have_base, federation.broadcast.step = set(exchange.answers), {}
+    federation.have_base, federation.broadcast.change = set(exchange.answers), {}
     scores, validation = {}, {}
-    for site, answer in exchange.in_order():
-        scores[site], validation[site] = answer.reply.received, answer.reply.validation
-        _take_facts(run, site, answer.reply)
+    for site, reply in exchange.in_order().items():
+        scores[site], validation[site] = reply.scores.received, reply.scores.validation
+        _take_facts(run, site, reply.facts, reply.scores)
     figures, own = overall(scores), {run.criterion.name}.union(*(score.sums for score in scores.values()))
     shown = [name for name in metric_names([figures]) if metric_named(name).brief or name in own]
     if figures or not run.settings.privacy:
@@ -143,25 +118,25 @@ def take_scores(federation: Federation, exchange: Exchange) -> dict[str, Score]:
     return scores
 
 
-def _take_facts(run: Run, site: str, reply: ScoreReply) -> None:
+def _take_facts(run: Run, site: str, facts: SiteFacts, scores: ReceivedScores) -> None:
     """Record what a site tells of its data and its set-up, and pass on what the user should hear."""
     record = run.progress.sites[site]
-    record.scored_finite, record.class_counts = reply.is_finite, reply.class_counts or record.class_counts
-    record.test_samples, record.skipped_files = reply.test_samples, reply.skipped_files
-    record.cut_texts, record.privacy = reply.cut_texts, reply.privacy
-    for name in (name for name, value in (reply.received.figures() or {}).items() if value is None):
+    record.scored_finite, record.class_counts = scores.is_finite, facts.class_counts or record.class_counts
+    record.test_samples, record.skipped_files = facts.test_samples, facts.skipped_files
+    record.cut_texts, record.privacy = facts.cut_texts, facts.privacy
+    for name in (name for name, value in (scores.received.figures() or {}).items() if value is None):
         run.warn(f"At {site}, {name} was not finite. Check that site's test data, and the job's {name}.")
-    if setup := reply.setup:
-        setup.optimizer_elements = setup.optimizer_elements or record.setup.optimizer_elements
-        record.setup = setup
-        if setup.precision != setup.precision_asked:
-            run.tell(f"This device cannot do {setup.precision_asked}: training in {setup.precision}.")
-    for note in reply.notes:
+    setup = facts.setup
+    setup.optimizer_elements = setup.optimizer_elements or record.setup.optimizer_elements
+    record.setup = setup
+    if setup.precision != setup.precision_asked:
+        run.tell(f"This device cannot do {setup.precision_asked}: training in {setup.precision}.")
+    for note in facts.notes:
         run.warn(NOTE_TEXT[note])
-    if reply.skipped_files:
-        run.tell(f"{site} skipped {reply.skipped_files} unreadable file(s); its log names them.")
-    if reply.cut_texts:
-        run.tell(f"{site} cut {counted(reply.cut_texts, 'text')} to data.max_length.")
+    if facts.skipped_files:
+        run.tell(f"{site} skipped {facts.skipped_files} unreadable file(s); its log names them.")
+    if facts.cut_texts:
+        run.tell(f"{site} cut {counted(facts.cut_texts, 'text')} to data.max_length.")
 
 
 def _choose(run: Run, scores: dict[str, Score]) -> bool:
@@ -179,10 +154,10 @@ def _choose(run: Run, scores: dict[str, Score]) -> bool:
 
 
 def _save_model(run: Run, model: GlobalModel, scores: Mapping[str, Score], path: Path) -> None:
-    labels = asdict(run.progress.labels) if run.progress.labels else {}
+    schema = run.progress.data_schema.to_notes() if run.progress.data_schema else {}
     base = {"base_hash": run.progress.base_hash} if run.progress.base_hash else {}
-    weights = in_own_unit(model.state_dict(), run.progress.labels)
-    save_tensors(path, weights, {"round": run.progress.round, "score": _summary(scores), **labels, **base})
+    weights = in_own_unit(model.state_dict(), run.progress.data_schema)
+    save_tensors(path, weights, {"round": run.progress.round, "score": _summary(scores), **schema, **base})
 
 
 def _summary(scores: Mapping[str, Score]) -> dict[str, Any] | None:
@@ -192,7 +167,7 @@ def _summary(scores: Mapping[str, Score]) -> dict[str, Any] | None:
 
 
 def _beats(new: Mapping[str, Score], best: Best | None, by: Criterion) -> bool:
-    """On the sites that scored both: a hard site's absence makes no model best."""
+    """Whether these scores beat the best, on the sites that scored both: a hard site's absence makes no model best."""
     if not best or (best.figures and best.scores.keys() == new.keys()):
         challenger, holder = overall(new) or {}, (best and best.figures) or {}
     else:
@@ -209,9 +184,9 @@ def _beats(new: Mapping[str, Score], best: Best | None, by: Criterion) -> bool:
     return challenger.get("loss", math.inf) < holder.get("loss", math.inf)
 
 
-def _confusion(exchange: Exchange, outputs: int) -> dict[str, Any] | None:
+def _confusion(exchange: Exchange[ScoreReply], outputs: int) -> dict[str, Any] | None:
     """The sum of the confusion matrices of the sites that share theirs."""
-    sharing = {site: cells for site, answer in exchange.in_order() if (cells := answer.reply.confusion) is not None}
+    sharing = {site: cells for site, one in exchange.in_order().items() if (cells := one.scores.confusion) is not None}
     counts: Counter[tuple[int, int]] = Counter()
     for cells in sharing.values():
         counts.update({(true, guess): count for true, guess, count in cells if max(true, guess) < outputs})

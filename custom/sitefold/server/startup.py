@@ -1,151 +1,64 @@
-"""The start: sites read their data and agree on the classes, and the server gets the weights to go on from."""
+"""The start of a run: the sites agree on their data, and the server fixes the preprocessing and the first model."""
 
-import os
-import socket
+import math
 import uuid
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from sitefold.algorithms.base import Strategy, load_algorithm
 from sitefold.config.deepspeed_file import file_notes
-from sitefold.config.defaults import choose_defaults
-from sitefold.data.catalog import agree, known_survey, settled_survey, warnings_of
-from sitefold.errors import NotShared, RunError, WrongBase
-from sitefold.files import write_error
-from sitefold.models.building import layout_of
-from sitefold.models.hf.files import lacking, located, sent_folder, sha256
-from sitefold.protocol.messages import DataSummary, FileName, Instruction, Pin, Preprocessing, Reply, Sha256
+from sitefold.config.defaults import choose_defaults, fits_table_by_default
+from sitefold.config.schema import Data, Settings
+from sitefold.data.catalog import agree, known_summary, settled_schema, warnings_of
+from sitefold.data.images.decoding import IMAGE_DATA
+from sitefold.data.names import column_key, some_of
+from sitefold.data.tables.centring import pooled_shares
+from sitefold.data.target_scale import pooled_scale
+from sitefold.errors import InputError, RunError
+from sitefold.models.building import build_for, is_users_own, layout_of
+from sitefold.models.first_weights import published_preprocessing, read_checkpoint
+from sitefold.models.hf.files import located, pin_model
+from sitefold.protocol.messages import FilePiece, FirstWeights, Hello, HelloReply
+from sitefold.protocol.summaries import AgreedSchema, DataSummary, Layout, Pin, Preprocessing, Scale
 from sitefold.report.formats import size as in_units
 from sitefold.runs import audit
-from sitefold.runs.checkpoints import Checkpoint, load_tensors, save_tensors
-from sitefold.server import personal_models as own_models
-from sitefold.server.federation import Exchange, Federation
-from sitefold.server.first_model import first_model, notes_on, preprocessing_for
-from sitefold.server.model import GlobalModel
-from sitefold.tensors import Layout, Weights, to_weight
+from sitefold.runs.checkpoints import Checkpoint, DamagedFile, load_notes, load_tensors, save_tensors
+from sitefold.server.federation import Exchange, Federation, GlobalModel
+from sitefold.server.personal_models import announce_personal_models
+from sitefold.server.run import Run
+from sitefold.tasks.catalog import choose_task
+from sitefold.tensors import Weights, to_weight
 from sitefold.usercode import add_code_folder
 
-if TYPE_CHECKING:
-    from sitefold.client.site import Site
-
 PIECE_BYTES = 64 * 2**20
+_A_TRIAL = 50  # so few samples only try a job out
 
 
-class HelloReply(Reply):
-    labels: DataSummary | None = None  # the site's own, if it was told none
-    lacks: tuple[FileName, ...] = ()  # with base.from_server: send these, and greet again
-
-
-class Hello(Instruction):
-    kind: str = "hello"
-    flare_task, reply, starts_up = "hello", HelloReply, True
-    knows_classes: bool = False  # the job lists them, so no site need name its own
-    files_are_sent: bool = False
-
-    def answer(self, site: "Site", tensors: Weights) -> None:
-        pin, may_ask = self.preprocessing.pin, site.settings.base.from_server and not self.files_are_sent
-        if pin and may_ask and (lacks := set().union(*site.ranks.gather(lacking(pin)))):
-            return site.reply(HelloReply(round=self.round, lacks=tuple(sorted(lacks))))
-        survey = site.learner.greet(self)
-        if self.labels:  # all is agreed, so whatever does not fit can show before the first round
-            site.model(self)
-        labels = replace(survey, classes=None) if survey and self.knows_classes else survey
-        return site.reply(HelloReply(round=self.round, labels=labels))
-
-
-class FilePiece(Instruction):
-    """With `base.from_server`, a piece of an `hf:` model's file. Its one tensor is bytes, under the file's name."""
-
-    kind: str = "base_files"
-    flare_task, starts_up = "base_files", True
-    offset: int
-    is_last: bool
-
-    def answer(self, site: "Site", tensors: Weights) -> None:
-        pin = self.preprocessing.pin
-        if not pin or not site.settings.base.from_server:
-            raise WrongBase("The server sends a pretrained model that this site has not asked for.")
-        for name, piece in site.ranks.stream(tensors).items():
-            if name in pin.files and not int(os.environ.get("LOCAL_RANK", 0)):  # once on each node
-                self._store(pin, name, piece, site.spec.site)
-        site.ranks.gather(None)
-        site.reply(Reply(round=self.round))
-
-    def _store(self, pin: Pin, name: str, piece: torch.Tensor, site: str) -> None:
-        file = sent_folder(pin) / name
-        partial = file.with_name(f".{name}.{site}.{socket.gethostname()}")  # sites and nodes may share the cache
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("ab") as content:
-                content.truncate(self.offset)
-                content.write(piece.numpy().data)
-        except OSError as error:
-            raise write_error(file, error) from error
-        if self.is_last:
-            partial.replace(file)
-            if sha256(file) != pin.files[name]:
-                raise WrongBase(f"{file} arrived with another hash than the run pinned. --resume sends it again.")
-
-
-class WeightsReply(Reply):
-    layout: dict[str, Any]
-    base_hash: Sha256 | None = None
-
-
-class FirstWeights(Instruction):
-    kind: str = "weights"
-    flare_task, reply = "submit_model", WeightsReply
-
-    def answer(self, site: "Site", tensors: Weights) -> None:
-        if not site.settings.train.script or site.has_loaded:  # by now they could be this site's own trained ones
-            raise NotShared("The server asks for this site's weights, which only a script gives, before any round.")
-        model = site.model(self)
-        each = model.access.read_each(model.layout.shared + model.layout.frozen)
-        weights = {key: tensor for key, tensor in each if site.ranks.first}
-        site.reply(WeightsReply(round=self.round, layout=asdict(model.layout), base_hash=model.base_hash), weights)
-
-
-def begin(federation: Federation, connected: Sequence[str]) -> Generator[Exchange, None, Strategy]:
-    """Open the run, greet the sites, and give the federation its model."""
+def start_run(federation: Federation, connected: Sequence[str]) -> Generator[Exchange, None, Strategy]:
+    """Open the run, agree on the data with the sites, and give the federation its model. Returns the strategy."""
     run, settings = federation.run, federation.settings
     add_code_folder(run.job.code)
     checkpoint = run.open(connected)
     progress = run.progress
-    known = None if settings.train.script else known_survey(settings.data)
-    preprocessing = progress.labels.preprocessing if progress.labels else preprocessing_for(settings)
-    for note in notes_on(preprocessing, settings.data) + file_notes(settings):
-        run.tell(note)
-    if not progress.labels and known and (settled := settled_survey(settings)):
-        progress.labels = replace(settled, preprocessing=preprocessing, defaults=choose_defaults(settings))
-    fields = {"knows_classes": bool(known), "preprocessing": preprocessing}
-    hello = yield from _greet(federation, **fields)
-    if wanted := {site: answer.reply.lacks for site, answer in hello.in_order() if answer.reply.lacks}:
-        yield from _send_base(federation, preprocessing, wanted)
-        hello = yield from _greet(federation, **fields, files_are_sent=True)
-    if told := {site: answer.reply.labels for site, answer in hello.in_order() if answer.reply.labels}:
-        surveys, sites = list(told.values()), list(told)
-        if not progress.labels:
-            progress.labels = replace(agree(surveys, known, sites, settings.data), preprocessing=preprocessing)
-        for warning in warnings_of(progress.labels, surveys, sites):
-            run.warn(warning)
-        if hello.faults and not known:
-            absent = ", ".join(hello.faults)
-            run.warn(f"The classes were fixed without {absent}, which cannot bring in a new one later.")
+    hello, summaries = yield from _agree_on_data(federation)
     if checkpoint:
-        layout = Layout(**progress.layout)
-        start = (load_tensors(run.checkpoints.start)[0] if layout.frozen or layout.own else {}) | checkpoint.weights
+        layout = progress.layout
+        start = (
+            load_tensors(run.checkpoints.start)[0] if layout.frozen or layout.personal else {}
+        ) | checkpoint.weights
     else:
         by_script = settings.train.script
-        layout, start = (yield from _ask_for_model(federation, hello)) if by_script else _build(federation, told)
-        progress.layout, progress.origin, progress.learned = asdict(layout), uuid.uuid4().hex, False
+        layout, start = (yield from _ask_for_model(federation, hello)) if by_script else _build(run, summaries)
+        progress.layout, progress.origin, progress.learned = layout, uuid.uuid4().hex, False
     federation.model = GlobalModel.of(layout, start)
-    if layout.own:
-        own_models.announce(run, layout.own)
+    if layout.personal:
+        announce_personal_models(run, layout.personal)
     chosen = federation.settings.federation  # now with all of the run's defaults
     algorithm = load_algorithm(chosen.strategy)
     strategy = algorithm.server(layout.parameters, chosen)
@@ -157,49 +70,76 @@ def begin(federation: Federation, connected: Sequence[str]) -> Generator[Exchang
     elif progress.round:
         strategy.load_state_dict(checkpoint.strategy)
         federation.broadcast.unsent = checkpoint.unsent
-    versions = {site: answer.reply.version for site, answer in hello.in_order()}
-    defaults = {"defaults": progress.labels.defaults} if progress.labels and progress.labels.defaults else {}
-    sha256 = federation.model.sha256(progress.labels)
+    versions = {site: reply.version for site, reply in hello.in_order().items()}
+    schema = progress.data_schema
+    defaults, sha256 = (
+        {"defaults": schema.defaults} if schema and schema.defaults else {},
+        federation.model.sha256(schema),
+    )
     audit.write(run.folder, "ready", round=progress.round, site_versions=versions, model_sha256=sha256, **defaults)
     return strategy
 
 
-def _greet(federation: Federation, **fields: Any) -> Generator[Exchange, None, Exchange]:
+def _agree_on_data(federation: Federation) -> Generator[Exchange, None, tuple[Exchange[HelloReply], list[DataSummary]]]:
+    """Have the sites read their data, and fix the run's schema if it has none. Returns their replies and summaries."""
+    run, settings, progress = federation.run, federation.settings, federation.run.progress
+    known = None if settings.train.script else known_summary(settings.data)
+    preprocessing = progress.data_schema.preprocessing if progress.data_schema else preprocessing_for(settings)
+    for note in notes_on(preprocessing, settings.data) + file_notes(settings):
+        run.tell(note)
+    if not progress.data_schema and known and (settled := settled_schema(settings)):
+        progress.data_schema = replace(settled, preprocessing=preprocessing, defaults=choose_defaults(settings))
+    fields = {"knows_classes": bool(known), "preprocessing": preprocessing}
+    hello = yield from _say_hello(federation, **fields)
+    if wanted := {site: reply.lacks for site, reply in hello.in_order().items() if reply.lacks}:
+        assert preprocessing.pin
+        yield from _send_base(federation, preprocessing.pin, wanted)
+        hello = yield from _say_hello(federation, **fields, files_are_sent=True)
+    by_site = {site: reply.summary for site, reply in hello.in_order().items() if reply.summary}
+    summaries, sites = list(by_site.values()), list(by_site)
+    if summaries:
+        if not progress.data_schema:
+            progress.data_schema = replace(agree(summaries, known, sites, settings.data), preprocessing=preprocessing)
+        for warning in warnings_of(progress.data_schema, summaries, sites):
+            run.warn(warning)
+        if hello.faults and not known:
+            absent = ", ".join(hello.faults)
+            run.warn(f"The classes were fixed without {absent}, which cannot bring in a new one later.")
+    return hello, summaries
+
+
+def _say_hello(federation: Federation, **fields: object) -> Generator[Exchange, None, Exchange[HelloReply]]:
     hello = federation.ask(federation.sites, Hello, **fields)
     yield hello
     hello.require_quorum("The run")
     return hello
 
 
-def _build(federation: Federation, told: dict[str, DataSummary]) -> tuple[Layout, Weights]:
-    run = federation.run
-    labels = run.progress.labels
-    assert labels
-    settings = located(run.job.settings, labels.preprocessing.pin, at_server=True)
-    model, run.progress.labels = first_model(settings, labels, list(told.values()))
-    run.use_defaults(run.progress.labels.defaults)
+def _build(run: Run, summaries: list[DataSummary]) -> tuple[Layout, Weights]:
+    schema = run.progress.data_schema
+    assert schema
+    settings = located(run.job.settings, schema.preprocessing.pin, at_server=True)
+    model, run.progress.data_schema = first_model(settings, schema, summaries)
+    run.use_defaults(run.progress.data_schema.defaults)
     layout, state = layout_of(model, settings.model.local), model.state_dict()
-    return layout, {key: to_weight(state[key]) for key in layout.shared + layout.frozen + layout.own}
+    return layout, {key: to_weight(state[key]) for key in layout.shared + layout.frozen + layout.personal}
 
 
 def _ask_for_model(federation: Federation, hello: Exchange) -> Generator[Exchange, None, tuple[Layout, Weights]]:
     """A user's script builds its own model, so the first site that can gives the first weights."""
-    for site, _ in hello.in_order():
+    for site in hello.in_order():
         exchange = federation.ask([site], FirstWeights)
         yield exchange
         if answer := exchange.answers.get(site):
             federation.run.progress.base_hash = answer.reply.base_hash
-            return Layout(**answer.reply.layout), {key: to_weight(t) for key, t in answer.tensors.items()}
+            return answer.reply.layout, {key: to_weight(t) for key, t in answer.tensors.items()}
     raise RunError("No site could send the model's first weights.")
 
 
-def _send_base(
-    federation: Federation, preprocessing: Preprocessing, wanted: dict[str, Sequence[str]]
-) -> Iterator[Exchange]:
-    """`wanted` has the files that each site asked for. One that fails is sent no more."""
-    assert preprocessing.pin
-    folder = Path(str(located(federation.settings, preprocessing.pin, at_server=True).model.hf))
-    sizes = {name: (folder / name).stat().st_size for name in preprocessing.pin.files}
+def _send_base(federation: Federation, pin: Pin, wanted: Mapping[str, Sequence[str]]) -> Iterator[Exchange]:
+    """Send each site the pretrained model's files that it asked for. One that fails is sent no more."""
+    folder = Path(str(located(federation.settings, pin, at_server=True).model.hf))
+    sizes = {name: (folder / name).stat().st_size for name in pin.files}
     for site, names in wanted.items():
         total = sum(size for name, size in sizes.items() if name in names)
         federation.run.tell(f"Sending {site} the pretrained model, once: {in_units(total)}.")
@@ -209,8 +149,123 @@ def _send_base(
                 break
             piece = torch.from_numpy(np.fromfile(folder / name, np.uint8, PIECE_BYTES, offset=offset))
             is_last = offset + PIECE_BYTES >= size
-            exchange = federation.ask(sites, FilePiece, preprocessing=preprocessing, offset=offset, is_last=is_last)
+            exchange = federation.ask(sites, FilePiece, pin=pin, offset=offset, is_last=is_last)
             exchange.tensors, exchange.needed = {site: {name: piece} for site in sites}, 0
             yield exchange
             exchange.release()
             wanted = {site: names for site, names in wanted.items() if site not in exchange.faults}
+
+
+def first_model(
+    settings: Settings, agreed: AgreedSchema, summaries: Sequence[DataSummary]
+) -> tuple[nn.Module, AgreedSchema]:
+    """The model to train, and `agreed` with all that the sites need to train it. `settings` are `located`."""
+    agreed = replace(agreed, samples=sum(summary.samples for summary in summaries))
+    agreed = _shaped(settings, replace(agreed, defaults=choose_defaults(settings, agreed)), summaries)
+    model = build_for(settings, agreed, initial=True)
+    scale = None if settings.model.loss == "own" else pooled_scale(summaries) or _from_bounds(settings, agreed)
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    name, head = layers.popitem() if layers else ("", None)
+    if not scale or not head or head.out_features != len(scale.mean):
+        return model, agreed
+    has_own_code = is_users_own(settings.model) or ":" in settings.data.name + (settings.model.loss or "")
+    is_moderate = max(map(abs, scale.mean + scale.deviation)) <= 100 and min(scale.deviation) >= 0.05
+    if has_own_code and (is_moderate or not _measures_distance(settings, scale)):
+        return model, agreed  # such code may count on plain targets, as with a sigmoid at its end or a log link
+    if head.bias is None:
+        scale = Scale([0.0] * len(scale.mean), list(map(math.hypot, scale.mean, scale.deviation)))
+    if _is_trained(head, settings):  # in the targets' own unit, as every saved model is
+        mean, deviation = torch.tensor(scale.mean), torch.tensor(scale.deviation)
+        head.weight.data = head.weight / deviation[:, None]
+        if head.bias is not None:
+            head.bias.data = (head.bias - mean) / deviation
+    return model, replace(agreed, scale=replace(scale, head=name))
+
+
+def _measures_distance(settings: Settings, scale: Scale) -> bool:
+    values = torch.tensor([scale.mean] * 2)
+    return float(choose_task(settings.model, values, "regress").loss_of(values, values).sum) == 0
+
+
+def _shaped(settings: Settings, agreed: AgreedSchema, summaries: Sequence[DataSummary]) -> AgreedSchema:
+    """With centred inputs and the shortcut of `mlp`: for a table's default training, or as a checkpoint had them."""
+    if not agreed.features:
+        return agreed
+    shortcut = fits_table_by_default(settings) and not settings.privacy
+    shares = pooled_shares(summaries) if shortcut else {}
+    if settings.model.checkpoint:
+        shortcut, shares = False, {}
+        with suppress(DamagedFile):  # which here means that no run wrote it
+            notes = load_notes(Path(settings.model.checkpoint))
+            shortcut, shares = bool(notes.get("shortcut")), (notes.get("features") or {}).get("shares", {})
+    features = replace(agreed.features, shares=shares)
+    even = "train.batch_size" in agreed.defaults
+    return replace(agreed, features=features, even_batches=even, shortcut=shortcut and settings.model.name == "mlp")
+
+
+def _from_bounds(settings: Settings, agreed: AgreedSchema) -> Scale | None:
+    target, bounds = settings.data.target, {column_key(name): ends for name, ends in settings.data.bounds.items()}
+    if agreed.task != "regress" or not target:
+        return None
+    names = [target] if isinstance(target, str) else target
+    if not (lacking := [repr(name) for name in names if column_key(name) not in bounds]):
+        ends = [bounds[column_key(name)] for name in names]  # as if it were spread evenly
+        return Scale([(low + high) / 2 for low, high in ends], [(high - low) / 12**0.5 for low, high in ends])
+    if settings.privacy or agreed.samples > _A_TRIAL:
+        why = "With [privacy] no statistics leave a site" if settings.privacy else "No site may tell a mean ([share])"
+        raise InputError(
+            f"{why}, so the target {some_of(lacking)} needs its public range to be scaled by. "
+            f"Add {lacking[0]} = [LOW, HIGH] under [data.bounds]."
+        )
+    return None
+
+
+def _is_trained(head: nn.Linear, settings: Settings) -> bool:
+    if settings.model.checkpoint:
+        given = read_checkpoint(Path(settings.model.checkpoint)).values()
+        return any(tensor.float().equal(head.weight) for tensor in given)
+    if not settings.model.hf:
+        return False
+    from sitefold.data.text.pretrained import load_config
+
+    config = load_config(settings.model.hf)
+    return config.problem_type == "regression" and config.num_labels == head.out_features
+
+
+def preprocessing_for(settings: Settings) -> Preprocessing:
+    """How a new run treats its inputs. It leaves out what the job itself sets, so all that is stored was also used."""
+    data = settings.data
+    pin = pin_model(settings) if settings.model.hf else None
+    found = _of_first_weights(located(settings, pin, at_server=True)) if data.name in IMAGE_DATA else Preprocessing()
+    found = replace(found, pin=pin)
+    found = replace(found, size=None) if data.image_size else found
+    return replace(found, mean=None, deviation=None) if data.normalize else found
+
+
+def _of_first_weights(settings: Settings) -> Preprocessing:
+    model = settings.model
+    if model.hf:
+        from sitefold.models.hf.images import image_preprocessing
+
+        return image_preprocessing(Path(model.hf), any_size=bool(settings.data.image_size))
+    if model.checkpoint:
+        with suppress(DamagedFile):  # which here means that no run wrote it
+            notes = load_notes(Path(model.checkpoint))
+            earlier = AgreedSchema.from_notes(notes).preprocessing if "outputs" in notes else Preprocessing()
+            return replace(earlier, version=Preprocessing().version)
+    names_weights = model.checkpoint and model.name.startswith("timm:") and "." in model.name
+    return published_preprocessing(model.name) if model.pretrained or names_weights else Preprocessing()
+
+
+def notes_on(preprocessing: Preprocessing, data: Data) -> list[str]:
+    """What the user should hear about that preprocessing."""
+    if data.intensity and data.name not in IMAGE_DATA:
+        return [f"data.intensity does nothing with {data.name}, which does its own preprocessing."]
+    parts = [f"the size {preprocessing.size} (data.image_size)"] if preprocessing.size else []
+    if preprocessing.mean and preprocessing.deviation:
+        mean, deviation = (
+            "/".join(f"{value:.3g}" for value in row) for row in (preprocessing.mean, preprocessing.deviation)
+        )
+        parts.append(f"the mean {mean} and deviation {deviation} (data.normalize)")
+    parts += ["blue first"] * preprocessing.bgr
+    return [f"Images get what the first weights were trained with: {', and '.join(parts)}."] if parts else []

@@ -10,7 +10,7 @@ from sitefold.config import schema
 from sitefold.data.base import LabelledRows, Request, Samples
 from sitefold.data.names import name_key, some_of
 from sitefold.errors import InputError
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import AgreedSchema
 from sitefold.tasks.base import Task
 from sitefold.tasks.classify import Classify, Multilabel, OwnLoss
 from sitefold.tasks.generate import Generate
@@ -31,7 +31,7 @@ _SCAN_BATCH = 64
 
 
 def choose_task(model: schema.Model, labels: Tensor, by_data: str | None = None) -> Task:
-    """`labels` are those of any batch, and `by_data` is the survey's task.
+    """`labels` are those of any batch, and `by_data` is the schema's task.
 
     Where neither the job nor its data names one, the loss decides, or else the type of the labels.
     """
@@ -50,19 +50,19 @@ def task_for(model: schema.Model, samples: Samples, by_data: str | None = None) 
     return choose_task(model, labels, by_data)
 
 
-def for_training(task: Task, model: schema.Model, samples: Samples, survey: DataSummary, device: torch.device) -> Task:
+def for_training(task: Task, model: schema.Model, samples: Samples, agreed: AgreedSchema, device: torch.device) -> Task:
     """With `model.class_weights`. They shape only the training loss, so a reported one means the same everywhere."""
     if model.class_weights is None:
         return task
     if task.has_users_loss:
         raise InputError("model.class_weights is for the built-in loss. Weigh the classes in your own model.loss.")
-    classes = model.outputs or survey.outputs
+    classes = model.outputs or agreed.outputs
     labels = _all_labels(samples)
     counts = task.count_classes(next(labels), classes)  # which refuses labels that are no classes
     if model.class_weights == "balanced":
         weights = task.balancing(sum((task.count_classes(more, classes) for more in labels), counts))
     else:
-        weights = _by_name(model.class_weights, survey.classes or [], classes)
+        weights = _by_name(model.class_weights, agreed.classes or [], classes)
     weighted = copy.copy(task)
     weighted.class_weights, weighted.weighs_samples = weights.to(device, torch.float32), False
     return weighted

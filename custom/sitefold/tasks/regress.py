@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from sitefold.data.base import Request, Samples
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Scale
+from sitefold.protocol.summaries import Scale
 from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one
 from sitefold.tasks.readings import Reading
 from sitefold.tensors import Arguments

@@ -29,7 +29,7 @@ _EXACT = 1e-4
 
 
 @dataclass(frozen=True)
-class Use:
+class TrialConditions:
     """How a site will use the task."""
 
     batch_size: int  # the most samples that one rank takes at once
@@ -42,16 +42,21 @@ class Use:
 
 @torch.no_grad()
 def try_task(
-    task: Task, forward: Forward, samples: Samples, device: torch.device, use: Use, first_format: int = 3
+    task: Task,
+    forward: Forward,
+    samples: Samples,
+    device: torch.device,
+    conditions: TrialConditions,
+    first_format: int = 3,
 ) -> list[Note]:
     """`forward` is in eval mode. Every rank tries the same samples. A run of an earlier format is asked nothing."""
-    count = min(_MOST_SAMPLES, use.batch_size, len(samples))
+    count = min(_MOST_SAMPLES, conditions.batch_size, len(samples))
     batch = next(samples.batches([Request(_varied(samples, count - count % 2 * (count > 1)))], device))
     with globals_restored():
         try:
-            examine(task, forward, batch, use.outputs)
+            examine(task, forward, batch, conditions.outputs)
             if task.has_users_loss or task.users_metrics:
-                _check_cuts(task, forward, batch, use)
+                _check_cuts(task, forward, batch, conditions)
         except InputError:
             if first_format > 2:
                 raise
@@ -102,9 +107,9 @@ def _check_head(scores: Tensor, labels: Tensor, needed: int | None) -> None:
         raise InputError(f"The labels are {labels.shape[1]} flags a sample. Set model.outputs = {labels.shape[1]}.")
 
 
-def _check_cuts(task: Task, forward: Forward, batch: Batch, use: Use) -> None:
-    varying = depending_on_the_cut(task, forward, batch, use.rounding)
-    if (metrics := [name for name in varying if name != "loss"]) and use.cuts_scoring:
+def _check_cuts(task: Task, forward: Forward, batch: Batch, conditions: TrialConditions) -> None:
+    varying = depending_on_the_cut(task, forward, batch, conditions.rounding)
+    if (metrics := [name for name in varying if name != "loss"]) and conditions.cuts_scoring:
         raise InputError(
             f"The metric {metrics[0]!r} of model.metrics is not a mean over samples: it changes with how the test data "
             f"is cut into batches, ranks and sites. {_SUM_AND_WEIGHT}, or a mean such as the squared error."
@@ -119,8 +124,8 @@ def _check_cuts(task: Task, forward: Forward, batch: Batch, use: Use) -> None:
     outputs: Any = task.outputs(forward, batch) if task.users_loss else None
     # Batches of sequences have unequal lengths, so their outputs cannot be joined.
     can_join = isinstance(outputs, Tensor) and (outputs.ndim < 3 or batch.labels.ndim > 2)
-    can_join = can_join and outputs[0].numel() * use.test_samples <= _MOST_SCORES
-    if use.cuts_training or (use.cuts_scoring and not can_join):
+    can_join = can_join and outputs[0].numel() * conditions.test_samples <= _MOST_SCORES
+    if conditions.cuts_training or (conditions.cuts_scoring and not can_join):
         raise InputError(
             f"The loss ({task.loss_name}) is not a mean over samples: it changes with how ranks, accumulation or "
             f"scoring cut a batch. {_SUM_AND_WEIGHT}; a model returns them as ((sum, weight), outputs). One that needs "

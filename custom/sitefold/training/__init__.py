@@ -1,0 +1,1 @@
+"""The built-in trainer and `evaluate()`: what a site does with its model and its data."""

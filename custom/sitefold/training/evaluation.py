@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import chain
 
 import torch
@@ -11,25 +10,20 @@ from torch import Tensor, nn
 
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Forward
-from sitefold.metrics.score import Score
+from sitefold.metrics.score import Evaluation, Score
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.stalls import note_step
 from sitefold.tasks.base import Scored, Task
 from sitefold.tasks.readings import Reading
-from sitefold.tasks.trial import Use, try_task
+from sitefold.tasks.trial import TrialConditions, try_task
 
 # Of a site's whole test set, for the metrics that take them all at once: in any round, and where they are needed.
 _MOST_SCORES, _MOST_IF_NEEDED = 2**22, 2**27
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    score: Score
-    confusion: list[tuple[int, int, int]] | None = None  # true class, predicted class, count
-
-
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put a model into eval mode, and afterwards each of its modules back into the mode that it had."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -67,8 +61,8 @@ def evaluate(
     pairs: Counter[tuple[int, int]] = Counter()
     with in_eval_mode(model):
         if not task.returns:  # outside a run: learn what the outputs and the loss are, and ask nothing
-            use = Use(batch_size, cuts_training=False, cuts_scoring=True, test_samples=len(samples))
-            try_task(task, forward, samples, ranks.device, use, first_format=1)
+            conditions = TrialConditions(batch_size, cuts_training=False, cuts_scoring=True, test_samples=len(samples))
+            try_task(task, forward, samples, ranks.device, conditions, first_format=1)
         for part, batch in zip(parts, samples.batches(requests, ranks.device), strict=True):
             one = task.score(forward, batch)
             note_step()

@@ -9,39 +9,38 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import tee
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sitefold.client.site import Work
+from sitefold.client.site import LocalRound, TrainResult
 from sitefold.config.privacy import check_no_private_validation
 from sitefold.config.schema import Settings
 from sitefold.data.base import Request, Sequences, SiteData
 from sitefold.data.names import name_key
-from sitefold.data.public import as_the_site_decides, public_survey
+from sitefold.data.public import as_the_site_decides, public_summary
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine, Loss
 from sitefold.errors import InputError, Refused
-from sitefold.metrics.score import Score
+from sitefold.metrics.score import Evaluation, Score
 from sitefold.privacy import per_sample
 from sitefold.privacy.ledger import Ledger, is_of_an_earlier_release
 from sitefold.privacy.noised_score import each_samples, figure_of, noised
 from sitefold.privacy.randomness import Keystream, new_key
-from sitefold.protocol.messages import DataSummary, Instruction, StepLog
+from sitefold.protocol.messages import RunInfo, SiteFacts, StepLog
+from sitefold.protocol.summaries import AgreedSchema, DataSummary
 from sitefold.runs.events import describe_score
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
-from sitefold.server.rounds import LocalRound
 from sitefold.tasks.base import WeightedSum
 from sitefold.tensors import raw_bytes
-from sitefold.training.evaluation import Evaluation, in_eval_mode
-from sitefold.training.plan import Plan, scoring_batch_size
+from sitefold.training.evaluation import in_eval_mode
+from sitefold.training.steps import Plan, scoring_batch_size
 from sitefold.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-_WITHHELD = {"test_samples": None, "skipped_files": 0, "cut_texts": 0, "notes": (), "class_counts": None}
+_LACKS_CLASSES = "The run lacks some of this site's data.classes. List the same ones as the job does."
 Part = tuple[Sequence[Tensor], Sequence[Tensor]]  # samples in pieces, and with groups each one's patient, from 0
 
 
@@ -51,87 +50,95 @@ def by_patient(plan: Plan, data: SiteData) -> Plan:
 
 
 class PrivateTrainer(Trainer):
+    """A `Trainer` that takes DP-SGD's steps, and charges them to the site's ledger first."""
+
     def __init__(self, spec: SiteSpec, ranks: Ranks) -> None:
         super().__init__(spec, ranks)
         assert self.settings.privacy
         self._privacy = self.settings.privacy
         self._ledger: Ledger | None = None  # on rank 0
 
-    def _read(self, settings: Settings, instruction: Instruction) -> Source:
+    def _read(self, settings: Settings, run: RunInfo) -> Source:
         if self._spec.require.asks_privacy:
             settings = as_the_site_decides(settings, self._spec.own_hold_out)
         return open_source(settings.data, settings.seed, "identity", settings.model)
 
-    def _survey(self, source: Source, instruction: Instruction) -> DataSummary:
-        return public_survey(source, self.settings, instruction.site_index, instruction.site_count)
+    def summarize(self, run: RunInfo) -> DataSummary:
+        assert self._source
+        return public_summary(self._source, self.settings, run.site_index, run.site_count)
 
-    def prepare(self, instruction: Instruction) -> Engine:
-        if self.settings.validates(instruction.first_format):
+    def prepare(self, run: RunInfo, schema: AgreedSchema | None) -> Engine:
+        if not schema:
+            raise InputError(_LACKS_CLASSES)
+        if self.settings.validates(run.first_format):
             check_no_private_validation(self.settings)
-        own, told = self._survey(self._open(instruction), instruction), instruction.labels
+        source, own = self._open(run, schema.preprocessing), self.summarize(run)
         # Else the server could learn, from whether the site fails, if any record has a class that it leaves out.
-        own_names, names = (set(map(name_key, (survey and survey.classes) or ())) for survey in (own, told))
-        if not told or not own_names <= names or told.outputs < own.outputs:
-            raise InputError("The run lacks some of this site's data.classes. List the same ones as the job does.")
-        engine = super().prepare(instruction)
+        own_names, names = (set(map(name_key, form.classes or ())) for form in (own, schema))
+        if not own_names <= names or schema.outputs < own.outputs:
+            raise InputError(_LACKS_CLASSES)
+        engine = super().prepare(run, schema)
         self._gradients = per_sample.checked_gradients(engine.model, self.task, self.data.train, self.ranks.device)
         self._gradients.weighing_by(self._training_task)
         spec, noise = self._spec, 0.0
-        if not self.ranks.broadcast(self.ranks.first and is_of_an_earlier_release(spec.ledger, instruction.lineage)):
-            if spec.require.asks_privacy and told.preprocessing.version < 3:  # which would not look for patients
+        if not self.ranks.broadcast(self.ranks.first and is_of_an_earlier_release(spec.ledger, run.lineage)):
+            if spec.require.asks_privacy and schema.preprocessing.version < 3:  # which would not look for patients
                 raise Refused("This site's [require] refuses the job: it is of an earlier release. Start a new run.")
             self.plan = by_patient(self.plan, self.data)
         rate = self.plan.sample_rate
         self._planned = planned = self.plan.total_steps * (1 + self.settings.federation.compare_alone)
-        self._unit = "sample" if self._open(instruction).loaded.groups is None else "patient"
+        self._unit = "sample" if source.loaded.groups is None else "patient"
         if self.ranks.first:
-            self._ledger = Ledger(spec.ledger, instruction.lineage, self._privacy, spec.require, rate, planned)
+            self._ledger = Ledger(spec.ledger, run.lineage, self._privacy, spec.require, rate, planned)
             noise = self._ledger.noise
             log.info("Private steps: %d at a sample rate of %.4g, with noise of %.4g.", planned, rate, noise)
         self._noise_multiplier = self.ranks.broadcast(noise)
         return engine
 
-    def facts(self, details: bool) -> dict[str, Any]:
-        return super().facts(details=False) | _WITHHELD | {"privacy": self._ledger and self._ledger.spent(self._unit)}
+    def facts(self, details: bool) -> SiteFacts:
+        spent = self._ledger.spent(self._unit) if self._ledger else None
+        return SiteFacts(test_samples=None, setup=self._setup, privacy=spent)
 
     def evaluate(self, confusion: bool) -> Evaluation:
         return Evaluation(Score())
 
-    def noised_score(self, told: Instruction) -> Score:
-        """All the models that the run will ask about share as many steps as it plans for training."""
-        if not (figure := figure_of(self.task)) or not told.labels:
+    def noised_score(self, run: RunInfo, schema: AgreedSchema | None) -> Score:
+        """The model's score, with noise. All models that the run asks about share as many steps as its training."""
+        if not (figure := figure_of(self.task)) or not schema:
             return Score()
-        source, test, model = self._open(told), self.data.test, self.engine.model
+        source, test, model = self._open(run, schema.preprocessing), self.data.test, self.engine.model
         with in_eval_mode(model), self.engine.evaluating() as forward:
             size = scoring_batch_size(self.settings.train, self.ranks.count)
             values = each_samples(figure[0], self.task, forward, test, size, self.ranks.device)
         if not (ledger := self._ledger):
             return Score()
-        rows = source.rows(told.labels, told.site_index, told.site_count)[1]
+        rows = source.rows(schema, run.site_index, run.site_count)[1]
         rows = test.text_rows().numpy() if isinstance(test, Sequences) else rows
         patients = rows if source.loaded.groups is None else source.loaded.groups[rows]
-        steps = max(1, self._planned // (1 + told.site_count * self.settings.federation.compare_alone))
+        steps = max(1, self._planned // (1 + run.site_count * self.settings.federation.compare_alone))
         weights = per_sample.held_still(model, trainable_too=True).values()
         name = hashlib.sha256(b"".join(map(raw_bytes, weights))).hexdigest()
         score = noised(*figure, values, patients, ledger.noise, ledger.rate, steps)
-        return ledger.charge_score(steps, told.run, name, score)
+        return ledger.charge_score(steps, run.id, name, score)
 
-    def train(self, local: LocalRound, log_step: Callable[[StepLog], None], most_steps: int | None = None) -> Work:
+    def train(
+        self, local: LocalRound, log_step: Callable[[StepLog], None], most_steps: int | None = None
+    ) -> TrainResult:
         instruction, wanted = local.instruction, self.plan.steps(local.instruction.round)[:most_steps]
-        charge = (len(wanted), instruction.run, instruction.round, bool(instruction.last_joined))
+        charge = (len(wanted), instruction.run.id, instruction.round, bool(instruction.last_joined))
         paid = self.ranks.broadcast(self._ledger.charge(*charge) if self._ledger else 0)
-        if local.observed:
+        if local.federated:
             with local.model.as_saved():
                 exact = describe_score(super().evaluate(confusion=False).score.figures())
             log.info("The global model before round %d, for this log only: %s", instruction.round, exact)
         before = per_sample.held_still(self.engine.model)
-        work = super().train(local, lambda _: None, paid)  # a step's speed would tell how many samples it drew
+        result = super().train(local, lambda _: None, paid)  # a step's speed would tell how many samples it drew
         per_sample.check_unchanged(before, per_sample.held_still(self.engine.model))
         if moved := local.model.moved():
             raise per_sample.moved_without_noise(moved[0])
         if is_spent := paid < len(wanted):
             self._tell([f"The privacy budget is spent, {paid} step(s) into round {instruction.round}."])
-        return replace(work, finished=work.finished or is_spent, budget_is_spent=is_spent)
+        return replace(result, finished=result.finished or is_spent, budget_is_spent=is_spent)
 
     def _run_steps(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
         """As `Stepper.run`, but it tells neither the samples drawn nor their loss. Each call has new secrets."""

@@ -5,12 +5,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import nn
 
-from sitefold.client.site import Work
+from sitefold.client.site import LocalRound, TrainResult
 from sitefold.config.deepspeed_file import file_notes
 from sitefold.config.defaults import with_defaults
 from sitefold.config.schema import Settings
@@ -25,29 +24,29 @@ from sitefold.engines.base import Engine, Forward
 from sitefold.engines.factory import create_engine, preload
 from sitefold.engines.optimizers import moment_names
 from sitefold.errors import InputError
-from sitefold.metrics.score import Score, finite
+from sitefold.metrics.score import Evaluation, Score, finite
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
-from sitefold.protocol.messages import DataSummary, Instruction, Note, StepLog
+from sitefold.protocol.messages import Note, RunInfo, Setup, SiteFacts, StepLog
+from sitefold.protocol.summaries import AgreedSchema, DataSummary, Preprocessing
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
 from sitefold.seeds import derive_seed
-from sitefold.server.rounds import LocalRound
 from sitefold.tasks.base import Task, WeightedSum
 from sitefold.tasks.catalog import for_training, task_for
 from sitefold.tasks.regress import scale_targets
 from sitefold.tasks.trial import try_task
-from sitefold.tensors import Layout
-from sitefold.training.evaluation import Evaluation, evaluate, in_eval_mode
-from sitefold.training.plan import Plan, check_learnable, planned_use, scoring_batch_size
-from sitefold.training.steps import Stepper
+from sitefold.tensors import tensor_roles
+from sitefold.training.evaluation import evaluate, in_eval_mode
+from sitefold.training.steps import Plan, Stepper, check_learnable, scoring_batch_size, trial_conditions
 
 log = logging.getLogger(__name__)
 
 
 def set_up_training(
     settings: Settings,
-    told: Instruction,
+    run: RunInfo,
+    schema: AgreedSchema,
     source: Source,
     data: SiteData,
     model: nn.Module,
@@ -58,22 +57,21 @@ def set_up_training(
 
     Returns the plan, the task that scores, the one that trains, and notes for the server.
     """
-    assert told.labels
-    survey, train, seed = told.labels, settings.train, derive_seed(settings.seed, "site", told.site_index)
+    train, seed = settings.train, derive_seed(settings.seed, "site", run.site_index)
     rounds, scheduler = settings.federation.rounds, settings.deepspeed.scheduler
-    plan = Plan(train, len(data.train), ranks.count, rounds, seed, scheduler, survey.even_batches)
-    task = task_for(settings.model, data.train, survey.task)
-    task.declare(settings.data, survey.classes, told.first_format)
-    scale_targets(task, survey.scale, model, forward, data.train, ranks.device)
-    use = planned_use(train, ranks.count, told.site_count, len(data.test), survey.outputs)
-    notes = try_task(task, forward, data.train, ranks.device, use, told.first_format)
-    if told.first_format >= 3:
-        check_learnable(plan, task, settings, source.loaded, told.site_count == 1)
-    return plan, task, for_training(task, settings.model, data.train, survey, ranks.device), notes
+    plan = Plan(train, len(data.train), ranks.count, rounds, seed, scheduler, schema.even_batches)
+    task = task_for(settings.model, data.train, schema.task)
+    task.declare(settings.data, schema.classes, run.first_format)
+    scale_targets(task, schema.scale, model, forward, data.train, ranks.device)
+    conditions = trial_conditions(train, ranks.count, run.site_count, len(data.test), schema.outputs)
+    notes = try_task(task, forward, data.train, ranks.device, conditions, run.first_format)
+    if run.first_format >= 3:
+        check_learnable(plan, task, settings, source.loaded, run.site_count == 1)
+    return plan, task, for_training(task, settings.model, data.train, schema, ranks.device), notes
 
 
 class Trainer:
-    """The `Learner` of a job without a script."""
+    """Reads a site's data, builds its model and trains it: the `Learner` of a job without a script."""
 
     engine: Engine
 
@@ -81,66 +79,66 @@ class Trainer:
         self._spec, self.settings, self.ranks = spec, spec.settings, ranks
         self._source: Source | None = None
         self._unsaved: SplitRecord | None = None
-        self._elements: list[dict[str, int]] | None = None
 
-    def _open(self, instruction: Instruction) -> Source:
+    def _open(self, run: RunInfo, preprocessing: Preprocessing) -> Source:
         if not self._source:
-            preprocessing = (instruction.labels or instruction).preprocessing
             self.settings = located(self.settings, preprocessing.pin)
             settings = in_run(self.settings, preprocessing)
-            self._source = self._read(settings, instruction).guard(self._spec.fewest_patients, self._spec.own_group)
+            self._source = self._read(settings, run).guard(self._spec.fewest_patients, self._spec.own_group)
             self._tell(file_notes(settings) + self._source.notes())
         return self._source
 
-    def _read(self, settings: Settings, instruction: Instruction) -> Source:
-        return open_source(settings.data, settings.seed, rule_of_run(instruction.first_format), settings.model)
-
-    def _survey(self, source: Source, instruction: Instruction) -> DataSummary:
-        return source.survey(instruction.site_index, instruction.site_count, self._spec.share)
+    def _read(self, settings: Settings, run: RunInfo) -> Source:
+        return open_source(settings.data, settings.seed, rule_of_run(run.first_format), settings.model)
 
     def _tell(self, notes: Sequence[object]) -> None:
         for note in notes if self.ranks.first else ():
             log.warning(note)
 
-    def greet(self, instruction: Instruction) -> DataSummary | None:
-        source = self._open(instruction)
+    def start(self, run: RunInfo, preprocessing: Preprocessing) -> None:
+        self._open(run, preprocessing)
         preload(self.settings.train.engine)
-        return None if instruction.labels else self._survey(source, instruction)
 
-    def prepare(self, instruction: Instruction) -> Engine:
-        assert instruction.labels
-        source, survey, ranks = self._open(instruction), instruction.labels, self.ranks
-        self.settings = settings = with_defaults(self.settings, survey.defaults)
-        self._keep_sides(source, survey, instruction.lineage)
-        validates = settings.validates(instruction.first_format)
-        place = instruction.site_index, instruction.site_count
-        self.data = data = source.site_data(survey, *place, validates, scores_exactly=not settings.privacy)
+    def summarize(self, run: RunInfo) -> DataSummary:
+        assert self._source
+        return self._source.summary(run.site_index, run.site_count, self._spec.share)
+
+    def prepare(self, run: RunInfo, schema: AgreedSchema | None) -> Engine:
+        assert schema
+        source, ranks = self._open(run, schema.preprocessing), self.ranks
+        self.settings = settings = with_defaults(self.settings, schema.defaults)
+        self._keep_sides(source, schema, run.lineage)
+        validates = settings.validates(run.first_format)
+        place = run.site_index, run.site_count
+        self.data = data = source.site_data(schema, *place, validates, scores_exactly=not settings.privacy)
         self._tell(data.notes)
         if len(set(ranks.gather((len(data.train), len(data.test))))) > 1:
             raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
-        self.engine = engine = create_engine(partial(build_for, settings, survey, initial=False), settings, ranks)
-        self.layout, self.outputs = Layout.of(engine.model), survey.outputs
+        self.engine = engine = create_engine(partial(build_for, settings, schema, initial=False), settings, ranks)
+        self.layout, self.outputs = tensor_roles(engine.model), schema.outputs
         with in_eval_mode(engine.model), engine.evaluating() as forward:
             self.plan, self.task, self._training_task, self._notes = set_up_training(
-                settings, instruction, source, data, engine.model, forward, ranks
+                settings, run, schema, source, data, engine.model, forward, ranks
             )
-        self._setup: dict[str, Any] = {"engine": settings.train.engine, "ranks": ranks.count}
-        self._setup |= {"precision": engine.precision, "precision_asked": settings.train.precision}
+        train = settings.train
+        self._setup = Setup(
+            engine=train.engine, ranks=ranks.count, precision=engine.precision, precision_asked=train.precision
+        )
         log.info("%d training and %d test samples, in %s", len(data.train), len(data.test), engine.precision)
         return engine
 
-    def _keep_sides(self, source: Source, survey: DataSummary, lineage: str) -> None:
+    def _keep_sides(self, source: Source, schema: AgreedSchema, lineage: str) -> None:
         """Hold each sample to the side of the split that it has had in this run, and record today's."""
         file, record = self._spec.folder / SPLIT_FILE, SplitRecord(lineage)
         stored = self.ranks.broadcast(SplitRecord.load(file) if self.ranks.first and file.exists() else None)
         if stored and stored.run == lineage:
-            self._tell(source.keep_sides(record := stored, survey))
+            self._tell(source.keep_sides(record := stored, schema))
         if self.ranks.first and (loaded := source.loaded).digests:
-            digests = loaded.digests(survey)
+            digests = loaded.digests(schema)
             self._unsaved = record.extended(digests[loaded.train], digests[loaded.test])
 
     def _save_sides(self, run: str) -> None:
-        """Only once the site trains: until then its data may be corrected freely."""
+        """Store that record, once the site trains: until then its data may be corrected freely."""
         if record := self._unsaved:
             copies = [cached_split_file(run, self._spec.site)] if self._spec.kit else []
             for file in (self._spec.folder / SPLIT_FILE, *copies):
@@ -161,20 +159,23 @@ class Trainer:
         with self.engine.evaluating() as forward:
             return evaluate(self.engine.model, forward, self.task, samples, self.ranks, size, confusion)
 
-    def facts(self, details: bool) -> dict[str, Any]:
+    def facts(self, details: bool) -> SiteFacts:
         labels, parts = self.data.train.class_labels() if details else None, (self.data.train, self.data.test)
-        return {
-            "test_samples": len(self.data.test),
-            "skipped_files": self.data.skipped,
-            "cut_texts": sum(part.count_cut() for part in parts if isinstance(part, Sequences)),
-            "notes": self._notes + ["unscored"] * self.data.withheld,
-            "setup": self._setup | {"optimizer_elements": self._elements},
-            "class_counts": None if labels is None else torch.bincount(labels, minlength=self.outputs).tolist(),
-        }
+        return SiteFacts(
+            test_samples=len(self.data.test),
+            skipped_files=self.data.skipped,
+            cut_texts=sum(part.count_cut() for part in parts if isinstance(part, Sequences)),
+            class_counts=None if labels is None else torch.bincount(labels, minlength=self.outputs).tolist(),
+            notes=(*self._notes, "unscored") if self.data.withheld else tuple(self._notes),
+            setup=self._setup,
+        )
 
-    def train(self, local: LocalRound, log_step: Callable[[StepLog], None], most_steps: int | None = None) -> Work:
+    def train(
+        self, local: LocalRound, log_step: Callable[[StepLog], None], most_steps: int | None = None
+    ) -> TrainResult:
+        """Take the steps of one round, on the weights that `local` has loaded."""
         train, instruction = self.settings.train, local.instruction
-        self._save_sides(instruction.run)
+        self._save_sides(instruction.run.id)
         has_state = moment_names(train) or self.engine.precision == "fp16"
         if train.keep_optimizer and has_state and instruction.last_joined:
             self.engine.load_state(local.round_state.kept_engine_state(), buffers=False)
@@ -182,21 +183,21 @@ class Trainer:
         if steps and not self._has_enough_patients(steps):
             raise TooFewPatients(f"The update of {counted(len(steps), 'step')}", self._spec.fewest_patients)
         loss = self._take_steps(local, steps, log_step)
-        if late := [key for key in Layout.of(self.engine.model).parameters if key not in self.layout.parameters]:
+        if late := [key for key in tensor_roles(self.engine.model).parameters if key not in self.layout.parameters]:
             raise InputError(
                 f"The model's {late[0]} began to require a gradient during training, and the optimizer does not hold "
                 "it. Let it train from the start, or unfreeze it in a train.script."
             )
-        self._elements = self.ranks.gather(self.engine.optimizer_elements())
+        self._setup.optimizer_elements = elements = self.ranks.gather(self.engine.optimizer_elements())
         if instruction.round == 1:
-            log.info("optimizer elements on this rank: %s", self._elements[self.ranks.rank])
+            log.info("optimizer elements on this rank: %s", elements[self.ranks.rank])
         lrs = [self.plan.lr(step) for step in steps]
         finished = train.max_steps is not None and steps.stop >= train.max_steps
         state = self.engine.state() if train.keep_optimizer else None
-        return Work(len(self.data.train), any(lrs), lrs, finished, loss, state)
+        return TrainResult(len(self.data.train), any(lrs), lrs, finished, loss, state)
 
     def _has_enough_patients(self, steps: range) -> bool:
-        """Private steps draw theirs in secret, from all."""
+        """Whether these steps' batches hold enough patients. Private steps draw theirs in secret, from all."""
         if self.settings.privacy or not (fewest := self._spec.fewest_patients):
             return True
         met = (set(self.data.patients[rows[self._weighs[rows]].numpy()]) for rows, _ in self.plan.batches(steps))
@@ -216,11 +217,12 @@ class Trainer:
         return Stepper(self.engine, self._training_task, self.data.train, self.plan, self.ranks, augment).run(steps)
 
     def _take_steps(self, local: LocalRound, steps: range, log_step: Callable[[StepLog], None]) -> float | None:
-        """The mean training loss."""
+        """Take the steps, with their logs and checkpoints. Returns the mean training loss."""
         train, instruction = self.settings.train, local.instruction
         horizon = self.plan.total_steps if train.schedule != "constant" or self.plan.scheduler else None
-        tag = f"{instruction.origin} {self._setup} {self.settings.deepspeed.zero_stage} {horizon}"
-        checkpointing = train.checkpoint_every if local.observed else None
+        setup = self._setup.model_dump(exclude={"optimizer_elements"})
+        tag = f"{instruction.origin} {setup} {self.settings.deepspeed.zero_stage} {horizon}"
+        checkpointing = train.checkpoint_every if local.federated else None
         first, loss_sum, seen = local.round_state.resume_steps(self.engine, tag, steps) or (steps.start, 0.0, 0)
         recent, recent_samples, since = WeightedSum(torch.zeros(()), 0), 0, time.monotonic()
         for step, samples, loss in self._run_steps(range(first, steps.stop)):
@@ -234,13 +236,13 @@ class Trainer:
             if (logging_now or saving_now) and all(map(self._has_enough_patients, filter(None, parts))):
                 total, weight = map(sum, zip(*self.ranks.gather(tuple(map(float, recent))), strict=True))
                 loss_sum, seen = loss_sum + total, seen + weight
-                if logging_now and local.observed:
+                if logging_now and local.federated:
                     mean = finite(total / weight) if weight else None
                     speed, epoch = recent_samples / (time.monotonic() - since), done / self.plan.steps_an_epoch
                     place = {"round": instruction.round, "step": done, "done": done - steps.start, "steps": len(steps)}
                     log_step(StepLog(**place, epoch=epoch, loss=mean, lr=self.plan.lr(step), samples_per_second=speed))
                 if saving_now:
-                    keys = local.model.layout.shared + local.model.layout.own + local.model.moved()
+                    keys = local.model.layout.shared + local.model.layout.personal + local.model.moved()
                     local.round_state.save_steps(self.engine, keys, tag, [done, loss_sum, seen])
                 recent, recent_samples, since, first = WeightedSum(torch.zeros(()), 0), 0, time.monotonic(), done
         return loss_sum / seen if seen else None

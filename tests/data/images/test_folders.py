@@ -16,12 +16,12 @@ from PIL import Image
 from data_support import CPU, contents, folder_data, read, shades, whole, write_image, write_images, write_noise
 from sitefold.config.schema import Data, Settings
 from sitefold.data.base import Request
-from sitefold.data.catalog import DataSummary, agree
+from sitefold.data.catalog import agree
 from sitefold.data.images import cache, pictures
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Preprocessing
+from sitefold.protocol.summaries import DataSummary, Preprocessing
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_a_folder_of_unlabelled_images_is_no_class(root, folders):
     write_images(root, [f"{folder}/{number}.png" for folder in ["train/a", "train/b", *folders] for number in range(5)])
     train, test = contents(root)
     assert train | test == {shade: "ab"[shade > 5] for shade in range(1, 11)}
-    assert open_source(folder_data(root), 0).survey().classes == ["a", "b"]
+    assert open_source(folder_data(root), 0).summary().classes == ["a", "b"]
     assert f"unlabelled, and not used: {5 * len(folders)} images" in notes(root)
     write_image(root / "valid/b/1.png", 99)
     assert contents(root)[1] == {99: "b"}
@@ -110,7 +110,7 @@ def test_sites_with_other_classes_and_spellings_share_one_list(root):
     write_images(root / "a", ["train/Cat/1.png", "train/cat /2.png", "train/élan/1.png", "test/cat/1.png"])
     write_images(root / "b", [f"train/{decomposed}/1.png", "train/dog/1.png", "test/DOG/1.png"])
     first, second = (open_source(folder_data(root / site), 0) for site in "ab")
-    agreed = agree([first.survey(), second.survey()])
+    agreed = agree([first.summary(), second.summary()])
     assert agreed.classes == ["Cat", "DOG", "élan"]
     assert shades(first.site_data(agreed, 0, 2).train, agreed.classes) == {1: "Cat", 2: "Cat", 3: "élan"}
     assert shades(second.site_data(agreed, 1, 2).train, agreed.classes) == {1: "élan", 2: "DOG"}
@@ -206,7 +206,7 @@ def test_digests_know_a_picture_wherever_it_lies_and_tell_near_copies_apart(root
 
     def digests(folder, **settings):
         source = open_source(folder_data(folder, **settings), 0)
-        return source.loaded.digests(source.survey()).tolist()
+        return source.loaded.digests(source.summary()).tolist()
 
     before, moved = digests(root), shutil.copytree(root, root.with_name("copy"))
     (moved / "train/a/0.png").rename(moved / "test/a/y.png")
@@ -298,12 +298,12 @@ def test_a_limit_decodes_only_its_sample(root, decoded):
 def test_the_sites_shares_add_up_to_the_whole(root, split, sites):
     write_images(root, [f"{name}/{number}.png" for name in "abc" for number in range(12)])
     source = open_source(folder_data(root, split=split, limit=25), 0)
-    shares = [source.site_data(source.survey(), site, sites) for site in range(sites)]
+    shares = [source.site_data(source.summary(), site, sites) for site in range(sites)]
     for part, everything in zip(("train", "test"), contents(root, limit=25), strict=True):
         pieces = [item for share in shares for item in shades(getattr(share, part), "abc").items()]
         assert sorted(pieces) == sorted(everything.items())
     with pytest.raises(InputError, match="25 training samples cannot be shared among 26 sites"):
-        source.site_data(source.survey(), 0, 26)
+        source.site_data(source.summary(), 0, 26)
 
 
 def test_photographs_of_one_image_a_class_can_be_trained_on(real_data):

@@ -19,7 +19,7 @@ from sitefold.data.source import open_source
 from sitefold.errors import InputError
 from sitefold.inference.images import predict
 from sitefold.inference.saved_model import TrainedModel
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import DataSummary
 
 CHEST = """Image Index,Finding Labels,Follow-up #,Patient ID,Patient Age,OriginalImage[Width,Height],
 00000001_000.png,Edema|Mass,0,1,58,2682,2749,
@@ -52,7 +52,7 @@ def source_of(root, text, files, task=None, name="labels.csv", **settings):
 
 def named_labels(source, agreed=None):
     """In the order in which the images were written."""
-    agreed, found = agreed or source.survey(), {}
+    agreed, found = agreed or source.summary(), {}
     site = source.site_data(agreed, 0, 1)
     for batch in map(read, filter(len, (site.train, site.test))):
         found |= zip(batch.inputs[0][:, 0, 0, 0].tolist(), batch.labels.tolist(), strict=True)
@@ -171,7 +171,7 @@ def test_no_patients_images_lie_on_two_sides_or_at_two_sites(tmp_path, split, la
     rows = [f"{file},{name},{patient}\n" for file, name, patient in zip(files, classes, patients, strict=True)]
     text = "file,label,who\n" + "".join(rng.permutation(rows))
     source = source_of(tmp_path, text, files, group="who", split=split)
-    sites = [source.site_data(source.survey(), site, 3) for site in range(3)]
+    sites = [source.site_data(source.summary(), site, 3) for site in range(3)]
     shades = [read(part).inputs[0][:, 0, 0, 0] * 255 for site in sites for part in (site.train, site.test) if len(part)]
     assert sum(map(len, shades)) == 120
     assert sum(len(set(patients[part.round().long().numpy() - 1])) for part in shades) == len(set(patients))
@@ -209,7 +209,7 @@ def test_class_folders_take_only_their_groups_from_a_table(tmp_path):
 def test_class_folders_join_a_site_with_several_labels(tmp_path):
     several = source_of(tmp_path / "1", "a.png,x|y\nb.png,x\n", ["a.png", "b.png"])
     single = source_of(tmp_path / "2", "", ["z/a.png", "y/b.png"], name="notes.txt")
-    agreed = agree([single.survey(), several.survey()])
+    agreed = agree([single.summary(), several.summary()])
     assert (named_labels(several, agreed), named_labels(single, agreed)) == (["x|y", "x"], ["z", "y"])
 
 

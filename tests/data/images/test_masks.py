@@ -74,7 +74,7 @@ def test_each_way_to_save_two_classes_gives_the_same_masks(tmp_path, kind):
     masks = write_pairs(tmp_path, range(4), *TWO_CLASSES[kind])
     source = opened(tmp_path, Model())
     assert np.array_equal(batch_of(source).labels, masks)
-    assert (source.survey().task, source.survey().outputs) == ("segment", 2)
+    assert (source.summary().task, source.summary().outputs) == ("segment", 2)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_beside_class_numbers_255_is_void_even_in_a_mask_with_no_class(tmp_path,
     expected[0], expected[:, :2] = 0, -1
     source = opened(tmp_path)
     assert np.array_equal(batch_of(source).labels, expected)
-    assert source.survey().outputs == 3
+    assert source.summary().outputs == 3
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def discs(folder, values, ending="png", edit=np.asarray, **saving):
     ],
 )
 def test_lossy_files_hold_black_and_white_but_no_numbers_or_shades(tmp_path, ending, saving):
-    assert opened(discs(tmp_path / "white", [255], ending, **saving)).survey().outputs == 2
+    assert opened(discs(tmp_path / "white", [255], ending, **saving)).summary().outputs == 2
     with pytest.raises(InputError, match=rf"JPEG .* masks/case-00\.{ending}"):
         opened(discs(tmp_path / "numbers", [3, 6], ending, **saving), classes=list("abcdefghijklmnop"))
     with pytest.raises(InputError, match="neither small class numbers nor black and white"):
@@ -183,7 +183,7 @@ def with_speck(mask):
 def test_values_that_may_be_no_classes_are_asked_about(tmp_path, how, said, classes):
     with pytest.raises(InputError, match=rf"{said}.*data\.classes"):
         opened(discs(tmp_path, **how))
-    assert opened(tmp_path, classes=list("abcde"[:classes])).survey().outputs == classes
+    assert opened(tmp_path, classes=list("abcde"[:classes])).summary().outputs == classes
 
 
 def test_a_stray_number_does_not_make_white_objects_void(tmp_path):
@@ -207,7 +207,7 @@ def test_a_colour_is_one_class_at_all_sites(tmp_path):
         write_pairs(tmp_path / name, form=form, classes=classes)
 
     def agreed(*names, **data):
-        return agree([opened(tmp_path / name, **data).survey() for name in names], None, names)
+        return agree([opened(tmp_path / name, **data).summary() for name in names], None, names)
 
     assert agreed("usual", "red alone", "other colours", "numbers").outputs == 3
     assert agreed("red", "white", "red alone").outputs == agreed("red", "green", classes=["a", "b"]).outputs == 2
@@ -238,7 +238,7 @@ def test_255_means_the_same_at_all_sites(tmp_path):
     sources = {name: opened(tmp_path / name) for name in ways}
 
     def agreed(*names):
-        return agree([sources[name].survey() for name in names], None, names)
+        return agree([sources[name].summary() for name in names], None, names)
 
     assert (agreed("bright", "ones").outputs, agreed("ones", "void", "three").outputs) == (2, 3)
     for other in ("void", "three"):
@@ -281,7 +281,7 @@ def test_parts_may_lie_below_images_and_masks_or_be_held_out(tmp_path):
 def test_a_named_table_of_labels_beside_masks_means_classes(tmp_path):
     write_pairs(tmp_path)
     (tmp_path / "labels.csv").write_text("file,label\n" + "".join(f"images/case-0{n}.png,{n % 2}\n" for n in range(4)))
-    assert opened(tmp_path, Model(), labels="labels.csv").survey().classes == ["0", "1"]
+    assert opened(tmp_path, Model(), labels="labels.csv").summary().classes == ["0", "1"]
     with pytest.raises(InputError, match="this job has masks"):
         opened(tmp_path, target="label")
 
@@ -298,10 +298,10 @@ def test_a_table_keeps_each_patient_on_one_side_and_at_one_site(tmp_path):
         opened(tmp_path, group="hospital no")
     write_patients(tmp_path, 60)
     with pytest.raises(InputError, match=r"(?s)Hospital no.*data\.group"):
-        opened(tmp_path).survey()
+        opened(tmp_path).summary()
     assert opened(tmp_path, group=False).loaded.groups is None
     source = opened(tmp_path, group="hospital no", split="iid")
-    shares = [set(rows // 3) for site in range(3) for rows in source.rows(source.survey(), site, 3)]
+    shares = [set(rows // 3) for site in range(3) for rows in source.rows(source.summary(), site, 3)]
     assert sorted(patient for share in shares for patient in share) == list(range(20))
 
 
@@ -329,10 +329,10 @@ def test_dicom_images_say_whose_they_are(tmp_path):
 
 def test_an_image_is_known_again_under_another_name_and_with_another_mask(tmp_path):
     write_pairs(tmp_path)
-    before = (source := opened(tmp_path)).loaded.digests(source.survey())
+    before = (source := opened(tmp_path)).loaded.digests(source.summary())
     (tmp_path / "images/case-00.png").rename(tmp_path / "images/last.png")
     Image.new("L", (16, 16)).save(tmp_path / "masks/last.png")
-    assert opened(tmp_path).loaded.digests(source.survey()).tolist() == np.roll(before, -1).tolist()
+    assert opened(tmp_path).loaded.digests(source.summary()).tolist() == np.roll(before, -1).tolist()
     assert len(set(before)) == 4
 
 

@@ -23,7 +23,7 @@ from sitefold.data.images.pictures import open_picture
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source, prepare_files
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Preprocessing
+from sitefold.protocol.summaries import Preprocessing
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 SHADES = np.arange(256).reshape(16, 16)
@@ -206,7 +206,7 @@ def write_patients(root, tags, folder=lambda patient, number: "ab"[patient % 2])
 def patients_by_part(data):
     """Of each of two sites' training and test parts."""
     source = open_source(data, 0)
-    sites = [source.site_data(source.survey(), site, 2) for site in range(2)]
+    sites = [source.site_data(source.summary(), site, 2) for site in range(2)]
     parts = [read(part).inputs[0][:, 0, 0, 0] for site in sites for part in (site.train, site.test) if len(part)]
     return [patient for part in parts for patient in set(((part * 255).round() // 3).tolist())]
 

@@ -15,7 +15,7 @@ from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Preprocessing
+from sitefold.protocol.summaries import Preprocessing
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 

@@ -8,7 +8,7 @@ from in_memory import federate
 from sitefold.data.catalog import agree
 from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import DataSummary
 from table_support import patients, saved, source_of, table_job
 
 COUNT = 300
@@ -36,7 +36,7 @@ def agreement(folder, *sites, name="x", seed=0, **keys):
         for n, values in enumerate(sites)
     )
     sources = [source_of(saved(table, folder / f"{n}.csv"), **keys) for n, table in enumerate(tables)]
-    agreed = agree([source.survey() for source in sources], data=sources[0]._data)
+    agreed = agree([source.summary() for source in sources], data=sources[0]._data)
     for source in sources:
         source.site_data(agreed, 0, 1)
     return agreed
@@ -135,10 +135,10 @@ def test_the_units_of_targets_and_times_are_compared_too(tmp_path, keys):
 def test_shares_of_one_file_are_not_compared(tmp_path):
     table = patients().assign(dose=lambda t: t.age * np.where(t.outcome == "ill", 100, 1))
     source = source_of(saved(table, tmp_path / "t.csv"), split="dirichlet", alpha=0.01)
-    surveys = [source.survey(site, 2) for site in range(2)]
-    low, high = sorted(survey.features.columns[-1].mean for survey in surveys)
+    summaries = [source.summary(site, 2) for site in range(2)]
+    low, high = sorted(summary.features.columns[-1].mean for summary in summaries)
     assert high > 10 * low
-    assert agree(surveys).classes == ["ill", "well"]
+    assert agree(summaries).classes == ["ill", "well"]
 
 
 def test_a_run_names_the_column_and_takes_the_answer(tmp_path):

@@ -192,8 +192,8 @@ def test_few_foreign_words_are_read_rightly_or_asked_about(tmp_path, encoding, w
 def test_flags_in_one_cell_are_labels_however_they_are_parted(tmp_path, form):
     cells = [form.format(n & 1, n >> 1 & 1, n >> 2 & 1) for n in range(80)]
     table = pd.DataFrame({"x": np.random.default_rng(0).normal(size=80), "outcome": cells})
-    survey = source_of(saved(table, tmp_path / "t.csv")).survey()
-    assert (survey.task, survey.outputs) == ("multilabel", 3)
+    summary = source_of(saved(table, tmp_path / "t.csv")).summary()
+    assert (summary.task, summary.outputs) == ("multilabel", 3)
 
 
 def test_predict_takes_no_last_text_for_a_remark(tmp_path):

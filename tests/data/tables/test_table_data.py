@@ -24,7 +24,7 @@ def checked(job):
 
 
 def foretelling(source):
-    return [feature.name for feature in source.survey().features.columns if feature.foretells]
+    return [feature.name for feature in source.summary().features.columns if feature.foretells]
 
 
 def assert_same_sides(first, second):
@@ -80,14 +80,14 @@ def test_a_folder_is_as_a_split_column(tmp_path):
 def test_a_patient_lies_on_one_side_at_one_site(tmp_path, split):
     table = patients(300).assign(pid=np.arange(300) // 3)
     source = source_of(saved(table, tmp_path / "t.csv"), group="PID", split=split)
-    agreed = agree([source.survey(site, 3) for site in range(3)])
+    agreed = agree([source.summary(site, 3) for site in range(3)])
     parts = [set(table.pid[rows]) for site in range(3) for rows in source.rows(agreed, site, 3)]
     assert sum(map(len, parts)) == len(set().union(*parts)) == 100
 
 
 def test_numbers_listed_as_categories_are_matched_in_any_spelling(tmp_path):
     files = [saved(patients().assign(cp=np.arange(200) % 3 * one), tmp_path / f"{one}.csv") for one in (1, 1.0)]
-    agreed = agree([source_of(file, features=["cp", "age"], categorical=["CP"]).survey() for file in files])
+    agreed = agree([source_of(file, features=["cp", "age"], categorical=["CP"]).summary() for file in files])
     assert (agreed.inputs, agreed.features.columns[1].categories) == ([4], ["0", "1", "2"])
 
 
@@ -95,7 +95,7 @@ def test_numbers_listed_as_categories_are_matched_in_any_spelling(tmp_path):
 def test_codes_that_are_one_number_are_not_merged(tmp_path, codes):
     file = saved(patients().assign(icd=codes * 100), tmp_path / "t.csv")
     with pytest.raises(InputError, match=f"{codes[0]}.* and .*{codes[1]}.*one category"):
-        source_of(file, categorical=["icd"]).survey()
+        source_of(file, categorical=["icd"]).summary()
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_plain_tables_show_no_leak_even_sorted_by_target(tmp_path_factory, seed,
 def test_an_identifier_in_the_order_of_the_outcome_is_no_input_unless_listed(tmp_path):
     file = saved(patients().sort_values("outcome").assign(record=range(1001, 1201)), tmp_path / "t.csv")
     assert_same_sides(source_of(file), source_of(file, ignore=["record"]))
-    assert agree([source_of(file, features=["age", "record"]).survey()]).inputs == [2]
+    assert agree([source_of(file, features=["age", "record"]).summary()]).inputs == [2]
 
 
 def test_text_of_over_ten_values_is_a_feature_only_if_the_job_says_so(tmp_path):
@@ -191,7 +191,7 @@ def test_text_of_over_ten_values_is_a_feature_only_if_the_job_says_so(tmp_path):
     assert "more than ten values: 'kin'" in checked(table_job(tmp_path / "halves", halves))
     for key in ("features", "categorical"):
         assert "'kin'" not in checked(table_job(tmp_path / key, halves, **{key: ["kin"]}))
-        offer = source_of(tmp_path / "job/site-1.csv", **{key: ["kin"]}).survey()
+        offer = source_of(tmp_path / "job/site-1.csv", **{key: ["kin"]}).summary()
         assert agree([offer]).features.columns[-3 if key == "categorical" else 0].categories == names
 
 
@@ -203,20 +203,20 @@ def test_numbers_among_words_are_asked_about_whatever_their_share(tmp_path, odd,
     file = saved(patients().assign(crp=cells), tmp_path / "t.csv")
     for keys in ({}, {"features": ["age", "crp"]}):
         with pytest.raises(InputError, match="'crp' holds numbers"):
-            source_of(file, **keys).survey()
-    assert source_of(file, categorical=["crp"]).survey().features.columns[-1].kind == "text"
+            source_of(file, **keys).summary()
+    assert source_of(file, categorical=["crp"]).summary().features.columns[-1].kind == "text"
 
 
 @pytest.mark.parametrize("levels", [["<40", "40-60", ">60"], ["1", "2a", "2b", "3a", "3b"], ["10 mg", "20 mg", "none"]])
 def test_categories_with_digits_are_not_asked_about(tmp_path, levels):
     file = saved(patients().assign(band=np.resize(levels, 200)), tmp_path / "t.csv")
-    assert source_of(file).survey().features.columns[-1].categories == sorted(levels)
+    assert source_of(file).summary().features.columns[-1].categories == sorted(levels)
 
 
 def test_a_rows_digest_is_of_the_agreed_features_and_the_target_alone(tmp_path):
     table = patients().assign(note="seen")
     source = source_of(saved(table, tmp_path / "t.csv"), ignore=["note"])
-    agreed = agree([source.survey()])
+    agreed = agree([source.summary()])
     digests = source.loaded.digests(agreed)
     other = table.assign(note="read", new=1.5).iloc[[*range(199, -1, -1), 0], ::-1].rename(columns=str.upper)
     other.iloc[0, other.columns.get_loc("AGE")] += 1

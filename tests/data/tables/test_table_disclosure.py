@@ -16,7 +16,7 @@ from sitefold.data.tables.agreement import agree_on_features
 from sitefold.data.tables.columns import Column
 from sitefold.data.tables.offer import describe
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Feature, Features
+from sitefold.protocol.summaries import Feature, Features
 from table_support import patients, saved, source_of, table_job
 
 NORMAL = np.random.default_rng(0).normal(50, 10, 100)
@@ -33,7 +33,7 @@ def hellos(out, job, **options):
 
     def listen(site, task, reply):
         if task.kind == "hello":
-            heard[site] = json.dumps(reply.fields["labels"])
+            heard[site] = json.dumps(reply.fields["summary"])
 
     federate(out, job=job, tamper=listen, **options)
     return heard
@@ -91,13 +91,13 @@ def test_test_rows_and_other_sites_rows_change_nothing(tmp_path):
     changed = table.copy()
     changed.loc[1::2, ["age", "Chol", "ward"]] = [500, np.nan, "secret"]
     assert (
-        source_of(saved(table, tmp_path / "a.csv")).survey() == source_of(saved(changed, tmp_path / "b.csv")).survey()
+        source_of(saved(table, tmp_path / "a.csv")).summary() == source_of(saved(changed, tmp_path / "b.csv")).summary()
     )
     shared = source_of(tmp_path / "a.csv", split="dirichlet")
     for site in range(2):
-        survey = shared.survey(site, 2)
-        rows = shared.rows(agree([shared.survey(0, 2), shared.survey(1, 2)]), site, 2)[0]
-        age = survey.features.columns[0]
+        summary = shared.summary(site, 2)
+        rows = shared.rows(agree([shared.summary(0, 2), shared.summary(1, 2)]), site, 2)[0]
+        age = summary.features.columns[0]
         assert (age.rows, age.mean) == (len(rows), pytest.approx(table.age[rows].mean()))
 
 
@@ -119,7 +119,7 @@ def test_a_rare_class_is_admitted_by_another_site_or_by_the_job(tmp_path):
     assert result(tmp_path / "both")["classes"] == ["ill", "plague", "well"]
     source = source_of(tmp_path / "a/site-1.csv")
     with pytest.raises(InputError, match=r"'plague'.*10 of its training patients.*list all .* in data.classes"):
-        source.site_data(agree([source.survey()]), 0, 1)
+        source.site_data(agree([source.summary()]), 0, 1)
     federate(tmp_path / "listed", job=table_job(tmp_path / "b", [rare], classes=["well", "ill", "plague"]))
     assert result(tmp_path / "listed")["classes"] == ["well", "ill", "plague"]
 
@@ -127,8 +127,8 @@ def test_a_rare_class_is_admitted_by_another_site_or_by_the_job(tmp_path):
 @pytest.mark.parametrize("usual, rare", [(0, 1), ("Yes", "no")])
 def test_a_rare_outcome_follows_from_its_opposite(tmp_path, usual, rare):
     source = source_of(saved(patients().assign(outcome=[rare] * 6 + [usual] * 194), tmp_path / "t.csv"))
-    assert len(source.survey().classes) == 1
-    assert source.site_data(agree([source.survey()]), 0, 1).train.class_labels().unique().tolist() == [0, 1]
+    assert len(source.summary().classes) == 1
+    assert source.site_data(agree([source.summary()]), 0, 1).train.class_labels().unique().tolist() == [0, 1]
 
 
 def test_a_site_that_shares_no_statistics_tells_names_and_types_alone_and_still_trains(tmp_path):

@@ -18,7 +18,7 @@ from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.reader import read_table
 from sitefold.data.text.documents import read_json_lines
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Preprocessing
+from sitefold.protocol.summaries import Preprocessing
 
 NAMES = ["id", "dose", "stage", "smoker", "seen"]
 DAY = datetime.date(2024, 1, 5)

@@ -15,7 +15,7 @@ from in_memory import federate
 from sitefold.cli.models import predict
 from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import AgreedSchema
 from sitefold.runs.checkpoints import Checkpoints, load_notes
 from sitefold.runs.folder import RunFolder
 from table_support import patients, saved, table_job
@@ -142,7 +142,7 @@ def test_a_newer_encoding_is_refused(run):
     notes = load_notes(run / "model.safetensors")
     notes["features"]["format"] = 2
     with pytest.raises(InputError, match=r"features\.format.*Upgrade"):
-        DataSummary.stored(notes)
+        AgreedSchema.from_notes(notes)
 
 
 def test_survival_predicts_the_log_risk(tmp_path):

@@ -6,7 +6,7 @@ from torch.utils.data import TensorDataset
 from data_support import read, user_data
 from sitefold.config.job import open_job
 from sitefold.config.schema import Data, Model, Share
-from sitefold.data.catalog import agree, known_survey
+from sitefold.data.catalog import agree, known_summary
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
 
@@ -25,7 +25,7 @@ def labels_of(source, agreed):
 
 
 def agreement(*sources):
-    return agree([source.survey(share=ANY_COUNT) for source in sources])
+    return agree([source.summary(share=ANY_COUNT) for source in sources])
 
 
 AB, SURVIVAL = {"target": ["A", "b"]}, {"time": "t", "event": "e"}
@@ -78,7 +78,7 @@ CENS = {"time": "t", "event": "cens"}
 )
 def test_cells_become_labels(tmp_path, header, rows, keys, task, classes, labels):
     loaded = source_of(tmp_path / "t.csv", header, rows, **keys).loaded
-    assert (loaded.survey.task, loaded.survey.classes, loaded.pool.labels.tolist()) == (task, classes, labels)
+    assert (loaded.summary.task, loaded.summary.classes, loaded.pool.labels.tolist()) == (task, classes, labels)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_no_patient_lies_on_two_sides_or_at_two_sites(tmp_path, split, seed):
     patients, cells = rng.integers(0, 90, 300), rng.choice(["a", "b", "c", "a|c" if seed % 2 else "d"], 300)
     rows = [f"{cell},P{patient}" for cell, patient in zip(cells, patients, strict=True)]
     source = source_of(tmp_path / "t.csv", "y,who", rows, group="who", split=split, validation=[None, 0.3][seed // 2])
-    shares = [rows for site in range(3) for rows in source.rows(source.survey(), site, 3)]
+    shares = [rows for site in range(3) for rows in source.rows(source.summary(), site, 3)]
     assert sum(len(set(patients[rows])) for rows in shares) == len(set(patients[np.concatenate(shares)]))
     assert all(map(len, shares[::2]))
     assert seed // 2 or sorted(np.concatenate(shares)) == list(range(300))
@@ -200,7 +200,7 @@ def test_a_data_sets_own_label_names_place_its_columns(monkeypatch):
     assert agreed.classes == ["Edema", "mass", "nodule"]
     assert read(one.site_data(agreed, 0, 1).train).labels.tolist() == [[0, 1, -1], [1, -1, -1]]
     named = opened(None, classes=["z", "a"])
-    assert read(named.site_data(known_survey(named._data), 0, 1).train).labels.tolist() == [[1, 0], [-1, 1]]
+    assert read(named.site_data(known_summary(named._data), 0, 1).train).labels.tolist() == [[1, 0], [-1, 1]]
     with pytest.raises(InputError, match="2 labels, and the classes are a, b, c"):
         opened(["a", "b", "c"])
 

@@ -32,7 +32,7 @@ def base(tmp_path_factory):
 
 def everything(path, base, **data):
     source = open_source(Data(name="text", path=str(path), **data), 0, model=Model(name=f"hf:{base}"))
-    site = source.site_data(source.survey(), 0, 1)
+    site = source.site_data(source.summary(), 0, 1)
     return [next(part.batches([Request(torch.arange(len(part)))], CPU)).tensors for part in (site.train, site.test)]
 
 

@@ -27,7 +27,7 @@ from sitefold.data.text.tokens import Tokenizer, tokenizer_of_run
 from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
-from sitefold.protocol.messages import Preprocessing
+from sitefold.protocol.summaries import Preprocessing
 
 pytestmark = pytest.mark.xdist_group("hf")
 
@@ -196,7 +196,7 @@ def test_a_texts_windows_stay_at_one_site_and_on_one_side_as_one_record(tmp_path
     file = write_lines(tmp_path / "texts.jsonl", [{"text": letter * 30} for letter in "abcdefghijklmnopqrst"])
     data = Data(name="text", path=str(file), split="iid", max_length=8)
     source, seen = open_source(data, 0, model=Model(name=f"hf:{base}")), []
-    for site in (source.site_data(source.survey(), place, 2, validates=True) for place in range(2)):
+    for site in (source.site_data(source.summary(), place, 2, validates=True) for place in range(2)):
         for part in filter(len, (site.validation, site.test, site.train)):
             letters = next(part.batches([Request(torch.arange(len(part)))], CPU)).tensors["input_ids"][:, 1].tolist()
             seen += set(letters)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sitefold.config.schema import Data, Model
 from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
-from sitefold.data.catalog import known_survey
+from sitefold.data.catalog import known_summary
 from sitefold.data.groups import identify_groups
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.identities import Identities
@@ -52,7 +52,7 @@ def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, m
     own, groups = listing.labels_for(task), listing.groups
     if groups is None and data.group != BY_FOLDER:
         groups = dicom_patients(root, listing.files, listing.is_test, data)
-    groups = _patient_folders(root, listing, own.survey.outputs, data) if groups is None else groups
+    groups = _patient_folders(root, listing, own.summary.outputs, data) if groups is None else groups
     identify = partial(identify_images, root, listing.files, groups, data) if rule == "identity" or data.group else None
     sides = choose(listing.labels, listing.is_test, data, seed, identify, tell=True)
     # Without a limit every file is read, so that one cache serves every seed and hold-out.
@@ -91,7 +91,7 @@ def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, m
         pool,
         train,
         test,
-        own.survey,
+        own.summary,
         listing.notes + own.notes + sides.notes + notes + copies,
         skipped=len(files) - len(kept),
         held_out=not listing.is_test.any(),
@@ -127,8 +127,8 @@ def _patient_folders(root: Path, listing: Listing, classes: int, data: Data) -> 
 
 def list_folder(root: Path, data: Data, task: str | None = None) -> Listing:
     """By the table `data.labels`; with "" by class folders; with None by whichever of the two the folder offers."""
-    tree, survey = walk(root, Decoding.of(data).medical), known_survey(data)
-    known, needs_table = (survey and survey.classes) or [], bool(data.target or data.time or data.group)
+    tree, summary = walk(root, Decoding.of(data).medical), known_summary(data)
+    known, needs_table = (summary and summary.classes) or [], bool(data.target or data.time or data.group)
     tables = [data.labels] if data.labels else []
     may_ask = data.group is None and preprocessing_of(data).version > 2  # about a column of patients
     if data.labels is None or ((needs_table or may_ask) and not tables):

@@ -15,7 +15,7 @@ from sitefold.data.images.decoding import VOLUME_CURE
 from sitefold.data.names import PARTS, class_list, counted, name_key, some_of, spellings
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import DataSummary
 
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
 VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh", ".mnc", ".hdr")

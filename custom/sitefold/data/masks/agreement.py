@@ -5,34 +5,34 @@ from itertools import combinations
 from typing import Literal
 
 from sitefold.errors import InputError
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import DataForm
 
 
-def agree_on_white(surveys: Mapping[str, DataSummary]) -> Literal["foreground", "void"] | None:
+def agree_on_white(summaries: Mapping[str, DataForm]) -> Literal["foreground", "void"] | None:
     """Masks of 0 and 255 go with masks of 0 and 1. Beside void or more classes, nobody can tell what 255 is."""
-    plain = [site for site, survey in surveys.items() if survey.white == "foreground"]
-    numbered = [site for site, survey in surveys.items() if survey.white == "void" or survey.outputs > 2]
+    plain = [site for site, summary in summaries.items() if summary.white == "foreground"]
+    numbered = [site for site, summary in summaries.items() if summary.white == "void" or summary.outputs > 2]
     if plain and numbered:
         raise InputError(
             f"The masks are black and white at {', '.join(plain)}, with 255 as the foreground. At "
             f"{', '.join(numbered)} they hold class numbers, and 255 would be void. Save them as class numbers at "
             "every site: 0 for the background, the classes from 1, and 255 for void."
         )
-    return next((survey.white for survey in surveys.values() if survey.white), None)
+    return next((summary.white for summary in summaries.values() if summary.white), None)
 
 
-def agree_on_palette(surveys: Mapping[str, DataSummary]) -> dict[str, int]:
+def agree_on_palette(summaries: Mapping[str, DataForm]) -> dict[str, int]:
     """Each colour's class number. Palettes may differ, as long as no colour stands for two classes."""
-    outputs, first = max(survey.outputs for survey in surveys.values()), dict[str, tuple[int, str]]()
-    for owner, survey in surveys.items():
-        for colour, number in survey.palette.items():
+    outputs, first = max(summary.outputs for summary in summaries.values()), dict[str, tuple[int, str]]()
+    for owner, summary in summaries.items():
+        for colour, number in summary.palette.items():
             other, at = first.setdefault(colour, (number, owner))
             if other != number and min(other, number) < outputs:
                 raise InputError(
                     f"The colour {colour} is class {other} in the palette of {at}, and class {number} in that of "
                     f"{owner}. Save all masks with one palette; or, if the numbers are right, in greys with none."
                 )
-    painted = {owner: one.palette for owner, one in surveys.items() if one.white == "foreground" and one.palette}
+    painted = {owner: one.palette for owner, one in summaries.items() if one.white == "foreground" and one.palette}
     for (owner, paint), (at, others) in combinations(painted.items(), 2):
         if paint.keys().isdisjoint(others):
             raise InputError(

@@ -1,55 +1,28 @@
-"""What sites tell for `sitefold stats`, and how the server pools it. No torch or polars here."""
+"""How the server pools what sites tell for `sitefold stats`. No torch or polars here."""
 
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from sitefold.data.names import folded
 from sitefold.errors import InputError
 from sitefold.files import read_json
-from sitefold.metrics.score import Amount
+from sitefold.protocol.summaries import Edges, Figures, Role, Totals
 
 FORMAT = 1
 MOST_VALUES = 12  # a column of numbers with no more is told value by value
-MOST_NAMED = 200
-Number = Annotated[float, Field(ge=-1e101, le=1e101)]
-Edges = Annotated[list[Number], Field(min_length=1, max_length=24)]  # a bin holds its lower edge; the outer are open
-Role = Literal["target", "feature"]
 Moments = tuple[int, float, float]  # samples, mean and deviation
 _REACH = 3  # deviations from the mean, on either side
 _BINS = 16  # at most, over that range
 
 
-class Figures(BaseModel):
-    """One column at one site. Counts are of samples, and 0 stands for any number of patients under the site's limit."""
-
-    name: str
-    role: Role = "feature"
-    kind: Literal["numbers", "text", "dates"]
-    missing: Amount | None = None  # None: too few patients have a value, and too few lack one
-    counts: Annotated[list[tuple[Number | str, Amount]], Field(max_length=MOST_NAMED)] = []
-    other: Amount = 0  # the values that are too rare to name, together
-    rounded: bool = False
-    mean: Number | None = None
-    deviation: Annotated[Number, Field(ge=0)] | None = None
-    histogram: list[Amount] | None = None
-
-    @property
-    def key(self) -> str:
-        return f"{self.role} {folded(self.name)}"
-
-
-class Totals(BaseModel):
-    withheld: Literal["forbidden", "too few"] | None = None
-    fewest_patients: Amount | None = None
-    samples: Amount | None = None
-    patients: Amount | None = None  # with data.group
-    test_samples: Amount | None = None  # None where either side has too few patients
-    withholds_classes: bool = False
+def key_of(figures: Figures) -> str:
+    """What names the same column at every site."""
+    return f"{figures.role} {folded(figures.name)}"
 
 
 class Compared(BaseModel):
@@ -83,11 +56,11 @@ def decimals(deviation: float) -> int:
 
 
 def side_by_side(told: Mapping[str, list[Figures]], totals: Mapping[str, Totals]) -> dict[str, Compared]:
-    """By `Figures.key`, the targets first."""
+    """By `key_of`, the targets first."""
     columns: dict[str, Compared] = {}
     for site, own in told.items():
         for figures in own:
-            columns.setdefault(figures.key, Compared(name=figures.name, role=figures.role)).sites[site] = figures
+            columns.setdefault(key_of(figures), Compared(name=figures.name, role=figures.role)).sites[site] = figures
             if values := _values(figures):
                 _, figures.mean, figures.deviation = pooled((count, value, 0.0) for value, count in values)
     for column in columns.values():

@@ -14,9 +14,9 @@ from sitefold.config.schema import Settings, Share
 from sitefold.data.disclosure import Disclosure, Mask, Numbers
 from sitefold.data.source import open_source
 from sitefold.data.splits import Indices
-from sitefold.data.statistics.figures import MOST_NAMED, MOST_VALUES, Figures, Role, Totals, decimals
+from sitefold.data.statistics.figures import MOST_VALUES, decimals, key_of
 from sitefold.errors import InputError
-from sitefold.protocol.messages import LONGEST_NAME
+from sitefold.protocol.summaries import LONGEST_NAME, MOST_NAMED, Figures, Role, Totals
 
 _SOLVABLE = 6  # the counts of so few rare values could be worked out from a mean and a deviation
 _ROUND_TO = 5
@@ -128,7 +128,7 @@ class SiteStatistics:
         source = open_source(settings.data, settings.seed, model=settings.model).guard(fewest, own_group)
         self._loaded = loaded = source.loaded
         self._names_classes = share.class_counts and source.may_name_classes
-        train, test = source.rows(loaded.survey, site_index, site_count)
+        train, test = source.rows(loaded.summary, site_index, site_count)
         self._rows = np.concatenate([train, test])
         self._rule = rule = source.rule_for(share, self._rows)
         self.totals = Totals(withheld=None if rule.allows() else "too few", fewest_patients=share.fewest_patients)
@@ -149,7 +149,7 @@ class SiteStatistics:
         return {
             key: histogram(summary, sorted(edges[key]), self._rule)
             for summary in self._summaries
-            if summary.told is not None and (key := summary.figures.key) in edges
+            if summary.told is not None and (key := key_of(summary.figures)) in edges
         }
 
     def _features(self) -> Iterator[Summary]:
@@ -169,12 +169,12 @@ class SiteStatistics:
                 yield self._numbers(column.name, "feature", values)
 
     def _targets(self) -> Iterator[Summary]:
-        data, survey, pool = self._settings.data, self._loaded.survey, self._loaded.pool
-        task = survey.task or self._settings.model.task
+        data, own, pool = self._settings.data, self._loaded.summary, self._loaded.pool
+        task = own.task or self._settings.model.task
         named = data.target if isinstance(data.target, list) else [data.target] if data.target else []
         if task in (None, "classify") and (classes := pool.class_labels()) is not None:
             if self._shares_classes():
-                names = survey.classes or [str(label) for label in range(survey.outputs)]
+                names = own.classes or [str(label) for label in range(own.outputs)]
                 title = named[0] if len(named) == 1 else "class"
                 yield Summary(of_categories(title, "target", classes.numpy()[self._rows], names, self._rule))
             return
@@ -188,7 +188,7 @@ class SiteStatistics:
                 yield self._numbers(data.event or "event", "target", columns[1])
         elif task == "multilabel":
             for number, flags in enumerate(columns if self._shares_classes() else ()):
-                name = survey.classes[number] if survey.classes else str(number)
+                name = own.classes[number] if own.classes else str(number)
                 summary = self._numbers(name, "target", np.where(flags < 0, np.nan, flags))
                 if self._rule.allows(flags == 1):  # else its name is a rare category's
                     yield summary

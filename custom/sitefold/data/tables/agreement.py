@@ -1,4 +1,4 @@
-"""The server's half: one account of the columns from all the sites' own, or a question where those plainly differ.
+"""At the server: one account of the columns from all the sites' own, or a question where those plainly differ.
 
 The server imports this, so no torch or polars here.
 """
@@ -13,7 +13,7 @@ from sitefold.config.schema import Data
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, column_key, name_key, quoted, some_of
 from sitefold.data.statistics.figures import pooled
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Feature, Features
+from sitefold.protocol.summaries import Feature, Features
 
 
 def agree_on_features(offers: Mapping[str, Features], data: Data, are_apart: bool = True) -> Features:

@@ -12,7 +12,7 @@ import numpy as np
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.names import column_key
 from sitefold.data.splits import Indices
-from sitefold.protocol.messages import DataSummary, Feature, Features, Shares
+from sitefold.protocol.summaries import DataSummary, Feature, Features, Shares
 
 if TYPE_CHECKING:  # the server has no need of polars
     from sitefold.data.tables.columns import Column
@@ -35,9 +35,11 @@ def site_shares(columns: Sequence["Column"], told: Sequence[Feature], rows: Indi
     return shares
 
 
-def pooled_shares(surveys: Sequence[DataSummary]) -> Shares:
+def pooled_shares(summaries: Sequence[DataSummary]) -> Shares:
     told = [
-        (survey.samples, survey.features.shares) for survey in surveys if survey.features and survey.features.shares
+        (summary.samples, summary.features.shares)
+        for summary in summaries
+        if summary.features and summary.features.shares
     ]
     total, pooled = sum(samples for samples, _ in told), defaultdict[str, Counter](Counter)
     for samples, shares in told:

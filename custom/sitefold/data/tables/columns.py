@@ -16,7 +16,7 @@ from sitefold.data.identities import Identities, of_names
 from sitefold.data.names import column_key, name_key
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.splits import Indices
-from sitefold.data.tables.reader import Table
+from sitefold.data.tables.table import Table
 from sitefold.errors import InputError
 
 _LARGEST = 1e100  # its square must still be a float

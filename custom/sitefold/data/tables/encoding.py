@@ -16,7 +16,7 @@ from sitefold.data.resident import ResidentSamples
 from sitefold.data.tables.centring import centre_of
 from sitefold.data.tables.columns import Column, blocks, side_by_side
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Feature, Features
+from sitefold.protocol.summaries import Feature, Features
 from sitefold.tensors import Batch
 
 FURTHEST = 100.0  # deviations. One mistyped value must not wreck a run.

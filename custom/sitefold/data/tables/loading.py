@@ -23,11 +23,12 @@ from sitefold.data.tables.columns import Column, cell_identities, read_column, r
 from sitefold.data.tables.encoding import encode
 from sitefold.data.tables.files import table_files
 from sitefold.data.tables.patients import asks_about_patients, check_columns, find_patients, with_copies_together
-from sitefold.data.tables.reader import Table, read_table
+from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.rows import Rows, given_sides
+from sitefold.data.tables.table import Table
 from sitefold.data.tables.targets import Targets
 from sitefold.errors import InputError
-from sitefold.protocol.messages import MOST_FEATURES, DataSummary, Feature, Features
+from sitefold.protocol.summaries import MOST_FEATURES, DataForm, DataSummary, Feature, Features
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,18 +61,18 @@ class RawTable:
         told = side_by_side(account, self.features)
         return replace(own, targets=time, features=Features(told, shares=site_shares(self.features, told, rows, rule)))
 
-    def prepared(self, pool: Pool, agreed: DataSummary) -> tuple[Pool, list[str]]:
+    def prepared(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
         assert isinstance(pool, ResidentSamples)
         if not agreed.features:
             raise InputError('This run did not train on a table, so data.name cannot be "table".')
         columns = self._as_agreed(agreed)
         return encode(agreed.features, lambda one: offer.fitting(columns[one.name], one, self.data), pool.labels)
 
-    def digests(self, agreed: DataSummary) -> Identities:
+    def digests(self, agreed: DataForm) -> Identities:
         """From the targets and the features that the run uses, so that no other column counts."""
         return cell_identities([*self._as_agreed(agreed).values(), *self.targets], len(self.labels.values))
 
-    def _as_agreed(self, agreed: DataSummary) -> dict[str, Column]:
+    def _as_agreed(self, agreed: DataForm) -> dict[str, Column]:
         own = {(column_key(column.name), column.kind): column for column in self.features}
         tables = cache(lambda: _open(self.files, self.data)[0])
         return {
@@ -115,7 +116,7 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
         ResidentSamples.of((), labels.values),
         order[sides.train],
         order[sides.test],
-        labels.survey,
+        labels.summary,
         file_notes + labels.notes + notes + sides.notes,
         held_out=not is_test.any(),
         groups=groups,

@@ -18,7 +18,7 @@ from sitefold.data.tables.agreement import as_missing, as_real, check_alike
 from sitefold.data.tables.columns import Column
 from sitefold.data.tables.patients import is_named_as_identifier
 from sitefold.errors import InputError
-from sitefold.protocol.messages import LONGEST_NAME, MOST_CATEGORIES, Feature
+from sitefold.protocol.summaries import LONGEST_NAME, MOST_CATEGORIES, Feature
 
 LeftOut = Literal["identifier", "free text"]
 _MOST_SUMMED = 100_000  # rows. More would not improve a scale.

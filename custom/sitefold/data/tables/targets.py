@@ -16,7 +16,7 @@ from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, counted, name_key, qu
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.rows import Rows
 from sitefold.errors import InputError
-from sitefold.protocol.messages import LONGEST_NAME, DataSummary
+from sitefold.protocol.summaries import LONGEST_NAME, DataSummary
 
 MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a measurement
 MOST_LABELS = 10_000

@@ -25,7 +25,7 @@ from sitefold.data.tables.patients import check_patients, find_patients
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
 from sitefold.data.text.documents import Document, open_texts, other_columns, read_documents
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import DataForm, DataSummary
 from sitefold.tensors import Batch
 
 if TYPE_CHECKING:  # statistics need no tokenizer
@@ -46,7 +46,7 @@ class RawTexts:
     def offer(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
         return own
 
-    def prepared(self, pool: Pool, agreed: DataSummary) -> tuple[Pool, list[str]]:
+    def prepared(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
         from sitefold.data.text.tokens import tokenizer_of_run
 
         assert isinstance(pool, ResidentSamples)
@@ -74,7 +74,7 @@ def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> Lo
         ResidentSamples.of((), labels.values),
         order[sides.train],
         order[sides.test],
-        labels.survey,
+        labels.summary,
         [note for table in opened for note in table.notes] + side_notes + labels.notes + sides.notes,
         held_out=not is_test.any(),
         groups=groups,

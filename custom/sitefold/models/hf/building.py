@@ -15,7 +15,7 @@ from sitefold.data.names import name_key, some_of
 from sitefold.data.text.pretrained import explaining, has_tokenizer, load_config, load_tokenizer
 from sitefold.errors import InputError
 from sitefold.models.hf.files import weight_files
-from sitefold.protocol.messages import DataSummary
+from sitefold.protocol.summaries import AgreedSchema
 from sitefold.tensors import placeholder
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -26,16 +26,16 @@ _PEFT_TASKS = {
 }
 
 
-def build_pretrained(settings: Settings, survey: DataSummary, initial: bool) -> nn.Module:
+def build_pretrained(settings: Settings, agreed: AgreedSchema, initial: bool) -> nn.Module:
     """`settings` are `located`. Without `initial`, what the server will send has no values yet."""
-    folder, task = str(settings.model.hf), settings.model.task or survey.task or "classify"
+    folder, task = str(settings.model.hf), settings.model.task or agreed.task or "classify"
     config = load_config(folder)
     if settings.model.dropout is not None:
         _set_dropout(config, settings.model.dropout)
     auto = _class_for(config, task, settings.data.name, folder)
     old_classes = list(config.id2label.values())
     if task != "generate":
-        _describe_head(config, task, survey, settings.model.outputs or survey.outputs)
+        _describe_head(config, task, agreed, settings.model.outputs or agreed.outputs)
     classifies_text = auto is transformers.AutoModelForSequenceClassification
     if classifies_text and has_tokenizer(folder):
         _set_padding(config, load_tokenizer(folder).pad_token_id)
@@ -103,8 +103,8 @@ def _set_padding(config: Any, token: int) -> None:
             part.pad_token_id = token
 
 
-def _describe_head(config: Any, task: str, survey: DataSummary, outputs: int) -> None:
-    names = survey.classes or []
+def _describe_head(config: Any, task: str, agreed: AgreedSchema, outputs: int) -> None:
+    names = agreed.classes or []
     config.id2label = dict(enumerate([*names, *map(str, range(len(names), outputs))]))
     config.label2id = {name: label for label, name in config.id2label.items()}
     config.problem_type = _PROBLEMS.get(task)

@@ -1,6 +1,7 @@
 """Finding an `hf:` model's files, and holding them to the hashes that the run pinned."""
 
 import hashlib
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -11,8 +12,9 @@ from sitefold.config.schema import Base, Model, Settings
 from sitefold.data.directories import cache_root, locked, offline
 from sitefold.data.names import some_of
 from sitefold.errors import InputError, WrongBase
-from sitefold.files import replacing
-from sitefold.protocol.messages import Pin
+from sitefold.files import replacing, write_error
+from sitefold.protocol.messages import FilePiece
+from sitefold.protocol.summaries import Pin
 from sitefold.seeds import derive_seed
 
 # No pattern takes code or a pickle, so none is ever downloaded or sent.
@@ -79,6 +81,23 @@ def lacking(pin: Pin) -> list[str]:
     return [
         name for name, digest in pin.files.items() if not (folder / name).exists() or sha256(folder / name) != digest
     ]
+
+
+def store_piece(piece: FilePiece, name: str, content: memoryview, site: str) -> None:
+    """Add a piece to a file that the server sends, and check the file once it is whole."""
+    file = sent_folder(piece.pin) / name
+    partial = file.with_name(f".{name}.{site}.{socket.gethostname()}")  # sites and nodes may share the cache
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("ab") as so_far:
+            so_far.truncate(piece.offset)
+            so_far.write(content)
+    except OSError as error:
+        raise write_error(file, error) from error
+    if piece.is_last:
+        partial.replace(file)
+        if sha256(file) != piece.pin.files[name]:
+            raise WrongBase(f"{file} arrived with another hash than the run pinned. --resume sends it again.")
 
 
 def weight_files(folder: Path) -> list[Path]:

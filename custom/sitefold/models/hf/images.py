@@ -11,7 +11,7 @@ from sitefold.config.limits import read_json_object
 from sitefold.data.images.pictures import EVALUATION_CROP
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Preprocessing
+from sitefold.protocol.summaries import Preprocessing
 
 FILE = "preprocessor_config.json"
 _COLOUR = (51, 102, 204)
