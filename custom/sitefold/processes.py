@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from sitefold.fork_client import Forked, fork
+from sitefold.forking import Forked, fork
 
 Child = subprocess.Popen[bytes] | Forked
 _USERS_TMPDIR = "SITEFOLD_USERS_TMPDIR"

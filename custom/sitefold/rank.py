@@ -24,7 +24,7 @@ with lasting_imports() if __name__ == "__main__" else nullcontext():
     from sitefold.config.job import Job
     from sitefold.config.schema import Train
     from sitefold.errors import InputError, RunError, SitefoldError
-    from sitefold.fork_client import FOLDER_VARIABLE
+    from sitefold.forking import FOLDER_VARIABLE
     from sitefold.protocol.messages import Reply, StepLog
     from sitefold.runs.events import Event
     from sitefold.runs.folder import RunFolder

@@ -17,7 +17,7 @@ from in_memory import QUICK
 from job_folders import NORMED_MODEL, write_job
 from sitefold.config.job import open_job
 from sitefold.flare.one_machine import modules_for_ranks, start_fork_servers
-from sitefold.fork_client import FOR_FLARE, FOR_RANKS, Forked
+from sitefold.forking import FOR_FLARE, FOR_RANKS, Forked
 from sitefold.processes import ProcessTree
 from sitefold.runtime.devices import Placement
 from sitefold.runtime.group import RankProcesses
@@ -158,7 +158,7 @@ def test_closing_its_tree_ends_it_and_its_children_and_no_other(servers, probe):
 def test_it_ends_when_whoever_asked_for_it_is_killed(servers, probe, tmp_path):
     code = """
 import os, time
-from sitefold.fork_client import FOR_RANKS, fork
+from sitefold.forking import FOR_RANKS, fork
 kept = fork(FOR_RANKS, ["probe", "stay"], os.environ)
 time.sleep(300)
 """

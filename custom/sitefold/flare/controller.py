@@ -33,7 +33,7 @@ from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.quick_simulator import hasten_simulator
 from sitefold.flare.slow_links import allow_slow_server
 from sitefold.flare.wire import parse_on_one_thread_at_a_time, register_tensor_transport
-from sitefold.fork_client import FOLDER_VARIABLE
+from sitefold.forking import FOLDER_VARIABLE
 from sitefold.processes import ProcessTree, own_import_path
 from sitefold.protocol.messages import StepLog
 from sitefold.runs.events import Event, describe, describe_score

@@ -28,7 +28,7 @@ from sitefold.flare.context import ADMITTED_FILE, POC_RUN_FOLDER, POC_START_FOLD
 from sitefold.flare.filters import PlainResult, has_filters, make_task_plain
 from sitefold.flare.slow_links import allow_slow_site
 from sitefold.flare.wire import FIELDS, LARGE, parse_on_one_thread_at_a_time, register_tensor_transport
-from sitefold.fork_client import FOLDER_VARIABLE, command_for
+from sitefold.forking import FOLDER_VARIABLE, command_for
 from sitefold.protocol.messages import Instruction, Reply, parse_instruction
 from sitefold.runs.request import RunRequest, inherit_state
 from sitefold.runtime.memory import release_freed

@@ -17,7 +17,7 @@ from sitefold.config.schema import Share
 from sitefold.errors import RunError
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.flare.staging import stage
-from sitefold.fork_client import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS
+from sitefold.forking import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS
 from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
 from sitefold.runs.events import Event, follow
 from sitefold.runs.folder import RunFolder

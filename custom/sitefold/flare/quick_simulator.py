@@ -21,7 +21,7 @@ from nvflare.fuel.f3.streaming import stream_utils
 from nvflare.private.fed.app.simulator import simulator_runner, simulator_worker
 from nvflare.private.fed.client import client_runner
 
-from sitefold.fork_client import FOR_FLARE, fork
+from sitefold.forking import FOR_FLARE, fork
 
 MODULE = "sitefold.flare.quick_simulator"
 _LOOK_EVERY = 0.02

@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sitefold.fork_client import STARTED
+from sitefold.forking import STARTED
 from sitefold.runtime.memory import lasting_imports
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15

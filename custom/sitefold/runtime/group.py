@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from sitefold.fork_client import FOR_RANKS
+from sitefold.forking import FOR_RANKS
 from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
 from sitefold.runtime.devices import Placement
 from sitefold.runtime.nodes import Failure, FurtherNodes, NodeRanks, split_address
