@@ -5,6 +5,8 @@ all. Each descendant inherits a unique mark in its environment instead, and a sm
 carries that mark once the owner's end of a pipe closes.
 """
 
+import ctypes
+import gc
 import os
 import shutil
 import socket
@@ -23,6 +25,8 @@ from sitefold.forking import Forked, fork
 Child = subprocess.Popen[bytes] | Forked
 _USERS_TMPDIR = "SITEFOLD_USERS_TMPDIR"
 _LONGEST_PARENT = 50
+WORTH_RELEASING = 64 * 2**20  # bytes
+_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
 
 
 def users_temporary_folder() -> str:
@@ -153,6 +157,31 @@ def _remove(mark: str, scratch: Path) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
 
 
-if __name__ == "__main__":
+def release_freed() -> None:
+    """glibc keeps what lies between other blocks, which can be as much as a whole model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def reread_malloc_variables() -> None:
+    """glibc reads them only as a program starts."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for name, option in _MALLOPT.items():
+            if (size := os.environ.get(name, "")).isdecimal():
+                mallopt(option, int(size))
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """torch's import makes many objects that all live on, and the collector would walk them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+if __name__ == "__main__":  # the guard
     sys.stdin.buffer.read()
     _remove(sys.argv[1], Path(sys.argv[2]))

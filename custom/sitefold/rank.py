@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import NoReturn
 
-from sitefold.runtime.memory import lasting_imports, reread_malloc_variables
+from sitefold.processes import lasting_imports, reread_malloc_variables
 
 with lasting_imports() if __name__ == "__main__" else nullcontext():
     import torch
@@ -30,12 +30,11 @@ with lasting_imports() if __name__ == "__main__" else nullcontext():
     from sitefold.runs.folder import RunFolder
     from sitefold.runs.request import RunRequest
     from sitefold.runtime.devices import visible_gpus
-    from sitefold.runtime.group import write_crash_report
     from sitefold.runtime.nodes import Failure
     from sitefold.runtime.ranks import Ranks
     from sitefold.runtime.spec import BACKEND_VARIABLE, SiteSpec
     from sitefold.runtime.stalls import note_step, watch_progress
-    from sitefold.runtime.supervisor import SOCKET_NAME, receive_message, send_message
+    from sitefold.runtime.supervisor import SOCKET_NAME, receive_message, send_message, write_crash_report
     from sitefold.server.federation import Federation
     from sitefold.server.rounds import all_exchanges
     from sitefold.server.run import Run

@@ -17,8 +17,7 @@ from sitefold.config.reading_only import without_training
 from sitefold.errors import InputError, OutOfBounds, Refused
 from sitefold.flare.agent import AgentConfig
 from sitefold.flare.approvals import Code, read_approvals
-from sitefold.flare.provisioning import SERVER, provision
-from sitefold.flare.staging import stage
+from sitefold.flare.provisioning import SERVER, provision, stage
 from sitefold.runs.request import RunRequest
 
 TABLE = {"model.name": "linear", "data.name": "table", "data.target": "outcome"}

@@ -5,7 +5,7 @@ import pytest
 from commands import sitefold
 from job_folders import write_job
 from sitefold.config.job import open_job
-from sitefold.flare.staging import stage
+from sitefold.flare.provisioning import stage
 from sitefold.runs.job_copy import own_code
 from sitefold.runs.request import RunRequest
 

@@ -20,9 +20,8 @@ from sitefold.flare.one_machine import modules_for_ranks, start_fork_servers
 from sitefold.forking import FOR_FLARE, FOR_RANKS, Forked
 from sitefold.processes import ProcessTree
 from sitefold.runtime.devices import Placement
-from sitefold.runtime.group import RankProcesses
 from sitefold.runtime.spec import SiteSpec
-from sitefold.runtime.supervisor import SOCKET_NAME, Supervisor
+from sitefold.runtime.supervisor import SOCKET_NAME, RankProcesses, Supervisor
 
 pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks"), pytest.mark.xdist_group("forks")]
 
@@ -191,7 +190,7 @@ def test_without_its_server_a_process_starts_afresh_and_says_so(servers, probe, 
 def test_a_server_whose_imports_start_a_thread_forks_nothing(tmp_path):
     (tmp_path / "busy.py").write_text("import threading\nthreading.Timer(2, print).start()\n")
     with socket.socket(socket.AF_UNIX) as listener:
-        command = [sys.executable, "-m", "sitefold.runtime.fork_server", "busy"]
+        command = [sys.executable, "-m", "sitefold.forking", "busy"]
         done = subprocess.run(command, stdin=listener, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1 and "neither survives a fork" in done.stderr
 

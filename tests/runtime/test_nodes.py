@@ -12,16 +12,15 @@ import pytest
 
 from sitefold.config.schema import FederationSettings, Train
 from sitefold.errors import InputError
-from sitefold.flare.allocation import launchers_allocation
 from sitefold.launch.node import follow, serve_allocation
 from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
 from sitefold.processes import reserve_port
 from sitefold.protocol.messages import KINDS, Hello
 from sitefold.runtime import nodes
 from sitefold.runtime.devices import Allocation, Placement
-from sitefold.runtime.group import RankGroup
-from sitefold.runtime.nodes import Failure, FurtherNodes, Line, Report, split_address
+from sitefold.runtime.nodes import Failure, FurtherNodes, Line, Report, launchers_allocation, split_address
 from sitefold.runtime.spec import SiteSpec
+from sitefold.runtime.supervisor import RankGroup
 from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
 

@@ -13,7 +13,7 @@ from commands import TORCHRUN, Command, sitefold
 from job_folders import write_job
 from sitefold.data.split_record import SplitRecord
 from sitefold.metrics.score import Evaluation, Score
-from sitefold.runtime.packing import from_bytes, to_bytes, unpacked
+from sitefold.runtime.ranks import from_bytes, to_bytes, unpacked
 from sitefold.runtime.spec import SiteSpec
 
 # The default group takes CUDA tensors alone, as NCCL does. So none of this can go through it.

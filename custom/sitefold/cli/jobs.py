@@ -8,7 +8,7 @@ from pathlib import Path
 from sitefold.cli.arguments import overrides
 from sitefold.config.job import SETTINGS_FILE, open_job
 from sitefold.errors import InputError
-from sitefold.flare.staging import flare_name
+from sitefold.flare.provisioning import flare_name
 from sitefold.runs.job_copy import copy_files, copy_job, copy_server_files, own_code
 
 

@@ -24,15 +24,13 @@ from sitefold.config.schema import Host, PrivateFile, Require, Settings, Share, 
 from sitefold.errors import InputError, RunError, Unfiltered
 from sitefold.files import append_line, make_private_folder, open_private, timestamp
 from sitefold.flare import wire
-from sitefold.flare.allocation import launchers_allocation
 from sitefold.flare.wire import FIELDS, LARGE, SHAPES
+from sitefold.processes import release_freed
 from sitefold.protocol.messages import REPLY_PARTS, Instruction, Reply, parse_instruction
 from sitefold.runtime.devices import Placement, place_here
-from sitefold.runtime.group import LOG_NAME
-from sitefold.runtime.memory import release_freed
-from sitefold.runtime.nodes import Failure
+from sitefold.runtime.nodes import Failure, launchers_allocation
 from sitefold.runtime.spec import LEDGER_FILE, SiteSpec
-from sitefold.runtime.supervisor import Arrays, Supervisor, disk_is_full, record_failure, write_to_log
+from sitefold.runtime.supervisor import LOG_NAME, Arrays, Supervisor, disk_is_full, record_failure, write_to_log
 from sitefold.terminal import printable
 
 AGENT_CONFIG_FILE = "sitefold_agent.json"

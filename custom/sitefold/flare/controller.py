@@ -27,21 +27,19 @@ from sitefold.errors import SitefoldError
 from sitefold.files import link_or_copy
 from sitefold.flare import context
 from sitefold.flare.approvals import GUARD_FILE, Code
-from sitefold.flare.context import Party
-from sitefold.flare.filters import around_the_servers_filters
+from sitefold.flare.context import Party, around_the_servers_filters
 from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.quick_simulator import hasten_simulator
 from sitefold.flare.slow_links import allow_slow_server
 from sitefold.flare.wire import parse_on_one_thread_at_a_time, register_tensor_transport
 from sitefold.forking import FOLDER_VARIABLE
-from sitefold.processes import ProcessTree, own_import_path
+from sitefold.processes import ProcessTree, lasting_imports, own_import_path
 from sitefold.protocol.messages import StepLog
 from sitefold.runs.events import Event, describe, describe_score
 from sitefold.runs.folder import RunFolder, stop_request
 from sitefold.runs.job_copy import SERVER_FOLDER
 from sitefold.runs.overview import Tracker, overview
 from sitefold.runs.request import RunRequest, copy_run
-from sitefold.runtime.memory import lasting_imports
 from sitefold.terminal import printable
 
 if TYPE_CHECKING:

@@ -25,8 +25,8 @@ from sitefold.config.schema import FederationSettings
 from sitefold.errors import InputError, RunError
 from sitefold.files import replacing
 from sitefold.flare.context import DOWNLOAD_FOLDER, REFUSAL_FILE, STATS_GROUP
+from sitefold.flare.provisioning import stage
 from sitefold.flare.slow_links import allow_slow_admin
-from sitefold.flare.staging import stage
 from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder, holder, read_lines
 from sitefold.runs.launch_record import Submission, end_event, open_submission, record_end, store_submission

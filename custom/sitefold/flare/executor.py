@@ -23,16 +23,23 @@ from sitefold.data.directories import cache_root
 from sitefold.errors import RunError
 from sitefold.files import make_private_folder, write_json
 from sitefold.flare.agent import AGENT_CONFIG_FILE, AgentConfig
-from sitefold.flare.allocation import tell_further_nodes
-from sitefold.flare.context import ADMITTED_FILE, POC_RUN_FOLDER, POC_START_FOLDER, PRESENCE_TOPIC, Party
-from sitefold.flare.filters import PlainResult, has_filters, make_task_plain
+from sitefold.flare.context import (
+    ADMITTED_FILE,
+    POC_RUN_FOLDER,
+    POC_START_FOLDER,
+    PRESENCE_TOPIC,
+    Party,
+    PlainResult,
+    has_filters,
+    make_task_plain,
+)
 from sitefold.flare.slow_links import allow_slow_site
 from sitefold.flare.wire import FIELDS, LARGE, parse_on_one_thread_at_a_time, register_tensor_transport
 from sitefold.forking import FOLDER_VARIABLE, command_for
+from sitefold.processes import release_freed
 from sitefold.protocol.messages import Instruction, Reply, parse_instruction
 from sitefold.runs.request import RunRequest, inherit_state
-from sitefold.runtime.memory import release_freed
-from sitefold.runtime.nodes import Failure
+from sitefold.runtime.nodes import Failure, tell_further_nodes
 from sitefold.runtime.stalls import is_stalled
 from sitefold.runtime.supervisor import record_failure, write_to_log
 from sitefold.version import PROTOCOL, __version__

@@ -15,8 +15,7 @@ import tomli_w
 from sitefold.config.job import Job
 from sitefold.config.schema import Share
 from sitefold.errors import RunError
-from sitefold.flare.provisioning import SERVER, provision
-from sitefold.flare.staging import stage
+from sitefold.flare.provisioning import SERVER, provision, stage
 from sitefold.forking import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS
 from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
 from sitefold.runs.events import Event, follow
@@ -126,7 +125,7 @@ def start_fork_servers(
     env = {**(env or {}), "TMPDIR": users_temporary_folder(), **_THREADS}
     for name, modules in ((FOR_FLARE, _FLARE_MODULES), (FOR_RANKS, modules_for_ranks(job))):
         with socket.create_server(str(tree.scratch / name), family=socket.AF_UNIX) as listener:
-            command = [sys.executable, "-P", "-m", "sitefold.runtime.fork_server", *modules]
+            command = [sys.executable, "-P", "-m", "sitefold.forking", *modules]
             tree.start(command, log, env, stdin=listener.fileno())
     return {FOLDER_VARIABLE: str(tree.scratch)}
 

@@ -1,6 +1,7 @@
 """Start-up kits for a server, some sites and an admin on this machine, and the commands that start them."""
 
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -8,8 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sitefold.config.job import Job
 from sitefold.errors import RunError
 from sitefold.processes import ProcessTree
+from sitefold.runs.job_copy import copy_job
+from sitefold.runs.request import RunRequest
 
 SERVER = "localhost"
 _ADMIN, _ORGANISATION, _PROJECT = "admin@example.com", "sitefold", "sitefold"
@@ -70,3 +74,15 @@ def provision(folder: Path, sites: Sequence[str], port: int, further_admins: Map
     for party in (SERVER, *sites):
         make_safe(kits.root / party)
     return kits
+
+
+def stage(job: Job, request: RunRequest, scratch: Path, portable: bool = False) -> Path:
+    folder = scratch / "staged" / flare_name(job.name)
+    copy_job(job, folder, folder.name, portable)
+    request.write(folder / "app")
+    return folder
+
+
+def flare_name(name: str) -> str:
+    """The name in plain ASCII, which is all that NVFlare takes."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("_.-") or "job"

@@ -18,8 +18,7 @@ from nvflare.fuel.utils.memory_utils import cleanup_memory
 
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate
-from sitefold.flare.context import HOLD_SECONDS
-from sitefold.flare.filters import has_filters
+from sitefold.flare.context import HOLD_SECONDS, has_filters
 from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, received_tensors, serialised_size, to_slices
 from sitefold.lazy import LazyTensors
 from sitefold.protocol.messages import ERROR_TEXT

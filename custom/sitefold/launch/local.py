@@ -28,9 +28,9 @@ from sitefold.runs.folder import FORMAT, RunFolder
 from sitefold.runs.request import RunRequest, describe_fork, fork_beside, plan_fork
 from sitefold.runs.result import Result
 from sitefold.runtime.devices import Placement, is_mig, visible_gpus
-from sitefold.runtime.group import LOG_NAME, RankGroup
 from sitefold.runtime.spec import BACKEND_VARIABLE, FINDINGS_FILE, SPEC_VARIABLE, SiteSpec
 from sitefold.runtime.stalls import is_stalled, watch_progress
+from sitefold.runtime.supervisor import LOG_NAME, RankGroup
 
 _LAST_LINES = 20
 _NO_ROUND = "The script ended before its first step. It must loop over session.rounds(), or call sitefold.federate()."

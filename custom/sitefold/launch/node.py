@@ -10,12 +10,21 @@ from sitefold.config.job import Job, read_private_file, site_of
 from sitefold.config.reading import as_table
 from sitefold.errors import InputError, RunError
 from sitefold.flare.agent import AGENT_CONFIG_FILE, AgentConfig
-from sitefold.flare.allocation import launchers_allocation, state_of_first_node
 from sitefold.protocol.messages import BAD_INPUT
 from sitefold.runtime.devices import Allocation, Placement, place_here
-from sitefold.runtime.group import RankProcesses
-from sitefold.runtime.nodes import JOIN_SECONDS, LOOK_EVERY, Failure, Line, NodeRanks, Report, split_address
+from sitefold.runtime.nodes import (
+    JOIN_SECONDS,
+    LOOK_EVERY,
+    Failure,
+    Line,
+    NodeRanks,
+    Report,
+    launchers_allocation,
+    split_address,
+    state_of_first_node,
+)
 from sitefold.runtime.spec import SiteSpec
+from sitefold.runtime.supervisor import RankProcesses
 
 Plan = Callable[[], tuple[SiteSpec, Placement, Path | None]]  # the last is the log
 _HUNG_UP = Failure("crashed", "The first node ended the site's ranks. Its log says why.")

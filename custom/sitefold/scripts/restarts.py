@@ -13,8 +13,7 @@ import torch
 from sitefold.data.sample_seeds import globals_restored
 from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError
-from sitefold.runtime.packing import packed, unpacked
-from sitefold.runtime.ranks import Ranks
+from sitefold.runtime.ranks import Ranks, packed, unpacked
 from sitefold.tensors import Weights
 
 _TREE = "tree"
