@@ -25,7 +25,7 @@ from engine_cases import (
 )
 from engine_ranks import launch
 from sitefold.config.schema import Settings
-from sitefold.engines.factory import attach, create_engine
+from sitefold.engines import attach, create_engine
 from sitefold.engines.precision import autocasting, cpu_has_bf16, runnable_precision, with_16_bit_weights
 from sitefold.errors import InputError
 from sitefold.runtime.ranks import Ranks

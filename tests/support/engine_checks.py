@@ -16,7 +16,7 @@ from torch.nn import functional
 from engine_model import batch, build, lr_at, offsets, plain_loop, takes_detour
 from sitefold.config.deepspeed_file import merge_deepspeed_file
 from sitefold.config.schema import Settings
-from sitefold.engines.factory import attach, create_engine
+from sitefold.engines import attach, create_engine
 from sitefold.errors import InputError
 from sitefold.tensors import tensor_roles
 

@@ -7,7 +7,7 @@ from torch import nn
 from engine_checks import Site, assert_same, settings_for
 from engine_model import plain_loop
 from engine_oddities import seeded
-from sitefold.engines.factory import create_engine
+from sitefold.engines import create_engine
 
 
 def measures_rounding(ranks, engine, precision):

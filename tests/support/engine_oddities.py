@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.checkpoint import checkpoint
 
 from engine_checks import assert_same, settings_for
-from sitefold.engines.factory import attach, create_engine
+from sitefold.engines import attach, create_engine
 from sitefold.errors import InputError
 
 

@@ -15,8 +15,8 @@ from sitefold.config.schema import Settings
 from sitefold.data.base import Samples
 from sitefold.data.user_loader import class_names
 from sitefold.data.wrapped import wrap_dataset
+from sitefold.engines import attach
 from sitefold.engines.base import WeightAccess
-from sitefold.engines.factory import attach
 from sitefold.engines.precision import cast_floats
 from sitefold.errors import InputError
 from sitefold.metrics.score import Evaluation, Score

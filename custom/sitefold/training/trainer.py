@@ -20,8 +20,8 @@ from sitefold.data.names import counted
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, open_source
 from sitefold.data.split_record import SPLIT_FILE, SplitRecord, cached_split_file
+from sitefold.engines import create_engine, preload
 from sitefold.engines.base import Engine, Forward
-from sitefold.engines.factory import create_engine, preload
 from sitefold.engines.optimizers import moment_names
 from sitefold.errors import InputError
 from sitefold.metrics.score import Evaluation, Score, finite
