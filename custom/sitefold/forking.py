@@ -31,7 +31,7 @@ _DYING_SECONDS = 30.0
 
 
 class Forked:
-    """Like a `Popen` in a session of its own. It is killed, with its process group, when we end."""
+    """A fork server's child, used like a `Popen`. It is killed, with its process group, when we end."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -64,7 +64,7 @@ class Forked:
 def fork(
     server: str, command: Sequence[str], env: Mapping[str, str], streams: Sequence[int] = (0, 1, 2), cwd: str = "."
 ) -> Forked | None:
-    """`command` is a module and its arguments. None if `env` leads to no server, or it is gone."""
+    """Ask a server for a process that runs a module with arguments. None if `env` leads to no living server."""
     if not (folder := env.get(FOLDER_VARIABLE)):
         return None
     request = {"command": command, "env": dict(env), "cwd": os.path.realpath(cwd)}
@@ -80,7 +80,7 @@ def fork(
 
 
 def command_for(module: str) -> list[str]:
-    """With this interpreter, whose environment may not be activated, and the working folder off the import path."""
+    """The command that runs a module, forked if it can be, with the working folder off the import path."""
     if os.environ.get(FOLDER_VARIABLE):
         return [sys.executable, "-P", "-S", __file__, "--stand-in", module]
     return _fresh(module)
@@ -98,7 +98,8 @@ def _stand_in(module: str) -> None:
     either.register(1, select.POLLERR)  # whoever read our output is dead
     either.poll()
     child.kill()
-    os._exit(status if (status := child.wait()) >= 0 else 128 - status)
+    status = child.wait()
+    os._exit(status if status >= 0 else 128 - status)
 
 
 class _Request(NamedTuple):
@@ -119,7 +120,7 @@ class _Server:
         signal.set_wakeup_fd(self._waker.fileno())
 
     def serve(self) -> _Request:
-        """It returns only in a child."""
+        """Fork a child for each client, and report its exit. It returns only in a child."""
         while True:
             watched = {client: pid for pid, client in self._clients.items() if pid not in self._killed}
             ready = select.select([self._listener, self._woken, *watched], [], [])[0]
@@ -205,7 +206,7 @@ def _can_fork() -> bool:
 
 def _serve(modules: list[str]) -> None:
     listener, before = socket.socket(fileno=os.dup(0)), dict(os.environ)
-    with open(os.devnull) as nothing:  # noqa: PTH123
+    with Path(os.devnull).open() as nothing:
         os.dup2(nothing.fileno(), 0)
     gc.disable()
     for module in modules:

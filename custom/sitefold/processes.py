@@ -1,4 +1,4 @@
-"""Child processes that never outlive their owner, even when the owner is killed outright.
+"""Child processes that never outlive their owner, even if that is killed, and a process's own ports and memory.
 
 NVFlare and torchrun start children in sessions of their own, so neither a signal nor a process group reaches them
 all. Each descendant inherits a unique mark in its environment instead, and a small guard process ends whatever
@@ -30,11 +30,12 @@ _MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
 
 
 def users_temporary_folder() -> str:
+    """The user's TMPDIR, also in a child whose own is a scratch folder."""
     return os.environ.get(_USERS_TMPDIR) or tempfile.gettempdir()
 
 
 def own_import_path() -> dict[str, str]:
-    """For a child that must find Sitefold where we did: a job may have brought it along."""
+    """The variable with which a child finds Sitefold where we did: a job may have brought it along."""
     return {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
@@ -158,13 +159,13 @@ def _remove(mark: str, scratch: Path) -> None:
 
 
 def release_freed() -> None:
-    """glibc keeps what lies between other blocks, which can be as much as a whole model."""
+    """Return freed memory to the system. glibc keeps what lies between other blocks, which can be a whole model."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def reread_malloc_variables() -> None:
-    """glibc reads them only as a program starts."""
+    """Apply the MALLOC_ variables in a forked process: glibc reads them only as a program starts."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for name, option in _MALLOPT.items():
             if (size := os.environ.get(name, "")).isdecimal():
@@ -173,7 +174,7 @@ def reread_malloc_variables() -> None:
 
 @contextmanager
 def lasting_imports() -> Iterator[None]:
-    """torch's import makes many objects that all live on, and the collector would walk them again and again."""
+    """Keep the garbage collector off a block's imports: it would walk torch's many objects again and again."""
     gc.disable()
     try:
         yield

@@ -188,6 +188,28 @@ def test_any_other_code_needs_approval(kit, tmp_path, command, settings, file, c
     code_of(job).require_approval(kit, "north")
 
 
+@pytest.mark.parametrize("key", ["federation.strategy", "model.metrics", "data.name", "model.best_by", "wandb.project"])
+def test_code_in_any_key_is_hashed_and_needs_the_servers_approval_too(tmp_path, key):
+    code = code_of(write_job(tmp_path / "job", {key: "ward.tools:Thing"}))
+    assert code.names == {key: "ward.tools:Thing"} and code.may_run_at_server
+
+
+def test_code_is_found_in_lists_and_a_colon_in_a_column_or_an_address_is_only_text(tmp_path):
+    text = {"data.target": "grade:high", "data.features": ["ldl:hdl"], "train.rendezvous": "gpu1:29500"}
+    assert not code_of(write_job(tmp_path / "text", text | {"model.name": "timm:resnet18"})).parts()
+    assert code_of(write_job(tmp_path / "list", {"model.freeze": ["a", "b:c"]})).names == {"model.freeze.1": "b:c"}
+
+
+def test_what_only_sites_run_needs_no_approval_at_the_server(tmp_path):
+    settings = {"sites.north.data.collate": "ward:collate", "train.script": "own.py", "train.args": ["a:b"]}
+    code = code_of(write_job(tmp_path / "job", settings))
+    assert code.names == {
+        "sites.north.data.collate": "ward:collate",
+        "script": '{"train": {"args": ["a:b"], "script": "own.py"}}',
+    }
+    assert not code.may_run_at_server
+
+
 def test_check_runs_code_only_while_those_very_bytes_are_approved(kit, tmp_path, command):
     ran = tmp_path / "ran"
     source = f"import torch\nopen({str(ran)!r}, 'w').close()\nloss = torch.nn.functional.cross_entropy\n"

@@ -1,6 +1,7 @@
 """A canary wherever a patient's data lives, every kind of job on provisioned kits, and no canary beyond the site."""
 
 import io
+import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -37,9 +38,12 @@ JOBS = {
     "dicom": (IMAGES | {"data.path": "dicom", "data.skip_unreadable": True}, None),
     "masks": (IMAGES | {"data.path": "masks", "model.name": "unet", "model.widths": [4, 4]}, None),
     "rare class": (IMAGES | {"data.path": "folders"}, "a class that the run began without"),
-    "bad file": (IMAGES | {"data.path": "dicom"}, "settings or data are wrong"),
-    "bad cell": (TABLE | {"data.path": "torn.csv", "data.group": "patient_id"}, "settings or data are wrong"),
-    "no header": (TABLE | {"data.path": "bare.csv", "data.target": "other"}, "settings or data are wrong"),
+}
+# One last job finds another fault at each of three sites: a bad file, a bad cell, and a table with no header.
+FAULTY = {
+    "north": {"data.image_size": 8},
+    "south": TABLE | {"data.path": "torn.csv", "data.group": "patient_id"},
+    "west": TABLE | {"data.path": "bare.csv", "data.target": "other"},
 }
 
 
@@ -91,13 +95,14 @@ def test_no_canary_leaves_the_site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ward")  # the test's own name would be found in every path
     base, admins = tiny_model(folder / "base", "bert"), folder / "admin"
     with ProcessTree() as tree, reserve_port() as port:
-        kits = provision(folder, ["north"], port.getsockname()[1])
+        kits = provision(folder, list(FAULTY), port.getsockname()[1])
         north = kits.root / "north"
         plant(north / "data")
         for kit in (north, kits.root / SERVER):
             make_safe(kit, ["data", str(base)])
         kits.start(SERVER, tree, folder / "server.log", {})
-        kits.start("north", tree, folder / "north.log", start_fork_servers(open_job("digits_ddp"), tree))
+        forking = start_fork_servers(open_job("digits_ddp"), tree)
+        kits.start("north", tree, folder / "north.log", forking)
 
         def run(name):
             settings = QUICK | JOBS[name][0] | ({"model.name": f"hf:{base}"} if name == "texts" else {})
@@ -110,6 +115,17 @@ def test_no_canary_leaves_the_site(tmp_path_factory):
             admin.wait_for_sites(bool, 120)
             for (name, (_, error)), found in zip(JOBS.items(), pool.map(run, JOBS), strict=True):
                 assert error in found["error"] if error else found["status"] == "completed", (name, found["error"])
+
+            for site in ("south", "west"):  # only now, since a job goes to every site that is connected
+                shutil.copytree(north / "data", kits.root / site / "data", dirs_exist_ok=True)
+                kits.start(site, tree, folder / f"{site}.log", forking)
+            admin.wait_for_sites(lambda sites: len(sites) == len(FAULTY), 120)
+        settings = QUICK | {"data.name": "folder", "data.path": "dicom", "federation.min_sites": 1}
+        settings |= {f"sites.{site}.{key}": value for site, own in FAULTY.items() for key, value in own.items()}
+        job = write_job(admins / "job faults", settings)
+        output = sitefold("run", job, "--on", kits.admin, "--out", "faults", cwd=admins, status=None)
+        assert all(f"{site}: its settings or data are wrong" in output for site in FAULTY), output
+
         with closing(new_secure_session("admin@example.com", str(kits.admin))) as session:
             ids = [job["job_id"] for job in session.list_jobs()]
             logs = [log.relative_to(north) for log in north.glob("sitefold/*/site.log")]
@@ -123,6 +139,8 @@ def test_no_canary_leaves_the_site(tmp_path_factory):
             commands += [
                 f"{verb} north {file}" for verb in ("cat", "tail", "head") for file in ("data/torn.csv", *logs)
             ]
+            south = kits.root / "south"
+            commands += [f"cat south {log.relative_to(south)}" for log in south.glob("sitefold/*/site.log")]
             commands += [f"{verb} {job} client" for verb in ("show_errors", "show_stats") for job in ids]
             (admins / "answers.txt").write_text(str([session.api.do_command(command) for command in commands]))
             for job in ids:
@@ -131,8 +149,9 @@ def test_no_canary_leaves_the_site(tmp_path_factory):
     beyond = [admins, kits.admin, kits.root / SERVER, folder / "server.log", *folder.glob("*-storage")]
     assert holding(b"canary", *beyond) == []
     # The search can find things: what ten patients share does leave, and the site's own logs have the details.
-    assert len(ids) == len(JOBS) and all(
+    assert len(ids) == len(JOBS) + 1 and all(
         holding(b"common cold", place)
         for place in (admins / "table", admins / "stats", admins / "downloads", folder / "jobs-storage")
     )
-    assert all(holding(word, north / "sitefold") for word in (b"canarycell", b"canarytorn", b"canaryclass"))
+    assert all(holding(word, north / "sitefold") for word in (b"canarytorn", b"canaryclass"))
+    assert holding(b"canarycell", kits.root / "south/sitefold")

@@ -21,7 +21,9 @@ from commands import ROOT, Command, assert_same_bits, flags, metrics, result, si
 from in_memory import QUICK, federate
 from job_folders import write_images, write_job, write_saboteur_job
 from relay import Relay
+from sitefold.config.job import open_job
 from sitefold.flare.deployment import Admin
+from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.provisioning import SERVER, Kits, provision
 from sitefold.processes import ProcessTree, reserve_port
 from sitefold.runs.folder import RunFolder, read_lines
@@ -70,7 +72,10 @@ def deployment(tmp_path_factory):
         leads_relay.put_before(kits.root / LEAD)
         relay.put_before(kits.root / "north")
         env = {"SABOTAGE": '{"south": {"2": "crash"}}'}
-        pids = {party: kits.start(party, tree, folder / f"{party}.log", env).pid for party in (SERVER, *SITES)}
+        # Two sites fork their ranks, which spares each job their imports. West starts them as a real site does.
+        forking = env | start_fork_servers(open_job("digits_ddp"), tree)
+        envs = {SERVER: env, "north": forking, "south": forking, "west": env}
+        pids = {party: kits.start(party, tree, folder / f"{party}.log", envs[party]).pid for party in envs}
         with Admin(kits.admin, 120) as admin:
             assert len(admin.wait_for_sites(lambda sites: len(sites) == 3, 120)) == 3
         yield Deployment(kits, relay, leads_relay, pids, folder)
@@ -182,7 +187,6 @@ def test_stock_kits_refuse_and_name_the_command(tmp_path):
         refusal("run", "bare")  # until it has started again, its guard is not up
 
 
-@pytest.mark.lengthy
 def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
     """West refuses the job's code, and south crashes in round 2."""
     for site in SITES:
@@ -215,7 +219,6 @@ def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
     ]
 
 
-@pytest.mark.lengthy
 def test_a_leads_run_outlasts_its_submitter_and_its_checkpoint_reaches_no_site(deployment, tmp_path):
     for site in SITES:
         deployment.set_private_file(site, {})
@@ -282,7 +285,6 @@ def test_a_fork_has_the_bits_of_its_parent_from_the_servers_and_the_sites_own_fo
     assert result(tmp_path / "bare-from-1")["id"] != result(tmp_path / "run")["id"]
 
 
-@pytest.mark.lengthy
 def test_the_run_outlasts_a_cut_link_and_a_killed_site_and_stops_on_sigterm(deployment, tmp_path):
     for site in SITES:
         deployment.set_private_file(site, {"train": {"steps": 600}} if site == "north" else {})

@@ -23,7 +23,7 @@ from sitefold.runtime.devices import Placement
 from sitefold.runtime.spec import SiteSpec
 from sitefold.runtime.supervisor import SOCKET_NAME, RankProcesses, Supervisor
 
-pytestmark = [pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks"), pytest.mark.xdist_group("forks")]
+pytestmark = pytest.mark.xdist_group("forks")
 
 PROBE = """
 import json, os, random, signal, sys, tempfile, time

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sitefold.config.job import BUNDLED, SETTINGS_FILE
-from sitefold.config.reading import read_toml, validate
+from sitefold.config.reading import as_table, read_toml, validate
 from sitefold.config.schema import Settings
 from sitefold.errors import Refused
 from sitefold.files import read_json, write_json
@@ -25,6 +26,14 @@ _RUNNABLE = re.compile(
     re.IGNORECASE,
 )
 _LAUNCHER_COMMAND = re.compile(r'"(image|python_path|entrypoint|additional_node_command(?!": "sitefold node"))"')
+_REFERENCE = re.compile(r"[^/\s:]+:")  # how `module:thing` begins
+_SITES_ONLY = re.compile(r"script|meta\.json|model\.loss|(sites\..+\.)?data\.collate")
+_HUBS = ("torchvision:", "timm:", "hf:")
+# Addresses, paths, columns and classes, in which a colon is only text. In every other key it is taken to name code.
+_PLAIN_TEXT = re.compile(
+    r"train\.rendezvous|model\.checkpoint|data\.(path|labels|classes|positive|missing|categories|target|time|event"
+    r"|censored|features|ignore|categorical|differs|group|text|prompt|completion)"
+)
 
 
 @dataclass(frozen=True)
@@ -36,12 +45,14 @@ class Code:
 
     @classmethod
     def of(cls, app: Path, meta: dict[str, Any]) -> "Code":
-        """Nothing of the job's is imported."""
+        """Read a job's code from its app folder and its meta.json. Nothing of the job's is imported."""
         paths = (file.relative_to(app) for file in sorted(app.rglob("*")) if file.is_file())
-        files = {path.as_posix(): _digest(app / path) for path in paths if is_hashed(path)}
+        files = {path.as_posix(): _digest(app / path) for path in paths if _is_hashed(path)}
         names = _named_code(validate(Settings, read_toml(app / SETTINGS_FILE), SETTINGS_FILE.name))
         launch = json.dumps([meta.get("launcher_spec") or {}, meta.get("resource_spec") or {}], sort_keys=True)
-        return cls(files, names | ({"meta.json": launch} if _LAUNCHER_COMMAND.search(launch) else {}))
+        if _LAUNCHER_COMMAND.search(launch):
+            names["meta.json"] = launch
+        return cls(files, names)
 
     @property
     def hash(self) -> str:
@@ -53,18 +64,24 @@ class Code:
         files = [name for name, digest in self.files.items() if _RUNNABLE.search(name) and digest != stock.get(name)]
         return files + [f"{key} = {value}" for key, value in self.names.items()]
 
+    @property
+    def may_run_at_server(self) -> bool:
+        """Whether the settings name any code but that which only sites run."""
+        return any(not _SITES_ONLY.fullmatch(key) for key in self.names)
+
     def require_approval(self, kit: Path, party: str) -> None:
-        """A job may name less of the same files than was approved, as it does under `sitefold stats`."""
+        """Refuse code that is not approved. A job may name less of it than was, as under `sitefold stats`."""
+        parts = self.parts()
         same_files = (one for one in read_approvals(kit).values() if one["files"] == self.files)
-        if (parts := self.parts()) and not any(self.names.items() <= one["names"].items() for one in same_files):
+        if parts and not any(self.names.items() <= one["names"].items() for one in same_files):
+            shown = ", ".join(parts if len(parts) <= 5 else [*parts[:5], "..."])
             raise Refused(
-                f"{party} has not approved this job's code ({', '.join(parts[:5])}{', ...' * (len(parts) > 5)}), whose "
-                f"hash is {self.hash}. Give the job's folder to the owner of {party}, and ask them to run "
-                "`sitefold site approve KIT JOB`."
+                f"{party} has not approved this job's code ({shown}), whose hash is {self.hash}. Give the job's "
+                f"folder to the owner of {party}, and ask them to run `sitefold site approve KIT JOB`."
             )
 
 
-def is_hashed(path: Path) -> bool:
+def _is_hashed(path: Path) -> bool:
     return not (is_litter(path) or path in (SETTINGS_FILE, REQUEST_FILE) or path.name in _SIGNATURES)
 
 
@@ -75,11 +92,12 @@ def is_litter(path: Path) -> bool:
 
 
 def read_approvals(kit: Path) -> dict[str, dict[str, Any]]:
-    """By hash."""
+    """The code that a kit's owner has approved, by its hash."""
     return read_json(kit / APPROVALS_FILE, 1)["approved"] if (kit / APPROVALS_FILE).exists() else {}
 
 
 def write_approvals(kit: Path, approved: dict[str, dict[str, Any]]) -> None:
+    """Replace a kit's list of approved code."""
     write_json(kit / APPROVALS_FILE, {"format": 1, "approved": approved})
 
 
@@ -92,18 +110,25 @@ def _digest(file: Path) -> str:
 
 
 def _named_code(settings: Settings) -> dict[str, str]:
-    model = settings.model
-    named = {
-        "model.loss": model.loss,
-        "model.metrics": model.metrics,
-        "federation.strategy": settings.federation.strategy,
-    }
-    named["model.name"] = None if model.name.startswith(("torchvision:", "timm:", "hf:")) else model.name
-    scripts = {}
-    for prefix, scope in {"": settings, **{f"sites.{site}.": own for site, own in settings.sites.items()}}.items():
-        named |= {f"{prefix}data.name": scope.data.name, f"{prefix}data.collate": scope.data.collate}
-        scripts[prefix] = scope.train.model_dump(include={"script", "args"}, exclude_unset=True)
-    # One name for all, so that no site's arguments can be left out.
-    commands = {f"{prefix}train": command for prefix, command in scripts.items() if command}
-    script = {"script": json.dumps(commands, sort_keys=True)} if commands else {}
-    return {key: value for key, value in named.items() if value and ":" in value} | script
+    """Each `module:thing` in the settings, by its key, and the scripts with their arguments."""
+    table = as_table(settings)
+    scopes = {"": table} | {f"sites.{site}.": own for site, own in table.pop("sites", {}).items()}
+    named, commands = {}, {}
+    for prefix, scope in scopes.items():
+        train = scope.get("train", {})
+        if command := {key: train.pop(key) for key in ("script", "args") if key in train}:
+            commands[f"{prefix}train"] = command
+        named |= {prefix + key: value for key, value in _references(scope, "")}
+    if commands:  # one name for all, so that no site's arguments can be left out
+        named["script"] = json.dumps(commands, sort_keys=True)
+    return named
+
+
+def _references(value: Any, key: str) -> Iterator[tuple[str, str]]:
+    if _PLAIN_TEXT.fullmatch(key) or (key == "model.name" and value.startswith(_HUBS)):
+        return
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _references(inner, f"{key}.{name}".removeprefix("."))
+    elif isinstance(value, str) and _REFERENCE.match(value):
+        yield key, value

@@ -1,4 +1,8 @@
-"""What Sitefold needs from the NVFlare party that it runs in. It relies on NVFlare's insides."""
+"""What Sitefold reads from NVFlare's context, by its internals: the party, the job store, and the filters.
+
+Filters, as in a site's privacy.json, get whole NumPy arrays under the model's own names: slices and prefixes would let
+a tensor slip past one that goes by names. So do the server's, as the simulator gives it a site's privacy.json too.
+"""
 
 import os
 import tempfile
@@ -41,6 +45,8 @@ _PLAIN = "sitefold_plain_result"
 
 @dataclass(frozen=True)
 class Party:
+    """The server or the site that this process belongs to, and the job that it runs."""
+
     name: str
     job_id: str
     job_name: str
@@ -85,17 +91,18 @@ class Party:
         )
 
     def path_from_environment(self, name: str) -> Path | None:
+        """The path in an environment variable, from where the user was."""
         value = os.environ.get(name)
         return self.start_folder / Path(value).expanduser() if value else None
 
     def anchor_environment(self) -> None:
-        """NVFlare has changed the working folder since the user set these."""
+        """Make the paths in our variables absolute: NVFlare has changed the working folder since they were set."""
         for name in ("SITEFOLD_DATA", "SITEFOLD_CACHE"):
             if path := self.path_from_environment(name):
                 os.environ[name] = str(path)
 
     def leave_failure_to_the_server(self) -> None:
-        """NVFlare fails the whole job if a site's job process dies, unless this file gives its exit status as 0."""
+        """Give this site's exit status as 0 in advance, or NVFlare would fail the whole job if its process died."""
         if not self.simulated:
             (self.job_dir / FLMetaKey.PROCESS_RC_FILE).write_text("0\n", "utf-8")
 
@@ -146,13 +153,14 @@ def has_filters(fl_ctx: FLContext, task: str, outgoing: bool, at_server: bool = 
 
 
 def make_task_plain(task: Shareable, fl_ctx: FLContext) -> None:
+    """Join a task's slices into whole arrays, for the site's filters."""
     if (dxo := from_shareable(task)).meta.get(SHAPES):
         slices = materialize_lazy_download_refs(dxo.data, fl_ctx.get_engine().get_cell(), fl_ctx.get_run_abort_signal())
         dxo.data, dxo.meta[SHAPES] = from_slices(dict(slices), dxo.meta[SHAPES]), {}
         dxo.update_shareable(task)
 
 
-def around_the_servers_filters(event: str, fl_ctx: FLContext) -> None:
+def adapt_to_server_filters(event: str, fl_ctx: FLContext) -> None:
     """Make a reply plain before the server's filters, and restore it after. Each reply has a context of its own."""
     if event not in (EventType.BEFORE_TASK_RESULT_FILTER, EventType.AFTER_TASK_RESULT_FILTER):
         return
@@ -166,7 +174,7 @@ def around_the_servers_filters(event: str, fl_ctx: FLContext) -> None:
 
 
 class PlainResult:
-    """A reply while the filters have it."""
+    """Turns a reply into whole arrays for the filters, and back again."""
 
     def __init__(self, result: Shareable) -> None:
         dxo = from_shareable(result)
@@ -179,7 +187,7 @@ class PlainResult:
         dxo.update_shareable(result)
 
     def restore(self, result: Shareable) -> None:
-        """In the types and slices that the server takes. A change that a filter took out is sent as none."""
+        """Bring back the types and slices that the server takes. A change that a filter took out is sent as zeros."""
         dxo, arrays = from_shareable(result), {}
         for key, (shape, dtype) in self._forms.items():
             if (array := dxo.data.pop(key.removeprefix(MOVED), None)) is not None:

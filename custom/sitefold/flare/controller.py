@@ -27,7 +27,7 @@ from sitefold.errors import SitefoldError
 from sitefold.files import link_or_copy
 from sitefold.flare import context
 from sitefold.flare.approvals import GUARD_FILE, Code
-from sitefold.flare.context import Party, around_the_servers_filters
+from sitefold.flare.context import Party, adapt_to_server_filters
 from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.quick_simulator import hasten_simulator
 from sitefold.flare.slow_links import allow_slow_server
@@ -68,7 +68,7 @@ class FederationController(ModelController):
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         super().start_controller(fl_ctx)
-        self.engine.register_aux_message_handler(context.PRESENCE_TOPIC, self._presence)
+        self.engine.register_aux_message_handler(context.PRESENCE_TOPIC, self._on_heartbeat)
 
     def run(self) -> None:
         party = Party.of(self.fl_ctx)
@@ -101,10 +101,12 @@ class FederationController(ModelController):
         request = self._request = RunRequest.read(party.app)
         job = load_job(request.name or party.job_name, party.app, party.bases, data_is_here=party.simulated)
         if party.simulated:
-            self._speed_up_simulator(job)
+            if not os.environ.get(FOLDER_VARIABLE):  # else `sitefold run` has started them, sooner
+                self._fork_servers = ProcessTree()  # never closed: a script goes on after the last round
+                os.environ.update(start_fork_servers(job, self._fork_servers, own_import_path()))
+            hasten_simulator()
         else:
-            job = _vetted(job, party, request)
-            job = _with_submitted_checkpoint(job, party)
+            job = _with_submitted_checkpoint(_restricted(job, party, request), party)
         folder = _choose_folder(party, job, request)
         if request.fork and folder.stored_id() != request.id:
             copy_run(RunFolder(folder.path.with_name(request.fork.ancestors[0])), folder, request.fork, request.id)
@@ -134,12 +136,6 @@ class FederationController(ModelController):
         finally:
             cleanup_tensor_disk_offload(self.engine, offload)
 
-    def _speed_up_simulator(self, job: Job) -> None:
-        if not os.environ.get(FOLDER_VARIABLE):  # else `sitefold run` has started them, sooner
-            self._fork_servers = ProcessTree()  # never closed: a script goes on after the last round
-            os.environ.update(start_fork_servers(job, self._fork_servers, own_import_path()))
-        hasten_simulator()
-
     def _offer_for_download(self, folder: RunFolder, party: Party) -> None:
         """`job download` returns the job's own folder, which NVFlare removes from the server afterwards."""
         partial = party.job_dir / f"{context.DOWNLOAD_FOLDER}.partial"  # a part would pass for the whole
@@ -153,17 +149,17 @@ class FederationController(ModelController):
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         super().handle_event(event_type, fl_ctx)
-        around_the_servers_filters(event_type, fl_ctx)
+        adapt_to_server_filters(event_type, fl_ctx)
         if event_type == f"fed.{ANALYTIC_EVENT_TYPE}" and self._run:
             streamed = fl_ctx.get_prop(FLContextKey.EVENT_DATA)
             with suppress(ValidationError):
                 step = StepLog.model_validate(AnalyticsData.from_dxo(from_shareable(streamed)).value)
                 self._run.journal.add_step(streamed.get_peer_prop(ReservedKey.IDENTITY_NAME, ""), step)
         elif event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._run and self._tracker:
-            bulletin = self._bulletin(self._run.folder, self._tracker)
-            fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR).set_info(context.STATS_GROUP, bulletin)
+            progress = self._progress(self._run.folder, self._tracker)
+            fl_ctx.get_prop(InfoCollector.CTX_KEY_STATS_COLLECTOR).set_info(context.STATS_GROUP, progress)
 
-    def _bulletin(self, folder: RunFolder, tracker: Tracker) -> dict[str, Any]:
+    def _progress(self, folder: RunFolder, tracker: Tracker) -> dict[str, Any]:
         """The run's progress. `show_stats` takes no arguments, so an admin picks out the events that are new to it."""
         with self._tracking:
             tracker.read()
@@ -171,7 +167,8 @@ class FederationController(ModelController):
             seen["scores"] = seen["scores"][-_MOST_SCORES:]
             return {"overview": seen, "events": tracker.recent(_EVENT_SECONDS)}
 
-    def _presence(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
+    def _on_heartbeat(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
+        """Note that a site is alive or stalled, and hold the call of one that waits for a task."""
         site = fl_ctx.get_peer_context().get_identity_name()
         waiting, stalled = bool(request["waiting"]), bool(request.get("stalled"))
         if self._run and stalled != self._stalled.get(site, False):
@@ -199,13 +196,13 @@ def _stop_with_the_command(folder: RunFolder) -> None:
         threading.Thread(target=watch, args=[command], daemon=True).start()
 
 
-def _vetted(job: Job, party: Party, request: RunRequest) -> Job:
-    """A server that has been through `site init` reads only the files that it allows, as a site does."""
+def _restricted(job: Job, party: Party, request: RunRequest) -> Job:
+    """The job, if the server allows its code. After `site init` it also reads only allowed files, as a site does."""
     kit, model = party.workspace, job.settings.model
     if context.POC_RUN_FOLDER in os.environ:
         return job
     # Without custom/ a job needs no right to bring code, so its settings must not be a way to run any.
-    if not job.code.exists() and {"model.name", "federation.strategy"} & (code := Code.of(job.app, {})).names.keys():
+    if not job.code.exists() and (code := Code.of(job.app, {})).may_run_at_server:
         code.require_approval(kit, "the server")
     if not (kit / GUARD_FILE).exists():
         return job

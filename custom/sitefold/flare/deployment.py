@@ -1,7 +1,7 @@
-"""A run on a deployment that others operate, seen from its folder here through an admin session.
+"""Submitting a run to a deployment, and following, stopping and downloading it through an admin session.
 
-Any number of commands may follow it, stop it and bring it back. `result.json` here stays at `running` until one of
-them has the server's word on its end.
+Any number of commands may do so at once. `result.json` here stays at `running` until one of them has the
+server's word on its end.
 """
 
 import json
@@ -120,7 +120,7 @@ class Admin(AbstractContextManager["Admin"]):
                     return JobState(meta, lost=_RESTARTED)
             return JobState(meta)
 
-    def bulletin(self, job_id: str | None) -> dict[str, Any]:
+    def progress(self, job_id: str | None) -> dict[str, Any]:
         """The run's overview and latest events. Empty while the job is starting or ending."""
         with suppress(Exception):
             return dict(self._session.show_stats(job_id, "server")["server"][STATS_GROUP])
@@ -143,6 +143,8 @@ class Admin(AbstractContextManager["Admin"]):
 
 
 class JobState:
+    """What NVFlare's server says of a job."""
+
     def __init__(self, meta: dict[str, Any], lost: str | None = None) -> None:
         self.status: str = meta["status"]
         self.has_custom = bool(meta.get("byoc"))
@@ -177,6 +179,7 @@ def choose_sites(admin: Admin, federation: FederationSettings, count: int | None
 
 
 def run_on_deployment(admin: Admin, job: Job, folder: RunFolder, request: RunRequest) -> Generator[Event, None, None]:
+    """Submit the job, and yield its events until its run has been downloaded."""
     earlier = folder.read_result()
     # A run that was stopped in the queue, say, left the server nothing to resume.
     resume = request.resume and earlier.get("on_server") is not False
@@ -193,11 +196,14 @@ def run_on_deployment(admin: Admin, job: Job, folder: RunFolder, request: RunReq
 
 
 def stop_on_deployment(admin: Admin, folder: RunFolder) -> None:
+    """Stop the folder's job at the server, if it has one there."""
     if submission := open_submission(folder):
         RemoteRun(admin, folder, submission).stop()
 
 
 class RemoteRun:
+    """A run's folder here, and its job at the server."""
+
     def __init__(self, admin: Admin, folder: RunFolder, submission: Submission) -> None:
         self._admin, self._folder, self._submission = admin, folder, submission
 
@@ -213,13 +219,13 @@ class RemoteRun:
             raise
         except RunError as error:  # the job may have arrived, and only the answer be lost
             with suppress(RunError):
-                if not self.job_id():
+                if not self._job_id():
                     self._never_began(str(error))
             if not submission.job_id:
                 raise
         store_submission(self._folder, submission)
 
-    def job_id(self) -> str | None:
+    def _job_id(self) -> str | None:
         """None if the job has not arrived."""
         self._submission.job_id = self._submission.job_id or self._admin.find(self._submission.token)
         return self._submission.job_id
@@ -229,7 +235,7 @@ class RemoteRun:
         sending = holder(self._folder)  # asked first: its job may arrive between the two looks
         if not self._is_open():
             return None
-        if not (job_id := self.job_id()):
+        if not (job_id := self._job_id()):
             if sending:
                 return JobState({"status": "UPLOADING"})
             self._never_began("The job never reached the server. Give the command again.")
@@ -238,19 +244,19 @@ class RemoteRun:
         else:
             with FileLock(self._folder.path / ".download.lock"):
                 if self._is_open():
-                    self._settle(job_id, state)
+                    self._record_outcome(job_id, state)
         return None
 
     def follow(self) -> Generator[Event, None, None]:
         offset, told, began = 0, set[str](), time.monotonic()
-        while state := self._look_patiently():
+        while state := self._look_with_retries():
             asked = time.monotonic()
             queued = state.status == "SUBMITTED" and asked - began > _QUEUED_SECONDS
             for text in [state.waiting, *state.refusals, queued and _WAITS["SUBMITTED"]]:
                 if text and text not in told:
                     told.add(text)
                     yield {"kind": "note", "text": f"NVFlare: {text}", "queued": state.status == "SUBMITTED"}
-            for after, event in self._admin.bulletin(self._submission.job_id).get("events", ()):
+            for after, event in self._admin.progress(self._submission.job_id).get("events", ()):
                 if after > offset:
                     offset = after
                     yield event
@@ -266,7 +272,7 @@ class RemoteRun:
         while state := self.look():
             if state.status != "RUNNING":
                 return state.waiting or _WAITS.get(state.status, state.describe())
-            seen = self._admin.bulletin(self._submission.job_id).get("overview")
+            seen = self._admin.progress(self._submission.job_id).get("overview")
             if seen and seen["status"] == "running":
                 return dict(seen)
             if time.monotonic() > deadline:
@@ -276,7 +282,7 @@ class RemoteRun:
 
     def stop(self) -> None:
         began, asked = time.monotonic(), False
-        while state := self._look_patiently():
+        while state := self._look_with_retries():
             if not self._submission.job_id:
                 return self._never_began("Interrupted.", status="interrupted")
             waited = time.monotonic() - began
@@ -298,7 +304,7 @@ class RemoteRun:
         stored = open_submission(self._folder)
         return stored is not None and stored.token == self._submission.token
 
-    def _look_patiently(self) -> JobState | None:
+    def _look_with_retries(self) -> JobState | None:
         failing_since = None
         while True:
             try:
@@ -312,7 +318,8 @@ class RemoteRun:
                     raise
                 time.sleep(_LOOK_EVERY)
 
-    def _settle(self, job_id: str, state: JobState) -> None:
+    def _record_outcome(self, job_id: str, state: JobState) -> None:
+        """Download a finished job's run, or record why there is none."""
         status = "interrupted" if state.status == "FINISHED:ABORTED" else "failed"
         if state.lost:
             return self._close("interrupted", f"{state.lost} Go on with --resume.")
@@ -329,7 +336,7 @@ class RemoteRun:
             never_opened = (log := download / "log.txt").exists() and b" - sitefold - " not in log.read_bytes()
             if never_opened and status == "failed" and not state.has_custom:
                 return self._never_began(_NOT_LISTED, bad_input=True)
-            _bring_back(RunFolder(download / DOWNLOAD_FOLDER), self._folder)
+            _move_download(RunFolder(download / DOWNLOAD_FOLDER), self._folder)
         if unapproved and (result := self._folder.read_result())["status"] == "failed":  # the server saw only silence
             error = "\n".join([result["error"], *state.refusals])
             self._folder.amend_result(error=error, bad_input=not result["rounds_completed"])
@@ -350,7 +357,7 @@ class RemoteRun:
         return [event for event in events[max(starts, default=0) :] if event["kind"] != "end"]
 
 
-def _bring_back(theirs: RunFolder, folder: RunFolder) -> None:
+def _move_download(theirs: RunFolder, folder: RunFolder) -> None:
     """Move a downloaded run into the folder. result.json comes last, so that all it describes is there."""
     if not theirs.result.exists():
         return

@@ -61,7 +61,7 @@ class _TakeResults:
 
 
 class SiteExecutor(ClientAPIExecutor):
-    """The agent starts with the first task, which says what run this is, and again after it dies."""
+    """Passes tasks to the site's agent, which it starts with the first task, and again after it dies."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -84,7 +84,7 @@ class SiteExecutor(ClientAPIExecutor):
             # Not `add_component`, which is lost on a site that has no other component, as in the simulator.
             self._flare.get_all_components()["sitefold_take_results"] = _TakeResults()
             allow_slow_site(self._flare.get_cell())
-            threading.Thread(target=self._beat, daemon=True).start()
+            threading.Thread(target=self._send_heartbeats, daemon=True).start()
             return
         if event_type == EventType.BEFORE_TASK_DATA_FILTER:
             if has_filters(fl_ctx, fl_ctx.get_prop(FLContextKey.TASK_NAME), outgoing=False):
@@ -111,7 +111,8 @@ class SiteExecutor(ClientAPIExecutor):
         if fields.get("protocol") != PROTOCOL:
             log.error(
                 "This site has Sitefold %s, and the server has %s, which it cannot work with. Install that version.",
-                *(__version__, fields.get("version")),
+                __version__,
+                fields.get("version"),
             )
             return _refusal(Reply(round=fields.get("round", 0), error="version"))
         if meta.get(LARGE):
@@ -141,7 +142,7 @@ class SiteExecutor(ClientAPIExecutor):
         return result
 
     def _wait_for_server(self, fl_ctx: FLContext, for_task: bool) -> None:
-        """Also while the network is down: a request that NVFlare sends then blocks this site for five minutes."""
+        """Wait until the server answers: a request that NVFlare sends on a dead link blocks the site for 5 minutes."""
         abort = fl_ctx.get_run_abort_signal()
         while not (self._ended.is_set() or (abort and abort.triggered)):
             keep_waiting = self._call_server(waiting=for_task, timeout=_REPLY_SECONDS).get("keep_waiting")
@@ -158,10 +159,9 @@ class SiteExecutor(ClientAPIExecutor):
 
     def _configure_agent(self, task: Instruction, run_folder: str | None, fl_ctx: FLContext) -> AgentConfig:
         party, request = self._party, RunRequest.read(self._party.app)
-        if run_folder := run_folder if party.simulated else os.environ.get(POC_RUN_FOLDER):
-            folder = Path(run_folder) / "sites" / party.name
-        else:
-            folder = state_folder(party.workspace) / task.run.id
+        if not party.simulated:  # a real server must not choose where a site writes
+            run_folder = os.environ.get(POC_RUN_FOLDER)
+        folder = Path(run_folder, "sites", party.name) if run_folder else state_folder(party.workspace) / task.run.id
         self._folder = folder
         if guarded := (party.job_dir / ADMITTED_FILE).exists():
             os.umask(0o077)  # the agent and the ranks inherit it
@@ -191,7 +191,7 @@ class SiteExecutor(ClientAPIExecutor):
         write_json(party.app / AGENT_CONFIG_FILE, config.model_dump(mode="json"))
         return config
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._ended.wait(_HEARTBEAT_SECONDS):
             with suppress(Exception):  # the server notices silence; there is nothing to do about it here
                 self._call_server(waiting=False, timeout=0)

@@ -37,7 +37,10 @@ _RIGHTS = sorted({*(COMMAND_CATEGORIES.get(name, name) for name in _COMMANDS), "
 
 
 def make_safe(kit: Path, data_under: list[str] | None = None) -> None:
-    """All else in the kit's files stays as its owner wrote it. Nothing is written unless all can be read."""
+    """`sitefold site init`: close the commands that read a party, and install the guard on jobs.
+
+    All else in the kit's files stays as its owner wrote it. Nothing is written unless all can be read.
+    """
     local, is_site = kit / "local", (kit / "startup/fed_client.json").exists()
     if not (is_site or (kit / "startup/fed_server.json").exists()):
         raise InputError(f"{kit} has no startup/fed_client.json or fed_server.json. Give a kit as it was provisioned.")
@@ -55,7 +58,7 @@ def make_safe(kit: Path, data_under: list[str] | None = None) -> None:
         by_right = rights if isinstance(rights, dict) else dict.fromkeys(_RIGHTS, rights)
         policy["permissions"][role] = by_right | dict.fromkeys(_CLOSED, "none")
     guard = {"id": SystemComponents.APP_DEPLOYER, "path": f"{__name__}.{SiteGuard.__name__}"}
-    files[kit / GUARD_FILE] = {"components": [guard] * is_site}
+    files[kit / GUARD_FILE] = {"components": [guard] if is_site else []}
 
     own = kit / PRIVATE_FILE
     if private_file_of(kit).require.data_under is None or data_under:
@@ -73,7 +76,7 @@ class SiteGuard(FLComponent, AppDeployerSpec):
     """Refuses commands that would read the site, and jobs whose code its owner has not approved."""
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
-        """A site consults authorization.json only where the server asks it to, which configure_job_log does not."""
+        """Refuse the closed commands here too: for configure_job_log, a site does not consult authorization.json."""
         if event_type == EventType.AUTHORIZE_COMMAND_CHECK and fl_ctx.get_prop(FLContextKey.COMMAND_NAME) in _CLOSED:
             fl_ctx.set_prop(FLContextKey.AUTHORIZATION_RESULT, False, sticky=False)
             fl_ctx.set_prop(FLContextKey.AUTHORIZATION_REASON, "not authorized at this site", sticky=False)
@@ -87,7 +90,7 @@ class SiteGuard(FLComponent, AppDeployerSpec):
         app_data: bytes,
         fl_ctx: FLContext,
     ) -> str | None:
-        """Why the job is refused, which the submitter is told. NVFlare has not yet parsed any of its files."""
+        """Deploy an approved job, or return why not. NVFlare has not yet parsed any of its files."""
         deployer = fl_ctx.get_prop(SystemComponents.DEFAULT_APP_DEPLOYER)
         if POC_RUN_FOLDER in os.environ:  # one person owns every site
             return deployer.deploy(workspace, job_id, job_meta, app_name, app_data, fl_ctx)
@@ -105,6 +108,9 @@ class SiteGuard(FLComponent, AppDeployerSpec):
         app = Path(workspace.get_app_dir(job_id))
         for path in sorted(app.rglob("*"), reverse=True):
             if is_litter(path.relative_to(app)):  # unhashed, and Python would prefer bytecode to the approved source
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
         (app.parent / ADMITTED_FILE).touch()
         return None

@@ -1,4 +1,4 @@
-"""A federation on this machine: in NVFlare's simulator, or in a POC of its own."""
+"""Running a federation on this machine: in NVFlare's simulator, or in a POC of its own."""
 
 import re
 import socket
@@ -94,7 +94,7 @@ def _poc_troubles(admin: "Admin", job_id: str, server: Child, log: Path) -> Iter
 
 
 def _allow_orderly_exit(job: Job, sites: list[str], folder: RunFolder, has_ended: Callable[[], bool]) -> None:
-    """All is saved, and NVFlare's orderly exit takes seconds. Only scripts and further nodes need it."""
+    """Wait for NVFlare to exit, if scripts or further nodes need that. It takes seconds, and all is saved."""
     if job.outlives_run(sites) and folder.read_result()["status"] == "completed":
         deadline = time.monotonic() + EXIT_GRACE + 10
         while not has_ended() and time.monotonic() < deadline:
@@ -106,9 +106,10 @@ def _death_of(process: Child, name: str, log: Path) -> str | None:
 
 
 def _ended_early(what: str, log: Path) -> str:
-    lines = log.read_text("utf-8", "replace").splitlines() if log.exists() else []
-    errors = [re.sub(r"\x1b\[\d*(;\d+)*m", "", line) for line in lines[-200:] if "ERROR" in line]
-    errors += ["The server's disk is full."] * disk_is_full(log.parent, "\n".join(lines[-200:]))
+    lines = log.read_text("utf-8", "replace").splitlines()[-200:] if log.exists() else []
+    errors = [re.sub(r"\x1b\[\d*(;\d+)*m", "", line) for line in lines if "ERROR" in line]
+    if disk_is_full(log.parent, "\n".join(lines)):
+        errors.append("The server's disk is full.")
     return "\n".join([f"{what} ended before the run did. Go on with --resume. NVFlare's log: {log}", *errors[-2:]])
 
 
@@ -120,8 +121,6 @@ def start_fork_servers(
     The simulator starts a site's worker again for every task, and kills all that descends from it. So `tree` must
     last as long as the run. They can be asked at once, and answer when they are ready.
     """
-    if sys.platform != "linux":
-        return {}
     env = {**(env or {}), "TMPDIR": users_temporary_folder(), **_THREADS}
     for name, modules in ((FOR_FLARE, _FLARE_MODULES), (FOR_RANKS, modules_for_ranks(job))):
         with socket.create_server(str(tree.scratch / name), family=socket.AF_UNIX) as listener:

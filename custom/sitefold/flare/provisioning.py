@@ -1,4 +1,4 @@
-"""Start-up kits for a server, some sites and an admin on this machine, and the commands that start them."""
+"""Preparing what NVFlare takes: start-up kits for parties on this machine, and a job as one folder."""
 
 import json
 import re
@@ -17,16 +17,13 @@ from sitefold.runs.request import RunRequest
 
 SERVER = "localhost"
 _ADMIN, _ORGANISATION, _PROJECT = "admin@example.com", "sitefold", "sitefold"
-_BUILDERS = (
-    "workspace.WorkspaceBuilder",
-    "static_file.StaticFileBuilder",
-    "cert.CertBuilder",
-    "signature.SignatureBuilder",
-)
+_BUILDERS = "workspace.Workspace", "static_file.StaticFile", "cert.Cert", "signature.Signature"
 
 
 @dataclass(frozen=True)
 class Kits:
+    """The folder of one project's start-up kits."""
+
     root: Path
 
     @property
@@ -34,12 +31,14 @@ class Kits:
         return self.root / _ADMIN
 
     def start(self, party: str, tree: ProcessTree, log: Path, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        """What the kit's start.sh runs. That script takes whichever python3 is on PATH, and detaches it."""
+        """Start a party as its start.sh does, but with this Python, and not detached."""
         role = "server" if party == SERVER else "client"
         command = [sys.executable, "-P", "-m", f"nvflare.private.fed.app.{role}.{role}_train"]
         command += ["-m", str(self.root / party), "-s", f"fed_{role}.json"]
         command += ["--set", "secure_train=true", f"org={_ORGANISATION}", "config_folder=config"]
-        return tree.start(command + [f"uid={party}"] * (party != SERVER), log, {**tree.own_temporary_files, **env})
+        if party != SERVER:
+            command.append(f"uid={party}")
+        return tree.start(command, log, {**tree.own_temporary_files, **env})
 
 
 def provision(folder: Path, sites: Sequence[str], port: int, further_admins: Mapping[str, str] | None = None) -> Kits:
@@ -59,7 +58,7 @@ def provision(folder: Path, sites: Sequence[str], port: int, further_admins: Map
         "api_version": 3,
         "name": _PROJECT,
         "participants": [party | {"org": _ORGANISATION} for party in participants],
-        "builders": [{"path": f"nvflare.lighter.impl.{builder}"} for builder in _BUILDERS],
+        "builders": [{"path": f"nvflare.lighter.impl.{builder}Builder"} for builder in _BUILDERS],
     }
     (folder / "project.yml").write_text(json.dumps(project), "utf-8")  # JSON is YAML
     command = [sys.executable, "-P", "-m", "nvflare.cli", "provision", "-p", "project.yml", "-w", "kits"]
@@ -77,6 +76,7 @@ def provision(folder: Path, sites: Sequence[str], port: int, further_admins: Map
 
 
 def stage(job: Job, request: RunRequest, scratch: Path, portable: bool = False) -> Path:
+    """Write the job and its request under `scratch`, as the folder to submit."""
     folder = scratch / "staged" / flare_name(job.name)
     copy_job(job, folder, folder.name, portable)
     request.write(folder / "app")

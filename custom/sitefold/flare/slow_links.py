@@ -1,6 +1,7 @@
-"""A transfer may take any time while it moves. NVFlare's own limits are on the whole, and this relies on its insides.
+"""Lets a transfer on a slow link take any time while it moves, by NVFlare's internals.
 
-They are not simply raised: a reply that is lost with a broken link would then block its site for as long.
+NVFlare's own limits are on the whole transfer. They are not simply raised: a reply that is lost with a broken link
+would then block its site for as long.
 """
 
 import threading
@@ -28,13 +29,8 @@ SLOWEST_LINK = 20_000  # bytes a second
 _KEEP_ALIVE_SECONDS = 60.0
 
 
-def allow_slow_site(cell: Cell) -> None:
-    _resend_pieces_late(cell)
-    _wait_while_uploads_move(cell)
-
-
 def allow_slow_server(cell: Cell, heard: Callable[[str], None]) -> None:
-    """A site's signs of life queue behind its upload, so `heard` is told of each megabyte of that."""
+    """Tell `heard` of each megabyte that a site uploads, since its heartbeats queue behind them."""
     _resend_pieces_late(cell)
     # The origin's name is any relays', the site's and the job's, joined by dots.
     _on_pieces(cell, CellChannel.RETURN_ONLY, lambda origin: heard(FQCN.split(origin)[-2:][0]))
@@ -53,8 +49,9 @@ def _resend_pieces_late(cell: Cell) -> None:
     cell.send_blob = send_once
 
 
-def _wait_while_uploads_move(cell: Cell) -> None:
-    """The server replies to a result only when it has pulled every tensor, and NVFlare waits 300 s."""
+def allow_slow_site(cell: Cell) -> None:
+    """Wait for the server's reply to a result while it still pulls tensors. NVFlare alone waits 300 s in all."""
+    _resend_pieces_late(cell)
     pulled = threading.Event()
     _on_pieces(cell, OBJ_DOWNLOADER_CHANNEL, lambda origin: pulled.set())
     send = cell.send_request
@@ -82,6 +79,7 @@ def _on_pieces(cell: Cell, channel: str, arrived: Callable[[str], None]) -> None
 
 
 def allow_slow_admin(session: Session) -> None:
+    """Give each piece of an admin's uploads and downloads `PIECE_SECONDS`."""
     session.api.file_download_progress_timeout = max(session.api.file_download_progress_timeout, PIECE_SECONDS)
     session.api.upload_file = partial(_upload, session)
 

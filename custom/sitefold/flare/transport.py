@@ -1,4 +1,4 @@
-"""Carries one exchange over NVFlare's tasks."""
+"""The server's transport: it sends an exchange's instructions as NVFlare tasks, and collects the replies."""
 
 import threading
 import time
@@ -32,6 +32,8 @@ _PUBLISH_EVERY = 1.0
 
 
 class Transport:
+    """Carries one exchange at a time, and gives up on the sites that are late or silent."""
+
     def __init__(self, controller: Controller, limits: FederationSettings, simulated: bool, folder: RunFolder) -> None:
         self._controller, self._limits, self._folder = controller, limits, folder
         self._extra_meta: dict[str, Any] = {"run_folder": str(folder.path)} if simulated else {}
@@ -43,6 +45,7 @@ class Transport:
         self._over = False
 
     def allow_for_queues(self) -> None:
+        """Wait longer for the sites that took the job: a scheduler may still have them queued."""
         took_job = [client.name for client in self._controller.engine.get_clients()]
         self._liveness.queue.expect(took_job, self._controller.get_client_disconnect_time)
 
@@ -67,7 +70,9 @@ class Transport:
                     for site, task in zip(exchange.instructions, tasks, strict=True):
                         if task.completion_status == TaskCompletionStatus.CANCELLED and site in exchange.pending:
                             exchange.miss(site, "NVFlare cancelled its task, as when a filter at the server fails")
-                    self._publish_signs_of_life()
+                    if time.monotonic() - self._published > _PUBLISH_EVERY:
+                        self._published = time.monotonic()
+                        write_presence(self._folder, self._liveness.silent_seconds())
                     self._changed.wait(_LOOK_EVERY)
                     self._liveness.give_up_on_late_sites(exchange)
         finally:
@@ -86,13 +91,8 @@ class Transport:
             return waiting and not self._changed.wait_for(lambda: self._should_ask(site), HOLD_SECONDS)
 
     def hear_upload(self, site: str) -> None:
-        """With no lock: it runs on the thread that carries the upload."""
+        """Note a piece of an upload as a sign of life. It takes no lock, since the upload's own thread calls it."""
         self._liveness.heard(site)
-
-    def _publish_signs_of_life(self) -> None:
-        if time.monotonic() - self._published > _PUBLISH_EVERY:
-            self._published = time.monotonic()
-            write_presence(self._folder, self._liveness.silent_seconds())
 
     def _should_ask(self, site: str) -> bool:
         exchange = self._exchange

@@ -18,7 +18,9 @@ _HIDES_THE_REST = re.compile(r"-\d+|none|NoDevFiles|")  # the last word is Slurm
 
 @dataclass(frozen=True)
 class Placement:
-    ranks: int  # on this node
+    """How many ranks a site has on this node, and their GPUs and threads."""
+
+    ranks: int
     gpus: list[str]
     threads: int  # for each rank
 
@@ -27,19 +29,21 @@ class Placement:
         return len(self.gpus) == self.ranks and not any(map(is_mig, self.gpus))
 
     def seen_by(self, rank: int) -> list[str]:
-        """A process can use only one MIG instance, and takes the first that it sees."""
+        """The GPUs to show a rank. A process can use only one MIG instance, and takes the first that it sees."""
         return [self.gpus[rank % len(self.gpus)]] if any(map(is_mig, self.gpus)) else self.gpus
 
     def describe(self) -> str:
         where = f"GPU {', '.join(self.gpus)}" if self.gpus else "the CPU"
-        return f"{self.ranks} rank{'s' * (self.ranks > 1)} on {where}, {self.threads} thread(s) each"
+        return f"{self.ranks} {'ranks' if self.ranks > 1 else 'rank'} on {where}, {self.threads} thread(s) each"
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0))
 
 
 def place_here(trains: Sequence[Train], slot: int = 0, host_sites: int | None = None) -> Placement:
+    """A site's placement on this machine's GPUs and cores; see `place`."""
     return place(trains, [] if trains[slot].device == "cpu" else visible_gpus(), usable_cores(), slot, host_sites)
 
 
@@ -67,7 +71,7 @@ def place(
 
 
 def _gpu_counts(trains: Sequence[Train], gpus: int) -> list[int]:
-    """`auto` is an equal share, or less where other sites ask for more than theirs."""
+    """How many GPUs each site takes. `auto` is an equal share, or less where other sites ask for more than theirs."""
     asked = [0 if train.device == "cpu" else train.ranks for train in trains]
     left = gpus - sum(ranks for ranks in asked if ranks != "auto")
     share = max(1, min(gpus // len(trains), left // max(1, asked.count("auto"))))
@@ -82,11 +86,12 @@ class _Card:
 
 
 def is_mig(gpu: str) -> bool:
+    """Whether this names a MIG instance, a part of a card."""
     return gpu.startswith("MIG-")
 
 
 def visible_gpus() -> list[str]:
-    """By the names that CUDA_VISIBLE_DEVICES takes. A card in MIG mode counts as its instances."""
+    """The usable GPUs, as CUDA_VISIBLE_DEVICES names them. A card in MIG mode counts as its instances."""
     cards = _listed_cards() or [_Card(str(index)) for index, _ in enumerate(_DEVICE_FOLDER.glob("nvidia[0-9]*"))]
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is None or not cards:

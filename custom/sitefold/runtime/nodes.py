@@ -29,12 +29,14 @@ JOIN_SECONDS = 900.0
 LOOK_EVERY = 0.1
 _LONGEST_MESSAGE = 2**20
 _LOOPBACK = ("localhost", "127.0.0.1")
-_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 6}
 _STATE_FILE = "sitefold_first_node.txt"  # in the job's app folder, which the launcher needs all nodes to share
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a site's ranks cannot go on."""
+
     kind: ErrorKind  # all that the server learns
     detail: str
 
@@ -50,7 +52,7 @@ class NodeRanks(BaseModel):
 
 
 class Report(BaseModel):
-    """From a further node: first its ranks, and at last how they ended."""
+    """A further node's message to the first: at the start its ranks, and at last how they ended."""
 
     node: int
     ranks: int = 0
@@ -60,6 +62,7 @@ class Report(BaseModel):
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """The host and the port of `train.rendezvous`."""
     host, _, port = address.rpartition(":")
     if not 0 < int(port) < 2**16:
         raise InputError(f'train.rendezvous = "{address}" needs a port from 1 to 65535.')
@@ -72,13 +75,12 @@ class Line:
     def __init__(self, connection: socket.socket) -> None:
         self._socket, self._unread, self.open = connection, b"", True
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a machine that loses power says nothing
-        for name, value in _KEEPALIVE.items():
-            with suppress(AttributeError):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        for option, value in _KEEPALIVE.items():
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
     @classmethod
     def dial(cls, address: str) -> Self | None:
-        """None while nobody listens."""
+        """Connect to the first node. None while nobody listens."""
         try:
             return cls(socket.create_connection(split_address(address), timeout=10))
         except socket.gaierror as error:
@@ -112,7 +114,7 @@ class Line:
 
 
 class FurtherNodes:
-    """The first node's view of the others. A thread calls `start` with its own seats once all have called."""
+    """The first node's view of the others. A thread calls `start` with its own place once all have called."""
 
     def __init__(
         self,
@@ -131,10 +133,10 @@ class FurtherNodes:
         self._closing = threading.Event()
         self.failure: Failure | None = None
         self.finished = False
-        self._thread = threading.Thread(target=self._attend, daemon=True)
+        self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
 
-    def _attend(self) -> None:
+    def _watch(self) -> None:
         deadline = time.monotonic() + JOIN_SECONDS
         try:
             while not (self.failure or self.finished or self._closing.wait(LOOK_EVERY)):
@@ -147,7 +149,7 @@ class FurtherNodes:
                 if self._started:
                     self.finished = all(report.done for _, report in present.values())
                 elif not absent and not self.failure:
-                    self._seat([present[node] for node in range(1, self._count)])
+                    self._assign_ranks([present[node] for node in range(1, self._count)])
                 elif time.monotonic() > deadline:
                     cure = "Start `sitefold join` there, and check that it can reach that address."
                     self.failure = Failure("timeout", f"Node {', '.join(absent)} did not join {self._address}. {cure}")
@@ -176,14 +178,14 @@ class FurtherNodes:
             self.failure = Failure(report.failure.kind, f"On node {report.node}: {report.failure.detail}")
         self._lines[line] = report
 
-    def _seat(self, others: list[tuple[Line, Report]]) -> None:
+    def _assign_ranks(self, others: list[tuple[Line, Report]]) -> None:
         counts = [self._own.ranks, *(report.ranks for _, report in others)]
         fits_nccl = self._own.fits_nccl and all(report.fits_nccl for _, report in others)
-        seats = NodeRanks(port=self._port, first_rank=0, world_size=sum(counts), fits_nccl=fits_nccl, site=self._site)
+        place = NodeRanks(port=self._port, first_rank=0, world_size=sum(counts), fits_nccl=fits_nccl, site=self._site)
         self._started = True
-        self._start(seats)
+        self._start(place)
         for node, (line, _) in enumerate(others, 1):
-            line.send(seats.model_copy(update={"first_rank": sum(counts[:node])}))
+            line.send(place.model_copy(update={"first_rank": sum(counts[:node])}))
 
     def close(self) -> None:
         self._closing.set()
@@ -194,7 +196,7 @@ class FurtherNodes:
 
 
 def _listen(address: str) -> socket.socket:
-    """On every interface: a machine's own name often means loopback to the machine itself."""
+    """Listen on every interface: a machine's own name often means loopback to the machine itself."""
     host, port = split_address(address)
     try:
         if host not in _LOOPBACK and socket.has_dualstack_ipv6():
@@ -205,11 +207,12 @@ def _listen(address: str) -> socket.socket:
 
 
 def started_by_slurm_launcher() -> bool:
+    """Whether NVFlare's Slurm launcher started this process."""
     return os.environ.get("NVFLARE_SLURM_CHILD_PROCESS") == "1"
 
 
 def launchers_allocation() -> Allocation | None:
-    """None for a site of one node."""
+    """The nodes that NVFlare's Slurm launcher gave this site. None for a site of one node."""
     env = os.environ
     if int(env.get("NVFL_NNODES", 1)) > 1:
         address = f"{env['NVFL_MASTER_ADDR']}:{env['NVFL_MASTER_PORT']}"
@@ -223,13 +226,14 @@ def launchers_allocation() -> Allocation | None:
 
 
 def tell_further_nodes(app: Path, state: Literal["running", "over"]) -> None:
-    """Slurm keeps the allocation until every node has left, and a node cannot tell an end from a restart."""
+    """Write whether the job goes on: a node cannot tell an end from a restart, and Slurm waits for all to leave."""
     if "NVFL_NNODES" in os.environ:
         with replacing(app / _STATE_FILE) as scratch:
             scratch.write_text(state, "utf-8")
 
 
 def state_of_first_node(app: Path) -> str | None:
+    """What `tell_further_nodes` last wrote."""
     try:
         return (app / _STATE_FILE).read_text("utf-8")
     except OSError:  # not yet written, or replaced under an NFS client

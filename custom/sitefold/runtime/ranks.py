@@ -1,4 +1,7 @@
-"""This process's place among a site's ranks, and the few collectives that Sitefold needs. None of them pickles."""
+"""A process's place among a site's ranks, and their collectives.
+
+Values travel between ranks, and into files, as JSON and tensors. Unlike unpickling, unpacking them can run no code.
+"""
 
 import json
 import sys
@@ -24,7 +27,7 @@ _PLAIN = (float, int, str, type(None))
 
 @dataclass(frozen=True)
 class Ranks:
-    """With one rank there need be no process group, and every collective returns at once."""
+    """A site's ranks, as one of them sees them. A single rank needs no process group."""
 
     rank: int = 0
     count: int = 1
@@ -48,8 +51,10 @@ class Ranks:
         if self.count == 1:
             return value
         own = to_bytes(value if self.first else None)
-        dist.broadcast(size := torch.tensor([len(own)], device="cpu"), src=0, group=self.host)
-        dist.broadcast(message := _padded(own, int(size)), src=0, group=self.host)
+        size = torch.tensor([len(own)], device="cpu")
+        dist.broadcast(size, src=0, group=self.host)
+        message = _padded(own, int(size))
+        dist.broadcast(message, src=0, group=self.host)
         return value if self.first else from_bytes(message.numpy().tobytes(), self.device)
 
     def gather(self, value: T) -> list[T]:
@@ -66,7 +71,7 @@ class Ranks:
         return everyone
 
     def sum(self, value: Tensor | int) -> Tensor:
-        """Over all ranks, on the device, which the host does not wait for."""
+        """The sum over all ranks, on the device, which the host does not wait for."""
         total = torch.as_tensor(value, device=self.device).to(torch.float32, copy=True)
         if self.count > 1:
             dist.all_reduce(total)
@@ -97,19 +102,20 @@ def _padded(message: bytes, size: int) -> Tensor:
 
 
 def to_bytes(value: Any) -> bytes:
-    """A line of JSON, and then its tensors, if it has any."""
+    """Encode a value as a line of JSON, and then its tensors, if it has any."""
     tensors: dict[str, Tensor] = {}
     line = json.dumps(packed(value, tensors)).encode()
     return line + b"\n" + save({key: tensor.contiguous() for key, tensor in tensors.items()}) if tensors else line
 
 
 def from_bytes(message: bytes, device: torch.device) -> Any:
+    """Decode what `to_bytes` made."""
     line, _, tensors = message.partition(b"\n")
     return unpacked(json.loads(line), load(tensors) if tensors else {}, device)
 
 
 def packed(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """A plain value, or a pair of a kind and its content. The tensors are copied into `tensors`."""
+    """A value as JSON: itself, or a pair of a kind and its content. Its tensors are copied into `tensors`."""
     if isinstance(value, _PLAIN) and not isinstance(value, np.generic):
         return value
     if isinstance(value, np.ndarray | np.generic):
@@ -130,6 +136,7 @@ def packed(value: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 def unpacked(tree: Any, tensors: dict[str, Tensor], device: torch.device) -> Any:
+    """The value that `packed` was given."""
     if not isinstance(tree, list):
         return tree
     match tree:

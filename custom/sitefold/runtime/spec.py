@@ -16,6 +16,8 @@ FINDINGS_FILE = "findings.json"  # in the folder of a script that runs with no s
 
 
 class SiteSpec(BaseModel):
+    """A site's name, role, settings and folders."""
+
     # "joining": a further node, which learns the rest from the first. The last two run a script with no server.
     role: Literal["federated", "local", "joining", "checking", "scoring"]
     site: str
@@ -34,7 +36,7 @@ class SiteSpec(BaseModel):
     app: Path
     folder: Path  # for the site's log and saved state
     work_folder: Path | None = None  # where the ranks start; None: where their parent is
-    scratch: Path | None = None  # for the agent's socket and the ranks' last words
+    scratch: Path | None = None  # for the agent's socket and the ranks' crash reports
     job_name: str = ""
     run_folder: Path | None = None  # a local run's
     run_id: str = ""

@@ -24,16 +24,19 @@ def note_step(*_: object) -> None:
 
 
 def watch_progress(folder: Path) -> None:
+    """Keep this process's deadline in the folder, from a thread."""
     threading.Thread(target=keep_deadline, args=[folder], daemon=True).start()
 
 
 def keep_deadline(folder: Path, sleep: Callable[[float], None] = time.sleep) -> None:
-    """Threads that move on to other functions count too, for a while: data is read, or one step takes minutes."""
+    """Move the deadline on after each step, and for a while also as threads enter other functions, as in loading."""
     steps, functions, patience = _steps, set[object](), PATIENCE
     stepped = moved = time.time()
     while True:
-        before, functions, now = functions, {frame.f_code for frame in sys._current_frames().values()}, time.time()
-        steps, stepped = _steps, stepped if steps == _steps else now
+        now, before = time.time(), functions
+        functions = {frame.f_code for frame in sys._current_frames().values()}
+        if steps != _steps:
+            steps, stepped = _steps, now
         if stepped == now or (functions != before and now - stepped < _MOST_PATIENCE):
             patience, moved = min(max(patience, 2 * (now - moved)), _MOST_PATIENCE), now  # a pause may come again
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Keeps a site's ranks running from task to task, and answers for them when they crash or hang.
+"""Starts a site's ranks, keeps them running from task to task, and answers for them when they crash or hang.
 
 The agent and the first rank talk over a private socket: each message is a JSON header, then raw arrays.
 """
@@ -33,7 +33,6 @@ from sitefold.runtime.nodes import Failure, FurtherNodes, NodeRanks, split_addre
 from sitefold.runtime.spec import BACKEND_VARIABLE, SPEC_VARIABLE, SiteSpec
 
 LOG_NAME = "site.log"
-_RANK_MODULE = "sitefold.rank"
 _ECHO_SECONDS = 1.0  # for word from another node, whose failure may have caused this one's
 _MALLOC_BYTES = {"MALLOC_MMAP_THRESHOLD_": 32 * 2**20, "MALLOC_TRIM_THRESHOLD_": 128 * 2**20}
 _LOOK_EVERY = 0.1
@@ -44,7 +43,7 @@ _LENGTH = struct.Struct("!Q")
 
 
 def write_crash_report(scratch: Path, failure: Failure) -> None:
-    """Called by a failing rank. The earliest words are the cause; later ones are usually its echo."""
+    """Record why this rank fails. The earliest report is the cause; later ones usually follow from it."""
     draft = scratch / f"draft-{os.getpid()}"
     draft.write_text(json.dumps([failure.kind, failure.detail]), "utf-8")
     draft.rename(scratch / f"failure-{time.monotonic_ns():020d}")
@@ -59,14 +58,14 @@ class RankProcesses:
         self.scratch = self._tree.scratch
         self._processes: dict[int, Child] = {}
 
-    def start(self, seats: NodeRanks, first_node: str) -> None:
+    def start(self, node: NodeRanks, first_node: str) -> None:
         spec, placement = self._spec, self._placement
         spec_file = self.scratch / "spec.json"
-        own = spec.model_copy(update={"scratch": self.scratch, "joins": seats.site})
+        own = spec.model_copy(update={"scratch": self.scratch, "joins": node.site})
         spec_file.write_text(own.model_dump_json(), "utf-8")
         env = {
             SPEC_VARIABLE: str(spec_file),
-            BACKEND_VARIABLE: "nccl" if seats.fits_nccl else "gloo",
+            BACKEND_VARIABLE: "nccl" if node.fits_nccl else "gloo",
             "PYTHONSAFEPATH": "1",  # the working folder holds the job's files, and only custom/ may bring code
             "TMPDIR": users_temporary_folder(),  # torch.compile's cache should outlast the run
             # DeepSpeed builds its kernels with this environment's ninja, whether or not that is activated.
@@ -81,16 +80,16 @@ class RankProcesses:
         sizes = _MALLOC_BYTES | ({"MALLOC_MMAP_THRESHOLD_": 2**19} if is_sharded else {})
         env |= {name: os.environ.get(name, str(size)) for name, size in sizes.items()}
         # torchrun would only add a process and seconds of imports. These are its variables.
-        env |= {"MASTER_ADDR": first_node, "MASTER_PORT": str(seats.port)}
-        env |= {"WORLD_SIZE": str(seats.world_size), "LOCAL_WORLD_SIZE": str(placement.ranks)}
-        env["GROUP_RANK"] = str(seats.first_rank // placement.ranks)
-        if seats.world_size == placement.ranks:  # one node listens on loopback only
-            env["GLOO_SOCKET_IFNAME"] = env["NCCL_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        env |= {"MASTER_ADDR": first_node, "MASTER_PORT": str(node.port)}
+        env |= {"WORLD_SIZE": str(node.world_size), "LOCAL_WORLD_SIZE": str(placement.ranks)}
+        env["GROUP_RANK"] = str(node.first_rank // placement.ranks)
+        if node.world_size == placement.ranks:  # one node listens on loopback only
+            env["GLOO_SOCKET_IFNAME"] = env["NCCL_SOCKET_IFNAME"] = "lo"
         processes = {}
-        for local, rank in enumerate(range(seats.first_rank, seats.first_rank + placement.ranks)):
+        for local, rank in enumerate(range(node.first_rank, node.first_rank + placement.ranks)):
             env |= {"RANK": str(rank), "LOCAL_RANK": str(local)}
             env["CUDA_VISIBLE_DEVICES"] = ",".join(placement.seen_by(local))
-            processes[rank] = self._tree.start_module(FOR_RANKS, [_RANK_MODULE], self._log, env, spec.work_folder)
+            processes[rank] = self._tree.start_module(FOR_RANKS, ["sitefold.rank"], self._log, env, spec.work_folder)
         self._processes = processes  # at once: another thread may be looking
 
     @property
@@ -106,9 +105,9 @@ class RankProcesses:
             if status < 0:
                 hint = " It may have run out of memory." if -status == signal.SIGKILL else ""
                 return Failure("crashed", f"Rank {rank} was ended by {signal.Signals(-status).name}.{hint}")
-        if words := sorted(self.scratch.glob("failure-*")):
-            return Failure(*json.loads(words[0].read_text("utf-8")))
-        return Failure("crashed", "Rank {} exited with status {}.".format(*next(iter(failed.items()))))
+        if reports := sorted(self.scratch.glob("failure-*")):
+            return Failure(*json.loads(reports[0].read_text("utf-8")))
+        return Failure("crashed", f"Rank {min(failed)} exited with status {failed[min(failed)]}.")
 
     def close(self) -> None:
         self._tree.close()
@@ -135,8 +134,8 @@ class RankGroup(ExitStack):
                 self._others = FurtherNodes(train.rendezvous, train.nodes, placement, port, start, spec.site)
                 stack.callback(self._others.close)
             else:
-                seats = NodeRanks(port=port, first_rank=0, world_size=placement.ranks, fits_nccl=placement.fits_nccl)
-                self._own.start(seats, "127.0.0.1")
+                node = NodeRanks(port=port, first_rank=0, world_size=placement.ranks, fits_nccl=placement.fits_nccl)
+                self._own.start(node, "127.0.0.1")
             self.enter_context(stack.pop_all())
 
     @property
@@ -158,7 +157,7 @@ class RankGroup(ExitStack):
 
 
 def send_message(connection: socket.socket, fields: Mapping[str, Any], arrays: Arrays) -> None:
-    """It empties `arrays` as it goes, so that the two ends together hold a large model only once."""
+    """Send fields and arrays. It empties `arrays` as it goes, so that both ends hold a large model only once."""
     shapes = {key: [array.dtype.str, array.shape] for key, array in arrays.items()}
     header = json.dumps([fields, shapes]).encode()
     connection.sendall(_LENGTH.pack(len(header)) + header)
@@ -172,7 +171,7 @@ def send_message(connection: socket.socket, fields: Mapping[str, Any], arrays: A
 
 
 def receive_message(connection: socket.socket) -> tuple[dict[str, Any], Arrays]:
-    """Raises EOFError when the other side has gone."""
+    """The next message's fields and arrays. Raises EOFError when the other side has gone."""
     (length,) = _LENGTH.unpack(_read(connection, np.empty(_LENGTH.size, np.uint8)).tobytes())
     fields, shapes = json.loads(_read(connection, np.empty(length, np.uint8)).tobytes())
     return fields, {key: _read(connection, np.empty(shape, dtype)) for key, (dtype, shape) in shapes.items()}
@@ -189,11 +188,12 @@ def _read(connection: socket.socket, array: np.ndarray) -> np.ndarray:
 
 
 def failure_file(folder: Path, round_number: int) -> Path:
+    """Where a site keeps the details of a failed round."""
     return folder / "errors" / f"round-{round_number}.txt"
 
 
 def record_failure(folder: Path, task: Instruction, failure: Failure) -> Reply:
-    """The detail stays in the site's own folder; the reply holds only its kind."""
+    """Write a failure's detail to the site's own folder, and return a reply that holds only its kind."""
     with suppress(OSError, RunError):
         path = failure_file(folder, task.round)
         make_private_folder(path.parent)
@@ -204,7 +204,7 @@ def record_failure(folder: Path, task: Instruction, failure: Failure) -> Reply:
 
 
 def disk_is_full(folder: Path, detail: str) -> bool:
-    """By an error's words, or by the room that is left: a rank may have found none for its words."""
+    """Whether an error's text says so, or no room is left: a rank may have found none for its crash report."""
     with suppress(OSError):
         if min(shutil.disk_usage(place).free for place in (folder, tempfile.gettempdir())) < 2**16:
             return True
@@ -212,12 +212,13 @@ def disk_is_full(folder: Path, detail: str) -> bool:
 
 
 def write_to_log(folder: Path, text: str) -> None:
+    """Add a line to the site's own log, if that can be written."""
     with suppress(OSError), open_private(folder / LOG_NAME, "a") as log:
         print(time.strftime("%F %T"), text, file=log)
 
 
 class _RunningRanks(RankGroup):
-    """One life of the ranks. Threads do the socket's blocking work, so that a hung rank never blocks the agent."""
+    """The ranks and their socket. Threads do its blocking work, so that a hung rank never blocks the agent."""
 
     def __init__(self, spec: SiteSpec, placement: Placement) -> None:
         super().__init__(spec, placement, spec.folder / LOG_NAME, self._listen)
@@ -248,6 +249,8 @@ class _RunningRanks(RankGroup):
 
 
 class Supervisor:
+    """Gives tasks to a site's ranks, and starts them again after a failure."""
+
     def __init__(self, spec: SiteSpec, placement: Placement) -> None:
         self._spec, self._placement = spec, placement
         self._ranks = _RunningRanks(spec, placement)
