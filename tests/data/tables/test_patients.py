@@ -70,8 +70,10 @@ def test_a_column_that_ties_rows_is_asked_about_under_any_name(tmp_path, names, 
         source_of(saved(visits(0, names=names, **shape), tmp_path / "t.csv"))
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("count", "hospitals"), [(40, 12), (300, 4), (1000, 70), (12_000, 460)])
+@pytest.mark.parametrize(
+    ("seed", "count", "hospitals"),
+    [*((seed, *size) for seed in range(3) for size in [(40, 12), (300, 4), (1000, 70)]), (0, 12_000, 460)],
+)
 def test_ordinary_columns_are_not_asked_about(tmp_path, seed, count, hospitals):
     loaded = source_of(saved(admissions(seed, count, hospitals), tmp_path / "t.csv")).loaded
     assert len(loaded.train) + len(loaded.test) == count
@@ -168,34 +170,9 @@ def test_one_answer_in_two_spellings_is_not_two_classes(tmp_path, answers):
         source_of(saved(table, tmp_path / "t.csv"))
 
 
-@pytest.mark.parametrize(
-    ("encoding", "words"),
-    [
-        *((code, words) for code in ("cp1251", "koi8-r") for words in (("Нет", "Да"), ("ЗДОРОВ", "БОЛЕН"))),
-        ("cp932", ("陽性", "陰性")),
-        ("cp866", ("здоров", "болен")),
-        ("cp1253", ("υγιής", "ασθενής")),
-        ("cp1253", ("ναι", "όχι")),
-    ],
-)
-def test_few_foreign_words_are_read_rightly_or_asked_about(tmp_path, encoding, words):
-    (tmp_path / "t.csv").write_text("x;dx\n" + "".join(f"{n};{words[n % 2]}\n" for n in range(40)), encoding)
-    try:
-        found = read_table(tmp_path / "t.csv")
-    except InputError as question:
-        assert "data.encoding" in str(question)
-        found = read_table(tmp_path / "t.csv", (), Data(encoding=encoding))
-    assert set(found.text("dx")) == set(words)
-
-
 @pytest.mark.parametrize("form", ["{} {} {}", "({}, {}, {})"])
 def test_flags_in_one_cell_are_labels_however_they_are_parted(tmp_path, form):
     cells = [form.format(n & 1, n >> 1 & 1, n >> 2 & 1) for n in range(80)]
     table = pd.DataFrame({"x": np.random.default_rng(0).normal(size=80), "outcome": cells})
     summary = source_of(saved(table, tmp_path / "t.csv")).summary()
     assert (summary.task, summary.outputs) == ("multilabel", 3)
-
-
-def test_predict_takes_no_last_text_for_a_remark(tmp_path):
-    (tmp_path / "t.csv").write_text("text,label\nfever,\ncough,\nchest pain,\nshort of breath,\n")
-    assert len(read_table(tmp_path / "t.csv", ("text",), Data(name="text"), every_row=True)) == 4

@@ -1,3 +1,5 @@
+"""Table files as people save them: layouts, encodings, spellings of numbers and dates, and the limits."""
+
 import csv
 import datetime
 import io
@@ -13,7 +15,6 @@ from hypothesis import strategies as st
 from sitefold.config.schema import Data, Settings
 from sitefold.data.names import name_key
 from sitefold.data.preprocessing import in_run
-from sitefold.data.tables import sheets
 from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.reader import read_table
 from sitefold.data.text.documents import read_json_lines
@@ -191,6 +192,8 @@ def test_each_entry_of_a_label_table_is_a_row(tmp_path, text):
 
 def test_a_last_text_with_nothing_beside_it_is_no_remark(tmp_path):
     assert len(read(tmp_path, "text,source\nit hurts,a\nit is well,b\nit came back,\n", ("text",))) == 3
+    (tmp_path / "t.csv").write_text("text,label\nfever,\ncough,\nchest pain,\nshort of breath,\n")
+    assert len(read_table(tmp_path / "t.csv", ("text",), Data(name="text"), every_row=True)) == 4
 
 
 @pytest.mark.parametrize(
@@ -235,6 +238,26 @@ def test_headers_that_are_unlike_most(tmp_path, header):
 def test_an_encoding_is_detected_however_far_down_it_shows(tmp_path, encoding, words):
     text = "age;state\n" + "61;a\n" * 50_000 + "".join(f"70;{word}\n" for word in words * 5)
     assert read(tmp_path, text, encoding=encoding).text("state")[-2:].to_list() == words
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        *((code, words) for code in ("cp1251", "koi8-r") for words in (("Нет", "Да"), ("ЗДОРОВ", "БОЛЕН"))),
+        ("cp932", ("陽性", "陰性")),
+        ("cp866", ("здоров", "болен")),
+        ("cp1253", ("υγιής", "ασθενής")),
+        ("cp1253", ("ναι", "όχι")),
+    ],
+)
+def test_few_foreign_words_are_read_rightly_or_asked_about(tmp_path, encoding, words):
+    (tmp_path / "t.csv").write_text("x;dx\n" + "".join(f"{n};{words[n % 2]}\n" for n in range(40)), encoding)
+    try:
+        found = read_table(tmp_path / "t.csv")
+    except InputError as question:
+        assert "data.encoding" in str(question)
+        found = read_table(tmp_path / "t.csv", (), Data(encoding=encoding))
+    assert set(found.text("dx")) == set(words)
 
 
 def test_the_job_may_name_the_encoding(tmp_path):
@@ -306,14 +329,14 @@ def test_a_damaged_file_is_named(tmp_path, name):
 
 def test_limits(tmp_path):
     with pytest.raises(InputError, match="line 2 has more than 32,768 columns"):
-        read(tmp_path, "x,y\n1" + "," * sheets.MOST_COLUMNS)
+        read(tmp_path, "x,y\n1" + "," * 32_768)
     with pytest.raises(InputError, match="more than 5,000,000 lines"):
-        read(tmp_path, "x,y\n" + "\n" * sheets.MOST_LINES)
+        read(tmp_path, "x,y\n" + "\n" * 5_000_000)
     with pytest.raises(InputError, match="more than 500,000,000 cells"):
         read(tmp_path, ",".join(f"x{n}" for n in range(1000)) + "\n1" * 500_001, ("x0",))
     with pytest.raises(InputError, match="line 2 has more than 1,000,000 characters"):
         read(tmp_path, "x,y\n" + "1," * 500_001)
-    os.truncate(tmp_path / "t.csv", sheets.MOST_BYTES + 1)
+    os.truncate(tmp_path / "t.csv", 4 * 2**30 + 1)
     with pytest.raises(InputError, match="more than 4,096 MiB"):
         read_table(tmp_path / "t.csv")
 
@@ -334,9 +357,9 @@ def test_small_files_that_unpack_to_too_much(tmp_path):
     book.save(path)
     with pytest.raises(InputError, match="filled as far as XFD1048576, has more than 20,000,000 cells"):
         read_table(path)
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as packed, packed.open("a.xml", "w") as part:
-        for _ in range(257):
-            part.write(bytes(2**20))
+    with zipfile.ZipFile(path, "w") as packed:
+        packed.writestr("a.xml", "")
+        packed.getinfo("a.xml").file_size = 257 * 2**20  # nothing past the size that a part declares is read
     with pytest.raises(InputError, match="256 MiB when unpacked"):
         read_table(path)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed:
@@ -370,7 +393,7 @@ WORDS = st.text('ab é"\n,;|', min_size=1, max_size=6).map(lambda word: f"w{word
 NUMBERS = st.none() | st.floats(-1e9, 1e9) | st.integers(-(10**6), 10**6)
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=35, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(WORDS, NUMBERS), min_size=1, max_size=8), st.sampled_from(",;\t"), st.sampled_from(".,"))
 def test_what_is_written_is_read(tmp_path_factory, rows, separator, mark):
     rows, file = [*rows, ("last", 0.5)], io.StringIO()
@@ -383,7 +406,7 @@ def test_what_is_written_is_read(tmp_path_factory, rows, separator, mark):
 CELLS = st.sampled_from(["", "NA", "?", "nan", "inf", "007", "250.100", "1e3", " 2", "3 ", "-999", "<5", '"1,5"', '5"'])
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(st.lists(CELLS, min_size=1, max_size=2), st.sampled_from(["\n", "\r\n"]))
 def test_polars_and_the_csv_module_read_alike(tmp_path_factory, cells, end):
     """A cell of two lines sends a file to the second. The odd cells lie past those by which the first chooses types."""

@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True, eq=False)
 class Column:
+    """One column of a site's tables, as an array."""
+
     name: str
     kind: str  # "numbers", "text" or "dates"
     values: NDArray  # numbers: float64, NaN where missing. Else indices into `levels`, and -1 where missing.
@@ -33,6 +35,7 @@ class Column:
     fault: str | None = None  # an error only if the column is a feature
 
     def missing(self, rows: Indices | slice = slice(None)) -> NDArray[np.bool_]:
+        """Which of these rows have no value."""
         return np.isnan(self.values[rows]) if self.kind == "numbers" else self.values[rows] < 0
 
     @cached_property
@@ -42,25 +45,24 @@ class Column:
 
 
 def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> Column:
-    """The rows of all these tables, in order. With no `kind`, it holds numbers if most of its values are numbers."""
+    """Read a column of all these tables, in order. With no `kind`, it holds numbers if most of its values are."""
     places = [(table, table.require(name, "a feature")) for table in tables]
     try:
-        numbers = pl.concat([table.numbers(column) for table, column in places]).fill_null(np.nan).to_numpy()
+        numbers = pl.concat([table.numbers(column) for table, column in places]).to_numpy()  # null becomes NaN
     except InputError as doubt:  # which does not matter in a column that is ignored, or holds categories
         text = pl.concat([table.text(column) for table, column in places])
         return Column(name, "text", *_coded(text), fault=None if kind == "text" else str(doubt))
-    words = [table.not_numbers(column) for table, column in places]
+    words = sum(len(table.not_numbers(column)) for table, column in places)
     if kind is None and any(table.is_dates(column) for table, column in places):
         kind = "dates"
-    elif kind is None and (count := sum(map(len, words))) and count > np.count_nonzero(~np.isnan(numbers)):
+    elif kind is None and words and words > np.count_nonzero(~np.isnan(numbers)):
         kind = "text"
     if kind in ("text", "dates"):
         values, levels = _coded(pl.concat([_spelled(table, column) for table, column in places]))
         fault = next(filter(None, (_merged_codes(*place) for place in places if kind == "text")), None)
         return Column(name, kind, values, levels, fault)
     read = Column(name, "numbers", numbers)
-    is_sound = not any(map(len, words)) and not max(map(abs, read.ends)) > _LARGEST
-    return read if is_sound else replace(read, fault=_fault(places, words))
+    return replace(read, fault=_fault(places)) if words or max(map(abs, read.ends)) > _LARGEST else read
 
 
 def _spelled(table: Table, column: str) -> pl.Series:
@@ -93,13 +95,13 @@ def _coded(text: pl.Series) -> tuple[NDArray[np.int32], list[str]]:
     return np.array([*map(code_of.get, keys), -1], np.int32)[places], list(code_of)
 
 
-def _fault(places: list[tuple[Table, str]], words: list[pl.Series]) -> str | None:
-    for (table, column), rows in zip(places, words, strict=True):
-        if len(rows):
-            word, others = shown(table.text(column)[rows[0]]), f" It has {len(rows):,} such values." * (len(rows) > 1)
+def _fault(places: list[tuple[Table, str]]) -> str | None:
+    for table, column in places:
+        if len(rows := table.not_numbers(column)):
+            others = f" It has {len(rows):,} such values." if len(rows) > 1 else ""
             return (
-                f"{table.where(rows[0])}: the column {column!r} holds numbers, and {word} is no number.{others} "
-                "Correct it, or list it in data.missing if it means missing. If these are "
+                f"{table.where(rows[0])}: the column {column!r} holds numbers, and {shown(table.text(column)[rows[0]])}"
+                f" is no number.{others} Correct it, or list it in data.missing if it means missing. If these are "
                 "categories, list the column in data.categorical; if they are no feature, in data.ignore."
             )
     for table, column in places:
@@ -112,9 +114,9 @@ def _fault(places: list[tuple[Table, str]], words: list[pl.Series]) -> str | Non
 
 
 def row_identities(columns: Iterable[Column], count: int) -> Identities:
-    """What tells a row from all others, in any order of rows and columns and in any format. Stored runs rely on it.
+    """A hash that tells each row from all others, in any order of rows and columns and in any format.
 
-    Copies are numbered, or data with few distinct rows would lose whole patterns to the hold-out.
+    Stored runs rely on it. Copies are numbered, or data with few distinct rows would lose whole patterns to the test.
     """
     sums = cell_identities(columns, count).view(np.uint64)
     order = np.argsort(sums, kind="stable")
@@ -124,7 +126,7 @@ def row_identities(columns: Iterable[Column], count: int) -> Identities:
 
 
 def cell_identities(columns: Iterable[Column], count: int) -> Identities:
-    """Equal for rows that are equal in these columns."""
+    """A hash that is equal for rows that are equal in these columns."""
     # Each format writes dates in its own way.
     keyed = [(one, int(of_names([column_key(one.name)])[0])) for one in columns if one.kind != "dates"]
     by_level = {one: np.append(sample_bits(key, of_names(one.levels)), np.uint64(0)) for one, key in keyed}
@@ -152,5 +154,5 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> list[
 
 
 def blocks(count: int, size: int) -> list[slice]:
-    """Of rows, so that many passes over each stay in the processor's cache."""
+    """Slices of `size` rows, so that many passes over each stay in the processor's cache."""
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]

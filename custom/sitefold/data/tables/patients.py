@@ -38,20 +38,21 @@ _DAY_FORMATS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-
 
 
 def check_patients(rows: Rows, names: Sequence[str], labels: NDArray, data: Data) -> None:
-    """For images and texts. `names` are the columns that have no role, and `labels` has an entry for each row."""
+    """Ask for `data.group` if a column beside images or texts could name patients. `names` have no other role."""
     if asks_about_patients(data):
         shared = [name for name in names if all(table.find(name) for table in rows.tables)]
         check_columns(rows, [read_column(rows.tables, name) for name in shared], labels, has_inputs=False)
 
 
 def asks_about_patients(data: Data) -> bool:
+    """Whether the run is a new one, and its job has not set `data.group`."""
     return data.group is None and preprocessing_of(data).version > 2
 
 
 def check_columns(rows: Rows, columns: Sequence[Column], labels: NDArray, has_inputs: bool = True) -> None:
-    """`has_inputs` says that the model's inputs are among the columns."""
+    """Ask for `data.group` if a column could name patients. `has_inputs`: the model's inputs are among them."""
     columns = [_with_all_digits(rows, column) for column in columns]
-    if names := _named_so(rows, columns) or Ties(columns, labels, has_inputs).tying_columns():
+    if names := _named_so(rows, columns) or _TiedRows(columns, labels, has_inputs).tying_columns():
         raise InputError(
             f"{rows.path}: the column {some_of(list(map(repr, names)), 4, ' or ')} could name patients who have "
             "several rows, and no patient may be both trained and scored on. If so, set data.group = "
@@ -67,20 +68,34 @@ def find_patients(rows: Rows, names: Sequence[str], has_inputs: bool = False) ->
     found = (
         _named_so(rows, columns)
         or [one.name for one in columns if _NAMES_A_PATIENT.fullmatch(_letters(one.name)) and not one.missing().all()]
-        or Ties(columns, np.zeros(sum(map(len, rows.tables))), has_inputs).tying_columns()
+        or _TiedRows(columns, np.zeros(sum(map(len, rows.tables))), has_inputs).tying_columns()
         or [one.name for one in columns if _MAY_NAME_A_FEW.fullmatch(_letters(one.name)) and _has_repeats(one)]
     )
     return of_names(map(name_key, rows.as_written(found[0]))) if found else None
 
 
 def _named_so(rows: Rows, columns: Sequence[Column]) -> list[str]:
-    named = [column.name for column in columns if _is_named_so(column, len(rows.tables[0]))]
-    return sorted(named, key=lambda name: not _NAMES_A_PATIENT.fullmatch(_letters(name)))
+    """The columns with repeats under a patient's heading, the surest headings first."""
+    sure, likely = [], []
+    for column in columns:
+        if _NAMES_A_PATIENT.fullmatch(_letters(column.name)):
+            if (_counts(column) > 1).any():
+                sure.append(column.name)
+        elif _MAY_NAME_ONE.fullmatch(_letters(column.name)):
+            counts = _counts(column, slice(len(rows.tables[0])))  # two files may each number their rows from 1
+            if (counts > 1).any() and (len(counts) > 10 or counts.max() <= len(counts)):
+                likely.append(column.name)
+    return sure + likely
+
+
+def _counts(column: Column, rows: slice = slice(None)) -> Indices:
+    return np.unique(column.values[rows][~column.missing(rows)], return_counts=True)[1]
 
 
 def _has_repeats(column: Column) -> bool:
     """But for two values, which may say who is a patient and who a control."""
-    return 2 != len(np.unique(values := column.values[~column.missing()])) < len(values)
+    counts = _counts(column)
+    return len(counts) != 2 and bool((counts > 1).any())
 
 
 def _with_all_digits(rows: Rows, column: Column) -> Column:
@@ -92,7 +107,7 @@ def _with_all_digits(rows: Rows, column: Column) -> Column:
 
 
 def with_copies_together(rows: Rows, columns: Sequence[Column], is_test: Mask, identities: Identities) -> Identities:
-    """Gives equal rows one identity, unless so many could be equal by chance. The last column is a target."""
+    """Give equal rows one identity, unless so many could be equal by chance. The last column is a target."""
     count, columns = len(is_test), [column for column in columns if column.kind != "dates"]
     one, other = np.random.default_rng(0).integers(count, size=(2, 2000))
     agreement = [np.mean(np.isclose(c.values[one], c.values[other], 0, 0, equal_nan=True)) + 1e-4 for c in columns]
@@ -116,6 +131,7 @@ def _repeats(cells: Identities) -> int:
 
 
 def is_named_as_identifier(name: str) -> bool:
+    """Whether a column's name says that it identifies a person, a case or a row."""
     return any(pattern.fullmatch(_letters(name)) for pattern in (_NAMES_A_PATIENT, _MAY_NAME_ONE, _NAMES_A_PERSON))
 
 
@@ -123,16 +139,7 @@ def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def _is_named_so(column: Column, first_file: int) -> bool:
-    is_plain = _NAMES_A_PATIENT.fullmatch(_letters(column.name))
-    if not is_plain and not _MAY_NAME_ONE.fullmatch(_letters(column.name)):
-        return False
-    rows = slice(None if is_plain else first_file)  # two files may each number their rows from 1
-    counts = np.unique(column.values[rows][~column.missing(rows)], return_counts=True)[1]
-    return bool((counts > 1).any() and (is_plain or len(counts) > 10 or counts.max() <= len(counts)))
-
-
-class Ties:
+class _TiedRows:
     """Finds columns whose repeated values tie rows together, as a patient's number does.
 
     Two rows of one patient are alike in the witnesses: some other columns, and last the target. So are two rows with
@@ -141,8 +148,9 @@ class Ties:
 
     def __init__(self, columns: Sequence[Column], labels: NDArray, has_inputs: bool) -> None:
         self._columns = [_in_order_of_time(column) if column.kind == "dates" else column for column in columns]
-        self._has_inputs, self._chance, labels = has_inputs, np.random.default_rng(0), labels.reshape(len(labels), -1)
-        self._sample = self._chance.choice(len(labels), min(len(labels), _SAMPLE), replace=False)
+        self._has_inputs, self._rng = has_inputs, np.random.default_rng(0)
+        labels = labels.reshape(len(labels), -1)
+        self._sample = self._rng.choice(len(labels), min(len(labels), _SAMPLE), replace=False)
         most = np.clip(10_000 // (len(columns) + 1), 8, 64)  # so that time is linear in the columns
         target = labels @ np.linspace(1, 2, labels.shape[1])
         self._witnesses = [
@@ -150,15 +158,15 @@ class Ties:
             Column("", "numbers" if labels.dtype.kind == "f" else "text", target),
         ]
         self._is_ordered = np.array([one.kind != "text" for one in self._witnesses])
-        self._code_counts = np.array([(one.kind != "dates") * len(self._codes(one)) for one in self._witnesses])
-        gaps = self._gaps(self._chance.integers(len(labels), size=(2, 4 * _PAIRS)))
+        self._code_counts = np.array([0 if one.kind == "dates" else len(self._codes(one)) for one in self._witnesses])
+        gaps = self._gaps(self._rng.integers(len(labels), size=(2, 4 * _PAIRS)))
         typical = np.array([np.median(apart) if len(apart := own[own > 0]) else 1 for own in gaps.T])
         self._scales = np.where(self._is_ordered, 2 * typical, 1e-9)
         self._usual = np.nansum(self._distances(gaps, np.nan), 0) / np.maximum((gaps >= 0).sum(0), 1)
         self._strangers = self._distances(gaps, self._usual)
 
     def tying_columns(self) -> list[str]:
-        """Those with the most values first, since a patient's other traits tie rows too."""
+        """The names of such columns, those with the most values first: a patient's other traits tie rows too."""
         found = sorted(filter(self._ties_rows, self._columns), key=lambda column: -len(self._codes(column)))
         return [column.name for column in found]
 
@@ -166,11 +174,12 @@ class Ties:
         if len(codes := self._codes(column)) <= FEW_CATEGORIES:
             return False
         # A sample would part most of the repeats of a column with very many values.
-        rows = self._chance.permutation(len(column.values)) if len(codes) > _SAMPLE / 5 else self._sample
+        rows = self._rng.permutation(len(column.values)) if len(codes) > _SAMPLE / 5 else self._sample
         share, rows = len(rows) / len(column.values), rows[~column.missing(rows)]
         rows = rows[np.argsort(column.values[rows])]
         starts = np.flatnonzero(np.diff(column.values[rows], prepend=np.nan))
-        if np.count_nonzero((sizes := np.diff(starts, append=len(rows))) > 1) < 5:
+        sizes = np.diff(starts, append=len(rows))
+        if np.count_nonzero(sizes > 1) < 5:
             return False
         same, neighbours = (self._distances(self._gaps(rows[at]), self._usual) for at in self._pairs(starts, sizes))
         is_synonym = ~same.any(0) & (self._code_counts == len(codes))  # as a code and its description are
@@ -184,20 +193,20 @@ class Ties:
             is_even = is_even or bool(column.levels and not self._usual[-1])  # beside masks, no target can clear a code
             if not self._has_inputs and is_even and (column.levels or visits > 1):  # their images may tie them
                 return True
-        is_heard = (self._usual > 0) & ~is_synonym & [one is not column for one in self._witnesses]
+        is_used = (self._usual > 0) & ~is_synonym & [one is not column for one in self._witnesses]
         could_be_ages = column.kind == "numbers" and codes[0] > 1 and codes[-1] <= 120
         if column.kind == "numbers" and 1 < codes[0] < codes[-1] < 1000 and _cycles(column):
             if all(_cycles(one) for one in self._witnesses[:-1]):
                 return False  # columns that all run in cycles, as in a factorial design, tie each other
             could_be_ages = True
-        return self._are_tied(same, neighbours, is_heard, bool(visits <= _MOST_VISITS), needs_several=could_be_ages)
+        return self._are_tied(same, neighbours, is_used, bool(visits <= _MOST_VISITS), needs_several=could_be_ages)
 
-    def _are_tied(self, same: Numbers, neighbours: Numbers, is_heard: NDArray, few: bool, needs_several: bool) -> bool:
+    def _are_tied(self, same: Numbers, neighbours: Numbers, is_used: NDArray, few: bool, needs_several: bool) -> bool:
         """By the target; by most of the row; or, with `few` rows a value, by one measurement or two separate traits."""
-        weights = is_heard / np.where(is_heard, self._usual, 1)
+        weights = is_used / np.where(is_used, self._usual, 1)
         strength = (np.minimum(neighbours.mean(0), self._usual) - same.mean(0)) * weights
         is_tied = strength >= _ALIKE
-        if is_tied.sum() > max(2 - few, is_heard.sum() / 2) and _is_no_chance(same @ weights, neighbours @ weights):
+        if is_tied.sum() > max(2 - few, is_used.sum() / 2) and _is_no_chance(same @ weights, neighbours @ weights):
             return True
         is_tied[is_tied] = [_is_no_chance(same[:, one], neighbours[:, one]) for one in np.flatnonzero(is_tied)]
         equal, is_fixed = self._strangers == 0, is_tied & (strength >= _FIXED) & (not needs_several)
@@ -214,7 +223,7 @@ class Ties:
     def _pairs(self, starts: Indices, sizes: Indices) -> tuple[Indices, Indices]:
         """Places among sorted rows: pairs with one value, and their first rows with rows of neighbouring values."""
         turns = min(5, int(np.median(sizes[sizes > 1])) // 2)  # few, so that a common value such as 0 decides nothing
-        value, turn = self._chance.permutation(np.argwhere(sizes[:, None] > 2 * np.arange(turns) + 1))[:_PAIRS].T
+        value, turn = self._rng.permutation(np.argwhere(sizes[:, None] > 2 * np.arange(turns) + 1))[:_PAIRS].T
         first, before, after = starts[value] + 2 * turn, starts[value] - 2 * turn, (starts + sizes)[value] + 2 * turn
         others = np.stack([np.tile(first, 4), np.concatenate([before - 2, before - 1, after, after + 1])])
         return np.stack([first, first + 1]), others[:, (others[1] >= 0) & (others[1] < sizes.sum())]
@@ -224,13 +233,14 @@ class Ties:
         return np.abs(values[0] - values[1])
 
     def _distances(self, gaps: Numbers, if_missing: Numbers | float) -> Numbers:
-        """From 0 to 1."""
+        """Gaps between two rows, scaled to lie from 0 to 1."""
         return np.where(np.isnan(gaps), if_missing, 1 - np.hypot(1, gaps / self._scales) ** -2)
 
 
 def _cycles(column: Column) -> bool:
     """Its values come round in one order, as those of 30 + i % 50 do."""
-    period = len(np.unique(values := column.values[:_SAMPLE]))
+    values = column.values[:_SAMPLE]
+    period = len(np.unique(values))
     return period < len(values) and np.array_equal(values[period:], values[:-period])
 
 

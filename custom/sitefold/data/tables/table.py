@@ -18,14 +18,18 @@ from sitefold.errors import InputError
 
 MISSING = [
     *("", "?", "??", "NA", "na", "N/A", "n/a", "N/a", "N.A.", "n.a.", "<NA>", "NaN", "nan", "NAN", "-nan", "NaT"),
-    *("NULL", "null", "Null", "(null)", "\\N", "#N/A", "#NA", "#NV", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!"),
-    "#NULL!",
+    *("NULL", "null", "Null", "(null)", "\\N"),
+    *("#N/A", "#NA", "#NV", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"),
 ]
-MISSING_AMONG_NUMBERS = ["None", "none", ".", "-", "--", "–", "—"]  # among words, these may be categories
+_MISSING_AMONG_NUMBERS = ["None", "none", ".", "-", "--", "–", "—"]  # among words, these may be categories
 EITHER_MARK = r"^[+\-−]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234
 _SURE_MARK = re.compile(rf"(?!{EITHER_MARK})[+-]?\d*([.,])\d+([eE][+-]?\d+)?")  # 1,5
 _SPACES = r"[ '’\u{a0}\u{202f}\u{2009}]"
-_CODE = r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?"
+_NUMBER = r"[+-]?\d+([.,]\d+)?(e[+-]?\d+)?"
+_GROUPED = {  # by the decimal mark: numbers with marks between their thousands
+    ".": rf"^[+\-−]?[1-9]\d{{0,2}}((,|{_SPACES})\d{{3}})+(\.\d+)?$",
+    ",": rf"^[+\-−]?[1-9]\d{{0,2}}((\.|{_SPACES})\d{{3}})+(,\d+)?$",
+}
 _TRUTH = {"true": 1.0, "false": 0.0}
 _MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-zé]{0,6}\.?"
 _DAY = r"([0-2]?\d|3[01])"
@@ -43,9 +47,7 @@ _DATE_AND_TIME = rf"(?i)^([a-z]{{3,9}},? )?({_DATE})([T ,:]+\d\d?:\d\d.*)?$"
 
 
 @dataclass(frozen=True)
-class Parsed:
-    """What one column's cells say."""
-
+class _Parsed:
     text: Callable[[], pl.Series]
     numbers: pl.Series
     words: pl.Series = field(default_factory=lambda: pl.Series(dtype=pl.UInt32))  # rows with a value, and no number
@@ -54,7 +56,7 @@ class Parsed:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Some rows of a file. Columns are parsed one at a time: ask all about one before the next.
+    """Some rows of a table file. Columns are parsed one at a time: ask all about one before the next.
 
     Polars' threads do not survive a fork, so turn a table into tensors before a DataLoader's workers get any of it.
     """
@@ -76,7 +78,7 @@ class Table:
 
     @property
     def columns(self) -> list[str]:
-        """As the header spells them."""
+        """The names of the columns, as the header spells them."""
         return list(self.original)
 
     def where(self, row: int) -> str:
@@ -88,6 +90,7 @@ class Table:
         return self._by_key.get(column_key(name))
 
     def require(self, name: str, setting: str) -> str:
+        """The column of this name, or an error that names the `setting` which asked for it."""
         if (column := self.find(name)) is None:
             names = some_of([name[:40] for name in self.columns], 12)
             raise InputError(f"{self.path} has no column {name!r} ({setting}). It has {names}.")
@@ -122,8 +125,12 @@ class Table:
         return self._column(column).words
 
     def is_dates(self, column: str) -> bool:
+        """Whether nine in ten of the column's first values are dates."""
         read = self._column(column)
-        return bool(len(read.words) or (read.numbers > 19000000).any()) and is_dates(read.text())
+        if not len(read.words) and not (read.numbers > 19000000).any():  # 20240131 may be one
+            return False
+        sample = read.text().drop_nulls().head(1000)
+        return sample.str.contains(_DATE_AND_TIME).sum() >= 0.9 * len(sample)
 
     def take(self, rows: list[int] | Indices) -> "Table":
         """Only these rows, in this order."""
@@ -141,44 +148,50 @@ class Table:
         column = self._checked(self.original[name]).alias(name)
         return column.head(len(self)) if self._are_first_rows else column.gather(self.rows)
 
-    def _column(self, name: str) -> Parsed:
+    def _column(self, name: str) -> _Parsed:
         last = vars(self._last)  # this thread's
         if name not in last:
             last.clear()
-            words, codes = missing_in(self._data, name)
-            read = last[name] = self._read(self._stored(name), words)
+            words, codes = _missing_values(self._data, name)
+            read = last[name] = self._parse(self._stored(name), words)
             if codes and (is_code := read.numbers.is_in(codes).fill_null(False)).any():
                 numbers = read.numbers.set(is_code, None)
                 last[name] = replace(read, text=lambda: read.text().set(is_code, None), numbers=numbers)
         return last[name]
 
-    def _read(self, stored: pl.Series, missing: list[str]) -> Parsed:
+    def _parse(self, stored: pl.Series, missing: list[str]) -> _Parsed:
         if stored.dtype.is_numeric():
             numbers = stored.cast(pl.Float64)
             if math.isfinite(numbers.sum()) or math.isfinite((numbers := numbers.fill_nan(None)).sum()):
-                return Parsed(lambda: written(stored).set(numbers.is_null(), None), numbers)
-        text = without_words(written(stored), missing)
+                return _Parsed(lambda: written(stored).set(numbers.is_null(), None), numbers)
+        text = written(stored)
+        if missing:
+            text = _without(text, [cell for cell in text.drop_nulls().unique() if folded(cell) in missing])
         return _plain_numbers(text) or self._by_spelling(text)
 
-    def _by_spelling(self, stored: pl.Series) -> Parsed:
+    def _by_spelling(self, stored: pl.Series) -> _Parsed:
         spellings = stored.unique(maintain_order=True).drop_nulls()  # few in a column of words, however long it is
         text = present(spellings)
         mark, is_doubtful = self._decimal_mark(text)
-        rest = without(text, MISSING_AMONG_NUMBERS)
-        pointed = with_points(rest, mark)
-        numbers = numbers_of(pointed)
+        rest = _without(text, _MISSING_AMONG_NUMBERS)
+        pointed = _with_points(rest, mark)
+        numbers = pointed.cast(pl.Float64, strict=False)
+        if numbers.count() < pointed.count() and pointed.str.contains("^(?i:true|false)$").any():
+            numbers = numbers.fill_null(pointed.str.to_lowercase().replace_strict(_TRUTH, default=None))
+        numbers = _finite(numbers)
         if numbers.count() and numbers.count() == rest.count():
             text = rest if is_doubtful.any() else pointed
         rows = stored.cast(pl.Enum(spellings)).to_physical().cast(pl.UInt32).rechunk()
-        words, doubtful = (one.gather(rows).arg_true() for one in (numbers.is_null() & text.is_not_null(), is_doubtful))
-        return Parsed(cache(lambda: text.gather(rows)), numbers.gather(rows), words, next(iter(doubtful), None))
+        words = (numbers.is_null() & text.is_not_null()).gather(rows).arg_true()
+        doubtful = is_doubtful.gather(rows).arg_true()[0] if is_doubtful.any() else None
+        return _Parsed(cache(lambda: text.gather(rows)), numbers.gather(rows), words, doubtful)
 
     def _decimal_mark(self, text: pl.Series) -> tuple[str, pl.Series]:
-        """What it is in a cell such as 1,234, by the column, else by the file. And which cells stay in doubt."""
+        """The decimal mark for cells such as 1,234, by the column, else by the file; and which stay in doubt."""
         either = text.str.contains(EITHER_MARK).fill_null(False)
         if not either.any():
             return ".", either
-        own, has_comma = decimal_marks(text), either & text.str.contains(",", literal=True)
+        own, has_comma = _decimal_marks(text), either & text.str.contains(",", literal=True)
         marks = own or self._file_marks
         if self._has_points and not marks:
             return ".", has_comma
@@ -192,13 +205,13 @@ class Table:
         marks = set(self._marks)
         for name in self.columns:
             if (stored := self._stored(name)).dtype == pl.String and not name.startswith("Unnamed: "):
-                text = without(present(stored.head(10_000)), MISSING_AMONG_NUMBERS).drop_nulls()
+                text = _without(present(stored.head(10_000)), _MISSING_AMONG_NUMBERS).drop_nulls()
                 if text.str.contains(r"^[+\-−]?[\d.,]").all():
-                    marks |= decimal_marks(text)
+                    marks |= _decimal_marks(text)
         return marks
 
 
-def _plain_numbers(stored: pl.Series) -> Parsed | None:
+def _plain_numbers(stored: pl.Series) -> _Parsed | None:
     """The short way, for a column of numbers alone whose first cells show its decimal mark, if it has one."""
     head = stored.head(200).to_list()
     if any(cell and cell[0].isalpha() and cell not in MISSING for cell in head):
@@ -206,10 +219,10 @@ def _plain_numbers(stored: pl.Series) -> Parsed | None:
     if (mark := sure_mark(head)) != "." and stored.str.contains(".", literal=True).any():
         return None
     text = stored.str.replace_all(",", ".", literal=True) if mark == "," else stored
-    numbers = finite(text.cast(pl.Float64, strict=False))
+    numbers = _finite(text.cast(pl.Float64, strict=False))
     if numbers.has_nulls() and not set(stored.filter(numbers.is_null()).unique()) <= {None, *MISSING}:
         return None
-    return Parsed(lambda: text.set(numbers.is_null(), None), numbers)
+    return _Parsed(lambda: text.set(numbers.is_null(), None), numbers)
 
 
 def written(column: pl.Series) -> pl.Series:
@@ -223,77 +236,49 @@ def written(column: pl.Series) -> pl.Series:
     return column.cast(pl.String)
 
 
-def missing_in(data: Data, column: str) -> tuple[list[str], list[float]]:
+def present(cells: pl.Series) -> pl.Series:
+    """The cells stripped, and null where one says that there is no value."""
+    return _without(cells.str.strip_chars(), MISSING)
+
+
+def sure_mark(cells: Iterable[str | None]) -> str | None:
+    """The decimal mark of the first plain number that leaves no doubt of it."""
+    matches = (_SURE_MARK.fullmatch(cell) for cell in cells if cell)
+    return next((match[1] for match in matches if match), None)
+
+
+def _missing_values(data: Data, column: str) -> tuple[list[str], list[float]]:
     """The words and the numbers that `data.missing` has for this column."""
     if isinstance(data.missing, dict):
         given = [cell for name, own in data.missing.items() if column_key(name) == column_key(column) for cell in own]
     else:  # a patient's number may be 999
         given = [] if column_key(column) == column_key(data.group or "") else data.missing
-    numbers = [float(str(cell).replace(",", ".")) for cell in given if re.fullmatch(_CODE, str(cell).strip())]
+    numbers = [float(str(cell).replace(",", ".")) for cell in given if re.fullmatch(_NUMBER, str(cell).strip())]
     # Parquet may have them in single precision.
     return [folded(cell) for cell in given if isinstance(cell, str)], numbers + np.array(numbers, np.float32).tolist()
 
 
-def without_words(text: pl.Series, words: list[str]) -> pl.Series:
-    """In any letter case."""
-    return without(text, [cell for cell in text.drop_nulls().unique() if folded(cell) in words]) if words else text
-
-
-def present(cells: pl.Series) -> pl.Series:
-    """Stripped, and null where a cell says that there is no value."""
-    return without(cells.str.strip_chars(), MISSING)
-
-
-def without(cells: pl.Series, marks: list[str]) -> pl.Series:
+def _without(cells: pl.Series, marks: list[str]) -> pl.Series:
     return cells.set(is_mark, None) if (is_mark := cells.is_in(marks)).any() else cells
 
 
-def is_dates(text: pl.Series) -> bool:
-    sample = text.drop_nulls().head(1000)
-    return len(sample) > 0 and sample.str.contains(_DATE_AND_TIME).sum() >= 0.9 * len(sample)
-
-
-def sure_mark(cells: Iterable[str | None]) -> str | None:
-    """The decimal mark of the first plain number that leaves no doubt of it."""
-    return next((sure[1] for cell in cells if cell and (sure := _SURE_MARK.fullmatch(cell))), None)
-
-
-def decimal_marks(text: pl.Series) -> set[str]:
-    """Those that some cell can only have meant as its decimal mark."""
-    plain = text.filter(~text.str.contains(EITHER_MARK))
-    return {
-        mark
-        for mark in ".,"
-        if plain.str.contains(rf"^[+\-−]?\d*\{mark}\d+([eE][+-]?\d+)?$").any()
-        or (plain.str.contains(_grouped(mark)) & plain.str.contains("[.,]")).any()
-    }
-
-
-def with_points(text: pl.Series, mark: str) -> pl.Series:
-    """Numbers as a program writes them. `mark` is the decimal mark, which matters only where a cell leaves a doubt."""
-    for decimal in (mark, _other(mark)):
-        if (is_grouped := text.str.contains(_grouped(decimal)).fill_null(False)).any():
-            if decimal != mark:
-                is_grouped &= ~text.str.contains(EITHER_MARK).fill_null(False)
-            text = text.str.replace_all(rf"\{_other(decimal)}|{_SPACES}", "").zip_with(is_grouped, text)
-    return text.str.replace_all(",", ".", literal=True).str.replace("−", "-", literal=True)
-
-
-def numbers_of(text: pl.Series) -> pl.Series:
-    """From what `with_points` gives. True is 1."""
-    numbers = text.cast(pl.Float64, strict=False)
-    if numbers.null_count() > text.null_count() and text.str.contains("^(?i:true|false)$").any():
-        numbers = numbers.fill_null(text.str.to_lowercase().replace_strict(_TRUTH, default=None))
-    return finite(numbers)
-
-
-def finite(numbers: pl.Series) -> pl.Series:
+def _finite(numbers: pl.Series) -> pl.Series:
     return numbers if (is_finite := numbers.is_finite()).all() else numbers.set(~is_finite, None)
 
 
-def _other(mark: str) -> str:
-    return "." if mark == "," else ","
+def _decimal_marks(text: pl.Series) -> set[str]:
+    """Those that some cell can only have meant as its decimal mark."""
+    sure = text.filter(~text.str.contains(EITHER_MARK) & text.str.contains("[.,]")).str
+    return {mark for mark in ".," if sure.contains(rf"^[+\-−]?\d*\{mark}\d+([eE][+-]?\d+)?$|{_GROUPED[mark]}").any()}
 
 
-def _grouped(decimal: str) -> str:
-    return rf"^[+\-−]?[1-9]\d{{0,2}}((\{_other(decimal)}|{_SPACES})\d{{3}})+(\{decimal}\d+)?$"
+def _with_points(text: pl.Series, mark: str) -> pl.Series:
+    """Numbers as a program writes them. `mark` is the decimal mark, which matters only where a cell leaves a doubt."""
+    other = "." if mark == "," else ","
+    for decimal, thousands in ((mark, other), (other, mark)):
+        is_grouped = text.str.contains(_GROUPED[decimal]).fill_null(False)
+        if is_grouped.any():
+            if decimal != mark:
+                is_grouped &= ~text.str.contains(EITHER_MARK).fill_null(False)
+            text = text.str.replace_all(rf"\{thousands}|{_SPACES}", "").zip_with(is_grouped, text)
+    return text.str.replace_all(",", ".", literal=True).str.replace("−", "-", literal=True)
