@@ -23,7 +23,7 @@ pytestmark = pytest.mark.gpu
 
 SHARDED = cases(
     exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
-    parity(ENGINES + OFFLOADED, ["sgd", "adamw"], pull=0.5, offset=True),
+    parity(ENGINES + OFFLOADED, ["sgd", "adamw"], mu=0.5, control=True),
     resuming(ENGINES + OFFLOADED, ["adam"]),
     [case("keeps_adams_state", "adamw", engine=engine) for engine in STAGES],
 )

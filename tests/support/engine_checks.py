@@ -1,4 +1,4 @@
-"""What each rank runs for tests/test_engines.py. A check asserts for itself, or returns what the test compares."""
+"""What each rank runs for tests/engines. A check asserts for itself, or returns what the test compares."""
 
 import gc
 import json
@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from engine_model import batch, build, lr_at, offsets, plain_loop, takes_detour
+from engine_model import batch, build, control_variates, lr_at, plain_loop, takes_detour
 from sitefold.config.deepspeed_file import merge_deepspeed_file
 from sitefold.config.schema import Settings
 from sitefold.engines import attach, create_engine
@@ -106,11 +106,11 @@ def loads_exactly(ranks, engine, precision):
         assert_same(other, after)
 
 
-def matches_plain_loop(ranks, engine, train, pull=0.0, offset=False, uneven=False, tolerance=1e-5):
+def matches_plain_loop(ranks, engine, train, mu=0.0, control=False, uneven=False, tolerance=1e-5):
     site = Site(ranks, engine, train)
-    site.engine.correct_gradients(3.0, offsets(build()))  # the next call must replace it
-    site.engine.correct_gradients(pull, offsets(build()) if offset else None)
-    expected = plain_loop(train, 20, pull, offset, ranks.count if uneven else 1)
+    site.engine.correct_gradients(3.0, control_variates(build()))  # the next call must replace it
+    site.engine.correct_gradients(mu, control_variates(build()) if control else None)
+    expected = plain_loop(train, 20, mu, control, ranks.count if uneven else 1)
     assert (expected["head.bias"] - weights_of(1)["head.bias"]).abs().max() > 2 * tolerance
     assert_same(site.steps(range(20), uneven=uneven), expected, tolerance)
 
@@ -153,7 +153,7 @@ def memory_is_flat(ranks, engine):
             site.evaluate()
             site.engine.load_state(site.engine.state(), buffers=False)
             site.engine.reset_optimizer()
-            site.engine.correct_gradients(0.1, offsets(build(norm=True)))
+            site.engine.correct_gradients(0.1, control_variates(build(norm=True)))
             site.steps(range(2))
         time.sleep(0.02)
         gc.collect()
@@ -195,9 +195,9 @@ def runs_a_file(ranks):
         path = Path(folder, "ds.json")
         path.write_text(json.dumps(config))
         site = Site(ranks, None, train, settings=merge_deepspeed_file(settings_for("zero3+offload", {}, str(path))))
-        site.engine.correct_gradients(0.5, offsets(build()))
+        site.engine.correct_gradients(0.5, control_variates(build()))
         assert len([key for key in site.engine.state() if key.startswith("variance")]) > 1  # sub_group_size arrived
-        assert_same(site.steps(range(10)), plain_loop(train, 10, pull=0.5, offset=True), 1e-5)
+        assert_same(site.steps(range(10)), plain_loop(train, 10, mu=0.5, control=True), 1e-5)
 
         path.write_text('{"zero_optimization": {"overlap_com": true}}')
         with pytest.raises(InputError, match=r"(?s)ds\.json.*overlap_com"):

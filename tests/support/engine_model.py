@@ -49,7 +49,7 @@ def takes_detour(step, rank, uneven):
     return (step + rank * uneven) % 3 != 1
 
 
-def offsets(model):
+def control_variates(model):
     generator = torch.Generator().manual_seed(7)
     return {
         key: 0.05 * torch.randn(parameter.shape, generator=generator)
@@ -58,7 +58,7 @@ def offsets(model):
     }
 
 
-def plain_loop(train, steps, pull=0.0, offset=False, uneven_ranks=1):
+def plain_loop(train, steps, mu=0.0, control=False, uneven_ranks=1):
     """The weights after `steps`, each on the site's whole batch. A parameter that is not used has gradient 0."""
     model = build(seed=1)
     trainable = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
@@ -81,7 +81,7 @@ def plain_loop(train, steps, pull=0.0, offset=False, uneven_ranks=1):
         if "clip" in train:
             nn.utils.clip_grad_norm_(trainable.values(), train["clip"])
         for key, parameter in trainable.items():
-            parameter.grad += pull * (parameter.detach() - start[key]) + (offsets(model)[key] if offset else 0)
+            parameter.grad += mu * (parameter.detach() - start[key]) + (control_variates(model)[key] if control else 0)
         optimizer.param_groups[0]["lr"] = lr_at(step, train)
         optimizer.step()
     return model.state_dict()

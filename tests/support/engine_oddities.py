@@ -1,4 +1,4 @@
-"""Checks for engine_ranks.py on models that an engine could train wrongly without a word."""
+"""Checks for engine_ranks.py on models that an engine could silently train wrongly."""
 
 import copy
 import importlib
@@ -165,7 +165,7 @@ def averages_through_the_host(ranks, engine):
         build = partial(seeded, Constrained, False)
         assert_trains_as_plain(ranks, engine, build)
         patch.delattr(importlib.import_module("deepspeed.comm.comm").cdb, "reduce_scatter_tensor")
-        patch.setattr("sitefold.engines.deepspeed_internals.reduce_scatter_from_copies", lambda: None)
+        patch.setattr("sitefold.engines.deepspeed_weights._reduce_scatter_from_copies", lambda: None)
         with pytest.raises(AssertionError, match="not close"):  # once this fails, DeepSpeed has mended it
             assert_trains_as_plain(ranks, engine, build)
 
@@ -284,7 +284,7 @@ def trains_with_penalty(ranks, engine, penalty):
     assert_trains_as_plain(ranks, engine, lambda: seeded(Penalised, penalty), evaluated=True)
 
 
-def refuses_stand_ins(ranks, penalty, since=0):
+def refuses_placeholders(ranks, penalty, since=0):
     trainer = create_engine(lambda: seeded(Penalised, penalty, since), settings_for("zero3", {}), ranks)
     evaluate(ranks, trainer)
     for step in range(since):
@@ -294,7 +294,7 @@ def refuses_stand_ins(ranks, penalty, since=0):
         trainer.step([part_of(ranks, since, ranks.rank, 0, ranks.device)], 0.05)
 
 
-def refuses_stand_ins_in_a_score(ranks):
+def refuses_placeholders_in_a_score(ranks):
     trainer = create_engine(lambda: seeded(Penalised, "facts"), settings_for("zero3", {}), ranks)
     with pytest.raises(InputError, match=r"uses never\.weight"), torch.no_grad(), trainer.evaluating() as forward:
         part_of(ranks, 0, 0, 0, ranks.device)(forward) + trainer.model.never.weight.norm()
@@ -343,7 +343,7 @@ def real_pairs(tensor):
 def trains_complex(ranks, train, tolerance=1e-5):
     """With both corrections, and a new engine that takes over the optimizer's state halfway."""
     plain, model = seeded(Fourier), seeded(Fourier)
-    offsets = {key: 0.05 * torch.randn_like(parameter) for key, parameter in plain.named_parameters()}
+    control_variates = {key: 0.05 * torch.randn_like(parameter) for key, parameter in plain.named_parameters()}
     settings = settings_for("ddp", train)
     train, state = settings.train, None
     kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[train.optimizer]
@@ -354,7 +354,7 @@ def trains_complex(ranks, train, tolerance=1e-5):
         trainer = create_engine(lambda model=model: model, settings, ranks)
         if state is not None:
             trainer.load_state(state, buffers=True)
-        trainer.correct_gradients(0.5, {key: real_pairs(offset) for key, offset in offsets.items()})
+        trainer.correct_gradients(0.5, {key: real_pairs(control) for key, control in control_variates.items()})
         for step in steps:
             parts = range(train.accumulation)
             trainer.step([part_of(ranks, step, ranks.rank, part, ranks.device) for part in parts], 0.02)
@@ -362,7 +362,7 @@ def trains_complex(ranks, train, tolerance=1e-5):
             if train.clip:
                 nn.utils.clip_grad_norm_(plain.parameters(), train.clip)
             for key, parameter in plain.named_parameters():
-                parameter.grad += 0.5 * (parameter.detach() - anchors[key]) + offsets[key]
+                parameter.grad += 0.5 * (parameter.detach() - anchors[key]) + control_variates[key]
             optimizer.step()
         state = trainer.state()
         assert not any(tensor.is_complex() for tensor in state.values())

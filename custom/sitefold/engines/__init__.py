@@ -1,9 +1,9 @@
-"""Makes the engine that the settings name, or reaches into the one that a user's script made."""
+"""Engines run a site's optimizer steps over its ranks. This makes one, or attaches to a script's own."""
 
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,61 +14,55 @@ from torch.nn.parallel import DistributedDataParallel
 from sitefold.config.deepspeed_file import check_batch_sizes
 from sitefold.config.schema import Settings
 from sitefold.engines.base import Engine, WeightAccess
-from sitefold.engines.ddp import DdpEngine
+from sitefold.engines.model_checks import check_trainable, refuse_max_norm
 from sitefold.errors import InputError
 from sitefold.runtime.ranks import Ranks
 
+_ENGINES = {  # by `train.engine`; each is imported only by a site that uses it
+    "ddp": "sitefold.engines.ddp:DdpEngine",
+    "deepspeed": "sitefold.engines.deepspeed_engine:DeepSpeedEngine",
+}
 
-def preload(engine_name: str, device: torch.device | None = None) -> None:
-    """Do the engine's slow imports now, while there is nothing else to do. Give the device if it is known."""
-    if engine_name != "deepspeed":
-        return
-    if not find_spec("deepspeed"):
-        raise InputError('DeepSpeed is not installed. `pip install deepspeed` (on Linux), or set train.engine = "ddp".')
-    if device is not None or not torch.cuda.device_count():  # left to guess, DeepSpeed warns on every CPU
-        os.environ.setdefault("DS_ACCELERATOR", device.type if device else "cpu")
-    import_module("sitefold.engines.deepspeed_engine")
+
+def preload(name: str, device: torch.device | None = None) -> Callable[..., Engine]:
+    """Import an engine's class, which may be slow. Give the device if it is known."""
+    if name == "deepspeed":
+        if not find_spec("deepspeed"):
+            raise InputError('DeepSpeed is not installed. `pip install deepspeed`, or set train.engine = "ddp".')
+        if device is not None or not torch.cuda.device_count():  # left to guess, DeepSpeed warns on every CPU
+            os.environ.setdefault("DS_ACCELERATOR", device.type if device else "cpu")
+    return pkgutil.resolve_name(_ENGINES[name])
 
 
 def create_engine(build: Callable[[], nn.Module], settings: Settings, ranks: Ranks) -> Engine:
-    """The engine calls `build` for an fp32 model. Several ranks, and DeepSpeed always, need the default group."""
-    deepspeed = settings.train.engine == "deepspeed"
-
-    def build_checked() -> nn.Module:
-        _refuse_max_norm(model := build(), spread=deepspeed or ranks.count > 1)
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise InputError("The model has no parameter to train. Take a pattern out of model.freeze.")
-        for name, module in model.named_modules():
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
-                raise InputError(f"The model's {name} has sparse gradients, which no engine takes. Drop sparse=True.")
-        return model
-
+    """The engine that the settings name, with `build`'s fp32 model. All but DDP on one rank need a process group."""
     check_batch_sizes(settings, ranks.count)
-    if not deepspeed:
-        return DdpEngine(build_checked, settings, ranks)
-    preload("deepspeed", ranks.device)
-    from sitefold.engines.deepspeed_engine import DeepSpeedEngine
-
-    return DeepSpeedEngine(build_checked, settings, ranks)
+    engine_class = preload(settings.train.engine, ranks.device)
+    model = build()
+    if settings.train.engine != "ddp" or ranks.count > 1:
+        refuse_max_norm(model)
+    check_trainable(model)
+    return engine_class(model, settings, ranks)
 
 
 def attach(model: nn.Module | Mapping[str, nn.Module], optimizer: Any, ranks: Ranks) -> WeightAccess:
-    """Access to the weights inside a user's DDP, compiled or DeepSpeed model. `optimizer` is one, a list, or None."""
-    if isinstance(model, Mapping):  # several models, by name, become one
-        parts = {name: _unwrapped(part) for name, part in model.items()}
-        if any(engine for _, engine in parts.values()):
+    """Access to the weights in a script's DDP, compiled or DeepSpeed model. `optimizer` is one, a list, or None."""
+    if isinstance(model, Mapping):
+        if any(_unwrapped(part)[1] is not None for part in model.values()):
             raise InputError("A Session takes one DeepSpeed engine. Put the models in one module, and wrap that.")
-        model = nn.ModuleDict({name: one for name, (one, _) in parts.items()})
+        model = nn.ModuleDict({name: _unwrapped(part)[0] for name, part in model.items()})
     plain, deepspeed_engine = _unwrapped(model)
-    _refuse_max_norm(plain, spread=deepspeed_engine is not None or ranks.count > 1)
-    if deepspeed_engine is None:
-        several = optimizer if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
-        return WeightAccess(plain, ranks, several)
-    from sitefold.engines.deepspeed_weights import DeepSpeedWeights
+    if deepspeed_engine is not None or ranks.count > 1:
+        refuse_max_norm(plain)
+    if deepspeed_engine is not None:
+        from sitefold.engines.deepspeed_weights import DeepSpeedWeights
 
-    weights = DeepSpeedWeights(plain, ranks, deepspeed_engine)
-    weights.follow_edits(watched=True)
-    return weights
+        weights = DeepSpeedWeights(plain, ranks, deepspeed_engine)
+        weights.follow_edits(refuse_lost_edits=True)
+        return weights
+    if isinstance(optimizer, list | tuple):
+        return WeightAccess(plain, ranks, optimizer)
+    return WeightAccess(plain, ranks, [] if optimizer is None else [optimizer])
 
 
 def _unwrapped(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
@@ -83,15 +77,5 @@ def _unwrapped(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
-    """Without the slow import: no instance can exist before it."""
+    """`isinstance` without the module's slow import: no instance can exist before it."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def _refuse_max_norm(model: nn.Module, spread: bool) -> None:
-    for name, module in model.named_modules():
-        if spread and isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-            raise InputError(
-                f"The model's {name} sets max_norm, which edits weights during the forward pass: each rank would edit "
-                "the rows that it looks up, and they would drift apart. Drop max_norm and scale the looked-up "
-                'rows instead (`rows.renorm(2, 0, max_norm)`), or use train.engine = "ddp" with train.ranks = 1.'
-            )

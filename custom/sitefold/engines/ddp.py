@@ -1,6 +1,6 @@
 """The DDP engine: DistributedDataParallel over several ranks, and the bare model on one."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sitefold.config.schema import BUILT_IN_MODELS, Settings
-from sitefold.engines.base import Caller, Engine, Forward, Loss
+from sitefold.engines.base import Engine, Forward, Loss, LossModule
 from sitefold.engines.model_checks import NestedBackward
-from sitefold.engines.optimizers import Correction, FusedOptimizer
+from sitefold.engines.optimizers import FusedOptimizer, GradientCorrection
 from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.stalls import note_step
@@ -19,12 +19,13 @@ from sitefold.tensors import Weights, made_whole
 
 
 class DdpEngine(Engine):
-    def __init__(self, build: Callable[[], nn.Module], settings: Settings, ranks: Ranks) -> None:
-        super().__init__(model := made_whole(build(), ranks.device), ranks)
+    """Trains a whole fp32 copy of the model on each rank, under autocast."""
+
+    def __init__(self, model: nn.Module, settings: Settings, ranks: Ranks) -> None:
+        super().__init__(made_whole(model, ranks.device), ranks)
         self._train = train = settings.train
         self.precision = precision = runnable_precision(train.precision, ranks.device)
-        # Only models known to take it: a `view` in the user's own may need the usual layout.
-        # So do Opacus's gradients of a convolution.
+        # A `view` in the user's own model may need the usual memory layout, and so do Opacus's gradients.
         known = settings.model.name in BUILT_IN_MODELS or settings.model.name.startswith(("torchvision:", "timm:"))
         if known and not settings.privacy:
             for module in model.modules():
@@ -34,7 +35,7 @@ class DdpEngine(Engine):
         self._optimizer = FusedOptimizer([_real(parameter) for parameter in self._trainable.values()], train)
         self._shards = self._optimizer.parameters
         self.reset_optimizer()
-        self._correction: Correction | None = None
+        self._correction: GradientCorrection | None = None
 
         # A CUDA graph's replay overwrites its last gradients, which accumulation still needs.
         self._cuda_graphs = train.compile and ranks.device.type == "cuda" and train.accumulation == 1
@@ -42,18 +43,18 @@ class DdpEngine(Engine):
         compiled = torch.compile(model, mode=mode) if train.compile else model
         self._forward = autocasting(compiled, precision, ranks.device)
         self._eager_forward = autocasting(model, precision, ranks.device)
-        self._ddp = self._distribute() if ranks.count > 1 else None
         self._nested = NestedBackward(self._trainable)
+        if ranks.count > 1:
+            self._wrap_in_ddp()
 
-    def _distribute(self) -> DistributedDataParallel:
+    def _wrap_in_ddp(self) -> None:
         # DDP is shown no buffers, so they stay each rank's own until `read`, as under DeepSpeed.
-        caller = Caller(nn.ParameterList(self._trainable.values()), self._forward)
-        ddp = DistributedDataParallel(caller, init_sync=False, gradient_as_bucket_view=True)  # `load` syncs
+        module = LossModule(nn.ParameterList(self._trainable.values()), self._forward)
+        self._ddp = DistributedDataParallel(module, init_sync=False, gradient_as_bucket_view=True)  # `load` syncs
         # DDP lays its buckets out anew after its first backward pass, which changes the order in which three or more
         # ranks' gradients are added. With that pass spent here, a relaunched trainer gives a long-lived one's bits.
-        self._backward_through(ddp, lambda _: cast(Tensor, sum(one.sum().real for one in self._trainable.values())))
+        self._ddp_backward(lambda _: cast(Tensor, sum(one.sum().real for one in self._trainable.values())))
         self.model.zero_grad()
-        return ddp
 
     def step(self, parts: Sequence[Loss], lr: float) -> None:
         if self._cuda_graphs:
@@ -61,65 +62,66 @@ class DdpEngine(Engine):
         for index, part in enumerate(parts):
             self._backward(part, last=index == len(parts) - 1)
             note_step()
+        self._gather_gradients()
         optimizer: Any = self._optimizer
-        parameters, gradients = self._shards, self._real_gradients()
         if self._train.clip or self._correction:
             self._scaler.unscale_(optimizer)
         if self._train.clip:
-            nn.utils.clip_grad_norm_(parameters, self._train.clip, foreach=True)
+            nn.utils.clip_grad_norm_(self._shards, self._train.clip, foreach=True)
         if self._correction:
-            for index, parameter in enumerate(parameters):
-                self._correction.add(index, parameter, gradients[index])
-        self._scaler.step(optimizer, gradients, lr)
+            for index, shard in enumerate(self._shards):
+                self._correction.add(index, shard)
+        self._scaler.step(optimizer, lr)
         self._scaler.update()
-        for parameter in (*parameters, *self._trainable.values()):
+        for parameter in (*self._shards, *self._trainable.values()):
             parameter.grad = None
 
-    def _real_gradients(self) -> list[Tensor]:
-        """One for each of the optimizer's tensors. A parameter that the batch did not use gets zeros, as under ZeRO."""
-        # Anew at each step, since a view would not follow a model that assigns to `.data`.
-        self._shards[:] = map(_real, self._trainable.values())
-        for parameter, real in zip(self._trainable.values(), self._shards, strict=True):
-            if parameter.grad is None:
-                real.grad = torch.zeros_like(real)
-            elif real is not parameter:
-                real.grad = torch.view_as_real(parameter.grad.resolve_conj())
-        return [cast(Tensor, real.grad) for real in self._shards]
-
     def _backward(self, part: Loss, last: bool) -> None:
-        if not self._ddp:
+        if self.ranks.count == 1:
             self._scaler.scale(part(self._forward)).backward()
             return
 
-        def loss_left_to_ddp(forward: Forward) -> Tensor:
+        def scaled_loss(forward: Forward) -> Tensor:
             loss = self._scaler.scale(part(forward) * self.ranks.count)  # DDP averages
             if not last or not (suspects := self._nested.suspects(loss)):
                 return loss
-            # DDP sends a gradient as soon as it gets one, and listens only once this call returns. It then finds
-            # them whole. The collectives are the same either way, so each rank chooses for itself.
+            # DDP would send a gradient before a nested pass has completed it, but listens only once this call returns.
+            # The collectives are the same either way, so each rank chooses for itself.
             with self._nested.watching(suspects):
                 loss.backward()
             return loss.detach()
 
         with nullcontext() if last else self._ddp.no_sync():
-            self._backward_through(self._ddp, loss_left_to_ddp)
+            self._ddp_backward(scaled_loss)
 
-    def _backward_through(self, ddp: DistributedDataParallel, loss: Loss) -> None:
-        ddp(lambda forward: _ReachEveryParameter.apply(loss(forward), *self._trainable.values())).backward()
+    def _ddp_backward(self, loss: Loss) -> None:
+        self._ddp(lambda forward: _ReachEveryParameter.apply(loss(forward), *self._trainable.values())).backward()
+
+    def _gather_gradients(self) -> None:
+        """Give each of the optimizer's tensors its gradient: zeros if the batch did not use it, as under ZeRO."""
+        self._shards[:] = map(_real, self._trainable.values())  # an old view would miss an assignment to `.data`
+        for parameter, real in zip(self._trainable.values(), self._shards, strict=True):
+            if parameter.grad is None:
+                real.grad = torch.zeros_like(real)
+            elif real is not parameter:
+                real.grad = torch.view_as_real(parameter.grad.resolve_conj())
 
     def evaluating(self) -> AbstractContextManager[Forward]:
         return nullcontext(self._eager_forward)
 
     def correct_gradients(self, mu: float, control: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
-        trainable = [(key, _real(parameter)) for key, parameter in self._trainable.items()]
-        anchors = [parameter.detach().clone() for _, parameter in trainable] if mu else []
-        controls = [
-            parameter.new_zeros(()) if key in exempt else torch.empty_like(parameter).copy_(control[key])
-            for key, parameter in trainable
-            if control
-        ]
-        masks = [parameter.new_tensor(key not in exempt) for key, parameter in trainable if mu and exempt]
-        self._correction = Correction(mu, anchors, controls, masks) if anchors or controls else None
+        self._correction = GradientCorrection(mu, [], [], []) if mu or control else None
+        if not self._correction:
+            return
+        for key, parameter in self._trainable.items():
+            real = _real(parameter).detach()
+            if mu:
+                self._correction.anchors.append(real.clone())
+            if mu and exempt:
+                self._correction.masks.append(real.new_tensor(key not in exempt))
+            if control:
+                variate = real.new_zeros(()) if key in exempt else torch.empty_like(real).copy_(control[key])
+                self._correction.controls.append(variate)
 
     def reset_optimizer(self) -> None:
         self._optimizer.reset()
@@ -131,9 +133,8 @@ class DdpEngine(Engine):
 
     def _set_counters(self, counters: dict[str, Any]) -> None:
         if counters:
-            scale, good_steps = counters["loss_scale"]
-            restored = {"scale": scale, "_growth_tracker": int(good_steps)}
-            self._scaler.load_state_dict(self._scaler.state_dict() | restored)
+            scale, steps = counters["loss_scale"]
+            self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale, "_growth_tracker": int(steps)})
 
     def _moments(self) -> dict[str, Tensor]:
         return {

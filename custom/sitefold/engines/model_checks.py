@@ -1,4 +1,4 @@
-"""Checks, made as a model runs, for what DDP or ZeRO would train wrongly without a word."""
+"""Checks that refuse a model which DDP or ZeRO would silently train wrongly."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from sitefold.errors import InputError
 from sitefold.runtime.ranks import Ranks
 
-# What a stand-in answers as the parameter would.
+# What a placeholder answers as the parameter would.
 _HARMLESS = {
     *("device", "dtype", "layout", "is_floating_point", "element_size", "itemsize", "get_device"),
     *("is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_sparse", "is_nested", "is_quantized", "is_complex"),
@@ -21,16 +21,35 @@ _HARMLESS = {
     *("new", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
 }
 _TAKE_ONLY_THE_TYPE = {"to", "type_as"}  # of their second argument
-_ALIASES = {"data", "detach"}  # harmless too, but they give another stand-in
+_ALIASES = {"data", "detach"}  # harmless too, but they give another placeholder
 EDITED_WHILE_EMPTY = (
     "while ZeRO stage 3 leaves it empty, which changes nothing. Edit it inside "
     "deepspeed.zero.GatheredParameters(parameter, modifier_rank=0), or use stage 2."
 )
 
 
+def check_trainable(model: nn.Module) -> None:
+    """Refuse a model with nothing to train, or with sparse gradients."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has no parameter to train. Take a pattern out of model.freeze.")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse and module.weight.requires_grad:
+            raise InputError(f"The model's {name} has sparse gradients, which no engine takes. Drop sparse=True.")
+
+
+def refuse_max_norm(model: nn.Module) -> None:
+    """Refuse an embedding with `max_norm`, which only a whole model on one rank trains rightly."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise InputError(
+                f"The model's {name} sets max_norm, whose edits to the weights would differ between ranks. Scale the "
+                'looked-up rows instead (`rows.renorm(2, 0, max_norm)`), or use train.engine = "ddp" on one rank.'
+            )
+
+
 @contextmanager
 def same_layers_on_all_ranks(model: nn.Module, ranks: Ranks, at_each_layer: bool) -> Iterator[None]:
-    """Around a forward pass. ZeRO 2 and 3 pair up the ranks' tensors by their order of use, or silently mix them up.
+    """Refuse a forward pass that runs other layers on another rank: ZeRO 2 and 3 would mix up their tensors.
 
     The layers are compared at the end. Stage 3 may hang before that, but not `at_each_layer`, which is slow.
     """
@@ -71,7 +90,7 @@ class NestedBackward:
         self._cleared: set[type] = set()
 
     def suspects(self, loss: Tensor) -> list[Any]:
-        """Asked at every step, since a model may checkpoint only some. It takes about a microsecond a node."""
+        """The graph's nodes that may nest. Asked at every step, since a model may checkpoint only in some."""
         nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
         seen = {None, *nodes}
         for node in nodes:
@@ -83,28 +102,24 @@ class NestedBackward:
 
     @contextmanager
     def watching(self, suspects: Sequence[Any]) -> Iterator[None]:
-        """Around a backward pass. It clears each kind of function during which no parameter got a gradient."""
+        """Watch a backward pass, and clear each kind of function during which no parameter got a gradient."""
         kinds = {type(node) for node in suspects}
         nesting = {kind for kind in kinds if "Checkpoint" in kind.__name__}  # even around a block with no parameter
         running: list[type] = []
-
-        def begin(kind: type, _: Any) -> None:
-            running.append(kind)
-
         with ExitStack() as hooks:
             if kinds != nesting:
                 for node in suspects:
-                    hooks.enter_context(node.register_prehook(partial(begin, type(node))))
+                    hooks.enter_context(
+                        node.register_prehook(partial(lambda kind, _: running.append(kind), type(node)))
+                    )
                     hooks.enter_context(node.register_hook(lambda *_: running.clear()))
-                for parameter in self._parameters.values():
-                    if parameter.requires_grad:
-                        hooks.enter_context(parameter.register_hook(lambda _: nesting.update(running)))
+                self._on_each_gradient(hooks, lambda *_: nesting.update(running))
             yield
         self._cleared |= kinds - nesting
 
     @contextmanager
     def one_gradient_each(self, loss: Tensor) -> Iterator[None]:
-        """Around a backward pass in which ZeRO sends each gradient as it comes, and cannot take a second."""
+        """Refuse a parameter's second gradient in a backward pass, where ZeRO has already sent the first."""
         done: set[str] = set()
 
         def count(key: str, _: Tensor) -> None:
@@ -119,21 +134,24 @@ class NestedBackward:
         with ExitStack() as hooks:
             if suspects := self.suspects(loss):
                 hooks.enter_context(self.watching(suspects))
-                for key, parameter in self._parameters.items():
-                    if parameter.requires_grad:
-                        hooks.enter_context(parameter.register_hook(partial(count, key)))
+                self._on_each_gradient(hooks, count)
             yield
 
+    def _on_each_gradient(self, hooks: ExitStack, hook: Callable[[str, Tensor], None]) -> None:
+        for key, parameter in self._parameters.items():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_hook(partial(hook, key)))
 
-class RefuseStandIns(TorchFunctionMode):
-    """Refuses the use of a parameter while ZeRO-3 has left a stand-in, empty or rounded, in its place.
+
+class RefusePlaceholders(TorchFunctionMode):
+    """Refuses the use of a parameter while ZeRO-3 has left a placeholder, empty or rounded, in its place.
 
     Given `edit_error`, which says why an edit is lost and what to do, it refuses only edits.
     """
 
-    def __init__(self, model: nn.Module, is_stand_in: Callable[[Any], bool], edit_error: str | None = None) -> None:
+    def __init__(self, model: nn.Module, is_placeholder: Callable[[Any], bool], edit_error: str = "") -> None:
         super().__init__()
-        self._is_stand_in, self._only_edits = is_stand_in, edit_error is not None
+        self._is_placeholder, self._only_edits = is_placeholder, bool(edit_error)
         self._edit_error = edit_error or EDITED_WHILE_EMPTY
         self._keys = {id(parameter): key for key, parameter in model.named_parameters()}
         self._aliases: dict[int, Tensor] = {}  # kept alive, so that their ids stay theirs
@@ -143,7 +161,7 @@ class RefuseStandIns(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name in ("__get__", "__set__"):
             name = getattr(function.__self__, "__name__", name)
-        key = self._stand_in_among(args[:1] if self._only_edits or name in _TAKE_ONLY_THE_TYPE else (args, kwargs))
+        key = self._placeholder_among(args[:1] if self._only_edits or name in _TAKE_ONLY_THE_TYPE else (args, kwargs))
         if key is None or name in _HARMLESS or _called_by_deepspeed():
             return function(*args, **kwargs)
         if name in _ALIASES and (alias := function(*args, **kwargs)) is not None:
@@ -154,22 +172,20 @@ class RefuseStandIns(TorchFunctionMode):
         if self._only_edits:
             return function(*args, **kwargs)
         raise InputError(
-            f"The model or its loss uses {key} (in `{name}`) outside the forward of the layer that owns it, where "
-            "ZeRO stage 3 leaves it empty. Set deepspeed.zero_stage = 2. Or, in the model's forward, reach it as an "
-            "attribute (`self.layer.weight`) and not through parameters() or a list; for an L2 penalty, use "
-            "train.weight_decay."
+            f"The model or its loss uses {key} (in `{name}`) outside its layer's forward, where ZeRO stage 3 leaves it "
+            "empty. Set deepspeed.zero_stage = 2, or reach it in the model's forward as `self.layer.weight`."
         )
 
-    def _stand_in_among(self, value: Any) -> str | None:
+    def _placeholder_among(self, value: Any) -> str | None:
         if isinstance(value, tuple | list | dict):
             items = value.values() if isinstance(value, dict) else value
-            return next(filter(None, map(self._stand_in_among, items)), None)
+            return next(filter(None, map(self._placeholder_among, items)), None)
         key = self._keys.get(id(value))
-        return key if key and (id(value) in self._aliases or self._is_stand_in(value)) else None
+        return key if key and (id(value) in self._aliases or self._is_placeholder(value)) else None
 
 
 def _called_by_deepspeed() -> bool:
-    """For a `__torch_function__`. Stage 3's hooks handle stand-ins in the midst of a pass, and only the stack tells."""
+    """Stage 3's own hooks handle placeholders in the midst of a pass, and only the stack tells them from the model."""
     frame = inspect.currentframe()
     while frame and (frame := frame.f_back):
         package = frame.f_globals.get("__name__", "").partition(".")[0]

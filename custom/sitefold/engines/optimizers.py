@@ -1,6 +1,7 @@
 """The optimizers of `[train]` and of a script, and what FedProx and SCAFFOLD add to their gradients."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +32,7 @@ class FusedOptimizer:
     The state starts as zeros and stays in place, so a new, a reset and a restored optimizer all run the same kernels.
     """
 
-    # GradScaler then sets these two for a step, and does not wait for the device to learn of an overflow.
-    _step_supports_amp_scaling = True
-    grad_scale: Tensor
-    found_inf: Tensor
+    _step_supports_amp_scaling = True  # GradScaler then sets grad_scale and found_inf, and never waits for the device
 
     def __init__(self, parameters: Sequence[Tensor], train: Train) -> None:
         self.parameters = list(parameters)
@@ -50,17 +48,11 @@ class FusedOptimizer:
                 tensor.zero_()
 
     @torch.no_grad()
-    def step(self, gradients: list[Tensor], lr: float) -> None:
+    def step(self, lr: float) -> None:
         train = self._train
-        shared: dict = {
-            "lr": lr,
-            "weight_decay": train.weight_decay,
-            "maximize": False,
-            "foreach": False,
-            "fused": True,
-            "grad_scale": getattr(self, "grad_scale", None),
-            "found_inf": getattr(self, "found_inf", None),
-        }
+        gradients: list = [parameter.grad for parameter in self.parameters]
+        shared: dict = {"lr": lr, "weight_decay": train.weight_decay, "maximize": False, "fused": True}
+        shared |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
         if train.optimizer == "sgd":
             momenta: list = self.state.get("momentum") or [None] * len(gradients)
             sgd(self.parameters, gradients, momenta, momentum=train.momentum, dampening=0.0, nesterov=False, **shared)
@@ -72,7 +64,7 @@ class FusedOptimizer:
 
 
 @dataclass(frozen=True)
-class Correction:
+class GradientCorrection:
     """A proximal term and a control variate, `mu * (w - anchor) + control`, laid out as the optimizer's tensors."""
 
     mu: float
@@ -81,12 +73,12 @@ class Correction:
     masks: list[Tensor]  # 1 where the proximal term applies and else 0; empty if it does everywhere
 
     @torch.no_grad()
-    def add(self, index: int, parameter: Tensor, gradient: Tensor) -> None:
+    def add(self, index: int, parameter: Any) -> None:
         if self.anchors:
             drift = parameter - self.anchors[index]
-            gradient.add_(drift.mul_(self.masks[index]) if self.masks else drift, alpha=self.mu)
+            parameter.grad.add_(drift.mul_(self.masks[index]) if self.masks else drift, alpha=self.mu)
         if self.controls:
-            gradient.add_(self.controls[index])
+            parameter.grad.add_(self.controls[index])
 
 
 class ScriptOptimizers:
@@ -95,17 +87,18 @@ class ScriptOptimizers:
     def __init__(self, model: nn.Module, optimizers: Iterable[Any]) -> None:
         self._model, self._given = model, list(optimizers)
         self.inner = list(map(_innermost, self._given))
-        self._hooks: list[Any] = []
+        self._hooks = ExitStack()
 
     def reset(self) -> None:
         for optimizer in self.inner:
             _reset(optimizer)
 
     def could_learn(self) -> bool:
+        """False if every learning rate is zero."""
         return not self.inner or any(group.get("lr", 1) != 0 for one in self._given for group in one.param_groups)
 
     def state(self, whole: bool) -> dict[str, Any]:
-        """This rank's. Unless `whole`, only the numbers that a scheduler may change."""
+        """This rank's state. Unless `whole`, only the numbers that a scheduler may change."""
         groups = [
             {name: value for name, value in group.items() if _is_setting(name, value) and (whole or name != "step")}
             for optimizer in self._given
@@ -124,10 +117,10 @@ class ScriptOptimizers:
                 "Give them all their groups before the Session is made; a frozen parameter may be in one."
             )
         for group, saved in zip(groups, state["groups"], strict=False):
-            group.update({name: _in_place_of(group.get(name), value) for name, value in saved.items()})
+            group.update({name: _restored(group.get(name), value) for name, value in saved.items()})
         for (optimizer, tensor), saved in zip(stepped, moments or (), strict=False):
             held = optimizer.state[tensor]
-            restored = {name: _in_place_of(held.get(name), value, tensor) for name, value in saved.items()}
+            restored = {name: _restored(held.get(name), value, tensor) for name, value in saved.items()}
             held.clear()
             held.update(restored)
 
@@ -140,12 +133,11 @@ class ScriptOptimizers:
 
     def add_proximal_term(self, mu: float, exempt: Collection[str]) -> None:
         """Until the next call, each gradient gains `mu * (w - w now)`, after the script's own clipping."""
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._hooks.close()
         included = {parameter for key, parameter in self._model.named_parameters() if key not in exempt}
         for optimizer in self.inner if mu else ():
             anchors = {tensor: tensor.detach().clone() for tensor in self._stepped(optimizer) if tensor in included}
-            self._hooks.append(optimizer.register_step_pre_hook(_proximal_hook(anchors, mu)))
+            self._hooks.enter_context(optimizer.register_step_pre_hook(_proximal_hook(anchors, mu)))
 
     def _stepped(self, optimizer: Optimizer) -> list[Tensor]:
         return [tensor for group in optimizer.param_groups for tensor in group["params"]]
@@ -153,7 +145,7 @@ class ScriptOptimizers:
 
 def _reset(optimizer: Optimizer) -> None:
     """Zero the state in place where zeros are what it starts from: DeepSpeed keeps views of those tensors."""
-    if isinstance(optimizer, torch.optim.Adagrad):  # older torch makes this state only in the constructor
+    if isinstance(optimizer, torch.optim.Adagrad):  # its sums start from a setting, and torch 2.9 makes them only once
         for state in optimizer.state.values():
             start = optimizer.defaults["initial_accumulator_value"]
             state["sum"].fill_(complex(start, start) if state["sum"].is_complex() else start)
@@ -180,7 +172,8 @@ def _proximal_hook(anchors: dict[Tensor, Tensor], mu: float) -> Callable[..., An
                 parameter.grad = parameter.grad.to_dense().add_(term)
 
     def before_step(optimizer: Optimizer, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        if not (closure := named.get("closure") or (args[1:] and args[1])):
+        closure = args[1] if len(args) > 1 else named.get("closure")
+        if not closure:
             return add(optimizer)
 
         def then_add() -> Any:  # as under Lightning, whose gradients come about inside the step
@@ -194,10 +187,12 @@ def _proximal_hook(anchors: dict[Tensor, Tensor], mu: float) -> Callable[..., An
 
 
 def _innermost(optimizer: Any) -> Optimizer:
-    inner = next((one for name in _WRAPPED if isinstance(one := getattr(optimizer, name, None), Optimizer)), None)
-    if inner is None and not isinstance(optimizer, Optimizer):
+    for name in _WRAPPED:
+        if isinstance(inner := getattr(optimizer, name, None), Optimizer):
+            return _innermost(inner)
+    if not isinstance(optimizer, Optimizer):
         raise InputError(f"The Session was given a {type(optimizer).__name__} as an optimizer. Give one, or a list.")
-    return optimizer if inner is None else _innermost(inner)
+    return optimizer
 
 
 def _is_setting(name: str, value: Any) -> bool:
@@ -206,11 +201,12 @@ def _is_setting(name: str, value: Any) -> bool:
 
 
 @torch.no_grad()
-def _in_place_of(held: Any, value: Any, like: Tensor | None = None) -> Any:
-    """In place, since DeepSpeed keeps views; and laid out as the parameter is, which fused kernels need."""
+def _restored(held: Any, value: Any, like: Tensor | None = None) -> Any:
+    """A stored value: in place, since DeepSpeed keeps views, or laid out as its parameter, for fused kernels."""
     if not isinstance(value, Tensor):
         return value
     if isinstance(held, Tensor) and held.shape == value.shape:
         return held.copy_(value)
-    fits = like is not None and (like.shape, like.device) == (value.shape, value.device)
-    return torch.empty_like(like, dtype=value.dtype).copy_(value) if fits and like is not None else value
+    if like is not None and (like.shape, like.device) == (value.shape, value.device):
+        return torch.empty_like(like, dtype=value.dtype).copy_(value)
+    return value

@@ -1,4 +1,4 @@
-"""Which precision a device can run, and how a model is called in it."""
+"""Mixed precision: which one a device can run, and how a model is called in it."""
 
 from collections.abc import Callable
 from contextlib import ContextDecorator, nullcontext
@@ -14,7 +14,7 @@ DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, 
 
 
 def runnable_precision(wanted: Precision, device: torch.device) -> Precision:
-    """`wanted`, except that tf32 is fp32 before Ampere, and fp16 on a CPU is bf16 with its instructions, or fp32."""
+    """The precision that really runs: tf32 needs Ampere, and fp16 on a CPU becomes bf16 or fp32."""
     if wanted == "tf32":
         return "tf32" if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) else "fp32"
     if wanted != "fp16" or device.type != "cpu":
@@ -23,15 +23,13 @@ def runnable_precision(wanted: Precision, device: torch.device) -> Precision:
 
 
 def cpu_has_bf16() -> bool:
-    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # older torch cannot tell
+    """Whether this CPU has bf16 instructions."""
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.9 lacks it
     return any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
 
 
 def autocasting(model: Callable[..., Any], precision: Precision, device: torch.device) -> Callable[..., Any]:
-    """`model` under autocast. Its outputs are fp32, so that a loss is summed in full precision.
-
-    fp32 and tf32 are switches for the whole process, since the backward pass needs them too.
-    """
+    """Wrap `model` in autocast, with fp32 outputs. On a GPU, fp32 and tf32 set switches for the whole process."""
     if DTYPES[precision] == torch.float32:
         if device.type == "cuda":
             # Not the newer `fp32_precision`: once that is set, reading these raises, and torch.compile reads them.
@@ -60,7 +58,7 @@ def with_16_bit_weights(model: nn.Module, precision: Precision, device: torch.de
 
 
 class _Bf16OnFp32Kernels(TorchFunctionMode):
-    """What a bf16 convolution does, bf16 in and out and fp32 sums, without torch's very slow fallback kernels."""
+    """Emulates bf16 convolutions (bf16 in and out, fp32 sums), since torch's fallback kernels are very slow."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (torch.conv1d, torch.conv2d, torch.conv3d) and _may_swap_kernels():
@@ -89,7 +87,7 @@ class _Fp32Norm(TorchFunctionMode, ContextDecorator):
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    """A tensor, or plain tuples, lists and dicts of them. Anything else stays as it is."""
+    """Cast the floating-point tensors in a value, also inside plain tuples, lists and dicts."""
     if isinstance(value, Tensor):
         return value.to(dtype) if value.is_floating_point() else value
     if type(value) in (tuple, list):
