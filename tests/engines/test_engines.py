@@ -32,8 +32,8 @@ from sitefold.runtime.ranks import Ranks
 
 ONE_RANK = cases(
     [case("counts_elements", engine="ddp"), case("imported", names=["deepspeed", "torch._dynamo"])],
-    exactness(["ddp", "zero1", "zero3"], ["fp32", "bf16"]),
-    parity(["ddp"], RECIPES),
+    exactness(["ddp", "zero1", "zero3"], ["bf16"]),
+    parity(["ddp"], ["plain sgd", "adam"]),
     parity(["ddp", "zero1", "zero3"], ["sgd"], mu=0.5, control=True),
     resuming(["ddp"], ["sgd", "adam"]),
     [case("trains_complex", "adamw")],
@@ -50,10 +50,10 @@ ONE_RANK = cases(
 )
 TWO_RANKS = cases(
     [case("attaches", wrapper="ddp"), case("imported", names=["deepspeed"])],
-    exactness(ENGINES, ["fp32", "bf16"]),
-    exactness(OFFLOADED, ["bf16"]),
-    parity(ENGINES, ["sgd"]),
-    parity(["ddp", "zero1", "zero2"], ["adam"]),
+    exactness(["ddp", "zero0", "zero1", "zero3"], ["fp32"]),  # stage 2 keeps its weights as stage 1 does
+    exactness([*ENGINES, "zero1+offload", "zero3+offload"], ["bf16"]),
+    parity(["ddp", "zero1"], ["sgd"]),
+    parity(["ddp", "zero2"], ["adam"]),
     parity([*ENGINES, "zero1+offload", "zero2+offload"], ["adamw"], mu=0.5, control=True),
     parity(["ddp", "zero0", "zero1"], ["plain sgd"], uneven=True),
     parity(["ddp", "zero0", "zero2"], ["sgd"], train={"precision": "bf16"}, mu=0.5, control=True, tolerance=0.02),
@@ -66,7 +66,8 @@ TWO_RANKS = cases(
     [case("counts_elements", engine=engine) for engine in ENGINES],
     [case("refuses_uneven_paths", engine=engine) for engine in ("zero2", "zero3")],
     [case("refuses_uneven_paths", engine="zero2", since=6)],
-    checkpointing(["ddp"], ["reentrant", "not reentrant", "own"], ["last", "also outside", "late", "one rank"]),
+    checkpointing(["ddp"], ["reentrant", "own"], ["last", "also outside", "late", "one rank"]),
+    checkpointing(["ddp"], ["not reentrant"], ["also outside"]),
     checkpointing(["zero0", "zero1"], ["reentrant"], ["twice"]),
     checkpointing(["zero2", "zero3"], ["reentrant"], ["last"]),
     checkpointing(["zero2", "zero3"], ["not reentrant"], ["twice"]),

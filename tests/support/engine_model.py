@@ -62,6 +62,7 @@ def plain_loop(train, steps, mu=0.0, control=False, uneven_ranks=1):
     """The weights after `steps`, each on the site's whole batch. A parameter that is not used has gradient 0."""
     model = build(seed=1)
     trainable = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
+    variates = control_variates(model)
     start = {key: parameter.detach().clone() for key, parameter in trainable.items()}
     decay = train.get("weight_decay", 0.0)
     if train.get("optimizer", "sgd") == "sgd":
@@ -81,7 +82,7 @@ def plain_loop(train, steps, mu=0.0, control=False, uneven_ranks=1):
         if "clip" in train:
             nn.utils.clip_grad_norm_(trainable.values(), train["clip"])
         for key, parameter in trainable.items():
-            parameter.grad += mu * (parameter.detach() - start[key]) + (control_variates(model)[key] if control else 0)
+            parameter.grad += mu * (parameter.detach() - start[key]) + (variates[key] if control else 0)
         optimizer.param_groups[0]["lr"] = lr_at(step, train)
         optimizer.step()
     return model.state_dict()

@@ -125,7 +125,8 @@ def file_notes(settings: Settings) -> list[str]:
     known += ["optimizer.type", "optimizer.params", "scheduler.type", "scheduler.params"]
     keys = [*file.content, *(f"{part}.{key}" for part in ("optimizer", "scheduler") for key in file.get(part) or ())]
     for key in islice((shortened(key) for key in keys if key not in known), _MOST_NOTES):
-        close = difflib.get_close_matches(key, known, n=1, cutoff=0.85)
+        same_depth = [one for one in known if one.count(".") == key.count(".")]
+        close = difflib.get_close_matches(key, same_depth, n=1, cutoff=0.85)
         hint = f' Did you mean "{close[0]}"?' if close else ""
         notes.append(f'{name} has the key "{key}", which DeepSpeed ignores, and so does Sitefold.{hint}')
     for key in _LEFT_OUT:

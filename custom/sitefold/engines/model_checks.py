@@ -106,12 +106,14 @@ class NestedBackward:
         kinds = {type(node) for node in suspects}
         nesting = {kind for kind in kinds if "Checkpoint" in kind.__name__}  # even around a block with no parameter
         running: list[type] = []
+
+        def begin(kind: type, _: Any) -> None:
+            running.append(kind)
+
         with ExitStack() as hooks:
             if kinds != nesting:
                 for node in suspects:
-                    hooks.enter_context(
-                        node.register_prehook(partial(lambda kind, _: running.append(kind), type(node)))
-                    )
+                    hooks.enter_context(node.register_prehook(partial(begin, type(node))))
                     hooks.enter_context(node.register_hook(lambda *_: running.clear()))
                 self._on_each_gradient(hooks, lambda *_: nesting.update(running))
             yield
