@@ -201,12 +201,11 @@ def test_what_is_imported_for_ranks_asks_nothing_of_cuda(tmp_path):
     modules = {*modules_for_ranks(open_job(job, {})), *modules_for_ranks(open_job("digits_ddp", {}))}
     assert modules == {"sitefold.rank", "torch._dynamo", "torchvision"}
     code = f"""
-import sys
-def watch(frame, event, function):
-    if event == "c_call" and function.__name__ in ("_cuda_getDeviceCount", "_cuda_init"):
-        print(function.__name__, frame.f_back.f_code.co_filename)
 import torch
-sys.setprofile(watch)
+def watch(name, function):
+    setattr(torch._C, name, lambda: print(name) or function())
+for name in {{"_cuda_getDeviceCount", "_cuda_init"}} & vars(torch._C).keys():
+    watch(name, getattr(torch._C, name))
 import {", ".join(modules)}
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == ""

@@ -1,4 +1,4 @@
-"""NVFlare's simulator, made to fork its workers and to wait less. This relies on its insides.
+"""NVFlare's simulator, made to fork its workers and to wait less. This relies on its internals.
 
 Left alone it imports itself again and sleeps 3 s for every worker, which is every task when sites take turns. It has
 a setting for neither. As a program, this takes the arguments of `nvflare simulator`, or `--worker` and a worker's.
@@ -28,24 +28,25 @@ _LOOK_EVERY = 0.02
 
 
 def hasten_simulator() -> None:
-    """In the simulator's own process."""
+    """Shorten the waits of the simulator's own process, and make it fork its workers."""
     _shorten_sleeps(simulator_runner, 1.0)
     _shorten_sleeps(connector_manager, 0.5)
     simulator_runner.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _start_worker})
 
 
 def hasten_agent() -> None:
+    """Shorten a forked agent's waits, and give it message numbers of its own."""
     _number_streams_afresh()
     _shorten_sleeps(cell_api, 1.0)  # a forked agent often greets its site before their connection is made
 
 
 def _number_streams_afresh() -> None:
-    """The first number is drawn on import. A copy's messages would be dropped as repeats of its forerunner's."""
+    """Draw a new first message number, or a copy's messages would be dropped as repeats of an earlier copy's."""
     stream_utils.sid_base = secrets.randbits(60)
 
 
 def _shorten_sleeps(module: ModuleType, seconds: float) -> None:
-    """Those of this length all wait for something that is then tried until it works."""
+    """Cut a module's sleeps of this length short. Each waits for something that is then tried until it works."""
 
     def sleep(asked: float) -> None:
         time.sleep(_LOOK_EVERY if asked == seconds else asked)
