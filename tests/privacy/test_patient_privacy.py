@@ -20,8 +20,7 @@ from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score, overall
 from sitefold.privacy import noised_score
-from sitefold.privacy.accounting import epsilon_of, noise_for
-from sitefold.privacy.ledger import Ledger, total_spent
+from sitefold.privacy.dp_budget import Ledger, epsilon_of, noise_for, total_spent
 from sitefold.protocol.summaries import Preprocessing
 from sitefold.training.private_trainer import PrivateTrainer
 

@@ -20,8 +20,8 @@ from in_memory import federate, with_schema
 from job_folders import NORMED_MODEL, write_job, write_own_job
 from sitefold.config.job import open_job
 from sitefold.errors import InputError, StateError
-from sitefold.privacy.per_sample import PerSampleGradients, clipped_sum, patients_sums
-from sitefold.privacy.randomness import Keystream
+from sitefold.privacy.dp_gradients import PerSampleGradients, clipped_sum, sum_by_patient
+from sitefold.privacy.primitives import Keystream
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import fork_beside, plan_fork
 from sitefold.runtime.ranks import Ranks
@@ -79,7 +79,7 @@ def test_one_patient_moves_the_sum_by_no_more_than_the_clip(owners, clip, wild):
     rows[0][owners == 0] *= wild
     kept = owners > 0
     with_it, without = (
-        clipped_sum(patients_sums([[one[chosen] for one in rows]], [owners[chosen]]), clip) for chosen in (..., kept)
+        clipped_sum(sum_by_patient([[one[chosen] for one in rows]], [owners[chosen]]), clip) for chosen in (..., kept)
     )
     assert (
         torch.cat([(one - other).flatten() for one, other in zip(with_it, without, strict=True)]).norm()

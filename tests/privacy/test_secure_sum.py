@@ -16,8 +16,8 @@ from job_folders import NORMED_MODEL, write_job
 from sitefold.config.job import numbered_sites
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import InputError, OutOfRange, RunError
-from sitefold.privacy.masks import FixedPoint, check_range, why_exposed
 from sitefold.privacy.secure_sum import SHARE_BYTES, Party, digest, join_shares, split_secret
+from sitefold.privacy.secure_sum_masks import FixedPoint, check_range, why_exposed
 from sitefold.protocol.messages import FirstWeights, TrainAlone
 
 SITES = numbered_sites(4)

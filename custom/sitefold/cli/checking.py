@@ -179,7 +179,7 @@ def on_the_budget(require: Require, kit: Path) -> str:
     file = Path(require.ledger or state_folder(kit) / LEDGER_FILE)
     if not (require.max_epsilon or file.exists()):
         return "No privacy budget has been spent."
-    from sitefold.privacy.ledger import total_spent
+    from sitefold.privacy.dp_budget import total_spent
 
     limit = f" of {require.max_epsilon:g}" if require.max_epsilon else ""
     spent = f"epsilon {total_spent(file, require):.3g}{limit}, at delta {require.delta:g}"

@@ -10,8 +10,8 @@ from sitefold.client.state import SiteState
 from sitefold.config.privacy import threshold
 from sitefold.config.schema import FederationSettings, Settings
 from sitefold.errors import InputError
-from sitefold.privacy.masks import check_range
 from sitefold.privacy.secure_sum import HeldUpdate, Party, digest, statement
+from sitefold.privacy.secure_sum_masks import check_range
 from sitefold.protocol.messages import (
     Announcement,
     ConfirmSurvivors,

@@ -143,8 +143,8 @@ def inspect_job(
 
 
 def _on_noise(model: nn.Module, task: Task, data: SiteData, settings: Settings, plan: Plan, unit: str) -> str:
-    from sitefold.privacy.accounting import noise_for
-    from sitefold.privacy.per_sample import checked_gradients
+    from sitefold.privacy.dp_budget import noise_for
+    from sitefold.privacy.dp_gradients import checked_gradients
     from sitefold.training.private_trainer import by_patient
 
     assert settings.privacy

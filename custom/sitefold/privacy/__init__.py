@@ -1,1 +1,1 @@
-"""Differential privacy and secure aggregation: the maths, the cryptography and the records, with no transport."""
+"""Differential privacy (`dp_*`, on Opacus) and secure aggregation (`secure_sum*`), with no transport."""

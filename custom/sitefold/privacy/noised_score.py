@@ -10,7 +10,7 @@ from scipy.stats import binom
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Forward
 from sitefold.metrics.score import Score
-from sitefold.privacy.randomness import Keystream, new_key
+from sitefold.privacy.primitives import Keystream, new_key
 from sitefold.runtime.stalls import note_step
 from sitefold.tasks.base import Task
 from sitefold.tasks.regress import Regress

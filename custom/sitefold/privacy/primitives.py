@@ -1,47 +1,89 @@
-"""A site's records of what it has given away. They only grow, and any number of its jobs may add to one at once."""
+"""What differential privacy and the secure sum both rest on: secret random numbers, and append-only records."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
+
 from sitefold.data.directories import locked
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, read_json, timestamp, write_json
 
-FORMAT = 1
+Entries = list[dict[str, Any]]
+KEY_BYTES = 32
+_UNIFORM_BITS = 52  # so that the middle of each interval is still a float64
+_RECORD_FORMAT = 1
 
 
-def read_entries(file: Path) -> list[dict[str, Any]]:
+def new_key() -> bytes:
+    """A fresh secret from the operating system."""
+    return secrets.token_bytes(KEY_BYTES)
+
+
+class Keystream:
+    """Random numbers from AES-256 in counter mode. torch's generator has only 32 bits of seed, and is no cipher."""
+
+    def __init__(self, key: bytes, number: int = 0) -> None:
+        counter = (number << 64).to_bytes(16)  # so that one key's streams of different numbers never overlap
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
+
+    def words(self, count: int, dtype: DTypeLike) -> NDArray:
+        kind = np.dtype(dtype).newbyteorder("<")
+        return np.frombuffer(self._cipher.update(bytes(count * kind.itemsize)), kind)
+
+    def uniform(self, count: int) -> Tensor:
+        """Strictly between 0 and 1."""
+        return torch.from_numpy(((self.words(count, np.uint64) >> (64 - _UNIFORM_BITS)) + 0.5) / 2**_UNIFORM_BITS)
+
+    def normal(self, shape: torch.Size) -> Tensor:
+        """Gaussian noise in float64. A sum of two draws: one alone has so few values in its tails that it shows."""
+        pairs = torch.special.ndtri(self.uniform(2 * shape.numel()))
+        return (pairs.view(2, -1).sum(0) / 2**0.5).view(shape)
+
+    def seed(self) -> int:
+        return int(self.words(1, np.uint64)[0] >> 1)
+
+
+def damaged_record(cause: str) -> StateError:
+    """The error for a record that cannot be read."""
+    return StateError(f"{cause}. It records what this site has given away: restore it.")
+
+
+def read_entries(file: Path) -> Entries:
+    """The entries of an append-only record, or none if its file does not exist yet."""
     try:
-        entries = read_json(file, FORMAT).get("entries") if file.exists() else []
+        entries = read_json(file, _RECORD_FORMAT).get("entries") if file.exists() else []
     except InputError as error:
-        raise StateError(f"{error}. It records what this site has given away: restore it.") from None
+        raise damaged_record(str(error)) from None
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise StateError(f"{file} is damaged. It records what this site has given away: restore it.")
+        raise damaged_record(f"{file} is damaged")
     return entries
 
 
 @contextmanager
-def adding_to(file: Path) -> Iterator[tuple[list[dict[str, Any]], list[dict[str, Any]]]]:
-    """The entries so far, and a list for new ones. Those are on disk when the block ends, or it raises."""
+def adding_to(file: Path) -> Iterator[tuple[Entries, Entries]]:
+    """Lock a record, and yield its entries and a list for new ones. Those are on disk when the block ends."""
     with locked(file, "require.ledger"):
-        entries, new = read_entries(file), list[dict[str, Any]]()
+        entries, new = read_entries(file), Entries()
         yield entries, new
-        if new:
+        if not new:
+            return
+        try:
+            stamped = [{"time": timestamp()} | entry for entry in new]
+            write_json(file, {"format": _RECORD_FORMAT, "entries": entries + stamped})
+            file.chmod(PRIVATE)
+            folder = os.open(file.parent, os.O_RDONLY)
             try:
-                write_json(file, {"format": FORMAT, "entries": entries + [{"time": timestamp()} | one for one in new]})
-                file.chmod(PRIVATE)
-                _flush_folder(file.parent)
-            except (RunError, OSError) as error:
-                raise StateError(str(error)) from None
-
-
-def _flush_folder(folder: Path) -> None:
-    """Or a loss of power could bring the file before it back."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+                os.fsync(folder)  # or a loss of power could bring the older file back
+            finally:
+                os.close(folder)
+        except (RunError, OSError) as error:
+            raise StateError(str(error)) from None

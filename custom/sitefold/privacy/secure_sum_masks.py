@@ -1,8 +1,4 @@
-"""Updates as whole numbers under masks that cancel in the sum.
-
-A parameter's change has 32 bits, and a buffer's 64. Each site scales by its own share of the weight, so that the
-sum can never pass the range.
-"""
+"""The secure sum's arithmetic: updates in fixed point, under masks that cancel in the sum."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,19 +14,21 @@ from sitefold.algorithms.base import WEIGHTINGS
 from sitefold.config.privacy import FEWEST_IN_A_SUM
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import OutOfRange
-from sitefold.privacy.randomness import Keystream
+from sitefold.privacy.primitives import Keystream
 from sitefold.protocol.messages import Announcement
 
 Masks = Sequence[tuple[bytes, int]]  # each one's key, and whether it is added (1) or taken away (-1)
 _CHUNK = 2**16  # values, few enough to stay in the processor's cache
 _WEIGHT_BITS = 20  # for weights that are not whole
-_ROOM = 2**16  # for each site's rounding
+_ROUNDING_ROOM = 2**16
 _LARGEST = 2**62
 _NEGLIGIBLE = 1e-3  # of the largest weighted update in a sum
 
 
 @dataclass(frozen=True)
 class FixedPoint:
+    """Encodes a change in 32 bits, or a buffer's in 64. Each is scaled by its site's share, so no sum overflows."""
+
     federation: FederationSettings
     parameters: frozenset[str]
     weights: Mapping[str, float]  # of all sites that have sent keys
@@ -44,29 +42,34 @@ class FixedPoint:
         return torch.int32 if key in self.parameters else torch.int64
 
     def masked(self, site: str, delta: Mapping[str, Tensor], masks: Masks) -> dict[str, Tensor]:
-        wire, all_whole = {}, sum(map(self._whole, self.weights))
+        """A site's update as it travels: weighted, rounded to integers, and masked."""
+        wire, total_weight = {}, sum(map(self._integer_weight, self.weights))
         for number, key in enumerate(sorted(delta)):
             change = delta[key]
             values, out = change.reshape(-1).numpy(), torch.empty(change.shape, dtype=self.wire_type(key))
-            is_whole = not change.is_floating_point()
-            factor = self._whole(site) if is_whole else self.factor(site, key)
-            if is_whole and len(values) and max(-int(values.min()), int(values.max())) * all_whole >= _LARGEST:
+            is_integer = not change.is_floating_point()
+            factor = self._integer_weight(site) if is_integer else self.factor(site, key)
+            if is_integer and len(values) and max(-int(values.min()), int(values.max())) * total_weight >= _LARGEST:
                 raise OutOfRange(f"The change in the integer buffer {key} is too large for a secure sum of 64 bits.")
             for span, words in _with_masks(out, masks, number):
-                scaled = np.multiply(values[span], factor, dtype=np.int64 if is_whole else np.float64)
-                words += (scaled if is_whole else np.rint(scaled)).astype(words.dtype)
+                scaled = np.multiply(values[span], factor, dtype=np.int64 if is_integer else np.float64)
+                words += (scaled if is_integer else np.rint(scaled)).astype(words.dtype)
             wire[key] = out
         return wire
 
     def mean(self, key: str, number: int, like: Tensor, wires: Mapping[str, Tensor], masks: Masks) -> Tensor:
-        """Of the sites in `wires`. `number` is the key's place among the sorted keys, and `masks` cancel theirs."""
+        """The sites' weighted mean. `number` is the key's place among the sorted keys, and `masks` cancel theirs."""
         total = torch.empty(like.shape, dtype=self.wire_type(key))
         flat = [wire.reshape(-1).numpy() for wire in wires.values()]
         if like.is_floating_point():
             factor = self._total / sum(self.weights[site] for site in wires) / self._scale(key)
             mean, divisor = torch.empty(like.shape, dtype=like.dtype), 1
         else:
-            mean, factor, divisor = torch.empty(like.shape, dtype=torch.float64), 1.0, sum(map(self._whole, wires))
+            mean, factor, divisor = (
+                torch.empty(like.shape, dtype=torch.float64),
+                1.0,
+                sum(map(self._integer_weight, wires)),
+            )
         out = mean.view(-1).numpy()
         for span, words in _with_masks(total, masks, number):
             for wire in flat:
@@ -82,13 +85,13 @@ class FixedPoint:
     def _total(self) -> float:
         return sum(self.weights.values())
 
-    def _whole(self, site: str) -> int:
+    def _integer_weight(self, site: str) -> int:
         """The site's weight as a whole number, so that integers add up exactly."""
         return round(self.weights[site] * (2**_WEIGHT_BITS if self.federation.weighting == "sqrt" else 1))
 
     def _scale(self, key: str) -> float:
         if key in self.parameters:
-            return (2**31 - _ROOM) / self.federation.secure_range
+            return (2**31 - _ROUNDING_ROOM) / self.federation.secure_range
         return _LARGEST / self.federation.secure_buffer_range
 
 
@@ -101,7 +104,8 @@ def why_exposed(
     if not any(peaks.values()):  # only buffers can have changed, so the weights alone decide
         peaks = dict.fromkeys(peaks, federation.secure_range)
     parts = {site: peak * numbers.factor(site, "") for site, peak in peaks.items()}
-    if len(peaks) - len(lost := [site for site, part in parts.items() if part < 1]) < needed:
+    lost = [site for site, part in parts.items() if part < 1]
+    if len(peaks) - len(lost) < needed:
         return (
             f"the updates of {', '.join(lost)} are 0 or round to nothing, and it needs {needed} that do not. Raise "
             "train.lr or their weight (federation.weighting), or lower federation.secure_range"
@@ -116,26 +120,28 @@ def why_exposed(
 
 
 def check_range(delta: Mapping[str, Tensor], parameters: Sequence[str], federation: FederationSettings) -> float:
-    """Returns the update's `Announcement.peak`."""
+    """Refuse an update that fixed point cannot hold. Returns its peak: its largest change, down to a power of two."""
     trainable, peak = set(parameters), 0.0
     for key, change in delta.items():
+        if not change.is_floating_point() or not change.numel():
+            continue
         setting = "secure_range" if key in trainable else "secure_buffer_range"
-        if change.is_floating_point() and change.numel():
-            low, high = map(float, change.aminmax())
-            if not -(limit := getattr(federation, setting)) <= low <= high <= limit:
-                raise OutOfRange(
-                    f"{key} changed by {low:.3g} to {high:.3g}, and federation.{setting} is {limit:g}. Raise that, "
-                    "which --resume allows; or, if training diverged, lower train.lr."
-                )
-            peak = max(peak, -low, high) if key in trainable else peak
-    return peak and math.ldexp(0.5, math.frexp(peak)[1])
+        limit, (low, high) = getattr(federation, setting), map(float, change.aminmax())
+        if not -limit <= low <= high <= limit:
+            raise OutOfRange(
+                f"{key} changed by {low:.3g} to {high:.3g}, and federation.{setting} is {limit:g}. Raise that, "
+                "which --resume allows; or, if training diverged, lower train.lr."
+            )
+        peak = max(peak, -low, high) if key in trainable else peak
+    return math.ldexp(0.5, math.frexp(peak)[1]) if peak else 0.0
 
 
 def _with_masks(tensor: Tensor, masks: Masks, number: int) -> Iterator[tuple[slice, NDArray]]:
     """The tensor's chunks, each set to the sum of the masks. Its arithmetic wraps around."""
     flat, streams = tensor.view(-1).numpy(), [(Keystream(key, number), sign) for key, sign in masks]
     for start in range(0, len(flat), _CHUNK):
-        words = flat[span := slice(start, start + _CHUNK)]
+        span = slice(start, start + _CHUNK)
+        words = flat[span]
         words[:] = 0
         for stream, sign in streams:
             (np.add if sign > 0 else np.subtract)(words, stream.words(len(words), words.dtype), out=words)

@@ -11,9 +11,9 @@ from sitefold.algorithms.base import Strategy, check_form, check_keys, check_siz
 from sitefold.config.privacy import threshold
 from sitefold.errors import BadUpdate, RunError
 from sitefold.lazy import LazyTensors
-from sitefold.privacy.masks import FixedPoint, why_exposed
-from sitefold.privacy.records import adding_to, read_entries
+from sitefold.privacy.primitives import adding_to, read_entries
 from sitefold.privacy.secure_sum import SHARE_BYTES, UNMASKED_FILE, masks_to_cancel
+from sitefold.privacy.secure_sum_masks import FixedPoint, why_exposed
 from sitefold.protocol.messages import (
     Announcement,
     ConfirmSurvivors,

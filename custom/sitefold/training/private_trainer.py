@@ -24,10 +24,10 @@ from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine, Loss
 from sitefold.errors import InputError, Refused
 from sitefold.metrics.score import Evaluation, Score
-from sitefold.privacy import per_sample
-from sitefold.privacy.ledger import Ledger, is_of_an_earlier_release
+from sitefold.privacy import dp_gradients
+from sitefold.privacy.dp_budget import Ledger, is_of_an_earlier_release
 from sitefold.privacy.noised_score import each_samples, figure_of, noised
-from sitefold.privacy.randomness import Keystream, new_key
+from sitefold.privacy.primitives import Keystream, new_key
 from sitefold.protocol.messages import RunInfo, SiteFacts, StepLog
 from sitefold.protocol.summaries import AgreedSchema, DataSummary
 from sitefold.runs.events import describe_score
@@ -78,8 +78,8 @@ class PrivateTrainer(Trainer):
         if not own_names <= names or schema.outputs < own.outputs:
             raise InputError(_LACKS_CLASSES)
         engine = super().prepare(run, schema)
-        self._gradients = per_sample.checked_gradients(engine.model, self.task, self.data.train, self.ranks.device)
-        self._gradients.weighing_by(self._training_task)
+        self._gradients = dp_gradients.checked_gradients(engine.model, self.task, self.data.train, self.ranks.device)
+        self._gradients.task = self._training_task  # which has the classes' weights
         spec, noise = self._spec, 0.0
         if not self.ranks.broadcast(self.ranks.first and is_of_an_earlier_release(spec.ledger, run.lineage)):
             if spec.require.asks_privacy and schema.preprocessing.version < 3:  # which would not look for patients
@@ -116,7 +116,7 @@ class PrivateTrainer(Trainer):
         rows = test.text_rows().numpy() if isinstance(test, Sequences) else rows
         patients = rows if source.loaded.groups is None else source.loaded.groups[rows]
         steps = max(1, self._planned // (1 + run.site_count * self.settings.federation.compare_alone))
-        weights = per_sample.held_still(model, trainable_too=True).values()
+        weights = dp_gradients.snapshot(model, trainable_too=True).values()
         name = hashlib.sha256(b"".join(map(raw_bytes, weights))).hexdigest()
         score = noised(*figure, values, patients, ledger.noise, ledger.rate, steps)
         return ledger.charge_score(steps, run.id, name, score)
@@ -131,11 +131,9 @@ class PrivateTrainer(Trainer):
             with local.model.as_saved():
                 exact = describe_score(super().evaluate(confusion=False).score.figures())
             log.info("The global model before round %d, for this log only: %s", instruction.round, exact)
-        before = per_sample.held_still(self.engine.model)
+        before = dp_gradients.snapshot(self.engine.model)
         result = super().train(local, lambda _: None, paid)  # a step's speed would tell how many samples it drew
-        per_sample.check_unchanged(before, per_sample.held_still(self.engine.model))
-        if moved := local.model.moved():
-            raise per_sample.moved_without_noise(moved[0])
+        dp_gradients.check_unchanged(self.engine.model, before, local.model.moved())
         if is_spent := paid < len(wanted):
             self._tell([f"The privacy budget is spent, {paid} step(s) into round {instruction.round}."])
         return replace(result, finished=result.finished or is_spent, budget_is_spent=is_spent)
@@ -155,8 +153,8 @@ class PrivateTrainer(Trainer):
             sums = [torch.zeros_like(parameter) for parameter in parameters]
             for pieces, owners in parts:
                 found = (self._gradients.of(next(loaded))[0] for _ in pieces)
-                rows = per_sample.patients_sums(found, owners) if owners else next(found)
-                torch._foreach_add_(sums, per_sample.clipped_sum(rows, self._privacy.clip))
+                rows = dp_gradients.sum_by_patient(found, owners) if owners else next(found)
+                torch._foreach_add_(sums, dp_gradients.clipped_sum(rows, self._privacy.clip))
                 del rows  # before the next part's are taken
             if self.ranks.first:
                 sums = [(one + self._noise(own, one.shape).to(one.device)).float() for one in sums]
