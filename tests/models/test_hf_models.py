@@ -28,6 +28,7 @@ from sitefold.server import startup as hello
 
 pytestmark = pytest.mark.xdist_group("hf")  # one worker pays for the imports
 TEST_ROWS = list(records(7, 1))
+SHORT = {"federation.sites": 1, "federation.rounds": 1}
 
 
 def command(*words):
@@ -78,7 +79,7 @@ def test_the_result_and_the_report_have_the_perplexity(writer):
     ],
 )
 def test_an_exported_model_gives_the_reported_score(tmp_path, monkeypatch, kind, settings, merge):
-    run, out = federate(tmp_path / "run", job=text_job(tmp_path, kind, settings)), tmp_path / "out"
+    run, out = federate(tmp_path / "run", SHORT, text_job(tmp_path, kind, settings)), tmp_path / "out"
     command("export-model", run, out, *["--merge"] * merge)
     model, classes = loaded_by_its_card(out, monkeypatch), sorted(WORDS) if "data.target" in settings else None
     assert isinstance(model, peft.PeftModel) == ("lora.rank" in settings and not merge)
@@ -95,7 +96,7 @@ def test_export_keeps_what_is_there_and_names_its_limits(writer, tmp_path):
     with pytest.raises(InputError, match="not an empty folder"):
         command("export-model", writer[0], tmp_path)
     with pytest.raises(InputError, match="plain state dict"):
-        command("export-model", federate(tmp_path / "digits", {"federation.rounds": 1}), tmp_path / "out")
+        command("export-model", federate(tmp_path / "digits", SHORT), tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -116,7 +117,7 @@ def test_prompts_are_completed_as_transformers_does(writer, tmp_path):
 
 
 def test_texts_are_classified_in_order_and_stay_text(tmp_path):
-    run = federate(tmp_path / "run", job=text_job(tmp_path, "bert", CLASSES | LORA))
+    run = federate(tmp_path / "run", SHORT, text_job(tmp_path, "bert", CLASSES | LORA))
     (tmp_path / "new.csv").write_text("\n".join(["a", *(row["a"] for row in TEST_ROWS), "=1+rose"]))
     command("predict", run, tmp_path / "new.csv", "--out", tmp_path / "out.csv")
     *rows, formula = csv.DictReader((tmp_path / "out.csv").open())
@@ -138,7 +139,7 @@ def test_an_image_model_sees_images_as_it_was_taught(tmp_path, monkeypatch, lora
         "data.name": "folder",
         "data.path": str(images),
     }
-    run = federate(tmp_path / "run", {"federation.rounds": 1}, write_job(tmp_path / "job", named | lora))
+    run = federate(tmp_path / "run", SHORT, write_job(tmp_path / "job", named | lora))
     command("export-model", run, tmp_path / "out")
     model = loaded_by_its_card(tmp_path / "out", monkeypatch)
     files, processor = (
@@ -173,29 +174,30 @@ def test_only_a_frozen_a_makes_the_mean_of_the_adapters_the_mean_of_their_produc
 
 
 def test_a_resumed_run_has_the_same_bits_though_its_base_has_moved(tmp_path):
-    job = text_job(tmp_path, "gpt2", PAIRS | LORA | {"lora.dropout": 0.3, "lora.frozen_a": True})
+    job = text_job(tmp_path, "gpt2", PAIRS | LORA | {"lora.dropout": 0.3, "lora.frozen_a": True, "federation.sites": 1})
     whole, run = federate(tmp_path / "whole", job=job), federate(tmp_path / "run", {"federation.rounds": 1}, job)
     moved = (tmp_path / "base").rename(tmp_path / "moved")
     assert_same_bits(federate(run, {"model.name": f"hf:{moved}"}, job, resume=True), whole)
 
 
-@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json", "added_tokens.json"])
-def test_a_site_whose_base_has_another_hash_is_refused(tmp_path, file):
+def test_a_site_whose_base_has_another_hash_is_refused(tmp_path):
     job, own = text_job(tmp_path, "gpt2", PAIRS | LORA), tmp_path / "own copy"
     shutil.copytree(tmp_path / "base", own)
-    settings = {"sites.site-2.base.path": str(own), "federation.rounds": 1}
+    settings = SHORT | {"sites.site-1.base.path": str(own)}
     federate(tmp_path / "same", settings, job)
-    if file == "model.safetensors":
-        shutil.copy(tiny_model(tmp_path / "other", "gpt2", seed=1) / file, own)
-    else:
-        with (own / file).open("a") as content:
-            content.write(" ")
-    with pytest.raises(InputError, match=r"site-2: it lacks the pretrained model, or its copy has another hash"):
-        federate(tmp_path / "run", settings, job)
+    for file in ("model.safetensors", "tokenizer.json", "added_tokens.json"):
+        shutil.copytree(tmp_path / "base", own, dirs_exist_ok=True)
+        if file == "model.safetensors":
+            shutil.copy(tiny_model(tmp_path / "other", "gpt2", seed=1) / file, own)
+        else:
+            with (own / file).open("a") as content:
+                content.write(" ")
+        with pytest.raises(InputError, match=r"site-1: it lacks the pretrained model, or its copy has another hash"):
+            federate(tmp_path / file, settings, job)
 
 
 def test_a_base_that_changed_since_the_run_is_refused(tmp_path):
-    run = federate(tmp_path / "run", {"federation.rounds": 1}, text_job(tmp_path, "gpt2", PAIRS | LORA))
+    run = federate(tmp_path / "run", SHORT, text_job(tmp_path, "gpt2", PAIRS | LORA))
     kept = shutil.copytree(tmp_path / "base", tmp_path / "kept")
     tiny_model(tmp_path / "base", "gpt2", seed=1)
     with pytest.raises(WrongBase, match=r"model\.safetensors has another hash"):
@@ -226,7 +228,7 @@ def test_a_site_with_no_access_is_sent_the_base_once(tmp_path, monkeypatch):
 def test_a_decoder_finds_a_texts_end_whatever_padding_its_config_names(tmp_path):
     job = text_job(tmp_path, "gpt2", CLASSES | LORA)
     tiny_model(tmp_path / "base", "gpt2", pad_token_id=3)
-    model = TrainedModel(federate(tmp_path / "run", job=job), False, {})
+    model = TrainedModel(federate(tmp_path / "run", SHORT, job), False, {})
     model.batch_size = 1
     assert overall(model.scores())["loss"] == pytest.approx(result(tmp_path / "run")["final"]["loss"], abs=1e-5)
 
@@ -237,7 +239,7 @@ def test_a_head_for_the_same_classes_in_another_order_keeps_each_ones_row(tmp_pa
         tmp_path / "base", id2label=dict(enumerate(names))
     )
     head.save_pretrained(tmp_path / "base")
-    start = weights(federate(tmp_path / "run", {"federation.rounds": 1}, job), "checkpoints/start")
+    start = weights(federate(tmp_path / "run", SHORT, job), "checkpoints/start")
     assert start["classifier.weight"].equal(head.classifier.weight[[2, 0, 1]])
 
 
@@ -250,8 +252,8 @@ def test_a_tie_that_the_weights_contradict_is_refused(tmp_path):
 
 
 def test_dropout_can_be_set(tmp_path):
-    job = text_job(tmp_path, "gpt2", PAIRS | {"model.dropout": 0.25, "federation.rounds": 1})
-    module = TrainedModel(federate(tmp_path / "run", job=job), False, {}).module
+    job = text_job(tmp_path, "gpt2", PAIRS | {"model.dropout": 0.25})
+    module = TrainedModel(federate(tmp_path / "run", SHORT, job), False, {}).module
     assert {layer.p for layer in module.modules() if isinstance(layer, torch.nn.Dropout)} == {0.25}
 
 
@@ -261,13 +263,15 @@ def edit_config(folder, **changes):
 
 @pytest.mark.parametrize("known", [True, False])
 def test_code_in_a_models_folder_is_never_run(tmp_path, known):
-    job = text_job(tmp_path, "gpt2", PAIRS | LORA | {"federation.rounds": 1})
+    job = text_job(tmp_path, "gpt2", PAIRS | LORA)
     (tmp_path / "base/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     kernel = dict.fromkeys(("attn_implementation", "_attn_implementation_internal"), "some/kernel")
     edit_config(tmp_path / "base", auto_map=classes, model_type="gpt2" if known else "own", **kernel)
     if known:
-        assert TrainedModel(federate(tmp_path / "run", job=job), False, {}).module.config._attn_implementation == "sdpa"
+        assert (
+            TrainedModel(federate(tmp_path / "run", SHORT, job), False, {}).module.config._attn_implementation == "sdpa"
+        )
     else:
         with pytest.raises(InputError, match="needs code from its own repository"):
             federate(tmp_path / "run", job=job)
@@ -322,7 +326,7 @@ def collate(samples):
 def test_a_users_own_dicts_of_unequal_size(tmp_path):
     named = {"model.name": f"hf:{tiny_model(tmp_path / 'base', 'gpt2')}", "model.task": "generate"}
     job, mine = write_own_job(tmp_path / "job", OWN_TEXTS, named | {"data.collate": "MINE:collate"})
-    run = federate(tmp_path / "run", {"train.accumulation": 2, "federation.rounds": 1}, job)
+    run = federate(tmp_path / "run", SHORT | {"train.accumulation": 2}, job)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     model.load_state_dict(weights(run))
     assert model(**mine.collate(mine.load(None, False))).loss.item() == pytest.approx(
@@ -331,10 +335,10 @@ def test_a_users_own_dicts_of_unequal_size(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_job_without_them_imports_neither_library(tmp_path):
+def test_a_plain_job_imports_no_optional_library(tmp_path):
     code = "import sys, in_memory; in_memory.federate(__import__('pathlib').Path(sys.argv[1])); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True, cwd=ROOT / "tests/support")
-    assert not {"transformers", "peft", "huggingface_hub"} & set(loaded.split())
+    assert not {"transformers", "peft", "huggingface_hub", "opacus", "cryptography"} & set(loaded.split())
 
 
 @pytest.mark.slow

@@ -107,7 +107,7 @@ def write_visits(folder, settings):
     return write_job(folder / "job", common | {f"data.{key}": value for key, value in data.items()} | settings)
 
 
-def test_patients_are_drawn_whole_and_by_lot(tmp_path, monkeypatch):
+def test_patients_are_drawn_whole_by_poisson_sampling(tmp_path, monkeypatch):
     drawn, draw = [], PrivateTrainer._draw
     monkeypatch.setattr(PrivateTrainer, "_draw", lambda self, stream: drawn.append(draw(self, stream)) or drawn[-1])
     federate(tmp_path / "run", {"train.steps": 150, "train.accumulation": 2}, write_visits(tmp_path, {}))

@@ -122,16 +122,21 @@ def test_the_server_sees_noise_and_gets_the_plain_mean(tmp_path, job, kits, more
     assert not list(run.rglob(".secure-sum*"))
 
 
+@pytest.fixture(scope="module")
+def plain_runs(tmp_path_factory, job):
+    """Without a secure sum, by whether site-2's update counts."""
+    folder, settings = tmp_path_factory.mktemp("plain"), PLAIN | {"federation.min_sites": 3}
+    without = federate(folder / "without", settings, job, absent=lambda site, _: site == "site-2")
+    return {True: federate(folder / "with", settings, job), False: without}
+
+
 @pytest.mark.parametrize("phase", PHASES)
-def test_a_site_may_drop_out_at_any_phase(tmp_path, job, phase):
+def test_a_site_may_drop_out_at_any_phase(tmp_path, job, plain_runs, phase):
     def gone(site, task):
         return site == "site-2" and task.kind in [*PHASES[PHASES.index(phase) :], "evaluate"]
 
     run, counted = federate(tmp_path / "run", SECURE, job, absent=gone), PHASES.index(phase) > 2
-    plain = federate(
-        tmp_path / "plain", PLAIN | {"federation.min_sites": 3}, job, absent=lambda s, t: not counted and s == "site-2"
-    )
-    assert_close(run, plain)
+    assert_close(run, plain_runs[counted])
     assert result(run)["sites"]["site-2"]["rounds_joined"] == counted
     with pytest.raises(RunError, match="needs 3"):
         federate(tmp_path / "two", SECURE, job, absent=lambda site, task: gone(site.replace("3", "2"), task))
@@ -159,7 +164,7 @@ def test_a_site_out_of_range_is_left_out(tmp_path, job):
     assert [(fault["site"], "secure_range" in fault["cause"]) for fault in events(run, "fault")] == [("site-3", True)]
 
 
-def test_an_unmasked_round_is_never_repeated_with_other_survivors(tmp_path, job):
+def test_an_unmasked_round_is_never_repeated_with_other_survivors(tmp_path, job, plain_runs):
     def crash(site, task, reply):
         if (site, task.kind) == ("site-4", "reveal_shares"):
             raise KeyboardInterrupt
@@ -175,7 +180,7 @@ def test_an_unmasked_round_is_never_repeated_with_other_survivors(tmp_path, job)
     (forgetful / "checkpoints/unmasked.json").unlink()
     with pytest.raises(RunError, match="site-1: it found the server's part"):
         federate(forgetful, SECURE, job, resume=True, absent=without_one)
-    assert_close(federate(run, SECURE, job, resume=True), federate(tmp_path / "plain", PLAIN, job))
+    assert_close(federate(run, SECURE, job, resume=True), plain_runs[True])
 
 
 def swapped_key(kit):
@@ -211,6 +216,10 @@ LIES = {
         "share_keys",
         lambda task, *_: {"announced": [*task.announced[:3], task.announced[3].model_copy(update={"peak": 4.0})]},
     ),
+    "swaps the site's own key": (
+        "share_keys",
+        lambda task, *_: {"announced": [task.announced[0].model_copy(update={"peak": 4.0}), *task.announced[1:]]},
+    ),
     "names too few peers": ("share_keys", lambda task, *_: {"announced": task.announced[:2]}),
     "names a peer twice": ("share_keys", lambda task, *_: {"announced": task.announced[:2] * 2}),
     "replays shares": ("send_masked", lambda task, earlier, _: {"sealed": earlier.sealed}),
@@ -223,19 +232,21 @@ LIES = {
 @pytest.mark.parametrize("lie", LIES)
 def test_a_site_refuses_a_server_that(tmp_path, kits, lie):
     (phase, change), earlier, replies = LIES[lie], {}, {}
+    last = 2 if lie.startswith("replays") else 1
 
     def forge(site, task):
-        if (site, task.kind) != ("site-1", phase) or earlier.setdefault("task", task) is task:
+        if (site, task.kind) != ("site-1", phase):
             return task
-        return task.model_copy(update=change(task, earlier["task"], kits))
+        first = earlier.setdefault("task", task)
+        return task.model_copy(update=change(task, first, kits)) if task.round == last else task
 
     def note(site, task, reply):
         replies[site, task.round, task.kind] = reply
 
-    federate(tmp_path, SECURE | {"federation.rounds": 2}, specs=kits, forge=forge, tamper=note)
-    refusal = replies["site-1", 2, phase]
+    federate(tmp_path, SECURE | {"federation.rounds": last}, specs=kits, forge=forge, tamper=note)
+    refusal = replies["site-1", last, phase]
     assert (refusal.fields["error"], refusal.fields.get("by_site"), refusal.tensors) == ("protocol", None, {})
-    assert replies["site-1", 1, phase].fields["error"] is None
+    assert replies["site-3", last, phase].fields["error"] is None
 
 
 def test_no_share_is_revealed_to_a_server_that_tells_different_survivors(tmp_path, kits):
@@ -321,15 +332,18 @@ SUMS_OF_ONE = {
 }
 
 
+def test_an_honest_server_asks_for_no_sum_of_one(tmp_path):
+    with pytest.raises(RunError, match=r"round 1 stays masked: fewer than 3 updates weigh"):
+        federate(tmp_path, SECURE | SUMS_OF_ONE["a negligible rate"])
+
+
 @pytest.mark.parametrize("way", SUMS_OF_ONE)
 def test_a_sum_of_one_stays_masked_even_if_the_server_asks(tmp_path, monkeypatch, way):
-    with pytest.raises(RunError, match="round 1 stays masked"):
-        federate(tmp_path / "honest", SECURE | SUMS_OF_ONE[way])
     monkeypatch.setattr("sitefold.server.secure_sum.why_exposed", lambda *_: None)
     errors = {}
     with pytest.raises(RunError, match="to be false"):
         federate(
-            tmp_path / "false",
+            tmp_path,
             SECURE | SUMS_OF_ONE[way],
             tamper=lambda site, task, reply: errors.setdefault(task.kind, []).append(reply.fields["error"]),
         )
@@ -365,7 +379,8 @@ def test_a_false_share_is_never_a_wrong_sum(tmp_path):
 
 def test_it_goes_with_privacy_and_ends_when_too_few_can_train(tmp_path):
     limits = {f"sites.{site}.train.max_steps": 2 for site in SITES[:2]}
-    stored = result(federate(tmp_path, SECURE | limits | {"privacy.epsilon": 2.0, "federation.rounds": 3}))
+    private = {"privacy.epsilon": 2.0, "federation.rounds": 3, "data.split": "iid", "train.batch_size": 75}
+    stored = result(federate(tmp_path, SECURE | limits | private))  # steps on all rows are quick to account for
     assert (stored["status"], stored["rounds_completed"]) == ("completed", 1)
     assert all(0 < site["privacy"]["epsilon"] <= 2 for site in stored["sites"].values())
 

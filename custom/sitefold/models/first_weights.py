@@ -1,7 +1,4 @@
-"""Starting from weights that were trained elsewhere: a checkpoint, or a model of torchvision or timm.
-
-Both libraries are slow to import, so each is imported only when it is named.
-"""
+"""Pretrained first weights: from a checkpoint, or from torchvision or timm, which are imported only when named."""
 
 import difflib
 import logging
@@ -19,36 +16,33 @@ from sitefold.errors import InputError
 from sitefold.protocol.summaries import Preprocessing
 from sitefold.tensors import tensor_roles
 
-_NESTS = ("state_dict", "model_state_dict", "model", "module")  # where training scripts put the weights
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "module")  # where training scripts put the weights
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # of DistributedDataParallel and torch.compile
 
 log = logging.getLogger(__name__)
 
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """Tensors alone: nothing in the file is run."""
+    """The tensors in `model.checkpoint`. Nothing in the file is run."""
     if not path.is_file():
         raise InputError(f"model.checkpoint: there is no file {path}.")
+    cure = "Give a .safetensors file, or one written by torch.save(model.state_dict(), path)."
     try:
         content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(
-            f"model.checkpoint: {path} is damaged or holds more than tensors ({type(error).__name__}). "
-            "Give a .safetensors file, or one written by torch.save(model.state_dict(), path)."
-        ) from None
-    if isinstance(content, Mapping):
-        content = next((content[key] for key in _NESTS if isinstance(content.get(key), Mapping)), content)
-    if isinstance(content, Mapping):  # extra state that is no tensor stays as the model builds it
-        content = {k: v for k, v in content.items() if isinstance(v, Tensor) or not str(k).endswith("_extra_state")}
-    if not isinstance(content, Mapping) or not content or not all(isinstance(t, Tensor) for t in content.values()):
-        raise InputError(
-            f"model.checkpoint: {path} is not a state dict. Save it with torch.save(model.state_dict(), path)."
-        )
-    return dict(content)
+        cause = f"is damaged or holds more than tensors ({type(error).__name__})"
+        raise InputError(f"model.checkpoint: {path} {cause}. {cure}") from None
+    content = content if isinstance(content, Mapping) else {}
+    content = next((content[key] for key in _STATE_DICT_KEYS if isinstance(content.get(key), Mapping)), content)
+    tensors = {key: value for key, value in content.items() if isinstance(value, Tensor)}
+    # Extra state that is no tensor stays as the model builds it.
+    if not tensors or any(key not in tensors and not str(key).endswith("_extra_state") for key in content):
+        raise InputError(f"model.checkpoint: {path} is not a state dict. {cure}")
+    return tensors
 
 
 def load_weights(model: nn.Module, weights: dict[str, Tensor], outputs: int, origin: str) -> None:
-    """Every tensor must fit, except a head for another number of outputs: the model keeps its own."""
+    """Load first weights. Every tensor must fit, except a head for other outputs: the model then keeps its own."""
     own = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
     for prefix in _WRAPPER_PREFIXES * 2:
         if all(key.startswith(prefix) for key in weights) and not any(key in own for key in weights):
@@ -58,24 +52,16 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], outputs: int, ori
     missing = [key for key in own if aliases.get(key, key) not in given and not key.endswith("num_batches_tracked")]
     unknown = [key for key in weights if key not in own]
     misfits = [key for key in own if key in weights and own[key].shape != weights[key].shape]
-    new_head = [
-        key for key in _head_keys(model, outputs) if key in misfits and own[key].shape[1:] == weights[key].shape[1:]
-    ]
-    shapes = [
-        f"{key} is {list(weights[key].shape)}, not {list(own[key].shape)}" for key in misfits if key not in new_head
-    ]
-    problems = [
-        f"{title}{some_of(keys, 3)}"
-        for title, keys in (("it lacks ", missing), ("the model has no ", unknown), ("", shapes))
-        if keys
-    ]
-    if problems:
-        raise InputError(f"{origin} does not fit the model: {'; '.join(problems)}. Check model.name.")
+    head = _head_keys(model, outputs)
+    new_head = [key for key in misfits if key in head and own[key].shape[1:] == weights[key].shape[1:]]
+    wrong = [key for key in misfits if key not in new_head]
+    shapes = [f"{key} is {list(weights[key].shape)}, not {list(own[key].shape)}" for key in wrong]
+    problems = {"it lacks ": missing, "the model has no ": unknown, "": shapes}
+    if causes := [title + some_of(keys, 3) for title, keys in problems.items() if keys]:
+        raise InputError(f"{origin} does not fit the model: {'; '.join(causes)}. Check model.name.")
     if new_head:
-        found = len(weights[new_head[0]])
-        log.info(
-            "%s has a head of %d outputs. A new one of %d replaces it (%s).", origin, found, outputs, some_of(new_head)
-        )
+        sizes = f"a head of {len(weights[new_head[0]])} outputs. A new one of {outputs}"
+        log.info("%s has %s replaces it (%s).", origin, sizes, some_of(new_head))
     model.load_state_dict({key: tensor for key, tensor in weights.items() if key not in new_head}, strict=False)
 
 
@@ -89,18 +75,18 @@ def _head_keys(model: nn.Module, outputs: int) -> list[str]:
 
 
 def published_preprocessing(full_name: str) -> Preprocessing:
-    """What the pretrained weights were trained with, as the library says today. It needs no download."""
+    """The image size, mean and deviation that torchvision or timm lists for a model. It needs no download."""
     zoo, _, name = full_name.partition(":")
     if zoo == "timm":
-        config = _timm_with(name).get_pretrained_cfg(name)
+        config = _import_timm(name).get_pretrained_cfg(name)
         if config is None:
             raise _no_weights(full_name, "timm publishes none")
         return Preprocessing(size=max(config.input_size[1:]), mean=list(config.mean), deviation=list(config.std))
-    transform = _torchvision_with(name).get_model_weights(name)["DEFAULT"].transforms()
+    transform = _import_torchvision(name).get_model_weights(name)["DEFAULT"].transforms()
     return Preprocessing(size=transform.crop_size[0], mean=list(transform.mean), deviation=list(transform.std))
 
 
-def _torchvision_with(name: str) -> Any:
+def _import_torchvision(name: str) -> Any:
     from torchvision import models
 
     known = models.list_models(models)
@@ -110,7 +96,8 @@ def _torchvision_with(name: str) -> Any:
 
 
 def build_torchvision(name: str, outputs: int, pretrained: bool, load: bool) -> nn.Module:
-    models = _torchvision_with(name)
+    """A torchvision classifier, with its published weights if `load`."""
+    models = _import_torchvision(name)
     # Their auxiliary heads would get no loss, and their published weights expect the inputs rescaled.
     special = {"aux_logits": False, "transform_input": pretrained, "init_weights": True}
     model = models.get_model(name, num_classes=outputs, **(special if name in ("googlenet", "inception_v3") else {}))
@@ -127,7 +114,7 @@ def build_torchvision(name: str, outputs: int, pretrained: bool, load: bool) -> 
     return model
 
 
-def _timm_with(name: str) -> Any:
+def _import_timm(name: str) -> Any:
     try:
         import timm
     except ModuleNotFoundError:
@@ -141,7 +128,8 @@ def _timm_with(name: str) -> Any:
 
 
 def build_timm(name: str, outputs: int, load: bool) -> nn.Module:
-    timm = _timm_with(name)
+    """A timm model, with its published weights if `load`."""
+    timm = _import_timm(name)
     if not load:
         return timm.create_model(name, num_classes=outputs)
     if not timm.list_pretrained(name.partition(".")[0] + ".*"):
@@ -154,6 +142,7 @@ def build_timm(name: str, outputs: int, load: bool) -> nn.Module:
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known name, or nothing."""
     return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, list(known), 1, 0.3))
 
 

@@ -1,4 +1,4 @@
-"""The built-in models."""
+"""The built-in networks. Their parameters' names and order are stored in runs and fix the first random weights."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,7 @@ from torch.nn import functional
 
 from sitefold.errors import InputError
 
-_MLP_WIDTHS = (64, 64)
-_ANGLES = 8
-_UNET_WIDTHS = (16, 32, 64, 128)
-_GROUPS = 4
+_WAVELET_ANGLES = 8
 
 
 class Linear(nn.Linear):
@@ -24,7 +21,7 @@ class Linear(nn.Linear):
 
 
 class Mlp(nn.Module):
-    """With a `shortcut` the head also sees the inputs and a 1, times that gain.
+    """A multilayer perceptron. With a `shortcut` the head also sees the inputs and a 1, times that gain.
 
     It is then a linear model plus hidden units, and the gain lets weight decay act far more on those.
     """
@@ -33,36 +30,40 @@ class Mlp(nn.Module):
         super().__init__()
         self.shortcut = shortcut
         self.body = nn.Sequential(*(layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())))
-        self.head = nn.Linear(sizes[-1] + (sizes[0] + 1) * bool(shortcut), outputs)
+        self.head = nn.Linear(sizes[-1] + sizes[0] + 1 if shortcut else sizes[-1], outputs)
         if shortcut:
             nn.init.zeros_(self.head.weight[:, sizes[-1] :])
             for weight in [*self.body.parameters()][::2]:  # torch's smaller first weights would decay before they learn
                 nn.init.kaiming_uniform_(weight)
 
     def forward(self, samples: Tensor) -> Tensor:
-        hidden = self.body(rows := samples.reshape(len(samples), -1))
+        rows = samples.reshape(len(samples), -1)
+        hidden = self.body(rows)
         if self.shortcut:
-            hidden = torch.cat([hidden, self.shortcut * nn.functional.pad(rows, (0, 1), value=1)], 1)
+            hidden = torch.cat([hidden, self.shortcut * functional.pad(rows, (0, 1), value=1)], 1)
         return self.head(hidden)
 
 
 def linear(shape: Sequence[int], widths: Sequence[int] | None, outputs: int) -> nn.Module:
+    """A `Linear` for samples of this shape."""
     return Linear(math.prod(shape), outputs)
 
 
 def mlp(shape: Sequence[int], widths: Sequence[int] | None, outputs: int, shortcut: float = 0) -> nn.Module:
-    return Mlp([math.prod(shape), *(widths or _MLP_WIDTHS)], outputs, shortcut)
+    """An `Mlp` for samples of this shape."""
+    return Mlp([math.prod(shape), *(widths or (64, 64))], outputs, shortcut)
 
 
-def _expect(images: Tensor, name: str, channels: int, size: int, data: str) -> None:
+def _check_shape(images: Tensor, name: str, channels: int, size: int, cure: str) -> None:
     if images.shape[1:] != (channels, size, size):
-        raise InputError(
-            f"{name} takes {channels}×{size}×{size} images, and the data gives {'×'.join(map(str, images.shape[1:]))}. "
-            f"Use {data}, or another model.name."
-        )
+        given = "×".join(map(str, images.shape[1:]))
+        takes = f"{name} takes {channels}×{size}×{size} images"
+        raise InputError(f"{takes}, and the data gives {given}. Use {cure}, or another model.name.")
 
 
 class LeNet(nn.Module):
+    """The small convolutional network of PyTorch's CIFAR-10 tutorial."""
+
     def __init__(self, outputs: int) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(3, 6, 5)
@@ -72,7 +73,7 @@ class LeNet(nn.Module):
         self.fc3 = nn.Linear(84, outputs)
 
     def forward(self, images: Tensor) -> Tensor:
-        _expect(images, "lenet", 3, 32, "colour images with data.image_size = 32")
+        _check_shape(images, "lenet", 3, 32, "colour images with data.image_size = 32")
         # Pooling before the ReLU gives the same values and gradients, for a quarter of the ReLU's work.
         x = functional.max_pool2d(self.conv1(images), 2).relu()
         x = functional.max_pool2d(self.conv2(x), 2).relu()
@@ -80,7 +81,7 @@ class LeNet(nn.Module):
 
 
 class MnistCnn(nn.Module):
-    """Returns log-probabilities."""
+    """A small convolutional network for MNIST. It returns log-probabilities."""
 
     def __init__(self, outputs: int) -> None:
         super().__init__()
@@ -92,13 +93,15 @@ class MnistCnn(nn.Module):
         self.fc2 = nn.Linear(50, outputs)
 
     def forward(self, images: Tensor) -> Tensor:
-        _expect(images, "mnist_cnn", 1, 28, 'data.name = "mnist"')
+        _check_shape(images, "mnist_cnn", 1, 28, 'data.name = "mnist"')
         x = functional.max_pool2d(self.conv1(images), 2).relu()
         x = functional.max_pool2d(self.conv2_drop(self.conv2(x)), 2).relu()
         return self.fc2(self.fc1_drop(self.fc1(x.flatten(1)).relu())).log_softmax(1)
 
 
 class DigitsCnn(nn.Module):
+    """A small convolutional network for the 8×8 digits."""
+
     def __init__(self, outputs: int) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(1, 16, 3, padding=1)
@@ -109,13 +112,13 @@ class DigitsCnn(nn.Module):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
 
     def forward(self, images: Tensor) -> Tensor:
-        _expect(images, "digits_cnn", 1, 8, 'data.name = "digits"')
+        _check_shape(images, "digits_cnn", 1, 8, 'data.name = "digits"')
         x = functional.max_pool2d(self.conv2(self.conv1(images).relu()), 2).relu()
         return self.fc2(self.fc1(x.flatten(1)).relu())
 
 
 class BoolOps(nn.Module):
-    """Takes an operation and two bits. Given labels too, it returns its own loss before the outputs."""
+    """A network that applies a Boolean operation to two bits. Given labels, it returns its loss before the outputs."""
 
     def __init__(self, outputs: int) -> None:
         super().__init__()
@@ -156,7 +159,7 @@ class ResNet9(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if images.ndim != 4 or images.shape[1] != 3 or images.shape[2] < 8:
-            _expect(images, "resnet9", 3, 32, "colour images of 8 pixels a side or more")
+            _check_shape(images, "resnet9", 3, 32, "colour images of 8 pixels a side or more")
         x = self.layer1(self.stem(images))
         x = self.layer3(self.layer2(x + self.residual1(x)))
         x = x + self.residual3(x)
@@ -164,9 +167,9 @@ class ResNet9(nn.Module):
 
 
 def _wavelets(width: float, radius: int) -> Tensor:
-    """Morlet's, for each angle: the real parts, then the imaginary ones."""
+    """Morlet wavelets for each angle: the real parts, then the imaginary ones."""
     y, x = torch.meshgrid(2 * [torch.arange(-radius, radius + 1.0)], indexing="ij")
-    angles = torch.arange(_ANGLES).view(-1, 1, 1, 1) * math.pi / _ANGLES
+    angles = torch.arange(_WAVELET_ANGLES).view(-1, 1, 1, 1) * math.pi / _WAVELET_ANGLES
     across, along = x * angles.cos() + y * angles.sin(), y * angles.cos() - x * angles.sin()
     window = torch.exp(-(across**2 + (along / 2) ** 2) / (2 * width**2))
     window /= window.sum((2, 3), keepdim=True)
@@ -188,18 +191,18 @@ class Scattering(nn.Module):
         super().__init__()
         self.register_buffer("fine", _wavelets(0.8, 3), persistent=False)
         self.register_buffer("coarse", _wavelets(1.6, 5), persistent=False)
-        self.head = nn.Linear((1 + _ANGLES) ** 2 * 7 * 7, outputs)
+        self.head = nn.Linear((1 + _WAVELET_ANGLES) ** 2 * 7 * 7, outputs)
         nn.init.zeros_(self.head.weight)
 
     def forward(self, images: Tensor) -> Tensor:
-        _expect(images, "scattering", 1, 28, 'data.name = "mnist"')
-        first = torch.cat([images, _strength(images, self.fine, 1)], 1)
-        second = _strength(first.reshape(-1, 1, 28, 28), self.coarse, 2).reshape(len(images), -1, 14, 14)
+        _check_shape(images, "scattering", 1, 28, 'data.name = "mnist"')
+        first = torch.cat([images, _wavelet_modulus(images, self.fine, 1)], 1)
+        second = _wavelet_modulus(first.reshape(-1, 1, 28, 28), self.coarse, 2).reshape(len(images), -1, 14, 14)
         pooled = [functional.avg_pool2d(first, 6, 4, 1), functional.avg_pool2d(second, 3, 2, 1)]
         return self.head(functional.group_norm(torch.cat(pooled, 1), 27).flatten(1))
 
 
-def _strength(maps: Tensor, wavelets: Tensor, stride: int) -> Tensor:
+def _wavelet_modulus(maps: Tensor, wavelets: Tensor, stride: int) -> Tensor:
     maps = maps.to(memory_format=torch.channels_last)  # far quicker for one channel
     real, imaginary = functional.conv2d(maps, wavelets, None, stride, wavelets.shape[-1] // 2).square_().chunk(2, 1)
     return (real + imaginary).sqrt_()
@@ -210,8 +213,8 @@ class UNet(nn.Module):
 
     def __init__(self, channels: int, widths: Sequence[int], outputs: int) -> None:
         super().__init__()
-        self.down = nn.ModuleList(_block(*pair) for pair in pairwise([channels, *widths]))
-        self.up = nn.ModuleList(_block(below + width, width) for below, width in pairwise(reversed(widths)))
+        self.down = nn.ModuleList(_unet_block(*pair) for pair in pairwise([channels, *widths]))
+        self.up = nn.ModuleList(_unet_block(below + width, width) for below, width in pairwise(reversed(widths)))
         self.head = nn.Conv2d(widths[0], outputs, 1)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -224,19 +227,20 @@ class UNet(nn.Module):
         return self.head(features)
 
 
-def _block(inputs: int, width: int) -> nn.Sequential:
-    """Not BatchNorm: its statistics would differ from site to site, and with how ranks cut a batch."""
+def _unet_block(inputs: int, width: int) -> nn.Sequential:
+    """Two convolutions with GroupNorm. BatchNorm's statistics would differ by site, and by how ranks cut a batch."""
     layers: list[nn.Module] = []
     for channels in (inputs, width):
-        norm = nn.GroupNorm(math.gcd(width, _GROUPS) if width > _GROUPS else 1, width)
+        norm = nn.GroupNorm(math.gcd(width, 4) if width > 4 else 1, width)
         layers += nn.Conv2d(channels, width, 3, padding=1, bias=False), norm, nn.ReLU(inplace=True)
     return nn.Sequential(*layers)
 
 
 def unet(shape: Sequence[int], widths: Sequence[int] | None, outputs: int) -> nn.Module:
+    """A `UNet` for images of this shape."""
     if len(shape) != 3:
         raise InputError(f"unet takes images as [channels, height, width], and a sample's shape is {list(shape)}.")
-    return UNet(shape[0], widths or _UNET_WIDTHS, outputs)
+    return UNet(shape[0], widths or (16, 32, 64, 128), outputs)
 
 
 NETWORKS = {

@@ -1,4 +1,4 @@
-"""Finding an `hf:` model's files, and holding them to the hashes that the run pinned."""
+"""An `hf:` model's files: finding or downloading them, and checking them against the hashes that the run pinned."""
 
 import hashlib
 import socket
@@ -18,7 +18,7 @@ from sitefold.protocol.summaries import Pin
 from sitefold.seeds import derive_seed
 
 # No pattern takes code or a pickle, so none is ever downloaded or sent.
-WEIGHTS = (
+_WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*.safetensors",
@@ -33,17 +33,17 @@ _AT_A_SITE = "At a site, name a copy in base.path, or set base.from_server = tru
 
 
 def pin_model(settings: Settings) -> Pin:
-    """At the start of a run. A model on the hub is downloaded."""
+    """Hash the model's files at the start of a run. A model on the hub is downloaded."""
     model, revision = settings.model, None
     require_extras(settings)
-    if folder := _folder_here(model, _servers_base(settings)):
+    if folder := _local_folder(model, _servers_base(settings)):
         if model.revision and not settings.base.path:
             raise InputError(f"model.revision is for a model on the hub, and {folder} is a folder. Remove it.")
     else:
-        with _explaining_the_hub(model):
+        with _hub_errors(model):
             from huggingface_hub import snapshot_download
 
-            wanted = {"revision": model.revision, "allow_patterns": [*_DESCRIPTION, *WEIGHTS, "processor_config.json"]}
+            wanted = {"revision": model.revision, "allow_patterns": [*_DESCRIPTION, *_WEIGHTS, "processor_config.json"]}
             folder = Path(snapshot_download(model.hf, local_files_only=offline(), **wanted))
         revision = folder.name
     if not (folder / "config.json").is_file() or not weight_files(folder) or (folder / "adapter_config.json").exists():
@@ -61,7 +61,7 @@ def located(settings: Settings, pin: Pin | None, at_server: bool = False) -> Set
     model, base = settings.model, _servers_base(settings) if at_server else settings.base
     require_extras(settings)
     was_sent = base.from_server and not lacking(pin)
-    folder = sent_folder(pin) if was_sent else _folder_here(model, base) or _download(model, pin)
+    folder = _received_folder(pin) if was_sent else _local_folder(model, base) or _download(model, pin)
     found = _hashes(folder, with_weights=bool(settings.lora))
     if other := [name for name in pin.files | found if pin.files.get(name) != found.get(name)]:
         raise WrongBase(
@@ -71,21 +71,20 @@ def located(settings: Settings, pin: Pin | None, at_server: bool = False) -> Set
     return settings.model_copy(update={"model": model.model_copy(update={"name": f"hf:{folder}"})})
 
 
-def sent_folder(pin: Pin) -> Path:
+def _received_folder(pin: Pin) -> Path:
     """Where a site keeps the files that a server sent, for every run on them."""
     return cache_root() / "pretrained" / f"{derive_seed(*map(str, sorted(pin.files.items()))):016x}"
 
 
 def lacking(pin: Pin) -> list[str]:
-    folder = sent_folder(pin)
-    return [
-        name for name, digest in pin.files.items() if not (folder / name).exists() or sha256(folder / name) != digest
-    ]
+    """The pinned files that this site has not yet received whole from a server."""
+    files = {name: _received_folder(pin) / name for name in pin.files}
+    return [name for name, file in files.items() if not file.exists() or _sha256(file) != pin.files[name]]
 
 
 def store_piece(piece: FilePiece, name: str, content: memoryview, site: str) -> None:
     """Add a piece to a file that the server sends, and check the file once it is whole."""
-    file = sent_folder(piece.pin) / name
+    file = _received_folder(piece.pin) / name
     partial = file.with_name(f".{name}.{site}.{socket.gethostname()}")  # sites and nodes may share the cache
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -96,16 +95,17 @@ def store_piece(piece: FilePiece, name: str, content: memoryview, site: str) -> 
         raise write_error(file, error) from error
     if piece.is_last:
         partial.replace(file)
-        if sha256(file) != piece.pin.files[name]:
+        if _sha256(file) != piece.pin.files[name]:
             raise WrongBase(f"{file} arrived with another hash than the run pinned. --resume sends it again.")
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return [file for file in _files(folder, WEIGHTS) if file.suffix == ".safetensors"]
+    """The safetensors files of a model's folder."""
+    return [file for file in _files(folder, _WEIGHTS) if file.suffix == ".safetensors"]
 
 
-def sha256(file: Path) -> str:
-    """Remembered until the file changes, since every start of every rank asks."""
+def _sha256(file: Path) -> str:
+    """A file's hash, cached on disk until the file changes, since every start of every rank asks."""
     status = file.stat()
     state = (str(file.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     memo = cache_root() / "hashes" / f"{derive_seed(*state):016x}"
@@ -123,8 +123,8 @@ def _servers_base(settings: Settings) -> Base:
     return Base(path=path) if (path := settings.base.path) and Path(path).is_dir() else Base()
 
 
-def _folder_here(model: Model, base: Base) -> Path | None:
-    """None for a model on the hub."""
+def _local_folder(model: Model, base: Base) -> Path | None:
+    """The folder that the settings name, or None for a model on the hub."""
     if not (name := base.path or model.hf_folder):
         return None
     if not Path(name).is_dir():
@@ -134,7 +134,7 @@ def _folder_here(model: Model, base: Base) -> Path | None:
 
 def _download(model: Model, pin: Pin) -> Path:
     """File by file, which asks the hub nothing about those of this revision that are in its cache."""
-    with _explaining_the_hub(model):
+    with _hub_errors(model):
         from huggingface_hub import hf_hub_download
 
         revision = pin.revision or model.revision
@@ -143,7 +143,7 @@ def _download(model: Model, pin: Pin) -> Path:
 
 
 @contextmanager
-def _explaining_the_hub(model: Model) -> Iterator[None]:
+def _hub_errors(model: Model) -> Iterator[None]:
     from huggingface_hub.utils import disable_progress_bars
 
     disable_progress_bars()
@@ -163,7 +163,8 @@ def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def _hashes(folder: Path, with_weights: bool) -> dict[str, str]:
+    patterns = _DESCRIPTION + _WEIGHTS if with_weights else _DESCRIPTION
     try:
-        return {file.name: sha256(file) for file in _files(folder, _DESCRIPTION + WEIGHTS * with_weights)}
+        return {file.name: _sha256(file) for file in _files(folder, patterns)}
     except OSError as error:
         raise WrongBase(f"Cannot read {error.filename}: {error.strerror}.") from None

@@ -1,4 +1,4 @@
-"""`[lora]`: adapters on a base that stays as its files have it."""
+"""LoRA adapters (`[lora]`) by peft, on a base model that never changes."""
 
 import warnings
 from collections import Counter
@@ -20,6 +20,7 @@ _DRAWN_AT_RANDOM = (".lora_A.", ".lora_embedding_B.")  # the other factor starts
 
 
 def with_adapters(model: Any, lora: Lora, trained_whole: list[str], task_type: str | None) -> nn.Module:
+    """Wrap a model so that only its adapters and the modules in `trained_whole` train, in fp32."""
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
@@ -43,7 +44,7 @@ def with_adapters(model: Any, lora: Lora, trained_whole: list[str], task_type: s
 
 
 def _targets(model: Any, lora: Lora) -> list[str] | str | None:
-    """peft passes over a name that matches nothing, as long as another does."""
+    """The checked `lora.targets`. peft would pass over a name that matches nothing, as long as another does."""
     layers = {name: module for name, module in model.named_modules() if isinstance(module, _ADAPTABLE)}
     kinds = sorted({name.rpartition(".")[2] for name in layers if not name[-1].isdigit()})
     choice = f'Its layers are {some_of(kinds, 20)}; ["{_ALL_LINEAR}"] takes all linear ones.'
@@ -56,8 +57,5 @@ def _targets(model: Any, lora: Lora) -> list[str] | str | None:
         if not (matched := [layer for name, layer in layers.items() if f".{name}".endswith(f".{target}")]):
             raise InputError(f"lora.targets: {target!r} matches no layer of the model. {choice}")
         if any(uses[id(layer.weight)] > 1 for layer in matched):
-            raise InputError(
-                f"lora.targets: {target!r} shares its weights with another layer, which merging the adapter would "
-                "change too. Leave it out."
-            )
+            raise InputError(f"lora.targets: {target!r} shares its weights, so it cannot be merged. Leave it out.")
     return lora.targets
