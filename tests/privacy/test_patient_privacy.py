@@ -27,6 +27,7 @@ from sitefold.training.private_trainer import PrivateTrainer
 JOB = {"model.name": "linear", "privacy.epsilon": 3.0, "train.batch_size": 6, "federation.sites": 1}
 JOB |= {"data.name": "table", "data.target": "ill", "data.group": "patient", "data.classes": ["0", "1"]}
 JOB |= {"data.bounds.age": [0, 100], "train.lr": 0.5, "train.momentum": 0.0}
+TWO_SITES = {"federation.sites": 2, "train.batch_size": 40}  # steps on all patients are quick to account for
 
 
 def visits(patient, count):
@@ -136,13 +137,13 @@ def test_a_server_that_asks_about_more_models_gets_no_more_scores(tmp_path):
         return task.model_copy(update={"details": True}) if task.kind == "evaluate" else task
 
     job, told = write_patients(tmp_path, [1] * 40, [1] * 400), []
-    settings = {"federation.sites": 2, "federation.sites_per_round": 1, "federation.rounds": 4}
+    settings = {"federation.sites_per_round": 1, "federation.rounds": 4} | TWO_SITES
     federate(tmp_path / "run", settings, job, forge=evaluate, tamper=lambda *given: told.append(given[2].fields))
     assert sum(bool(fields["scores"]["received"]["samples"]) for fields in told if "scores" in fields) == 2
 
 
 def test_the_models_trained_alone_share_the_scores_budget(tmp_path):
-    settings = {"federation.sites": 2, "federation.compare_alone": True}
+    settings = {"federation.compare_alone": True} | TWO_SITES
     run = federate(tmp_path / "run", settings, write_patients(tmp_path, [1] * 40, [1] * 400))
     assert [entry["steps"] for entry in entries(run) if "scored" in entry] == [8, 8, 8]
     assert sum("noised_by" in score for row in result(run)["comparison"].values() for score in row.values()) == 6
@@ -151,11 +152,11 @@ def test_the_models_trained_alone_share_the_scores_budget(tmp_path):
 def test_a_scores_noise_is_that_of_its_steps_and_a_patient_counts_once(monkeypatch):
     keys = (bytes([number]) * 31 + bytes([other]) for number in range(8) for other in range(250))
     monkeypatch.setattr(noised_score, "new_key", lambda: next(keys))
-    values = np.array([1.0] * 800 + [0.0] * 200 + [1e9] * 5000 + [np.nan])
-    patients = np.concatenate([np.arange(1000), np.full(5000, -1), [-2]])
-    scores = [noised_score.noised("accuracy", 1, values, patients, 8.0, 0.25, 16) for _ in range(2000)]
-    # Each of 16 steps draws a quarter of the patients, and adds noise of 8. Their total is divided by 4.
-    right = stats.norm(801, (801 * 16 * 0.25 * 0.75 + 16 * 8**2) ** 0.5 / 4)
+    values = np.array([1.0] * 160 + [0.0] * 40 + [1e9] * 500 + [np.nan])
+    patients = np.concatenate([np.arange(200), np.full(500, -1), [-2]])
+    scores = [noised_score.noised("accuracy", 1, values, patients, 4.0, 0.25, 16) for _ in range(2000)]
+    # Each of 16 steps draws a quarter of the patients, and adds noise of 4. Their total is divided by 4.
+    right = stats.norm(161, (161 * 16 * 0.25 * 0.75 + 16 * 4**2) ** 0.5 / 4)
     assert stats.kstest([score.sums["accuracy"] for score in scores], right.cdf).pvalue > 0.01
     spread = np.std([score.figures()["accuracy"] for score in scores])
     assert spread == pytest.approx(scores[0].figures()["noised_by"], rel=0.1)

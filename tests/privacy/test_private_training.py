@@ -109,8 +109,14 @@ def write_visits(folder, settings):
 
 def test_patients_are_drawn_whole_by_poisson_sampling(tmp_path, monkeypatch):
     drawn, draw = [], PrivateTrainer._draw
-    monkeypatch.setattr(PrivateTrainer, "_draw", lambda self, stream: drawn.append(draw(self, stream)) or drawn[-1])
-    federate(tmp_path / "run", {"train.steps": 150, "train.accumulation": 2}, write_visits(tmp_path, {}))
+
+    def with_spare_draws(self, stream):
+        drawn.extend(draw(self, stream) for _ in range(38))
+        return drawn[-1]
+
+    monkeypatch.setattr(PrivateTrainer, "_draw", with_spare_draws)
+    federate(tmp_path / "run", {"train.accumulation": 2}, write_visits(tmp_path, {}))
+    assert len({str(parts) for parts in drawn[37::38]}) > 9  # of the 12 steps that were taken
     assert all(set(torch.cat(owners).bincount().tolist()) == {3} for parts in drawn for _, owners in parts)
     counts = torch.tensor([sum(len(torch.cat(rows)) for rows, _ in parts) / 3 for parts in drawn])
     assert counts.mean() == pytest.approx(20 / 4, abs=0.6)  # six standard errors
