@@ -113,7 +113,8 @@ def _named_code(settings: Settings) -> dict[str, str]:
     """Each `module:thing` in the settings, by its key, and the scripts with their arguments."""
     table = as_table(settings)
     scopes = {"": table} | {f"sites.{site}.": own for site, own in table.pop("sites", {}).items()}
-    named, commands = {}, {}
+    named: dict[str, str] = {}
+    commands = {}
     for prefix, scope in scopes.items():
         train = scope.get("train", {})
         if command := {key: train.pop(key) for key in ("script", "args") if key in train}:

@@ -219,14 +219,14 @@ class RemoteRun:
             raise
         except RunError as error:  # the job may have arrived, and only the answer be lost
             with suppress(RunError):
-                if not self._job_id():
+                if not self.job_id():
                     self._never_began(str(error))
             if not submission.job_id:
                 raise
         store_submission(self._folder, submission)
 
-    def _job_id(self) -> str | None:
-        """None if the job has not arrived."""
+    def job_id(self) -> str | None:
+        """The job's id at the server. None if it has not arrived."""
         self._submission.job_id = self._submission.job_id or self._admin.find(self._submission.token)
         return self._submission.job_id
 
@@ -235,7 +235,7 @@ class RemoteRun:
         sending = holder(self._folder)  # asked first: its job may arrive between the two looks
         if not self._is_open():
             return None
-        if not (job_id := self._job_id()):
+        if not (job_id := self.job_id()):
             if sending:
                 return JobState({"status": "UPLOADING"})
             self._never_began("The job never reached the server. Give the command again.")
