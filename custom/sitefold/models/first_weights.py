@@ -27,6 +27,7 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"model.checkpoint: there is no file {path}.")
     cure = "Give a .safetensors file, or one written by torch.save(model.state_dict(), path)."
+    content: Any
     try:
         content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise anything
