@@ -1,5 +1,7 @@
 """The package's shape: how many files a round passes through, and that no files import each other."""
 
+import ast
+import subprocess
 import sys
 import traceback
 from graphlib import TopologicalSorter
@@ -11,6 +13,7 @@ import sitefold
 from in_memory import QUICK, one_thread
 from sitefold.config.job import LOCAL_SITE, open_job
 from sitefold.config.reading import as_table
+from sitefold.plugins import ALGORITHMS, DATA_KINDS, TASKS
 from sitefold.rank import Connection, run_rank
 from sitefold.runtime.spec import SiteSpec
 
@@ -21,7 +24,7 @@ STAGES = {
     "DdpEngine.step": "the optimizer steps",
     "LocalLink.send": "the update is sent",
     "UpdateBuffer._check": "it is checked",
-    "FedAvg.finish": "it is aggregated",
+    "Algorithm.finish": "it is aggregated",
     "Checkpoints.save": "it is checkpointed",
 }
 PATH_OF_A_ROUND = {
@@ -34,7 +37,7 @@ PATH_OF_A_ROUND = {
     "training/steps.py",
     "engines/ddp.py",
     "server/aggregation.py",
-    "algorithms/fedavg.py",
+    "algorithms/__init__.py",
     "server/run.py",
     "runs/checkpoints.py",
 }
@@ -84,3 +87,26 @@ def test_no_files_import_each_other():
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert "sitefold.server.secure_sum" in imports["sitefold.server.rounds"]  # which is both of those kinds
     TopologicalSorter(imports).prepare()  # its error names a cycle
+
+
+def test_no_file_compares_the_name_of_an_algorithm_a_task_or_a_kind_of_data():
+    """What differs between them is declared on their classes."""
+    found = []
+    for file in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if not isinstance(node, ast.Compare):
+                continue
+            words = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+            is_about_data = "data.name" in ast.unparse(node)  # "text" is a kind of column too
+            if words & {*ALGORITHMS.built_in, *TASKS.built_in, *(DATA_KINDS.built_in if is_about_data else ())}:
+                found.append(f"{file.relative_to(PACKAGE)}: {ast.unparse(node)}")
+    assert found == []
+
+
+def test_the_built_in_declarations_import_no_torch():
+    code = (
+        "import sys; from sitefold.plugins import ALGORITHMS, DATA_KINDS, TASKS\n"
+        "[registry.load(name) for registry in (ALGORITHMS, DATA_KINDS, TASKS) for name in registry.built_in]\n"
+        "assert not {'torch', 'numpy'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -17,7 +17,8 @@ from job_folders import write_job
 from sitefold.config.schema import Lora, Privacy, PrivateFile, Settings
 from sitefold.data.source import open_source
 from sitefold.models.building import build_model
-from sitefold.tasks.catalog import task_for
+from sitefold.tasks.objective import objective_for
+from sitefold.tasks.scoring import score_batch
 
 ROOT = Path(__file__).parents[1]
 SETTINGS_PAGE = (ROOT / "docs/settings.md").read_text("utf-8")
@@ -63,13 +64,16 @@ def test_the_regression_example_learns(monkeypatch):
     settings = Settings.model_validate(tomllib.loads(examples("models.md", "toml")[0]))
     source = open_source(settings.data, 0)
     site = source.site_data(source.summary(), 0, 1)
-    model, task = build_model(settings.model, source.summary().outputs, 0, True), task_for(settings.model, site.train)
+    model, task = (
+        build_model(settings.model, source.summary().outputs, 0, True),
+        objective_for(settings.model, site.train),
+    )
     optimizer, batch = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), read(site.train)
     for _ in range(100):
         optimizer.zero_grad()
         (task.run(model, batch)[0].sum / len(batch)).backward()
         optimizer.step()
-    assert task.score(model, read(site.test)).sums["mae"].sum / len(site.test) < 0.1
+    assert score_batch(task, model, read(site.test)).sums["mae"].sum / len(site.test) < 0.1
 
 
 def test_the_strategy_example_is_fedavg_on_equal_sites(tmp_path):

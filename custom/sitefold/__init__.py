@@ -10,8 +10,11 @@ from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.version import __version__
 
 if TYPE_CHECKING:
-    from sitefold.algorithms.base import Strategy
+    from sitefold.algorithms import Algorithm, Strategy
+    from sitefold.config.declarations import DataKind, Task
     from sitefold.launch.control import run
+    from sitefold.metrics import Metric
+    from sitefold.plugins import Target
     from sitefold.runs.result import Result, Scores, SiteResult
     from sitefold.scripts.scoring import Metrics
     from sitefold.scripts.session import Round, Session, data_path, share, site_name
@@ -19,7 +22,10 @@ if TYPE_CHECKING:
     from sitefold.tensors import Update
 
 __all__ = [
+    "Algorithm",
+    "DataKind",
     "InputError",
+    "Metric",
     "Metrics",
     "Result",
     "Round",
@@ -29,6 +35,8 @@ __all__ = [
     "SiteResult",
     "SitefoldError",
     "Strategy",
+    "Target",
+    "Task",
     "Update",
     "__version__",
     "data_path",
@@ -45,7 +53,10 @@ _HOMES = {
     **dict.fromkeys(("Round", "Session", "data_path", "share", "site_name"), "scripts.session"),
     "Metrics": "scripts.scoring",
     "federate": "scripts.trainers",
-    "Strategy": "algorithms.base",
+    **dict.fromkeys(("Algorithm", "Strategy"), "algorithms"),
+    **dict.fromkeys(("DataKind", "Task"), "config.declarations"),
+    "Metric": "metrics",
+    "Target": "plugins",
     "Update": "tensors",
 }
 

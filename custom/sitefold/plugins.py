@@ -1,15 +1,79 @@
-"""Finding `my_file:name` in a job's `app/custom/` folder."""
+"""The registries of algorithms, tasks and kinds of data, and loading `my_file:name` from a job's `app/custom/`."""
 
 import importlib
 import sys
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from sitefold.errors import InputError
 
 
+class Target:
+    """The forms that a sample's label can have. Each value is the name of the built-in task for that form."""
+
+    CLASS: Final = "classify"  # a class's number
+    FLAGS: Final = "multilabel"  # for each class 1, 0, or -1 for unknown
+    VALUES: Final = "regress"  # one number or several
+    MASK: Final = "segment"  # a class's number for each pixel
+    EVENT: Final = "survival"  # a time, and 1 if the event happened then
+    TOKENS: Final = "generate"  # the text itself
+
+
+@dataclass(frozen=True)
+class Registry:
+    """The choices of one setting. A built-in one's class is imported when it is asked for, and imports no torch."""
+
+    key: str
+    built_in: dict[str, str]  # by name, "module:Class" inside the package
+
+    def load(self, name: str) -> Any:
+        """A built-in class, or the job's own object. Only a process that may run the job's code asks for the latter."""
+        return load_object(f"sitefold.{self.built_in[name]}" if name in self.built_in else name, self.key)
+
+
+ALGORITHMS = Registry(
+    "federation.strategy",
+    {
+        "fedavg": "algorithms.fedavg:FedAvg",
+        "fedprox": "algorithms.fedavg:FedProx",
+        "fedopt": "algorithms.fedopt:FedOpt",
+        "scaffold": "algorithms.scaffold:Scaffold",
+        "median": "algorithms.median:Median",
+    },
+)
+TASKS = Registry(
+    "model.task",
+    {
+        "classify": "tasks:Classify",
+        "regress": "tasks:Regress",
+        "multilabel": "tasks:Multilabel",
+        "segment": "tasks:Segment",
+        "survival": "tasks:Survival",
+        "generate": "tasks:Generate",
+    },
+)
+DATA_KINDS = Registry(
+    "data.name",
+    {
+        "cifar10": "data.kinds:Cifar10",
+        "mnist": "data.kinds:Mnist",
+        "digits": "data.kinds:Digits",
+        "boolops": "data.kinds:BoolOps",
+        "folder": "data.kinds:ImageFolder",
+        "table": "data.kinds:Table",
+        "text": "data.kinds:Texts",
+    },
+)
+
+
+def is_own(name: str | None) -> bool:
+    """Whether a setting names the job's own code, as `my_file:name`."""
+    return ":" in (name or "")
+
+
 def add_code_folder(folder: Path) -> None:
-    """First, though NVFlare has put it last: a file of the same name in the working folder is not the job's."""
+    """Put the job's code first on the path, though NVFlare has put it last: a namesake elsewhere is not the job's."""
     sys.path[:] = dict.fromkeys([str(folder), *sys.path])
 
 

@@ -20,11 +20,12 @@ with lasting_imports() if __name__ == "__main__" else nullcontext():
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     from sitefold.client.site import Link, Received, Site
-    from sitefold.config.extras import require_extras
+    from sitefold.config.checks import require_extras
     from sitefold.config.job import Job
     from sitefold.config.schema import Train
     from sitefold.errors import InputError, RunError, SitefoldError
     from sitefold.forking import FOLDER_VARIABLE
+    from sitefold.plugins import add_code_folder
     from sitefold.protocol.messages import Reply, StepLog
     from sitefold.runs.events import Event
     from sitefold.runs.folder import RunFolder
@@ -41,7 +42,6 @@ with lasting_imports() if __name__ == "__main__" else nullcontext():
     from sitefold.tensors import Weights
     from sitefold.terminal import guard_output
     from sitefold.training.trainer import Trainer
-    from sitefold.usercode import add_code_folder
 
 log = logging.getLogger("sitefold.rank")
 

@@ -168,7 +168,7 @@ class Update:
     site: str
     samples: int
     delta: Mapping[str, Tensor]  # trained minus received weights, as `difference` gives it
-    extra: Mapping[str, Tensor] = field(default_factory=dict)  # what the `ClientAlgorithm` sends along
+    extra: Mapping[str, Tensor] = field(default_factory=dict)  # from `Algorithm.after_training`
     weight: float = field(default=0, kw_only=True)  # in the mean, by `federation.weighting`; left out, the samples
 
     def __post_init__(self) -> None:

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save
 
 from data_support import read, whole
-from sitefold.algorithms import median
-from sitefold.algorithms.base import CheckedUpdate, check_size, check_tensors, load_algorithm
+from sitefold.algorithms import make_strategy, median
 from sitefold.algorithms.chain import UP, Chain
-from sitefold.algorithms.scaffold import SiteControl
+from sitefold.algorithms.scaffold import Scaffold
+from sitefold.algorithms.updates import CheckedUpdate, check_size, check_tensors
 from sitefold.config.schema import Data, FederationSettings, Settings, Train
 from sitefold.errors import BadUpdate, InputError
 from sitefold.tensors import Update
@@ -30,13 +30,13 @@ EVERY_STRATEGY = [
 
 def make(**settings):
     federation = FederationSettings(**settings)
-    strategy = load_algorithm(federation.strategy).server(["w"], federation)
+    strategy = make_strategy(Settings(federation=federation), ["w"])
     strategy.chain = Chain(UP, federation, ["w"])
     return strategy
 
 
 def site_control(server, own, momentum):
-    control = SiteControl(Settings(train=Train(momentum=momentum)))
+    control = Scaffold([], Settings(train=Train(momentum=momentum)))
     return control, control.correction(server, own)[1]
 
 
@@ -188,7 +188,7 @@ def test_a_sites_control_is_its_mean_gradient_weighted_by_each_steps_effect(seed
     control, offset = site_control({"w": server}, {"w": own}, momentum)
     delta, gradients = train_site(start, target, offset, lrs, momentum)
     effects = [sum(lr * momentum**later for later, lr in enumerate(lrs[step:])) for step in range(len(lrs))]
-    change, new = control.finish(delta, lrs)
+    change, new = control.after_training(delta, lrs)
     close(offset["w"], server - own)
     close(new["w"], np.average(gradients, 0, effects))
     close(change["w"], new["w"] - own)
@@ -198,7 +198,7 @@ def test_a_sites_control_is_its_mean_gradient_weighted_by_each_steps_effect(seed
 @pytest.mark.parametrize("lrs", [[], [0.0, 0.0]])
 def test_a_site_that_did_not_move_keeps_its_control(lrs):
     control, _ = site_control({"w": torch.ones(2)}, {"w": torch.full((2,), 3.0)}, 0.9)
-    change, new = control.finish({"w": torch.zeros(2)}, lrs)
+    change, new = control.after_training({"w": torch.zeros(2)}, lrs)
     assert (new["w"].tolist(), change["w"].tolist()) == ([3, 3], [0, 0])
 
 
@@ -222,7 +222,7 @@ def test_scaffold_follows_the_paper_with_absent_and_late_sites(seed, rounds):
 
             control, offset = site_control(strategy.broadcast(), own.get(site, {}), 0.0)
             delta, _ = train_site(weights["w"], targets[site], offset, [0.1] * 4, 0.0)
-            change, own[site] = control.finish(delta, [0.1] * 4)
+            change, own[site] = control.after_training(delta, [0.1] * 4)
             updates.append(Update(site, samples[site], delta, change))
         x = np.average(ends, 0, [samples[site] for site in present])
         weights = play(strategy, weights, updates)
@@ -259,7 +259,7 @@ def test_the_cap_lets_honest_statistics_move_and_keeps_variances_positive():
 @pytest.fixture
 def own_strategies(tmp_path, monkeypatch):
     (tmp_path / "own_strategies.py").write_text(
-        "from sitefold.algorithms.base import Strategy\n"
+        "from sitefold.algorithms import Strategy\n"
         "class Unfinished(Strategy):\n"
         "    def add(self, update): self.last = update\n"
         "class Last(Unfinished):\n"

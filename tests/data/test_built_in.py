@@ -15,6 +15,7 @@ from PIL import Image
 from data_support import read, whole, write_images
 from sitefold.config.schema import Data
 from sitefold.data import built_in, catalog
+from sitefold.data.kinds import Cifar10, Mnist
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
 
@@ -61,9 +62,9 @@ def test_cifar_folders_keep_the_usual_labels_and_other_data_is_refused(tmp_path)
 def cifar_archive(planes):
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
-        for label, name in enumerate(catalog.CIFAR_FILES):
+        for label, name in enumerate(Cifar10.files):
             content = pickle.dumps({"data": planes.reshape(1, -1), "labels": [label]}, protocol=3)
-            member = tarfile.TarInfo(f"{catalog.CIFAR_FOLDER}/{name}")
+            member = tarfile.TarInfo(f"{Cifar10.folder}/{name}")
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
     return archive.getvalue()
@@ -117,11 +118,11 @@ def test_cifar_is_downloaded_once_for_all_who_ask_together(serve, caplog):
 
 def test_a_bad_download_leaves_nothing_and_the_next_one_works(serve, tmp_path):
     images, labels = idx(np.full((2, 28, 28), 255, np.uint8)), idx(np.array([7, 3], np.uint8))
-    files = {f"{name}.gz": images if "images" in name else labels for name in catalog.MNIST_FILES}
+    files = {f"{name}.gz": images if "images" in name else labels for name in Mnist.files}
     serve(files)["t10k-labels-idx1-ubyte.gz"] = labels[:-3]
     with pytest.raises(InputError, match=r"does not match the known hash.*jobs/digits_ddp"):
         whole(Data(name="mnist"))
-    assert catalog.find_built_in(Data(name="mnist")) is None
+    assert Mnist().find(Data(name="mnist")) is None
     serve(files)
     batch = read(whole(Data(name="mnist")).test)
     assert batch.labels.tolist() == [7, 3]

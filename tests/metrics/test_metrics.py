@@ -13,10 +13,9 @@ from torch.utils.data import TensorDataset
 
 from sitefold.config.schema import Model
 from sitefold.data.wrapped import wrap_dataset
-from sitefold.metrics.catalog import MEAN_OF, METRICS
-from sitefold.metrics.score import Score, overall, pooled
+from sitefold.metrics.score import MEAN_OF, METRICS, Score, overall, pooled
 from sitefold.runtime.ranks import Ranks
-from sitefold.tasks.catalog import choose_task
+from sitefold.tasks.objective import choose_objective
 from sitefold.training.evaluation import evaluate
 
 SEEDS, BATCHES, FEW = st.integers(0, 10**6), st.integers(1, 40), settings(max_examples=15)
@@ -36,7 +35,9 @@ def scored(scores, labels, batch=4096, loss=None, **model):
     """By a model whose outputs are its inputs."""
     scores, labels = torch.as_tensor(scores).float(), torch.as_tensor(labels)
     returns = "probabilities" if loss in ("probability", "of_probabilities") else None
-    task = choose_task(Model(returns=returns, loss=f"test_metrics:{loss}" if loss in LOSSES else loss, **model), labels)
+    task = choose_objective(
+        Model(returns=returns, loss=f"test_metrics:{loss}" if loss in LOSSES else loss, **model), labels
+    )
     samples = wrap_dataset(TensorDataset(scores, labels))
     score = evaluate(nn.Identity(), lambda given: given, task, samples, Ranks(), batch, details=True).score
     return Score.model_validate_json(score.model_dump_json())
@@ -241,7 +242,7 @@ def test_the_curves_are_scikit_learns():
     assert any(point == pytest.approx(expected, abs=1e-3) for point in curves["calibration"]["1"])
 
 
-@pytest.mark.parametrize("name", [name for name, metric in METRICS.items() if metric.tasks])
+@pytest.mark.parametrize("name", [name for name, metric in METRICS.items() if metric.targets])
 def test_a_state_of_the_wrong_form_is_refused(name):
     with pytest.raises(ValueError, match="does not know"):
         Score(samples=1, states={name: [1.0] * 7})

@@ -12,7 +12,8 @@ from sitefold.config.schema import Data, Model
 from sitefold.data.base import Request
 from sitefold.errors import InputError
 from sitefold.models.building import build_model
-from sitefold.tasks.catalog import choose_task, task_for
+from sitefold.tasks.objective import choose_objective, objective_for
+from sitefold.tasks.scoring import score_batch
 from sitefold.tasks.trial import examine
 from sitefold.tensors import Batch
 
@@ -23,9 +24,9 @@ def build(name="lenet", outputs=10, seed=0, initial=True, **settings):
 
 def figures(forward, batch, **settings):
     with torch.no_grad():
-        task = choose_task(Model(**settings), batch.labels)
+        task = choose_objective(Model(**settings), batch.labels)
         examine(task, forward, batch, None)
-        return task.score(forward, batch).as_score(len(batch)).figures()
+        return score_batch(task, forward, batch).as_score(len(batch)).figures()
 
 
 def same_weights(first, second):
@@ -68,7 +69,7 @@ def test_lenet_is_the_tutorials_network():
 )
 def test_every_kind_of_model_gets_a_head_of_the_right_size(name, shape):
     batch = Batch.of((torch.randn(2, *shape).contiguous(memory_format=torch.channels_last),), torch.tensor([0, 6]))
-    model, task = build(name, outputs=7).eval(), choose_task(Model(name=name), batch.labels)
+    model, task = build(name, outputs=7).eval(), choose_objective(Model(name=name), batch.labels)
     outputs = task.call(model, batch.inputs)
     assert outputs.shape == (2, 7)
     torch.testing.assert_close(task.run(model, batch)[0].sum, functional.cross_entropy(outputs, batch.labels) * 2)
@@ -83,7 +84,7 @@ def test_every_kind_of_model_gets_a_head_of_the_right_size(name, shape):
 )
 def test_the_small_models_learn(name, data, optimizer, epochs, least):
     site = whole(Data(name=data))
-    task = task_for(Model(name=name), site.train)
+    task = objective_for(Model(name=name), site.train)
     model = build(name, outputs=10 if data == "digits" else 2)
     optimizer, rng = optimizer(model.parameters()), torch.Generator().manual_seed(0)
     requests = (
@@ -175,7 +176,7 @@ def test_a_users_model_may_flatten_with_view(theirs):
     theirs.build = lambda outputs: nn.Linear(12, outputs, dtype=torch.float64)
     model, images = build("theirs:build", outputs=3), torch.randn(5, 3, 2, 2)
     inputs = (images.contiguous(memory_format=torch.channels_last),)
-    outputs = choose_task(Model(name="theirs:build"), images).call(lambda x: model(x.view(5, 12)), inputs)
+    outputs = choose_objective(Model(name="theirs:build"), images).call(lambda x: model(x.view(5, 12)), inputs)
     assert torch.equal(outputs, model(images.flatten(1)))
 
 

@@ -9,8 +9,9 @@ from in_memory import federate
 from job_folders import write_own_job
 from sitefold.cli.arguments import build_parser
 from sitefold.cli.models import evaluate
+from sitefold.config.declarations import task_of
 from sitefold.errors import InputError
-from sitefold.metrics.catalog import MEAN_OF, Criterion
+from sitefold.metrics.score import MEAN_OF, Criterion
 from sitefold.runs.folder import read_lines
 from sitefold.runs.result import Result
 
@@ -88,7 +89,7 @@ def test_nor_does_it_send_its_number_of_events(tmp_path):
 def test_best_by_chooses_the_best_model_and_ends_patience(tmp_path, best_by):
     job, _ = write_own_job(tmp_path / "job", BINARY, {"model.best_by": best_by, "model.metrics": "MINE:metrics"})
     run = federate(tmp_path / "run", {"train.lr": 0.3, "federation.rounds": 12, "federation.patience": 2}, job)
-    (name, direction), stored = Criterion.of(best_by, None), result(run)
+    (name, direction), stored = Criterion.of(best_by), result(run)
     lines = read_lines(run / "metrics.jsonl")[0]
     best = max(lines, key=lambda line: (direction * line["validation"][name], -line["validation"]["loss"]))
     assert (stored["best"]["round"], stored["best"][name]) == (best["round"], best["global"][name])
@@ -96,7 +97,10 @@ def test_best_by_chooses_the_best_model_and_ends_patience(tmp_path, best_by):
 
 
 def test_each_task_has_its_usual_criterion():
-    usual = [Criterion.of(None, task) for task in (None, "classify", "regress", "multilabel", "survival")]
+    usual = [
+        Criterion.of(task and task_of(task).usual_metric)
+        for task in (None, "classify", "regress", "multilabel", "survival")
+    ]
     assert usual == [("accuracy", 1), ("accuracy", 1), ("loss", -1), ("auc", 1), ("c_index", 1)]
 
 

@@ -23,7 +23,7 @@ def _run(ranks, folder, width, settings):
         common = PRIVATE | {"train.ranks": ranks.count, "federation.rounds": 1, "train.lr": 0.5}
         mine = write_own_job(folder / "job", CODE.replace("WIDTH", str(width)), common | settings)[1]
     ranks.gather(None)
-    from sitefold.usercode import add_code_folder
+    from sitefold.plugins import add_code_folder
 
     add_code_folder(folder / "job/app/custom")
     train_here(ranks, folder / "job", folder / "run", {})

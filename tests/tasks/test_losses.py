@@ -15,7 +15,8 @@ from sitefold.config.schema import Model
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score
 from sitefold.runs.checkpoints import load_tensors, save_tensors
-from sitefold.tasks.catalog import choose_task
+from sitefold.tasks.objective import choose_objective
+from sitefold.tasks.scoring import score_batch
 from sitefold.tasks.trial import examine
 from sitefold.tensors import Batch
 
@@ -164,8 +165,10 @@ def test_a_masks_score_is_the_same_however_it_is_cut(seed, size, void):
     rng = torch.Generator().manual_seed(seed)
     scores, masks = torch.randn(9, 3, 5, generator=rng), torch.randint(4, (9, 5), generator=rng)
     masks[masks == 3] = void
-    task = choose_task(Model(), masks)
-    pieces = (task.score(lambda x: x, piece).as_score(len(piece)) for piece in Batch.of([scores], masks).split(size))
+    task = choose_objective(Model(), masks)
+    pieces = (
+        score_batch(task, lambda x: x, piece).as_score(len(piece)) for piece in Batch.of([scores], masks).split(size)
+    )
     expected = functional.cross_entropy(scores, masks, ignore_index=void).item()
     assert Score.total(pieces).figures()["loss"] == pytest.approx(expected, 1e-5)
 
@@ -268,9 +271,9 @@ def test_a_run_that_began_with_no_trial_goes_on_with_a_warning(tmp_path):
 
 def test_unlabelled_samples_do_not_count():
     batch = Batch.of([torch.eye(4)], torch.tensor([0, 0, -100, -100]))
-    examine(task := choose_task(Model(returns="logits"), batch.labels), lambda x: x, batch, None)
+    examine(task := choose_objective(Model(returns="logits"), batch.labels), lambda x: x, batch, None)
     loss = functional.cross_entropy(*batch.inputs, batch.labels).item()
-    assert task.score(lambda x: x, batch).as_score(4).figures() == pytest.approx(
+    assert score_batch(task, lambda x: x, batch).as_score(4).figures() == pytest.approx(
         {"accuracy": 0.5, "f1": 1 / 3, "loss": loss, "samples": 4}
     )
 

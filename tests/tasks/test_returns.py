@@ -16,7 +16,8 @@ from sitefold.config.schema import Data, Model, Settings
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.runtime.ranks import Ranks
 from sitefold.scripts.scoring import ScriptScoring
-from sitefold.tasks.catalog import choose_task
+from sitefold.tasks.objective import choose_objective
+from sitefold.tasks.trial import learn_returns
 
 CODE = """
 def load(path, train):
@@ -174,8 +175,9 @@ def test_a_sessions_test_data_is_scored_on_a_sigmoids_probabilities(small):
 
 
 def test_one_sure_sample_is_predicted_as_sure():
-    task, sure = choose_task(Model(), torch.zeros(1).long()), (torch.tensor([[-200.0]]),)
-    assert task.predict(torch.sigmoid, sure, 2).tolist() == [pytest.approx([1, 0])]
+    task, sure = choose_objective(Model(), torch.zeros(1).long()), (torch.tensor([[-200.0]]),)
+    learn_returns(task, torch.sigmoid(*sure), lambda: torch.sigmoid(*sure))
+    assert task.prediction(torch.sigmoid(*sure), 2).tolist() == [pytest.approx([1, 0])]
 
 
 def test_a_stored_run_goes_on_taking_its_softmax_for_logits(tmp_path):

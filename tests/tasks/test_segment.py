@@ -22,7 +22,7 @@ from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
 from sitefold.models.building import build_model
-from sitefold.tasks.catalog import choose_task
+from sitefold.tasks.objective import choose_objective
 
 LEARNING = {"train.optimizer": "adam", "train.lr": 0.02, "train.steps": 6}
 
@@ -45,7 +45,7 @@ def test_the_loss_of_any_parts_adds_up_to_a_plain_loops(seed, classes, part, wei
     draw = torch.Generator().manual_seed(seed)
     scores, masks = torch.randn(5, classes, 3, 4, generator=draw), torch.randint(-1, classes, (5, 3, 4), generator=draw)
     masks[0], masks[1] = -1, 0
-    task = choose_task(Model(task="segment"), masks)
+    task = choose_objective(Model(task="segment"), masks)
     task.class_weights = torch.rand(classes, generator=draw) + 0.1 if weighted else None
     sums, counts = zip(*map(task.built_in_loss, scores.split(part), masks.split(part)), strict=True)
     torch.testing.assert_close(sum(sums) / sum(counts), plain_loss(scores, masks, task.class_weights))

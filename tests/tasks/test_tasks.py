@@ -12,7 +12,7 @@ from in_memory import federate
 from job_folders import write_own_job
 from sitefold.config.schema import Model
 from sitefold.errors import InputError
-from sitefold.tasks.catalog import choose_task
+from sitefold.tasks.objective import choose_objective
 
 WHOLE_BATCH = {"federation.sites": 1, "federation.rounds": 1, "train.steps": 5, "train.batch_size": 24}
 WHOLE_BATCH |= {"train.lr": 0.3, "train.momentum": 0.0}
@@ -111,7 +111,7 @@ def test_a_linear_cox_model_reaches_the_coefficients_of_lifelines(tmp_path):
 
 @given(st.lists(st.tuples(st.floats(-50, 50), st.integers(0, 4), st.booleans()), min_size=1, max_size=12), st.randoms())
 def test_the_cox_loss_depends_on_no_order_and_no_common_offset(rows, random):
-    task = choose_task(Model(task="survival"), torch.zeros(0))
+    task = choose_objective(Model(task="survival"), torch.zeros(0))
     one, other = torch.tensor(rows), torch.tensor(random.sample(rows, len(rows)))
     loss = task.built_in_loss(one[:, :1], one[:, 1:])
     assert loss.sum >= 0 and loss.weight == sum(event for *_, event in rows)

@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sitefold.algorithms.base import CheckedUpdate, Increment, UpdateStep
 from sitefold.algorithms.compression import BroadcastCompression, Compression
+from sitefold.algorithms.updates import CheckedUpdate, Increment, UpdateStep
 from sitefold.config.schema import FederationSettings
 from sitefold.lazy import LazyTensors
 from sitefold.tensors import Weights, with_prefix

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sitefold.algorithms.base import Increment, UpdateStep, check_form, check_keys, norm
+from sitefold.algorithms.updates import Increment, UpdateStep, check_form, check_keys, norm
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate, StateError
 from sitefold.lazy import LazyTensors

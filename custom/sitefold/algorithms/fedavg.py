@@ -1,38 +1,27 @@
-"""Federated averaging (McMahan et al., 2017)."""
+"""Federated averaging, plain and with a proximal term."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
-from sitefold.algorithms.base import Algorithm, Strategy, advance, step_type
-from sitefold.tensors import Update, Weights
+from sitefold.algorithms import Algorithm
 
-
-class FedAvg(Strategy):
-    """Adds the weighted mean of the updates, a key at a time: the server holds only two models and a few tensors."""
-
-    def __init__(self, parameters: Sequence[str]) -> None:
-        super().__init__(parameters)
-        self.updates: list[Update] = []
-
-    def add(self, update: Update) -> None:
-        self.updates.append(update)
-
-    def finish(self, weights: Weights) -> Weights:
-        if not self.updates:
-            raise ValueError("a round needs at least one update")
-        advanced = {key: advance(weight, self.step(key, weight)) for key, weight in weights.items()}
-        self.updates = []
-        return advanced
-
-    def step(self, key: str, weight: Tensor) -> Tensor:
-        """How far one tensor moves: the weighted mean of the sites' deltas."""
-        total = sum(update.weight for update in self.updates)
-        mean = torch.zeros_like(weight, dtype=step_type(weight))
-        for update in self.updates:
-            mean.add_(update.delta[key], alpha=update.weight / total)
-        return mean
+if TYPE_CHECKING:
+    from sitefold.tensors import Weights
 
 
-ALGORITHM = Algorithm(lambda parameters, _: FedAvg(parameters))
+class FedAvg(Algorithm):
+    """Adds the weighted mean of the updates (McMahan et al., 2017)."""
+
+    works_on_a_sum = works_with_scripts = True
+    keeps = ""
+
+
+class FedProx(FedAvg):
+    """Also adds the gradient of `mu / 2 * |w - global|^2` to each step at a site (Li et al., 2020)."""
+
+    keys = ("weighting", "mu")
+    has_proximal_term = True
+
+    def correction(self, sent: Weights, kept: Weights) -> tuple[float, Weights]:
+        return self.settings.federation.mu, {}

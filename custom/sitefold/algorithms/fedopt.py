@@ -5,15 +5,18 @@ correction. Nesterov is the outer optimizer of Douillard et al., "DiLoCo" (2023)
 because `torch.optim` imports `torch._dynamo`, which takes over a second.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
-from sitefold.algorithms.base import Algorithm
 from sitefold.algorithms.fedavg import FedAvg
-from sitefold.config.schema import FederationSettings
-from sitefold.tensors import Weights
+from sitefold.config.schema import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from sitefold.tensors import Weights
 
 USUAL_LR = {"momentum": 1.0, "nesterov": 0.7, "adam": 0.01, "yogi": 0.01}
 
@@ -21,9 +24,11 @@ USUAL_LR = {"momentum": 1.0, "nesterov": 0.7, "adam": 0.01, "yogi": 0.01}
 class FedOpt(FedAvg):
     """Steps the global model with momentum, Nesterov, Adam or Yogi, as `federation.server_optimizer` says."""
 
-    def __init__(self, parameters: Sequence[str], federation: FederationSettings) -> None:
-        super().__init__(parameters)
-        self.federation = federation
+    keys = ("weighting", "server_optimizer", "server_lr", "server_momentum", "server_betas", "server_eps")
+
+    def __init__(self, parameters: Sequence[str], settings: Settings) -> None:
+        super().__init__(parameters, settings)
+        self.federation = federation = settings.federation
         self.lr = federation.server_lr or USUAL_LR[federation.server_optimizer]
         self.moments: Weights = {}
 
@@ -55,7 +60,7 @@ class FedOpt(FedAvg):
 
     def _moment(self, name: str, like: Tensor, start: float) -> Tensor:
         if name not in self.moments:
-            self.moments[name] = torch.full_like(like, start)
+            self.moments[name] = like.clone().fill_(start)
         return self.moments[name]
 
     def state_dict(self) -> Weights:
@@ -63,6 +68,3 @@ class FedOpt(FedAvg):
 
     def load_state_dict(self, state: Weights) -> None:
         self.moments = {name: moment.clone() for name, moment in state.items()}
-
-
-ALGORITHM = Algorithm(FedOpt)

@@ -1,18 +1,38 @@
 """The coordinate-wise median (Yin et al., 2018), which a minority of sites cannot move far."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
 
-from sitefold.algorithms.base import Algorithm, step_type
-from sitefold.algorithms.fedavg import FedAvg
+from typing import TYPE_CHECKING
+
+from sitefold.algorithms import Algorithm, step_type
+from sitefold.config.declarations import Refusals
+from sitefold.config.schema import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 STACKED_ELEMENTS = 2**24
 
 
-class Median(FedAvg):
+class Median(Algorithm):
     """Adds the median of the updates. Each site counts once: a site could claim any number of samples."""
 
+    keys, keeps = (), ""
+    works_with_scripts, averages, fewest_sites = True, False, 3
+
+    def refusals(self, settings: Settings) -> Refusals:
+        return {
+            'cannot take compression = "topk": most entries of each update are zero, so nearly every median would '
+            'be. Use "int8"': settings.federation.compression == "topk",
+            "counts each site once, so federation.weighting would do nothing. Remove it": (
+                settings.federation.weighting != "samples"
+            ),
+        }
+
     def step(self, key: str, weight: Tensor) -> Tensor:
+        import torch
+
         sites, size = len(self.updates), weight.numel()
         median = torch.empty(size, dtype=step_type(weight))
         # Each slice reads every site's tensor again, so slices are as wide as one tensor's worth of memory allows.
@@ -26,6 +46,3 @@ class Median(FedAvg):
             # Halving first keeps two huge values from overflowing.
             torch.add(stack[(sites - 1) // 2] / 2, stack[sites // 2], alpha=0.5, out=part)
         return median.view(weight.shape)
-
-
-ALGORITHM = Algorithm(lambda parameters, _: Median(parameters), averages=False, fewest_sites=3)

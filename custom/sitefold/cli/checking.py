@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from sitefold.algorithms import extras_of
 from sitefold.cli.arguments import overrides
 from sitefold.cli.tables import print_table
 from sitefold.config.allowed_paths import AllowedPaths, state_folder
+from sitefold.config.checks import threshold
+from sitefold.config.declarations import kind_of
 from sitefold.config.defaults import choose_defaults, with_defaults
 from sitefold.config.job import Job, load_job, numbered_sites, open_job, read_private_file, site_of
 from sitefold.config.limits import read_json_object
-from sitefold.config.privacy import threshold
 from sitefold.config.schema import PrivateFile, Require, Settings
 from sitefold.errors import InputError
 from sitefold.flare.approvals import GUARD_FILE, Code
@@ -127,11 +129,12 @@ def _inspect(job: Job, plans: Mapping[str, tuple[Settings, Placement]], private:
 def what_leaves(settings: Settings, private: PrivateFile, code: Sequence[str]) -> list[str]:
     """All that a job would send from one site, in plain words. docs/privacy.md has it in full."""
     privacy, federation, share, data = settings.privacy, settings.federation, private.share, settings.data
+    kind, extras = kind_of(data.name), extras_of(federation.strategy)
     trained = "the adapters and a classifier's head" if settings.lora else "the model's weights"
     update = f"The change in {trained}{', less those of model.local' * bool(settings.model.local)}, in each round. "
     if privacy:
         unit = f"patient ({data.group})" if data.group else "sample, however many a patient has"
-        unit += ", unless DICOM tags name patients" * (data.group is None and data.name == "folder")
+        unit += ", unless DICOM tags name patients" * (data.group is None and kind.has_own_images)
         update += f"It has noise: epsilon {privacy.epsilon:g} and delta {privacy.delta:g} over the whole run, "
         update += f"for each {unit}. "
     else:
@@ -146,7 +149,7 @@ def what_leaves(settings: Settings, private: PrivateFile, code: Sequence[str]) -
     lines = {
         update: True,
         f"No update or score that stands for under {share.fewest_patients} patients.": True,
-        "The change in SCAFFOLD's control variates, which follows from that.": federation.strategy == "scaffold",
+        extras: extras,
         f"Exact scores on {scored}, twice a round, with no noise and no mask.": not privacy,
         f"One score of each final model on {scored}, and a count of patients, with noise from that budget.": privacy,
         f"Counts by class, and histograms of the scores, on {scored}.": share.class_counts and not privacy,
@@ -160,7 +163,7 @@ def what_leaves(settings: Settings, private: PrivateFile, code: Sequence[str]) -
         ),
         "The names of its table's columns, or the shape of a sample.": not settings.train.script,
         f"Each column's mean, deviation, categories and rough shares, of at least {share.fewest_patients} patients.": (
-            data.name == "table" and share.statistics and not privacy
+            kind.has_columns and share.statistics and not privacy
         ),
         f"For a regression, the targets' means and deviations, of {share.fewest_patients} patients or more.": (
             share.statistics and not privacy and not data.classes and not settings.train.script

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from sitefold.cli.arguments import overrides
+from sitefold.config.declarations import kind_of
 from sitefold.errors import InputError
 from sitefold.files import write_error, write_json
 from sitefold.inference.saved_model import TrainedModel, find_models, names_other_data, one_model, score_by_script
-from sitefold.metrics.catalog import METRICS, metric_names
-from sitefold.metrics.score import Score, overall
+from sitefold.metrics.score import METRICS, Score, metric_names, overall
+from sitefold.plugins import Target
 from sitefold.runs.checkpoints import load_notes
 from sitefold.runs.events import describe_score
 
-_PREDICTIONS = {"table": "tables", "text": "texts"}
 CLASSES_FILE = "classes.json"
 
 
@@ -46,7 +46,7 @@ def evaluate(arguments: Namespace) -> None:
 
 def predict(arguments: Namespace) -> None:
     model = TrainedModel(arguments.run, arguments.best, overrides(arguments), arguments.site)
-    kind = _PREDICTIONS.get(model.settings.data.name) or ("masks" if model.task.name == "segment" else "images")
+    kind = "masks" if model.task.target == Target.MASK else kind_of(model.settings.data.name).predictor
     import_module(f"sitefold.inference.{kind}").predict(model, arguments)
 
 
@@ -74,7 +74,6 @@ def export_model(arguments: Namespace) -> None:
 
 
 def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
-    from sitefold.data.images.decoding import IMAGE_DATA
     from sitefold.data.images.preprocessing import ImagePreprocessing
     from sitefold.data.text.pretrained import has_tokenizer, load_tokenizer
     from sitefold.data.text.tokens import Tokenizer
@@ -93,22 +92,22 @@ def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
         (module.merge_and_unload(safe_merge=True) if settings.lora else module).save_pretrained(folder)
     tokenizer = load_tokenizer(settings.model.hf) if has_tokenizer(settings.model.hf) else None
     if tokenizer:
-        tokenizer.padding_side = tokenizer.padding_side if model.task.name == "generate" else "right"
+        tokenizer.padding_side = tokenizer.padding_side if model.task.target == Target.TOKENS else "right"
         tokenizer.save_pretrained(folder)
-    if tokenizer and model.task.name == "generate":
+    if tokenizer and model.task.target == Target.TOKENS:
         generation = plain.generation_config
         generation.eos_token_id = Tokenizer(settings.model.hf, None).end_tokens(generation.eos_token_id) or None
         generation.to_json_file(folder / "generation_config.json")
-    if settings.data.name in IMAGE_DATA:
+    if kind_of(settings.data.name).has_images:
         write_json(folder / images.FILE, images.processor_config(ImagePreprocessing.of(settings.data)))
-    classes = None if model.task.name == "generate" else list(plain.config.id2label.values())
+    classes = None if model.task.target == Target.TOKENS else list(plain.config.id2label.values())
     if classes:
         write_json(folder / CLASSES_FILE, classes)
     padding = getattr(plain.config, "pad_token_id", None) if tokenizer and classes else None
     arguments = [repr(base), *[f"revision={pin.revision!r}"] * bool(pin.revision), 'dtype="float32"']
     arguments += ["id2label=dict(enumerate(classes))", "ignore_mismatched_sizes=True"] * bool(classes)
     arguments += [f"pad_token_id={padding}"] * (padding is not None)
-    code = _loading_code(model.task.name, type(plain).__name__, arguments if is_adapter else None, bool(classes))
+    code = _loading_code(model.task.target, type(plain).__name__, arguments if is_adapter else None, bool(classes))
     lines = [*_model_card(model, pin.revision, is_adapter, classes), "", "```python", *code, "```", ""]
     (folder / "README.md").write_text("\n".join(lines), "utf-8")
 
@@ -120,7 +119,7 @@ def _model_card(model: TrainedModel, revision: str | None, is_adapter: bool, cla
     head += [f"base_model: {json.dumps(base)}"] * bool(revision)
     origin = f"`{base}` at revision `{revision}`" if revision else "a model in a local folder"
     method = f"LoRA of rank {lora.rank}{'' if is_adapter else ', merged into the base'}" if lora else "all weights"
-    task, number = model.task.name, model.round
+    task, number = model.settings.model.task or model.task.target, model.round
     facts = [f"Task: {task}. Trained: {method}. Federated with Sitefold; this is the model after round {number}."]
     if model.score:
         figures = describe_score(model.score, [name for name in METRICS if name in model.score])
@@ -135,9 +134,9 @@ def _model_card(model: TrainedModel, revision: str | None, is_adapter: bool, cla
     return ["---", *head, "---", "", f"# Fine-tuned from {origin}", "", *(f"- {fact}" for fact in facts)]
 
 
-def _loading_code(task: str, model_class: str, base_arguments: list[str] | None, has_classes: bool) -> list[str]:
+def _loading_code(target: str, model_class: str, base_arguments: list[str] | None, has_classes: bool) -> list[str]:
     """`base_arguments` load an adapter's base. A whole model has none."""
-    stops = bool(base_arguments) and task == "generate"  # the base may not know the token that ends an answer
+    stops = bool(base_arguments) and target == Target.TOKENS  # the base may not know the token that ends an answer
     start = [f"from transformers import {'GenerationConfig, ' * stops}{model_class}", ""]
     start.append('folder = "."  # where this file is')
     if not base_arguments:

@@ -14,7 +14,7 @@ from sitefold.data.names import counted
 from sitefold.launch import control, local
 from sitefold.launch.node import join_site, serve_allocation
 from sitefold.launch.starting import detach
-from sitefold.metrics.catalog import metric_names
+from sitefold.metrics.score import metric_names
 from sitefold.report import formats
 from sitefold.runs.events import describe_score
 from sitefold.runs.folder import RunFolder

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from sitefold.algorithms.base import CheckedUpdate, norm
 from sitefold.algorithms.chain import UP, Chain
+from sitefold.algorithms.updates import CheckedUpdate, norm
 from sitefold.client.model import SiteModel
 from sitefold.client.state import SiteState
-from sitefold.config.privacy import threshold
+from sitefold.config.checks import threshold
 from sitefold.config.schema import FederationSettings, Settings
 from sitefold.errors import InputError
 from sitefold.privacy.secure_sum import HeldUpdate, Party, digest, statement

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from sitefold.algorithms.base import load_client_algorithm
+from sitefold.algorithms import ServerOnly, load_algorithm
 from sitefold.algorithms.chain import UP, Chain
 from sitefold.client.model import SiteModel
 from sitefold.client.state import SiteState
+from sitefold.config.checks import check_own_code
 from sitefold.config.defaults import with_defaults
 from sitefold.config.requirements import check_peers
 from sitefold.config.schema import FederationSettings
@@ -20,6 +21,7 @@ from sitefold.engines.base import WeightAccess
 from sitefold.errors import InputError, NotShared, ProtocolError, WrongBase
 from sitefold.metrics.score import Evaluation, Score
 from sitefold.models.hf.files import lacking, store_piece
+from sitefold.plugins import is_own
 from sitefold.protocol.messages import (
     EXTRA,
     MOVED,
@@ -146,6 +148,8 @@ class Site:
             instruction = parse_instruction(fields)
             check_peers(self.spec.require, self.spec.site, instruction.run.sites)
             self._check_consistent(instruction)
+            if not self._model:
+                check_own_code(self.settings)
             if not isinstance(instruction, Train):
                 self._answer(instruction, tensors)
                 continue
@@ -327,7 +331,11 @@ class LocalRound:
         self._scores = site.score_received(model, instruction.run) if self.federated else ReceivedScores()
         self._began = time.monotonic()
         settings = site.settings.model_copy(update={"federation": federation})
-        self._algorithm = algorithm = load_client_algorithm(federation.strategy)(settings)
+        may_be_absent = is_own(federation.strategy) and not (instruction.has_site_part or is_secure)
+        site_part = ServerOnly if may_be_absent else load_algorithm(federation.strategy)
+        self._algorithm = algorithm = site_part(model.layout.parameters, settings)
+        if is_own(federation.strategy):
+            algorithm.check()
         self._chain = Chain(UP, federation, model.layout.parameters)
         kept = site.ranks.share(self.round_state.kept(algorithm.keeps)) if algorithm.keeps else {}
         mu, control = algorithm.correction(extras, kept)
@@ -365,10 +373,12 @@ class LocalRound:
         wire: Weights = {}
         keep: Weights = {}
         if site.ranks.first:
-            extras, kept = self._algorithm.finish(learned, result.lrs or ())
+            extras, kept = self._algorithm.after_training(learned, result.lrs or ())
+            if extras and not self._algorithm.extras:
+                raise InputError("The algorithm sends tensors beside the update. Say what they are in its `extras`.")
             wire, keep = self._chain.encode(change.shared)
             wire |= with_prefix(EXTRA, extras) | with_prefix(MOVED, change.base)
-            keep |= with_prefix(self._algorithm.keeps or "", kept)
+            keep |= with_prefix(self._algorithm.keeps, kept)
         del self._algorithm  # it may hold tensors of the model's size, and this object outlives its round
         reply = TrainReply(
             round=self.instruction.round,

@@ -1,45 +1,162 @@
-"""Settings that are each valid, and wrong together."""
+"""Settings that are each valid and wrong together, or that would make a stated guarantee untrue."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
-from sitefold.config.columns import table_refusals
-from sitefold.config.pretrained import pretrained_refusals
-from sitefold.config.privacy import FEWEST_IN_A_SUM, privacy_refusals
-from sitefold.config.schema import ALGORITHMS, Settings
+from sitefold.config.declarations import DataKind, Refusals, asked_target, kind_of, load_kind, refuse, task_of
+from sitefold.config.schema import MODELS_WITH_WIDTHS, Data, FederationSettings, Settings
 from sitefold.errors import InputError
-from sitefold.metrics.catalog import built_in_for, check_best_by
+from sitefold.metrics.score import built_in_for, check_best_by
+from sitefold.plugins import ALGORITHMS, DATA_KINDS, Target, is_own
+
+FEWEST_IN_A_SUM = 3  # with two, each would learn the other's update
 
 
 def check_combination(settings: Settings, code: Path) -> None:
-    """Refuse one site's settings where they are unsound, with the reason."""
-    train, federation, model = settings.train, settings.federation, settings.model
-    refusals = ALGORITHMS.get(federation.strategy, {})
-    unsound = {
-        **dict.fromkeys(pretrained_refusals(settings) + table_refusals(settings) + privacy_refusals(settings), True),
-        **{f'strategy = "{federation.strategy}" {reason}': applies(settings) for reason, applies in refusals.items()},
-        "train.script builds its own model, so model.pretrained, model.checkpoint and model.freeze would do "
-        "nothing. Do these in the script": train.script and (model.pretrained or model.checkpoint or model.freeze),
-        "train.script has its own loss, so model.class_weights would do nothing. Weigh the classes there": train.script
-        and model.class_weights is not None,
-        f"model.widths is for mlp and unet, and the model is {model.name}. Remove it": model.widths
-        and model.name not in ("mlp", "unet"),
-        f'train.script = "{train.script}": there is no such file in {code}': train.script
-        and (
-            ".." in Path(train.script).parts
-            or Path(train.script).is_absolute()
-            or not os.path.isfile(code / train.script)  # noqa: PTH113 (pathlib raises on a name that is too long)
-        ),
-        "train.args is the command line of a train.script, and there is none. Remove it": train.args
-        and not train.script,
+    """Refuse one site's settings where they are unsound. What the job's own classes declare is left for later."""
+    refuse(_on_the_model(settings))
+    if not is_own(settings.model.task):
+        if not is_own(settings.data.name) or settings.train.script:
+            _check_kind(kind_of(settings.data.name), settings)
+        check_task(settings)
+    if settings.privacy:
+        refuse(_on_noise(settings), "[privacy]")
+    if settings.federation.secure_aggregation:
+        refuse(_on_the_secure_sum(settings.federation), "federation.secure_aggregation")
+    if not is_own(settings.federation.strategy):
+        ALGORITHMS.load(settings.federation.strategy)([], settings).check()
+    refuse(_on_the_script(settings, code))
+    for name, (low, high) in settings.data.bounds.items():
+        refuse({f"data.bounds.{name} should run from low to high": not -1e100 < low < high < 1e100})
+
+
+def check_own_code(settings: Settings) -> None:
+    """The rest of those checks, for a task or data of the job's own. It imports the job's code."""
+    if is_own(settings.model.task) or is_own(settings.data.name):
+        _check_kind((kind_of if settings.train.script else load_kind)(settings.data.name), settings)
+        check_task(settings)
+
+
+def check_keys(kind: DataKind, data: Data, also: tuple[str, ...] = ()) -> None:
+    """Refuse a `[data]` key that is only for other kinds of data."""
+    takers: dict[str, list[str]] = {}
+    for name in (*DATA_KINDS.built_in, "my_file:load"):
+        for key in kind_of(name).keys:
+            takers.setdefault(key, []).append(f'"{name}"')
+    for key, names in takers.items():
+        if getattr(data, key) and key not in (*kind.keys, *also):
+            cure = "Remove it, and keep each patient on one side of your own split" if key == "group" else "Remove it"
+            raise InputError(f'data.{key} is for data.name = {" or ".join(names)}, not for "{data.name}". {cure}.')
+
+
+def _check_kind(kind: DataKind, settings: Settings) -> None:
+    check_keys(kind, settings.data, also=("collate",) if settings.train.script else ())
+    refuse(kind.refusals(settings))
+
+
+def check_task(settings: Settings) -> None:
+    """Refuse what the task forbids, and what the form of its labels rules out."""
+    model, data, kind = settings.model, settings.data, kind_of(settings.data.name)
+    form = asked_target(model) or (Target.EVENT if data.time else None)
+    task = task_of(model.task or form or Target.CLASS)
+    for one in (task, task_of(task.target)):
+        refuse(one.refusals(settings))
+    has_no_classes = form in (Target.VALUES, Target.TOKENS) or (kind.has_texts and not data.target)
+    refuse(
+        {
+            "An hf: model classifies texts or images, or continues texts. For masks or survival, take another": (
+                model.hf and model.task and form in (Target.MASK, Target.EVENT)
+            ),
+            f"[privacy] cannot train for {model.task}, which does not declare works_with_privacy. Remove one": (
+                settings.privacy and not task.works_with_privacy
+            ),
+            "[privacy] takes the classes from the job, as public. List them in data.classes, or set model.task = "
+            '"regress"': settings.privacy and not (data.classes or kind.is_public or has_no_classes),
+        }
+    )
+    built_in = built_in_for(task.target if model.task else None)
+    check_best_by(model.best_by, built_in, None if model.metrics or settings.train.script else [])
+
+
+def _on_the_model(settings: Settings) -> Refusals:
+    model = settings.model
+    for_hf = {
+        "[lora]": settings.lora,
+        "model.revision": model.revision,
+        "model.dropout": model.dropout is not None,
+        "train.gradient_checkpointing": settings.train.gradient_checkpointing,
     }
-    for reason, applies in unsound.items():
-        if applies:
-            raise InputError(f"{reason}.")
-    check_best_by(model.best_by, built_in_for(model.task), None if model.metrics or train.script else [])
+    return {
+        **{
+            f'{what} needs a pretrained model from Hugging Face. Set model.name = "hf:NAME"': given and not model.hf
+            for what, given in for_hf.items()
+        },
+        "train.script builds its own model, so an hf: model.name would do nothing. Load it in the script": (
+            model.hf and settings.train.script
+        ),
+        "An hf: model has its own first weights. To go on from a run, write its model out with `sitefold export-model "
+        '--merge`, and set model.name = "hf:FOLDER" in place of model.checkpoint': model.hf and model.checkpoint,
+        "base.path and base.from_server are two sources of one model. Keep one": (
+            settings.base.path and settings.base.from_server
+        ),
+        f"model.widths is for mlp and unet, and the model is {model.name}. Remove it": (
+            model.widths and model.name not in MODELS_WITH_WIDTHS
+        ),
+    }
+
+
+def _on_the_script(settings: Settings, code: Path) -> Refusals:
+    train, model = settings.train, settings.model
+    if not train.script:
+        return {"train.args is the command line of a train.script, and there is none. Remove it": train.args}
+    script = Path(train.script)
+    return {
+        "train.script builds its own model, so model.pretrained, model.checkpoint and model.freeze would do "
+        "nothing. Do these in the script": model.pretrained or model.checkpoint or model.freeze,
+        "train.script has its own loss, so model.class_weights would do nothing. Weigh the classes there": (
+            model.class_weights is not None
+        ),
+        f'train.script = "{train.script}": there is no such file in {code}': (
+            ".." in script.parts or script.is_absolute() or not os.path.isfile(code / script)  # noqa: PTH113 (pathlib raises on a name that is too long)
+        ),
+    }
+
+
+def _on_noise(settings: Settings) -> Refusals:
+    train = settings.train
+    return {
+        "clips each sample's gradient, and train.script takes its own steps. Use the built-in trainer": train.script,
+        "needs whole parameters on each rank. Set deepspeed.zero_stage to 2 or less": (
+            train.engine == "deepspeed" and settings.deepspeed.zero_stage == 3
+        ),
+        'sums clipped gradients in fp32, since rounding could pass the bound. Set train.precision = "fp32" or "tf32"': (
+            train.precision in ("bf16", "fp16")
+        ),
+        "takes each sample's gradient from hooks, which train.compile and train.gradient_checkpointing would skip or "
+        "run twice. Turn them off, and raise train.accumulation to save memory": (
+            train.compile or train.gradient_checkpointing
+        ),
+        'cannot take model.class_weights = "balanced", which counts the private labels. Give them by name': (
+            settings.model.class_weights == "balanced"
+        ),
+    }
+
+
+def _on_the_secure_sum(federation: FederationSettings) -> Refusals:
+    return {
+        'sums equally scaled numbers, and compression gives each site its own scale. Use compression = "none"': (
+            federation.compression != "none"
+        ),
+        "hides each site's own model, and compare_alone would send it. Remove that": federation.compare_alone,
+        "needs more than two thirds of all sites in each round. Remove federation.sites_per_round": (
+            federation.sites_per_round
+        ),
+    }
 
 
 def check_site_count(settings: Settings, sites: int) -> None:
+    """Refuse a run with too few sites for its settings."""
     federation = settings.federation
     if federation.secure_aggregation and sites < FEWEST_IN_A_SUM:
         raise InputError(
@@ -51,3 +168,43 @@ def check_site_count(settings: Settings, sites: int) -> None:
             raise InputError(f"federation.{key} is {value}, but the run has {sites} site(s). Lower it, or add sites.")
     if federation.sites_per_round and (federation.min_sites or 0) > federation.sites_per_round:
         raise InputError("federation.min_sites is above federation.sites_per_round, so no round could count.")
+
+
+def threshold(federation: FederationSettings, sites: int) -> int:
+    """How many sites a secure sum needs. Two sets of more than two thirds share more than a third."""
+    return max(FEWEST_IN_A_SUM, 2 * sites // 3 + 1, federation.min_sites or 0)
+
+
+def budgeted_rounds(settings: Settings) -> int | None:
+    """The rounds that the privacy budget is spread over."""
+    return settings.federation.rounds * (1 + settings.federation.compare_alone) if settings.privacy else None
+
+
+def check_budget(budgeted: int | None, settings: Settings) -> None:
+    """Refuse to resume for more rounds than the noise was set for. Each site's ledger would in any case."""
+    if budgeted and (asked := budgeted_rounds(settings) or 0) > budgeted:
+        raise InputError(
+            f"This run's noise was worked out for {budgeted} round(s) within privacy.epsilon, and its rounds and "
+            f"compare_alone now come to {asked}. Give the earlier values again. A new run spends a budget of its own."
+        )
+
+
+def check_no_private_validation(settings: Settings) -> None:
+    """Refuse to choose a best model under `[privacy]`."""
+    if settings.privacy and settings.validates():
+        raise InputError(
+            "model.best_by and federation.patience need each round's score, which [privacy] keeps at the site. Remove "
+            "them: the last model is then the best."
+        )
+
+
+def require_extras(settings: Settings) -> None:
+    """Refuse a job whose optional libraries are not installed."""
+    for what, wanted, extra, libraries in (
+        (settings.model.name, settings.model.hf, "hf", ("transformers", "peft")),
+        ("[privacy]", settings.privacy, "privacy", ("opacus",)),
+    ):
+        if wanted and not all(map(find_spec, libraries)):
+            raise InputError(
+                f'{what} needs {" and ".join(libraries)}: pip install ".[{extra}]" in a clone of Sitefold.'
+            )

@@ -4,11 +4,12 @@ The server chooses them once, as dotted keys, and they stay with the run in `Agr
 """
 
 import math
-from typing import NamedTuple
 
+from sitefold.config.declarations import fine_tunes, kind_of, task_of
 from sitefold.config.deepspeed_file import merge_deepspeed_file
 from sitefold.config.reading import Table, as_table, flatten, nest, overlay
-from sitefold.config.schema import Settings
+from sitefold.config.schema import TABLE_MODELS, Settings
+from sitefold.plugins import ALGORITHMS, Target, is_own
 from sitefold.protocol.summaries import AgreedSchema
 
 KEYS = (
@@ -28,14 +29,7 @@ _PRIVATE_TABLE = {
     "federation.rounds": 15,
 }
 _TABLE_ROUNDS, _TABLE_STEPS = 50, 16
-
-
-class _Loss(NamedTuple):
-    curvature: float  # the most, along one standardised column
-    noise: float  # about how large one sample's gradient is by chance
-
-
-_LOSSES = {"regress": _Loss(2, 2), "survival": _Loss(1, 2), "multilabel": _Loss(0.25, 0.5), "classify": _Loss(0.5, 0.7)}
+_TABLE_STRATEGY = "fedopt"
 
 
 def choose_defaults(settings: Settings, agreed: AgreedSchema | None = None) -> Table:
@@ -44,7 +38,7 @@ def choose_defaults(settings: Settings, agreed: AgreedSchema | None = None) -> T
     stated, model = flatten(as_table(settings)), settings.model
     if settings.train.script:
         return {}
-    if model.hf or model.pretrained or model.task == "generate":
+    if fine_tunes(model):
         return _open(_for_fine_tuning(settings, stated), settings)
     if not fits_table_by_default(settings):
         return {}
@@ -54,17 +48,17 @@ def choose_defaults(settings: Settings, agreed: AgreedSchema | None = None) -> T
 def fits_table_by_default(settings: Settings) -> bool:
     stated = flatten(as_table(merge_deepspeed_file(settings)))
     has_own_optimizer = any(key.endswith(("train.optimizer", "train.lr", "train.momentum")) for key in stated)
-    return settings.data.name == "table" and settings.model.name in ("linear", "mlp") and not has_own_optimizer
+    return kind_of(settings.data.name).has_columns and settings.model.name in TABLE_MODELS and not has_own_optimizer
 
 
 def _for_fine_tuning(settings: Settings, stated: Table) -> Table:
-    model = settings.model
+    model, strategy = settings.model, settings.federation.strategy
     lr = 1e-4 if (model.hf or model.pretrained) and not settings.lora else 1e-3  # trained weights, or new ones
     rates = [value for key, value in stated.items() if key.endswith("train.lr")]
     means_sgd = (
         any(key.endswith("train.momentum") or (key.endswith(".optimizer") and stated[key] == "sgd") for key in stated)
         or max(rates, default=0) >= 10 * lr
-        or settings.federation.strategy == "scaffold"
+        or (not is_own(strategy) and ALGORITHMS.load(strategy).needs_sgd)
     )
     return {} if means_sgd else {"train.optimizer": "adamw", "train.lr": lr}
 
@@ -82,25 +76,24 @@ def _for_table(settings: Settings, stated: Table, agreed: AgreedSchema | None) -
     is_delayed = "topk" in (federation.compression, federation.broadcast_compression) or federation.sites_per_round
     momentum = 0 if is_delayed or "federation.strategy" in stated else round(min(max(1 - 7.5 / rounds, 0), 0.85), 2)
     if momentum:
-        server = {"strategy": "fedopt", "server_optimizer": "nesterov", "server_lr": 1.0, "server_momentum": momentum}
+        server = {"server_optimizer": "nesterov", "server_lr": 1.0, "server_momentum": momentum}
         # At full rate from the start, that momentum would carry a rare outcome's risk far below the observed one.
         warmup = rounds * stated.get("train.steps", stated.get("train.epochs", steps)) // 4
-        chosen |= flatten({"federation": server, "train": {"warmup_steps": warmup}})
+        chosen |= flatten({"federation": {"strategy": _TABLE_STRATEGY} | server, "train": {"warmup_steps": warmup}})
     if not agreed or not agreed.features:
         return chosen | dict.fromkeys(("train.batch_size", "train.lr", "train.weight_decay", "train.clip"))
-    task, rows = agreed.task or "classify", max(agreed.samples, 1)
-    loss, averaged = _LOSSES[task], agreed.outputs if task in ("regress", "multilabel") else 1
+    task, rows = task_of(settings.model.task or agreed.task or Target.CLASS), max(agreed.samples, 1)
+    averaged = agreed.outputs if task.target in (Target.VALUES, Target.FLAGS) else 1
     columns = max(10, 1 + sum(feature.width > 0 for feature in agreed.features.columns))
     batch_size = train.rank_batch_size or stated.get("train.batch_size", min(max(256, rows // 200), 4096))
     # Stable even if all columns are alike, and lower for a small batch's noise.
-    lr = 0.7 * min(1, batch_size / 64) * averaged / (loss.curvature * columns)
-    # About scikit-learn's ridge. Cox's loss is a mean over events, which no site tells: say one patient in five.
-    decay, gain = (5 if task == "survival" else 1) / rows, 1.0
+    lr = 0.7 * min(1, batch_size / 64) * averaged / (task.curvature * columns)
+    decay, gain = task.samples_per_term / rows, 1.0  # about scikit-learn's ridge
     if settings.model.name == "mlp":  # a hidden unit dies unless it fits more than chance would give it
-        decay, gain = 0.2 * loss.noise * math.sqrt((agreed.features.width + 10) / rows), SHORTCUT_GAIN
+        decay, gain = 0.2 * task.gradient_noise * math.sqrt((agreed.features.width + 10) / rows), SHORTCUT_GAIN
     figures = {"train.lr": lr / gain**2, "train.weight_decay": decay / averaged}
     if not settings.deepspeed.config:  # whose file says whether to clip
-        figures["train.clip"] = 2 * gain * loss.noise * math.sqrt(columns)  # met only by far-out values
+        figures["train.clip"] = 2 * gain * task.gradient_noise * math.sqrt(columns)  # met only by far-out values
     return chosen | {"train.batch_size": batch_size} | {key: float(f"{value:.2g}") for key, value in figures.items()}
 
 
@@ -119,6 +112,8 @@ def _open(values: Table, settings: Settings) -> Table:
 def with_defaults(settings: Settings, defaults: Table) -> Settings:
     """These settings over those defaults. A site has them from the server, so only harmless ones count."""
     taken = {key: value for key, value in defaults.items() if key in KEYS and value is not None}
-    below = nest({key: value for key, value in taken.items() if key != "federation.strategy" or value == "fedopt"})
+    below = nest(
+        {key: value for key, value in taken.items() if key != "federation.strategy" or value == _TABLE_STRATEGY}
+    )
     whole = Settings.model_validate(overlay(below, as_table(settings))) if below else settings
     return settings.model_copy(update={section: getattr(whole, section) for section in below})

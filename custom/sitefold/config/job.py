@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from sitefold.config.checks import check_combination
+from sitefold.config.declarations import kind_of
 from sitefold.config.deepspeed_file import merge_deepspeed_file
 from sitefold.config.limits import shown
 from sitefold.config.reading import Table, as_table, nest, overlay, read_toml, validate
-from sitefold.config.schema import BUILT_IN_DATA, PrivateFile, Settings, SiteSection
+from sitefold.config.schema import PrivateFile, Settings, SiteSection
 from sitefold.errors import InputError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -22,7 +23,6 @@ SETTINGS_FILE = Path("config/job.toml")
 PRIVATE_FILE = Path("local/sitefold.toml")  # in a kit
 LOCAL_SITE = "local"
 _APPLY_ALONE = ("rounds", "patience", "keep_checkpoints")
-_NEED_NO_FILES = ("digits", "boolops")
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,19 @@ class Job:
             table.get("train", {}).pop("args", None)  # a site's file serves all jobs
         data = table.setdefault("data", {})
         name, own_data = data.get("name", self.settings.data.name), own.get("data", {})
+        kind = kind_of(name)
         if "positive" in own_data and not data.get("time"):
             raise InputError(
                 f"{site} sets data.positive, which must be one class at all sites. Set it under the job's [data]."
             )
-        if name in _NEED_NO_FILES and private and private.data.path:
+        if not kind.needs_files and private and private.data.path:
             del data["path"], own_data["path"]  # a site's file serves all jobs, the demo too
-        if name in _NEED_NO_FILES and "path" in data:
+        if not kind.needs_files and "path" in data:
             raise InputError(f'data.name = "{name}" reads no data.path. For your own images, set data.name = "folder".')
-        if "path" in own_data and "split" not in own_data and name not in BUILT_IN_DATA:
+        if "path" in own_data and "split" not in own_data and not kind.is_public:
             data["split"] = "none"  # the job's split is for one shared set, not for a site's own files
         if "split" not in data:
-            one_copy_for_all = "path" not in own_data and (one_host or name in BUILT_IN_DATA)
+            one_copy_for_all = "path" not in own_data and (one_host or kind.is_public)
             data["split"] = "iid" if one_copy_for_all else "none"
         settings = validate(Settings, table, f"The settings of {site}")
         if settings.deepspeed.config:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from unicodedata import normalize
 
+from sitefold.config.declarations import asked_target, asks_for_masks, kind_of
 from sitefold.config.job import Job
 from sitefold.config.reading import as_table, flatten
-from sitefold.config.schema import BUILT_IN_DATA, PrivateFile, Require, Settings
+from sitefold.config.schema import PrivateFile, Require, Settings
 from sitefold.errors import Refused
 
 # Each of these bears on which records are trained on and which are scored.
@@ -24,7 +25,7 @@ def check_requirements(job: Job, settings: Settings, private: PrivateFile) -> No
         return
     unmet = {"it runs a script of its own, which no check could hold to anything": bool(settings.train.script)}
     if require.asks_privacy or require.secure_aggregation:
-        is_named = "path" in private.data.model_fields_set or settings.data.name in BUILT_IN_DATA
+        is_named = "path" in private.data.model_fields_set or kind_of(settings.data.name).is_public
         unmet["this site's own file does not name its data.path"] = not is_named
     if require.asks_privacy:
         unmet |= _on_budget(settings, require) | _on_records(job, settings, private)
@@ -64,7 +65,9 @@ def _on_records(job: Job, settings: Settings, private: PrivateFile) -> dict[str,
             "".join(filter(str.isalnum, normalize("NFKC", name or "").casefold())) in _SIDE_COLUMNS for name in columns
         ),
         "its task decides whether the images have masks, which moves the hold-out. Give them a test folder": (
-            "holdout" in own and data.name == "folder" and bool(model.asked_task or model.name == "unet")
+            "holdout" in own
+            and kind_of(data.name).has_own_images
+            and bool(model.task or asked_target(model) or asks_for_masks(model))
         ),
         "data.split would deal this site's own data out": "path" in own and data.split != "none",
         **{

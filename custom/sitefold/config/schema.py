@@ -1,45 +1,16 @@
 """Every key of `job.toml` and `local/sitefold.toml`. docs/settings.md says what each one means."""
 
 import re
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-SIZED_BY_THE_DATA = ("linear", "mlp", "unet")
-BUILT_IN_MODELS = ("lenet", "mnist_cnn", "scattering", "digits_cnn", "boolops", "resnet9", *SIZED_BY_THE_DATA)
-BUILT_IN_DATA = ("cifar10", "mnist", "digits", "boolops")
-BUILT_IN_LOSSES = ("cross_entropy", "nll", "mse", "l1", "own")
+from sitefold.plugins import ALGORITHMS, DATA_KINDS, TASKS
 
-# The built-in values of `federation.strategy`. Each is the file of that name in `sitefold/algorithms/`. What one cannot
-# work with is listed here, so that it is refused before torch is imported.
-Refusals = dict[str, Callable[["Settings"], object]]  # a reason with its cure, and when it applies
-_SCAFFOLD: Refusals = {
-    "needs plain SGD and the rate of every step, and train.script takes its own steps. "
-    'Use the built-in trainer, or "fedprox"': lambda job: job.train.script,
-    'needs train.optimizer = "sgd": it reads the mean gradient off the change in weights, which an adaptive '
-    "optimizer rescales": lambda job: job.train.optimizer != "sgd",
-    "cannot keep the optimizer: momentum from the last round would be read as this round's gradient. "
-    "Remove train.keep_optimizer": lambda job: job.train.keep_optimizer,
-    "cannot be compressed: its control variates are as large as the model and must arrive exactly, so little "
-    'would be saved. Use compression = "none"': lambda job: job.federation.compression != "none",
-    "cannot be capped: a bad site would still steer every other through its control variate. "
-    "Remove federation.max_update_norm": lambda job: job.federation.max_update_norm,
-}
-_MEDIAN: Refusals = {
-    'cannot take compression = "topk": most entries of each update are zero, so nearly every median would be. '
-    'Use "int8"': lambda job: job.federation.compression == "topk",
-    "counts each site once, so federation.weighting would do nothing. Remove it": lambda job: (
-        job.federation.weighting != "samples"
-    ),
-}
-ALGORITHMS: dict[str, Refusals] = {
-    "fedavg": {},
-    "fedprox": {},
-    "fedopt": {},
-    "scaffold": _SCAFFOLD,
-    "median": _MEDIAN,
-}
+TABLE_MODELS, MODELS_WITH_WIDTHS = ("linear", "mlp"), ("mlp", "unet")
+SIZED_BY_THE_DATA = (*TABLE_MODELS, "unet")
+BUILT_IN_MODELS = ("lenet", "mnist_cnn", "scattering", "digits_cnn", "boolops", "resnet9", *SIZED_BY_THE_DATA)
+BUILT_IN_LOSSES = ("cross_entropy", "nll", "mse", "l1", "own")
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -50,7 +21,6 @@ Betas = Annotated[list[Decay], Field(min_length=2, max_length=2)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
 Cells = list[str | int | float]
-TaskName = Literal["classify", "regress", "multilabel", "segment", "survival", "generate"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
 
@@ -98,7 +68,7 @@ class Model(Section):
     revision: Name | None = None
     dropout: Decay | None = None  # None: as an hf: model's configuration has it
     widths: Annotated[list[Annotated[Count, Field(le=100_000)]], Field(min_length=1, max_length=32)] | None = None
-    task: TaskName | None = None  # None: as the data says
+    task: Annotated[str, _one_of(*TASKS.built_in, other="my_file:MyTask")] | None = None  # None: as the data says
     best_by: Name | None = None  # None: the last model is the best; with patience, the task's usual metric
     class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
     loss: Annotated[str, _one_of(*BUILT_IN_LOSSES, other="my_file:loss")] | None = None  # None: the model's usual one
@@ -121,9 +91,8 @@ class Model(Section):
         return self.hf if self.hf and self.hf.startswith(("/", ".", "~")) else None
 
     @property
-    def asked_task(self) -> TaskName | None:
-        """For data that could be read in several ways, such as a column of whole numbers."""
-        return self.task or ("regress" if self.loss in ("mse", "l1") else None)
+    def is_users_own(self) -> bool:
+        return self.name not in BUILT_IN_MODELS and not self.name.startswith(("torchvision:", "timm:", "hf:"))
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:
@@ -150,7 +119,7 @@ class Base(Section):
 
 
 class Data(Section):
-    name: Annotated[str, _one_of(*BUILT_IN_DATA, "folder", "table", "text", other="my_file:load")] = "cifar10"
+    name: Annotated[str, _one_of(*DATA_KINDS.built_in, other="my_file:load")] = "cifar10"
     path: str | None = None
     split: Literal["iid", "dirichlet", "none"] | None = None  # None until `Job.site_settings` decides
     alpha: Positive = 0.5
@@ -262,7 +231,7 @@ class DeepSpeed(Section):
 class FederationSettings(Section):
     sites: Count = 2
     rounds: Count = 5
-    strategy: Annotated[str, _one_of(*ALGORITHMS, other="my_file:MyStrategy")] = "fedavg"
+    strategy: Annotated[str, _one_of(*ALGORITHMS.built_in, other="my_file:MyStrategy")] = "fedavg"
     weighting: Literal["samples", "sqrt", "equal"] = "samples"
     mu: NonNegative = 0.01
     server_optimizer: Literal["momentum", "nesterov", "adam", "yogi"] = "momentum"

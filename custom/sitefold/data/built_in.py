@@ -12,16 +12,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from sitefold.config.declarations import kind_of
 from sitefold.config.schema import Data, Model
-from sitefold.data import catalog
 from sitefold.data.base import LoadedData
 from sitefold.data.directories import locked
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.images.folder import read_labelled_folder
 from sitefold.data.images.preprocessing import ImagePreprocessing
+from sitefold.data.kinds import Cifar10, Downloaded, Mnist
 from sitefold.data.names import name_key, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.errors import InputError
+from sitefold.protocol.summaries import DataSummary
 
 Arrays = tuple[tuple[NDArray, ...], NDArray, NDArray[np.bool_]]  # inputs, labels, which samples are for testing
 
@@ -31,20 +33,36 @@ TIMEOUT_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
-def read_built_in(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
-    summary = catalog.DataSummary.of(catalog.BUILT_IN_CLASSES[data.name])
-    if data.name in ("digits", "boolops"):
-        inputs, labels, is_test = _digits() if data.name == "digits" else _boolops()
-    else:
-        folder = catalog.find_built_in(data) or _download(data)
-        if data.name == "cifar10" and (folder / "train").is_dir():
-            return _cifar_from_folders(folder, data, seed, rule)
-        inputs, labels, is_test = _mnist(folder) if data.name == "mnist" else _cifar_from_batches(folder)
+def read_digits(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+    """The reader of `data.name = "digits"`."""
+    return _in_memory(_digits(), data, seed)
+
+
+def read_boolops(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+    """The reader of `data.name = "boolops"`."""
+    return _in_memory(_boolops(), data, seed)
+
+
+def read_mnist(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+    """The reader of `data.name = "mnist"`."""
+    return _in_memory(_mnist(Mnist().find(data) or _download(Mnist(), data)), data, seed)
+
+
+def read_cifar10(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+    """The reader of `data.name = "cifar10"`."""
+    folder = Cifar10().find(data) or _download(Cifar10(), data)
+    if (folder / "train").is_dir():
+        return _cifar_from_folders(folder, data, seed, rule)
+    return _in_memory(_cifar_from_batches(folder), data, seed)
+
+
+def _in_memory(arrays: Arrays, data: Data, seed: int) -> LoadedData:
+    (inputs, labels, is_test), kind = arrays, kind_of(data.name)
     labels = labels.astype(np.int64)
-    recipe = None if data.name == "boolops" else ImagePreprocessing.of(data)
+    recipe = ImagePreprocessing.of(data) if kind.has_images else None
     pool = ResidentSamples.of(tuple(map(torch.from_numpy, inputs)), torch.from_numpy(labels), recipe)
     sides = choose(labels, is_test, data, seed, identify=None)  # these sets never change, so a position is an identity
-    return LoadedData(pool, sides.train, sides.test, summary)
+    return LoadedData(pool, sides.train, sides.test, DataSummary.of(list(kind.classes or ())))
 
 
 def _digits() -> Arrays:
@@ -70,7 +88,7 @@ def _mnist(folder: Path) -> Arrays:
     """An IDX file is its bytes after a header, of 16 for images and 8 for labels."""
     try:
         train, train_labels, test, test_labels = (
-            np.fromfile(folder / name, np.uint8, offset=16 if "images" in name else 8) for name in catalog.MNIST_FILES
+            np.fromfile(folder / name, np.uint8, offset=16 if "images" in name else 8) for name in Mnist.files
         )
         train, test = train.reshape(len(train_labels), 28, 28), test.reshape(len(test_labels), 28, 28)
     except (OSError, ValueError) as error:
@@ -81,19 +99,19 @@ def _mnist(folder: Path) -> Arrays:
 
 def _cifar_from_folders(folder: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
     loaded = read_labelled_folder(folder, data, seed, rule)
-    classes, found = catalog.BUILT_IN_CLASSES["cifar10"], loaded.summary.classes or []
+    classes, found = list(Cifar10.classes), loaded.summary.classes or []
     if foreign := [name for name in found if name_key(name) not in classes]:
         raise InputError(
             f"{folder} is not CIFAR-10: it has the classes {some_of(foreign)}. "
             'For other images, set data.name = "folder".'
         )
     mapping = torch.tensor([classes.index(name_key(name)) for name in found])
-    return replace(loaded, pool=loaded.pool.relabelled(mapping), summary=catalog.DataSummary.of(classes), digests=None)
+    return replace(loaded, pool=loaded.pool.relabelled(mapping), summary=DataSummary.of(classes), digests=None)
 
 
 def _cifar_from_batches(folder: Path) -> Arrays:
     pixels, labels = [], []
-    for name in catalog.CIFAR_FILES:
+    for name in Cifar10.files:
         try:
             with (folder / name).open("rb") as file:
                 batch = _ArrayUnpickler(file, encoding="latin1").load()
@@ -118,20 +136,20 @@ def _damaged(path: Path, reason: object) -> InputError:
     return InputError(f"Cannot read {path}: {reason}. Put a whole copy there, or delete it to download it again.")
 
 
-def _download(data: Data) -> Path:
+def _download(kind: Downloaded, data: Data) -> Path:
     """Fetch a set once, however many processes ask. A file appears in torchvision's layout only once it is whole."""
     import pooch
 
     pooch.get_logger().setLevel(logging.WARNING)  # it writes to the terminal, past our own logging
-    root = catalog.built_in_root(data)
-    folder = root / (catalog.MNIST_FOLDER if data.name == "mnist" else catalog.CIFAR_FOLDER)
-    sources, downloader = _sources(data.name), pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS, chunk_size=2**20)
+    root = kind.root(data)
+    folder = root / kind.folder
+    sources, downloader = _sources(kind), pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS, chunk_size=2**20)
     url, scratch = sources[0][0], root / f".{data.name}.partial"
     try:
         # Outside the lock, so that with no network the processes do not wait for each other's timeouts.
         downloader(url, None, None, check_only=True)
         with locked(root / data.name, "SITEFOLD_DATA"):
-            if found := catalog.find_built_in(data):
+            if found := kind.find(data):
                 return found
             shutil.rmtree(scratch, ignore_errors=True)
             for url, md5 in sources:
@@ -145,14 +163,14 @@ def _download(data: Data) -> Path:
             shutil.rmtree(scratch)
     except (OSError, ValueError) as error:  # ValueError: the wrong checksum
         cure = "check the network and the disk, and try again"
-        raise catalog.absent_error(data, f"the download from {url} failed ({error})", cure) from None
+        raise kind.absent(data, f"the download from {url} failed ({error})", cure) from None
     return folder
 
 
-def _sources(name: str) -> list[tuple[str, str]]:
+def _sources(kind: Downloaded) -> list[tuple[str, str]]:
     """Addresses and checksums, as torchvision keeps them. Its own downloader has no timeout."""
     from torchvision.datasets import CIFAR10, MNIST
 
-    if name == "cifar10":
+    if isinstance(kind, Cifar10):
         return [(CIFAR10.url, CIFAR10.tgz_md5)]
     return [(MNIST.mirrors[0] + file, md5) for file, md5 in MNIST.resources]

@@ -1,29 +1,18 @@
 """What can be known about data without reading it. The command line and the server use this, so no torch here."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
 
-from sitefold.config.schema import BUILT_IN_DATA, SIZED_BY_THE_DATA, Data, Settings
-from sitefold.data.directories import data_root, offline
+from sitefold.config.declarations import kind_of
+from sitefold.config.schema import SIZED_BY_THE_DATA, Data, Settings
 from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import class_list, column_key, name_key, some_of, spellings, tidy
 from sitefold.data.tables.agreement import agree_on_features, check_alike, check_names, remarks, remarks_of_site
-from sitefold.data.tables.files import table_files
 from sitefold.errors import InputError
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import AgreedSchema, DataSummary
 
-BUILT_IN_CLASSES = {
-    "cifar10": ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"],
-    "mnist": list("0123456789"),
-    "digits": list("0123456789"),
-    "boolops": ["false", "true"],
-}
-CIFAR_FOLDER = "cifar-10-batches-py"
-CIFAR_FILES = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
-MNIST_FOLDER = "MNIST/raw"
-MNIST_FILES = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 WITHHELD_CLASSES = (
     "A site names only the classes that 10 of its training patients have (share.fewest_patients), and none with "
     "share.statistics = false, nor over ten where nothing says who its patients are (data.group in its own file). To "
@@ -35,7 +24,8 @@ _OPPOSITES = (("0", "1"), ("false", "true"), ("no", "yes"))
 def known_summary(data: Data) -> DataSummary | None:
     """The classes, where the settings alone decide them."""
     if data.classes is None:
-        return DataSummary.of(BUILT_IN_CLASSES[data.name]) if data.name in BUILT_IN_CLASSES else None
+        public = kind_of(data.name).classes
+        return DataSummary.of(list(public)) if public else None
     keys = Counter(map(name_key, data.classes))
     if "" in keys:
         raise InputError("data.classes holds an empty name: remove it.")
@@ -47,7 +37,7 @@ def known_summary(data: Data) -> DataSummary | None:
 
 def settled_schema(settings: Settings) -> AgreedSchema | None:
     """The schema, where the settings alone decide it and no site need be asked."""
-    says_more = kind_of(settings.data).says_more or settings.model.name in SIZED_BY_THE_DATA
+    says_more = kind_of(settings.data.name).says_more or settings.model.name in SIZED_BY_THE_DATA
     known = None if says_more else known_summary(settings.data)
     return AgreedSchema(known.classes, known.outputs) if known else None
 
@@ -60,12 +50,12 @@ def agree(
     offers = {site: summary.features for site, summary in by_site.items() if summary.features}
     if 0 < len(offers) < len(summaries):
         raise InputError(f"The data is a table at {', '.join(offers)} alone. Give every site the same data.name.")
-    task = _agree_on_task(by_site)
+    form = _agree_on_task(by_site)
     shapes = [summary.inputs for summary in summaries]
     if other := next((shape for shape in shapes if shape != shapes[0]), None):
         raise InputError(f"The sites' samples have different shapes, {shapes[0]} and {other}. Give them one size.")
     labels = known or _agree_on_classes(summaries)
-    agreed = AgreedSchema(labels.classes, labels.outputs, task, shapes[0])
+    agreed = AgreedSchema(labels.classes, labels.outputs, form, shapes[0])
     data, are_apart = data or Data(), not all(summary.is_share for summary in summaries)
     if are_apart:
         _check_targets(by_site, bool(known), data)
@@ -92,14 +82,14 @@ def _agree_on_task(summaries: dict[str, DataSummary]) -> str | None:
     """A site whose samples each happen to have one label joins those whose samples have several."""
     readers: dict[str, list[str]] = {}
     for site, summary in summaries.items():
-        readers.setdefault(summary.task or "classify", []).append(site)
-    if len(readers) > 1 and readers.keys() != {"classify", "multilabel"}:
-        found = " and ".join(f"{task} at {some_of(sites)}" for task, sites in sorted(readers.items()))
+        readers.setdefault(summary.task or Target.CLASS, []).append(site)
+    if len(readers) > 1 and readers.keys() != {Target.CLASS, Target.FLAGS}:
+        found = " and ".join(f"{form} at {some_of(sites)}" for form, sites in sorted(readers.items()))
         raise InputError(
             f"The sites' labels read as different tasks: {found}. Set model.task to the one that is meant."
         )
     widths = {summary.outputs: site for site, summary in summaries.items() if summary.task and summary.classes is None}
-    if len(widths) > 1 and readers.keys() <= {"multilabel", "regress"}:
+    if len(widths) > 1 and readers.keys() <= {Target.FLAGS, Target.VALUES}:
         found = " and ".join(f"{width} at {site}" for width, site in widths.items())
         raise InputError(f"The sites have different numbers of targets: {found}. Give all the same, or name them.")
     return next((summary.task for summary in summaries.values() if summary.task), None)
@@ -123,7 +113,7 @@ def _with_withheld_class(agreed: AgreedSchema) -> AgreedSchema:
     """Where sites name only their common classes, a rare outcome's name may follow from its opposite's."""
     if agreed.classes == []:
         raise InputError(f"No site names a class. {WITHHELD_CLASSES}")
-    if agreed.classes is None or len(agreed.classes) > 1 or agreed.task not in (None, "classify"):
+    if agreed.classes is None or len(agreed.classes) > 1 or agreed.task not in (None, Target.CLASS):
         return agreed
     pair = next((pair for pair in _OPPOSITES if name_key(agreed.classes[0]) in pair), ())
     classes = class_list([*agreed.classes, *(name for name in pair if name != name_key(agreed.classes[0]))])
@@ -148,90 +138,4 @@ def _agree_on_classes(summaries: list[DataSummary]) -> DataSummary:
 def preflight(data: Data) -> None:
     """Raise what can be told at once: bad class names, a missing path, a set that may not be downloaded."""
     known_summary(data)
-    kind_of(data).check(data)
-
-
-def _check_path(data: Data) -> None:
-    if data.path is not None and not Path(data.path).exists():
-        raise InputError(
-            f"data.path: {data.path} does not exist. Correct it, or try jobs/digits_ddp, which needs none."
-        )
-
-
-def _required_path(data: Data, meaning: str) -> Path:
-    if data.path is None:
-        raise InputError(f'data.name = "{data.name}" needs data.path: {meaning}.')
-    _check_path(data)
-    return Path(data.path)
-
-
-def _check_built_in(data: Data) -> None:
-    if data.name in ("digits", "boolops"):
-        return
-    _check_path(data)
-    if offline() and find_built_in(data) is None:
-        raise absent_error(data, "SITEFOLD_OFFLINE forbids a download", "unset SITEFOLD_OFFLINE")
-
-
-def _check_folder(data: Data) -> None:
-    folder = _required_path(data, "the folder that holds the images")
-    if not folder.is_dir():
-        raise InputError(f"data.path: {folder} is a file. Give the folder that holds the images; unpack an archive.")
-    if data.labels and not (folder / data.labels).is_file():
-        raise InputError(f"data.labels: there is no file {folder / data.labels}. It is relative to data.path.")
-
-
-def _check_table(data: Data) -> None:
-    table_files(_required_path(data, "a CSV, Excel or Parquet file, or a folder with train.* and test.*"))
-
-
-def _check_texts(data: Data) -> None:
-    table_files(_required_path(data, "a JSON Lines or CSV file, or a folder with train.* and test.*"))
-
-
-@dataclass(frozen=True)
-class Kind:
-    reader: str  # (data, seed, hold_out, model) -> LoadedData. By name, so that only its own jobs import it.
-    check: Callable[[Data], None]  # what can be told without reading
-    says_more: bool = False  # than its classes, so the sites are asked even where the job lists those
-
-
-KINDS = {
-    **dict.fromkeys(BUILT_IN_DATA, Kind("sitefold.data.built_in:read_built_in", _check_built_in)),
-    "folder": Kind("sitefold.data.images.folder:read_folder", _check_folder, says_more=True),
-    "table": Kind("sitefold.data.tables.loading:read_site_table", _check_table, says_more=True),
-    "text": Kind("sitefold.data.text.loading:read_texts", _check_texts, says_more=True),
-}
-
-
-def kind_of(data: Data) -> Kind:
-    return KINDS.get(data.name, Kind("sitefold.data.user_loader:read_user_data", _check_path))
-
-
-def built_in_root(data: Data) -> Path:
-    return Path(data.path) if data.path else data_root()
-
-
-def find_built_in(data: Data) -> Path | None:
-    """The folder of MNIST's files, of CIFAR-10's batch files, or of its train/ and test/."""
-    root = built_in_root(data)
-    if data.name == "mnist":
-        return _holding(MNIST_FILES, root / MNIST_FOLDER, root / "raw", root)
-    # A train/ right under SITEFOLD_DATA could be anything; under data.path the user has said what it is.
-    class_folders = _holding(["train", "test"], root / "cifar10", *([root] if data.path else []))
-    return class_folders or _holding(CIFAR_FILES, root / CIFAR_FOLDER, root)
-
-
-def absent_error(data: Data, reason: str, network_cure: str) -> InputError:
-    root = built_in_root(data)
-    title, layouts = "MNIST", f"{MNIST_FOLDER}/*-ubyte"
-    if data.name == "cifar10":
-        title, layouts = "CIFAR-10", f"cifar10/{{train,test}}/CLASS/ or {CIFAR_FOLDER}/"
-    return InputError(
-        f"{title} is not in {root}, and {reason}. Point SITEFOLD_DATA or data.path at a folder that holds {layouts}; "
-        f"or {network_cure}; or run jobs/digits_ddp, which needs no download."
-    )
-
-
-def _holding(names: list[str], *folders: Path) -> Path | None:
-    return next((folder for folder in folders if all((folder / name).exists() for name in names)), None)
+    kind_of(data.name).check_path(data)

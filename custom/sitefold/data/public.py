@@ -2,24 +2,26 @@
 
 from dataclasses import replace
 
+from sitefold.config.declarations import asked_target
 from sitefold.config.schema import Data, Settings, Share
 from sitefold.data.catalog import known_summary
 from sitefold.data.names import column_key, name_key, some_of
 from sitefold.data.source import Source
 from sitefold.errors import InputError
+from sitefold.plugins import Target, is_own
 from sitefold.protocol.summaries import MOST_CATEGORIES, DataSummary, Feature, Features
 
 
 def public_summary(source: Source, settings: Settings, site_index: int, site_count: int) -> DataSummary:
     """Of the data itself it has only the form: the columns' names, a sample's shape, and what 255 means in a mask."""
     data, own = settings.data, source.summary(site_index, site_count, Share(statistics=False))
-    task = settings.model.asked_task or (own.task if own.task in ("segment", "generate") else None)
+    form = asked_target(settings.model) or (own.task if own.task in (Target.MASK, Target.TOKENS) else None)
     if not (known := known_summary(data)) and not _has_no_classes(own, settings):
         raise InputError("With [privacy] the classes come from the job, as public. List them in data.classes.")
     agreed = known or DataSummary(None, own.outputs)
     features = own.features and _features([feature.name for feature in own.features.columns], data)
     agreed = replace(agreed, white=own.white, palette=own.palette)
-    return replace(agreed, task=None if task == "classify" else task, inputs=own.inputs, features=features)
+    return replace(agreed, task=None if form == Target.CLASS else form, inputs=own.inputs, features=features)
 
 
 def as_the_site_decides(settings: Settings, own_hold_out: bool) -> Settings:
@@ -30,8 +32,8 @@ def as_the_site_decides(settings: Settings, own_hold_out: bool) -> Settings:
 
 def _has_no_classes(own: DataSummary, settings: Settings) -> bool:
     """Only then are its `outputs` a width, and no count of what the data holds. A user's loader is told the task."""
-    task = settings.model.asked_task if ":" in settings.data.name else own.task
-    return task in ("regress", "generate") and own.classes is None
+    form = asked_target(settings.model) if is_own(settings.data.name) else own.task
+    return form in (Target.VALUES, Target.TOKENS) and own.classes is None
 
 
 def _features(names: list[str], data: Data) -> Features:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sitefold.config.declarations import kind_of, load_kind
 from sitefold.config.schema import SIZED_BY_THE_DATA, Data, Model, Share
 from sitefold.data import catalog
 from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples, Sequences, SiteData
 from sitefold.data.disclosure import Disclosure, TooFewPatients
 from sitefold.data.groups import shares_of_groups
 from sitefold.data.holdout import HoldOutRule, set_validation_aside
-from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import FEW_CATEGORIES, counted, name_key, some_of
@@ -24,6 +24,7 @@ from sitefold.data.split_record import SplitRecord
 from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
 from sitefold.data.target_scale import describe_targets, is_regression
 from sitefold.errors import ForeignClass, InputError
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import DataForm, DataSummary
 from sitefold.seeds import derive_seed
 
@@ -180,7 +181,7 @@ class Source:
         own, pool, unnamed = loaded.summary, loaded.pool, loaded.unnamed_label
         if loaded.labels_for and own.task != agreed.task:
             assert isinstance(pool, LabelledRows)
-            labels = loaded.labels_for(agreed.task or "classify")
+            labels = loaded.labels_for(agreed.task or Target.CLASS)
             own, pool, unnamed = labels.summary, replace(pool, labels=labels.values), labels.unnamed
         for agree in (agree_on_white, agree_on_palette):
             agree({"this site": own, "the run's sites": agreed})
@@ -203,14 +204,14 @@ class Source:
                 )
             )
         mapping = torch.tensor([label_of[name_key(name)] for name in own.classes], dtype=torch.int64)
-        if own.task == "multilabel":
+        if own.task == Target.FLAGS:
             return pool.with_columns(mapping, len(agreed.classes), unnamed)
         return pool.relabelled(mapping)
 
     def _strata(self, pool: Pool) -> Tensor | None:
         """What a skewed split goes by: a sample's class or, of several labels, its rarest."""
         classes = pool.class_labels()
-        if classes is not None or self.loaded.summary.task != "multilabel" or not isinstance(pool, LabelledRows):
+        if classes is not None or self.loaded.summary.task != Target.FLAGS or not isinstance(pool, LabelledRows):
             return classes
         has = pool.labels == 1
         rarest = has.sum(0).where(has, len(has) + 1).argmin(1)
@@ -241,19 +242,16 @@ class Source:
 def open_source(data: Data, seed: int, hold_out: HoldOutRule = "identity", model: Model = Model()) -> Source:
     """List, read and check this site's data. Any number of processes may do so at once."""
     catalog.preflight(data)
-    loaded = resolve_name(catalog.kind_of(data).reader)(data, seed, hold_out, model)
+    loaded = resolve_name(kind_of(data.name).reader)(data, seed, hold_out, model)
     return Source(loaded, data, seed, model)
 
 
 def prepare_files(data: Data, files: list[Path]) -> Tensor:
-    """One batch of these images, treated as the run treated its test images."""
+    """One batch of these files, treated as the run treated its test samples."""
     from sitefold.data.images.pictures import read_files
 
-    if data.name not in IMAGE_DATA:
-        raise InputError(
-            f'This run\'s data is "{data.name}", so Sitefold does not know how a file becomes an input. '
-            "Load model.safetensors into the model in a script of your own."
-        )
+    if not kind_of(data.name).has_images:
+        return load_kind(data.name).inputs(data, files)
     recipe = ImagePreprocessing.of(data)
     pictures = read_files(files, recipe, data.max_pixels)
     return recipe.inputs(torch.stack(pictures), np.arange(len(files)), None)

@@ -11,6 +11,7 @@ from sitefold.data.base import LabelledRows, LoadedData, Request
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.splits import Indices
 from sitefold.data.wrapped import WrappedDataset
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import AgreedSchema, DataSummary, Feature, Scale
 from sitefold.tensors import Weights
 
@@ -19,8 +20,8 @@ _MOST_READ = 1000  # samples of a user's data set, which has to be read for its 
 
 def is_regression(loaded: LoadedData, model: Model) -> bool:
     """Named as one, or a user's data set with floats for labels and the built-in loss."""
-    if task := loaded.summary.task:
-        return task == "regress"
+    if form := loaded.summary.task:
+        return form == Target.VALUES
     return (
         not model.loss
         and isinstance(pool := loaded.pool, WrappedDataset)
@@ -57,7 +58,7 @@ def pooled_scale(summaries: Sequence[DataSummary]) -> Scale | None:
     told = [
         [(one.rows, one.mean, one.deviation) for one in summary.targets] for summary in summaries if summary.targets
     ]
-    if not told or summaries[0].task == "survival" or len(set(map(len, told))) > 1:
+    if not told or summaries[0].task == Target.EVENT or len(set(map(len, told))) > 1:
         return None
     rows, means, deviations = np.array(told).transpose(2, 0, 1)
     mean = np.average(means, 0, rows)

@@ -1,4 +1,4 @@
-"""`data.name = "my_file:load"`: a user's own data sets, their classes, and what tells their samples apart."""
+"""`data.name = "my_file:name"`: a job's own data sets, their classes, and what tells their samples apart."""
 
 import logging
 import os
@@ -13,21 +13,23 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from sitefold.config.checks import check_keys
+from sitefold.config.declarations import DataKind, asks_for_masks, load_kind, named_target
 from sitefold.config.schema import Data, Model
 from sitefold.data.base import LoadedData
 from sitefold.data.directories import cache_root, locked
-from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.groups import identify_groups
+from sitefold.data.holdout import HoldOutRule, Identify, choose
 from sitefold.data.identities import Identities, of_contents, of_names
 from sitefold.data.loading import open_sockets
-from sitefold.data.masks.pairs import asks_for_masks
 from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.data.wrapped import Contents, batch_of, checked_length, innermost, wrap_dataset
 from sitefold.errors import InputError
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import DataSummary
 from sitefold.seeds import derive_seed
-from sitefold.usercode import load_object
 
 VOID = 255  # in a mask, as negative values are: a pixel with no label
 _NAME_LISTS = ("ids", "samples", "files", "filenames", "paths", "image_paths")  # `samples` is torchvision's
@@ -38,9 +40,10 @@ log = logging.getLogger(__name__)
 
 
 def read_user_data(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
-    task = "segment" if asks_for_masks(model) else model.task
+    form = Target.MASK if asks_for_masks(model) else named_target(model)
     earlier_sockets = open_sockets()
-    train, test = _load(data, seed)
+    check_keys(kind := load_kind(data.name), data)
+    train, test = _load(kind, data, seed)
     train_count = checked_length(train, f"What {data.name} returns for train=True")
     test_count = 0 if test is None else checked_length(test, f"What {data.name} returns for train=False")
     if train_count == 0:
@@ -52,24 +55,34 @@ def read_user_data(data: Data, seed: int, rule: HoldOutRule, model: Model) -> Lo
     labels = pool.class_labels()
     strata = np.zeros(len(pool), np.int64) if labels is None else labels.numpy()
     notes: list[str] = []
-    identify = partial(_identify_samples, Contents(train, pool.contents.collate), data.path, notes)
+    identify: Identify = partial(_identify_samples, Contents(train, pool.contents.collate), data.path, notes)
     is_test = np.arange(len(pool)) >= train_count
+    groups = None
+    if data.group:
+        patients = [str(one) for part in (train, test)[: 1 + bool(test_count)] for one in kind.patients(data, part)]
+        if len(patients) != len(pool):
+            raise InputError(
+                f"{data.name} names {len(patients):,} patients for {len(pool):,} samples. Name each one's."
+            )
+        groups = identify_groups(patients, is_test, data.name)
+        identify = groups.copy
     sides = choose(strata, is_test, data, seed, identify if rule == "identity" else None, tell=True)
-    summary = _summary(pool.contents, names or data.classes, data, task)
-    summary = replace(summary, task=None if task == "classify" else task)
+    summary = _summary(pool.contents, names or data.classes, data, form)
+    summary = replace(summary, task=None if form == Target.CLASS else form)
     pool = replace(pool, connections=open_sockets() - earlier_sockets)  # last, as some connect at the first sample
-    return LoadedData(pool, sides.train, sides.test, summary, notes + sides.notes, held_out=not test_count)
+    return LoadedData(
+        pool, sides.train, sides.test, summary, notes + sides.notes, held_out=not test_count, groups=groups
+    )
 
 
-def _load(data: Data, seed: int) -> list[Any]:
-    load = load_object(data.name, "data.name")
+def _load(kind: DataKind, data: Data, seed: int) -> list[Any]:
     path = Path(data.path) if data.path else None
     datasets = []
     # One process at a time, as `load` may download or unpack; and seeded, so that all ranks get the same samples.
     with locked(cache_root() / f"load-{derive_seed(data.name, str(path)):016x}", "SITEFOLD_CACHE"), globals_restored():
         for train in (True, False):
             seed_globals(derive_seed(seed, "load"))  # the same for both, so that a random_split inside stays disjoint
-            datasets.append(load(path, train))
+            datasets.append(kind.load(data, train))
     return datasets
 
 
@@ -82,20 +95,20 @@ def class_names(dataset: Any) -> list[str] | None:
     return [str(name) for name in names]
 
 
-def _summary(contents: Contents, names: list[str] | None, data: Data, task: str | None) -> DataSummary:
-    if task in ("survival", "generate"):
+def _summary(contents: Contents, names: list[str] | None, data: Data, form: str | None) -> DataSummary:
+    if form in (Target.EVENT, Target.TOKENS):
         return DataSummary(None, 1)
     width = contents.first_label.numel()
-    if task == "multilabel":
+    if form == Target.FLAGS:
         if names and len(set(map(name_key, names))) != width:
             raise InputError(
                 f"{data.name} gives a sample {counted(width, 'label')}, and the classes are {some_of(names, 12)}. With "
                 'model.task = "multilabel", return a row with 1, 0 or -1 (unknown) for each class.'
             )
         return DataSummary.of(names) if names else DataSummary(None, width)
-    if task == "regress" or (task != "segment" and contents.first_label.is_floating_point()):
+    if form == Target.VALUES or (form != Target.MASK and contents.first_label.is_floating_point()):
         return DataSummary(None, width)
-    if task == "segment" or contents.class_labels is None:
+    if form == Target.MASK or contents.class_labels is None:
         return DataSummary(None, _mask_classes(contents, len(names or []), data))
     smallest, largest = (int(label) for label in contents.class_labels.aminmax())
     if smallest < 0:

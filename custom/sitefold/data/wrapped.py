@@ -15,8 +15,8 @@ from sitefold.data.loading import detach_worker, read_ahead, send
 from sitefold.data.names import some_of
 from sitefold.data.sample_seeds import globals_restored, sample_bits, seed_globals
 from sitefold.errors import InputError
+from sitefold.plugins import load_object
 from sitefold.tensors import Batch
-from sitefold.usercode import load_object
 
 _SCAN_BATCH = 64
 Collate = Callable[[list[Any]], Any]

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import psutil
 from pydantic import BaseModel
 
+from sitefold.algorithms import extras_of
 from sitefold.config.allowed_paths import AllowedPaths
 from sitefold.config.job import Job, load_job, read_private_file
 from sitefold.config.reading import as_table
@@ -26,7 +27,7 @@ from sitefold.files import append_line, make_private_folder, open_private, times
 from sitefold.flare import wire
 from sitefold.flare.wire import FIELDS, LARGE, SHAPES
 from sitefold.processes import release_freed
-from sitefold.protocol.messages import REPLY_PARTS, Instruction, Reply, parse_instruction
+from sitefold.protocol.messages import EXTRA, REPLY_PARTS, Instruction, Reply, parse_instruction
 from sitefold.runtime.devices import Placement, place_here
 from sitefold.runtime.nodes import Failure, launchers_allocation
 from sitefold.runtime.spec import LEDGER_FILE, SiteSpec
@@ -159,7 +160,7 @@ def _check_can_filter(settings: Settings) -> None:
     unreadable = {
         f'compression = "{federation.compression}"': federation.compression != "none",
         "secure_aggregation": federation.secure_aggregation,
-        'strategy = "scaffold"': federation.strategy == "scaffold",
+        f'strategy = "{federation.strategy}"': extras_of(federation.strategy),
     }
     if found := [name for name, applies in unreadable.items() if applies]:
         raise Unfiltered(
@@ -261,6 +262,9 @@ class Agent:
                 outcome = Failure("crashed", traceback.format_exc())
                 with suppress(Exception):
                     self.close()
+        if self._config.filtered and not isinstance(outcome, Failure) and any(k.startswith(EXTRA) for k in outcome[1]):
+            # The agent never imports a job's own algorithm, so it goes by what that sends.
+            outcome = Failure(Unfiltered.kind, "The algorithm sends extras, which this site's filters could not read.")
         if not isinstance(outcome, Failure):
             return outcome
         self._plan_again = True

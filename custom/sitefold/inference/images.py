@@ -8,6 +8,7 @@ from pathlib import Path
 from sitefold.data.images.listing import walk
 from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
+from sitefold.plugins import Target
 
 
 def predict(model: TrainedModel, arguments: Namespace) -> None:
@@ -15,9 +16,9 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
         raise InputError("--out is for a table's predictions and for masks. This run's are printed: leave it out.")
     files = image_files(arguments.files)
     for file, found in zip(files, model.predict(files), strict=True):
-        if model.task.name in ("regress", "survival"):
+        if model.task.target in (Target.VALUES, Target.EVENT):
             line = ", ".join(f"{found[name]:.6g}" for name in model.schema.classes or map(str, range(len(found))))
-        elif model.task.name == "multilabel":
+        elif model.task.target == Target.FLAGS:
             held = sorted(name for name, probability in found.items() if probability >= 0.5)
             line = f"{'|'.join(held) or 'no label'} ({_likeliest(found, max(arguments.top, len(held)))})"
         else:

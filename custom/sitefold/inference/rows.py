@@ -15,6 +15,7 @@ from sitefold.data.tables.table import Table, written
 from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.inference.saved_model import TrainedModel
+from sitefold.plugins import Target
 
 _STARTS_A_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 _IS_A_NUMBER = r"^ *[+-]?[\d., ]*(\d[eE][+-]?\d+)?$"
@@ -55,14 +56,14 @@ def _check_out(out: Path, file: Path, model: TrainedModel) -> None:
 
 
 def named_outputs(model: TrainedModel, outputs: np.ndarray) -> dict[str, pl.Series]:
-    task, names = model.task.name, model.schema.classes or [str(number) for number in range(model.schema.outputs)]
-    if task in ("regress", "survival"):
+    form, names = model.task.target, model.schema.classes or [str(number) for number in range(model.schema.outputs)]
+    if form in (Target.VALUES, Target.EVENT):
         if model.schema.outputs == 1:
             return {"prediction": pl.Series(outputs[:, 0])}
         targets = model.settings.data.target or []
         return {f"prediction_{name}": pl.Series(column) for name, column in zip(targets, outputs.T, strict=False)}
     outputs = outputs[:, : len(names)]
-    if task == "multilabel":
+    if form == Target.FLAGS:
         found = pl.Series(["|".join(names[label] for label in np.flatnonzero(row)) or None for row in outputs >= 0.5])
     else:
         found = pl.Series(names).gather(outputs.argmax(1))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sitefold.config.declarations import kind_of
 from sitefold.config.job import LOCAL_SITE, Job, open_job, with_overrides
 from sitefold.config.moved_data import has_changed, is_own_data, with_moved_data
 from sitefold.config.reading import validate
@@ -23,17 +24,18 @@ from sitefold.launch.local import run_script
 from sitefold.metrics.score import Score
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
+from sitefold.plugins import Target, add_code_folder
 from sitefold.protocol.summaries import AgreedSchema
 from sitefold.runs.checkpoints import load_notes, load_tensors
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.site_model import read_site_notes
 from sitefold.runtime.devices import place_here
 from sitefold.runtime.ranks import Ranks
-from sitefold.tasks.catalog import choose_task, task_for
+from sitefold.tasks.objective import choose_objective, objective_for, required_tensor
+from sitefold.tasks.trial import WITH_CLASSES, check_logits, learn_returns
 from sitefold.tensors import made_whole, tensor_roles
 from sitefold.training.evaluation import evaluate
 from sitefold.training.steps import scoring_batch_size
-from sitefold.usercode import add_code_folder
 
 
 @dataclass(frozen=True)
@@ -150,8 +152,9 @@ class TrainedModel:
         if self._unseen:  # the run's own sampling says nothing about these files
             own = self._sites[LOCAL_SITE]
             whole: dict[str, Any] = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
-            settled = {"task": own.model.task or self.schema.task or "classify"} if own.data.target else {}
-            group = own.data.group or (own.data.group if own.data.name == "folder" else False)  # DICOM tells patients
+            settled = {"task": own.model.task or self.schema.task or Target.CLASS} if own.data.target else {}
+            has_dicom_tags = kind_of(own.data.name).has_own_images  # which tell the patients
+            group = own.data.group or (own.data.group if has_dicom_tags else False)
             data = own.data.model_copy(update=whole | {"group": group})  # nothing is held out
             self._sites[LOCAL_SITE] = own.model_copy(update={"data": data, "model": model.model_copy(update=settled)})
         self.settings = settings = next(iter(self._sites.values()))
@@ -170,7 +173,7 @@ class TrainedModel:
         self._forward = autocasting(self.module, self.precision, self.device)
         self.notes: list[str] = []  # on how other data fitted the model
         self.batch_size = scoring_batch_size(settings.train, 1)
-        self.task = choose_task(settings.model, torch.zeros(1, dtype=torch.int64), self.schema.task)
+        self.task = choose_objective(settings.model, torch.zeros(1, dtype=torch.int64), self.schema.task)
         self.task.declare(settings.data, self.schema.classes, saved.first_format)
 
     def scores(self) -> dict[str, Score]:
@@ -184,7 +187,7 @@ class TrainedModel:
                 notes = self._keep_sides(site, source, records)
                 test = source.site_data(self.schema, self._saved.places[site], self._saved.site_count).test
             self.notes += [note for note in notes if note not in self.notes]
-            task = task_for(self.settings.model, test, self.schema.task)
+            task = objective_for(self.settings.model, test, self.schema.task)
             task.declare(self.settings.data, self.schema.classes, self._saved.first_format)
             task.first_format = 3  # only an older run's rounds go on scoring masks at the model's size
             scores[site] = evaluate(self.module, self._forward, task, test, ranks, self.batch_size, details=True).score
@@ -198,7 +201,7 @@ class TrainedModel:
             return source.keep_sides(records[site], self.schema)
         if records and site not in self._saved.site_folders and source.loaded.digests:
             return source.keep_sides(source.closest(records.values(), self.schema), self.schema)
-        if data.name == "table" and source.loaded.held_out and has_changed(data.path, self.fingerprint):
+        if kind_of(data.name).has_columns and source.loaded.held_out and has_changed(data.path, self.fingerprint):
             raise InputError(
                 f"{data.path} has changed since the run, and this machine has no record of the rows that it trained "
                 "on. Put the file back as it was, or give new patients alone with --set data.path=FILE."
@@ -207,9 +210,20 @@ class TrainedModel:
 
     @torch.no_grad()
     def outputs(self, inputs: torch.Tensor | dict[str, torch.Tensor]) -> torch.Tensor:
-        """As `Task.predict`, for a batch of prepared samples. Named ones are on the model's device."""
+        """The predictions for a batch of prepared samples. Named ones are on the model's device."""
         arguments = inputs if isinstance(inputs, dict) else (inputs.to(self.device),)
-        return self.task.predict(self._forward, arguments, self.schema.outputs).cpu()
+        task = self.task
+        try:
+            scores = required_tensor(task.call(self._forward, arguments))
+        except TypeError as error:
+            if task.loss_name != "own":
+                raise
+            raise InputError(f"To predict, the model must give its outputs without labels ({error}).") from None
+        if task.target in WITH_CLASSES and not task.returns:
+            learn_returns(task, scores, lambda: task.call(self._forward, arguments))
+        if task.target == Target.CLASS and task.first_format < 3:  # such a run was never asked
+            check_logits(task, scores, scores.new_ones(len(scores), dtype=torch.int64))
+        return task.prediction(scores, self.schema.outputs).cpu()
 
     def predict(self, files: list[Path]) -> list[dict[str, float]]:
         """For each image, each class's probability, the likeliest first."""

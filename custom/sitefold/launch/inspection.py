@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from sitefold.algorithms.base import load_algorithm
+from sitefold.algorithms import load_algorithm, make_strategy
+from sitefold.config.checks import check_no_private_validation, check_own_code
 from sitefold.config.deepspeed_file import file_notes
 from sitefold.config.defaults import with_defaults
 from sitefold.config.job import Job
-from sitefold.config.privacy import check_no_private_validation
 from sitefold.config.schema import PrivateFile, Settings, Share
 from sitefold.data.base import Samples, SiteData
 from sitefold.data.catalog import agree, known_summary, warnings_of
@@ -27,14 +27,14 @@ from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
 from sitefold.models.building import layout_of
 from sitefold.models.hf.files import located
+from sitefold.plugins import add_code_folder
 from sitefold.protocol.messages import RunInfo
 from sitefold.runtime.ranks import Ranks
 from sitefold.server.startup import first_model, notes_on, preprocessing_for
-from sitefold.tasks.base import Task
+from sitefold.tasks.objective import Objective
 from sitefold.tensors import made_whole
 from sitefold.training.steps import Plan
 from sitefold.training.trainer import set_up_training
-from sitefold.usercode import add_code_folder
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,9 @@ def inspect_job(
 ) -> Findings:
     add_code_folder(job.code)
     check_no_private_validation(job.settings)
-    load_algorithm(job.settings.federation.strategy).server([], job.settings.federation)
+    make_strategy(job.settings, [])
+    for settings in sites.values():
+        check_own_code(settings)
     first = next(iter(sites.values()))  # one real site may have no other copy of a pretrained model than its own
     preprocessing = preprocessing_for(job.settings.model_copy(update={"base": first.base} if len(sites) == 1 else {}))
     sites = {site: located(settings, preprocessing.pin) for site, settings in sites.items()}
@@ -107,6 +109,8 @@ def inspect_job(
     model, schema = first_model(at_server, schema, summaries)
     model = made_whole(model, cpu).float().eval()
     sites = {site: with_defaults(settings, schema.defaults) for site, settings in sites.items()}
+    for settings in sites.values():
+        load_algorithm(settings.federation.strategy)([], settings).check()
     personal = layout_of(model, job.settings.model.local).personal
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
@@ -142,7 +146,7 @@ def inspect_job(
     )
 
 
-def _on_noise(model: nn.Module, task: Task, data: SiteData, settings: Settings, plan: Plan, unit: str) -> str:
+def _on_noise(model: nn.Module, task: Objective, data: SiteData, settings: Settings, plan: Plan, unit: str) -> str:
     from sitefold.privacy.dp_budget import noise_for
     from sitefold.privacy.dp_gradients import checked_gradients
     from sitefold.training.private_trainer import by_patient

@@ -1,4 +1,4 @@
-"""What a metric is. Nothing in this package imports torch when it is loaded: the command line shows metrics too."""
+"""The base class of metrics. No file here imports torch when it is loaded: the command line shows metrics too."""
 
 import copy
 import math
@@ -16,18 +16,18 @@ Z = 1.959964  # for intervals of 95%
 class Metric:
     """A state that batches, ranks and sites merge, and that becomes a figure only at the end.
 
-    As it stands, the state is a sum and a weight, and nobody knows which way is better.
+    As it stands, the state is a sum and a weight. Name a subclass as `model.metrics = "my_file:MyMetric"`.
     """
 
-    tasks: tuple[str, ...] = ()  # those that report it
-    decides: tuple[str, ...] = ()  # the tasks whose best model it chooses, unless the job names another
+    name = ""  # in the results, for a job's own
+    targets: tuple[str, ...] = ()  # the forms of labels that it is for, each a `Target`
     direction = 0  # 1 where higher is better, -1 where lower is
     percent = False
     is_count = False  # it says how much was scored, not how well
     brief = True  # it is in each round's line
     size = 2  # of the state
     whole = False  # `update` takes a site's whole test set at once, on the CPU
-    shows_labels = False  # the state shows class counts or the like, and leaves only a site that shares those
+    shows_labels = True  # the state may show class counts or the like, and leaves only a site that shares those
     bulky = False  # the state travels only when it is needed, and a site's own figure comes from `exact`
     positive: int | None = 1  # of two classes; None where it is not known
 
@@ -38,7 +38,7 @@ class Metric:
         return metric
 
     def applies(self, scores: "Tensor", labels: "Tensor") -> bool:
-        """By their shapes alone."""
+        """Whether it suits these scores and labels, by their shapes alone."""
         return True
 
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
@@ -46,6 +46,7 @@ class Metric:
         raise NotImplementedError
 
     def exact(self, scores: "Tensor", labels: "Tensor") -> float | None:
+        """A site's own figure, for a `bulky` one."""
         raise NotImplementedError
 
     def is_state(self, state: State) -> bool:
@@ -55,7 +56,7 @@ class Metric:
         return [one + other for one, other in zip_longest(first, second, fillvalue=0.0)]
 
     def compute(self, state: State) -> float | None:
-        """None where the figure is undefined."""
+        """The figure, or None where it is undefined."""
         return state[0] / state[1] if state[1] else None
 
     def gives_counts_away(self, state: State) -> bool:
@@ -70,20 +71,18 @@ class Metric:
         return {}
 
 
-class Loss(Metric):
-    direction = -1
-
-
 def rows(state: State, width: int) -> list[State]:
+    """A flat state as rows of this width."""
     return [state[start : start + width] for start in range(0, len(state), width)]
 
 
 def mean(values: list[float]) -> float | None:
+    """The mean, or None of no values."""
     return sum(values) / len(values) if values else None
 
 
 def wilson(hits: float, trials: float) -> Interval | None:
-    """For a share. It holds up near 0 and 1, and for few trials."""
+    """Wilson's interval for a share. It holds up near 0 and 1, and for few trials."""
     if not 0 <= hits <= trials or not trials:
         return None
     centre, half = hits + Z**2 / 2, Z * math.sqrt(hits * (trials - hits) / trials + Z**2 / 4)

@@ -3,7 +3,8 @@
 import math
 from typing import TYPE_CHECKING
 
-from sitefold.metrics.base import Interval, Metric, State, mean, rows, wilson
+from sitefold.metrics import Interval, Metric, State, mean, rows, wilson
+from sitefold.plugins import Target
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -12,9 +13,8 @@ if TYPE_CHECKING:
 class Accuracy(Metric):
     """The share of samples whose highest score is their class's."""
 
-    tasks = decides = ("classify",)
-    direction = 1
-    percent = True
+    targets = (Target.CLASS,)
+    direction, percent, shows_labels = 1, True, False
 
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
         state = labels.new_empty(2)
@@ -25,12 +25,11 @@ class Accuracy(Metric):
         return wilson(*state)
 
 
-class ByClass(Metric):
-    """The state is three counts for each class: its hits, how often it is true, and how often it is predicted."""
+class _ByClass(Metric):
+    """Its state is three counts for each class: its hits, how often it is true, and how often it is predicted."""
 
     direction = 1
     brief = False
-    shows_labels = True
 
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
         import torch
@@ -50,8 +49,10 @@ class ByClass(Metric):
         return len(state) % 3 == 0 and all(0 <= count < math.inf for count in state)
 
 
-class BalancedAccuracy(ByClass):
-    tasks = ("classify",)
+class BalancedAccuracy(_ByClass):
+    """The mean of the classes' recalls."""
+
+    targets = (Target.CLASS,)
     percent = True
 
     def compute(self, state: State) -> float | None:
@@ -62,10 +63,10 @@ class BalancedAccuracy(ByClass):
         return sum(map(bool, state[1::3])) == 2
 
 
-class F1(ByClass):
-    """Of the positive class, or the mean over all classes or labels that are true or predicted anywhere."""
+class F1(_ByClass):
+    """F1 of the positive class, or the mean over all classes or labels that are true or predicted anywhere."""
 
-    tasks = ("classify", "multilabel")
+    targets = (Target.CLASS, Target.FLAGS)
 
     def applies(self, scores: "Tensor", labels: "Tensor") -> bool:
         return self.positive is not None or not _are_two(scores, labels)
@@ -75,16 +76,16 @@ class F1(ByClass):
         return counts.view(2, 3)[self.positive] if _are_two(scores, labels) else counts
 
     def compute(self, state: State) -> float | None:
-        return mean(overlaps(rows(state, 3))) if any(state[1::3]) else None
+        return mean(_overlaps(rows(state, 3))) if any(state[1::3]) else None
 
     def gives_counts_away(self, state: State) -> bool:
         return len(state) == 3
 
 
-class Sensitivity(ByClass):
-    """The state has the positive class second."""
+class Sensitivity(_ByClass):
+    """The recall of the positive class. The state has the positive class second."""
 
-    tasks = ("classify",)
+    targets = (Target.CLASS,)
     percent = True
     recalled = 1
 
@@ -108,32 +109,34 @@ class Sensitivity(ByClass):
 
 
 class Specificity(Sensitivity):
+    """The recall of the negative class."""
+
     recalled = 0
 
 
-class Dice(ByClass):
-    """Over all pixels, as the mean over the classes but the background."""
+class Dice(_ByClass):
+    """The Dice coefficient over all pixels, as the mean over the classes but the background."""
 
-    tasks: tuple[str, ...] = ("segment",)
-    decides: tuple[str, ...] = ("segment",)
+    targets = (Target.MASK,)
     brief = True
 
     def compute(self, state: State) -> float | None:
-        return mean(overlaps(rows(state, 3)[1:]))
+        return mean(_overlaps(rows(state, 3)[1:]))
 
 
 class IoU(Dice):
-    decides = ()
+    """Intersection over union, averaged as Dice is."""
+
     brief = False
 
     def compute(self, state: State) -> float | None:
-        return mean([dice / (2 - dice) for dice in overlaps(rows(state, 3)[1:])])
+        return mean([dice / (2 - dice) for dice in _overlaps(rows(state, 3)[1:])])
 
 
 def _are_two(scores: "Tensor", labels: "Tensor") -> bool:
     return labels.ndim == 1 and scores.shape[1] == 2
 
 
-def overlaps(counts: list[State]) -> list[float]:
+def _overlaps(counts: list[State]) -> list[float]:
     """F1, which is Dice, for each class that has one."""
     return [min(1.0, 2 * hits / (true + predicted)) for hits, true, predicted in counts if true + predicted]

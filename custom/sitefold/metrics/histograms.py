@@ -16,7 +16,7 @@ _FEWEST_IN_A_GROUP, _MOST_GROUPS = 10, 10
 
 
 def binned(negatives: Array, positives: Array, quantiles: int) -> list[Array]:
-    """Both are sorted. Each is cut at the quantiles of both, so that the bins are fine where the two meet."""
+    """The histograms of two sorted arrays, each cut at the quantiles of both: fine bins where the two meet."""
     sides = (negatives, positives)
     cuts = np.concatenate([side[np.arange(quantiles) * len(side) // quantiles] for side in sides if len(side)])
     levels, counts = np.unique(np.concatenate(sides), return_counts=True)
@@ -36,6 +36,7 @@ def binned(negatives: Array, positives: Array, quantiles: int) -> list[Array]:
 
 
 def area(negatives: Array, positives: Array) -> float:
+    """The area under the ROC curve."""
     surely = _counted_up_to(negatives[:, 1], negatives[:, 2], positives[:, 0], "right")
     perhaps = _counted_up_to(negatives[:, 0], negatives[:, 2], positives[:, 1], "left")
     return float(((surely + perhaps) / 2 / negatives[:, 2].sum()) @ (positives[:, 2] / positives[:, 2].sum()))

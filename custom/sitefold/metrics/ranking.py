@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from sitefold.metrics.base import Interval, Metric, State, Z, mean, wilson
+from sitefold.metrics import Interval, Metric, State, Z, mean, wilson
+from sitefold.plugins import Target
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,10 +24,9 @@ class Auc(Metric):
     Of two classes it has the positive one. If that is not known, the class is -1 and has no curves.
     """
 
-    tasks = ("classify", "multilabel")
-    decides = ("multilabel",)
+    targets = (Target.CLASS, Target.FLAGS)
     direction = 1
-    whole = shows_labels = bulky = True
+    whole = bulky = True
 
     def exact(self, scores: "Tensor", labels: "Tensor") -> float | None:
         return mean(
@@ -133,10 +133,10 @@ class Concordance(Metric):
     The state is the concordant pairs and all pairs; then, for the interval, sums of each patient's products.
     """
 
-    tasks = decides = ("survival",)
+    targets = (Target.EVENT,)
     direction = 1
     size = 5
-    whole = shows_labels = True  # the number of pairs all but gives that of events
+    whole = True  # and it shows labels: the number of pairs all but gives that of events
 
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
         import torch

@@ -4,7 +4,8 @@ import math
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
-from sitefold.metrics.base import Interval, Metric, State, Z, mean, rows
+from sitefold.metrics import Interval, Metric, State, Z, mean, rows
+from sitefold.plugins import Target
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -13,12 +14,17 @@ _MOST_TARGETS = 1000  # more are a picture, whose pixels have no r2 of their own
 _LARGEST_EXPONENT = 700
 
 
-class MeanAbsoluteError(Metric):
-    """The state is the sum of the samples' errors, their count, and the sum of their squares."""
+class Loss(Metric):
+    """The task's loss, which is summed with the job's own metrics."""
 
-    tasks = ("regress",)
     direction = -1
-    size = 3
+
+
+class MeanAbsoluteError(Metric):
+    """The mean absolute error. The state is the sum of the samples' errors, their count, and the sum of squares."""
+
+    targets = (Target.VALUES,)
+    direction, size, shows_labels = -1, 3, False
     power = 1
 
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
@@ -37,6 +43,8 @@ class MeanAbsoluteError(Metric):
 
 
 class RootMeanSquaredError(MeanAbsoluteError):
+    """The root of the mean squared error."""
+
     brief = False
     power = 2
 
@@ -49,11 +57,10 @@ class RootMeanSquaredError(MeanAbsoluteError):
 
 
 class R2(Metric):
-    """For each target: the count, the mean, and the sums of squares about the mean and about the predictions."""
+    """R squared. A target's state is the count, the mean, and the sums of squares about that and the predictions."""
 
-    tasks = ("regress",)
+    targets = (Target.VALUES,)
     direction = 1
-    shows_labels = True
 
     def applies(self, scores: "Tensor", labels: "Tensor") -> bool:
         return labels[0].numel() <= _MOST_TARGETS
@@ -87,10 +94,10 @@ def _columns(values: "Tensor", labels: "Tensor") -> "Tensor":
 
 
 class Perplexity(Metric):
-    """Like `Tokens`, it takes the summed loss of a batch's predicted tokens, and their count."""
+    """A language model's perplexity. It takes the summed loss of a batch's predicted tokens, and their count."""
 
-    tasks = decides = ("generate",)
-    direction = -1
+    targets = (Target.TOKENS,)
+    direction, shows_labels = -1, False
 
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
         import torch
@@ -103,8 +110,10 @@ class Perplexity(Metric):
 
 
 class Tokens(Metric):
-    tasks = ("generate",)
-    brief, is_count, size = False, True, 1
+    """How many tokens were scored."""
+
+    targets = (Target.TOKENS,)
+    brief, is_count, size, shows_labels = False, True, 1, False
 
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
         return labels.reshape(1)

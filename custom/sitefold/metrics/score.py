@@ -1,40 +1,140 @@
-"""A model's score on some samples, in a form that adds up exactly over ranks and sites and is divided once."""
+"""The table of built-in metrics, the one that chooses the best model, and scores that add up over sites."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, field_validator
 
-from sitefold.metrics.base import Interval
-from sitefold.metrics.catalog import MEAN_OF, METRICS, NOISED_BY, metric_names
+from sitefold.errors import InputError
+from sitefold.metrics import Interval, Metric
+from sitefold.metrics.classification import F1, Accuracy, BalancedAccuracy, Dice, IoU, Sensitivity, Specificity
+from sitefold.metrics.ranking import Auc, Concordance
+from sitefold.metrics.regression import R2, Loss, MeanAbsoluteError, Perplexity, RootMeanSquaredError, Tokens
+from sitefold.plugins import load_object
 
 MOST_SAMPLES = 10**12  # at one site, even of tokens
 Amount = Annotated[int, Field(ge=0, le=MOST_SAMPLES)]
+METRICS: dict[str, Metric] = {
+    "accuracy": Accuracy(),
+    "auc": Auc(),
+    "balanced_accuracy": BalancedAccuracy(),
+    "f1": F1(),
+    "sensitivity": Sensitivity(),
+    "specificity": Specificity(),
+    "dice": Dice(),
+    "iou": IoU(),
+    "c_index": Concordance(),
+    "mae": MeanAbsoluteError(),
+    "rmse": RootMeanSquaredError(),
+    "r2": R2(),
+    "perplexity": Perplexity(),
+    "loss": Loss(),
+    "tokens": Tokens(),
+}
+ABOUT_THE_POSITIVE = ("sensitivity", "specificity", "f1")  # with two classes
+MEAN_OF = "weighted_mean_of"  # beside overall figures: for each that is not pooled, the sites whose mean it is
+NOISED_BY = "noised_by"  # beside a figure under [privacy]: the standard deviation of its noise
+NOT_METRICS = ("samples", "sites", "round", MEAN_OF, NOISED_BY)
+_DIRECTIONS = {"max": 1, "min": -1}
+_job_metrics: str | None = None
+
+
+def metric_named(name: str) -> Metric:
+    """The built-in metric of this name, or else a plain mean."""
+    return METRICS.get(name) or Metric()
+
+
+def metric_names(figures: Iterable[Mapping[str, Any] | None]) -> list[str]:
+    """Every metric in any of these: the built-in ones, then the user's own."""
+    names = dict.fromkeys(name for one in figures for name in one or {} if name not in NOT_METRICS)
+    return [name for name in METRICS if name in names] + [name for name in names if name not in METRICS]
+
+
+class Criterion(NamedTuple):
+    """`model.best_by`: the metric that decides which model is best. The loss breaks ties, and stands in for it."""
+
+    name: str
+    direction: int
+
+    @classmethod
+    def of(cls, best_by: str | None) -> "Criterion":
+        """From `NAME`, `max:NAME` or `min:NAME`. With none, the accuracy."""
+        prefix, _, name = (given := best_by or "accuracy").partition(":")
+        return cls(name, _DIRECTIONS[prefix]) if prefix in _DIRECTIONS else cls(given, metric_named(given).direction)
+
+    def __str__(self) -> str:
+        """As `model.best_by` takes it."""
+        is_usual = self.direction == metric_named(self.name).direction
+        return self.name if is_usual else f"{'max' if self.direction > 0 else 'min'}:{self.name}"
+
+
+def check_best_by(best_by: str | None, built_in: Collection[str], own: Collection[str] | None) -> None:
+    """Refuse a `model.best_by` that is no metric of the job. `own` is None where their names are not known yet."""
+    name, direction = Criterion.of(best_by)
+    is_own = direction and (own is None or name in own)
+    if not best_by or is_own or (name in built_in and 0 != direction == METRICS[name].direction):
+        return
+    valid = [*built_in, *(f"max:{one} or min:{one}" for one in (["YOUR_OWN"] if own is None else own))]
+    raise InputError(f'model.best_by = "{best_by}" is not a metric of this job. Give one of: {", ".join(valid)}.')
+
+
+def built_in_for(target: str | None) -> list[str]:
+    """The built-in metrics that could choose a model for this form of labels, or for any."""
+    fitting = (name for name, metric in METRICS.items() if not target or not metric.targets or target in metric.targets)
+    return [name for name in fitting if not METRICS[name].is_count]
+
+
+def own_metric(reference: str | None) -> Metric | None:
+    """The `Metric` that `model.metrics` names; None if it names a function, or nothing."""
+    found = load_object(reference, "model.metrics") if reference else None
+    if not (isinstance(found, type) and issubclass(found, Metric)):
+        return None
+    if not found.name or found.name in (*METRICS, *NOT_METRICS):
+        raise InputError(
+            f'model.metrics = "{reference}": give the class a `name` that Sitefold does not report itself.'
+        )
+    return found()
+
+
+def use_job_metrics(reference: str | None) -> None:
+    """Let this process merge states of the job's `model.metrics`. Its file is imported only when one comes."""
+    global _job_metrics  # a message is validated with no job at hand
+    _job_metrics = reference
+
+
+def _metric_of_state(name: str) -> Metric:
+    if name in METRICS:
+        return METRICS[name]
+    if (own := own_metric(_job_metrics)) and own.name == name:
+        return own
+    raise ValueError("it holds a metric that the server does not know")
 
 
 class Score(BaseModel):
+    """A model's score on some samples, in a form that adds up exactly over ranks and sites and is divided once."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     samples: Amount = 0
     same_patient: Amount = 0  # ordered pairs of samples that are one patient's
     sums: dict[str, float] = {}  # of the loss and the user's own metrics
     weights: dict[str, float] = {}  # what a sum is divided by, where that is not `samples`
-    states: dict[str, list[float]] = {}  # of the built-in metrics
+    states: dict[str, list[float]] = {}  # of each `Metric`
     site_figures: dict[str, FiniteFloat] = {}  # of those whose state is not exact, or has stayed at the site
     noise: Annotated[FiniteFloat, Field(ge=0)] = 0.0  # with [privacy]: its deviation in the one sum, of patients
 
     @field_validator("states")
     @classmethod
     def _known(cls, states: dict[str, list[float]]) -> dict[str, list[float]]:
-        if any(name not in METRICS or not METRICS[name].is_state(state) for name, state in states.items()):
-            raise ValueError("it holds a metric that the server does not know")
+        if any(not _metric_of_state(name).is_state(state) for name, state in states.items()):
+            raise ValueError("it holds a state that its metric cannot have")
         return states
 
     @classmethod
     def total(cls, scores: Iterable["Score"]) -> "Score":
-        """Of batches or ranks. For sites, see `overall`."""
+        """The sum of batches' or ranks' scores. For sites, see `overall`."""
         total = cls()
         for score in scores:
             total.samples += score.samples
@@ -44,15 +144,16 @@ class Score(BaseModel):
                 total.sums[name] = total.sums.get(name, 0.0) + value
                 total.weights[name] = total.weights.get(name, 0.0) + score.weights.get(name, score.samples)
             for name, state in score.states.items():
-                total.states[name] = METRICS[name].merge(total.states[name], state) if name in total.states else state
+                before = total.states.get(name)
+                total.states[name] = state if before is None else _metric_of_state(name).merge(before, state)
         return total
 
     def figures(self) -> dict[str, Any] | None:
-        """An undefined metric is absent, and one that is not finite is None."""
+        """Each metric's figure. An undefined metric is absent, and one that is not finite is None."""
         if not self.samples:
             return None
         states = {name: state for name, state in self.states.items() if name not in self.site_figures}
-        values = {name: METRICS[name].compute(state) for name, state in states.items()} | self.site_figures
+        values = {name: _metric_of_state(name).compute(state) for name, state in states.items()} | self.site_figures
         values |= {
             name: s / weight for name, s in self.sums.items() if (weight := self.weights.get(name, self.samples))
         }
@@ -60,10 +161,10 @@ class Score(BaseModel):
         return {name: finite(value) for name, value in values.items() if value is not None} | {"samples": self.samples}
 
     def intervals(self) -> dict[str, Interval]:
-        """Of 95%, for the metrics that have one. They widen as if a patient's samples were all alike (Kish, 1965)."""
+        """The 95% intervals, where there are any. They widen as if a patient's samples were all alike (Kish, 1965)."""
         found, stretch = {}, math.sqrt(1 + self.same_patient / max(self.samples, 1))
         for name, state in self.states.items():
-            metric = METRICS[name]
+            metric = _metric_of_state(name)
             if (ends := metric.interval(state)) and all(map(math.isfinite, ends)):
                 centre, highest = metric.compute(state) or 0.0, 1.0 if metric.direction > 0 else math.inf
                 low, high = (centre + (end - centre) * stretch for end in ends)
@@ -71,10 +172,14 @@ class Score(BaseModel):
         return found
 
     def curves(self) -> dict[str, Any]:
-        return {kind: one for name, state in self.states.items() for kind, one in METRICS[name].curves(state).items()}
+        return {
+            kind: one
+            for name, state in self.states.items()
+            for kind, one in _metric_of_state(name).curves(state).items()
+        }
 
     def without_states(self, dropped: Callable[[str], bool]) -> "Score":
-        """Their figures stay."""
+        """A copy with the figures of these metrics in place of their states."""
         if not (names := set(filter(dropped, self.states))):
             return self
         figures = {name: value for name, value in (self.figures() or {}).items() if name in names and value is not None}
@@ -82,11 +187,12 @@ class Score(BaseModel):
         return self.model_copy(update={"states": states, "site_figures": self.site_figures | figures})
 
     def slim(self) -> "Score":
-        return self.without_states(lambda name: METRICS[name].bulky)
+        """Small, and readable without the job's code."""
+        return self.without_states(lambda name: name not in METRICS or METRICS[name].bulky)
 
     def without_class_counts(self) -> "Score":
-        score = self.without_states(lambda name: METRICS[name].shows_labels)
-        telling = [name for name, state in self.states.items() if METRICS[name].gives_counts_away(state)]
+        score = self.without_states(lambda name: _metric_of_state(name).shows_labels)
+        telling = [name for name, state in self.states.items() if _metric_of_state(name).gives_counts_away(state)]
         figures = {name: value for name, value in score.site_figures.items() if name not in telling}
         return score.model_copy(update={"site_figures": figures})
 
@@ -100,7 +206,7 @@ class Evaluation:
 
 
 def pooled(scores: Mapping[str, Score]) -> Score:
-    """Of all sites' test data together, as far as every site has sent its state."""
+    """The score on all sites' test data together, as far as every site has sent its state."""
     tested = [score for score in scores.values() if score.samples]
     if len(tested) == 1:
         return tested[0]
@@ -125,5 +231,5 @@ def overall(scores: Mapping[str, Score]) -> dict[str, Any] | None:
 
 
 def finite(value: float | None) -> float | None:
-    """JSON has no NaN."""
+    """The value, or None if it is not finite: JSON has no NaN."""
     return value if value is not None and math.isfinite(value) else None

@@ -19,10 +19,10 @@ from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.errors import InputError
 from sitefold.models.first_weights import build_timm, build_torchvision, load_weights, nearest, read_checkpoint
 from sitefold.models.networks import NETWORKS, linear, mlp, unet
+from sitefold.plugins import load_object
 from sitefold.protocol.summaries import AgreedSchema, Layout
 from sitefold.seeds import derive_seed
 from sitefold.tensors import tensor_roles
-from sitefold.usercode import load_object
 
 SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "unet": unet}
 
@@ -67,17 +67,13 @@ def build_model(
     return module
 
 
-def is_users_own(model: schema.Model) -> bool:
-    return model.name not in schema.BUILT_IN_MODELS and not model.name.startswith(("torchvision:", "timm:", "hf:"))
-
-
 def _builder(model: schema.Model, inputs: Sequence[int] | None, shortcut: bool) -> Callable[[int], Any] | None:
     """None for a model from a zoo."""
     if shortcut:
         return partial(mlp, inputs or (), model.widths, shortcut=SHORTCUT_GAIN)
     if model.name in SIZED:
         return partial(SIZED[model.name], inputs, model.widths)
-    if not is_users_own(model):
+    if not model.is_users_own:
         return NETWORKS.get(model.name)
     build = load_object(model.name, "model.name")
     return partial(build, inputs=math.prod(inputs)) if inputs and "inputs" in signature(build).parameters else build

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from sitefold.data.base import Request, Samples
 from sitefold.data.sample_seeds import globals_restored
 from sitefold.errors import InputError, SitefoldError
-from sitefold.tasks.base import Task
+from sitefold.tasks.objective import Objective
 from sitefold.tasks.trial import depending_on_the_cut
 from sitefold.tensors import Batch, frozen_modules
 
@@ -24,7 +24,7 @@ _TOLERANCE = 1e-2  # of the norm; tf32 rounds to about a thousandth
 class PerSampleGradients:
     """Takes each sample's gradient from the plain model. It sets no `grad`, so neither DDP nor ZeRO sees the pass."""
 
-    def __init__(self, model: nn.Module, task: Task) -> None:
+    def __init__(self, model: nn.Module, task: Objective) -> None:
         self.model, self.task = model, task
         self.parameters = {key: one for key, one in model.named_parameters() if one.requires_grad}
         self._is_plain_sum = task.weighs_samples and not task.has_users_loss
@@ -108,7 +108,7 @@ def clipped_sum(rows: list[Tensor], clip: float) -> list[Tensor]:
     return [torch.tensordot(factors, one, 1) for one in rows]
 
 
-def checked_gradients(model: nn.Module, task: Task, samples: Samples, device: torch.device) -> PerSampleGradients:
+def checked_gradients(model: nn.Module, task: Objective, samples: Samples, device: torch.device) -> PerSampleGradients:
     """A model's `PerSampleGradients`, once a trial on a few real samples shows that they are each sample's own."""
     _check_layers(model)
     rows = torch.linspace(0, len(samples) - 1, min(_TRIAL_SAMPLES, len(samples))).long()
@@ -158,7 +158,7 @@ def _check_layers(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _check_loss(model: nn.Module, task: Task, batch: Batch) -> None:
+def _check_loss(model: nn.Module, task: Objective, batch: Batch) -> None:
     model.eval()
     if task.couples_samples or (task.has_users_loss and "loss" in depending_on_the_cut(task, model, batch, _TOLERANCE)):
         raise InputError(f"The loss ({task.loss_name}) couples the samples. [privacy] needs a mean over samples.")

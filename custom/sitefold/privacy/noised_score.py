@@ -10,31 +10,35 @@ from scipy.stats import binom
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Forward
 from sitefold.metrics.score import Score
+from sitefold.plugins import Target
 from sitefold.privacy.primitives import Keystream, new_key
 from sitefold.runtime.stalls import note_step
-from sitefold.tasks.base import Task
-from sitefold.tasks.regress import Regress
+from sitefold.tasks.objective import Objective
+from sitefold.tasks.regress import ValuesObjective
+from sitefold.tasks.scoring import score_batch
 
-_FIGURES = {"classify": ("accuracy", 1), "segment": ("dice", 1), "multilabel": ("loss", 2), "generate": ("loss", 12)}
 
-
-def figure_of(task: Task) -> tuple[str, float] | None:
+def figure_of(task: Objective) -> tuple[str, float] | None:
     """The one figure that may leave, and the value at which a sample's is cut. None where no bound is public."""
-    if isinstance(task, Regress) and task.scale is not None:
+    if isinstance(task, ValuesObjective) and task.scale is not None:
         return "mae", float(task.scale[1].mean()) * 12**0.5  # the width of the target's data.bounds
-    return _FIGURES.get(task.named or task.name)
+    return task.task.private_figure if task.named or task.loss_name != "own" else None
 
 
 @torch.no_grad()
-def each_samples(name: str, task: Task, forward: Forward, samples: Samples, size: int, device: torch.device) -> NDArray:
+def each_samples(
+    name: str, task: Objective, forward: Forward, samples: Samples, size: int, device: torch.device
+) -> NDArray:
     """The figure of each sample alone; NaN where it has none."""
     values: list[float | None] = []
     for batch in samples.batches(map(Request, filter(len, torch.arange(len(samples)).split(size))), device):
-        reading = task.score(forward, batch).reading if name == "accuracy" else None
-        if reading and reading.task == "classify":
+        reading = score_batch(task, forward, batch).reading if name == "accuracy" else None
+        if reading and reading.target == Target.CLASS:
             values += (reading.scores.argmax(1) == reading.labels).where(reading.labels >= 0, math.nan).tolist()
         else:
-            values += [(task.score(forward, row).as_score(1).figures() or {}).get(name) for row in batch.split(1)]
+            values += [
+                (score_batch(task, forward, row).as_score(1).figures() or {}).get(name) for row in batch.split(1)
+            ]
         note_step()
     return np.array(values, np.float64)
 

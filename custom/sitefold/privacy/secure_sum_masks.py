@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sitefold.algorithms.base import WEIGHTINGS
-from sitefold.config.privacy import FEWEST_IN_A_SUM
+from sitefold.algorithms import WEIGHTINGS
+from sitefold.config.checks import FEWEST_IN_A_SUM
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import OutOfRange
 from sitefold.privacy.primitives import Keystream

@@ -96,7 +96,7 @@ class DataForm:
 
     classes: list[str] | None  # None where the labels have no names
     outputs: Amount  # the classes, the largest label plus one, or the width of a regression target
-    task: str | None = None  # where the data says more than its labels' type does
+    task: str | None = None  # the form of the labels, a `Target`, where their type does not say it
     inputs: list[Amount] | None = None  # the shape of one sample, where the model is built to fit it
     features: Features | None = None  # a table's
     white: Literal["foreground", "void"] | None = None  # what 255 means in a folder's masks, where any has it

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import ClassVar
 
-from sitefold.metrics.catalog import MEAN_OF, metric_named, metric_names
+from sitefold.metrics.score import MEAN_OF, metric_named, metric_names
 from sitefold.report import formats, tables
 from sitefold.report.tables import Record, StoredRun, class_names, dig, site_total
 

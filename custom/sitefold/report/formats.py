@@ -2,7 +2,7 @@
 
 import json
 
-from sitefold.metrics.catalog import metric_named
+from sitefold.metrics.score import metric_named
 
 UNKNOWN = "–"
 

@@ -7,18 +7,21 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader
 
+from sitefold.algorithms import load_algorithm
+from sitefold.config.declarations import kind_of
 from sitefold.config.reading import flatten
-from sitefold.config.schema import BUILT_IN_DATA, EXCLUSIVE_TRAIN_KEYS
+from sitefold.config.schema import EXCLUSIVE_TRAIN_KEYS
 from sitefold.data.statistics.figures import Statistics
 from sitefold.errors import InputError
 from sitefold.files import replacing
-from sitefold.metrics.catalog import MEAN_OF, METRICS
+from sitefold.metrics.score import MEAN_OF, METRICS
+from sitefold.plugins import ALGORITHMS, Target, is_own
 from sitefold.report import charts, formats, tables
 from sitefold.report.statistics_rows import blocks, notes
 from sitefold.report.tables import Record, StoredRun, dig, read_run
 from sitefold.runs.folder import RunFolder
 
-_CLASS_METRICS = [name for name, metric in METRICS.items() if "classify" in metric.tasks]
+_CLASS_METRICS = [name for name, metric in METRICS.items() if Target.CLASS in metric.targets]
 
 
 def write_report(folder: Path) -> Path:
@@ -104,7 +107,13 @@ _OF_THE_TRAINER = (
 
 
 def _has_pictures(of: Flat) -> bool:
-    return of["data.name"] in ("folder", *BUILT_IN_DATA) and of["data.name"] != "boolops"
+    return kind_of(of["data.name"]).has_images
+
+
+def _is_read_by_the_algorithm(key: str, strategy: str) -> bool:
+    """False for a key that only other algorithms read."""
+    readers = [name for name in ALGORITHMS.built_in if key.removeprefix("federation.") in load_algorithm(name).keys]
+    return not readers or strategy in readers or (is_own(strategy) and key == "federation.weighting")
 
 
 # A key, or a section, applies unless one of its lines here says otherwise.
@@ -113,23 +122,16 @@ _CONDITIONS: list[tuple[str, Callable[[Flat], object]]] = [
     (_OF_THE_TRAINER, lambda of: not of["train.script"]),
     ("data.augment data.flip data.crop data.normalize data.image_size", _has_pictures),
     ("data.padding", lambda of: _has_pictures(of) and of["data.augment"]),
-    ("data.skip_unreadable data.max_pixels", lambda of: of["data.name"] == "folder"),
-    ("data.holdout", lambda of: of["data.name"] not in ("cifar10", "mnist", "boolops") and not of["data.validation"]),
+    ("data.skip_unreadable data.max_pixels", lambda of: kind_of(of["data.name"]).has_own_images),
+    ("data.holdout", lambda of: not kind_of(of["data.name"]).has_test_set and not of["data.validation"]),
     ("data.alpha", lambda of: of["data.split"] == "dirichlet"),
     ("train.epochs", lambda of: not of["train.steps"]),
     ("train.batch_size", lambda of: not of["train.rank_batch_size"]),
     ("train.momentum", lambda of: of["train.optimizer"] == "sgd"),
     ("train.betas train.eps", lambda of: of["train.optimizer"] != "sgd"),
     ("deepspeed", lambda of: of["train.engine"] == "deepspeed"),
-    ("federation.mu", lambda of: of["federation.strategy"] == "fedprox"),
-    ("federation.weighting", lambda of: of["federation.strategy"] != "median"),
     ("federation.topk_fraction", lambda of: of["federation.compression"] == "topk"),
     ("federation.broadcast_fraction", lambda of: of["federation.broadcast_compression"] == "topk"),
-    (
-        "federation.server_optimizer federation.server_lr federation.server_momentum federation.server_betas "
-        "federation.server_eps",
-        lambda of: of["federation.strategy"] == "fedopt",
-    ),
     ("federation.server_momentum", lambda of: of["federation.server_optimizer"] not in _ADAPTIVE),
     ("federation.server_betas federation.server_eps", lambda of: of["federation.server_optimizer"] in _ADAPTIVE),
 ]
@@ -162,5 +164,7 @@ def _with_own(common: Flat, own: Flat) -> Flat:
 
 
 def _applies(key: str, settings: Flat) -> bool:
+    if not _is_read_by_the_algorithm(key, settings["federation.strategy"]):
+        return False
     names = {key, key.partition(".")[0]}
     return all(condition(settings) for keys, condition in _CONDITIONS if names.intersection(keys.split()))

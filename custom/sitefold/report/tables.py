@@ -14,7 +14,7 @@ from sitefold.config.reading import flatten
 from sitefold.data.positive import describe_positive, positive_class
 from sitefold.errors import InputError
 from sitefold.files import check_format, read_json
-from sitefold.metrics.catalog import MEAN_OF, NOISED_BY, Criterion, metric_named, metric_names
+from sitefold.metrics.score import MEAN_OF, NOISED_BY, Criterion, metric_named, metric_names
 from sitefold.report import formats
 from sitefold.runs.folder import FORMAT, GLOBAL, RunFolder, beside_global
 
@@ -80,7 +80,7 @@ def dig(record: Any, *path: str) -> Any:
 
 
 def criterion(result: Record) -> Criterion:
-    return Criterion.of(result.get("best_by"), None)
+    return Criterion.of(result.get("best_by"))
 
 
 def direction(result: Record, name: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sitefold.errors import RunError
-from sitefold.metrics.catalog import MEAN_OF, NOISED_BY, metric_named, metric_names
+from sitefold.metrics.score import MEAN_OF, NOISED_BY, metric_named, metric_names
 from sitefold.runs.folder import RunFolder, read_lines
 
 Event = dict[str, Any]

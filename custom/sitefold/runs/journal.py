@@ -11,7 +11,7 @@ from typing import Any
 
 from sitefold.errors import InputError, RunError
 from sitefold.files import append_line, replacing, timestamp, write_error
-from sitefold.metrics.catalog import NOT_METRICS
+from sitefold.metrics.score import NOT_METRICS
 from sitefold.protocol.messages import StepLog
 from sitefold.runs.events import Event
 from sitefold.runs.folder import FORMAT, GLOBAL, RunFolder, beside_global, read_lines

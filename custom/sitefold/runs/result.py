@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from sitefold.metrics.catalog import NOT_METRICS
+from sitefold.metrics.score import NOT_METRICS
 from sitefold.runs.folder import RunFolder
 
 

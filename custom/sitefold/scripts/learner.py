@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
+from sitefold.algorithms import load_algorithm
 from sitefold.config.schema import Settings
 from sitefold.data.base import Samples
 from sitefold.data.user_loader import class_names
@@ -21,14 +22,14 @@ from sitefold.engines.precision import cast_floats
 from sitefold.errors import InputError
 from sitefold.metrics.score import Evaluation, Score
 from sitefold.models.building import layout_of
+from sitefold.plugins import is_own
 from sitefold.protocol.messages import Note, RunInfo, Setup, SiteFacts
 from sitefold.protocol.summaries import AgreedSchema, Preprocessing
 from sitefold.runtime.ranks import Ranks
 from sitefold.scripts.restarts import ALIKE, generators_restored, seed_publicly, seed_secretly
 from sitefold.scripts.scoring import ScriptScoring
 from sitefold.seeds import derive_seed
-from sitefold.tasks.base import Task
-from sitefold.tasks.catalog import task_for
+from sitefold.tasks.objective import Objective, objective_for
 from sitefold.tasks.trial import TrialConditions, try_task
 from sitefold.training.evaluation import evaluate, in_eval_mode
 
@@ -78,7 +79,8 @@ class ScriptModel:
         layout_of(self.model, self.settings.model.local)  # so that a wrong pattern is told at the start
         if self.settings.validates(run.first_format) and self._validation is None:
             raise InputError(_NO_VALIDATION)
-        if self.settings.federation.strategy == "fedprox":
+        strategy = self.settings.federation.strategy
+        if not is_own(strategy) and load_algorithm(strategy).has_proximal_term:
             self.access.optimizers.check_can_add_proximal_term()
 
     def summarize(self, run: RunInfo) -> None:
@@ -132,8 +134,8 @@ class ScriptModel:
             return scoring(self._given)
 
     @cached_property
-    def _task(self) -> Task:
-        task = task_for(self.settings.model, self._data[0])
+    def _task(self) -> Objective:
+        task = objective_for(self.settings.model, self._data[0])
         task.declare(self.settings.data, self._classes, self.first_format)
         return task
 

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sitefold.config.declarations import task_of
 from sitefold.config.schema import Model, Settings
 from sitefold.data.resident import ResidentSamples
 from sitefold.errors import InputError
-from sitefold.metrics.catalog import NOT_METRICS, metric_named
-from sitefold.metrics.score import MOST_SAMPLES, Evaluation, Score
+from sitefold.metrics.score import MOST_SAMPLES, NOT_METRICS, Evaluation, Score, metric_named
+from sitefold.plugins import TASKS, Target
 from sitefold.runtime.ranks import Ranks
-from sitefold.tasks.catalog import choose_task
-from sitefold.tasks.readings import LastLayers, Returns, are_bounded, check_returns
+from sitefold.tasks.objective import Returns, choose_objective
+from sitefold.tasks.trial import WITH_CLASSES, LastLayers, are_bounded, check_positive, check_returns
 from sitefold.training.evaluation import evaluate
 
-_TASKS = ("classify", "multilabel", "regress", "segment", "survival")
+_TASKS = [name for name in TASKS.built_in if task_of(name).target != Target.TOKENS]
 _RETURNS = ("logits", "probabilities", "log_probabilities")
 _FORM = 'Return a dict such as {"samples": len(test), "dice": 0.8}'
 _AT_ONCE = 256
@@ -37,7 +38,7 @@ class Metrics:
             raise InputError(f"sitefold.Metrics has no task {task!r}. It has {', '.join(_TASKS)}.")
         if returns not in (None, *_RETURNS):
             raise InputError(f"sitefold.Metrics got returns={returns!r}. Give one of {', '.join(_RETURNS)}.")
-        self._task, self._returns = task, returns
+        self._target, self._returns = task_of(task).target, returns
         self._batches: list[tuple[Tensor, Tensor]] = []
 
     def update(self, outputs: Tensor, labels: Tensor) -> None:
@@ -45,7 +46,7 @@ class Metrics:
         outputs, labels = torch.as_tensor(outputs).detach().float().cpu(), torch.as_tensor(labels).detach().cpu()
         if outputs.shape[:1] != labels.shape[:1] or not outputs.ndim:
             raise InputError(f"Metrics.update got outputs of {list(outputs.shape)} for labels of {list(labels.shape)}.")
-        is_classes = self._task in ("classify", "segment") and not labels.is_floating_point()
+        is_classes = self._target in (Target.CLASS, Target.MASK) and not labels.is_floating_point()
         self._batches.append((outputs.clone(), labels.long().clone() if is_classes else labels.float().clone()))
 
 
@@ -92,7 +93,7 @@ class ScriptScoring:
     def _returns(self, metrics: Metrics | None, scoring: Callable[[], Any]) -> Returns:
         """On the first rank. Outputs that could be probabilities are made once more, to see which layer makes them."""
         declared: Returns | None = (metrics._returns if metrics else None) or self.settings.model.returns
-        of_classes = metrics._batches if metrics and metrics._task not in ("regress", "survival") else []
+        of_classes = metrics._batches if metrics and metrics._target in WITH_CLASSES else []
         is_open = bool(of_classes) and not declared and are_bounded(torch.cat([outputs for outputs, _ in of_classes]))
         if not self.ranks.broadcast(is_open):
             return declared or "logits"
@@ -117,13 +118,13 @@ class ScriptScoring:
             batches = everyone[0] if counts[0] == samples else [batch for some in everyone for batch in some]
             outputs, labels = map(torch.cat, zip(*batches, strict=True))
             check_returns(returns, outputs, "in sitefold.Metrics, returns")
-            model = Model.model_validate({"task": metrics._task, "best_by": self.settings.model.best_by})
-            task = choose_task(model, labels)
+            model = Model.model_validate({"task": metrics._target, "best_by": self.settings.model.best_by})
+            task = choose_objective(model, labels)
             task.declare(self.settings.data, self.settings.data.classes, self.first_format)
-            task.returns = "values" if metrics._task == "regress" else returns
-            task.check_labels(outputs, labels, int(labels.max()) + 1 if metrics._task == "classify" else None)
+            task.returns = "values" if metrics._target == Target.VALUES else returns
+            task.check_labels(outputs, labels, int(labels.max()) + 1 if metrics._target == Target.CLASS else None)
             if self.first_format > 2:
-                task.check_positive(task.read(outputs[:1], labels[:1]), own)
+                check_positive(task, task.read(outputs[:1], labels[:1]), own)
             scored = ResidentSamples.of((outputs,), labels)
             found = evaluate(nn.Identity(), lambda given: given, task, scored, Ranks(), _AT_ONCE, details)
         return self.ranks.broadcast(found) or Evaluation(Score())

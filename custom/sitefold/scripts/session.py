@@ -20,8 +20,7 @@ from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.data.wrapped import wrap_dataset
 from sitefold.errors import InputError
 from sitefold.files import write_json
-from sitefold.metrics.catalog import Criterion
-from sitefold.metrics.score import Score
+from sitefold.metrics.score import METRICS, Criterion, Score
 from sitefold.protocol.messages import NOTE_TEXT, RunInfo
 from sitefold.protocol.summaries import Layout, Preprocessing
 from sitefold.rank import Connection, agree_on_spec
@@ -198,7 +197,8 @@ def _begin_one_off(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None)
         notes.append("Each round's random numbers will come from a secret of the site's, so a run will not repeat.")
     if learner.ranks.first:
         counts = {name: sum(shapes[key].numel() for key in keys) for name, keys in sizes.items()}
-        write_json(spec.folder / FINDINGS_FILE, {"score": score.model_dump_json(), "notes": notes, **counts})
+        stored = score.without_states(lambda name: name not in METRICS)  # the command line imports no job's metric
+        write_json(spec.folder / FINDINGS_FILE, {"score": stored.model_dump_json(), "notes": notes, **counts})
     if spec.role == "scoring":
         _end_one_off(spec, learner.ranks)
     if kept:
@@ -235,7 +235,7 @@ def _load_saved_model(spec: SiteSpec, learner: ScriptModel, layout: Layout) -> N
 def _notes_on_scoring(learner: ScriptModel, score: Score) -> list[str]:
     notes = ["The script gives no score. Give its Session test_data, or evaluate=."] * (not score.samples)
     figures, best_by = learner.validate().figures() or {}, learner.settings.model.best_by
-    if figures and (name := Criterion.of(best_by, None).name) not in figures and (best_by or "loss" not in figures):
+    if figures and (name := Criterion.of(best_by).name) not in figures and (best_by or "loss" not in figures):
         known = ", ".join(name for name in figures if name != "samples")
         notes.append(f'Its validation= gives {known}, and not {name}. To choose one, set model.best_by = "max:NAME".')
     return notes

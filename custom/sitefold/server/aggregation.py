@@ -8,16 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sitefold.algorithms.base import (
-    WEIGHTINGS,
-    CheckedUpdate,
-    Strategy,
-    check_keys,
-    check_size,
-    check_tensors,
-    load_algorithm,
-)
+from sitefold.algorithms import WEIGHTINGS, Strategy, load_algorithm
 from sitefold.algorithms.chain import UP, Chain
+from sitefold.algorithms.updates import CheckedUpdate, check_keys, check_size, check_tensors
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate
 from sitefold.lazy import LazyTensors
@@ -52,7 +45,7 @@ class UpdateBuffer:
             raise BadUpdate(f"its weight, {samples} samples, is not a count from 1 to {MOST_SAMPLES:.0e}")
         moved = {key: model.base[key] for key in reply.moved if key in model.base}
         check_keys(reply.moved.keys(), moved.keys())
-        expected = model.parameters if self._algorithm.sends_extras else {}
+        expected = model.parameters if self._algorithm.extras else {}
         check_size(answer.size, [*model.weights.values(), *moved.values(), *expected.values()])
         shared, base, extra = (_select(answer.tensors, prefix) for prefix in ("", MOVED, EXTRA))
         delta = self._chain(model).decode(shared, model.weights)

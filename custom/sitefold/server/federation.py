@@ -9,9 +9,9 @@ from typing import Generic, TypeVar, cast
 from pydantic import ValidationError
 from torch import Tensor
 
-from sitefold.algorithms.base import check_tensors, norm
 from sitefold.algorithms.chain import DOWN, Chain
-from sitefold.config.privacy import threshold
+from sitefold.algorithms.updates import check_tensors, norm
+from sitefold.config.checks import threshold
 from sitefold.config.schema import FederationSettings, Settings
 from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import BadUpdate, InputError, NotFinite, RunError

@@ -102,7 +102,7 @@ def _train_alone(federation: Federation, models: dict[str, GlobalModel]) -> Iter
         for site, reply in exchange.replies.items():
             records[site].privacy = reply.facts.privacy
         for site in exchange.answers:
-            models[site] = updates.combine(FedAvg([]), [site])
+            models[site] = updates.combine(FedAvg([], federation.settings), [site])
         for site in exchange.faults:
             del models[site]
         exchange.release()

@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from sitefold.algorithms.base import Strategy
-from sitefold.config.schema import ALGORITHMS, FederationSettings
+from sitefold.algorithms import Algorithm, Strategy
+from sitefold.config.schema import FederationSettings
 from sitefold.data.names import some_of
 from sitefold.errors import InputError, RunError
 from sitefold.metrics.score import finite
+from sitefold.plugins import Target
 from sitefold.protocol.messages import EXTRA, Evaluate, Instruction, Reply, ScoreReply, Train, TrainReply
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint, Progress
@@ -58,7 +59,7 @@ def train_rounds(federation: Federation, strategy: Strategy) -> Iterator[Exchang
     run, settings = federation.run, federation.settings.federation
     if run.progress.stopped_by == "patience" and not _out_of_patience(run.progress, settings):
         run.progress.stopped_by = None
-    if settings.weighting != "samples" and settings.strategy not in ALGORITHMS:
+    if settings.weighting != "samples" and not isinstance(strategy, Algorithm):
         run.tell(f"federation.weighting counts only if {settings.strategy} reads update.weight, not update.samples.")
     while (progress := run.progress).round < settings.rounds and not progress.stopped_by:
         exchange, updates = _open_round(federation, strategy)
@@ -89,6 +90,7 @@ def _open_round(
     count = min(settings.sites_per_round or len(able), len(able))
     trainers = random.Random(derive_seed(run.settings.seed, "sites", number)).sample(able, count)
     fields = {"round": number, "origin": progress.origin, "keep_from": run.checkpoints.oldest_kept(progress.round)}
+    fields["has_site_part"] = isinstance(strategy, Algorithm)
     instructions: dict[str, Instruction[ScoreReply]] = {}
     for site, record in progress.sites.items():
         info = federation.model_info(site, model)
@@ -177,7 +179,7 @@ def _progress_after(
     progress = before.model_copy(deep=True)
     progress.round, progress.origin = exchange.round, uuid.uuid4().hex
     rows: dict[str, Any] = {}
-    is_cox = progress.data_schema and progress.data_schema.task == "survival"
+    is_cox = progress.data_schema and progress.data_schema.task == Target.EVENT
     for site, reply in exchange.in_order().items():
         record, joined = progress.sites[site], site in norms
         sent, received = exchange.answers[site].size * joined, exchange.downloads.get(site, 0)

@@ -9,17 +9,17 @@ from typing import Any
 
 import psutil
 
-from sitefold.config.checks import check_site_count
+from sitefold.config.checks import budgeted_rounds, check_budget, check_no_private_validation, check_site_count
+from sitefold.config.declarations import Task, task_of
 from sitefold.config.deepspeed_file import merge_deepspeed_file
 from sitefold.config.defaults import choose_defaults, kept_defaults, with_defaults
 from sitefold.config.job import Job, in_order
-from sitefold.config.privacy import budgeted_rounds, check_budget, check_no_private_validation
 from sitefold.config.resuming import check_resumable, fingerprint
 from sitefold.config.schema import Settings
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
-from sitefold.metrics.catalog import Criterion
-from sitefold.metrics.score import overall
+from sitefold.metrics.score import Criterion, overall
+from sitefold.plugins import Target
 from sitefold.report.page import write_report
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import (
@@ -59,6 +59,7 @@ class Run:
         scores = {site: facts["score"] for site, facts in stored["sites"].items() if facts["score"]}
         self._outcomes = {stored["rounds_completed"]: stored | {"scores": scores}}
         self.journal = Journal(folder, listener)
+        self.task: Task | None = None  # the one that the job names, once its code may be imported
         self._started = time.monotonic()
 
     @property
@@ -68,8 +69,9 @@ class Run:
 
     @property
     def criterion(self) -> Criterion:
-        model, schema = self.job.settings.model, self.progress.data_schema
-        return Criterion.of(model.best_by, model.task or (schema.task if schema else None))
+        schema = self.progress.data_schema
+        task = self.task or task_of((schema.task if schema else None) or Target.CLASS)
+        return Criterion.of(self.job.settings.model.best_by or task.usual_metric)
 
     @property
     def outcome(self) -> dict[str, Any]:

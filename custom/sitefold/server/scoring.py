@@ -10,8 +10,7 @@ from sitefold.data.names import counted
 from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import RunError
 from sitefold.files import write_json
-from sitefold.metrics.catalog import Criterion, metric_named, metric_names
-from sitefold.metrics.score import Score, overall, pooled
+from sitefold.metrics.score import Criterion, Score, metric_named, metric_names, overall, pooled
 from sitefold.protocol.messages import NOTE_TEXT, Evaluate, PersonalVersion, ReceivedScores, ScoreReply, SiteFacts
 from sitefold.runs.checkpoints import Best, save_tensors
 from sitefold.runs.folder import FORMAT

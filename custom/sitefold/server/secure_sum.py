@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from sitefold.algorithms.base import Strategy, check_form, check_keys, check_size
-from sitefold.config.privacy import threshold
+from sitefold.algorithms import Strategy
+from sitefold.algorithms.updates import check_form, check_keys, check_size
+from sitefold.config.checks import threshold
 from sitefold.errors import BadUpdate, RunError
 from sitefold.lazy import LazyTensors
 from sitefold.privacy.primitives import adding_to, read_entries

@@ -11,19 +11,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from sitefold.algorithms.base import Strategy, load_algorithm
+from sitefold.algorithms import Strategy, load_algorithm, make_strategy
+from sitefold.config.declarations import kind_of, task_of
 from sitefold.config.deepspeed_file import file_notes
 from sitefold.config.defaults import choose_defaults, fits_table_by_default
 from sitefold.config.schema import Data, Settings
 from sitefold.data.catalog import agree, known_summary, settled_schema, warnings_of
-from sitefold.data.images.decoding import IMAGE_DATA
 from sitefold.data.names import column_key, some_of
 from sitefold.data.tables.centring import pooled_shares
 from sitefold.data.target_scale import pooled_scale
 from sitefold.errors import InputError, RunError
-from sitefold.models.building import build_for, is_users_own, layout_of
+from sitefold.metrics.score import use_job_metrics
+from sitefold.models.building import build_for, layout_of
 from sitefold.models.first_weights import published_preprocessing, read_checkpoint
 from sitefold.models.hf.files import located, pin_model
+from sitefold.plugins import Target, add_code_folder, is_own
 from sitefold.protocol.messages import FilePiece, FirstWeights, Hello, HelloReply
 from sitefold.protocol.summaries import AgreedSchema, DataSummary, Layout, Pin, Preprocessing, Scale
 from sitefold.report.formats import size as in_units
@@ -32,9 +34,8 @@ from sitefold.runs.checkpoints import Checkpoint, DamagedFile, load_notes, load_
 from sitefold.server.federation import Exchange, Federation, GlobalModel
 from sitefold.server.personal_models import announce_personal_models
 from sitefold.server.run import Run
-from sitefold.tasks.catalog import choose_task
+from sitefold.tasks.objective import choose_objective
 from sitefold.tensors import Weights, to_weight
-from sitefold.usercode import add_code_folder
 
 PIECE_BYTES = 64 * 2**20
 _A_TRIAL = 50  # so few samples only try a job out
@@ -46,6 +47,10 @@ def start_run(federation: Federation, connected: Sequence[str]) -> Generator[Exc
     add_code_folder(run.job.code)
     checkpoint = run.open(connected)
     progress = run.progress
+    use_job_metrics(settings.model.metrics)
+    run.task = task_of(settings.model.task) if settings.model.task else None
+    if is_own(settings.federation.strategy):  # a built-in one was checked with each site's settings
+        load_algorithm(settings.federation.strategy)([], settings).check()
     hello, summaries = yield from _agree_on_data(federation)
     if checkpoint:
         layout = progress.layout
@@ -61,7 +66,7 @@ def start_run(federation: Federation, connected: Sequence[str]) -> Generator[Exc
         announce_personal_models(run, layout.personal)
     chosen = federation.settings.federation  # now with all of the run's defaults
     algorithm = load_algorithm(chosen.strategy)
-    strategy = algorithm.server(layout.parameters, chosen)
+    strategy = make_strategy(federation.settings, layout.parameters)
     if hello.needed < algorithm.fewest_sites:
         run.tell(f"With under {algorithm.fewest_sites} updates, {chosen.strategy} cannot outvote a bad site.")
     if not checkpoint:
@@ -168,7 +173,8 @@ def first_model(
     name, head = layers.popitem() if layers else ("", None)
     if not scale or not head or head.out_features != len(scale.mean):
         return model, agreed
-    has_own_code = is_users_own(settings.model) or ":" in settings.data.name + (settings.model.loss or "")
+    named = (settings.data.name, settings.model.loss, settings.model.task)
+    has_own_code = settings.model.is_users_own or any(map(is_own, named))
     is_moderate = max(map(abs, scale.mean + scale.deviation)) <= 100 and min(scale.deviation) >= 0.05
     if has_own_code and (is_moderate or not _measures_distance(settings, scale)):
         return model, agreed  # such code may count on plain targets, as with a sigmoid at its end or a log link
@@ -184,7 +190,7 @@ def first_model(
 
 def _measures_distance(settings: Settings, scale: Scale) -> bool:
     values = torch.tensor([scale.mean] * 2)
-    return float(choose_task(settings.model, values, "regress").loss_of(values, values).sum) == 0
+    return float(choose_objective(settings.model, values, Target.VALUES).loss_of(values, values).sum) == 0
 
 
 def _shaped(settings: Settings, agreed: AgreedSchema, summaries: Sequence[DataSummary]) -> AgreedSchema:
@@ -205,7 +211,7 @@ def _shaped(settings: Settings, agreed: AgreedSchema, summaries: Sequence[DataSu
 
 def _from_bounds(settings: Settings, agreed: AgreedSchema) -> Scale | None:
     target, bounds = settings.data.target, {column_key(name): ends for name, ends in settings.data.bounds.items()}
-    if agreed.task != "regress" or not target:
+    if agreed.task != Target.VALUES or not target:
         return None
     names = [target] if isinstance(target, str) else target
     if not (lacking := [repr(name) for name in names if column_key(name) not in bounds]):
@@ -236,7 +242,8 @@ def preprocessing_for(settings: Settings) -> Preprocessing:
     """How a new run treats its inputs. It leaves out what the job itself sets, so all that is stored was also used."""
     data = settings.data
     pin = pin_model(settings) if settings.model.hf else None
-    found = _of_first_weights(located(settings, pin, at_server=True)) if data.name in IMAGE_DATA else Preprocessing()
+    has_images = kind_of(data.name).has_images
+    found = _of_first_weights(located(settings, pin, at_server=True)) if has_images else Preprocessing()
     found = replace(found, pin=pin)
     found = replace(found, size=None) if data.image_size else found
     return replace(found, mean=None, deviation=None) if data.normalize else found
@@ -259,7 +266,7 @@ def _of_first_weights(settings: Settings) -> Preprocessing:
 
 def notes_on(preprocessing: Preprocessing, data: Data) -> list[str]:
     """What the user should hear about that preprocessing."""
-    if data.intensity and data.name not in IMAGE_DATA:
+    if data.intensity and not kind_of(data.name).has_images:
         return [f"data.intensity does nothing with {data.name}, which does its own preprocessing."]
     parts = [f"the size {preprocessing.size} (data.image_size)"] if preprocessing.size else []
     if preprocessing.mean and preprocessing.deviation:

@@ -1,23 +1,39 @@
-"""The tasks of classification: one class for each sample, or several labels."""
+"""The objectives of classification (a class, several labels, the next token), and the weights of classes."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sitefold.config import schema
+from sitefold.data.base import LabelledRows, Request, Samples
+from sitefold.data.names import name_key, some_of
 from sitefold.errors import InputError
-from sitefold.tasks.base import IGNORED, VOID, Forward, Task, WeightedSum, as_loss, is_zero_or_one
-from sitefold.tasks.readings import Reading, as_logits
-from sitefold.tensors import Arguments, Batch
+from sitefold.plugins import Target
+from sitefold.protocol.summaries import AgreedSchema
+from sitefold.tasks.objective import (
+    IGNORED,
+    VOID,
+    Forward,
+    Objective,
+    Reading,
+    WeightedSum,
+    as_logits,
+    as_loss,
+    is_zero_or_one,
+)
+from sitefold.tensors import Batch
+
+_SCAN_BATCH = 64
 
 
-class Classify(Task):
+class ClassObjective(Objective):
     """A class for each sample, or for each of its pixels."""
 
-    has_classes = True
-    built_in_losses = ("cross_entropy", "nll", "own")
+    target = Target.CLASS
     _classes, _has_unlabelled = 0, False  # as `check_labels` found
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
@@ -79,13 +95,11 @@ class Classify(Task):
 
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
         if not labels.is_floating_point() and labels.ndim == 1 and scores.ndim == 2 and scores.shape[1] > 1:
-            return Reading("classify", self._logits(scores), labels)
+            return Reading(Target.CLASS, self._logits(scores), labels)
         return self.read_one_score_each(scores, labels) if self.has_users_loss or _is_single(scores) else None
 
-    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
-        logits = self._logits(scores := self.scores_to_predict(forward, inputs))
-        if self.first_format < 3:  # such a run was never asked
-            self.check_logits(scores, scores.new_ones(len(scores), dtype=torch.int64))
+    def prediction(self, scores: Tensor, classes: int) -> Tensor:
+        logits = self._logits(scores)
         if logits.ndim != 2 or logits.shape[1] < classes:
             raise InputError(
                 f"The model gives {list(scores.shape[1:])} values for {classes} classes, and Sitefold cannot tell what "
@@ -110,7 +124,7 @@ def _counted(labels: Tensor, classes: int) -> Tensor:
     return (labels >= 0) & (labels != VOID) if classes <= VOID and labels.ndim > 1 else labels >= 0
 
 
-class OwnLoss(Classify):
+class OwnLossObjective(ClassObjective):
     """A model that is given the labels too, and returns its own loss."""
 
     def run(self, forward: Forward, batch: Batch) -> tuple[WeightedSum, Any]:
@@ -126,17 +140,11 @@ class OwnLoss(Classify):
     def outputs(self, forward: Forward, batch: Batch) -> Any:
         return self.run(forward, batch)[1]
 
-    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
-        try:
-            return super().predict(forward, inputs, classes)
-        except TypeError as error:
-            raise InputError(f"To predict, the model must give its outputs without labels ({error}).") from None
 
-
-class Multilabel(Task):
+class FlagsObjective(Objective):
     """Any number of labels for each sample: 1 where it has one, 0 where it has not, and -1 where nobody knows."""
 
-    has_classes = True
+    target = Target.FLAGS
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         if scores.numel() != labels.numel():
@@ -169,8 +177,79 @@ class Multilabel(Task):
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
         return self.read_one_score_each(scores.reshape(len(labels), -1), labels.reshape(len(labels), -1))
 
-    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
-        return self._logits(self.scores_to_predict(forward, inputs)).sigmoid()
+    def prediction(self, scores: Tensor, classes: int) -> Tensor:
+        return self._logits(scores).sigmoid()
 
     def _logits(self, scores: Tensor) -> Tensor:
         return as_logits(scores.reshape(len(scores), -1), self.returns, each=True)
+
+
+class TokensObjective(Objective):
+    """The next token. A label is its place's own token, as in transformers, and negative where none counts."""
+
+    target = Target.TOKENS
+
+    def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
+        if scores.ndim != 3 or scores.shape[:2] != labels.shape or labels.is_floating_point():
+            raise self.misfit("cross_entropy", scores, labels, "Give each place a label and all tokens' scores")
+        # The labels are shifted, since shifting the scores would copy them.
+        following = functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+        counted = following >= 0
+        total = functional.cross_entropy(scores.flatten(0, 1), following.where(counted, IGNORED), reduction="sum")
+        return WeightedSum(total, counted.sum())
+
+    def weight_from_labels(self, batch: Batch) -> Tensor | None:
+        return None if self.has_users_loss else (batch.labels[:, 1:] >= 0).sum()
+
+    def reading_of(self, loss: WeightedSum, scores: Tensor, labels: Tensor) -> Reading:
+        total, tokens = self.built_in_loss(scores, labels) if self.has_users_loss else loss
+        return Reading(self.target, total, torch.as_tensor(tokens))
+
+    def prediction(self, scores: Tensor, classes: int) -> Tensor:
+        raise InputError("Sitefold completes prompts only for a job on texts. Use `sitefold export-model`.")
+
+
+def with_class_weights(
+    task: Objective, model: schema.Model, samples: Samples, agreed: AgreedSchema, device: torch.device
+) -> Objective:
+    """The objective to train with. A reported loss has no `model.class_weights`, so it means the same everywhere."""
+    if model.class_weights is None:
+        return task
+    if task.has_users_loss:
+        raise InputError("model.class_weights is for the built-in loss. Weigh the classes in your own model.loss.")
+    classes = model.outputs or agreed.outputs
+    labels = _all_labels(samples)
+    counts = task.count_classes(next(labels), classes)  # which refuses labels that are no classes
+    if model.class_weights == "balanced":
+        weights = task.balancing(sum((task.count_classes(more, classes) for more in labels), counts))
+    else:
+        weights = _by_name(model.class_weights, agreed.classes or [], classes)
+    weighted = copy.copy(task)
+    weighted.class_weights, weighted.weighs_samples = weights.to(device, torch.float32), False
+    return weighted
+
+
+def _by_name(given: Mapping[str, float], names: list[str], classes: int) -> Tensor:
+    names = names or [str(label) for label in range(classes)]
+    label_of, weights, named = {name_key(name): label for label, name in enumerate(names)}, torch.ones(classes), set()
+    for name, weight in given.items():
+        if (label := label_of.get(name_key(name))) is None:
+            raise InputError(f"model.class_weights names {name!r}, which is no class. They are {some_of(names, 12)}.")
+        if label in named:
+            raise InputError(f"model.class_weights names the class {names[label]!r} twice. Keep one.")
+        named.add(label)
+        weights[label] = weight
+    if not weights.any():
+        raise InputError("model.class_weights are all 0, so nothing would be learned. Raise one.")
+    return weights
+
+
+def _all_labels(samples: Samples) -> Iterator[Tensor]:
+    """All the labels, without reading the inputs, where that can be done."""
+    if (classes := samples.class_labels()) is not None:
+        yield classes
+    elif isinstance(samples, LabelledRows):
+        yield from (samples.labels[rows] for rows in samples.rows.split(_SCAN_BATCH))
+    else:
+        requests = map(Request, torch.arange(len(samples)).split(_SCAN_BATCH))
+        yield from (batch.labels for batch in samples.batches(requests, torch.device("cpu")))

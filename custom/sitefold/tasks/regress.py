@@ -1,4 +1,4 @@
-"""The tasks that predict numbers: regression, and the log risk of survival."""
+"""The objectives that predict numbers: regression, and the log risk of survival."""
 
 from typing import Any
 
@@ -8,16 +8,18 @@ from torch.nn import functional
 
 from sitefold.data.base import Request, Samples
 from sitefold.errors import InputError
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import Scale
-from sitefold.tasks.base import Forward, Task, WeightedSum, is_zero_or_one
-from sitefold.tasks.readings import Reading
+from sitefold.tasks.objective import Forward, Objective, Reading, WeightedSum, is_zero_or_one
 from sitefold.tensors import Arguments
 
 _MOST_CLASSES = 32
 
 
-class Regress(Task):
-    built_in_losses = ("mse", "l1")
+class ValuesObjective(Objective):
+    """The squared or the absolute error."""
+
+    target = Target.VALUES
     scale: Tensor | None = None  # the means, and the deviations
 
     def call(self, forward: Forward, inputs: Arguments) -> Any:
@@ -43,7 +45,7 @@ class Regress(Task):
         within_unit = is_map and values[0] >= 0 and values[-1] <= 1
         few_levels = labels[0].numel() > 1 and len(values) <= 3 < labels.numel() // 2  # smoothed, or -1 for unknown
         if is_zero_or_one(values) or class_map or within_unit or few_levels:
-            likely = "segment" if is_map else "multilabel" if labels[0].numel() > 1 else "classify"
+            likely = Target.MASK if is_map else Target.FLAGS if labels[0].numel() > 1 else Target.CLASS
             raise InputError(
                 f'The labels are floats that could be classes. Say what they are: model.task = "{likely}" or "regress".'
             )
@@ -54,10 +56,10 @@ class Regress(Task):
 
 @torch.no_grad()
 def scale_targets(
-    task: Task, scale: Scale | None, model: nn.Module, forward: Forward, samples: Samples, device: torch.device
+    task: Objective, scale: Scale | None, model: nn.Module, forward: Forward, samples: Samples, device: torch.device
 ) -> None:
     """From now on the model's outputs count deviations from the targets' mean."""
-    if not scale or not isinstance(task, Regress):
+    if not scale or not isinstance(task, ValuesObjective):
         return
     batch, mark = next(samples.batches([Request(torch.zeros(1, dtype=torch.int64))], device)), -1024.0
     with model.get_submodule(scale.head).register_forward_hook(lambda *call: torch.full_like(call[2], mark)):
@@ -70,10 +72,10 @@ def scale_targets(
     task.scale = torch.tensor([scale.mean, scale.deviation], device=device)
 
 
-class Survival(Task):
+class EventObjective(Objective):
     """The time to an event that not every patient has had. A label is its time, and 1 if the event happened."""
 
-    couples_samples = True
+    target = Target.EVENT
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         """Cox's negative log partial likelihood for each event, with Breslow's rule for ties."""
@@ -90,3 +92,12 @@ class Survival(Task):
                 'With model.task = "survival", a sample\'s label is two numbers: its time, from 0, and then 1 if the '
                 "event happened or 0 if not."
             )
+
+    def check_learnable(self, batch_size: int, labels: Tensor | None) -> None:
+        if batch_size == 1 and not self.has_users_loss:
+            raise InputError(
+                "Cox's loss compares the patients of a batch, and with a batch of one it is always 0. Raise "
+                "train.batch_size, or remove it. To save memory, take the batch in parts with train.accumulation."
+            )
+        if labels is not None and not labels[:, 1].any():
+            raise InputError("No training patient has had the event, so nothing can be learned. Check data.event.")

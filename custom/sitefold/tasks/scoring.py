@@ -1,94 +1,72 @@
-"""Choosing a job's task, and weighting its classes for training."""
+"""One batch's score: its loss, the states of its metrics, and the sums of the job's own."""
 
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sitefold.config import schema
-from sitefold.data.base import LabelledRows, Request, Samples
-from sitefold.data.names import name_key, some_of
 from sitefold.errors import InputError
-from sitefold.protocol.summaries import AgreedSchema
-from sitefold.tasks.base import Task
-from sitefold.tasks.classify import Classify, Multilabel, OwnLoss
-from sitefold.tasks.generate import Generate
-from sitefold.tasks.regress import Regress, Survival
-from sitefold.tasks.segment import Segment
-
-TASKS: dict[str, type[Task]] = {
-    "classify": Classify,
-    "own_loss": OwnLoss,
-    "regress": Regress,
-    "multilabel": Multilabel,
-    "segment": Segment,
-    "survival": Survival,
-    "generate": Generate,
-}
-_USUAL_LOSS = {"mnist_cnn": "nll", "boolops": "own"}
-_SCAN_BATCH = 64
+from sitefold.metrics import Metric
+from sitefold.metrics.score import METRICS, Score
+from sitefold.plugins import Target
+from sitefold.tasks.objective import Forward, Objective, Reading, WeightedSum, aligned, main_tensor, summed
+from sitefold.tasks.segment import full_size_overlaps
+from sitefold.tensors import Batch
 
 
-def choose_task(model: schema.Model, labels: Tensor, by_data: str | None = None) -> Task:
-    """`labels` are those of any batch, and `by_data` is the schema's task.
+class Scored(NamedTuple):
+    """A batch's score, still on its device."""
 
-    Where neither the job nor its data names one, the loss decides, or else the type of the labels.
-    """
-    loss, named = model.loss or _USUAL_LOSS.get(model.name), model.task or by_data
-    if named and loss in schema.BUILT_IN_LOSSES and loss not in TASKS[named].built_in_losses:
-        raise InputError(f'The loss "{loss}" cannot serve the task {named}. Remove model.loss, or give "my_file:loss".')
-    by_labels = "regress" if labels.is_floating_point() else "classify"
-    by_loss = next((name for name, task in TASKS.items() if loss in task.built_in_losses), by_labels)
-    name = "own_loss" if loss == "own" else named or by_loss
-    return TASKS[name](name, model, loss, named)
+    sums: dict[str, WeightedSum]  # the loss, and the user's own metrics
+    states: dict[str, Tensor]  # of each `Metric`, but for those that take a whole test set
+    reading: Reading | None
+    scores: Tensor | None = None  # as the model gave them
 
-
-def task_for(model: schema.Model, samples: Samples, by_data: str | None = None) -> Task:
-    first = [Request(torch.zeros(1, dtype=torch.int64))]
-    labels = next(samples.batches(first, torch.device("cpu"))).labels if samples else torch.zeros(0)
-    return choose_task(model, labels, by_data)
+    def as_score(self, samples: int) -> Score:
+        sums, weights = ({name: float(pair[side]) for name, pair in self.sums.items()} for side in (0, 1))
+        return Score(
+            samples=samples, sums=sums, weights=weights, states={k: s.tolist() for k, s in self.states.items()}
+        )
 
 
-def for_training(task: Task, model: schema.Model, samples: Samples, agreed: AgreedSchema, device: torch.device) -> Task:
-    """With `model.class_weights`. They shape only the training loss, so a reported one means the same everywhere."""
-    if model.class_weights is None:
-        return task
-    if task.has_users_loss:
-        raise InputError("model.class_weights is for the built-in loss. Weigh the classes in your own model.loss.")
-    classes = model.outputs or agreed.outputs
-    labels = _all_labels(samples)
-    counts = task.count_classes(next(labels), classes)  # which refuses labels that are no classes
-    if model.class_weights == "balanced":
-        weights = task.balancing(sum((task.count_classes(more, classes) for more in labels), counts))
-    else:
-        weights = _by_name(model.class_weights, agreed.classes or [], classes)
-    weighted = copy.copy(task)
-    weighted.class_weights, weighted.weighs_samples = weights.to(device, torch.float32), False
-    return weighted
+def score_batch(task: Objective, forward: Forward, batch: Batch) -> Scored:
+    """Run the model on a batch, and score it."""
+    loss, outputs = task.run(forward, batch)
+    sums, scores = {"loss": loss} | _users_sums(task, outputs, batch), main_tensor(outputs)
+    if scores is None or not (reading := task.reading_of(loss, scores, batch.labels)):
+        if task.own_metric:
+            raise InputError("The metric of model.metrics needs outputs whose meaning is known. Set model.task.")
+        return Scored(sums, {}, None, scores)
+    by_batch = {name: one for name, one in metrics_for(task, reading).items() if not one.whole and name not in sums}
+    states = {name: torch.as_tensor(one.update(*reading[1:])) for name, one in by_batch.items()}
+    if own := task.own_metric:
+        if own.targets and reading.target not in own.targets:
+            raise InputError(f"The metric {own.name} is not for the task {reading.target}. Change one of them.")
+        if own.name in states and (states[own.name].ndim != 1 or not own.is_state(states[own.name].tolist())):
+            raise InputError(f"The metric {own.name} must give a flat state of its `size`, which is {own.size}.")
+    if batch.full_mask and task.target == Target.MASK and task.first_format > 2:
+        states |= dict.fromkeys(states.keys() & METRICS.keys(), full_size_overlaps(reading.scores, batch.full_mask))
+    return Scored(sums, states, reading, scores)
 
 
-def _by_name(given: Mapping[str, float], names: list[str], classes: int) -> Tensor:
-    names = names or [str(label) for label in range(classes)]
-    label_of, weights, named = {name_key(name): label for label, name in enumerate(names)}, torch.ones(classes), set()
-    for name, weight in given.items():
-        if (label := label_of.get(name_key(name))) is None:
-            raise InputError(f"model.class_weights names {name!r}, which is no class. They are {some_of(names, 12)}.")
-        if label in named:
-            raise InputError(f"model.class_weights names the class {names[label]!r} twice. Keep one.")
-        named.add(label)
-        weights[label] = weight
-    if not weights.any():
-        raise InputError("model.class_weights are all 0, so nothing would be learned. Raise one.")
-    return weights
+def metrics_for(task: Objective, reading: Reading) -> dict[str, Metric]:
+    """The metrics that suit these scores and labels, by name."""
+    found = {name: one for name, one in METRICS.items() if reading.target in one.targets}
+    if task.own_metric:
+        found[task.own_metric.name] = task.own_metric
+    found = {name: one.about(task.positive) for name, one in found.items()}
+    return {name: one for name, one in found.items() if one.applies(reading.scores, reading.labels)}
 
 
-def _all_labels(samples: Samples) -> Iterator[Tensor]:
-    """Without reading the inputs, where that can be done."""
-    if (classes := samples.class_labels()) is not None:
-        yield classes
-    elif isinstance(samples, LabelledRows):
-        yield from (samples.labels[rows] for rows in samples.rows.split(_SCAN_BATCH))
-    else:
-        requests = map(Request, torch.arange(len(samples)).split(_SCAN_BATCH))
-        yield from (batch.labels for batch in samples.batches(requests, torch.device("cpu")))
+def _users_sums(task: Objective, outputs: Any, batch: Batch) -> dict[str, WeightedSum]:
+    if not task.users_metrics:
+        return {}
+    if outputs is None:
+        raise InputError("model.metrics needs the model's outputs. Return (loss, outputs) from the model.")
+    values = task.users_metrics(*aligned(outputs, batch.labels))
+    if not isinstance(values, Mapping):
+        raise InputError(f"model.metrics returned a {type(values).__name__}. Return a dict of names and values.")
+    if taken := [name for name in ("loss", "samples") if name in values]:
+        raise InputError(f"model.metrics returns {taken[0]!r}, which Sitefold reports ittask. Rename it.")
+    return {str(name): summed(value, batch.labels, f"The metric {name!r}") for name, value in values.items()}

@@ -1,6 +1,6 @@
-"""A class for each pixel. A mask holds 0 for the background, and a negative number or 255 where nobody knows."""
+"""The objective of segmentation. A mask holds 0 for the background, and a negative number or 255 where nobody knows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,16 +8,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
-from sitefold.tasks.base import VOID, Forward, Scored, Task, WeightedSum
-from sitefold.tasks.readings import Reading, as_logits
+from sitefold.plugins import Target
+from sitefold.tasks.objective import VOID, Forward, Objective, Reading, WeightedSum, as_logits
 from sitefold.tensors import Arguments, Batch
 
 _SMOOTHING = 1.0  # in pixels, so that a class that an image lacks has a Dice of 1 if it is not predicted either
 
 
-class Segment(Task):
-    has_classes = checks_any_loss = True  # Dice and the predicted masks must mean what they say
-    built_in_losses = ("cross_entropy",)
+class MaskObjective(Objective):
+    """A class for each pixel, by cross-entropy and soft Dice."""
+
+    target = Target.MASK
+    checks_any_loss = True  # Dice and the predicted masks must mean what they say
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         """Each image's cross-entropy plus 1 minus its soft Dice. A whole batch's Dice would not add up over ranks."""
@@ -60,20 +62,11 @@ class Segment(Task):
                 "Correct model.outputs or the model."
             )
 
-    def score(self, forward: Forward, batch: Batch) -> Scored:
-        """Dice and IoU count the masks that `predict` writes. The loss is at the model's size, as in training."""
-        scored = super().score(forward, batch)
-        if not batch.full_mask or not scored.reading or self.first_format < 3:
-            return scored
-        masks = map(batch.full_mask, range(len(batch)))
-        counts = torch.stack(list(map(_count_overlaps, scored.reading.scores.softmax(1), masks))).sum(0)
-        return scored._replace(states=dict.fromkeys(scored.states, counts))
-
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
-        return Reading(self.name, self._for_each_class(scores), _masks(labels))
+        return Reading(self.target, self._for_each_class(scores), _masks(labels))
 
-    def predict(self, forward: Forward, inputs: Arguments, classes: int) -> Tensor:
-        return self._for_each_class(self.scores_to_predict(forward, inputs)).softmax(1)
+    def prediction(self, scores: Tensor, classes: int) -> Tensor:
+        return self._for_each_class(scores).softmax(1)
 
     def _for_each_class(self, scores: Tensor) -> Tensor:
         """Logits. A single channel is the foreground's."""
@@ -100,8 +93,13 @@ def predicted_mask(shares: Tensor, height: int, width: int) -> Tensor:
     return classes
 
 
+def full_size_overlaps(logits: Tensor, full_mask: Callable[[int], Tensor]) -> Tensor:
+    """A batch's state for Dice and IoU, from the masks that `predict` would write: each at its image's own size."""
+    return torch.stack(list(map(_count_overlaps, logits.softmax(1), map(full_mask, range(len(logits)))))).sum(0)
+
+
 def _count_overlaps(shares: Tensor, mask: Tensor) -> Tensor:
-    """One image's state for `metrics.by_class`: each class's hits, true pixels and predicted pixels."""
+    """One image's state for `metrics.classification`: each class's hits, true pixels and predicted pixels."""
     true = mask.to(shares.device)
     found = predicted_mask(shares, *true.shape).masked_fill_(true == VOID, VOID)
     counted = (true.where(true == found, VOID), true, found)

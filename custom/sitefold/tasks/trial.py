@@ -1,6 +1,7 @@
-"""Trying a task on a few real samples before training, so that what would be silently wrong is refused."""
+"""Probing a model's outputs and the job's own loss on a few samples, to refuse what would be silently wrong."""
 
 import math
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,22 +11,39 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from sitefold.data.base import Request, Samples
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.errors import InputError
-from sitefold.metrics.catalog import check_best_by
-from sitefold.metrics.score import Score
+from sitefold.metrics.score import ABOUT_THE_POSITIVE, METRICS, Score, check_best_by
+from sitefold.plugins import Target
 from sitefold.protocol.messages import Note
-from sitefold.tasks.base import IGNORED, VOID, Forward, Scored, Task, is_zero_or_one, main_tensor
-from sitefold.tasks.catalog import TASKS
+from sitefold.tasks.objective import (
+    IGNORED,
+    VOID,
+    Forward,
+    Objective,
+    Reading,
+    Returns,
+    is_zero_or_one,
+    main_tensor,
+    required_tensor,
+)
+from sitefold.tasks.scoring import Scored, metrics_for, score_batch
 from sitefold.tensors import Batch
 
 _MOST_SAMPLES = 32
 _MOST_SCORES = 2**27  # of a test set whose loss is taken at once
 _SUM_AND_WEIGHT = "Return a sum and its weight, such as `losses.sum(), weights.sum()`"
 _EXACT = 1e-4
+WITH_CLASSES = (Target.CLASS, Target.FLAGS, Target.MASK)  # outputs for these are logits or probabilities
+_MADE_BY: dict[str, Returns] = {
+    **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d"), "logits"),
+    **dict.fromkeys(("sigmoid", "hardsigmoid", "special_expit", "special_ndtr", "softmax"), "probabilities"),
+    **dict.fromkeys(("log_softmax", "log_sigmoid", "log"), "log_probabilities"),
+    **dict.fromkeys(("exp", "tanh", "erf", "clamp", "clip", "div", "truediv", "numpy", "array", "gt", "ge"), "unknown"),
+}
 
 
 @dataclass(frozen=True)
@@ -42,14 +60,14 @@ class TrialConditions:
 
 @torch.no_grad()
 def try_task(
-    task: Task,
+    task: Objective,
     forward: Forward,
     samples: Samples,
     device: torch.device,
     conditions: TrialConditions,
     first_format: int = 3,
 ) -> list[Note]:
-    """`forward` is in eval mode. Every rank tries the same samples. A run of an earlier format is asked nothing."""
+    """Try the task with `forward` in eval mode, on the same samples at every rank. An older run is asked nothing."""
     count = min(_MOST_SAMPLES, conditions.batch_size, len(samples))
     batch = next(samples.batches([Request(_varied(samples, count - count % 2 * (count > 1)))], device))
     with globals_restored():
@@ -65,7 +83,7 @@ def try_task(
     return []
 
 
-def examine(task: Task, forward: Forward, batch: Batch, needed: int | None) -> None:
+def examine(task: Objective, forward: Forward, batch: Batch, needed: int | None) -> None:
     """Learn what the outputs and the loss are, and refuse what would be misread.
 
     A user's loss on one score a label leaves the task open. Labels of 0 and 1 are then classes; others are a
@@ -73,14 +91,14 @@ def examine(task: Task, forward: Forward, batch: Batch, needed: int | None) -> N
     """
     task.returns = "unknown"
     if (scores := main_tensor(outputs := task.outputs(forward, batch))) is not None:
-        labels, is_open = batch.labels, task.has_users_loss and task.named in (None, "classify")
+        labels, is_open = batch.labels, task.has_users_loss and task.named in (None, Target.CLASS)
         is_one_each = task.has_users_loss and scores.numel() == labels.numel()
         are_flags = torch.isin(labels.float(), scores.new_tensor([0, 1, -1, IGNORED, VOID])).all()
         are_flags &= labels.float().min() != -1 or not labels.all()  # beside 1 alone, -1 is a class and not "unknown"
-        if are_flags if is_open and is_one_each else TASKS[task.named or task.name].has_classes:
-            task.learn_returns(scores, lambda: task.outputs(forward, batch))
-            task.check_logits(outputs, labels)
-        elif not is_open or (is_one_each and task.users_loss and abs(task.cost(outputs, labels, labels)) < 1e-6):
+        if are_flags if is_open and is_one_each else task.task.target in WITH_CLASSES:
+            learn_returns(task, scores, lambda: task.outputs(forward, batch))
+            check_logits(task, outputs, labels)
+        elif not is_open or (is_one_each and task.users_loss and abs(_cost(task, outputs, labels, labels)) < 1e-6):
             task.returns = "values"
         if task.checks_any_loss or not task.has_users_loss:
             task.check_labels(scores, labels, needed)
@@ -88,12 +106,97 @@ def examine(task: Task, forward: Forward, batch: Batch, needed: int | None) -> N
             _check_head(scores, labels, needed)
     sums, _, reading, _ = _learn_weighing(task, forward, batch)
     own = [name for name in sums if name != "loss"]
-    task.check_positive(reading, own)
-    check_best_by(task.best_by, [*(task.metrics_for(reading) if reading else ()), "loss"], own)
+    check_positive(task, reading, own)
+    reported = metrics_for(task, reading) if reading else {}
+    own += [name for name in reported if name not in METRICS]
+    check_best_by(task.best_by, [*(name for name in reported if name in METRICS), "loss"], own)
 
 
-def _learn_weighing(task: Task, forward: Forward, batch: Batch) -> Scored:
-    scored = task.score(forward, batch)
+class LastLayers(TorchFunctionMode):
+    """Records the result of the last linear layer, the last sigmoid and so on, with the latest first."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: dict[Returns, Any] = {}
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if kind := _MADE_BY.get(function.__name__.strip("_")):
+            self._results.pop(kind, None)
+            self._results = {kind: result, **self._results}
+        return result
+
+    def returns(self, scores: Tensor, first_format: int) -> Returns:
+        """Which kind of layer made these scores. Their range alone proves nothing: small logits lie from 0 to 1 too."""
+        last = scores[-1].flatten()[:64].cpu()
+        for kind, result in self._results.items():
+            if kind != "unknown" and torch.isin(last, torch.atleast_1d(result)[-1:].float().cpu()).all():
+                return kind
+        is_linear = next(iter(self._results), None) == "logits"
+        if (is_linear and ("probabilities" not in self._results or first_format < 3)) or scores.max() <= 0:
+            return "logits"
+        is_own_softmax = scores.ndim > 1 and (scores.sum(1) - 1).abs().max() < 0.01
+        return "probabilities" if is_own_softmax or first_format < 3 else "unknown"  # a stored run is not asked
+
+
+def are_bounded(scores: Tensor) -> bool:
+    """Whether these scores could be probabilities or their logarithms."""
+    return bool(scores.numel() and scores.max() <= 1 and (scores.min() >= 0 or scores.max() <= 0))
+
+
+def check_returns(returns: Returns, scores: Tensor, line: str = "model.returns") -> None:
+    """Ask where nobody knows what the scores are, or they cannot be what was declared."""
+    if returns == "unknown":
+        raise InputError(
+            "The model's outputs all lie from 0 to 1, and come straight from no linear layer, sigmoid or softmax. Say "
+            f'what they are: {line} = "probabilities" or "logits".'
+        )
+    low, high = float(scores.min()), float(scores.max())
+    if (returns == "probabilities" and (low < 0 or high > 1.001)) or (returns == "log_probabilities" and high > 0.001):
+        raise InputError(f'{line} = "{returns}", but the outputs run from {low:.3g} to {high:.3g}. Give "logits".')
+
+
+def learn_returns(task: Objective, scores: Tensor, compute: Callable[[], Any]) -> None:
+    """Find what class scores are: what `model.returns` says, or else what the model's last layer gives."""
+    task.returns = task.declared_returns or "logits"
+    if not task.declared_returns and are_bounded(scores):
+        with LastLayers() as layers:
+            task.returns = layers.returns(required_tensor(compute()), task.first_format)
+    check_returns(task.returns, scores)
+
+
+def check_logits(task: Objective, outputs: Any, labels: Tensor) -> None:
+    """Ask where the user's loss plainly does not take each label's score for its logit."""
+    is_assumed = task.users_loss and task.returns == "logits" and not task.declared_returns
+    if not is_assumed or required_tensor(outputs).numel() != labels.numel():
+        return
+    if _cost(task, outputs, labels.float() * 6 - 3, labels) > _cost(task, outputs, labels * 0, labels):
+        task.returns = "unknown"
+        raise InputError(
+            f"With labels of 0 and 1, an output is the logit of 1, but the loss ({task.loss_name}) rises as such "
+            'logits come right. Let it take logits, end the model in a sigmoid, or set model.task = "regress".'
+        )
+
+
+def _cost(task: Objective, outputs: Any, scores: Tensor, labels: Tensor) -> float:
+    """The loss with these scores in place of the model's."""
+    scores = scores.float().reshape(required_tensor(outputs).shape)
+    given = tree_map_only(Tensor, lambda one: scores if one.shape == scores.shape else one, outputs)
+    return float(task.loss_of(given, labels).sum)
+
+
+def check_positive(task: Objective, reading: Reading | None, own_metrics: Collection[str]) -> None:
+    """Refuse `data.positive` without two classes, and a `model.best_by` that needs it where it is not known."""
+    has_two = reading and reading.target == Target.CLASS and reading.scores.shape[1] == 2
+    if task.declared_positive and not has_two:
+        raise InputError("data.positive is for a model that tells two classes apart, and this is none. Remove it.")
+    name = task.criterion.name
+    if has_two and task.positive is None and name in ABOUT_THE_POSITIVE and name not in own_metrics:
+        raise InputError(f'model.best_by = "{name}" needs the positive class. Name it: data.positive = "CLASS".')
+
+
+def _learn_weighing(task: Objective, forward: Forward, batch: Batch) -> Scored:
+    scored = score_batch(task, forward, batch)
     weight = scored.sums["loss"].weight
     task.weighs_samples = isinstance(weight, int) and weight == len(batch)
     return scored
@@ -107,7 +210,7 @@ def _check_head(scores: Tensor, labels: Tensor, needed: int | None) -> None:
         raise InputError(f"The labels are {labels.shape[1]} flags a sample. Set model.outputs = {labels.shape[1]}.")
 
 
-def _check_cuts(task: Task, forward: Forward, batch: Batch, conditions: TrialConditions) -> None:
+def _check_cuts(task: Objective, forward: Forward, batch: Batch, conditions: TrialConditions) -> None:
     varying = depending_on_the_cut(task, forward, batch, conditions.rounding)
     if (metrics := [name for name in varying if name != "loss"]) and conditions.cuts_scoring:
         raise InputError(
@@ -144,7 +247,7 @@ def _varied(samples: Samples, count: int) -> Tensor:
     return rows[place_in_class.argsort(stable=True)[:count].sort().values]
 
 
-def depending_on_the_cut(task: Task, forward: Forward, batch: Batch, rounding: float) -> list[str]:
+def depending_on_the_cut(task: Objective, forward: Forward, batch: Batch, rounding: float) -> list[str]:
     """The names of the loss and metrics whose mean over the batch's pairs is not that of the whole.
 
     An untrained model scores all samples alike, which hides any weighting. So the user's functions also get random
@@ -169,13 +272,15 @@ def _random_like(real: Tensor) -> Tensor:
     return draw(real.shape).to(real.device) if real.is_floating_point() else real
 
 
-def _varying(task: Task, forward: Forward, batch: Batch, tolerance: float) -> list[str]:
+def _varying(task: Objective, forward: Forward, batch: Batch, tolerance: float) -> list[str]:
     def figures(size: int, seed: int) -> dict[str, Any]:
         seed_globals(seed)
         scores, divisors = [], _Divisors()
         for piece in batch.split(size):
             divisors.samples = len(piece)
-            scores.append(task.score(partial(divisors.watch, forward), piece)._replace(states={}).as_score(len(piece)))
+            scores.append(
+                score_batch(task, partial(divisors.watch, forward), piece)._replace(states={}).as_score(len(piece))
+            )
         return (Score.total(scores).figures() or {}) | {"": divisors.spread if task.weighs_samples else 0.0}
 
     whole, again = figures(len(batch), 0), figures(len(batch), 1)

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from sitefold.data.base import Request, Samples
 from sitefold.engines.base import Forward
 from sitefold.metrics.score import Evaluation, Score
+from sitefold.plugins import Target
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.stalls import note_step
-from sitefold.tasks.base import Scored, Task
-from sitefold.tasks.readings import Reading
+from sitefold.tasks.objective import Objective, Reading
+from sitefold.tasks.scoring import Scored, metrics_for, score_batch
 from sitefold.tasks.trial import TrialConditions, try_task
 
 # Of a site's whole test set, for the metrics that take them all at once: in any round, and where they are needed.
@@ -38,7 +39,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 def evaluate(
     model: nn.Module,
     forward: Forward,
-    task: Task,
+    task: Objective,
     samples: Samples,
     ranks: Ranks,
     batch_size: int,
@@ -64,7 +65,7 @@ def evaluate(
             conditions = TrialConditions(batch_size, cuts_training=False, cuts_scoring=True, test_samples=len(samples))
             try_task(task, forward, samples, ranks.device, conditions, first_format=1)
         for part, batch in zip(parts, samples.batches(requests, ranks.device), strict=True):
-            one = task.score(forward, batch)
+            one = score_batch(task, forward, batch)
             note_step()
             if not len(part):
                 continue
@@ -73,7 +74,7 @@ def evaluate(
             if one.scores is not None and _is_needed_whole(task, reading, len(samples), details):
                 outputs, labels = (each.to("cpu", non_blocking=True, copy=True) for each in (one.scores, batch.labels))
                 kept.append((part, outputs, labels))
-            if details and reading and reading.task == "classify":
+            if details and reading and reading.target == Target.CLASS:
                 pairs.update(zip(reading.labels.tolist(), reading.scores.argmax(1).tolist(), strict=True))
     mine = Score.total(one.as_score(size) for size, one in scored)  # this waits for the copies too
     scores, counts, pieces = zip(*ranks.gather((mine, pairs, kept)), strict=True)
@@ -86,16 +87,16 @@ def evaluate(
     return Evaluation(score, [(true, guess, n) for (true, guess), n in cells.items() if true >= 0] or None)
 
 
-def _is_needed_whole(task: Task, reading: Reading | None, samples: int, details: bool) -> bool:
+def _is_needed_whole(task: Objective, reading: Reading | None, samples: int, details: bool) -> bool:
     if task.couples_samples or not reading:
         return task.couples_samples
-    names = [name for name, metric in task.metrics_for(reading).items() if metric.whole]
+    names = [name for name, metric in metrics_for(task, reading).items() if metric.whole]
     most = _MOST_IF_NEEDED if details or task.criterion.name in names else _MOST_SCORES
     return bool(names) and samples * reading.scores.shape[1:].numel() <= most
 
 
 def _add_the_whole(
-    score: Score, task: Task, outputs: Tensor, labels: Tensor, device: torch.device, details: bool
+    score: Score, task: Objective, outputs: Tensor, labels: Tensor, device: torch.device, details: bool
 ) -> None:
     if task.couples_samples:
         loss = task.loss_of(outputs.to(device), labels.to(device))
@@ -104,10 +105,10 @@ def _add_the_whole(
         score.sums["loss"] = weight and float(loss.sum) / float(loss.weight) * weight
     if not (reading := task.read(outputs, labels)):
         return
-    for name, metric in task.metrics_for(reading).items():
+    for name, metric in metrics_for(task, reading).items():
         if not metric.whole or name in score.sums:
             continue
         if not metric.bulky or details or name == task.criterion.name:
-            score.states[name] = metric.update(*reading[1:]).tolist()
+            score.states[name] = torch.as_tensor(metric.update(*reading[1:])).tolist()
         if metric.bulky and (figure := metric.exact(*reading[1:])) is not None:
             score.site_figures[name] = figure

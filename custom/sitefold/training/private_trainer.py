@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from sitefold.client.site import LocalRound, TrainResult
-from sitefold.config.privacy import check_no_private_validation
+from sitefold.config.checks import check_no_private_validation
 from sitefold.config.schema import Settings
 from sitefold.data.base import Request, Sequences, SiteData
 from sitefold.data.names import name_key
@@ -33,7 +33,7 @@ from sitefold.protocol.summaries import AgreedSchema, DataSummary
 from sitefold.runs.events import describe_score
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
-from sitefold.tasks.base import WeightedSum
+from sitefold.tasks.objective import WeightedSum
 from sitefold.tensors import raw_bytes
 from sitefold.training.evaluation import in_eval_mode
 from sitefold.training.steps import Plan, scoring_batch_size

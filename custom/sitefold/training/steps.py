@@ -17,7 +17,7 @@ from sitefold.engines.base import Engine, Forward, Loss
 from sitefold.errors import InputError
 from sitefold.runtime.ranks import Ranks
 from sitefold.seeds import derive_seed
-from sitefold.tasks.base import Task, WeightedSum, required_tensor
+from sitefold.tasks.objective import Objective, WeightedSum, required_tensor
 from sitefold.tasks.trial import TrialConditions
 from sitefold.tensors import Batch, frozen_modules
 
@@ -133,33 +133,16 @@ def _between(low: float, high: float, share: float) -> float:
     return low + (high - low) * share
 
 
-def check_learnable(plan: Plan, task: Task, settings: Settings, loaded: LoadedData, is_only_site: bool) -> None:
+def check_learnable(plan: Plan, task: Objective, settings: Settings, loaded: LoadedData, is_only_site: bool) -> None:
     """Refuse a new run that could learn nothing."""
     if not any(map(plan.lr, range(min(plan.total_steps, _STEPS_TRIED)))):
         cure = "Raise the scheduler's rates, or take more steps" if plan.train.lr else "Raise train.lr, or remove it"
         raise InputError(f"The learning rate is 0 in all {plan.total_steps:,} step(s), so nothing is learned. {cure}.")
-    if task.name == "survival" and plan.batch_size == 1 and not task.has_users_loss:
-        raise InputError(
-            "Cox's loss compares the patients of a batch, and with a batch of one it is always 0. Raise "
-            "train.batch_size, or remove it. To save memory, take the batch in parts with train.accumulation."
-        )
+    labels, pool = None, loaded.pool
     # One site of several may well have a single class. With privacy, a refusal would tell of the labels.
     if (is_only_site or settings.data.split != "none") and not settings.privacy:
-        _check_labels(loaded, task)
-
-
-def _check_labels(loaded: LoadedData, task: Task) -> None:
-    pool = loaded.pool
-    if (labels := pool.labels if isinstance(pool, LabelledRows) else pool.class_labels()) is None:
-        return
-    labels = labels[loaded.train]
-    if task.name == "survival" and not labels[:, 1].any():
-        raise InputError("No training patient has had the event, so nothing can be learned. Check data.event.")
-    if task.name in ("classify", "regress", "multilabel") and not task.has_users_loss and (labels == labels[0]).all():
-        raise InputError(
-            f"All {len(labels):,} training samples have the same {'class' if task.name == 'classify' else 'target'}, "
-            "so nothing can be learned. Check data.path, data.target and data.limit."
-        )
+        labels = pool.labels if isinstance(pool, LabelledRows) else pool.class_labels()
+    task.check_learnable(plan.batch_size, None if labels is None else labels[loaded.train])
 
 
 @dataclass
@@ -167,7 +150,7 @@ class Stepper:
     """Takes optimizer steps on a plan's batches, with the same gradient however many ranks share one."""
 
     engine: Engine
-    task: Task
+    task: Objective
     samples: Samples
     plan: Plan
     ranks: Ranks
@@ -279,13 +262,13 @@ def _lone_sample(model: nn.Module, filler: bool) -> Iterator[None]:
             norm.training = True
 
 
-def scores_of(task: Task, forward: Forward, batch: Batch) -> Tensor:
+def scores_of(task: Objective, forward: Forward, batch: Batch) -> Tensor:
     """The model's scores for a batch, as one tensor."""
     return required_tensor(task.call(forward, batch.arguments))
 
 
 def share_coupled_loss(
-    task: Task, parts: list[tuple[Batch, bool]], rehearsed: list[Tensor], ranks: Ranks
+    task: Objective, parts: list[tuple[Batch, bool]], rehearsed: list[Tensor], ranks: Ranks
 ) -> tuple[list[Measure], Tensor]:
     """Each part's measure and the whole weight of a loss that needs the site's whole batch at once, such as Cox's.
 

@@ -32,8 +32,8 @@ from sitefold.protocol.summaries import AgreedSchema, DataSummary, Preprocessing
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
 from sitefold.seeds import derive_seed
-from sitefold.tasks.base import Task, WeightedSum
-from sitefold.tasks.catalog import for_training, task_for
+from sitefold.tasks.classify import with_class_weights
+from sitefold.tasks.objective import Objective, WeightedSum, objective_for
 from sitefold.tasks.regress import scale_targets
 from sitefold.tasks.trial import try_task
 from sitefold.tensors import tensor_roles
@@ -52,7 +52,7 @@ def set_up_training(
     model: nn.Module,
     forward: Forward,
     ranks: Ranks,
-) -> tuple[Plan, Task, Task, list[Note]]:
+) -> tuple[Plan, Objective, Objective, list[Note]]:
     """Plan a site's steps and try its task on the model, which is in eval mode. `sitefold check` calls it too.
 
     Returns the plan, the task that scores, the one that trains, and notes for the server.
@@ -60,14 +60,14 @@ def set_up_training(
     train, seed = settings.train, derive_seed(settings.seed, "site", run.site_index)
     rounds, scheduler = settings.federation.rounds, settings.deepspeed.scheduler
     plan = Plan(train, len(data.train), ranks.count, rounds, seed, scheduler, schema.even_batches)
-    task = task_for(settings.model, data.train, schema.task)
+    task = objective_for(settings.model, data.train, schema.task)
     task.declare(settings.data, schema.classes, run.first_format)
     scale_targets(task, schema.scale, model, forward, data.train, ranks.device)
     conditions = trial_conditions(train, ranks.count, run.site_count, len(data.test), schema.outputs)
     notes = try_task(task, forward, data.train, ranks.device, conditions, run.first_format)
     if run.first_format >= 3:
         check_learnable(plan, task, settings, source.loaded, run.site_count == 1)
-    return plan, task, for_training(task, settings.model, data.train, schema, ranks.device), notes
+    return plan, task, with_class_weights(task, settings.model, data.train, schema, ranks.device), notes
 
 
 class Trainer:

@@ -234,7 +234,7 @@ def test_a_rows_digest_is_of_the_agreed_features_and_the_target_alone(tmp_path):
         ({"data.categorical": ["age"], "data.features": ["ward"]}, "not in data.features"),
         ({"data.categorical": ["cp"]}, r"no column 'cp' \(data.categorical\)"),
         ({"data.ignore": ["age", "chol", "smoker", "ward"]}, "0 columns that could be features"),
-        ({"data.intensity": "percentile"}, "is for images"),
+        ({"data.intensity": "percentile"}, 'data.intensity is for .* not for "table"'),
         ({"model.name": "lenet"}, "cannot take a table"),
         ({"data.name": "folder", "data.ignore": ["age"]}, 'data.ignore is for data.name = "table"'),
     ],

@@ -211,7 +211,7 @@ TABLE = {"data.name": "table", "data.path": "t.csv", "model.name": "linear"}
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"data.group": "p"}, r"data\.group names a column .* this job reads neither"),
+        ({"data.group": "p"}, r"data\.group is for .* not for .digits."),
         (TABLE, r"A table needs data\.target"),
         (TABLE | {"data.time": "t"}, "Survival needs both"),
         (TABLE | {"data.target": "y", "model.task": "survival"}, "Survival needs both"),

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.declarations import kind_of
 from sitefold.config.schema import Data
 from sitefold.data.directories import cache_root, locked
 from sitefold.data.identities import Identities, of_names
@@ -39,7 +40,7 @@ def read_images(
     root: Path, files: list[str], data: Data, key: object, fields: Fields, read: Read, masks: Sequence[str] = ()
 ) -> tuple[NDArray, Indices, list[str]]:
     """The readable images' records, their places in `files`, and notes. `read` gives a `Reading`, then `fields`."""
-    decoding, is_own = Decoding.of(data), data.name == "folder"
+    decoding, is_own = Decoding.of(data), kind_of(data.name).has_own_images
     key = key, decoding, data.max_pixels, is_own
     fields = [("digest", np.int64), ("reading", np.float64, len(Reading._fields)), *fields]
     records, failed = read_once(root, files, key, fields, lambda path: (is_own and _digest(path), *read(path)), masks)
@@ -60,7 +61,7 @@ def identify_images(root: Path, files: list[str], groups: Identities | None, dat
     if groups is not None:
         return groups
     names = of_names(files)
-    if data.name != "folder" or preprocessing_of(data).version < 3:
+    if not kind_of(data.name).has_own_images or preprocessing_of(data).version < 3:
         return names
     digests = read_numbers(root, files, "digests", 1, lambda path: [_digest(path)])[:, 0]
     _, first, copy_of = np.unique(digests, return_index=True, return_inverse=True)

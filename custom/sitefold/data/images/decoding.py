@@ -14,7 +14,6 @@ from sitefold.data.names import counted, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.errors import InputError
 
-IMAGE_DATA = ("cifar10", "mnist", "digits", "folder")
 VOLUME_CURE = 'Save the slices as single images, or read volumes in a loader of your own: data.name = "my_file:load"'
 _PERCENTILES = (0.5, 99.5)
 _MOST_SAMPLED = 2**20  # pixels, for a percentile or a share

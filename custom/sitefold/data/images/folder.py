@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sitefold.config.declarations import asked_target, named_target
 from sitefold.config.schema import Data, Model
 from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
 from sitefold.data.catalog import known_summary
@@ -47,9 +48,9 @@ def read_folder(data: Data, seed: int, rule: HoldOutRule, model: Model) -> Loade
 
 
 def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, model: Model = Model()) -> LoadedData:
-    task = model.asked_task if data.target else model.task
-    listing = list_folder(root, data.model_copy(update={"group": False}) if data.group == BY_FOLDER else data, task)
-    own, groups = listing.labels_for(task), listing.groups
+    form = asked_target(model) if data.target else named_target(model)
+    listing = list_folder(root, data.model_copy(update={"group": False}) if data.group == BY_FOLDER else data, form)
+    own, groups = listing.labels_for(form), listing.groups
     if groups is None and data.group != BY_FOLDER:
         groups = dicom_patients(root, listing.files, listing.is_test, data)
     groups = _patient_folders(root, listing, own.summary.outputs, data) if groups is None else groups
@@ -78,8 +79,8 @@ def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, m
         raise InputError(f"None of the training images in {root} can be read. {notes[-1]}")
     test, copies = without_copies(test, train, digests, data)
 
-    def labels_for(agreed_task: str) -> Labels:
-        labels = listing.labels_for(agreed_task)
+    def labels_for(agreed_form: str) -> Labels:
+        labels = listing.labels_for(agreed_form)
         return replace(labels, values=labels.values[chosen])
 
     pool: Pool
@@ -125,7 +126,7 @@ def _patient_folders(root: Path, listing: Listing, classes: int, data: Data) -> 
     )
 
 
-def list_folder(root: Path, data: Data, task: str | None = None) -> Listing:
+def list_folder(root: Path, data: Data, form: str | None = None) -> Listing:
     """By the table `data.labels`; with "" by class folders; with None by whichever of the two the folder offers."""
     tree, summary = walk(root, Decoding.of(data).medical), known_summary(data)
     known, needs_table = (summary and summary.classes) or [], bool(data.target or data.time or data.group)
@@ -138,7 +139,7 @@ def list_folder(root: Path, data: Data, task: str | None = None) -> Listing:
     if tables:
         from sitefold.data.images.label_tables import list_with_tables  # class folders need no polars
 
-        listing = list_with_tables(root, tree, tables, data, task, known)
+        listing = list_with_tables(root, tree, tables, data, form, known)
     elif needs_table:
         raise InputError(
             f"data.target and data.group name columns of a label table, and there is none at the top of {root}. "

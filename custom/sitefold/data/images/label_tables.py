@@ -24,6 +24,7 @@ from sitefold.data.tables.sheets import NotATable
 from sitefold.data.tables.table import Table
 from sitefold.data.tables.targets import Targets
 from sitefold.errors import InputError
+from sitefold.plugins import Target
 
 LONGEST_NAME = 1000  # characters of a file's name or a label
 _ROWS_TO_JUDGE_BY = 200
@@ -81,12 +82,12 @@ class FileIndex:
 
 
 def list_with_tables(
-    root: Path, tree: Tree, names: list[str], data: Data, task: str | None, known: Sequence[str]
+    root: Path, tree: Tree, names: list[str], data: Data, form: str | None, known: Sequence[str]
 ) -> Listing:
     """The listing by the tables that give labels, or else by class folders, with the tables' patients."""
     listing = list_class_folders(tree, known)
     has_folders = (len(listing.classes) > 1 or data.labels == "") and not (data.labels or data.target or data.time)
-    tables, notes = read_label_tables(root, tree, names, data, task, optional=has_folders)
+    tables, notes = read_label_tables(root, tree, names, data, form, optional=has_folders)
     if not has_folders and (question := next((table.question for table in tables if table.question), None)):
         raise InputError(question)
     if labelled := [table for table in tables if not table.question]:
@@ -102,19 +103,19 @@ def list_with_tables(
                 f'Set data.labels = "{found[0]}" to use the table, or data.labels = "" to use the folders.'
             )
     if tables and listing.files:
-        labels = listing.labels_for(task if listing.read_targets else None).values.numpy()
+        labels = listing.labels_for(form if listing.read_targets else None).values.numpy()
         listing.groups = groups_in(tables, listing.files, listing.is_test, data, labels)
     return replace(listing, notes=listing.notes + notes)
 
 
 def read_label_tables(
-    root: Path, tree: Tree, names: list[str], data: Data, task: str | None, optional: bool
+    root: Path, tree: Tree, names: list[str], data: Data, form: str | None, optional: bool
 ) -> tuple[list[LabelTable], list[str]]:
     """Those of these tables that name images, and notes. `optional`: the labels can do without them."""
     index, tables, errors = FileIndex(tree), [], []
     for name in names:
         try:
-            tables.append(read_label_table(root / name, index, data, task, _part_by_name(name) if names[1:] else None))
+            tables.append(read_label_table(root / name, index, data, form, _part_by_name(name) if names[1:] else None))
         except InputError as error:
             if not isinstance(error, NotATable) and (data.group or not optional):
                 raise
@@ -144,7 +145,7 @@ def patients_by_file(root: Path, tree: Tree, names: list[str], data: Data) -> di
     """By any of these tables that has a column of patients, and can be read."""
     found = dict[str, int]()
     for encoding in dict.fromkeys([data.encoding, None]):  # and none of the job's roles
-        for table in read_label_tables(root, tree, names, Data(encoding=encoding), "segment", optional=True)[0]:
+        for table in read_label_tables(root, tree, names, Data(encoding=encoding), Target.MASK, optional=True)[0]:
             if (patients := find_patients(Rows([table.cells]), table.others)) is not None:
                 found |= zip(table.files, patients.tolist(), strict=True)
     return found
@@ -170,9 +171,9 @@ def _by_tables(tables: list[LabelTable], tree: Tree, data: Data, known: Sequence
         return listing
     rows, order = _rows_of(tables, listing.files)
 
-    def read_targets(task: str | None) -> Labels:
+    def read_targets(form: str | None) -> Labels:
         # Images have numbered classes far more often than counts to predict, so whole numbers stay classes.
-        labels = Targets(rows, target, data, np.inf).labels(task)
+        labels = Targets(rows, target, data, np.inf).labels(form)
         return replace(labels, values=labels.values[order])
 
     return replace(listing, read_targets=read_targets)
@@ -198,7 +199,7 @@ def _group_alike(first: Listing, second: Listing) -> bool:
     return len(pairs) == len({one for one, _ in pairs}) == len({other for _, other in pairs})
 
 
-def read_label_table(path: Path, index: FileIndex, data: Data, task: str | None, part: str | None = None) -> LabelTable:
+def read_label_table(path: Path, index: FileIndex, data: Data, form: str | None, part: str | None = None) -> LabelTable:
     """`part` is that of all its rows. `NotATable` means that it names no images, or has none of the job's targets."""
     targets = [data.target] if isinstance(data.target, str) else data.target or []
     targets = [name for name in (*targets, data.time, data.event, data.censored) if name]
@@ -215,8 +216,8 @@ def read_label_table(path: Path, index: FileIndex, data: Data, task: str | None,
     target, classes = data.target, [""] * len(table)
     unfit = {*split, *_headed(others, _NO_ROLE)}
     fit = [name for name in others if name not in unfit]
-    if not labels and task != "segment" and data.labels != "":
-        labels, target, classes = _own_labels(table, fit, data, task)
+    if not labels and form != Target.MASK and data.labels != "":
+        labels, target, classes = _own_labels(table, fit, data, form)
     others = [name for name in others if name not in {*labels, *split}]
     problem = f"the labels could be in any of {_titles(fit)}" if fit else "no column holds labels"
     question = None if labels else f'{path}: {problem}. Name their column or columns: data.target = "COLUMN".'
@@ -268,18 +269,18 @@ def _file_column(table: Table, index: FileIndex, taken: list[str | None]) -> str
 
 
 def _own_labels(
-    table: Table, columns: list[str], data: Data, task: str | None
+    table: Table, columns: list[str], data: Data, form: str | None
 ) -> tuple[list[str], str | list[str] | None, list[str]]:
     """The columns of labels, the target and the classes: by a heading, as the only column left, or as one-hot."""
     no_classes, is_new = [""] * len(table), preprocessing_of(data).version > 2
     columns = next((found for pattern in _LABELS if len(found := _headed(columns, pattern)) == 1), columns)
     if len(columns) == 1:
         name, cells = columns[0], table.as_written(columns[0])
-        if task not in (None, "classify"):
+        if form not in (None, Target.CLASS):
             return columns, name, no_classes
-        if task is None and cells.str.contains("|", literal=True).any():
+        if form is None and cells.str.contains("|", literal=True).any():
             return columns, name, cells.to_list()
-        if task is None and is_new and not data.classes:  # what may be no class's name is read as a named target is
+        if form is None and is_new and not data.classes:  # what may be no class's name is read as a named target is
             if cells.n_unique() > FEW_CATEGORIES and not len(table.not_numbers(name)):
                 return columns, name, no_classes if (table.numbers(name) % 1 != 0).any() else cells.to_list()
             if cells.str.contains(r"^\[|\D[;,]").any():
@@ -288,13 +289,13 @@ def _own_labels(
         is_bad |= table.text(name).is_null() & is_new
         Rows([table]).refuse(is_bad, name, "is no label", "Give one, or delete the row.")
         return columns, None, cells.to_list()
-    values = [1.0, 0.0, -1.0] if task == "multilabel" else [1.0, 0.0]
+    values = [1.0, 0.0, -1.0] if form == Target.FLAGS else [1.0, 0.0]
     flags = sorted(
         name for name in columns if not len(table.not_numbers(name)) and table.numbers(name).is_in(values).all()
     )
     # Stored runs passed over other columns beside the flags, such as a patient's.
-    if flags and task != "regress" and (len(flags) == len(columns) or not is_new):
-        if task == "multilabel":
+    if flags and form != Target.VALUES and (len(flags) == len(columns) or not is_new):
+        if form == Target.FLAGS:
             return flags, flags, no_classes
         ones = np.stack([table.numbers(name).to_numpy() for name in flags], 1)
         if len(flags) > 1 and (ones.sum(1) == 1).all():

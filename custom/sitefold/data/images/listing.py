@@ -15,6 +15,7 @@ from sitefold.data.images.decoding import VOLUME_CURE
 from sitefold.data.names import PARTS, class_list, counted, name_key, some_of, spellings
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import DataSummary
 
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
@@ -130,14 +131,14 @@ class Listing:
     doubtful: list[str] = field(default_factory=list)  # folders taken as classes, with names such as images/
     read_targets: Callable[[str | None], Labels] | None = None  # a table's, where it says more than `labels` can
 
-    def labels_for(self, task: str | None) -> Labels:
+    def labels_for(self, form: str | None) -> Labels:
         if self.read_targets:
-            return self.read_targets(task)
+            return self.read_targets(form)
         labels = torch.from_numpy(self.labels)
-        if task == "multilabel":
-            return Labels(torch.eye(len(self.classes))[labels], DataSummary.of(self.classes, task), unnamed=0)
-        if task not in (None, "classify"):
-            raise InputError(f"Class folders cannot serve the task {task}. Give a label table, and set data.target.")
+        if form == Target.FLAGS:
+            return Labels(torch.eye(len(self.classes))[labels], DataSummary.of(self.classes, form), unnamed=0)
+        if form not in (None, Target.CLASS):
+            raise InputError(f"Class folders cannot serve the task {form}. Give a label table, and set data.target.")
         return Labels(labels, DataSummary.of(self.classes))
 
     @classmethod

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sitefold.config.declarations import kind_of
 from sitefold.config.schema import Data
 from sitefold.data.images.decoding import Decoding
+from sitefold.data.kinds import PublicImages
 from sitefold.data.loading import put, send, take
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.sample_seeds import sample_bits
@@ -22,11 +24,6 @@ _MEAN_AND_DEVIATION: dict[str, Statistics] = {
     "symmetric": ((0.5,), (0.5,)),
     "mnist": ((0.1307,), (0.3081,)),
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-}
-_BUILT_IN = {  # size, channels, shift, normalisation
-    "cifar10": (32, 3, 4, "symmetric"),
-    "mnist": (28, 1, 2, "mnist"),
-    "digits": (8, 1, 1, "symmetric"),
 }
 
 
@@ -52,9 +49,11 @@ class ImagePreprocessing:
         stored = preprocessing_of(data)
         asked = data.image_size or stored.size
         side = asked or 224
-        size, channels, shift, usual = _BUILT_IN.get(data.name, (side, 3, side // 8, "imagenet"))
-        is_own, crop = data.name not in _BUILT_IN, data.crop or stored.version < 3
-        usual_flip = data.augment and (data.name == "cifar10" or (is_own and stored.version < 3))
+        size, channels, shift, usual, flips = side, 3, side // 8, "imagenet", stored.version < 3
+        if isinstance(kind := kind_of(data.name), PublicImages):
+            size, channels, shift, usual, flips = kind.side, kind.channels, kind.shift, kind.normalize, kind.flips
+        is_own, crop = not isinstance(kind, PublicImages), data.crop or stored.version < 3
+        usual_flip = data.augment and flips
         normalize = _MEAN_AND_DEVIATION[data.normalize or usual]
         if stored.mean and stored.deviation and not data.normalize:
             normalize = tuple(stored.mean), tuple(stored.deviation)

@@ -27,6 +27,7 @@ from sitefold.data.masks.values import count_values, palette_of, read_mask, rule
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.errors import InputError
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import DataSummary
 from sitefold.tensors import Batch
 
@@ -63,7 +64,7 @@ def read_masked_folder(root: Path, data: Data, seed: int, model: Model) -> Loade
     test, copies = without_copies(sides.test, sides.train, digests := records["digest"].copy(), data)
     notes, skipped = [*pairs.notes, *notes, str(rule), *sides.notes, *copies], len(pairs.images) - len(kept)
     pool = MaskedImages(records, rule.classes, torch.arange(len(kept)), recipe, [root / mask for mask in masks], data)
-    summary = DataSummary(None, rule.outputs, "segment", white=rule.white, palette=palette)
+    summary = DataSummary(None, rule.outputs, Target.MASK, white=rule.white, palette=palette)
     loaded = LoadedData(pool, sides.train, test, summary, notes, skipped, not is_test.any(), groups)
     return replace(loaded, digests=lambda _: digests, find_patients=partial(find_patients_of, root, images, data))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from sitefold.config.declarations import asked_target, asks_for_masks
 from sitefold.config.schema import Data, Model
 from sitefold.data.identities import Identities
 from sitefold.data.images.listing import Tree, stem_of
@@ -14,6 +15,7 @@ from sitefold.data.names import PARTS, counted, folded, some_of
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.files import TABLE_ENDINGS
 from sitefold.errors import InputError
+from sitefold.plugins import Target
 
 _ROLES = {**dict.fromkeys(("images", "image", "imgs", "img"), "image"), **dict.fromkeys(("masks", "mask"), "mask")}
 _SUFFIX = re.compile(r"[_. -](mask|seg|segmentation|label|gt)$")
@@ -29,13 +31,9 @@ class Pairs:
     notes: list[str]
 
 
-def asks_for_masks(model: Model) -> bool:
-    return model.task == "segment" or (model.name == "unet" and not model.asked_task)
-
-
 def means_masks(data: Data, model: Model) -> bool:
     """Whether to segment: if asked, or if images/ and masks/ lie at the top or in train/ and no setting objects."""
-    if asks_for_masks(model) or model.asked_task or data.labels is not None or data.target:
+    if asks_for_masks(model) or asked_target(model) or data.labels is not None or data.target:
         return asks_for_masks(model)
     try:
         names = {folded(one.name): one for one in Path(data.path or "").iterdir()}
@@ -56,7 +54,9 @@ def find_pairs(root: Path, tree: Tree, data: Data) -> Pairs:
     if names:
         from sitefold.data.images.label_tables import groups_in, read_label_tables  # only a table needs polars
 
-        tables, said = read_label_tables(root, Tree({(): list(images.values())}), names, data, "segment", optional=True)
+        tables, said = read_label_tables(
+            root, Tree({(): list(images.values())}), names, data, Target.MASK, optional=True
+        )
         split = {file: part for table in tables for file, part in zip(table.files, table.parts, strict=True)}
         notes += said
     for key in [key for key in masks if key not in images]:

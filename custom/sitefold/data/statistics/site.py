@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from sitefold.config.declarations import named_target
 from sitefold.config.schema import Settings, Share
 from sitefold.data.disclosure import Disclosure, Mask, Numbers
 from sitefold.data.source import open_source
 from sitefold.data.splits import Indices
 from sitefold.data.statistics.figures import MOST_VALUES, decimals, key_of
 from sitefold.errors import InputError
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import LONGEST_NAME, MOST_NAMED, Figures, Role, Totals
 
 _SOLVABLE = 6  # the counts of so few rare values could be worked out from a mean and a deviation
@@ -170,9 +172,9 @@ class SiteStatistics:
 
     def _targets(self) -> Iterator[Summary]:
         data, own, pool = self._settings.data, self._loaded.summary, self._loaded.pool
-        task = own.task or self._settings.model.task
+        form = own.task or named_target(self._settings.model)
         named = data.target if isinstance(data.target, list) else [data.target] if data.target else []
-        if task in (None, "classify") and (classes := pool.class_labels()) is not None:
+        if form in (None, Target.CLASS) and (classes := pool.class_labels()) is not None:
             if self._shares_classes():
                 names = own.classes or [str(label) for label in range(own.outputs)]
                 title = named[0] if len(named) == 1 else "class"
@@ -182,17 +184,17 @@ class SiteStatistics:
         if stored is None or stored.ndim > 2:
             return
         columns = stored.numpy().reshape(len(stored), -1)[self._rows].astype(np.float64).T
-        if task == "survival":
+        if form == Target.EVENT:
             yield self._numbers(data.time or "time", "target", columns[0])
             if self._shares_classes():
                 yield self._numbers(data.event or "event", "target", columns[1])
-        elif task == "multilabel":
+        elif form == Target.FLAGS:
             for number, flags in enumerate(columns if self._shares_classes() else ()):
                 name = own.classes[number] if own.classes else str(number)
                 summary = self._numbers(name, "target", np.where(flags < 0, np.nan, flags))
                 if self._rule.allows(flags == 1):  # else its name is a rare category's
                     yield summary
-        elif task in (None, "regress"):
+        elif form in (None, Target.VALUES):
             numbered = ["target"] if len(columns) == 1 else [f"target {n + 1}" for n in range(len(columns))]
             for name, values in zip(named if len(named) == len(columns) else numbered, columns, strict=True):
                 yield self._numbers(name, "target", values)

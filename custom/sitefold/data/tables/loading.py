@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from sitefold.config.columns import target_columns
+from sitefold.config.declarations import asked_target
 from sitefold.config.schema import Data, Model
 from sitefold.data.base import Labels, LoadedData, Pool
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.identities import Identities
+from sitefold.data.kinds import target_columns
 from sitefold.data.names import column_key, some_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
@@ -28,6 +29,7 @@ from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.table import Table
 from sitefold.data.tables.targets import Targets
 from sitefold.errors import InputError
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import MOST_FEATURES, DataForm, DataSummary, Feature, Features
 
 
@@ -55,9 +57,9 @@ class RawTable:
                 return Feature(column.name, self.left_out[column.name])
             return replace(offer.describe(column, rows, rule), foretells=offer.foretells(column, rows[once], ranks))
 
-        for target in self.targets if own.task in ("regress", "survival") else ():
+        for target in self.targets if own.task in (Target.VALUES, Target.EVENT) else ():
             offer.check_cells(target, self.data)
-        time = [offer.describe(self.targets[0], rows, rule)] if own.task == "survival" else []
+        time = [offer.describe(self.targets[0], rows, rule)] if own.task == Target.EVENT else []
         told = side_by_side(account, self.features)
         return replace(own, targets=time, features=Features(told, shares=site_shares(self.features, told, rows, rule)))
 
@@ -86,11 +88,11 @@ def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) 
     files = table_files(Path(data.path or ""))
     tables, is_test, file_notes = _open(files, data)
 
-    def labels_for(task: str) -> Labels:
-        return Targets(Rows(_open(files, data)[0]), data.target, data).labels(task)
+    def labels_for(form: str) -> Labels:
+        return Targets(Rows(_open(files, data)[0]), data.target, data).labels(form)
 
     rows = Rows(tables)
-    labels, groups = Targets(rows, data.target, data).labels(model.asked_task), rows.groups(data.group, is_test)
+    labels, groups = Targets(rows, data.target, data).labels(asked_target(model)), rows.groups(data.group, is_test)
     split = tables[0].find("split")
     names = [name for name in tables[0].columns if name != split and not name.startswith("Unnamed: ")]  # an index
     shared = [name for name in tables[0].columns if name != split and all(table.find(name) for table in tables)]

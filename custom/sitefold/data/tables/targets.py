@@ -16,6 +16,7 @@ from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, counted, name_key, qu
 from sitefold.data.preprocessing import preprocessing_of
 from sitefold.data.tables.rows import Rows
 from sitefold.errors import InputError
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import LONGEST_NAME, DataSummary
 
 MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a measurement
@@ -39,24 +40,24 @@ class Targets:
     data: Data
     most_numbered_classes: float = MOST_NUMBERED_CLASSES
 
-    def labels(self, task: str | None) -> Labels:
-        """With no `task`, the one that the cells suggest."""
+    def labels(self, form: str | None) -> Labels:
+        """The labels in this form, a `Target`; with none, in the one that the cells suggest."""
         data, target = self.data, self.target
         if data.time:
             return self._survival(data.time)
         assert target
         names = [target] if isinstance(target, str) else target
-        if task == "regress" or (task is None and not data.classes and self._measures(names)):
-            return self._measurements(names, "" if task else ' If these are classes, set model.task = "classify".')
-        if len(names) > 1 or (task == "multilabel" and names is target and self._holds_flags(target[0])):
+        if form == Target.VALUES or (form is None and not data.classes and self._measures(names)):
+            return self._measurements(names, "" if form else ' If these are classes, set model.task = "classify".')
+        if len(names) > 1 or (form == Target.FLAGS and names is target and self._holds_flags(target[0])):
             cure = "A label's column holds 1 or 0, and -1 or nothing where it is unknown."
             flags = np.stack([self._flags(name, _FLAGS, cure) for name in names], 1)
-            return self._of_flags(flags, list(map(tidy, names)), task)
+            return self._of_flags(flags, list(map(tidy, names)), form)
         if self._is_new and (listed := self._listed_flags(names[0])) is not None:
-            return self._of_flags(listed, data.classes or list(map(str, range(listed.shape[1]))), task)
-        if task == "multilabel" or (task is None and self._has_lists(names[0])):
+            return self._of_flags(listed, data.classes or list(map(str, range(listed.shape[1]))), form)
+        if form == Target.FLAGS or (form is None and self._has_lists(names[0])):
             return self._of_lists(names[0])
-        return self._of_classes(names[0], guessed=task is None and not data.classes)
+        return self._of_classes(names[0], guessed=form is None and not data.classes)
 
     @property
     def _is_new(self) -> bool:
@@ -96,7 +97,7 @@ class Targets:
             notes.append(f"Taken to have none of the labels, as {name!r} is empty: {counted(empty, 'row')}.")
         if unknown.any():
             notes.append(f"Not learned from or scored, as {name!r} is unknown: {counted(int(unknown.sum()), 'row')}.")
-        return Labels(torch.from_numpy(flags), DataSummary.of(classes, "multilabel"), notes, True, unnamed=0)
+        return Labels(torch.from_numpy(flags), DataSummary.of(classes, Target.FLAGS), notes, True, unnamed=0)
 
     def _listed_flags(self, name: str) -> NDArray[np.float32] | None:
         """Where the cells list a 0 or a 1 for every label, as [0, 1, 1] or 0|1|1 does."""
@@ -112,14 +113,14 @@ class Targets:
         flags = lists.explode().str.replace(r"\.0*$", "").replace_strict(_FLAGS, return_dtype=pl.Float32)
         return flags.to_numpy(writable=True).reshape(-1, count)
 
-    def _of_flags(self, flags: NDArray[np.float32], classes: list[str], task: str | None) -> Labels:
+    def _of_flags(self, flags: NDArray[np.float32], classes: list[str], form: str | None) -> Labels:
         is_one_hot = (flags >= 0).all(1) & (flags.sum(1) == 1)
-        if task == "classify" and not is_one_hot.all():
+        if form == Target.CLASS and not is_one_hot.all():
             raise InputError(
                 f"{self.rows.where(int(is_one_hot.argmin()))}: to classify, one of {some_of(classes)} must be 1 and "
                 'the others 0. Correct the row, or set model.task = "multilabel".'
             )
-        if task != "multilabel" and is_one_hot.all():
+        if form != Target.FLAGS and is_one_hot.all():
             return Labels(torch.from_numpy(flags.argmax(1)), DataSummary.of(classes))
         if (flags < 0).any() and not (flags == 0).any():
             raise InputError(
@@ -129,11 +130,11 @@ class Targets:
         notes = []
         if unknown := int((flags < 0).sum()):
             notes.append(f"Not learned from or scored, as they are empty or -1: {unknown:,} of {flags.size:,} labels.")
-        return Labels(torch.from_numpy(flags), DataSummary.of(classes, "multilabel"), notes)
+        return Labels(torch.from_numpy(flags), DataSummary.of(classes, Target.FLAGS), notes)
 
     def _measurements(self, names: list[str], other_cure: str) -> Labels:
         columns = [self._numbers(name, "data.target", other_cure) for name in names]
-        return Labels(torch.from_numpy(np.stack(columns, 1)), DataSummary(None, len(names), "regress"))
+        return Labels(torch.from_numpy(np.stack(columns, 1)), DataSummary(None, len(names), Target.VALUES))
 
     def _survival(self, time: str) -> Labels:
         rows = self.rows
@@ -148,7 +149,7 @@ class Targets:
         rows.refuse(rows.text(event, "data.event").is_null(), event, "does not say if the event happened", _GIVE_ONE)
         events = self._events(event)
         notes = [] if events.any() else [f"No row has an event in {event!r}, so nothing can be learned from these."]
-        return Labels(torch.from_numpy(np.stack([times, events], 1)), DataSummary(None, 1, "survival"), notes)
+        return Labels(torch.from_numpy(np.stack([times, events], 1)), DataSummary(None, 1, Target.EVENT), notes)
 
     def _events(self, name: str) -> NDArray[np.float32]:
         if positive := self.data.positive:

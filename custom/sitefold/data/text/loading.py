@@ -11,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sitefold.config.columns import target_columns
+from sitefold.config.declarations import asked_target
 from sitefold.config.schema import Data, Model
 from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.holdout import HoldOutRule, choose
 from sitefold.data.identities import of_names
+from sitefold.data.kinds import target_columns
 from sitefold.data.loading import send
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.splits import Indices
@@ -25,6 +26,7 @@ from sitefold.data.tables.patients import check_patients, find_patients
 from sitefold.data.tables.rows import Rows, given_sides
 from sitefold.data.tables.targets import Targets
 from sitefold.data.text.documents import Document, open_texts, other_columns, read_documents
+from sitefold.plugins import Target
 from sitefold.protocol.summaries import DataForm, DataSummary
 from sitefold.tensors import Batch
 
@@ -61,8 +63,8 @@ def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> Lo
     tables, is_test, side_notes = given_sides(opened, None if "split" in roles else "split")
     rows, documents = Rows(tables), [document for table in tables for document in read_documents(table, data)]
     targets = Targets(rows, data.target, data, most_numbered_classes=1000)
-    writes = Labels(torch.zeros(len(documents), 0), DataSummary(None, 1, "generate"))
-    labels = targets.labels(model.asked_task) if data.target else writes
+    writes = Labels(torch.zeros(len(documents), 0), DataSummary(None, 1, Target.TOKENS))
+    labels = targets.labels(asked_target(model)) if data.target else writes
     check_patients(rows, others := other_columns(tables[0], data), labels.values.numpy(), data)
     contents = [f"{document.prompt or ''}\0{document.text}" for document in documents]
     groups, identities = rows.groups(data.group, is_test), of_names(contents)  # copies of a text stay on one side

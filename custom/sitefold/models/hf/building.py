@@ -10,16 +10,18 @@ from accelerate import init_empty_weights
 from safetensors import safe_open
 from torch import nn
 
+from sitefold.config.declarations import kind_of, named_target
 from sitefold.config.schema import Settings
 from sitefold.data.names import name_key, some_of
 from sitefold.data.text.pretrained import explaining, has_tokenizer, load_config, load_tokenizer
 from sitefold.errors import InputError
 from sitefold.models.hf.files import weight_files
+from sitefold.plugins import Target, is_own
 from sitefold.protocol.summaries import AgreedSchema
 from sitefold.tensors import placeholder
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
-_PROBLEMS = {"regress": "regression", "multilabel": "multi_label_classification"}
+_PROBLEMS = {Target.VALUES: "regression", Target.FLAGS: "multi_label_classification"}
 _PEFT_TASKS = {
     transformers.AutoModelForCausalLM: "CAUSAL_LM",
     transformers.AutoModelForSequenceClassification: "SEQ_CLS",
@@ -28,14 +30,14 @@ _PEFT_TASKS = {
 
 def build_pretrained(settings: Settings, agreed: AgreedSchema, initial: bool) -> nn.Module:
     """`settings` are `located`. Without `initial`, what the server will send has no values yet."""
-    folder, task = str(settings.model.hf), settings.model.task or agreed.task or "classify"
+    folder, form = str(settings.model.hf), named_target(settings.model) or agreed.task or Target.CLASS
     config = load_config(folder)
     if settings.model.dropout is not None:
         _set_dropout(config, settings.model.dropout)
-    auto = _class_for(config, task, settings.data.name, folder)
+    auto = _class_for(config, form, settings.data.name, folder)
     old_classes = list(config.id2label.values())
-    if task != "generate":
-        _describe_head(config, task, agreed, settings.model.outputs or agreed.outputs)
+    if form != Target.TOKENS:
+        _describe_head(config, form, agreed, settings.model.outputs or agreed.outputs)
     classifies_text = auto is transformers.AutoModelForSequenceClassification
     if classifies_text and has_tokenizer(folder):
         _set_padding(config, load_tokenizer(folder).pad_token_id)
@@ -62,21 +64,21 @@ def build_pretrained(settings: Settings, agreed: AgreedSchema, initial: bool) ->
         return model
     from sitefold.models.hf.lora import with_adapters
 
-    return with_adapters(model, settings.lora, _new_modules(model, fresh, task), _PEFT_TASKS.get(auto))
+    return with_adapters(model, settings.lora, _new_modules(model, fresh, form), _PEFT_TASKS.get(auto))
 
 
-def _class_for(config: Any, task: str, data: str, folder: str) -> Any:
+def _class_for(config: Any, form: str, data: str, folder: str) -> Any:
     kind = type(config)
     if config.model_type == "xlnet":
         raise InputError(f"{folder} is an XLNet, which reads a text from its padded end. Take another model.")
     reads_text = kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-    if task == "generate":
+    if form == Target.TOKENS:
         # An encoder would see the token that it is to predict, and score a perplexity that means nothing.
         is_encoder = kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
         fits = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder and not config.is_encoder_decoder
         auto, purpose = transformers.AutoModelForCausalLM, "continue a text, as GPT-2 or Llama can"
         purpose += ". To classify texts, set data.target"
-    elif data == "text" or (":" in data and reads_text):
+    elif kind_of(data).has_texts or (is_own(data) and reads_text):
         auto, fits, purpose = transformers.AutoModelForSequenceClassification, reads_text, "classify texts"
     else:
         fits = kind in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
@@ -103,11 +105,11 @@ def _set_padding(config: Any, token: int) -> None:
             part.pad_token_id = token
 
 
-def _describe_head(config: Any, task: str, agreed: AgreedSchema, outputs: int) -> None:
+def _describe_head(config: Any, form: str, agreed: AgreedSchema, outputs: int) -> None:
     names = agreed.classes or []
     config.id2label = dict(enumerate([*names, *map(str, range(len(names), outputs))]))
     config.label2id = {name: label for label, name in config.id2label.items()}
-    config.problem_type = _PROBLEMS.get(task)
+    config.problem_type = _PROBLEMS.get(form)
 
 
 def _generation_config(model: Any, folder: str) -> Any:
@@ -173,9 +175,9 @@ def _check_trunk(model: Any, fresh: set[str], folder: str) -> None:
         )
 
 
-def _new_modules(model: Any, fresh: set[str], task: str) -> list[str]:
+def _new_modules(model: Any, fresh: set[str], form: str) -> list[str]:
     """Those that train whole beside the adapters: a classifier's head, and whatever the files have no weights for."""
     trunk = model.base_model_prefix
     heads = [name for name, child in model.named_children() if name != trunk and list(child.parameters())]
-    heads = [name for name in heads if task != "generate" or any(key.startswith(f"{name}.") for key in fresh)]
+    heads = [name for name in heads if form != Target.TOKENS or any(key.startswith(f"{name}.") for key in fresh)]
     return heads + sorted({key.rpartition(".")[0] for key in fresh if key.startswith(f"{trunk}.")})

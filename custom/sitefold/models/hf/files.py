@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from sitefold.config.extras import require_extras
+from sitefold.config.checks import require_extras
 from sitefold.config.schema import Base, Model, Settings
 from sitefold.data.directories import cache_root, locked, offline
 from sitefold.data.names import some_of

@@ -1,0 +1,150 @@
+"""The base classes on which a task and a kind of data declare what they need and forbid.
+
+Settings are judged before a site has approved a job's code, so only `task_of` and `load_kind` import any of it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sitefold.config.schema import Data, Model, Settings
+from sitefold.errors import InputError
+from sitefold.plugins import DATA_KINDS, TASKS, Target, is_own
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Refusals = Mapping[str, object]  # each a reason with its cure, and whether it applies
+IMAGE_KEYS = ("labels", "intensity", "image_size", "normalize", "skip_unreadable")
+
+
+def refuse(refusals: Refusals, subject: str = "") -> None:
+    """Raise the first of these reasons that applies."""
+    for reason, applies in refusals.items():
+        if applies:
+            raise InputError(f"{subject} {reason}.".lstrip())
+
+
+class Task:
+    """What a model learns. Name a subclass as `model.task = "my_file:MyTask"`."""
+
+    target: str  # the form of its labels, a `Target`, which decides how data is read, scored and predicted
+    loss: Callable[..., Any] | None = None  # a method (outputs, labels), as `model.loss` is; None: the target's own
+    usual_metric = "loss"  # chooses the best model, unless `model.best_by` does
+    couples_samples = False  # its loss needs all of a batch's, or a test set's, outputs and labels at once
+    works_with_privacy = False
+    private_figure: tuple[str, float] | None = None  # the one that leaves under [privacy], and a sample's highest
+
+    # For a table's default training:
+    curvature = 2.0  # the loss's highest, along one standardised column
+    gradient_noise = 2.0  # about how large one sample's gradient is by chance
+    samples_per_term = 1  # of the mean that the loss is
+
+    # Only for the built-in tasks:
+    objective = ""  # "module:Class" in tasks/, which computes with tensors
+    built_in_losses: tuple[str, ...] = ()  # those that `model.loss` may name
+    fine_tunes = False  # AdamW is its default optimizer
+
+    def refusals(self, settings: Settings) -> Refusals:
+        """The settings that it cannot work with."""
+        return {}
+
+
+class DataKind:
+    """A way to read a site's data. Name a subclass as `data.name = "my_file:MyData"`."""
+
+    keys: tuple[str, ...] = ()  # those that it takes of the `[data]` keys that are only for some kinds
+
+    # Only for the built-in kinds:
+    reader = "sitefold.data.user_loader:read_user_data"  # (data, seed, hold_out, model) -> LoadedData
+    predictor = "images"  # the file in inference/ for `sitefold predict`
+    classes: Sequence[str] | None = None  # of a public data set, which is the same at every site
+    needs_files = True
+    has_test_set = False  # always, so that nothing is held out
+    says_more = False  # than its classes, so the sites are asked even where the job lists those
+    has_images = has_columns = has_texts = False  # as the model's inputs
+
+    @property
+    def is_public(self) -> bool:
+        return self.classes is not None
+
+    @property
+    def has_own_images(self) -> bool:
+        return self.has_images and not self.is_public
+
+    def refusals(self, settings: Settings) -> Refusals:
+        """The settings that it cannot work with."""
+        return {}
+
+    def check_path(self, data: Data) -> None:
+        """Raise what can be told of `data.path` without reading it."""
+        if data.path is not None and not Path(data.path).exists():
+            raise InputError(
+                f"data.path: {data.path} does not exist. Correct it, or try jobs/digits_ddp, which needs none."
+            )
+
+    def load(self, data: Data, train: bool) -> Any:
+        """The training or the test Dataset. With None for the latter, a part of the former is held out."""
+        raise InputError(f'data.name = "{data.name}": the class must define load().')
+
+    def patients(self, data: Data, dataset: Any) -> Sequence[object]:
+        """With `data.group`: the patient of each sample of a Dataset that `load` gave."""
+        raise InputError(f'data.name = "{data.name}" takes data.group, so the class must define patients().')
+
+    def inputs(self, data: Data, files: list[Path]) -> "Tensor":
+        """For `sitefold predict`: one batch, with a sample for each file."""
+        raise InputError(
+            f'This run\'s data is "{data.name}", so Sitefold does not know how a file becomes an input. '
+            "Load model.safetensors into the model in a script of your own."
+        )
+
+
+class LoaderFunction(DataKind):
+    """The kind of `data.name = "my_file:load"`."""
+
+    keys = (*IMAGE_KEYS, "collate")
+
+    def load(self, data: Data, train: bool) -> Any:
+        return DATA_KINDS.load(data.name)(Path(data.path) if data.path else None, train)
+
+
+def kind_of(name: str) -> DataKind:
+    """What is known of `data.name` without importing the job's code, which therefore cannot call itself public."""
+    return DATA_KINDS.load(name)() if name in DATA_KINDS.built_in else LoaderFunction()
+
+
+def load_kind(name: str) -> DataKind:
+    """The kind of data that `data.name` names, be it the job's own."""
+    found = DATA_KINDS.load(name)
+    return found() if isinstance(found, type) and issubclass(found, DataKind) else LoaderFunction()
+
+
+def task_of(name: str) -> Task:
+    """The task that `model.task` names, be it the job's own; or the built-in one of a `Target`."""
+    found = TASKS.load(name)
+    if not (isinstance(found, type) and issubclass(found, Task) and getattr(found, "target", "") in TASKS.built_in):
+        raise InputError(
+            f'model.task = "{name}" must be a subclass of sitefold.Task, with a sitefold.Target as target.'
+        )
+    return found()
+
+
+def named_target(model: Model) -> str | None:
+    """The form of the labels, if `model.task` says it."""
+    return task_of(model.task).target if model.task else None
+
+
+def asked_target(model: Model) -> str | None:
+    """The form of the labels, if the task or the loss says it. A column of whole numbers could have several."""
+    return named_target(model) or (Target.VALUES if model.loss in task_of(Target.VALUES).built_in_losses else None)
+
+
+def asks_for_masks(model: Model) -> bool:
+    """Whether the task, or else the model, is for segmentation."""
+    return asked_target(model) == Target.MASK or (model.name == "unet" and not asked_target(model))
+
+
+def fine_tunes(model: Model) -> bool:
+    """Whether the model or the task calls for the optimizer of fine-tuning."""
+    by_task = model.task and not is_own(model.task) and task_of(model.task).fine_tunes
+    return bool(model.hf or model.pretrained or by_task)

@@ -1,0 +1,236 @@
+"""The built-in kinds of data: the keys that each takes, what it refuses, and who reads it. No torch here."""
+
+from pathlib import Path
+
+from sitefold.config.declarations import IMAGE_KEYS, DataKind, Refusals, asked_target
+from sitefold.config.schema import TABLE_MODELS, Data, Settings
+from sitefold.data.directories import data_root, offline
+from sitefold.data.names import column_key
+from sitefold.data.tables.files import table_files
+from sitefold.errors import InputError
+from sitefold.plugins import Target
+
+_COLUMN_KEYS = ("target", "time", "event", "censored", "group", "bounds")
+_NOT_FOR_HF = "An hf: model classifies texts or images, or continues texts. For a table, take another"
+
+
+class PublicImages(DataKind):
+    """A public set of small square pictures."""
+
+    keys = IMAGE_KEYS
+    has_images = True
+    side: int
+    channels = 1
+    shift: int  # the padding of the random crop
+    normalize = "symmetric"
+    flips = False  # a mirrored picture has the same class
+
+
+class Digits(PublicImages):
+    """Handwritten digits that come with the package."""
+
+    reader = "sitefold.data.built_in:read_digits"
+    classes, needs_files = tuple("0123456789"), False
+    side, shift = 8, 1
+
+
+class BoolOps(DataKind):
+    """The truth tables of AND, OR and XOR."""
+
+    keys = IMAGE_KEYS
+    reader = "sitefold.data.built_in:read_boolops"
+    classes, needs_files, has_test_set = ("false", "true"), False, True
+
+    def refusals(self, settings: Settings) -> Refusals:
+        return {_NOT_FOR_HF: settings.model.hf}
+
+
+class Downloaded(PublicImages):
+    """A public set that is downloaded where it is absent."""
+
+    has_test_set = True
+    title: str
+    folder: str  # in torchvision's layout
+    files: tuple[str, ...]
+    layouts: str  # those that `find` knows, in words
+
+    def root(self, data: Data) -> Path:
+        return Path(data.path) if data.path else data_root()
+
+    def find(self, data: Data) -> Path | None:
+        """The folder that holds its files, if it is here."""
+        root = self.root(data)
+        return _holding(self.files, root / self.folder, root / Path(self.folder).name, root)
+
+    def check_path(self, data: Data) -> None:
+        super().check_path(data)
+        if offline() and self.find(data) is None:
+            raise self.absent(data, "SITEFOLD_OFFLINE forbids a download", "unset SITEFOLD_OFFLINE")
+
+    def absent(self, data: Data, reason: str, network_cure: str) -> InputError:
+        return InputError(
+            f"{self.title} is not in {self.root(data)}, and {reason}. Point SITEFOLD_DATA or data.path at a folder "
+            f"that holds {self.layouts}; or {network_cure}; or run jobs/digits_ddp, which needs no download."
+        )
+
+
+class Mnist(Downloaded):
+    """MNIST, from its IDX files."""
+
+    reader = "sitefold.data.built_in:read_mnist"
+    title, folder, layouts = "MNIST", "MNIST/raw", "MNIST/raw/*-ubyte"
+    files = tuple(f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1"))
+    classes = tuple("0123456789")
+    side, shift, normalize = 28, 2, "mnist"
+
+
+class Cifar10(Downloaded):
+    """CIFAR-10, from its batch files or from class folders."""
+
+    reader = "sitefold.data.built_in:read_cifar10"
+    title, folder, layouts = "CIFAR-10", "cifar-10-batches-py", "cifar10/{train,test}/CLASS/ or cifar-10-batches-py/"
+    files = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
+    classes = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+    side, channels, shift, flips = 32, 3, 4, True
+
+    def find(self, data: Data) -> Path | None:
+        # A train/ right under SITEFOLD_DATA could be anything; under data.path the user has said what it is.
+        root = self.root(data)
+        return _holding(("train", "test"), root / "cifar10", *([root] if data.path else [])) or super().find(data)
+
+
+def _holding(names: tuple[str, ...], *folders: Path) -> Path | None:
+    return next((folder for folder in folders if all((folder / name).exists() for name in names)), None)
+
+
+def target_columns(data: Data) -> list[str]:
+    """The columns that the job names as what to predict."""
+    targets = data.target if isinstance(data.target, list) else [data.target]
+    return [name for name in (*targets, data.time, data.event, data.censored) if name]
+
+
+class _SiteFiles(DataKind):
+    """A site's own files, whose labels may be the columns of a table."""
+
+    says_more = True
+    path_is: str  # in words
+
+    def check_path(self, data: Data) -> None:
+        if data.path is None:
+            raise InputError(f'data.name = "{data.name}" needs data.path: {self.path_is}.')
+        super().check_path(data)
+        self.check_files(Path(data.path), data)
+
+    def check_files(self, path: Path, data: Data) -> None:
+        table_files(path)
+
+    def refusals(self, settings: Settings) -> Refusals:
+        data, form = settings.data, asked_target(settings.model)
+        names = [column_key(name) for name in (*target_columns(data), data.group) if name]
+        is_survival = bool(data.time or data.event or data.censored or form == Target.EVENT)
+        return {
+            'A table has no masks, and nor have texts. Set data.name = "folder", or another model.task': (
+                form == Target.MASK and not self.has_images
+            ),
+            "With masks, no column is a target. Remove data.target, data.time and data.event": (
+                form == Target.MASK and target_columns(data)
+            ),
+            "Survival needs both data.time and data.event, the columns of the time and of whether the event happened": (
+                is_survival and not (data.time and (data.event or data.censored))
+            ),
+            "data.censored stands in place of data.event, and takes no data.positive. Keep it, or them": (
+                data.censored and (data.event or data.positive)
+            ),
+            "data.time and data.event stand in place of data.target. Keep them, or it": is_survival and data.target,
+            f"data.time and data.event are for survival, and the task is {form}. Remove them, or change model.task": (
+                is_survival and form not in (None, Target.EVENT)
+            ),
+            'data.labels = "" takes the classes from the folders, so no column is a target. Remove it or data.target': (
+                data.labels == "" and (data.target or is_survival)
+            ),
+            "data.classes does nothing for survival or a regression. Remove it": (
+                data.classes and (is_survival or (data.target and form == Target.VALUES))
+            ),
+            "One column is named twice in data.target, data.time, data.event and data.group. Give each one role": (
+                len(set(names)) < len(names)
+            ),
+            "data.bounds is for a table's columns, or for data.target. Remove it": (
+                data.bounds and not (data.target or self.has_columns)
+            ),
+        }
+
+
+class ImageFolder(_SiteFiles):
+    """A folder of images, with class folders, a table of labels, or masks."""
+
+    keys = (*_COLUMN_KEYS, *IMAGE_KEYS)
+    reader, path_is = "sitefold.data.images.folder:read_folder", "the folder that holds the images"
+    has_images = True
+
+    def check_files(self, path: Path, data: Data) -> None:
+        if not path.is_dir():
+            raise InputError(f"data.path: {path} is a file. Give the folder that holds the images; unpack an archive.")
+        if data.labels and not (path / data.labels).is_file():
+            raise InputError(f"data.labels: there is no file {path / data.labels}. It is relative to data.path.")
+
+
+class Table(_SiteFiles):
+    """A table with a row for each sample."""
+
+    keys = (*_COLUMN_KEYS, "features", "ignore", "categorical", "categories")
+    reader, predictor = "sitefold.data.tables.loading:read_site_table", "tables"
+    path_is = "a CSV, Excel or Parquet file, or a folder with train.* and test.*"
+    has_columns = True
+
+    def refusals(self, settings: Settings) -> Refusals:
+        data, model = settings.data, settings.model
+        takes_rows = model.name in TABLE_MODELS or model.is_users_own or settings.train.script
+        found = {
+            _NOT_FOR_HF: model.hf,
+            **super().refusals(settings),
+            "A table needs data.target, the column to predict; or data.time and data.event for survival": (
+                not target_columns(data)
+            ),
+            f'The model {model.name} cannot take a table. Set model.name to "linear", "mlp" or "my_file:build"': (
+                not takes_rows
+            ),
+        }
+        others = {"target": target_columns(data), "ignore": data.ignore}
+        others |= {role: [getattr(data, role)] for role in ("time", "event", "censored", "group")}
+        role_of = {column_key(name): role for role, names in others.items() for name in names if name}
+        for key in ("features", "categorical"):
+            for name in getattr(data, key) or []:
+                role = role_of.get(column_key(name))
+                found[f"The column {name!r} is in both data.{key} and data.{role}. Take it out of one"] = role
+        features = set(map(column_key, data.features or data.categorical))
+        for name in data.categorical:
+            reason = f"data.categorical has {name!r}, which is not in data.features. Add it there, or take it out"
+            found[reason] = column_key(name) not in features
+        return found
+
+
+class Texts(_SiteFiles):
+    """Texts to classify or to continue, or prompts with their completions."""
+
+    keys = ("target", "group", "bounds", "text", "prompt", "completion", "max_length")
+    reader, predictor = "sitefold.data.text.loading:read_texts", "texts"
+    path_is = "a JSON Lines or CSV file, or a folder with train.* and test.*"
+    has_texts = True
+
+    def refusals(self, settings: Settings) -> Refusals:
+        data, form = settings.data, asked_target(settings.model)
+        return {
+            'data.name = "text" needs a pretrained model from Hugging Face. Set model.name = "hf:NAME"': (
+                not settings.model.hf
+            ),
+            "data.prompt and data.completion go together. Set both, or data.text alone": (
+                bool(data.prompt) != bool(data.completion) or (data.prompt and data.text)
+            ),
+            "data.target is for classifying a text, and this job learns to write texts. Remove it, or set data.text "
+            "and leave model.task out": data.target and (form == Target.TOKENS or data.prompt),
+            f"The task {form} needs data.target, the column or key to predict": (
+                not data.target and form not in (None, Target.TOKENS)
+            ),
+            "data.classes needs data.target, the column or key that has them": data.classes and not data.target,
+            **super().refusals(settings),
+        }
