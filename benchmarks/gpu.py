@@ -21,8 +21,8 @@ from typing import Any
 
 import torch
 
-from sitefold.config.declarations import kind_of
 from sitefold.config.job import LOCAL_SITE, open_job
+from sitefold.data.kinds import Cifar10
 from sitefold.processes import ProcessTree
 from sitefold.runs.events import new_events
 from sitefold.runs.folder import RunFolder, read_lines
@@ -142,9 +142,9 @@ def check_machine(device: str) -> Figures:
             "CUDA_VISIBLE_DEVICES and torch's build. `make bench-gpu DEVICE=cpu` rehearses it on the CPU."
         )
     data = open_job(JOB).settings.data
-    if not (folder := kind_of(data.name).find(data)):
+    if not (folder := Cifar10().find(data)):
         raise SystemExit(
-            f"CIFAR-10 is not in {kind_of(data.name).root(data)}, and this benchmark downloads nothing. Point SITEFOLD_DATA at "
+            f"CIFAR-10 is not in {Cifar10().root(data)}, and this benchmark downloads nothing. Point SITEFOLD_DATA at "
             "a folder that holds cifar-10-batches-py/ or cifar10/{train,test}/CLASS/."
         )
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count() * (device == "cuda"))]
