@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from sitefold.config.declarations import kind_of
 from sitefold.config.schema import Data
 from sitefold.data.names import column_key, counted, quoted, some_of
 from sitefold.data.preprocessing import preprocessing_of
@@ -227,7 +228,7 @@ def _data_rows(header: _Header, grid: sheets.Grid, wanted: _Wanted) -> tuple[np.
     def is_prose(place: int) -> bool:
         if column_key(names[place]) not in wanted.keys or (wanted.is_stored_run and not wanted.every_row):
             return False
-        are_prompts = wanted.every_row and wanted.data.name == "text"
+        are_prompts = wanted.every_row and kind_of(wanted.data.name).has_texts
         return are_prompts or 2 * _text(grid.cells[:, place]).str.contains(" ").sum() > len(grid.lines)
 
     is_data, extra, totals = np.ones(len(grid.lines), np.bool_), list[int](), dict[int, list[int]]()
