@@ -87,7 +87,7 @@ class Algorithm(Strategy):
             'the sum. Use another, such as "fedavg"': (
                 federation.secure_aggregation and (self.extras or not self.works_on_a_sum)
             ),
-            'needs the built-in trainer, and train.script takes its own steps. Remove that, or use "fedprox"': (
+            'cannot go with train.script, which takes its own steps. Use the built-in trainer, or "fedprox"': (
                 train.script and not self.works_with_scripts
             ),
             'needs train.optimizer = "sgd": it reads the mean gradient off the change in weights, which an adaptive '

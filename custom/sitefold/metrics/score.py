@@ -129,7 +129,7 @@ class Score(BaseModel):
     @classmethod
     def _known(cls, states: dict[str, list[float]]) -> dict[str, list[float]]:
         if any(not _metric_of_state(name).is_state(state) for name, state in states.items()):
-            raise ValueError("it holds a state that its metric cannot have")
+            raise ValueError("it holds a state that the server does not know")
         return states
 
     @classmethod
