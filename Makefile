@@ -9,14 +9,23 @@ TIME_LIMIT = $(if $(filter cpu,$(DEVICE)),3600,450)
 GPU_NEEDS = $(if $(GPU_PYTHON),,install)
 GPU_RUN = env PYTHONUNBUFFERED=1 PYTHONPATH="$(CURDIR)/custom$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_PYTHON),$(BIN)/python)
 
-.PHONY: install demo test test-slow test-all test-gpu bench-gpu lint
+.PHONY: install lock demo test test-slow test-all test-gpu bench-gpu lint
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml requirements.lock
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --no-deps --requirement requirements.lock
+	$(BIN)/pip install --no-deps --editable .
+	$(BIN)/pip check
 	touch $@
+
+# Keeps each pin that pyproject.toml still allows. ARGS=--upgrade moves all, and ARGS="--upgrade-package NAME" one.
+lock:
+	tools=$$(mktemp -d) && trap 'rm -rf "$$tools"' EXIT && $(PYTHON) -m venv "$$tools" && \
+	"$$tools/bin/pip" install --quiet 'uv~=0.14.0' && \
+	"$$tools/bin/uv" pip compile pyproject.toml --extra dev --universal --python-version 3.11 --quiet \
+		--annotation-style line --custom-compile-command 'make lock' --output-file requirements.lock $(ARGS)
 
 demo: install
 	$(BIN)/sitefold run jobs/digits_ddp
