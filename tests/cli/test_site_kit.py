@@ -69,7 +69,10 @@ def test_init_closes_the_kit_keeps_what_its_owner_wrote_and_can_be_repeated(stoc
     assert contents(kit) == once
     assert (kit / "local/sitefold.toml").read_text().replace('data_under = ["data"]\n', "") == own
     after = json.loads((kit / "local/resources.json").read_text())
-    assert after["components"] == resources["components"] and after["allow_log_streaming"] is False
+    stock = json.dumps(resources["components"])
+    assert ("/tmp/nvflare" in stock) == (party == SERVER) and "/tmp/nvflare" not in json.dumps(after)
+    assert json.dumps(after["components"]) == stock.replace("/tmp/nvflare", str(kit / "store"))
+    assert after["allow_log_streaming"] is False
     assert [name.rpartition(".")[2] for name in after["class_allow_list"]] == [
         *("Filter", "FederationController", "SiteExecutor")
     ]

@@ -146,12 +146,12 @@ def test_no_canary_leaves_the_site(tmp_path_factory):
             for job in ids:
                 session.download_job_result(job, str(admins / "downloads"))
 
-    beyond = [admins, kits.admin, kits.root / SERVER, folder / "server.log", *folder.glob("*-storage")]
+    beyond = [admins, kits.admin, kits.root / SERVER, folder / "server.log"]
     assert holding(b"canary", *beyond) == []
     # The search can find things: what ten patients share does leave, and the site's own logs have the details.
     assert len(ids) == len(JOBS) + 1 and all(
         holding(b"common cold", place)
-        for place in (admins / "table", admins / "stats", admins / "downloads", folder / "jobs-storage")
+        for place in (admins / "table", admins / "stats", admins / "downloads", kits.root / SERVER / "store")
     )
     assert all(holding(word, north / "sitefold") for word in (b"canarytorn", b"canaryclass"))
     assert holding(b"canarycell", kits.root / "south/sitefold")

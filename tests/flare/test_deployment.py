@@ -47,8 +47,7 @@ class Deployment:
 
     def all_that_the_server_holds(self):
         """Its kit, its job store with what sites streamed to it, and its log."""
-        places = [self.kits.root / SERVER, self.folder / "jobs-storage", self.folder / "snapshot-storage"]
-        files = [self.folder / f"{SERVER}.log", *(path for place in places for path in place.rglob("*"))]
+        files = [self.folder / f"{SERVER}.log", *(self.kits.root / SERVER).rglob("*")]
         return b"".join(_unzipped(path) for path in files if path.is_file())
 
 

@@ -1,5 +1,6 @@
 """Making a start-up kit safe, and the component that then guards a site's parent process."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -52,6 +53,9 @@ def make_safe(kit: Path, data_under: list[str] | None = None) -> None:
             raise InputError(f"{path} has an app_deployer of its own, where Sitefold's check on jobs goes. Remove it.")
         allowed = resources.get("class_allow_list", DEFAULT_CLASS_ALLOW_LIST)
         resources |= {"class_allow_list": list(dict.fromkeys([*allowed, *_OUR_CLASSES])), "allow_log_streaming": False}
+    if not is_site:
+        path = local / "resources.json"
+        files[path] = _with_private_job_store(files.get(path) or files[local / "resources.json.default"], kit)
     path = local / "authorization.json"
     policy = files[path] = read_json_object(path if path.exists() else local / "authorization.json.default")
     for role, rights in policy.get("permissions", {}).items():
@@ -70,6 +74,12 @@ def make_safe(kit: Path, data_under: list[str] | None = None) -> None:
         write_json(path.resolve(), content)
     for folder in (kit, kit / DATA_FOLDER):
         make_private_folder(folder)
+
+
+def _with_private_job_store(resources: dict[str, Any], kit: Path) -> dict[str, Any]:
+    """As provisioned, a server keeps jobs and their results in /tmp/nvflare, where every account can read them."""
+    inside = json.dumps(str(kit.resolve() / "store")).removesuffix('"')
+    return json.loads(json.dumps(resources).replace('"/tmp/nvflare/', f"{inside}/"))
 
 
 class SiteGuard(FLComponent, AppDeployerSpec):

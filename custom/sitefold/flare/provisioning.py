@@ -66,10 +66,6 @@ def provision(folder: Path, sites: Sequence[str], port: int, further_admins: Map
     kits = Kits(folder / "kits" / _PROJECT / "prod_00")
     if done.returncode or not kits.admin.is_dir():
         raise RunError(f"`nvflare provision` failed:\n{done.stdout}{done.stderr}")
-    # By default, every server on a machine keeps its jobs in one shared folder.
-    local = kits.root / SERVER / "local"
-    resources = (local / "resources.json.default").read_text("utf-8")
-    (local / "resources.json").write_text(resources.replace("/tmp/nvflare", json.dumps(str(folder))[1:-1]), "utf-8")
     for party in (SERVER, *sites):
         make_safe(kits.root / party)
     return kits
