@@ -11,9 +11,8 @@ from nvflare.security.security import FLAuthorizer
 
 from job_folders import write_job
 from sitefold.cli.arguments import build_parser
-from sitefold.config.allowed_paths import AllowedPaths
-from sitefold.config.job import bundled_jobs, find_job, open_job, private_file_of
-from sitefold.config.reading_only import without_training
+from sitefold.config.job import bundled_jobs, find_job, open_job, private_file_of, without_training
+from sitefold.config.requirements import AllowedPaths
 from sitefold.errors import InputError, OutOfBounds, Refused
 from sitefold.flare.agent import AgentConfig
 from sitefold.flare.approvals import Code, read_approvals

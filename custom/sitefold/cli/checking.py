@@ -11,12 +11,12 @@ from typing import Any
 from sitefold.algorithms import extras_of
 from sitefold.cli.arguments import overrides
 from sitefold.cli.tables import print_table
-from sitefold.config.allowed_paths import AllowedPaths, state_folder
 from sitefold.config.checks import threshold
 from sitefold.config.declarations import kind_of
 from sitefold.config.defaults import choose_defaults, with_defaults
 from sitefold.config.job import Job, load_job, numbered_sites, open_job, read_private_file, site_of
-from sitefold.config.limits import read_json_object
+from sitefold.config.reading import read_json_object
+from sitefold.config.requirements import AllowedPaths, state_folder
 from sitefold.config.schema import PrivateFile, Require, Settings
 from sitefold.errors import InputError
 from sitefold.flare.approvals import GUARD_FILE, Code

@@ -8,10 +8,9 @@ from pathlib import Path
 from sitefold.cli.arguments import overrides
 from sitefold.cli.checking import as_submitted, on_the_budget, what_leaves
 from sitefold.cli.tables import print_table
-from sitefold.config.allowed_paths import AllowedPaths, state_folder
 from sitefold.config.job import private_file_of
 from sitefold.config.reading import as_table, flatten
-from sitefold.config.requirements import check_requirements
+from sitefold.config.requirements import AllowedPaths, check_requirements, state_folder
 from sitefold.data.directories import cache_root
 from sitefold.errors import InputError
 from sitefold.files import make_private_folder, timestamp

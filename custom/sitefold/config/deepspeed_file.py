@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sitefold.config.limits import check_settings, read_json_object, shortened
+from sitefold.config.reading import check_settings, read_json_object, shortened
 from sitefold.config.schema import Scheduler, Settings
 from sitefold.errors import InputError
 

@@ -11,8 +11,7 @@ from typing import Any
 from sitefold.config.checks import check_combination
 from sitefold.config.declarations import kind_of
 from sitefold.config.deepspeed_file import merge_deepspeed_file
-from sitefold.config.limits import shown
-from sitefold.config.reading import Table, as_table, nest, overlay, read_toml, validate
+from sitefold.config.reading import Table, as_table, nest, overlay, read_toml, shown, validate
 from sitefold.config.schema import PrivateFile, Settings, SiteSection
 from sitefold.errors import InputError
 
@@ -181,3 +180,21 @@ def numbered_sites(count: int) -> list[str]:
 def in_order(sites: Sequence[str]) -> list[str]:
     """The order that numbers the shares and fixes the sum: site-2 comes before site-10."""
     return sorted(sites, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(12), name), name))
+
+
+_KEPT = {
+    "federation": ("sites", "min_sites", "round_timeout", "site_timeout", "start_timeout", "secure_aggregation"),
+    "model": ("name", "task", "outputs", "loss", "pretrained"),  # they say what the labels mean and how images are read
+}
+
+
+def without_training(job: Job) -> Job:
+    table = as_table(job.settings)
+    if job.settings.train.script and "name" not in table.get("data", {}):
+        raise InputError("This job's train.script reads its own data. For statistics, set data.name and data.path.")
+    kept = {section: {k: v for k, v in table.get(section, {}).items() if k in keys} for section, keys in _KEPT.items()}
+    sites = {site: {"data": own["data"]} for site, own in table.get("sites", {}).items() if "data" in own}
+    data = {"seed": job.settings.seed, "data": table.get("data", {}), "sites": sites}
+    if job.settings.privacy:
+        raise InputError("With [privacy], sites tell no statistics: exact ones would undo the guarantee. Remove it.")
+    return replace(job, settings=Settings.model_validate(kept | data | {"train": {"ranks": 1, "device": "cpu"}}))

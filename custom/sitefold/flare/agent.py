@@ -17,10 +17,9 @@ import psutil
 from pydantic import BaseModel
 
 from sitefold.algorithms import extras_of
-from sitefold.config.allowed_paths import AllowedPaths
 from sitefold.config.job import Job, load_job, read_private_file
 from sitefold.config.reading import as_table
-from sitefold.config.requirements import check_requirements
+from sitefold.config.requirements import AllowedPaths, check_requirements
 from sitefold.config.schema import Host, PrivateFile, Require, Settings, Share, Train
 from sitefold.errors import InputError, RunError, Unfiltered
 from sitefold.files import append_line, make_private_folder, open_private, timestamp

@@ -21,8 +21,8 @@ from nvflare.app_common.workflows.model_controller import ModelController
 from nvflare.widgets.info_collector import InfoCollector
 from pydantic import ValidationError
 
-from sitefold.config.allowed_paths import AllowedPaths
 from sitefold.config.job import Job, load_job, private_file_of
+from sitefold.config.requirements import AllowedPaths
 from sitefold.errors import SitefoldError
 from sitefold.files import link_or_copy
 from sitefold.flare import context

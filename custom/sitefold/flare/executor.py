@@ -17,8 +17,8 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
-from sitefold.config.allowed_paths import state_folder
 from sitefold.config.job import PRIVATE_FILE, in_order
+from sitefold.config.requirements import state_folder
 from sitefold.data.directories import cache_root
 from sitefold.errors import RunError
 from sitefold.files import make_private_folder, write_json

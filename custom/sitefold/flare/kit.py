@@ -18,9 +18,9 @@ from nvflare.app_common.default_component_policy import DEFAULT_CLASS_ALLOW_LIST
 from nvflare.fuel.utils.zip_utils import unzip_all_from_bytes
 from nvflare.security.security import COMMAND_CATEGORIES
 
-from sitefold.config.allowed_paths import DATA_FOLDER, state_folder
 from sitefold.config.job import PRIVATE_FILE, private_file_of
-from sitefold.config.limits import read_json_object, read_text
+from sitefold.config.reading import read_json_object, read_text
+from sitefold.config.requirements import DATA_FOLDER, state_folder
 from sitefold.errors import InputError
 from sitefold.files import make_private_folder, replacing, write_json
 from sitefold.flare.approvals import GUARD_FILE, Code, is_litter

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from sitefold.config.moved_data import data_paths
+from sitefold.config.resuming import data_paths
 from sitefold.data.names import counted, folded
 from sitefold.data.tables.files import table_files
 from sitefold.data.tables.table import Table, written

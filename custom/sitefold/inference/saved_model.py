@@ -9,8 +9,8 @@ import torch
 
 from sitefold.config.declarations import kind_of
 from sitefold.config.job import LOCAL_SITE, Job, open_job, with_overrides
-from sitefold.config.moved_data import has_changed, is_own_data, with_moved_data
 from sitefold.config.reading import validate
+from sitefold.config.resuming import has_changed, is_own_data, with_moved_data
 from sitefold.config.schema import Settings
 from sitefold.data.holdout import rule_of_run
 from sitefold.data.positive import describe_positive

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sitefold.config.checks import check_site_count
-from sitefold.config.job import LOCAL_SITE, Job, numbered_sites, open_job
-from sitefold.config.reading_only import without_training
+from sitefold.config.job import LOCAL_SITE, Job, numbered_sites, open_job, without_training
 from sitefold.errors import InputError, RunError
 from sitefold.flare.one_machine import run_in_poc, simulate
 from sitefold.launch.display import print_plainly, watch

@@ -8,8 +8,7 @@ from pathlib import Path
 import tomli_w
 
 from sitefold.config.job import BUNDLED, SETTINGS_FILE, Job
-from sitefold.config.limits import read_json_object, read_text
-from sitefold.config.reading import as_table
+from sitefold.config.reading import as_table, read_json_object, read_text
 from sitefold.errors import InputError
 
 REQUEST_FILE = Path("config/run.json")

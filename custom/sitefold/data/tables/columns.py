@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from sitefold.config.limits import shown
+from sitefold.config.reading import shown
 from sitefold.data.identities import Identities, of_names
 from sitefold.data.names import column_key, name_key
 from sitefold.data.sample_seeds import sample_bits

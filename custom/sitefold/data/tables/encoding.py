@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sitefold.config.limits import shown
+from sitefold.config.reading import shown
 from sitefold.data.base import Request
 from sitefold.data.names import counted, some_of
 from sitefold.data.resident import ResidentSamples

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from sitefold.config.limits import shown
+from sitefold.config.reading import shown
 from sitefold.config.schema import Data, Share
 from sitefold.data.disclosure import Disclosure, Numbers
 from sitefold.data.names import FEW_CATEGORIES, column_key, quoted

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from sitefold.config.limits import shown
+from sitefold.config.reading import shown
 from sitefold.data.groups import identify_groups
 from sitefold.data.identities import Identities
 from sitefold.data.names import PARTS, counted

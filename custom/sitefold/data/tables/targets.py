@@ -9,7 +9,7 @@ import polars as pl
 import torch
 from numpy.typing import NDArray
 
-from sitefold.config.limits import shown
+from sitefold.config.reading import shown
 from sitefold.config.schema import Data
 from sitefold.data.base import Labels
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, counted, name_key, quoted, some_of, tidy

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from sitefold.config.limits import read_json_object
+from sitefold.config.reading import read_json_object
 from sitefold.data.images.pictures import EVALUATION_CROP
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.errors import InputError

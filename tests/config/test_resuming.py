@@ -8,8 +8,7 @@ from commands import assert_same_bits, result
 from in_memory import federate
 from job_folders import write_images, write_job
 from sitefold.config.job import open_job
-from sitefold.config.moved_data import SAMPLE, is_own_data, with_moved_data
-from sitefold.config.resuming import check_resumable, fingerprint
+from sitefold.config.resuming import SAMPLE, check_resumable, fingerprint, is_own_data, with_moved_data
 from sitefold.errors import InputError
 
 MODEL = "from torch import nn\n\nbuild = lambda n: nn.Sequential(nn.Flatten(), nn.Linear(192, n))\n"
