@@ -9,7 +9,7 @@ import pytest
 
 from commands import ROOT, sitefold
 from job_folders import write_images, write_job
-from sitefold.cli.tables import print_table
+from sitefold.cli import print_table
 from sitefold.config.job import bundled_jobs, numbered_sites, open_job
 from sitefold.config.schema import PrivateFile
 from sitefold.errors import InputError

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from commands import Command, metrics, result, sitefold, status
 from in_memory import federate
 from job_folders import write_job
+from sitefold.cli import print_table
 from sitefold.cli.runs import _print_status
-from sitefold.cli.tables import print_table
 from sitefold.files import append_line
 from sitefold.launch.display import live_table
 from sitefold.protocol.messages import ERROR_TEXT

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from sitefold.config.schema import Settings
 from sitefold.errors import InputError
-from sitefold.report import formats, tables
+from sitefold.report import format_duration, format_size, tables
 from sitefold.report.charts import Axis, Series, line_chart, round_phases
 from sitefold.report.page import write_comparison, write_report
 from sitefold.report.tables import read_run
@@ -229,8 +229,8 @@ def test_a_curve_breaks_where_a_round_has_no_value():
 
 
 def test_sizes_and_times_carry_over_to_the_next_unit():
-    assert [formats.size(value) for value in (0, 999, 999_999, 1_250_000_000)] == ["0 B", "999 B", "1 MB", "1.25 GB"]
-    assert [formats.duration(value) for value in (0.05, 179.9, 3600)] == ["0.05 s", "3 min 0 s", "1 h 0 min"]
+    assert [format_size(value) for value in (0, 999, 999_999, 1_250_000_000)] == ["0 B", "999 B", "1 MB", "1.25 GB"]
+    assert [format_duration(value) for value in (0.05, 179.9, 3600)] == ["0.05 s", "3 min 0 s", "1 h 0 min"]
 
 
 def test_the_report_imports_no_torch():

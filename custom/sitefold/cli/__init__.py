@@ -1,4 +1,4 @@
-"""Tables as plain aligned text, never wrapped or cut, the same on a terminal and in a pipe."""
+"""The `sitefold` command line: `arguments` lists the commands, and the other modules carry them out."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from sitefold.terminal import printable
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1) -> None:
-    """The first `labels` columns are set to the left."""
+    """Print a table, never wrapped or cut, with its first `labels` columns set to the left."""
     header, *rows = ([printable(cell).replace("\n", " ").replace("\t", " ") for cell in row] for row in (header, *rows))
     figures = (Column(name, justify="right") for name in header[labels:])
     table = Table(*header[:labels], *figures, box=None, pad_edge=False)

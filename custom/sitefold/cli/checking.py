@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from sitefold.algorithms import extras_of
+from sitefold.cli import print_table
 from sitefold.cli.arguments import overrides
-from sitefold.cli.tables import print_table
 from sitefold.config.checks import threshold
 from sitefold.config.declarations import kind_of
 from sitefold.config.defaults import choose_defaults, with_defaults

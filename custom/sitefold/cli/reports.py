@@ -4,11 +4,11 @@ import math
 from argparse import Namespace
 from pathlib import Path
 
-from sitefold.cli.tables import print_table
+from sitefold.cli import print_table
 from sitefold.data.names import counted
 from sitefold.data.statistics.figures import Statistics
 from sitefold.errors import InputError
-from sitefold.report import formats, tables
+from sitefold.report import format_duration, tables
 from sitefold.report.statistics_rows import Cell, blocks, notes
 from sitefold.report.tables import headline_names, read_run
 from sitefold.runs.events import describe_score
@@ -50,7 +50,7 @@ def print_summary(folder: Path) -> None:
         if facts["engine"] == "deepspeed" and (ranks := facts["optimizer_elements"]):
             counts = "; ".join(", ".join(f"{count:,} {role}" for role, count in rank.items()) for rank in ranks)
             print(f"{site}, fp32 optimizer elements by rank: {counts}")
-    rounds, time = counted(result["rounds_completed"], "round"), formats.duration(result.get("seconds"))
+    rounds, time = counted(result["rounds_completed"], "round"), format_duration(result.get("seconds"))
     print(f"{result['status'].capitalize()}: {rounds} in {time}")
     if (best := result.get("best")) and (tables.best_note(result) or result["status"] != "completed"):
         print(f"Best model:  {describe_score(best, headline_names(result, best))}, after round {best['round']}")

@@ -6,16 +6,16 @@ import sys
 from argparse import Namespace
 from typing import Any
 
+from sitefold.cli import print_table
 from sitefold.cli.arguments import overrides
 from sitefold.cli.reports import print_summary
-from sitefold.cli.tables import print_table
 from sitefold.config.job import open_job
 from sitefold.data.names import counted
 from sitefold.launch import control, local
 from sitefold.launch.node import join_site, serve_allocation
 from sitefold.launch.starting import detach
 from sitefold.metrics.score import metric_names
-from sitefold.report import formats
+from sitefold.report import UNKNOWN, format_duration, format_metric
 from sitefold.runs.events import describe_score
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.overview import Overview
@@ -86,7 +86,7 @@ def _print_status(seen: Overview) -> None:
         if seen["phase"] != "training":
             parts.append(seen["phase"])
         if seen["seconds_left"]:
-            parts.append(f"about {formats.duration(max(1, round(seen['seconds_left'])))} left")
+            parts.append(f"about {format_duration(max(1, round(seen['seconds_left'])))} left")
         print(f"{seen['job']}: running, {', '.join(parts)}")
     elif seen["status"] == "unknown":
         print(f"{seen['job']}: unknown")
@@ -101,7 +101,7 @@ def _print_status(seen: Overview) -> None:
     if scores := seen["scores"][-_SCORES_SHOWN:]:
         names = metric_names([{key: value for key, value in score.items() if key != "round"} for score in scores])
         print()
-        rows = [[str(score["round"]), *(formats.metric(name, score.get(name)) for name in names)] for score in scores]
+        rows = [[str(score["round"]), *(format_metric(name, score.get(name)) for name in names)] for score in scores]
         print_table(["after round", *names], rows)
     if best := seen["best"]:
         print(f"\nBest model: {describe_score(best)}, after round {best['round']}")
@@ -115,5 +115,5 @@ def _state(site: dict[str, Any]) -> str:
 
 def _last_sign(site: dict[str, Any]) -> str:
     if site["silent_seconds"] is None:
-        return site["last_seen"] or formats.UNKNOWN
-    return f"{formats.duration(round(site['silent_seconds']))} ago"
+        return site["last_seen"] or UNKNOWN
+    return f"{format_duration(round(site['silent_seconds']))} ago"

@@ -5,9 +5,9 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
+from sitefold.cli import print_table
 from sitefold.cli.arguments import overrides
 from sitefold.cli.checking import as_submitted, on_the_budget, what_leaves
-from sitefold.cli.tables import print_table
 from sitefold.config.job import private_file_of
 from sitefold.config.reading import as_table, flatten
 from sitefold.config.requirements import AllowedPaths, check_requirements, state_folder

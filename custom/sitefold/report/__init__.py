@@ -1,4 +1,4 @@
-"""Numbers as people read them. An unknown value is a dash."""
+"""A run's results as HTML pages and as tables. Here: the formats of their numbers, in which None is a dash."""
 
 import json
 
@@ -7,24 +7,31 @@ from sitefold.metrics.score import metric_named
 UNKNOWN = "–"
 
 
-def count(value: float | None) -> str:
+def format_count(value: float | None) -> str:
+    """A whole number, such as 12,345."""
     return UNKNOWN if value is None else f"{value:,.0f}"
 
 
-def percent(value: float | None) -> str:
+def format_percent(value: float | None) -> str:
+    """A share of 1, such as 12.3%."""
     return UNKNOWN if value is None else f"{value:.1%}"
 
 
-def number(value: float | None) -> str:
+def format_number(value: float | None) -> str:
+    """A number to four significant digits."""
     return UNKNOWN if value is None else f"{value:#.4g}".removesuffix(".")
 
 
-def metric(name: str, value: float | None) -> str:
-    known = metric_named(name)
-    return percent(value) if known.percent else count(value) if known.is_count else number(value)
+def format_metric(name: str, value: float | None) -> str:
+    """A metric's value as a percentage, a count or a number, as the metric declares."""
+    metric = metric_named(name)
+    if metric.percent:
+        return format_percent(value)
+    return format_count(value) if metric.is_count else format_number(value)
 
 
-def size(value: float | None) -> str:
+def format_size(value: float | None) -> str:
+    """A number of bytes, such as 1.25 GB."""
     if value is None:
         return UNKNOWN
     for unit in ("B", "kB", "MB", "GB"):
@@ -34,7 +41,8 @@ def size(value: float | None) -> str:
     return f"{value:,.2f} TB"
 
 
-def duration(seconds: float | None) -> str:
+def format_duration(seconds: float | None) -> str:
+    """A length of time, such as 3 min 20 s."""
     if seconds is None:
         return UNKNOWN
     if seconds < 119.5:
@@ -43,7 +51,8 @@ def duration(seconds: float | None) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def setting(value: object) -> str:
+def format_setting(value: object) -> str:
+    """A setting's value as a job's file has it, but a text without its quotes."""
     if value is None:
         return UNKNOWN
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import ClassVar
 
 from sitefold.metrics.score import MEAN_OF, metric_named, metric_names
-from sitefold.report import formats, tables
+from sitefold.report import format_duration, format_size, tables
 from sitefold.report.tables import Record, StoredRun, class_names, dig, site_total
 
 Format = Callable[[float], str]
@@ -175,8 +175,8 @@ def cost_charts(run: StoredRun) -> Iterator[Chart]:
         Series(name, shade, [(record["round"], site_total(record, key)) for record in run.rounds])
         for name, shade, key in (("sent by sites", "#2f6fde", "bytes_sent"), ("received", "#a9c4f2", "bytes_received"))
     ]
-    yield from _bar_chart("Time, as the slowest site spent it", time, "{:,.6g} s".format, formats.duration)
-    yield from _bar_chart("Bytes, over all sites", traffic, formats.size, formats.size)
+    yield from _bar_chart("Time, as the slowest site spent it", time, "{:,.6g} s".format, format_duration)
+    yield from _bar_chart("Bytes, over all sites", traffic, format_size, format_size)
 
 
 def round_phases(record: Record) -> dict[str, float]:

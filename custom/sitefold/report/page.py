@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader
+from jinja2 import Environment, PackageLoader
 
 from sitefold.algorithms import load_algorithm
 from sitefold.config.declarations import kind_of
@@ -16,12 +16,24 @@ from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.metrics.score import MEAN_OF, METRICS
 from sitefold.plugins import ALGORITHMS, Target, is_own
-from sitefold.report import charts, formats, tables
+from sitefold.report import (
+    charts,
+    format_count,
+    format_duration,
+    format_metric,
+    format_percent,
+    format_setting,
+    format_size,
+    tables,
+)
 from sitefold.report.statistics_rows import blocks, notes
 from sitefold.report.tables import Record, StoredRun, dig, read_run
 from sitefold.runs.folder import RunFolder
 
-_CLASS_METRICS = [name for name, metric in METRICS.items() if Target.CLASS in metric.targets]
+# One for the process: it keeps the templates that it has compiled.
+_TEMPLATES = Environment(loader=PackageLoader("sitefold.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+_TEMPLATES.globals.update(charts=charts, tables=tables, format_count=format_count, format_percent=format_percent)
+_TEMPLATES.globals["CLASS_METRICS"] = [name for name, metric in METRICS.items() if Target.CLASS in metric.targets]
 
 
 def write_report(folder: Path) -> Path:
@@ -69,29 +81,26 @@ def _headline_figures(run: StoredRun) -> list[tuple[str, str, str]]:
     for metric in tables.headline_names(result, final or best):
         notes = ["the sites' weighted mean"] if dig(final, MEAN_OF, metric) else []
         if worst := tables.worst_site(result, metric):
-            notes.append(f"{formats.metric(metric, tables.by_site(result, metric)[worst])} at the worst site, {worst}")
+            notes.append(f"{format_metric(metric, tables.by_site(result, metric)[worst])} at the worst site, {worst}")
         is_alike = bool(dig(best, MEAN_OF, metric)) == bool(dig(final or best, MEAN_OF, metric))
         if best and metric in best and is_alike and (tables.best_note(result) or not final):
-            notes.append(f"{formats.metric(metric, best[metric])} at the best round, {best['round']}")
-        figures.append((f"Final {metric}", formats.metric(metric, dig(final, metric)), "\n".join(notes)))
+            notes.append(f"{format_metric(metric, best[metric])} at the best round, {best['round']}")
+        figures.append((f"Final {metric}", format_metric(metric, dig(final, metric)), "\n".join(notes)))
     stopped = f", stopped by {result['stopped_by']}" if result.get("stopped_by") else ""
-    planned = f"of {formats.count(result.get('rounds_planned'))}{stopped}"
+    planned = f"of {format_count(result.get('rounds_planned'))}{stopped}"
     seconds = run.series("seconds").values()
-    pace = f"{formats.duration(sum(seconds) / len(seconds))} a round" if seconds else ""
-    sent, received = (formats.size(tables.site_total(result, key)) for key in ("bytes_sent", "bytes_received"))
+    pace = f"{format_duration(sum(seconds) / len(seconds))} a round" if seconds else ""
+    sent, received = (format_size(tables.site_total(result, key)) for key in ("bytes_sent", "bytes_received"))
     return [
         *figures,
-        ("Rounds", formats.count(result.get("rounds_completed")), planned),
-        ("Time", formats.duration(result.get("seconds")), pace),
+        ("Rounds", format_count(result.get("rounds_completed")), planned),
+        ("Time", format_duration(result.get("seconds")), pace),
         ("Sent by sites", sent, f"{received} received"),
     ]
 
 
 def _write(path: Path, template: str, **content: Any) -> Path:
-    templates = FileSystemLoader(Path(__file__).with_name("templates"))
-    environment = Environment(loader=templates, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.globals.update(charts=charts, formats=formats, tables=tables, CLASS_METRICS=_CLASS_METRICS)
-    page = environment.get_template(template).render(content)
+    page = _TEMPLATES.get_template(template).render(content)
     with replacing(path) as scratch:
         scratch.write_text(page, "utf-8", errors="replace")  # a class folder's name need not be valid Unicode
     return path
@@ -154,7 +163,7 @@ def applied_settings(result: Record) -> dict[str, dict[str, str]]:
     for key, value in listed.items():
         section, _, name = key.rpartition(".")
         if value is not None and value != []:
-            sections.setdefault(section, {})[name] = formats.setting(value)
+            sections.setdefault(section, {})[name] = format_setting(value)
     return sections
 
 

@@ -7,14 +7,14 @@ from functools import cached_property
 from sitefold.data.names import name_key, some_of
 from sitefold.data.statistics.figures import Compared, Statistics, decimals, overall
 from sitefold.protocol.summaries import Figures, Totals
-from sitefold.report import formats
+from sitefold.report import UNKNOWN, format_count
 
 _MOST_ROWS = {"feature": 12, "target": 40}  # of one column's categories
 
 
 @dataclass(frozen=True)
 class Cell:
-    text: str = formats.UNKNOWN
+    text: str = UNKNOWN
     share: float | None = None
     count: int | None = None
     bins: list[tuple[str, float]] = field(default_factory=list)  # each one's range and share
@@ -40,10 +40,10 @@ def blocks(whole: Statistics) -> list[Block]:
         values = [getattr(totals, name) for totals in whole.sites.values()]
         if name == "samples" or any(values):
             cells = [
-                Cell("withheld" if totals.withheld else formats.count(value))
+                Cell("withheld" if totals.withheld else format_count(value))
                 for totals, value in zip(whole.sites.values(), values, strict=True)
             ]
-            together = Cell(formats.count(sum(filter(None, values)) or None))
+            together = Cell(format_count(sum(filter(None, values)) or None))
             counts.append(Row(name.replace("_", " "), [*cells, together]))
     columns = (Block(c.name, c.role, list(_ColumnRows(c, whole.sites).rows())) for c in whole.columns)
     return [Block("", "counts", counts), *columns]

@@ -15,7 +15,15 @@ from sitefold.data.positive import describe_positive, positive_class
 from sitefold.errors import InputError
 from sitefold.files import check_format, read_json
 from sitefold.metrics.score import MEAN_OF, NOISED_BY, Criterion, metric_named, metric_names
-from sitefold.report import formats
+from sitefold.report import (
+    UNKNOWN,
+    format_count,
+    format_duration,
+    format_metric,
+    format_percent,
+    format_setting,
+    format_size,
+)
 from sitefold.runs.folder import FORMAT, GLOBAL, RunFolder, beside_global
 
 Record = dict[str, Any]
@@ -141,8 +149,8 @@ def score_table(run: StoredRun) -> Table:
     def add_row(label: str, score: Record, intervals: Record | None = None, marked: Sequence[str] = ()) -> None:
         for column, name in enumerate(names, 1):
             if score.get("samples", 0) < _SMALL_TEST_SET and (ends := dig(intervals, name)):
-                table.intervals[len(table.rows), column] = "–".join(formats.metric(name, end) for end in ends)
-        table.rows.append([label, *(formats.metric(name, score.get(name)) + "*" * (name in marked) for name in names)])
+                table.intervals[len(table.rows), column] = "–".join(format_metric(name, end) for end in ends)
+        table.rows.append([label, *(format_metric(name, score.get(name)) + "*" * (name in marked) for name in names)])
 
     for site, score in zip(run.sites, at_sites, strict=True):
         add_row(site, score, dig(result, "intervals", "sites", site))
@@ -160,10 +168,10 @@ def _score_notes(result: Record, at_sites: list[Record]) -> list[str]:
         why = "." if dig(result, "settings", "train", "script") else ": not all share class counts."
         notes.append(f"* Not pooled, but the weighted mean of the sites that have it, by their samples{why}")
     if noise := dig(result, "final", NOISED_BY):
-        size = formats.metric(metric_names(at_sites)[0], noise)
+        size = format_metric(metric_names(at_sites)[0], noise)
         notes.append(f"With privacy noise: ± {size} overall, and more at each site. `sitefold evaluate` is exact.")
     if any(score and name not in score for name in metric_names(at_sites) for score in at_sites):
-        notes.append(f"{formats.UNKNOWN} Undefined on that site's data, as with one class only, or not shared.")
+        notes.append(f"{UNKNOWN} Undefined on that site's data, as with one class only, or not shared.")
     return notes
 
 
@@ -204,8 +212,8 @@ def class_table(result: Record) -> Table:
     if len(names) > LABELLED_CLASSES:
         order.sort(key=lambda index: recall.get(index, math.inf))
     for index in order:
-        figures = formats.percent(recall.get(index)), formats.percent(precision.get(index)), f"{actual[index]:,}"
-        rows.append([names[index], *figures, commonest_mistake.get(index, formats.UNKNOWN)])
+        figures = format_percent(recall.get(index)), format_percent(precision.get(index)), f"{actual[index]:,}"
+        rows.append([names[index], *figures, commonest_mistake.get(index, UNKNOWN)])
     return Table(["class", "recall", "precision", "samples", "most often taken for"], rows, bars=["recall"])
 
 
@@ -220,7 +228,7 @@ def comparison_table(result: Record) -> Table:
     for model in [GLOBAL, *in_order(list(comparison.keys() - {GLOBAL}))]:
         values = [*(dig(comparison, model, site, metric) for site in sites), _mean(comparison, model, sites, metric)]
         label = "federated" if model == GLOBAL else f"{model} alone"
-        rows.append([label, *(formats.metric(metric, value) for value in values)])
+        rows.append([label, *(format_metric(metric, value) for value in values)])
     overall = "all sites" if metric in _MEANS else "weighted mean"
     return Table([f"{metric} on the {scored_on(result)} data of", *sites, overall], rows, _verdict(result, metric))
 
@@ -254,13 +262,13 @@ def runs_table(results: dict[str, Record]) -> Table:
     rows = [
         [
             name,
-            result.get("job") or formats.UNKNOWN,
-            result.get("status") or formats.UNKNOWN,
-            formats.count(result.get("rounds_completed")),
-            *(formats.metric(metric, dig(result, "final", metric)) for metric in metrics),
-            formats.count(dig(result, "final", "samples")),
-            formats.duration(result.get("seconds")),
-            formats.size(site_total(result, "bytes_sent")),
+            result.get("job") or UNKNOWN,
+            result.get("status") or UNKNOWN,
+            format_count(result.get("rounds_completed")),
+            *(format_metric(metric, dig(result, "final", metric)) for metric in metrics),
+            format_count(dig(result, "final", "samples")),
+            format_duration(result.get("seconds")),
+            format_size(site_total(result, "bytes_sent")),
         ]
         for name, result in results.items()
     ]
@@ -273,7 +281,7 @@ def differences_table(results: dict[str, Record]) -> Table:
     """The settings that are not the same in all runs."""
     settings = [flatten(result.get("settings") or {}) for result in results.values()]
     keys = dict.fromkeys(key for flat in settings for key in flat)
-    rows = [[key, *(formats.setting(flat.get(key)) for flat in settings)] for key in keys]
+    rows = [[key, *(format_setting(flat.get(key)) for flat in settings)] for key in keys]
     return Table(["setting", *results], [row for row in rows if len(set(row[1:])) > 1])
 
 
@@ -281,24 +289,24 @@ def sites_table(run: StoredRun) -> Table:
     """One row a site, in the order of `run.sites`. A column that no site has filled is left out."""
     sites = [dig(run.result, "sites", name) or {} for name in run.sites]
     columns = {
-        "train samples": [formats.count(site.get("train_samples")) for site in sites],
-        f"{scored_on(run.result)} samples": [formats.count(site.get("test_samples")) for site in sites],
-        "skipped files": [formats.count(site.get("skipped_files") or None) for site in sites],
-        "cut texts": [formats.count(site.get("cut_texts") or None) for site in sites],
+        "train samples": [format_count(site.get("train_samples")) for site in sites],
+        f"{scored_on(run.result)} samples": [format_count(site.get("test_samples")) for site in sites],
+        "skipped files": [format_count(site.get("skipped_files") or None) for site in sites],
+        "cut texts": [format_count(site.get("cut_texts") or None) for site in sites],
         "privacy spent": [_spent(site.get("privacy")) for site in sites],
-        "rounds joined": [formats.count(site.get("rounds_joined")) for site in sites],
-        "sent": [formats.size(site.get("bytes_sent")) for site in sites],
-        "received": [formats.size(site.get("bytes_received")) for site in sites],
-        **{key: [formats.setting(site.get(key)) for site in sites] for key in ("engine", "ranks", "precision")},
+        "rounds joined": [format_count(site.get("rounds_joined")) for site in sites],
+        "sent": [format_size(site.get("bytes_sent")) for site in sites],
+        "received": [format_size(site.get("bytes_received")) for site in sites],
+        **{key: [format_setting(site.get(key)) for site in sites] for key in ("engine", "ranks", "precision")},
     }
-    filled = {title: cells for title, cells in columns.items() if set(cells) != {formats.UNKNOWN}}
+    filled = {title: cells for title, cells in columns.items() if set(cells) != {UNKNOWN}}
     return Table(["site", *filled], [list(row) for row in zip(run.sites, *filled.values(), strict=True)])
 
 
 def _spent(privacy: Record | None) -> str:
     """Rounded up, so that it never says less than was spent."""
     if not privacy:
-        return formats.UNKNOWN
+        return UNKNOWN
     whose = f" for each {privacy['unit']}" if "unit" in privacy else ""
     return f"ε {math.ceil(privacy['epsilon'] * 1000) / 1000:g}, δ {privacy['delta']:g}{whose}"
 

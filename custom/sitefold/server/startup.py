@@ -28,7 +28,7 @@ from sitefold.models.hf.files import located, pin_model
 from sitefold.plugins import Target, add_code_folder, is_own
 from sitefold.protocol.messages import FilePiece, FirstWeights, Hello, HelloReply
 from sitefold.protocol.summaries import AgreedSchema, DataSummary, Layout, Pin, Preprocessing, Scale
-from sitefold.report.formats import size as in_units
+from sitefold.report import format_size
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint, DamagedFile, load_notes, load_tensors, save_tensors
 from sitefold.server.federation import Exchange, Federation, GlobalModel
@@ -147,7 +147,7 @@ def _send_base(federation: Federation, pin: Pin, wanted: Mapping[str, Sequence[s
     sizes = {name: (folder / name).stat().st_size for name in pin.files}
     for site, names in wanted.items():
         total = sum(size for name, size in sizes.items() if name in names)
-        federation.run.tell(f"Sending {site} the pretrained model, once: {in_units(total)}.")
+        federation.run.tell(f"Sending {site} the pretrained model, once: {format_size(total)}.")
     for name, size in sizes.items():
         for offset in range(0, size or 1, PIECE_BYTES):
             if not (sites := [site for site, names in wanted.items() if name in names]):
