@@ -1,6 +1,7 @@
 """The package's shape: how many files a round passes through, and that no files import each other."""
 
 import ast
+import re
 import subprocess
 import sys
 import traceback
@@ -101,6 +102,19 @@ def test_no_file_compares_the_name_of_an_algorithm_a_task_or_a_kind_of_data():
             if words & {*ALGORITHMS.built_in, *TASKS.built_in, *(DATA_KINDS.built_in if is_about_data else ())}:
                 found.append(f"{file.relative_to(PACKAGE)}: {ast.unparse(node)}")
     assert found == []
+
+
+def test_only_migrate_compares_a_format_or_a_version_with_a_number():
+    """All other files ask a run's `Rules` for a behaviour by its name."""
+    found = set()
+    for file in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if not isinstance(node, ast.Compare):
+                continue
+            has_number = any(isinstance(part, ast.Constant) and type(part.value) is int for part in ast.walk(node))
+            if has_number and re.search(r"(\b|_)(format|version)\b(?!\()", ast.unparse(node), re.IGNORECASE):
+                found.add(file.relative_to(PACKAGE).as_posix())
+    assert found == {"runs/migrate.py"}
 
 
 def test_the_built_in_declarations_import_no_torch():

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from data_support import contents, folder_data, read, user_data, whole, write_image, write_images
-from sitefold.config.schema import Data
+from sitefold.config.schema import Data, Settings
 from sitefold.data.holdout import choose, hold_out_by_position
 from sitefold.data.identities import of_contents, of_names
+from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
+from sitefold.runs.migrate import rules_since
 
 seeds = st.integers(0, 2**63 - 1)
 
@@ -73,7 +75,7 @@ def test_the_position_rule_gives_the_sides_of_the_release(tmp_path, monkeypatch)
         ({"validation": 0.25, "limit": 5}, [[4, 5, 8, 10, 18], [2, 9, 13, 16]]),
     ):
         for data in (folder_data(tmp_path), user_data(monkeypatch, lambda path, train: rows if train else None)):
-            site = whole(data.model_copy(update=settings), hold_out="position")
+            site = whole(in_run(Settings(data=data.model_copy(update=settings)), rules=rules_since(1)).data)
             firsts = [read(part).inputs[0].reshape(len(part), -1)[:, 0] for part in (site.train, site.test)]
             numbers = [first * 255 - 1 if data.name == "folder" else first for first in firsts]
             assert [part.round().tolist() for part in numbers] == expected

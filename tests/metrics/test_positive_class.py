@@ -15,6 +15,7 @@ from sitefold.data.positive import positive_class
 from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
+from sitefold.runs.migrate import rules_since
 
 RARE_FIRST = """
 def load(path, train):
@@ -48,7 +49,7 @@ def test_which_class_is_positive(classes, declared, expected):
 
 
 def test_a_stored_run_keeps_its_second_class():
-    assert positive_class(["died", "survived"], None, first_format=2) == 1
+    assert positive_class(["died", "survived"], None, rules_since(2)) == 1
 
 
 @pytest.mark.parametrize(

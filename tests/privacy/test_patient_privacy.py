@@ -2,26 +2,24 @@
 
 import json
 import logging
-import shutil
 
 import numpy as np
 import pytest
 import torch
-from opacus.accountants import PRVAccountant, RDPAccountant
+from opacus.accountants import PRVAccountant
 from scipy import stats
 
 from commands import metrics, result, weights
-from in_memory import federate, with_schema
+from in_memory import federate, in_run
 from job_folders import write_job, write_own_job
-from private_release import RUN, SETTINGS
-from release_2 import STORED, write_project
 from sitefold.config.schema import Privacy, Require
 from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score, overall
 from sitefold.privacy import noised_score
 from sitefold.privacy.dp_budget import Ledger, epsilon_of, noise_for, total_spent
-from sitefold.protocol.summaries import Preprocessing
+from sitefold.protocol.rules import Rules
+from sitefold.runs.migrate import rules_since
 from sitefold.training.private_trainer import PrivateTrainer
 
 JOB = {"model.name": "linear", "privacy.epsilon": 3.0, "train.batch_size": 6, "federation.sites": 1}
@@ -195,37 +193,10 @@ def test_runs_add_up_and_each_costs_the_more_of_training_and_scoring(tmp_path):
     assert total_spent(file, require) == pytest.approx(expected)
 
 
-def test_a_stored_ledger_keeps_its_price_and_new_runs_add_to_it(tmp_path):
-    file, require = tmp_path / "ledger.json", Require(max_epsilon=4)
-    shutil.copy(RUN / "sites/site-1/state/ledger.json", file)
-    stored = entries(RUN)
-    earlier = (stored[0]["noise_multiplier"], stored[0]["sample_rate"], 12)
-    assert total_spent(file, require) == pytest.approx(before := by_opacus(RDPAccountant(), earlier))
-    ledger = Ledger(file, "new", Privacy(epsilon=2.0), require, 0.1, 10)
-    assert ledger.charge(10, "new", 1, False) == 10
-    added = by_opacus(PRVAccountant(), earlier, (ledger.noise, 0.1, 10)) - by_opacus(PRVAccountant(), earlier)
-    assert before < total_spent(file, require) == pytest.approx(before + added)
-    assert json.loads(file.read_text())["entries"][:3] == stored
-
-
-def test_a_stored_run_resumes_with_its_own_rate_noise_and_accountant(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_project(tmp_path, STORED / "app"))
-    run = shutil.copytree(RUN, tmp_path / "run")
-    ended = result(federate(run, SETTINGS | {"federation.patience": 1}, "classes", resume=True))
-    assert len({(entry["noise_multiplier"], entry["sample_rate"]) for entry in entries(run)}) == 1
-    spent = ended["sites"]["site-1"]["privacy"]
-    history = (spent["noise_multiplier"], spent["sample_rate"], 16)
-    assert 2.99 < spent["epsilon"] == pytest.approx(by_opacus(RDPAccountant(), history))
-    assert (ended["status"], spent["unit"]) == ("completed", "patient")
-    assert ended["best"]["round"] == ended["rounds_completed"]
-    assert ended["final"]["noised_by"] > 0
-
-
-def test_a_site_with_a_budget_begins_no_run_by_older_rules(tmp_path):
+@pytest.mark.parametrize("rules", [rules_since(2), Rules(examines_data=False)])
+def test_a_site_with_a_budget_begins_no_run_by_older_rules(tmp_path, rules):
     def older(site, task):
-        rules = Preprocessing(version=2)
-        task = with_schema(task, preprocessing=rules)
-        return task.model_copy(update={"preprocessing": rules}) if task.kind == "hello" else task
+        return in_run(task, rules=rules)
 
     job, specs = write_patients(tmp_path, [2] * 20, [1]), {"site-1": {"require": Require(max_epsilon=3)}}
     with pytest.raises(InputError, match=r"less than its \[require\]"):

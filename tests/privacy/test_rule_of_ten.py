@@ -26,15 +26,15 @@ from sitefold.data.statistics.site import SiteStatistics
 from sitefold.errors import InputError, SitefoldError
 from sitefold.metrics.score import Score
 from sitefold.protocol.messages import ReceivedScores, TrainingStats, TrainReply
-from sitefold.protocol.summaries import Preprocessing
 from sitefold.runs.folder import RunFolder
+from sitefold.runs.migrate import rules_since
 from table_support import patients, saved, table_job
 
 REAL = {"site-1": {"fewest_patients": 10}}
 
 
 def at_a_real_site(data, version=3, own_group=False, fewest=10, **model):
-    data = in_run(Settings(data=data), Preprocessing(version=version)).data
+    data = in_run(Settings(data=data), rules=rules_since(version)).data
     return open_source(data, 0, model=Model(**model)).guard(fewest, own_group)
 
 

@@ -8,12 +8,14 @@ import sys
 import time
 import uuid
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import psutil
 import torch
 from safetensors.torch import load_file
 
+from sitefold.cli.arguments import build_parser
 from sitefold.runs.folder import read_lines
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -91,6 +93,13 @@ def flags(settings):
 
 def sitefold(*arguments, cwd, status=0, env=None, settings=None):
     return Command("sitefold", *arguments, *flags(settings or {}), cwd=cwd, env=env).finish(status)
+
+
+def in_process(*words):
+    """A command that starts no run, without the seconds that a new process takes."""
+    arguments = build_parser().parse_args(list(map(str, words)))
+    module, _, function = arguments.handler.partition(":")
+    getattr(import_module(f"sitefold.cli.{module}"), function)(arguments)
 
 
 def status(folder):

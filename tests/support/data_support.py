@@ -43,8 +43,8 @@ def user_data(monkeypatch, load, **settings):
     return Data(name="their_data:load", **settings)
 
 
-def whole(data, seed=0, hold_out="identity"):
-    source = open_source(data, seed, hold_out)
+def whole(data, seed=0):
+    source = open_source(data, seed)
     return source.site_data(source.summary(), 0, 1)
 
 

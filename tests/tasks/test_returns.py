@@ -14,6 +14,7 @@ from job_folders import write_own_job
 from script_support import script_job
 from sitefold.config.schema import Data, Model, Settings
 from sitefold.inference.saved_model import TrainedModel
+from sitefold.runs.migrate import rules_since
 from sitefold.runtime.ranks import Ranks
 from sitefold.scripts.scoring import ScriptScoring
 from sitefold.tasks.objective import choose_objective
@@ -182,7 +183,7 @@ def test_one_sure_sample_is_predicted_as_sure():
 
 def test_a_stored_run_goes_on_taking_its_softmax_for_logits(tmp_path):
     def as_format_two(site, task):
-        return in_run(task, first_format=2)
+        return in_run(task, rules=rules_since(2))
 
     labels, shape, _ = TASKS["classes"]
     job, _ = write_own_job(tmp_path / "job", CODE.format(labels=labels, shape=shape, ending="z.softmax(1)"))

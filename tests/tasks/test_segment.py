@@ -22,6 +22,7 @@ from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
 from sitefold.models.building import build_model
+from sitefold.runs.migrate import rules_since
 from sitefold.tasks.objective import choose_objective
 
 LEARNING = {"train.optimizer": "adam", "train.lr": 0.02, "train.steps": 6}
@@ -120,7 +121,7 @@ def test_the_reported_scores_are_scikit_learns_for_the_predicted_files(trained, 
 def test_an_older_runs_rounds_stay_at_the_models_size_and_evaluate_does_not(tmp_path):
     settings = segment_settings(write_site(tmp_path / "site", size=(41, 29))) | LEARNING | {"federation.sites": 1}
     new = result(federate(tmp_path / "new", settings))["final"]
-    old = federate(tmp_path / "old", settings, forge=lambda site, task: in_run(task, first_format=2))
+    old = federate(tmp_path / "old", settings, forge=lambda site, task: in_run(task, rules=rules_since(2)))
     assert result(old)["final"]["loss"] == new["loss"] and abs(result(old)["final"]["dice"] - new["dice"]) > 1e-3
     (old / "result.json").write_text(json.dumps(result(old) | {"first_format": 2}))
     assert overall(TrainedModel(old, False, {}).scores())["dice"] == pytest.approx(new["dice"])

@@ -199,7 +199,7 @@ class Site:
         run, place = instruction.run, instruction.run.site_index
         if len(run.sites) != run.site_count or place < 0 or run.sites[place : place + 1] != [self.spec.site]:
             raise ProtocolError("The place that the server gives this site does not fit its list of the sites.")
-        said: dict[str, object] = {"sites": run.sites, "run": run.lineage}
+        said: dict[str, object] = {"sites": run.sites, "run": run.lineage, "rules": run.rules}
         if isinstance(instruction, Hello):
             said["preprocessing"] = instruction.preprocessing
         if isinstance(instruction, DataInstruction):
@@ -271,7 +271,8 @@ class Site:
     def score_received(self, model: SiteModel, run: RunInfo, confusion: bool = False) -> ReceivedScores:
         """The loaded model's scores on the test and the validation data."""
         with model.as_saved(), self.timed("evaluate"):
-            validation = self.learner.validate() if self.settings.validates(run.first_format) else Score()
+            validates = run.rules.best_on_validation and self.settings.validates()
+            validation = self.learner.validate() if validates else Score()
             found = self.learner.evaluate(confusion)
         counts = found.confusion if found.score.samples >= self.spec.fewest_patients else None
         return ReceivedScores(received=found.score, validation=validation, confusion=counts)

@@ -15,7 +15,8 @@ from sitefold.engines.base import Engine
 from sitefold.errors import RunError, StateError
 from sitefold.files import PRIVATE, make_private_folder
 from sitefold.protocol.messages import PersonalVersion, Train
-from sitefold.runs.checkpoints import NEWEST_FORMAT, DamagedFile, load_notes, load_tensors, save_tensors
+from sitefold.runs.checkpoints import DamagedFile, load_notes, load_tensors, save_tensors
+from sitefold.runs.migrate import holds_every_rank
 from sitefold.runtime.ranks import Ranks
 from sitefold.seeds import derive_seed
 from sitefold.tensors import Weights, under_prefix, with_prefix
@@ -140,7 +141,8 @@ class RoundState:
         if not (notes := self.ranks.broadcast(notes)) or (done := notes["position"][0]) not in steps:
             return None
         own_file = self._file("steps", done, self.ranks.rank)
-        if not all(self.ranks.gather(self.ranks.first or notes["format"] == 1 or bool(_load_if_tagged(own_file, tag)))):
+        is_there = self.ranks.first or holds_every_rank(notes) or bool(_load_if_tagged(own_file, tag))
+        if not all(self.ranks.gather(is_there)):
             return None
         engine.load(self.ranks.stream(under_prefix("weights/", tensors)))
         engine.load_state(self._engine_state(under_prefix(_ENGINE, tensors), notes, own_file), buffers=True)
@@ -155,7 +157,7 @@ class RoundState:
         return with_prefix(f"{_ENGINE}0/", state) if self.ranks.first else {}
 
     def _engine_state(self, in_first_file: Weights, notes: dict[str, Any], own_file: Path) -> Weights:
-        if self.ranks.broadcast(notes.get("format")) == 1:  # every rank's state lies in rank 0's file
+        if self.ranks.broadcast(holds_every_rank(notes)):
             return under_prefix(f"{self.ranks.rank}/", self.ranks.share(in_first_file))
         return under_prefix("0/", in_first_file) if self.ranks.first else _load(own_file)[0]
 
@@ -170,7 +172,7 @@ def _outdated(rounds: Collection[int], instruction: Train) -> set[int]:
 def _save(path: Path, tensors: Weights, notes: Mapping[str, Any] | None = None) -> None:
     try:
         make_private_folder(path.parent)
-        save_tensors(path, tensors, {"format": NEWEST_FORMAT, **(notes or {})}, PRIVATE)
+        save_tensors(path, tensors, notes, PRIVATE)
     except RunError as error:
         raise StateError(str(error)) from None
 

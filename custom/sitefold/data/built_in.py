@@ -16,7 +16,7 @@ from sitefold.config.declarations import kind_of
 from sitefold.config.schema import Data, Model
 from sitefold.data.base import LoadedData
 from sitefold.data.directories import locked
-from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.holdout import choose
 from sitefold.data.images.folder import read_labelled_folder
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.kinds import Cifar10, Downloaded, Mnist
@@ -33,26 +33,26 @@ TIMEOUT_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
-def read_digits(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+def read_digits(data: Data, seed: int, model: Model) -> LoadedData:
     """The reader of `data.name = "digits"`."""
     return _in_memory(_digits(), data, seed)
 
 
-def read_boolops(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+def read_boolops(data: Data, seed: int, model: Model) -> LoadedData:
     """The reader of `data.name = "boolops"`."""
     return _in_memory(_boolops(), data, seed)
 
 
-def read_mnist(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+def read_mnist(data: Data, seed: int, model: Model) -> LoadedData:
     """The reader of `data.name = "mnist"`."""
     return _in_memory(_mnist(Mnist().find(data) or _download(Mnist(), data)), data, seed)
 
 
-def read_cifar10(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+def read_cifar10(data: Data, seed: int, model: Model) -> LoadedData:
     """The reader of `data.name = "cifar10"`."""
     folder = Cifar10().find(data) or _download(Cifar10(), data)
     if (folder / "train").is_dir():
-        return _cifar_from_folders(folder, data, seed, rule)
+        return _cifar_from_folders(folder, data, seed)
     return _in_memory(_cifar_from_batches(folder), data, seed)
 
 
@@ -97,8 +97,8 @@ def _mnist(folder: Path) -> Arrays:
     return (np.concatenate([train, test])[..., None],), labels, np.arange(len(labels)) >= len(train)
 
 
-def _cifar_from_folders(folder: Path, data: Data, seed: int, rule: HoldOutRule) -> LoadedData:
-    loaded = read_labelled_folder(folder, data, seed, rule)
+def _cifar_from_folders(folder: Path, data: Data, seed: int) -> LoadedData:
+    loaded = read_labelled_folder(folder, data, seed)
     classes, found = list(Cifar10.classes), loaded.summary.classes or []
     if foreign := [name for name in found if name_key(name) not in classes]:
         raise InputError(

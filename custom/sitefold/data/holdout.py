@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +13,7 @@ from sitefold.data.splits import Indices
 from sitefold.seeds import derive_seed
 
 VALIDATION_SHARE = 0.15
-HoldOutRule = Literal["identity", "position"]  # "position" is for stored runs that began with it
 Identify = Callable[[], Identities]  # called only where something is held out, since it may read every sample
-
-
-def rule_of_run(first_format: int) -> HoldOutRule:
-    return "position" if first_format == 1 else "identity"
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 
 from sitefold.data.names import name_key, some_of
 from sitefold.errors import InputError
+from sitefold.protocol.rules import Rules
 
 _YES, _NO = ("1", "yes", "y", "true", "t", "positive"), ("0", "no", "n", "false", "f", "negative")
 
 
-def positive_class(classes: Sequence[str] | None, declared: str | None, first_format: int = 3) -> int | None:
-    """Its index, or None where it is not known. Unnamed classes are 0 and 1. Older runs took the second of any two."""
+def positive_class(classes: Sequence[str] | None, declared: str | None, rules: Rules = Rules()) -> int | None:
+    """Its index, or None where it is not known. Unnamed classes are 0 and 1."""
     keys = list(map(_key, names := classes or ("0", "1")))
+    if declared is None and not rules.examines_training:
+        return 1
     if declared is None:
-        return 1 if first_format < 3 else keys.index("1") if sorted(keys) == ["0", "1"] else None
+        return keys.index("1") if sorted(keys) == ["0", "1"] else None
     if len(keys) != 2 or keys.count(_key(declared)) != 1:
         cure = "Name one of them" if len(keys) == 2 else "It is for two classes: remove it"
         raise InputError(f"data.positive is {declared!r}, and the classes are {some_of([*map(repr, names)])}. {cure}.")

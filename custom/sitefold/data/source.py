@@ -16,7 +16,7 @@ from sitefold.data import catalog
 from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples, Sequences, SiteData
 from sitefold.data.disclosure import Disclosure, TooFewPatients
 from sitefold.data.groups import shares_of_groups
-from sitefold.data.holdout import HoldOutRule, set_validation_aside
+from sitefold.data.holdout import set_validation_aside
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import FEW_CATEGORIES, counted, name_key, some_of
@@ -239,10 +239,10 @@ class Source:
         return shares_of_groups(deal, [(labels.numpy()[rows], groups[rows]) for rows in (train, test)])
 
 
-def open_source(data: Data, seed: int, hold_out: HoldOutRule = "identity", model: Model = Model()) -> Source:
+def open_source(data: Data, seed: int, model: Model = Model()) -> Source:
     """List, read and check this site's data. Any number of processes may do so at once."""
     catalog.preflight(data)
-    loaded = resolve_name(kind_of(data.name).reader)(data, seed, hold_out, model)
+    loaded = resolve_name(kind_of(data.name).reader)(data, seed, model)
     return Source(loaded, data, seed, model)
 
 

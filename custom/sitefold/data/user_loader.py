@@ -19,11 +19,11 @@ from sitefold.config.schema import Data, Model
 from sitefold.data.base import LoadedData
 from sitefold.data.directories import cache_root, locked
 from sitefold.data.groups import identify_groups
-from sitefold.data.holdout import HoldOutRule, Identify, choose
+from sitefold.data.holdout import Identify, choose
 from sitefold.data.identities import Identities, of_contents, of_names
 from sitefold.data.loading import open_sockets
 from sitefold.data.names import counted, name_key, some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.data.wrapped import Contents, batch_of, checked_length, innermost, wrap_dataset
 from sitefold.errors import InputError
@@ -39,7 +39,7 @@ _MANY_SAMPLES = 10_000
 log = logging.getLogger(__name__)
 
 
-def read_user_data(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+def read_user_data(data: Data, seed: int, model: Model) -> LoadedData:
     form = Target.MASK if asks_for_masks(model) else named_target(model)
     earlier_sockets = open_sockets()
     check_keys(kind := load_kind(data.name), data)
@@ -66,7 +66,7 @@ def read_user_data(data: Data, seed: int, rule: HoldOutRule, model: Model) -> Lo
             )
         groups = identify_groups(patients, is_test, data.name)
         identify = groups.copy
-    sides = choose(strata, is_test, data, seed, identify if rule == "identity" else None, tell=True)
+    sides = choose(strata, is_test, data, seed, identify if rules_of(data).hold_out_by_identity else None, tell=True)
     summary = _summary(pool.contents, names or data.classes, data, form)
     summary = replace(summary, task=None if form == Target.CLASS else form)
     pool = replace(pool, connections=open_sockets() - earlier_sockets)  # last, as some connect at the first sample
@@ -127,7 +127,7 @@ def _mask_classes(contents: Contents, named: int, data: Data) -> int:
     largest = max((values - {VOID}) | {0})
     if VOID in values and (largest >= VOID - 1 or named > VOID):
         return max(largest, VOID) + 1
-    if VOID in values and largest >= max(named, 16 * len(values)) and preprocessing_of(data).version > 2:
+    if VOID in values and largest >= max(named, 16 * len(values)) and rules_of(data).examines_data:
         raise InputError(
             f"The masks of {data.name} hold {some_of(list(map(str, sorted(values))))}, which look like shades of grey. "
             f"Return class numbers from 0, with {VOID} for void; or name each number in data.classes."

@@ -12,7 +12,6 @@ from sitefold.config.job import LOCAL_SITE, Job, open_job, with_overrides
 from sitefold.config.reading import validate
 from sitefold.config.resuming import has_changed, is_own_data, with_moved_data
 from sitefold.config.schema import Settings
-from sitefold.data.holdout import rule_of_run
 from sitefold.data.positive import describe_positive
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, prepare_files
@@ -25,9 +24,11 @@ from sitefold.metrics.score import Score
 from sitefold.models.building import build_for
 from sitefold.models.hf.files import located
 from sitefold.plugins import Target, add_code_folder
+from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import AgreedSchema
 from sitefold.runs.checkpoints import load_notes, load_tensors
 from sitefold.runs.folder import RunFolder
+from sitefold.runs.migrate import rules_of_result
 from sitefold.runs.site_model import read_site_notes
 from sitefold.runtime.devices import place_here
 from sitefold.runtime.ranks import Ranks
@@ -43,7 +44,7 @@ class SavedModel:
     file: Path
     job: Job
     fingerprint: dict[str, Any]
-    first_format: int
+    rules: Rules
     places: dict[str, int]  # the sites to score it at, each with its number in the run
     site_count: int
     run: str
@@ -82,7 +83,7 @@ def _of_site(file: Path, overrides: Mapping[str, Any], site: str | None) -> Save
     job = Job("", file.parent, with_overrides(own.settings, overrides))
     job = with_moved_data(job, own.fingerprint, file.parent, overrides)
     places, folders = {own.name: own.index}, {own.name: file.parent}
-    return SavedModel(file, job, own.fingerprint, own.first_format, places, own.count, own.run, folders, own.name)
+    return SavedModel(file, job, own.fingerprint, own.rules, places, own.count, own.run, folders, own.name)
 
 
 def _of_run(folder: RunFolder, file: Path, overrides: Mapping[str, Any], site: str | None) -> list[SavedModel]:
@@ -97,8 +98,8 @@ def _of_run(folder: RunFolder, file: Path, overrides: Mapping[str, Any], site: s
         own = (_of_site(_own_file(folder, file, name, result), overrides, name) for name in places)
         return [replace(model, fingerprint=model.fingerprint | result["fingerprint"]) for model in own]
     job = with_moved_data(open_job(folder.job, overrides), result["fingerprint"], folder.path, overrides)
-    folders, first_format = {name: folder.site(name) for name in result["sites"]}, result.get("first_format", 1)
-    return [SavedModel(file, job, result["fingerprint"], first_format, places, len(folders), result["id"], folders)]
+    folders, rules = {name: folder.site(name) for name in result["sites"]}, rules_of_result(result)
+    return [SavedModel(file, job, result["fingerprint"], rules, places, len(folders), result["id"], folders)]
 
 
 def _own_file(folder: RunFolder, shared: Path, site: str, result: dict[str, Any]) -> Path:
@@ -120,7 +121,7 @@ def names_other_data(overrides: Mapping[str, Any]) -> bool:
 
 def score_by_script(saved: SavedModel) -> dict[str, Score]:
     """Each site's score, for a model that only the job's script can build."""
-    fields = {"first_format": saved.first_format, "site_count": saved.site_count, "model_file": saved.file.resolve()}
+    fields = {"rules": saved.rules, "site_count": saved.site_count, "model_file": saved.file.resolve()}
     scores = {}
     for site, index in saved.places.items():
         settings = saved.job.site_settings(site)
@@ -145,7 +146,7 @@ class TrainedModel:
         holder = job.site_settings(self.owner) if self.owner else job.settings
         model = located(holder, preprocessing.pin, at_server=not self.owner).model
         self._sites = {
-            site: in_run(job.site_settings(site).model_copy(update={"model": model}), preprocessing)
+            site: in_run(job.site_settings(site).model_copy(update={"model": model}), preprocessing, saved.rules)
             for site in saved.places
         }
         self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, self.fingerprint, path)
@@ -174,13 +175,13 @@ class TrainedModel:
         self.notes: list[str] = []  # on how other data fitted the model
         self.batch_size = scoring_batch_size(settings.train, 1)
         self.task = choose_objective(settings.model, torch.zeros(1, dtype=torch.int64), self.schema.task)
-        self.task.declare(settings.data, self.schema.classes, saved.first_format)
+        self.task.declare(settings.data, self.schema.classes, saved.rules)
 
     def scores(self) -> dict[str, Score]:
         """On each site's test data, as far as the job's settings say where that is."""
         scores, ranks = {}, Ranks(device=self.device)
         records = stored_records(self._saved.site_folders, self._saved.run)
-        for site, source in open_sources(self._sites, rule_of_run(self._saved.first_format)).items():
+        for site, source in open_sources(self._sites).items():
             if self._unseen:
                 test, notes = source.all_to_score(self.schema, records.values())
             else:
@@ -188,8 +189,8 @@ class TrainedModel:
                 test = source.site_data(self.schema, self._saved.places[site], self._saved.site_count).test
             self.notes += [note for note in notes if note not in self.notes]
             task = objective_for(self.settings.model, test, self.schema.task)
-            task.declare(self.settings.data, self.schema.classes, self._saved.first_format)
-            task.first_format = 3  # only an older run's rounds go on scoring masks at the model's size
+            task.declare(self.settings.data, self.schema.classes, self._saved.rules)
+            task.rules = Rules()  # masks are scored at their own size, whatever the run's rounds did
             scores[site] = evaluate(self.module, self._forward, task, test, ranks, self.batch_size, details=True).score
         if self.schema.outputs == 2 and any("accuracy" in score.states for score in scores.values()):
             self.notes.append(describe_positive(self.schema.classes, self.task.positive))
@@ -221,7 +222,7 @@ class TrainedModel:
             raise InputError(f"To predict, the model must give its outputs without labels ({error}).") from None
         if task.target in WITH_CLASSES and not task.returns:
             learn_returns(task, scores, lambda: task.call(self._forward, arguments))
-        if task.target == Target.CLASS and task.first_format < 3:  # such a run was never asked
+        if task.target == Target.CLASS and not task.rules.examines_training:  # so its trial did not ask
             check_logits(task, scores, scores.new_ones(len(scores), dtype=torch.int64))
         return task.prediction(scores, self.schema.outputs).cpu()
 

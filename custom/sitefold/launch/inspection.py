@@ -18,7 +18,6 @@ from sitefold.config.schema import PrivateFile, Settings, Share
 from sitefold.data.base import Samples, SiteData
 from sitefold.data.catalog import agree, known_summary, warnings_of
 from sitefold.data.disclosure import TooFewPatients
-from sitefold.data.holdout import HoldOutRule
 from sitefold.data.names import some_of
 from sitefold.data.preprocessing import in_run
 from sitefold.data.public import as_the_site_decides, public_summary
@@ -66,14 +65,14 @@ def naming(site: str, needed: bool) -> Iterator[None]:
         raise
 
 
-def open_sources(sites: Mapping[str, Settings], hold_out: HoldOutRule = "identity") -> dict[str, Source]:
+def open_sources(sites: Mapping[str, Settings]) -> dict[str, Source]:
     """Each site's data. Sites that share one data set read it once."""
     opened: dict[str, Source] = {}
     keys = {site: settings.data.model_dump_json() for site, settings in sites.items()}
     for site, settings in sites.items():
         if keys[site] not in opened:
             with naming(site, len(set(keys.values())) > 1):
-                opened[keys[site]] = open_source(settings.data, settings.seed, hold_out, settings.model)
+                opened[keys[site]] = open_source(settings.data, settings.seed, settings.model)
     return {site: opened[key] for site, key in keys.items()}
 
 

@@ -19,6 +19,7 @@ from sitefold.errors import InputError, Refused, StateError
 from sitefold.metrics.score import Score
 from sitefold.privacy.primitives import Entries, adding_to, damaged_record, read_entries
 from sitefold.protocol.messages import Spent
+from sitefold.runs.migrate import upgrade_ledger
 
 _History = tuple[tuple[float, float, int], ...]  # the noise multiplier, the sample rate, and how many steps
 _ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, 80, 128, 256, 512, 1024]  # the large ones serve a small epsilon
@@ -73,7 +74,7 @@ class Ledger:
         own = self._own(entries)
         self.noise = own[0]["noise_multiplier"] if own else noise_for(privacy.epsilon, privacy.delta, rate, planned)
         self._entry = {"lineage": lineage, "noise_multiplier": self.noise, "sample_rate": rate}
-        self._entry |= {"accountant": own[0].get("accountant", "rdp") if own else "prv"}
+        self._entry |= {"accountant": own[0]["accountant"] if own else "prv"}
         most = require.max_epsilon
         if not own and most and (total := _cost([*entries, self._entry | {"steps": planned}], require.delta)) > most:
             raise Refused(
@@ -115,6 +116,7 @@ class Ledger:
         return [entry for entry in entries if entry.get("lineage") == self._lineage]
 
     def _exceeds(self, entries: Entries) -> bool:
+        entries = upgrade_ledger(entries)
         if _cost(self._own(entries), self._privacy.delta) > self._privacy.epsilon:
             return True
         return _cost(entries, self._require.delta) > self._require.max_epsilon if self._require.max_epsilon else False
@@ -125,13 +127,13 @@ def total_spent(file: Path, require: Require) -> float:
     return _cost(_read(file), require.delta)
 
 
-def is_of_an_earlier_release(file: Path, lineage: str) -> bool:
-    """Whether the run began when rows were counted, by Rényi's accountant. The server's word would not do."""
-    return any(entry.get("lineage") == lineage and "accountant" not in entry for entry in _read(file))
+def counts_rows(file: Path, lineage: str) -> bool:
+    """Whether the run draws rows, not patients, as those under Rényi's accountant do. The server's word won't do."""
+    return any(entry.get("lineage") == lineage and entry["accountant"] == "rdp" for entry in _read(file))
 
 
 def _read(file: Path) -> Entries:
-    entries = read_entries(file)
+    entries = upgrade_ledger(read_entries(file))
     try:
         _history(entries)
     except (KeyError, TypeError, ValueError):
@@ -141,7 +143,7 @@ def _read(file: Path) -> Entries:
 
 def _cost(entries: Entries, delta: float) -> float:
     """The ε of these entries. Runs that Rényi's accountant began keep its price, so a tighter one wins nothing back."""
-    whole, earlier = _history(entries), _history([entry for entry in entries if entry.get("accountant") != "prv"])
+    whole, earlier = _history(entries), _history([entry for entry in entries if entry["accountant"] != "prv"])
     since = 0.0 if whole == earlier else max(0.0, epsilon_of(whole, delta) - epsilon_of(earlier, delta))
     return min(_renyi_epsilon(earlier, delta) + since, _renyi_epsilon(whole, delta))
 

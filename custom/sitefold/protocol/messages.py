@@ -10,6 +10,7 @@ from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from sitefold.metrics.score import MOST_SAMPLES, Amount, Score
+from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import (
     MOST_FEATURES,
     AgreedSchema,
@@ -68,7 +69,7 @@ class RunInfo(BaseModel):
     sites: list[str] = []
     site_index: int
     site_count: int
-    first_format: int = 3  # of the run's checkpoints. A run keeps the rules that it began with.
+    rules: Rules = Rules()
 
 
 class Reply(BaseModel):
@@ -88,7 +89,7 @@ R = TypeVar("R", bound=Reply, covariant=True)
 class Instruction(BaseModel, Generic[R]):
     """What the server asks of a site, which answers with an `R`.
 
-    A site of any release reads `protocol`, `version` and `round`, to say that it cannot read the rest.
+    Any Sitefold reads `protocol`, `version` and `round`, to say that it cannot read the rest.
     """
 
     model_config = ConfigDict(extra="forbid", defer_build=True)

@@ -73,7 +73,6 @@ class Pin:
 class Preprocessing:
     """How a run treats inputs where its settings are silent. It is fixed at the start, and stored with the model."""
 
-    version: Literal[1, 2, 3] = 3  # of the rules by which files become inputs and labels
     size: int | None = None  # these three as the first weights were trained
     mean: list[float] | None = None
     deviation: list[float] | None = None
@@ -124,7 +123,7 @@ class AgreedSchema(DataForm):
     defaults: dict[str, int | float | str] = field(default_factory=dict)  # see config/defaults.py
     even_batches: bool = False  # as `Plan.even`
     shortcut: bool = False  # see `Mlp`
-    preprocessing: Preprocessing = Preprocessing(version=1)  # the default is for runs that had none
+    preprocessing: Preprocessing = Preprocessing()
 
     def to_notes(self) -> dict[str, object]:
         """As checkpoints and model files store it. Their format has the keys of a summary too."""

@@ -25,6 +25,7 @@ from sitefold.report import (
     format_size,
 )
 from sitefold.runs.folder import FORMAT, GLOBAL, RunFolder, beside_global
+from sitefold.runs.migrate import rules_of_result
 
 Record = dict[str, Any]
 LABELLED_CLASSES = 24  # more cannot be taken in at once
@@ -183,16 +184,17 @@ def _positive_note(result: Record) -> str | None:
         if declared := data.get("positive"):
             return describe_positive([declared], 0)
         classes = classes if len(classes or ()) == 2 else None
-        return describe_positive(classes, positive_class(classes, None, result.get("first_format", 1)))
+        return describe_positive(classes, positive_class(classes, None, rules_of_result(result)))
     return describe_positive(classes, None) if "balanced_accuracy" in names and "f1" not in names else None
 
 
 def best_note(result: Record) -> str | None:
     """How the best round was chosen. None where the best model is simply the last."""
-    is_last = result.get("first_format", 1) >= 3 or dig(result, "settings", "privacy")
+    validates = rules_of_result(result).best_on_validation
+    is_last = validates or dig(result, "settings", "privacy")
     if not result.get("best") or (is_last and not result.get("best_by")):
         return None
-    data = "validation data" if result.get("first_format", 1) >= 3 else "these same samples, which flatters its score"
+    data = "validation data" if validates else "these same samples, which flatters its score"
     return f"The best round, {result['best']['round']}, was chosen by {criterion(result).name} on {data}."
 
 

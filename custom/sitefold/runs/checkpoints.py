@@ -16,12 +16,11 @@ from sitefold.errors import InputError
 from sitefold.files import check_format, replacing
 from sitefold.metrics.score import Score
 from sitefold.protocol.messages import Setup, Spent
+from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import AgreedSchema, Layout
 from sitefold.runs.folder import RunFolder
+from sitefold.runs.migrate import NEWEST_FORMAT, rules_since, upgrade_notes
 from sitefold.tensors import Weights, raw_bytes, under_prefix, with_prefix
-
-FORMAT = 1
-NEWEST_FORMAT = 3  # of checkpoints, which name the rules that a run began with, and of a site's state
 
 
 class DamagedFile(InputError):
@@ -38,7 +37,7 @@ def save_tensors(
         storage = tensor.untyped_storage().data_ptr()
         own[key] = tensor.clone() if storage in storages else tensor  # safetensors refuses shared memory
         storages.add(storage)
-    header = json.dumps({"format": FORMAT, "crc32": _checksum(own), **(notes or {})})
+    header = json.dumps({"format": NEWEST_FORMAT, "crc32": _checksum(own), **(notes or {})})
     with replacing(path) as scratch:
         scratch.touch(mode)
         usual_mode = scratch.stat().st_mode
@@ -56,7 +55,7 @@ def load_notes(path: Path) -> dict[str, Any]:
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise DamagedFile(f"{path} is missing or damaged ({error}).") from None
     check_format(path, notes.get("format"), NEWEST_FORMAT)
-    return notes
+    return upgrade_notes(notes)
 
 
 def load_tensors(path: Path) -> tuple[Weights, dict[str, Any]]:
@@ -117,10 +116,14 @@ class Progress(BaseModel):
     suspect: str | None = None  # the site whose update dwarfed all else in this round
     best: Best | None = None
     joined_at_best: dict[str, int] = {}  # with model.local: each site's `last_joined` in the best model's round
-    first_format: int = 1  # of its checkpoints. A run keeps the rules that it began with.
+    first_format: int = NEWEST_FORMAT  # of its checkpoints. A run keeps the rules that it began with.
     stopped_by: Literal["patience", "max_steps", "the privacy budget"] | None = None
     warnings: list[str] = []
     seconds: float = 0.0
+
+    @property
+    def rules(self) -> Rules:
+        return rules_since(self.first_format)
 
     @field_serializer("data_schema")
     def _as_stored(self, schema: AgreedSchema | None) -> dict[str, object] | None:
@@ -153,7 +156,7 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         tensors = with_prefix("weights/", checkpoint.weights) | with_prefix("strategy/", checkpoint.strategy)
         tensors |= with_prefix("unsent/", checkpoint.unsent)
-        notes = {"format": NEWEST_FORMAT, "progress": checkpoint.progress.model_dump(by_alias=True)}
+        notes = {"progress": checkpoint.progress.model_dump(by_alias=True)}
         save_tensors(self.file(checkpoint.progress.round), tensors, notes)
         for number, path in self._run.kept_rounds().items():
             if number < self.oldest_kept(checkpoint.progress.round):

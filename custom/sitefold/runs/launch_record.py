@@ -44,7 +44,7 @@ class LaunchRecord(BaseModel):
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
-        """None for a run that NVFlare's own command started, or an older Sitefold."""
+        """None where no command left one, as when NVFlare's own started the run."""
         file = folder.logs / _NAME
         try:
             return cls.model_validate(read_json(file, FORMAT)) if file.exists() else None

@@ -68,7 +68,7 @@ class Tracker:
         return sorted({offset: event for offset, _, event in (*self._landmarks.values(), *fresh)}.items())
 
     def _take(self, event: Event) -> None:
-        when = datetime.fromisoformat(event["time"]).timestamp() if "time" in event else None  # once there was none
+        when = datetime.fromisoformat(event["time"]).timestamp() if "time" in event else None
         match event:
             case {"kind": "start", "sites": sites, "done": done}:
                 self.scores = {number: score for number, score in self.scores.items() if number <= done}

@@ -14,6 +14,7 @@ from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, check_format, write_error
 from sitefold.protocol.messages import HandOver
+from sitefold.protocol.rules import Rules
 from sitefold.runs.checkpoints import load_notes, save_tensors
 from sitefold.runs.job_copy import own_code
 from sitefold.tensors import Weights
@@ -29,7 +30,7 @@ class SiteNotes(BaseModel):
     index: int
     count: int
     run: str
-    first_format: int
+    rules: Rules
     settings: dict[str, Any]  # as they applied at this site
     fingerprint: dict[str, Any]
 
@@ -42,7 +43,7 @@ def save_site_model(folder: Path, weights: Weights, site: str, settings: Setting
         index=task.run.site_index,
         count=task.run.site_count,
         run=task.run.id,
-        first_format=task.run.first_format,
+        rules=task.run.rules,
         settings=as_table(settings.model_copy(update={"deepspeed": DeepSpeed()})),  # its file may go with the job
         fingerprint={key: value for key, value in fingerprint(job).items() if key.startswith("data.path")},
     )

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from sitefold.config.reading import Table
 from sitefold.config.schema import Require, Settings, Share
+from sitefold.protocol.rules import Rules
 
 SPEC_VARIABLE = "SITEFOLD_SPEC"
 BACKEND_VARIABLE = "SITEFOLD_BACKEND"  # what `auto` means, from a launcher that sees more than one rank can
@@ -41,7 +42,7 @@ class SiteSpec(BaseModel):
     run_folder: Path | None = None  # a local run's
     run_id: str = ""
     resume: bool = False
-    first_format: int = 3  # of the run whose `model_file` is scored
+    rules: Rules = Rules()  # of the run whose `model_file` is scored
     model_file: Path | None = None  # to score
 
     @property

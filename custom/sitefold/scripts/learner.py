@@ -24,6 +24,7 @@ from sitefold.metrics.score import Evaluation, Score
 from sitefold.models.building import layout_of
 from sitefold.plugins import is_own
 from sitefold.protocol.messages import Note, RunInfo, Setup, SiteFacts
+from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import AgreedSchema, Preprocessing
 from sitefold.runtime.ranks import Ranks
 from sitefold.scripts.restarts import ALIKE, generators_restored, seed_publicly, seed_secretly
@@ -58,7 +59,7 @@ class ScriptModel:
         self.access = attach(model, optimizer, ranks)
         self.model = self.access.model
         self._given: Any = model
-        self._seeded, self._test_samples, self.first_format = seeded, 0, 3
+        self._seeded, self._test_samples, self.rules = seeded, 0, Rules()
         self.streams: Sequence[int] = ALIKE
         self._notes: list[Note] = []
         self._test, self._validation = (
@@ -77,7 +78,7 @@ class ScriptModel:
 
     def start(self, run: RunInfo, preprocessing: Preprocessing) -> None:
         layout_of(self.model, self.settings.model.local)  # so that a wrong pattern is told at the start
-        if self.settings.validates(run.first_format) and self._validation is None:
+        if run.rules.best_on_validation and self.settings.validates() and self._validation is None:
             raise InputError(_NO_VALIDATION)
         strategy = self.settings.federation.strategy
         if not is_own(strategy) and load_algorithm(strategy).has_proximal_term:
@@ -87,13 +88,14 @@ class ScriptModel:
         """A script builds its own model, so the server needs to know nothing of its data."""
 
     def prepare(self, run: RunInfo, schema: AgreedSchema | None) -> WeightAccess:
-        self.first_format = run.first_format
+        self.rules = run.rules
         if self._data and (data := self._data[0]):
             size = self.settings.train.batch_size
             cut = self.ranks.count > 1 or run.site_count > 1 or len(data) > size
             trial = TrialConditions(size, cuts_training=False, cuts_scoring=cut, rounding=3e-2, test_samples=len(data))
             with in_eval_mode(self.model):
-                self._notes = try_task(self._task, self._forward, data, self.ranks.device, trial, self.first_format)
+                strict = run.rules.examines_training
+                self._notes = try_task(self._task, self._forward, data, self.ranks.device, trial, strict)
         return self.access
 
     def facts(self, details: bool) -> SiteFacts:
@@ -111,7 +113,7 @@ class ScriptModel:
 
     def seed(self, *purpose: int | str) -> None:
         """Collective. Ranks go on drawing alike or apart, as they did when the script began its rounds."""
-        streams = self.streams if self.first_format >= 3 else ALIKE
+        streams = self.streams if self.rules.examines_training else ALIKE
         if self.seeded:
             seed_publicly(derive_seed(self.settings.seed, *purpose), streams)
         else:
@@ -123,7 +125,7 @@ class ScriptModel:
         if not callable(on):
             size = self.settings.train.batch_size
             return evaluate(self.model, self._forward, self._task, on, self.ranks, size, confusion)
-        return ScriptScoring(self.settings, self.ranks, self.first_format).evaluate(partial(self._call, on), confusion)
+        return ScriptScoring(self.settings, self.ranks, self.rules).evaluate(partial(self._call, on), confusion)
 
     def _call(self, scoring: OwnScoring) -> Any:
         """With the same draws each time, so that a score depends on the weights alone and changes no later draw."""
@@ -136,7 +138,7 @@ class ScriptModel:
     @cached_property
     def _task(self) -> Objective:
         task = objective_for(self.settings.model, self._data[0])
-        task.declare(self.settings.data, self._classes, self.first_format)
+        task.declare(self.settings.data, self._classes, self.rules)
         return task
 
     def _forward(self, *inputs: Tensor, **named: Tensor) -> Any:

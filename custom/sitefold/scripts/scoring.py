@@ -15,6 +15,7 @@ from sitefold.data.resident import ResidentSamples
 from sitefold.errors import InputError
 from sitefold.metrics.score import MOST_SAMPLES, NOT_METRICS, Evaluation, Score, metric_named
 from sitefold.plugins import TASKS, Target
+from sitefold.protocol.rules import Rules
 from sitefold.runtime.ranks import Ranks
 from sitefold.tasks.objective import Returns, choose_objective
 from sitefold.tasks.trial import WITH_CLASSES, LastLayers, are_bounded, check_positive, check_returns
@@ -56,7 +57,7 @@ class ScriptScoring:
 
     settings: Settings
     ranks: Ranks
-    first_format: int = 3  # a run of an earlier one is asked nothing
+    rules: Rules = Rules()
 
     def evaluate(self, scoring: Callable[[], Any], details: bool) -> Evaluation:
         figures, metrics = self._parts(scoring())
@@ -64,7 +65,7 @@ class ScriptScoring:
         differing = [
             name for other in others for name in other if not _close(other[name], figures.get(name, other[name]))
         ]
-        if differing and self.first_format > 2:
+        if differing and self.rules.examines_training:
             raise InputError(
                 f"evaluate= gives a different {differing[0]!r} on different ranks. Return the whole site's figures: "
                 "add them up with torch.distributed.all_reduce, or return None on all ranks but the first."
@@ -100,7 +101,7 @@ class ScriptScoring:
         with LastLayers() as layers:
             returned = scoring()
         again = self._parts(returned)[1]
-        return layers.returns(again._batches[-1][0], self.first_format) if again and again._batches else "logits"
+        return layers.returns(again._batches[-1][0], self.rules) if again and again._batches else "logits"
 
     def _pooled(
         self, metrics: Metrics | None, returns: Returns, samples: int, own: Collection[str], details: bool
@@ -120,10 +121,10 @@ class ScriptScoring:
             check_returns(returns, outputs, "in sitefold.Metrics, returns")
             model = Model.model_validate({"task": metrics._target, "best_by": self.settings.model.best_by})
             task = choose_objective(model, labels)
-            task.declare(self.settings.data, self.settings.data.classes, self.first_format)
+            task.declare(self.settings.data, self.settings.data.classes, self.rules)
             task.returns = "values" if metrics._target == Target.VALUES else returns
             task.check_labels(outputs, labels, int(labels.max()) + 1 if metrics._target == Target.CLASS else None)
-            if self.first_format > 2:
+            if self.rules.examines_training:
                 check_positive(task, task.read(outputs[:1], labels[:1]), own)
             scored = ResidentSamples.of((outputs,), labels)
             found = evaluate(nn.Identity(), lambda given: given, task, scored, Ranks(), _AT_ONCE, details)

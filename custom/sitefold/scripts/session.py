@@ -184,7 +184,7 @@ def _device_of(model: Any) -> torch.device:
 
 def _begin_one_off(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None) -> None:
     """With no server: `sitefold evaluate` scores a saved model, and for `check` it returns to try the first step."""
-    run = RunInfo(id=spec.role, site_index=spec.site_index, site_count=spec.site_count, first_format=spec.first_format)
+    run = RunInfo(id=spec.role, site_index=spec.site_index, site_count=spec.site_count, rules=spec.rules)
     learner.start(run, Preprocessing())
     learner.prepare(run, None)
     layout, shapes = tensor_roles(learner.model), learner.access.shapes()

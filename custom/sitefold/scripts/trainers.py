@@ -103,7 +103,7 @@ class TrainerSession(Session):
         given = self._given_samples
         self._samples = _samples_an_epoch(loader, dataset, batches, self.ranks) if given is None else given
         self._next_round()
-        if self._learner.first_format < 3 and given is None:
+        if not self._learner.rules.examines_training and given is None:
             self._samples = len(dataset)
 
     def _next_round(self) -> None:

@@ -229,7 +229,7 @@ class Federation:
             sites=sites,
             site_index=sites.index(site),
             site_count=len(sites),
-            first_format=progress.first_format,
+            rules=progress.rules,
         )
         if issubclass(kind, DataInstruction):
             fields["data_schema"] = progress.data_schema

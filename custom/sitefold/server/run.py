@@ -23,7 +23,6 @@ from sitefold.plugins import Target
 from sitefold.report.page import write_report
 from sitefold.runs import audit
 from sitefold.runs.checkpoints import (
-    NEWEST_FORMAT,
     Checkpoint,
     Checkpoints,
     DamagedFile,
@@ -82,7 +81,7 @@ class Run:
         """Settle the sites and the round to go on from. A refusal leaves the checkpoints and metrics as they were."""
         sites = in_order(self.request.sites or connected)
         checkpoint = self.checkpoints.load_latest(self.tell) if self.request.resume else None
-        new = Progress(settings={}, sites={site: SiteRecord() for site in sites}, first_format=NEWEST_FORMAT)
+        new = Progress(settings={}, sites={site: SiteRecord() for site in sites})
         progress = checkpoint.progress if checkpoint else new
         if checkpoint:
             check_resumable(progress.settings, self.job, self.folder.path, progress.round)
@@ -234,7 +233,7 @@ class Run:
 
 def _check_same_validation(progress: Progress, settings: Settings) -> None:
     earlier = progress.settings.get("model.best_by") or progress.settings.get("federation.patience")
-    if progress.first_format >= 3 and bool(earlier) != settings.validates():
+    if progress.rules.best_on_validation and bool(earlier) != settings.validates():
         raise InputError(
             "federation.patience sets training samples aside for validation, so a resume can change its number, and "
             f"cannot {'remove it. Give a higher one' if earlier else 'add it. Leave it out'}, or start a new run."

@@ -106,7 +106,7 @@ def take_scores(federation: Federation, exchange: Exchange[ScoreReply]) -> dict[
             line["sites"].setdefault(site, {"joined": False})["global"] = score.figures()
         run.journal.add_round(line)
         progress.unscored = None
-        chooses_on_test = progress.first_format < 3  # a stored run goes on as it began
+        chooses_on_test = not progress.rules.best_on_validation
         chooses = chooses_on_test or run.settings.validates()  # else the last model is the best
         if is_private := bool(run.settings.privacy):  # no round has a score to choose by
             chooses, progress.best = False, None

@@ -258,8 +258,7 @@ def _of_first_weights(settings: Settings) -> Preprocessing:
     if model.checkpoint:
         with suppress(DamagedFile):  # which here means that no run wrote it
             notes = load_notes(Path(model.checkpoint))
-            earlier = AgreedSchema.from_notes(notes).preprocessing if "outputs" in notes else Preprocessing()
-            return replace(earlier, version=Preprocessing().version)
+            return AgreedSchema.from_notes(notes).preprocessing if "outputs" in notes else Preprocessing()
     names_weights = model.checkpoint and model.name.startswith("timm:") and "." in model.name
     return published_preprocessing(model.name) if model.pretrained or names_weights else Preprocessing()
 

@@ -15,6 +15,7 @@ from sitefold.data.positive import positive_class
 from sitefold.errors import InputError
 from sitefold.metrics.score import Criterion, own_metric, use_job_metrics
 from sitefold.plugins import TASKS, Target, is_own, load_object
+from sitefold.protocol.rules import Rules
 from sitefold.tensors import Arguments, Batch
 
 Returns = Literal["logits", "probabilities", "log_probabilities", "values", "unknown"]
@@ -45,7 +46,7 @@ class Objective(ABC):
     target: str
     checks_any_loss = False  # `check_labels` holds under a user's loss too
     class_weights: Tensor | None = None  # on the copy that trains
-    first_format = 3  # of the run, which keeps the rules that it began with
+    rules = Rules()
     positive: int | None = 1  # of two classes; None where it is not known
     declared_positive: str | None = None
     returns: Returns | None = None  # what the model's outputs are, once the trial has seen some
@@ -69,11 +70,11 @@ class Objective(ABC):
         self._plain_layout = model.is_users_own or bool(model.hf)
         self._gives_logits = bool(model.hf) and loss != "own"
 
-    def declare(self, data: schema.Data, classes: list[str] | None, first_format: int = 3) -> None:
+    def declare(self, data: schema.Data, classes: list[str] | None, rules: Rules = Rules()) -> None:
         """Take the run's classes, and the rules that it began with."""
-        self.first_format, self.declared_positive = first_format, None if data.time else data.positive
-        self.positive = positive_class(classes, self.declared_positive, first_format)
-        if first_format < 3 and not self.has_users_loss:  # its loss has taken any outputs for logits
+        self.rules, self.declared_positive = rules, None if data.time else data.positive
+        self.positive = positive_class(classes, self.declared_positive, rules)
+        if not rules.examines_training and not self.has_users_loss:  # its loss has taken any outputs for logits
             self.declared_returns = self.declared_returns or "logits"
 
     # Training

@@ -45,7 +45,7 @@ def score_batch(task: Objective, forward: Forward, batch: Batch) -> Scored:
             raise InputError(f"The metric {own.name} is not for the task {reading.target}. Change one of them.")
         if own.name in states and (states[own.name].ndim != 1 or not own.is_state(states[own.name].tolist())):
             raise InputError(f"The metric {own.name} must give a flat state of its `size`, which is {own.size}.")
-    if batch.full_mask and task.target == Target.MASK and task.first_format > 2:
+    if batch.full_mask and task.target == Target.MASK and task.rules.whole_inputs:
         states |= dict.fromkeys(states.keys() & METRICS.keys(), full_size_overlaps(reading.scores, batch.full_mask))
     return Scored(sums, states, reading, scores)
 

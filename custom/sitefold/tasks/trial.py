@@ -19,6 +19,7 @@ from sitefold.errors import InputError
 from sitefold.metrics.score import ABOUT_THE_POSITIVE, METRICS, Score, check_best_by
 from sitefold.plugins import Target
 from sitefold.protocol.messages import Note
+from sitefold.protocol.rules import Rules
 from sitefold.tasks.objective import (
     IGNORED,
     VOID,
@@ -65,9 +66,9 @@ def try_task(
     samples: Samples,
     device: torch.device,
     conditions: TrialConditions,
-    first_format: int = 3,
+    strict: bool = True,
 ) -> list[Note]:
-    """Try the task with `forward` in eval mode, on the same samples at every rank. An older run is asked nothing."""
+    """Try the task with `forward` in eval mode, on the same samples at every rank. Only `strict` refuses."""
     count = min(_MOST_SAMPLES, conditions.batch_size, len(samples))
     batch = next(samples.batches([Request(_varied(samples, count - count % 2 * (count > 1)))], device))
     with globals_restored():
@@ -76,7 +77,7 @@ def try_task(
             if task.has_users_loss or task.users_metrics:
                 _check_cuts(task, forward, batch, conditions)
         except InputError:
-            if first_format > 2:
+            if strict:
                 raise
             _learn_weighing(task, forward, batch)
             return ["let_pass"]
@@ -126,17 +127,17 @@ class LastLayers(TorchFunctionMode):
             self._results = {kind: result, **self._results}
         return result
 
-    def returns(self, scores: Tensor, first_format: int) -> Returns:
+    def returns(self, scores: Tensor, rules: Rules) -> Returns:
         """Which kind of layer made these scores. Their range alone proves nothing: small logits lie from 0 to 1 too."""
         last = scores[-1].flatten()[:64].cpu()
         for kind, result in self._results.items():
             if kind != "unknown" and torch.isin(last, torch.atleast_1d(result)[-1:].float().cpu()).all():
                 return kind
         is_linear = next(iter(self._results), None) == "logits"
-        if (is_linear and ("probabilities" not in self._results or first_format < 3)) or scores.max() <= 0:
+        if (is_linear and ("probabilities" not in self._results or not rules.examines_training)) or scores.max() <= 0:
             return "logits"
         is_own_softmax = scores.ndim > 1 and (scores.sum(1) - 1).abs().max() < 0.01
-        return "probabilities" if is_own_softmax or first_format < 3 else "unknown"  # a stored run is not asked
+        return "probabilities" if is_own_softmax or not rules.examines_training else "unknown"
 
 
 def are_bounded(scores: Tensor) -> bool:
@@ -161,7 +162,7 @@ def learn_returns(task: Objective, scores: Tensor, compute: Callable[[], Any]) -
     task.returns = task.declared_returns or "logits"
     if not task.declared_returns and are_bounded(scores):
         with LastLayers() as layers:
-            task.returns = layers.returns(required_tensor(compute()), task.first_format)
+            task.returns = layers.returns(required_tensor(compute()), task.rules)
     check_returns(task.returns, scores)
 
 

@@ -63,7 +63,7 @@ def evaluate(
     with in_eval_mode(model):
         if not task.returns:  # outside a run: learn what the outputs and the loss are, and ask nothing
             conditions = TrialConditions(batch_size, cuts_training=False, cuts_scoring=True, test_samples=len(samples))
-            try_task(task, forward, samples, ranks.device, conditions, first_format=1)
+            try_task(task, forward, samples, ranks.device, conditions, strict=False)
         for part, batch in zip(parts, samples.batches(requests, ranks.device), strict=True):
             one = score_batch(task, forward, batch)
             note_step()

@@ -19,16 +19,18 @@ from sitefold.config.checks import check_no_private_validation
 from sitefold.config.schema import Settings
 from sitefold.data.base import Request, Sequences, SiteData
 from sitefold.data.names import name_key
+from sitefold.data.preprocessing import in_run, preprocessing_of, rules_of
 from sitefold.data.public import as_the_site_decides, public_summary
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine, Loss
 from sitefold.errors import InputError, Refused
 from sitefold.metrics.score import Evaluation, Score
 from sitefold.privacy import dp_gradients
-from sitefold.privacy.dp_budget import Ledger, is_of_an_earlier_release
+from sitefold.privacy.dp_budget import Ledger, counts_rows
 from sitefold.privacy.noised_score import each_samples, figure_of, noised
 from sitefold.privacy.primitives import Keystream, new_key
 from sitefold.protocol.messages import RunInfo, SiteFacts, StepLog
+from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import AgreedSchema, DataSummary
 from sitefold.runs.events import describe_score
 from sitefold.runtime.ranks import Ranks
@@ -58,10 +60,12 @@ class PrivateTrainer(Trainer):
         self._privacy = self.settings.privacy
         self._ledger: Ledger | None = None  # on rank 0
 
-    def _read(self, settings: Settings, run: RunInfo) -> Source:
+    def _read(self, settings: Settings) -> Source:
+        rules = replace(rules_of(settings.data), hold_out_by_identity=True)  # else one record could move the others
+        settings = in_run(settings, preprocessing_of(settings.data), rules)
         if self._spec.require.asks_privacy:
             settings = as_the_site_decides(settings, self._spec.own_hold_out)
-        return open_source(settings.data, settings.seed, "identity", settings.model)
+        return open_source(settings.data, settings.seed, settings.model)
 
     def summarize(self, run: RunInfo) -> DataSummary:
         assert self._source
@@ -70,7 +74,7 @@ class PrivateTrainer(Trainer):
     def prepare(self, run: RunInfo, schema: AgreedSchema | None) -> Engine:
         if not schema:
             raise InputError(_LACKS_CLASSES)
-        if self.settings.validates(run.first_format):
+        if run.rules.best_on_validation and self.settings.validates():
             check_no_private_validation(self.settings)
         source, own = self._open(run, schema.preprocessing), self.summarize(run)
         # Else the server could learn, from whether the site fails, if any record has a class that it leaves out.
@@ -81,9 +85,9 @@ class PrivateTrainer(Trainer):
         self._gradients = dp_gradients.checked_gradients(engine.model, self.task, self.data.train, self.ranks.device)
         self._gradients.task = self._training_task  # which has the classes' weights
         spec, noise = self._spec, 0.0
-        if not self.ranks.broadcast(self.ranks.first and is_of_an_earlier_release(spec.ledger, run.lineage)):
-            if spec.require.asks_privacy and schema.preprocessing.version < 3:  # which would not look for patients
-                raise Refused("This site's [require] refuses the job: it is of an earlier release. Start a new run.")
+        if not self.ranks.broadcast(self.ranks.first and counts_rows(spec.ledger, run.lineage)):
+            if spec.require.asks_privacy and run.rules != Rules():  # such a run might not look for patients
+                raise Refused("This site's [require] refuses the job: it began under laxer rules. Start a new run.")
             self.plan = by_patient(self.plan, self.data)
         rate = self.plan.sample_rate
         self._planned = planned = self.plan.total_steps * (1 + self.settings.federation.compare_alone)

@@ -15,7 +15,6 @@ from sitefold.config.defaults import with_defaults
 from sitefold.config.schema import Settings
 from sitefold.data.base import Samples, Sequences, SiteData
 from sitefold.data.disclosure import TooFewPatients
-from sitefold.data.holdout import rule_of_run
 from sitefold.data.names import counted
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, open_source
@@ -61,11 +60,11 @@ def set_up_training(
     rounds, scheduler = settings.federation.rounds, settings.deepspeed.scheduler
     plan = Plan(train, len(data.train), ranks.count, rounds, seed, scheduler, schema.even_batches)
     task = objective_for(settings.model, data.train, schema.task)
-    task.declare(settings.data, schema.classes, run.first_format)
+    task.declare(settings.data, schema.classes, run.rules)
     scale_targets(task, schema.scale, model, forward, data.train, ranks.device)
     conditions = trial_conditions(train, ranks.count, run.site_count, len(data.test), schema.outputs)
-    notes = try_task(task, forward, data.train, ranks.device, conditions, run.first_format)
-    if run.first_format >= 3:
+    notes = try_task(task, forward, data.train, ranks.device, conditions, strict=run.rules.examines_training)
+    if run.rules.examines_training:
         check_learnable(plan, task, settings, source.loaded, run.site_count == 1)
     return plan, task, with_class_weights(task, settings.model, data.train, schema, ranks.device), notes
 
@@ -83,13 +82,13 @@ class Trainer:
     def _open(self, run: RunInfo, preprocessing: Preprocessing) -> Source:
         if not self._source:
             self.settings = located(self.settings, preprocessing.pin)
-            settings = in_run(self.settings, preprocessing)
-            self._source = self._read(settings, run).guard(self._spec.fewest_patients, self._spec.own_group)
+            settings = in_run(self.settings, preprocessing, run.rules)
+            self._source = self._read(settings).guard(self._spec.fewest_patients, self._spec.own_group)
             self._tell(file_notes(settings) + self._source.notes())
         return self._source
 
-    def _read(self, settings: Settings, run: RunInfo) -> Source:
-        return open_source(settings.data, settings.seed, rule_of_run(run.first_format), settings.model)
+    def _read(self, settings: Settings) -> Source:
+        return open_source(settings.data, settings.seed, settings.model)
 
     def _tell(self, notes: Sequence[object]) -> None:
         for note in notes if self.ranks.first else ():
@@ -108,7 +107,7 @@ class Trainer:
         source, ranks = self._open(run, schema.preprocessing), self.ranks
         self.settings = settings = with_defaults(self.settings, schema.defaults)
         self._keep_sides(source, schema, run.lineage)
-        validates = settings.validates(run.first_format)
+        validates = run.rules.best_on_validation and settings.validates()
         place = run.site_index, run.site_count
         self.data = data = source.site_data(schema, *place, validates, scores_exactly=not settings.privacy)
         self._tell(data.notes)

@@ -21,7 +21,8 @@ from sitefold.data.images import cache, pictures
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
-from sitefold.protocol.summaries import DataSummary, Preprocessing
+from sitefold.protocol.summaries import DataSummary
+from sitefold.runs.migrate import rules_since
 
 
 @pytest.fixture
@@ -232,7 +233,7 @@ def test_a_test_image_that_is_a_copy_of_a_training_image_is_not_scored(root):
     shutil.copy(root / "train/a/0.png", root / "test/a/copy.png")
     assert contents(root)[1] == {13: "a", 14: "b"}
     assert "copies of training images: 1 test image" in notes(root)
-    assert len(whole(in_run(Settings(data=folder_data(root)), Preprocessing(2)).data).test) == 3
+    assert len(whole(in_run(Settings(data=folder_data(root)), rules=rules_since(2)).data).test) == 3
 
 
 def test_unreadable_files_do_not_make_each_start_write_the_cache(root):

@@ -13,12 +13,14 @@ from PIL import Image
 
 from data_support import contents, folder_data, read, write_images
 from in_memory import federate
-from sitefold.config.schema import Model
+from sitefold.config.schema import Model, Settings
 from sitefold.data.catalog import agree
+from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
 from sitefold.inference.images import predict
 from sitefold.inference.saved_model import TrainedModel
+from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import DataSummary
 
 CHEST = """Image Index,Finding Labels,Follow-up #,Patient ID,Patient Age,OriginalImage[Width,Height],
@@ -213,14 +215,15 @@ def test_class_folders_join_a_site_with_several_labels(tmp_path):
     assert (named_labels(several, agreed), named_labels(single, agreed)) == (["x|y", "x"], ["z", "y"])
 
 
-@pytest.mark.parametrize("rule", ["identity", "position"])
-def test_a_run_that_took_each_list_for_a_class_goes_on_so_with_its_hold_out(tmp_path, rule):
+@pytest.mark.parametrize("by_identity", [True, False])
+def test_a_run_that_took_each_list_for_a_class_goes_on_so_with_its_hold_out(tmp_path, by_identity):
     files = [f"{number}.png" for number in range(30)]
     text = "".join(f"{file},{('a', 'a|b', 'b')[number % 3]}\n" for number, file in enumerate(files))
     write_images(tmp_path, files)
     (tmp_path / "labels.csv").write_text(text)
+    data = in_run(Settings(data=folder_data(tmp_path)), rules=Rules(hold_out_by_identity=by_identity)).data
     began, resumed = (
-        open_source(folder_data(tmp_path), 0, rule, Model(task=task)).site_data(DataSummary.of(["a", "a|b", "b"]), 0, 1)
+        open_source(data, 0, Model(task=task)).site_data(DataSummary.of(["a", "a|b", "b"]), 0, 1)
         for task in ("classify", None)
     )
     for first, second in ((began.train, resumed.train), (began.test, resumed.test)):

@@ -23,7 +23,8 @@ from sitefold.data.images.pictures import open_picture
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source, prepare_files
 from sitefold.errors import InputError
-from sitefold.protocol.summaries import Preprocessing
+from sitefold.protocol.rules import Rules
+from sitefold.runs.migrate import rules_since
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
 SHADES = np.arange(256).reshape(16, 16)
@@ -186,7 +187,7 @@ def test_padding_is_no_tissue_in_either_signedness(tmp_path, dtype, bits, outsid
         dataset.add_new(f"PixelPadding{name}", kind, value)
     dataset.save_as(path)
     np.testing.assert_array_equal(seen(path, intensity="percentile"), expected)
-    stored = in_run(Settings(data=folder_data(tmp_path, intensity="percentile")), Preprocessing(2)).data
+    stored = in_run(Settings(data=folder_data(tmp_path, intensity="percentile")), rules=rules_since(2)).data
     assert (np.asarray(open_picture(str(path), stored)[0])[..., 1] != expected).any()
 
 
@@ -227,7 +228,7 @@ def test_a_patients_dicom_files_stay_on_one_side_and_at_one_site(tmp_path, monke
     assert sorted(patients_by_part(data)) == list(range(20))
     assert len(set(limited := patients_by_part(data.model_copy(update={"limit": 9})))) == len(limited)
     assert len(patients_by_part(data.model_copy(update={"group": False}))) > 30
-    assert open_source(in_run(Settings(data=data), Preprocessing(2)).data, 0).loaded.groups is None
+    assert open_source(in_run(Settings(data=data), rules=rules_since(2)).data, 0).loaded.groups is None
     monkeypatch.setitem(sys.modules, "pydicom", None)  # a warm start reads no file
     assert sorted(patients_by_part(data)) == list(range(20))
 
@@ -301,12 +302,12 @@ def test_the_cache_serves_nothing_that_was_made_under_another_setting(tmp_path):
     (tmp_path / "x").mkdir()
     tifffile.imwrite(tmp_path / "x/a.tif", TWELVE_BITS)
 
-    def brightest(preprocessing=Preprocessing(), **settings):  # noqa: B008
-        data = in_run(Settings(data=folder_data(tmp_path, image_size=16, **settings)), preprocessing).data
+    def brightest(rules=Rules(), **settings):
+        data = in_run(Settings(data=folder_data(tmp_path, image_size=16, **settings)), rules=rules).data
         return (read(whole(data).train).inputs[0].max() * 255).round()
 
     for _ in ("cold", "warm"):
-        assert brightest(Preprocessing(version=1)) == 16
+        assert brightest(rules_since(1)) == 16
         assert brightest(intensity=[0, 4095]) == 255
         assert brightest(intensity=[0, 5 * 4095]) == 51
         with pytest.raises(InputError, match=r"data\.intensity"):

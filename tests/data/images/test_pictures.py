@@ -15,7 +15,7 @@ from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.preprocessing import in_run
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
-from sitefold.protocol.summaries import Preprocessing
+from sitefold.runs.migrate import rules_since
 
 RED, GREEN, BLUE, WHITE = (255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 255)
 
@@ -213,7 +213,7 @@ def test_the_whole_picture_reaches_the_model_and_is_mirrored_only_if_asked(
 def test_a_stored_run_keeps_its_crop_and_flip(noise, size):
     data = folder_data(noise, image_size=size, workers=0)
     stored, asked = (
-        in_run(Settings(data=data), Preprocessing(2)).data,
+        in_run(Settings(data=data), rules=rules_since(2)).data,
         data.model_copy(update={"crop": True, "flip": True}),
     )
     for seed in None, 3:

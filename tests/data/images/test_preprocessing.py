@@ -63,7 +63,7 @@ def assert_scored_as_timm_would(run, name, files):
 )
 def test_the_weights_decide_what_the_job_leaves_open(model, data, expected):
     table = {"model": {"name": model, "pretrained": True}, "data": {"name": "cifar10"} | data}
-    assert preprocessing_for(Settings.model_validate(table)) == Preprocessing(3, *expected)
+    assert preprocessing_for(Settings.model_validate(table)) == Preprocessing(*expected)
     table["model"]["pretrained"] = False
     assert preprocessing_for(Settings.model_validate(table)) == Preprocessing()
 
@@ -85,7 +85,7 @@ def test_a_run_keeps_what_its_weights_were_trained_with(tmp_path, monkeypatch, k
         (score,) = TrainedModel(run, False, {}).scores().values()
         assert score.figures()["loss"] == pytest.approx(result(unbroken)["final"]["loss"], abs=1e-6)
         further = {"model": {"name": "timm:test_vit", "checkpoint": str(run / "model.safetensors")}}
-        assert preprocessing_for(Settings.model_validate(further)) == Preprocessing(3, 160, *HALVES)
+        assert preprocessing_for(Settings.model_validate(further)) == Preprocessing(160, *HALVES)
 
 
 def test_a_run_that_stored_none_keeps_the_releases_rules(tmp_path):
@@ -101,7 +101,7 @@ def test_a_run_that_stored_none_keeps_the_releases_rules(tmp_path):
     expected = TrainedModel(unbroken, False, {}).predict(files)
     for file in run.glob("checkpoints/round-*"):
         tensors, notes = load_tensors(file)
-        del notes["progress"]["labels"]["preprocessing"]
+        del notes["progress"]["labels"]["preprocessing"], notes["progress"]["first_format"]
         save_tensors(file, tensors, notes)
     shutil.rmtree(tmp_path / "images")
     shutil.rmtree(job)

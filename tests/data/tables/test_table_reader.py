@@ -19,7 +19,7 @@ from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.reader import read_table
 from sitefold.data.text.documents import read_json_lines
 from sitefold.errors import InputError
-from sitefold.protocol.summaries import Preprocessing
+from sitefold.runs.migrate import rules_since
 
 NAMES = ["id", "dose", "stage", "smoker", "seen"]
 DAY = datetime.date(2024, 1, 5)
@@ -37,7 +37,7 @@ GERMAN = (
 )
 
 
-STORED = in_run(Settings(), Preprocessing(version=2)).data
+STORED = in_run(Settings(), rules=rules_since(2)).data
 
 
 def read(tmp_path, text, expected=(), encoding="utf-8", data=None, parsed=()):

@@ -27,7 +27,7 @@ from sitefold.data.text.tokens import Tokenizer, tokenizer_of_run
 from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
-from sitefold.protocol.summaries import Preprocessing
+from sitefold.runs.migrate import rules_since
 
 pytestmark = pytest.mark.xdist_group("hf")
 
@@ -213,7 +213,7 @@ def test_every_answers_token_is_scored_however_short_the_window(tmp_path, settin
 
 
 def test_a_stored_run_still_cuts_and_tokenises_a_pair_apart(tmp_path):
-    data = in_run(Settings.model_construct(data=Data(max_length=7)), Preprocessing(version=2)).data
+    data = in_run(Settings.model_construct(data=Data(max_length=7)), rules=rules_since(2)).data
     tokenizer = tokenizer_of_run(str(with_sentencepiece(tiny_model(tmp_path, "gpt2"))), data)
     (tokens,) = windows_of(tokenizer, Document("nothing", "a?"), max_length=7)
     assert (tokenizer.inner.decode(tokens.ids), sum(tokens.learned), tokens.cut) == ("a? not", 4, True)

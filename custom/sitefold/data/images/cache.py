@@ -19,7 +19,7 @@ from sitefold.data.directories import cache_root, locked
 from sitefold.data.identities import Identities, of_names
 from sitefold.data.images.decoding import Decoding, Reading, Refused, Unreadable, judge
 from sitefold.data.names import counted, some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.splits import Indices
 from sitefold.errors import InputError, RunError
 from sitefold.files import replacing
@@ -61,7 +61,7 @@ def identify_images(root: Path, files: list[str], groups: Identities | None, dat
     if groups is not None:
         return groups
     names = of_names(files)
-    if not kind_of(data.name).has_own_images or preprocessing_of(data).version < 3:
+    if not kind_of(data.name).has_own_images or not rules_of(data).examines_data:
         return names
     digests = read_numbers(root, files, "digests", 1, lambda path: [_digest(path)])[:, 0]
     _, first, copy_of = np.unique(digests, return_index=True, return_inverse=True)
@@ -71,7 +71,7 @@ def identify_images(root: Path, files: list[str], groups: Identities | None, dat
 def without_copies(test: Indices, train: Indices, digests: Identities, data: Data) -> tuple[Indices, list[str]]:
     """The test rows that are no exact copy of a training image, and a note on the others."""
     is_copy = np.isin(digests[test], digests[train])
-    if not is_copy.any() or len(np.unique(digests)) < _FEWEST_PICTURES or preprocessing_of(data).version < 3:
+    if not is_copy.any() or len(np.unique(digests)) < _FEWEST_PICTURES or not rules_of(data).examines_data:
         return test, []
     return test[~is_copy], [f"Not scored, as copies of training images: {counted(int(is_copy.sum()), 'test image')}."]
 

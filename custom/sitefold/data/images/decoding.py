@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sitefold.config.schema import Data
 from sitefold.data.names import counted, some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.errors import InputError
 
 VOLUME_CURE = 'Save the slices as single images, or read volumes in a loader of your own: data.name = "my_file:load"'
@@ -36,14 +36,14 @@ class Decoding:
     """All that decides a file's pixels at full size."""
 
     intensity: Literal["percentile"] | tuple[float, ...] | None = None
-    medical: bool = True  # False in version 1: no DICOM, a stack's first page, and 16 bits always divided by 65,535
-    all_padding: bool = True  # False before version 3: DICOM's counts only as a whole number of the pixels' own sign
+    medical: bool = True  # see `Rules.medical_images`
+    all_padding: bool = True  # else DICOM's counts only as a whole number of the pixels' own sign
 
     @classmethod
     def of(cls, data: Data) -> "Decoding":
         intensity = tuple(data.intensity) if isinstance(data.intensity, list) else data.intensity
-        version = preprocessing_of(data).version
-        return cls(intensity, version > 1 or intensity is not None, version > 2)
+        rules = rules_of(data)
+        return cls(intensity, rules.medical_images or intensity is not None, rules.examines_data)
 
 
 def check_size(width: int, height: int, max_pixels: int) -> None:

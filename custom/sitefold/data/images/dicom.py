@@ -14,7 +14,7 @@ from sitefold.data.images.cache import read_numbers
 from sitefold.data.images.decoding import Refused, Scan, Unreadable, check_size, volume
 from sitefold.data.images.listing import PICTURE_ENDINGS, Tree
 from sitefold.data.names import counted, name_key, some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.tables.files import TABLE_ENDINGS
 from sitefold.errors import InputError
 
@@ -25,7 +25,7 @@ _PIXEL_KEYS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 
 def dicom_patients(root: Path, files: list[str], is_test: NDArray[np.bool_], data: Data) -> Identities | None:
     """Each file's patient, by the first of `PATIENT_TAGS` that it has. None where no file tells, or the job does."""
-    if data.group is not None or preprocessing_of(data).version < 3:
+    if data.group is not None or not rules_of(data).examines_data:
         return None
     tags = _tags_of(root, files)
     told = tags[tags.any(1)]

@@ -15,7 +15,7 @@ from sitefold.config.schema import Data, Model
 from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
 from sitefold.data.catalog import known_summary
 from sitefold.data.groups import identify_groups
-from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.holdout import choose
 from sitefold.data.identities import Identities
 from sitefold.data.images.cache import identify_images, read_images, without_copies
 from sitefold.data.images.decoding import Decoding, Unreadable
@@ -25,7 +25,7 @@ from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.loading import read_ahead, send
 from sitefold.data.masks.pairs import means_masks
 from sitefold.data.names import counted, some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.resident import ResidentSamples
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.tables.files import TABLE_ENDINGS, TEXT_ENDINGS
@@ -39,22 +39,23 @@ MOST_DEFAULT_WORKERS = 8
 _Task = tuple[list[str], list[int], int | None]
 
 
-def read_folder(data: Data, seed: int, rule: HoldOutRule, model: Model) -> LoadedData:
+def read_folder(data: Data, seed: int, model: Model) -> LoadedData:
     if means_masks(data, model):
         from sitefold.data.masks.folder import read_masked_folder
 
         return read_masked_folder(Path(data.path or ""), data, seed, model)
-    return read_labelled_folder(Path(data.path or ""), data, seed, rule, model)
+    return read_labelled_folder(Path(data.path or ""), data, seed, model)
 
 
-def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, model: Model = Model()) -> LoadedData:
+def read_labelled_folder(root: Path, data: Data, seed: int, model: Model = Model()) -> LoadedData:
     form = asked_target(model) if data.target else named_target(model)
     listing = list_folder(root, data.model_copy(update={"group": False}) if data.group == BY_FOLDER else data, form)
     own, groups = listing.labels_for(form), listing.groups
     if groups is None and data.group != BY_FOLDER:
         groups = dicom_patients(root, listing.files, listing.is_test, data)
     groups = _patient_folders(root, listing, own.summary.outputs, data) if groups is None else groups
-    identify = partial(identify_images, root, listing.files, groups, data) if rule == "identity" or data.group else None
+    by_identity = rules_of(data).hold_out_by_identity or data.group
+    identify = partial(identify_images, root, listing.files, groups, data) if by_identity else None
     sides = choose(listing.labels, listing.is_test, data, seed, identify, tell=True)
     # Without a limit every file is read, so that one cache serves every seed and hold-out.
     chosen = np.union1d(sides.train, sides.test) if data.limit else np.arange(len(listing.files))
@@ -106,7 +107,7 @@ def read_labelled_folder(root: Path, data: Data, seed: int, rule: HoldOutRule, m
 
 def _patient_folders(root: Path, listing: Listing, classes: int, data: Data) -> Identities | None:
     """The highest level with many more folders than classes could have one for each patient."""
-    if data.group != BY_FOLDER and (data.group is not None or preprocessing_of(data).version < 3):
+    if data.group != BY_FOLDER and (data.group is not None or not rules_of(data).examines_data):
         return None
     folders = {tuple(folder.split("/")) for folder in {file.rpartition("/")[0] for file in listing.files}}
     for depth in range(max(map(len, folders))):
@@ -131,7 +132,7 @@ def list_folder(root: Path, data: Data, form: str | None = None) -> Listing:
     tree, summary = walk(root, Decoding.of(data).medical), known_summary(data)
     known, needs_table = (summary and summary.classes) or [], bool(data.target or data.time or data.group)
     tables = [data.labels] if data.labels else []
-    may_ask = data.group is None and preprocessing_of(data).version > 2  # about a column of patients
+    may_ask = data.group is None and rules_of(data).examines_data  # about a column of patients
     if data.labels is None or ((needs_table or may_ask) and not tables):
         tables = tree.tables(TEXT_ENDINGS)
         if not tables and (needs_table or len(list_class_folders(tree, known).classes) < 2):
@@ -150,7 +151,7 @@ def list_folder(root: Path, data: Data, form: str | None = None) -> Listing:
     listing.notes += tree.notes
     if others := [file for file in tree.others if file not in tables]:
         listing.notes.append(f"Not images, and ignored: {counted(len(others), 'file')} ({some_of(others, 3)}).")
-    if listing.doubtful and preprocessing_of(data).version > 2:
+    if listing.doubtful and rules_of(data).examines_data:
         raise InputError(
             f"Is the folder {listing.doubtful[0]!r} in {root} a class? If so, list all the classes in data.classes. "
             "If not, move it away, or name a table of its images' labels in data.labels."

@@ -16,7 +16,7 @@ from sitefold.data.base import Labels
 from sitefold.data.identities import Identities
 from sitefold.data.images.listing import IMAGE_ENDINGS, ByClass, Listing, Tree, list_class_folders, stem_of
 from sitefold.data.names import FEW_CATEGORIES, PARTS, counted, folded, name_key, some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.tables.patients import check_patients, find_patients
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.rows import Rows
@@ -97,7 +97,7 @@ def list_with_tables(
         by_tables = _by_tables(tables, tree, data, known)
         if not has_folders:
             listing, notes = by_tables, [f"Labels come from {' and '.join(found)}.", *notes]
-        elif preprocessing_of(data).version > 2 and not _group_alike(listing, by_tables):
+        elif rules_of(data).examines_data and not _group_alike(listing, by_tables):
             raise InputError(
                 f"In {root}, {found[0]} and the folders ({some_of(listing.classes, 3)}) give different classes. "
                 f'Set data.labels = "{found[0]}" to use the table, or data.labels = "" to use the folders.'
@@ -161,7 +161,7 @@ def _by_tables(tables: list[LabelTable], tree: Tree, data: Data, known: Sequence
         for file, part, name in sorted(zip(table.files, table.parts, table.classes, strict=True)):
             by_class.setdefault((part, name), []).append(file)
     listed, notes = Counter(file for table in tables for file in table.files), []
-    if (twice := [file for file, count in listed.items() if count > 1]) and preprocessing_of(data).version > 2:
+    if (twice := [file for file, count in listed.items() if count > 1]) and rules_of(data).examines_data:
         paths = some_of([str(one.cells.path) for one in tables])
         raise InputError(f"{paths} share {some_of(twice)}. Keep each in one.")
     if unlisted := [file for file in tree.files if file not in listed]:
@@ -272,7 +272,7 @@ def _own_labels(
     table: Table, columns: list[str], data: Data, form: str | None
 ) -> tuple[list[str], str | list[str] | None, list[str]]:
     """The columns of labels, the target and the classes: by a heading, as the only column left, or as one-hot."""
-    no_classes, is_new = [""] * len(table), preprocessing_of(data).version > 2
+    no_classes, examines = [""] * len(table), rules_of(data).examines_data
     columns = next((found for pattern in _LABELS if len(found := _headed(columns, pattern)) == 1), columns)
     if len(columns) == 1:
         name, cells = columns[0], table.as_written(columns[0])
@@ -280,21 +280,21 @@ def _own_labels(
             return columns, name, no_classes
         if form is None and cells.str.contains("|", literal=True).any():
             return columns, name, cells.to_list()
-        if form is None and is_new and not data.classes:  # what may be no class's name is read as a named target is
+        if form is None and examines and not data.classes:  # what may be no class's name is read as a named target is
             if cells.n_unique() > FEW_CATEGORIES and not len(table.not_numbers(name)):
                 return columns, name, no_classes if (table.numbers(name) % 1 != 0).any() else cells.to_list()
             if cells.str.contains(r"^\[|\D[;,]").any():
                 return columns, name, cells.to_list()
         is_bad = cells.str.contains(r"[\x00-\x08\x0e-\x1f]") | (cells.str.len_chars() > LONGEST_NAME)
-        is_bad |= table.text(name).is_null() & is_new
+        is_bad |= table.text(name).is_null() & examines
         Rows([table]).refuse(is_bad, name, "is no label", "Give one, or delete the row.")
         return columns, None, cells.to_list()
     values = [1.0, 0.0, -1.0] if form == Target.FLAGS else [1.0, 0.0]
     flags = sorted(
         name for name in columns if not len(table.not_numbers(name)) and table.numbers(name).is_in(values).all()
     )
-    # Stored runs passed over other columns beside the flags, such as a patient's.
-    if flags and form != Target.VALUES and (len(flags) == len(columns) or not is_new):
+    # Unexamined, other columns beside the flags are passed over, such as a patient's.
+    if flags and form != Target.VALUES and (len(flags) == len(columns) or not examines):
         if form == Target.FLAGS:
             return flags, flags, no_classes
         ones = np.stack([table.numbers(name).to_numpy() for name in flags], 1)

@@ -155,7 +155,7 @@ def _framed(image: Image.Image, framing: Framing, size: int | None) -> Image.Ima
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):  # only in a run of version 1, which keeps this scale
+    if image.mode == "F" or image.mode.startswith("I"):  # only without `Rules.medical_images`
         values = np.nan_to_num(np.asarray(image, np.float32)) / (1.0 if image.mode == "F" else 65535.0)
         image = Image.fromarray(np.rint(values.clip(0, 1) * 255).astype(np.uint8))
     if image.mode == "CMYK" and image.info.get("icc_profile"):

@@ -13,7 +13,7 @@ from sitefold.config.schema import Data
 from sitefold.data.images.decoding import Decoding
 from sitefold.data.kinds import PublicImages
 from sitefold.data.loading import put, send, take
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import preprocessing_of, rules_of
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.data.splits import Indices
 
@@ -46,18 +46,18 @@ class ImagePreprocessing:
 
     @classmethod
     def of(cls, data: Data) -> "ImagePreprocessing":
-        stored = preprocessing_of(data)
+        stored, whole = preprocessing_of(data), rules_of(data).whole_inputs
         asked = data.image_size or stored.size
         side = asked or 224
-        size, channels, shift, usual, flips = side, 3, side // 8, "imagenet", stored.version < 3
+        size, channels, shift, usual, flips = side, 3, side // 8, "imagenet", not whole
         if isinstance(kind := kind_of(data.name), PublicImages):
             size, channels, shift, usual, flips = kind.side, kind.channels, kind.shift, kind.normalize, kind.flips
-        is_own, crop = not isinstance(kind, PublicImages), data.crop or stored.version < 3
+        is_own, crop = not isinstance(kind, PublicImages), data.crop or not whole
         usual_flip = data.augment and flips
         normalize = _MEAN_AND_DEVIATION[data.normalize or usual]
         if stored.mean and stored.deviation and not data.normalize:
             normalize = tuple(stored.mean), tuple(stored.deviation)
-            channels = len(stored.mean) if is_own and stored.version > 2 else channels  # some models take grey
+            channels = len(stored.mean) if is_own and whole else channels  # some models take grey
         flip, shrinks = usual_flip if data.flip is None else data.flip, data.augment and is_own and not crop
         rest = data.augment, data.padding == "reflect", stored.bgr, Decoding.of(data)
         return cls(size, channels, shift, flip, crop, shrinks, normalize, asked or size, *rest)

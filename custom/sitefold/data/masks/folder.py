@@ -24,7 +24,7 @@ from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.loading import send
 from sitefold.data.masks.pairs import find_pairs
 from sitefold.data.masks.values import count_values, palette_of, read_mask, rule_for
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.sample_seeds import sample_bits
 from sitefold.errors import InputError
 from sitefold.plugins import Target
@@ -36,22 +36,22 @@ def read_masked_folder(root: Path, data: Data, seed: int, model: Model) -> Loade
     if data.target or data.time:
         raise InputError("data.target and data.time are for a table of labels, and this job has masks. Remove them.")
     pairs, recipe = find_pairs(root, walk(root), data), ImagePreprocessing.of(data)
-    side, version = recipe.size, preprocessing_of(data).version
+    side, examines = recipe.size, rules_of(data).examines_data
     by_value = [("counts", np.int64, 256), ("inner", np.int64, 256), ("colours", np.int32, 256)]
     pictures = [("image", np.uint8, (side, side, 3)), ("mask", np.uint8, (side, side))]
     fields = [("lossy", np.bool_), *by_value, *pictures]
     mask_of = {f"{root}/{image}": mask for image, mask in zip(pairs.images, pairs.masks, strict=True)}
     read = partial(_read_pair, root, mask_of, side, data)
     # Every pair is read, even under data.limit: what the values mean must not hang on the sample.
-    records, kept, notes = read_images(root, pairs.images, data, version, fields, read, pairs.masks)
+    records, kept, notes = read_images(root, pairs.images, data, examines, fields, read, pairs.masks)
     if (is_test := pairs.is_test[kept]).all():
         raise InputError(f"None of the training images in {root} can be read. {notes[-1]}")
 
     images, masks = ([files[row] for row in kept] for files in (pairs.images, pairs.masks))
     listed = len(data.classes) if data.classes else model.outputs and max(model.outputs, 2)
-    rule = rule_for(masks, records, listed, version)
-    palette = palette_of(records, rule, listed) if version > 2 else {}
-    if version < 3:
+    rule = rule_for(masks, records, listed, examines)
+    palette = palette_of(records, rule, listed) if examines else {}
+    if not rules_of(data).whole_inputs:
         notes.append("This run began before masks were scored at their own size. Only `sitefold evaluate` does so.")
     if data.classes and len(data.classes) < rule.outputs:
         raise InputError(
@@ -83,7 +83,7 @@ def _read_pair(root: Path, mask_of: dict[str, str], side: int, data: Data, image
     height, width = values.shape
     if picture.size != (width, height):
         raise Unreadable(f"it is {picture.width} × {picture.height}, and its mask {mask} is {width} × {height}")
-    counts, inner = count_values(values, preprocessing_of(data).version)
+    counts, inner = count_values(values, rules_of(data).examines_data)
     small = np.asarray(Image.fromarray(values).resize((side, side), Image.Resampling.NEAREST))
     return reading, lossy, counts, inner, colours, stretched(picture, side), small
 

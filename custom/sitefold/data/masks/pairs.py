@@ -12,7 +12,7 @@ from sitefold.config.schema import Data, Model
 from sitefold.data.identities import Identities
 from sitefold.data.images.listing import Tree, stem_of
 from sitefold.data.names import PARTS, counted, folded, some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.tables.files import TABLE_ENDINGS
 from sitefold.errors import InputError
 from sitefold.plugins import Target
@@ -46,7 +46,8 @@ def means_masks(data: Data, model: Model) -> bool:
 
 def find_pairs(root: Path, tree: Tree, data: Data) -> Pairs:
     """Each image with its mask, the training part first. A table beside them may give patients and the split."""
-    names = [data.labels] if data.labels else tree.tables(TABLE_ENDINGS) * (preprocessing_of(data).version > 2)
+    beside = tree.tables(TABLE_ENDINGS) if not data.labels and rules_of(data).examines_data else []
+    names = [data.labels] if data.labels else beside
     if data.group and not names:
         raise InputError(f"data.group needs a table with a row for each image. Put it in {root}, or set data.labels.")
     found, notes = _by_role(root, tree, names)

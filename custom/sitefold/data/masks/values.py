@@ -13,7 +13,7 @@ from sitefold.config.schema import Data
 from sitefold.data.images.decoding import Unreadable, check_size, volume
 from sitefold.data.images.pictures import as_unreadable
 from sitefold.data.names import some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.errors import InputError
 
 _FORMATS = ("PNG", "TIFF", "GIF", "BMP", "JPEG", "PPM", "WEBP")
@@ -36,21 +36,21 @@ def read_mask(path: Path, data: Data) -> tuple[Values, Colours, bool]:
             raise volume(f"{pages} pages")
         image.load()  # which turns a TIFF upright
         ImageOps.exif_transpose(image, in_place=True)
-        read = _of_palette(image, preprocessing_of(data).version) if image.mode == "P" else _of_pixels(image)
+        read = _of_palette(image, rules_of(data).examines_data) if image.mode == "P" else _of_pixels(image)
         is_lossy_webp = image.format == "WEBP" and b"VP8L" not in path.read_bytes()  # Pillow does not tell
         return *read, is_lossy_webp or "jpeg" in str(image.info.get("compression", image.format)).lower()
 
 
-def count_values(values: Values, version: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def count_values(values: Values, examines: bool) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The pixels of each value, and those of them whose four neighbours have it too: an edge's greys have few."""
     framed = np.pad(values, 1, "edge")
     neighbours = framed[:-2, 1:-1], framed[2:, 1:-1], framed[1:-1, :-2], framed[1:-1, 2:]
-    noise = values // 16 if version > 2 else 0  # as JPEG leaves it in an area of one grey
+    noise = values // 16 if examines else 0  # as JPEG leaves it in an area of one grey
     is_inner = np.logical_and.reduce([np.maximum(values, one) - np.minimum(values, one) <= noise for one in neighbours])
     return np.bincount(values.ravel(), minlength=256), np.bincount(values[is_inner], minlength=256)
 
 
-def _of_palette(image: Image.Image, version: int) -> tuple[Values, Colours]:
+def _of_palette(image: Image.Image, examines: bool) -> tuple[Values, Colours]:
     """The indices, unless the palette only packs a picture in greys, as GIF and PNG optimisers do."""
     indices, given = np.asarray(image), np.reshape(image.getpalette() or [], (-1, 3))
     palette = np.zeros((256, 3), np.uint8)
@@ -58,11 +58,11 @@ def _of_palette(image: Image.Image, version: int) -> tuple[Values, Colours]:
     if (palette != palette[:, :1]).any():
         return indices, palette @ _PACKING
     greys, used = palette[:, 0], np.unique(indices)
-    has_edges = len(used) > 2 and not _are_greys_areas(*count_values(greys[indices], version))
+    has_edges = len(used) > 2 and not _are_greys_areas(*count_values(greys[indices], examines))
     are_values = np.isin(greys, range(1, _MOST_UNLISTED_CLASSES)).any() or np.isin(greys, (0, _WHITE)).all()
-    if len(np.unique(greys[used])) == len(used) and (greys[0] > 0 or has_edges or (are_values and version > 2)):
+    if len(np.unique(greys[used])) == len(used) and (greys[0] > 0 or has_edges or (are_values and examines)):
         return greys[indices], _colourless()
-    return indices, palette @ _PACKING if version > 2 else _colourless()
+    return indices, palette @ _PACKING if examines else _colourless()
 
 
 def _of_pixels(image: Image.Image) -> tuple[Values, Colours]:
@@ -117,11 +117,11 @@ class Rule:
         return f"The masks' values are taken as the classes 0 (the background) to {self.outputs - 1}{void}."
 
 
-def rule_for(files: list[str], records: NDArray, listed: int | None, version: int) -> Rule:
+def rule_for(files: list[str], records: NDArray, listed: int | None, examines: bool) -> Rule:
     """The rule that fits these masks, from a record of each. `listed` is how many classes the job gives."""
     counts, inner, colours = records["counts"], records["inner"], records["colours"]
     has, values = counts > 0, np.arange(256)
-    _check_colours(files, np.where(has, colours, _NO_COLOUR), version)
+    _check_colours(files, np.where(has, colours, _NO_COLOUR), examines)
     largest = (has[:, :_WHITE] * values[:_WHITE]).max(1)  # of each mask, but for 255
     limit = max(listed or 0, _MOST_UNLISTED_CLASSES)
     is_numbered, has_white = (largest > 0) & (largest < limit), has[:, _WHITE]
@@ -129,7 +129,7 @@ def rule_for(files: list[str], records: NDArray, listed: int | None, version: in
         plain = has_white & has[:, 0] & ~is_numbered
         if plain.any() and not (has_white & is_numbered).any():
             raise _mixed(files, is_numbered, plain)
-        if version > 2:
+        if examines:
             _check_numbers(files, records, listed)
         outputs = max(int(largest.max()) + 1, 2)
         return Rule(np.where(values == _WHITE, -1, values), outputs, "void" if has_white.any() else None)
@@ -137,7 +137,7 @@ def rule_for(files: list[str], records: NDArray, listed: int | None, version: in
     used, is_bright = np.flatnonzero(has.any(0)), has[:, _BRIGHT:].any(1)
     is_coloured = (colours[:, 1:_WHITE] != _NO_COLOUR)[has[:, 1:_WHITE]].any()
     are_areas = is_coloured or _are_greys_areas(counts, inner)
-    if version > 2:  # a class that few masks have, or that is too thin to have an inside
+    if examines:  # a class that few masks have, or that is too thin to have an inside
         flat, greys, shades = inner[:, _GREYS].sum(1), counts[:, _GREYS].sum(1), has[:, _GREYS].any(0).sum()
         are_areas |= ((greys if shades < 3 else flat * (8 * flat > greys)) >= _MORE_THAN_A_SPECK).any()
     if not is_bright.any() or (listed or 2) > 2 or (are_areas and not listed and np.count_nonzero(used) > 1):
@@ -192,7 +192,7 @@ def _check_numbers(files: list[str], records: NDArray, listed: int | None) -> No
             )
 
 
-def _check_colours(files: list[str], colours: NDArray, version: int) -> None:
+def _check_colours(files: list[str], colours: NDArray, examines: bool) -> None:
     """Refuse palettes that disagree. One that was made for each file on its own numbers the classes by chance."""
     for value in np.flatnonzero((colours != _NO_COLOUR).any(0)):
         rows = np.flatnonzero(colours[:, value] != _NO_COLOUR)
@@ -200,7 +200,7 @@ def _check_colours(files: list[str], colours: NDArray, version: int) -> None:
             both = " and ".join(f"#{colours[row, value]:06x} in {files[row]}" for row in (rows[0], others[0]))
             raise InputError(f"The masks' value {value} is painted {both}. Save all masks with one palette.")
     numbers = np.flatnonzero(colours[:, :_WHITE].max(0) > 0)
-    for one, other in combinations(numbers if version > 2 else (), 2):
+    for one, other in combinations(numbers if examines else (), 2):
         if (colour := colours[:, one].max()) == colours[:, other].max():
             both = " and ".join(f"{value} in {files[colours[:, value].argmax()]}" for value in (one, other))
             raise InputError(f"The colour #{colour:06x} is number {both}. Save all masks with one palette.")

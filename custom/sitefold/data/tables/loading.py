@@ -11,7 +11,7 @@ from sitefold.config.declarations import asked_target
 from sitefold.config.schema import Data, Model
 from sitefold.data.base import Labels, LoadedData, Pool
 from sitefold.data.disclosure import Disclosure
-from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.holdout import choose
 from sitefold.data.identities import Identities
 from sitefold.data.kinds import target_columns
 from sitefold.data.names import column_key, some_of
@@ -84,7 +84,7 @@ class RawTable:
         }
 
 
-def read_site_table(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> LoadedData:
+def read_site_table(data: Data, seed: int, model: Model) -> LoadedData:
     files = table_files(Path(data.path or ""))
     tables, is_test, file_notes = _open(files, data)
 

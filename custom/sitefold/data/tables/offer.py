@@ -12,7 +12,7 @@ from sitefold.config.reading import shown
 from sitefold.config.schema import Data, Share
 from sitefold.data.disclosure import Disclosure, Numbers
 from sitefold.data.names import FEW_CATEGORIES, column_key, quoted
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.splits import Indices
 from sitefold.data.tables.agreement import as_missing, as_real, check_alike
 from sitefold.data.tables.columns import Column
@@ -115,8 +115,8 @@ def fitting(column: Column, agreed: Feature, data: Data) -> Column:
 
 
 def asks(column: Column, data: Data, answered: list[str]) -> bool:
-    """Whether the run is a new one, and the job has not answered for this column."""
-    return preprocessing_of(data).version > 2 and column_key(column.name) not in map(column_key, answered)
+    """Whether the run examines its data, and the job has not answered for this column."""
+    return rules_of(data).examines_data and column_key(column.name) not in map(column_key, answered)
 
 
 def _check_words(column: Column, path: str | None) -> None:

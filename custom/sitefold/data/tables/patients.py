@@ -12,7 +12,7 @@ from sitefold.config.schema import Data
 from sitefold.data.disclosure import Numbers
 from sitefold.data.identities import Identities, of_names
 from sitefold.data.names import FEW_CATEGORIES, name_key, quoted, some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.splits import Indices
 from sitefold.data.tables.columns import Column, cell_identities, read_column
 from sitefold.data.tables.rows import Mask, Rows
@@ -45,8 +45,8 @@ def check_patients(rows: Rows, names: Sequence[str], labels: NDArray, data: Data
 
 
 def asks_about_patients(data: Data) -> bool:
-    """Whether the run is a new one, and its job has not set `data.group`."""
-    return data.group is None and preprocessing_of(data).version > 2
+    """Whether the run examines its data, and its job has not set `data.group`."""
+    return data.group is None and rules_of(data).examines_data
 
 
 def check_columns(rows: Rows, columns: Sequence[Column], labels: NDArray, has_inputs: bool = True) -> None:

@@ -13,7 +13,7 @@ import polars as pl
 from sitefold.config.declarations import kind_of
 from sitefold.config.schema import Data
 from sitefold.data.names import column_key, counted, quoted, some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.splits import Indices
 from sitefold.data.tables import sheets
 from sitefold.data.tables.files import PARQUET_ENDINGS, WORKBOOK_ENDINGS
@@ -33,7 +33,7 @@ class _Wanted:
     data: Data
     is_entry: Callable[[str], bool] | None
     every_row: bool
-    is_stored_run: bool  # one of an earlier release, which is asked no new question
+    examines: bool  # `Rules.examines_data`
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def read_table(
         columns, rows = _by_name(str(path), frame), np.arange(len(frame))
         table = Table(path, columns, rows, lambda row: f"{path}, row {row + 1}", data, [], _checked=check)
     else:
-        wanted = _Wanted(set(map(column_key, expected)), data, is_entry, every_row, preprocessing_of(data).version < 3)
+        wanted = _Wanted(set(map(column_key, expected)), data, is_entry, every_row, rules_of(data).examines_data)
         table = _read_sheet(path, wanted, may_parse)
     if not len(table):
         raise InputError(f"{path} has a header and no rows. Export it again.")
@@ -77,7 +77,7 @@ def read_table(
 
 def _read_sheet(path: Path, wanted: _Wanted, may_parse: Callable[[str], bool]) -> Table:
     if path.name.lower().endswith(WORKBOOK_ENDINGS):
-        candidates, notes = sheets.workbook_sheets(path, wanted.is_stored_run), list[str]()
+        candidates, notes = sheets.workbook_sheets(path, wanted.examines), list[str]()
     else:
         content, notes = sheets.read_utf8(path, wanted.data)
         candidates = sheets.text_sheets(path, content, may_parse)
@@ -154,7 +154,7 @@ def _header_of(sheet: sheets.Sheet, wanted: _Wanted) -> _Header:
     found = [len(wanted.keys.intersection(map(key, cells))) for cells in rows]
     first = _first_full(rows, list(range(len(rows))))
     place = _first_full(rows, [place for place, count in enumerate(found) if count == max(found)])
-    if place > first and not wanted.is_stored_run:
+    if place > first and wanted.examines:
         likeness = sum(_likeness_to_data(rows, place))
         follows_data = place > first + 1 and found[place] == 1 and sum(_likeness_to_data(rows, place - 1)) >= 0
         if likeness > 0 or (likeness == 0 and follows_data):
@@ -193,7 +193,7 @@ def _check_header(header: _Header, wanted: _Wanted) -> _Header:
         return replace(header, names=[f"column {place + 1}" for place in range(len(names))], is_data=True)
     own = [place for place, name in enumerate(names) if column_key(name) in wanted.keys]
     are_values = all(any(cells[at : at + 1] == [names[at]] for cells in below if cells != names) for at in own)
-    is_asked = are_values and not wanted.is_stored_run and not _default_names(names)
+    is_asked = are_values and wanted.examines and not _default_names(names)
     if is_asked and sum(_likeness_to_data(below, 0, wanted.keys)) > 0:
         raise InputError(f"{header.sheet.where} {header.line} holds values, not names of columns. Add a header row.")
     return header
@@ -226,7 +226,7 @@ def _data_rows(header: _Header, grid: sheets.Grid, wanted: _Wanted) -> tuple[np.
 
     @cache
     def is_prose(place: int) -> bool:
-        if column_key(names[place]) not in wanted.keys or (wanted.is_stored_run and not wanted.every_row):
+        if column_key(names[place]) not in wanted.keys or (not wanted.examines and not wanted.every_row):
             return False
         are_prompts = wanted.every_row and kind_of(wanted.data.name).has_texts
         return are_prompts or 2 * _text(grid.cells[:, place]).str.contains(" ").sum() > len(grid.lines)
@@ -287,7 +287,7 @@ def _true_totals(
     """Of the `rows` that begin with a word such as "Total" in this column, those in which it is no category."""
     name, words = header.names[place], _text(grid.cells[:, place])
     values = present(words[data]).drop_nulls()
-    if not len(data) or (column_key(name) in map(column_key, wanted.data.categorical) and not wanted.is_stored_run):
+    if not len(data) or (column_key(name) in map(column_key, wanted.data.categorical) and wanted.examines):
         return []
     if wanted.every_row:  # a row gets a prediction unless the word stands where the model needs a number
         return rows if column_key(name) in wanted.keys and values.str.contains(f"^{_NUMBER.pattern}$").all() else []
@@ -302,12 +302,12 @@ def _true_totals(
     last = [row for row, once in zip(rows, words[rows].is_unique(), strict=True) if once and row > data[-1]]
     if len(values) and (values.str.contains(r"\d").all() or (wanted.is_entry and wanted.is_entry(values[0]))):
         totals, unsure = rows, set(rows) - set(last)  # among ids or numbers
-    elif wanted.is_stored_run and rows[0] < data[-1]:
+    elif not wanted.examines and rows[0] < data[-1]:
         return []
     else:  # sorting puts a category "Total" last too, but its row shares another word with those above
         totals = [row for row in last if not shares_a_word(row)]
         unsure = set(totals)
-    for row in () if wanted.is_stored_run else unsure:
+    for row in unsure if wanted.examines else ():
         blanks = (at for at, cell in enumerate(grid.cells.row(row)) if cell is None or not str(cell).strip())
         if all(is_in_data("", at) for at in blanks):  # a patient would not lack what all others have
             raise InputError(

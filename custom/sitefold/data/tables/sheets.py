@@ -22,7 +22,7 @@ import numpy as np
 import polars as pl
 
 from sitefold.config.schema import Data
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.splits import Indices
 from sitefold.data.tables.table import EITHER_MARK, MISSING, sure_mark
 from sitefold.errors import InputError
@@ -32,7 +32,7 @@ _MOST_LINES, _MOST_COLUMNS, _MOST_CELLS = 5_000_000, 32_768, 500_000_000
 _MOST_WORKBOOK_BYTES, _MOST_WORKBOOK_CELLS = 256 * 2**20, 20_000_000
 _MOST_TEXT_BYTES = 2**30  # in a workbook or a Parquet column, which store a repeated text once
 _LONGEST_CELL, _LONGEST_LINE = 131_072, 1_000_000  # characters; the first is the csv module's own limit
-_WESTERN = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # all that stored runs knew, and their classes are named so
+_WESTERN = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # all that is tried without `Rules.examines_data`
 _UNSURE = 0.03  # chardet's confidence in nearly all its wrong answers is lower
 _OTHERS = ["cp1250", "cp1251", "cp1254", "cp932", "gb18030"]  # with more, a few words would mislead chardet
 _NOT_TEXT = '{} is not text in {}. Save it as UTF-8, or name its own: data.encoding = "cp1252".'
@@ -125,7 +125,7 @@ def _check_limit(where: object, count: float, most: int, unit: str) -> None:
 def read_utf8(path: Path, data: Data) -> tuple[bytes, list[str]]:
     """A text file's content as UTF-8, and a note that names a detected encoding other than Unicode."""
     content = path.read_bytes()
-    known = _WESTERN + _OTHERS if preprocessing_of(data).version > 2 else _WESTERN
+    known = _WESTERN + _OTHERS if rules_of(data).examines_data else _WESTERN
     found = chardet.detect(words := _foreign_words(content), include_encodings=known)
     told = "UTF-8" if content.startswith(codecs.BOM_UTF8) else data.encoding
     encoding = told or found["encoding"] or "UTF-8"
@@ -233,7 +233,7 @@ def _by_polars(content: bytes, lengths: np.ndarray, separator: str, first: int, 
     return Grid(cells, np.arange(len(cells)) + first, widths)
 
 
-def workbook_sheets(path: Path, is_stored_run: bool) -> list[Sheet]:
+def workbook_sheets(path: Path, examines: bool) -> list[Sheet]:
     """The sheets of an Excel file that are not hidden, as text."""
     try:
         from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
@@ -245,7 +245,7 @@ def workbook_sheets(path: Path, is_stored_run: bool) -> list[Sheet]:
             _check_unpacked(path)
         book = CalamineWorkbook.from_path(path)
         names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-        return [_worksheet(path, book.get_sheet_by_name(name, load_merged_cells=True), is_stored_run) for name in names]
+        return [_worksheet(path, book.get_sheet_by_name(name, load_merged_cells=True), examines) for name in names]
     except (CalamineError, OSError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
         cause = str(error).splitlines()[0]
         raise NotATable(f"Cannot read {path} as a workbook: {cause}. Save it as .xlsx, with no password.") from None
@@ -272,13 +272,13 @@ def _check_unpacked(path: Path) -> None:
     _check_limit(path, text / 2**20, _MOST_TEXT_BYTES // 2**20, "MiB of text")
 
 
-def _worksheet(path: Path, sheet: Any, is_stored_run: bool) -> Sheet:
+def _worksheet(path: Path, sheet: Any, examines: bool) -> Sheet:
     where, values = f"{path}, sheet {sheet.name!r}", sheet.to_python(skip_empty_area=False)
     has_commas = any(isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell) for row in values for cell in row)
-    cells = [[_cell_text(value, has_commas, is_stored_run) for value in row] for row in values]
+    cells = [[_cell_text(value, has_commas, examines) for value in row] for row in values]
     longest = max((len(cell) for row in cells for cell in row), default=0)
     _check_limit(where, longest, _LONGEST_CELL, "characters in a cell")
-    merged = [] if is_stored_run else sheet.merged_cell_ranges or []
+    merged = (sheet.merged_cell_ranges or []) if examines else []
     covered = sum((bottom - top + 1) * (right - left + 1) for (top, left), (bottom, right) in merged)
     _check_limit(where, covered, _MOST_WORKBOOK_CELLS, "merged cells")
 
@@ -297,16 +297,16 @@ def _worksheet(path: Path, sheet: Any, is_stored_run: bool) -> Sheet:
     return Sheet(f"{where}, row", unmerged, lambda first, names: _grid_of(unmerged(first), len(names)), sheet.name)
 
 
-def _cell_text(value: Any, has_commas: bool, is_stored_run: bool) -> str:
+def _cell_text(value: Any, has_commas: bool, examines: bool) -> str:
     if isinstance(value, float):
         text = str(int(value) if value.is_integer() else value)
         # Beside text such as 1,5 the number 1.234 would pass for 1234, and 1.2340 does not.
         return f"{text}0" if has_commas and re.match(EITHER_MARK, text) else text
-    if isinstance(value, datetime.time) and is_stored_run:
+    if isinstance(value, datetime.time) and not examines:
         value = datetime.datetime.combine(_DAY_ZERO, value)
     if isinstance(value, datetime.timedelta):
         hours, rest = divmod(round(value.total_seconds()), 3600)
-        value = _DAY_ZERO + value if is_stored_run else f"{hours}:{rest // 60:02}:{rest % 60:02}"
+        value = f"{hours}:{rest // 60:02}:{rest % 60:02}" if examines else _DAY_ZERO + value
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

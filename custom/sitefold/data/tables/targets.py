@@ -13,7 +13,7 @@ from sitefold.config.reading import shown
 from sitefold.config.schema import Data
 from sitefold.data.base import Labels
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, counted, name_key, quoted, some_of, tidy
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.tables.rows import Rows
 from sitefold.errors import InputError
 from sitefold.plugins import Target
@@ -53,23 +53,22 @@ class Targets:
             cure = "A label's column holds 1 or 0, and -1 or nothing where it is unknown."
             flags = np.stack([self._flags(name, _FLAGS, cure) for name in names], 1)
             return self._of_flags(flags, list(map(tidy, names)), form)
-        if self._is_new and (listed := self._listed_flags(names[0])) is not None:
+        if self._examines and (listed := self._listed_flags(names[0])) is not None:
             return self._of_flags(listed, data.classes or list(map(str, range(listed.shape[1]))), form)
         if form == Target.FLAGS or (form is None and self._has_lists(names[0])):
             return self._of_lists(names[0])
         return self._of_classes(names[0], guessed=form is None and not data.classes)
 
     @property
-    def _is_new(self) -> bool:
-        """A stored run reads its cells as it began to, and is asked nothing more."""
-        return preprocessing_of(self.data).version > 2
+    def _examines(self) -> bool:
+        return rules_of(self.data).examines_data
 
     def _of_classes(self, name: str, guessed: bool) -> Labels:
         self.rows.refuse(self.rows.text(name).is_null(), name, "gives no class", _GIVE_ONE + _OR_NO_LABEL * guessed)
         codes, classes = self._coded(self.rows.text(name), name)
-        if self._is_new and not self.data.classes:
+        if self._examines and not self.data.classes:
             self._check_one_spelling(classes, name, "If these are all different classes, list them in data.classes.")
-        if guessed and self._is_new:
+        if guessed and self._examines:
             self._check_separators(classes, name, ' If it is one class, set model.task = "classify".')
         return Labels(torch.from_numpy(codes), DataSummary.of(classes), names_from_cells=True)
 
@@ -159,7 +158,7 @@ class Targets:
                 raise InputError(
                     f"{self.rows.path}: {name!r} has {some_of(values)}, and no {positive!r} (data.positive)."
                 )
-            if self._is_new:
+            if self._examines:
                 self._check_one_spelling(values, name)
             return is_event[codes]
         cure = 'Write 1 where the event happened and 0 where not, or name the value of an event: data.positive = "2".'
@@ -168,7 +167,7 @@ class Targets:
             if name_key(name).endswith("cnsr"):  # ADaM numbers the reasons for censoring
                 meanings |= dict.fromkeys(map(str, range(2, 10)), 0)
             return self._flags(name, meanings, "Write 1 where the time is censored, and 0 where the event happened.")
-        if self._is_new and _NAMES_NO_EVENT.search(name) and self._meanings(name, _EVENTS).has_nulls():
+        if self._examines and _NAMES_NO_EVENT.search(name) and self._meanings(name, _EVENTS).has_nulls():
             raise InputError(
                 f"{self.rows.path}: by its name, the column {name!r} may mark the patients who had no event. If so, "
                 f"set data.censored = {quoted(name)} in place of data.event. If not, name the value of an event, as "
@@ -216,7 +215,7 @@ class Targets:
             is_index = values[0] in (0, 1) and values.diff().max() == 1  # as classes are numbered, and things counted
             takes_many = self.most_numbered_classes > MOST_NUMBERED_CLASSES
             in_doubt = len(values) > FEW_CATEGORIES and (is_index if measures else not (is_index and takes_many))
-        if in_doubt and self._is_new:
+        if in_doubt and self._examines:
             raise InputError(
                 f"{self.rows.path}: the whole numbers in {some_of(list(map(repr, names)))} could be measurements or "
                 'codes. Set model.task = "regress", or '
@@ -237,7 +236,7 @@ class Targets:
         """Refuse a name that is a list in brackets, or other names with a comma or a semicolon between."""
         keys = set(map(name_key, classes))
         for name in classes:
-            is_bracketed = self._is_new and re.fullmatch(r"""\[(['"].*['"]|\d+(, \d+){2,})\]""", name)
+            is_bracketed = self._examines and re.fullmatch(r"""\[(['"].*['"]|\d+(, \d+){2,})\]""", name)
             if is_bracketed or (len(parts := re.split("[;,]", name)) > 1 and keys >= set(map(name_key, parts))):
                 raise InputError(
                     f"{self.rows.path}: {shown(name)} in the column {column!r} looks like several labels. "

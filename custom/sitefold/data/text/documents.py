@@ -11,7 +11,7 @@ import polars as pl
 
 from sitefold.config.schema import Data
 from sitefold.data.names import column_key, some_of
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.sheets import PastLimit, check_file, check_shape, read_utf8, text_lines
 from sitefold.data.tables.table import Table
@@ -185,7 +185,7 @@ def _is_json(path: Path) -> bool:
 def _texts_or_chats(table: Table, name: str, texts: list[str], data: Data) -> list[Document]:
     if data.target or not (name.casefold() == _CHAT_KEY or all(text.startswith(f"{NESTED}[") for text in texts)):
         return list(map(Document, _plain(table, name, texts)))
-    keys = filter(table.find, _ARGUMENTS * (preprocessing_of(data).version > 2))
+    keys = filter(table.find, _ARGUMENTS if rules_of(data).whole_inputs else ())
     given, documents = {key: _cells(table, key, "") for key in keys}, []
     for row, text in enumerate(texts):
         where, cells = table.where(row), {key: cells[row].removeprefix(NESTED) for key, cells in given.items()}

@@ -15,7 +15,7 @@ from sitefold.config.declarations import asked_target
 from sitefold.config.schema import Data, Model
 from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
 from sitefold.data.disclosure import Disclosure
-from sitefold.data.holdout import HoldOutRule, choose
+from sitefold.data.holdout import choose
 from sitefold.data.identities import of_names
 from sitefold.data.kinds import target_columns
 from sitefold.data.loading import send
@@ -57,7 +57,7 @@ class RawTexts:
         return TextSamples.of(encoded, pool.labels, generates, tokenizer.padding), []
 
 
-def read_texts(data: Data, seed: int, hold_out: HoldOutRule, model: Model) -> LoadedData:
+def read_texts(data: Data, seed: int, model: Model) -> LoadedData:
     opened = [open_texts(file, data) for file in table_files(Path(data.path or ""))]
     roles = [data.text, data.prompt, data.completion, data.target, data.group]
     tables, is_test, side_notes = given_sides(opened, None if "split" in roles else "split")

@@ -13,7 +13,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from sitefold.config.schema import Data
-from sitefold.data.preprocessing import preprocessing_of
+from sitefold.data.preprocessing import rules_of
 from sitefold.data.text.documents import Chat, Document
 from sitefold.data.text.pretrained import load_config, load_tokenizer
 from sitefold.errors import InputError
@@ -226,7 +226,7 @@ class Tokenizer:
 
 
 def tokenizer_of_run(folder: str, data: Data) -> Tokenizer:
-    if preprocessing_of(data).version >= 3:
+    if rules_of(data).whole_inputs:
         return Tokenizer(folder, data.max_length)
     tokenizer = _CuttingTokenizer(folder, data.max_length)
     tokenizer.max_length = data.max_length or min(tokenizer.limit, USUAL_WINDOW)
@@ -234,7 +234,7 @@ def tokenizer_of_run(folder: str, data: Data) -> Tokenizer:
 
 
 class _CuttingTokenizer(Tokenizer):
-    """For runs that began before format 3: a pair's halves are tokenised apart, and long texts are cut."""
+    """Without `Rules.whole_inputs`: a pair's halves are tokenised apart, and long texts are cut."""
 
     def opening(self, document: Document, where: str) -> list[int]:
         if document.chat:
