@@ -24,8 +24,8 @@ import torch
 from sitefold.config.job import LOCAL_SITE, open_job
 from sitefold.data.kinds import Cifar10
 from sitefold.processes import ProcessTree
-from sitefold.runs.events import new_events
 from sitefold.runs.folder import RunFolder, read_lines
+from sitefold.runs.journal import new_events
 
 JOB = "cifar10_resnet9"
 TARGET_RATIO = 0.9

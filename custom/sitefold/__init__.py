@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sitefold.launch.control import run
     from sitefold.metrics import Metric
     from sitefold.plugins import Target
-    from sitefold.runs.result import Result, Scores, SiteResult
+    from sitefold.runs.status import Result, Scores, SiteResult
     from sitefold.scripts.scoring import Metrics
     from sitefold.scripts.session import Round, Session, data_path, share, site_name
     from sitefold.scripts.trainers import federate
@@ -49,7 +49,7 @@ __all__ = [
 # Imported on first use: most of these need torch, which takes seconds.
 _HOMES = {
     "run": "launch.control",
-    **dict.fromkeys(("Result", "Scores", "SiteResult"), "runs.result"),
+    **dict.fromkeys(("Result", "Scores", "SiteResult"), "runs.status"),
     **dict.fromkeys(("Round", "Session", "data_path", "share", "site_name"), "scripts.session"),
     "Metrics": "scripts.scoring",
     "federate": "scripts.trainers",

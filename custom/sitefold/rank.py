@@ -27,8 +27,8 @@ with lasting_imports() if __name__ == "__main__" else nullcontext():
     from sitefold.forking import FOLDER_VARIABLE
     from sitefold.plugins import add_code_folder
     from sitefold.protocol.messages import Reply, StepLog
-    from sitefold.runs.events import Event
     from sitefold.runs.folder import RunFolder
+    from sitefold.runs.journal import Event
     from sitefold.runs.request import RunRequest
     from sitefold.runtime.devices import visible_gpus
     from sitefold.runtime.nodes import Failure

@@ -27,7 +27,7 @@ from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.provisioning import SERVER, Kits, provision
 from sitefold.processes import ProcessTree, reserve_port
 from sitefold.runs.folder import RunFolder, read_lines
-from sitefold.runs.launch_record import open_submission, store_submission
+from sitefold.runs.status import open_submission, store_submission
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deployment")]
 SITES = ["north", "south", "west"]

@@ -22,9 +22,8 @@ from sitefold.files import append_line
 from sitefold.launch import control
 from sitefold.launch.starting import locked_for_run
 from sitefold.runs.folder import RunFolder, read_lines, stop_request
-from sitefold.runs.launch_record import LaunchRecord, Submission, store_submission
-from sitefold.runs.overview import write_presence
 from sitefold.runs.request import RunRequest
+from sitefold.runs.status import LaunchRecord, Submission, store_submission, write_presence
 
 SCORE = {"accuracy": 0.5, "loss": 1.0, "samples": 10}
 

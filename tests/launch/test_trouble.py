@@ -23,7 +23,7 @@ from sitefold.files import append_line
 from sitefold.launch.display import live_table
 from sitefold.protocol.messages import ERROR_TEXT
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.overview import Tracker, overview
+from sitefold.runs.status import Tracker, overview
 from sitefold.runtime import stalls
 from sitefold.server.federation import Exchange
 from sitefold.terminal import guard_output, printable

@@ -22,9 +22,8 @@ from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
 from sitefold.privacy.dp_budget import Ledger, total_spent
 from sitefold.report.page import write_report
-from sitefold.runs.checkpoints import save_tensors
+from sitefold.runs.checkpoints import read_site_notes, save_tensors
 from sitefold.runs.migrate import rules_since
-from sitefold.runs.site_model import read_site_notes
 
 CLOSE = {"rtol": 0, "atol": 1e-6}  # the last bits depend on the processor
 

@@ -12,8 +12,8 @@ from in_memory import STATEFUL, federate, stop_in
 from job_folders import NORMED_MODEL, write_job
 from sitefold.config.job import open_job
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.launch_record import record_end
 from sitefold.runs.request import RunRequest, admit
+from sitefold.runs.status import record_end
 
 
 def scores(run):

@@ -13,7 +13,7 @@ from sitefold.config.declarations import task_of
 from sitefold.errors import InputError
 from sitefold.metrics.score import MEAN_OF, Criterion
 from sitefold.runs.folder import read_lines
-from sitefold.runs.result import Result
+from sitefold.runs.status import Result
 
 BINARY = """
 def load(path, train):

@@ -21,8 +21,8 @@ from sitefold.config.schema import PrivateFile, Require, Settings
 from sitefold.errors import InputError
 from sitefold.flare.approvals import GUARD_FILE, Code
 from sitefold.launch.starting import plan_sites
-from sitefold.runs.events import describe_score
 from sitefold.runs.job_copy import copy_job
+from sitefold.runs.journal import describe_score
 from sitefold.runtime.devices import Placement
 from sitefold.runtime.spec import LEDGER_FILE
 

@@ -16,7 +16,7 @@ from sitefold.inference.saved_model import TrainedModel, find_models, names_othe
 from sitefold.metrics.score import METRICS, Score, metric_names, overall
 from sitefold.plugins import Target
 from sitefold.runs.checkpoints import load_notes
-from sitefold.runs.events import describe_score
+from sitefold.runs.journal import describe_score
 
 CLASSES_FILE = "classes.json"
 

@@ -11,8 +11,8 @@ from sitefold.errors import InputError
 from sitefold.report import format_duration, tables
 from sitefold.report.statistics_rows import Cell, blocks, notes
 from sitefold.report.tables import headline_names, read_run
-from sitefold.runs.events import describe_score
 from sitefold.runs.folder import RunFolder
+from sitefold.runs.journal import describe_score
 from sitefold.terminal import short_path
 
 _MOST_BLOCKS = 60

@@ -16,9 +16,9 @@ from sitefold.launch.node import join_site, serve_allocation
 from sitefold.launch.starting import detach
 from sitefold.metrics.score import metric_names
 from sitefold.report import UNKNOWN, format_duration, format_metric
-from sitefold.runs.events import describe_score
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.overview import Overview
+from sitefold.runs.journal import describe_score
+from sitefold.runs.status import Overview
 
 _SCORES_SHOWN = 10
 

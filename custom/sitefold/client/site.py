@@ -54,7 +54,7 @@ from sitefold.protocol.messages import (
     parse_instruction,
 )
 from sitefold.protocol.summaries import AgreedSchema, DataSummary, Preprocessing
-from sitefold.runs.site_model import save_site_model
+from sitefold.runs.checkpoints import save_site_model
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
 from sitefold.runtime.stalls import note_step

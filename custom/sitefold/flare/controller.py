@@ -35,11 +35,11 @@ from sitefold.flare.wire import parse_on_one_thread_at_a_time, register_tensor_t
 from sitefold.forking import FOLDER_VARIABLE
 from sitefold.processes import ProcessTree, lasting_imports, own_import_path
 from sitefold.protocol.messages import StepLog
-from sitefold.runs.events import Event, describe, describe_score
 from sitefold.runs.folder import RunFolder, stop_request
 from sitefold.runs.job_copy import SERVER_FOLDER
-from sitefold.runs.overview import Tracker, overview
+from sitefold.runs.journal import Event, describe, describe_score
 from sitefold.runs.request import RunRequest, copy_run
+from sitefold.runs.status import Tracker, overview
 from sitefold.terminal import printable
 
 if TYPE_CHECKING:

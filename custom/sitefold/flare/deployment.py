@@ -27,11 +27,10 @@ from sitefold.files import replacing
 from sitefold.flare.context import DOWNLOAD_FOLDER, REFUSAL_FILE, STATS_GROUP
 from sitefold.flare.provisioning import stage
 from sitefold.flare.slow_links import allow_slow_admin
-from sitefold.runs.events import Event
 from sitefold.runs.folder import RunFolder, holder, read_lines
-from sitefold.runs.launch_record import Submission, end_event, open_submission, record_end, store_submission
-from sitefold.runs.overview import Overview
+from sitefold.runs.journal import Event
 from sitefold.runs.request import Fork, RunRequest
+from sitefold.runs.status import Overview, Submission, end_event, open_submission, record_end, store_submission
 
 # In meta.json, to find a job by. NVFlare's own submit token is refused for a job with a file over 10 MB.
 _TOKEN_KEY = "sitefold_submission"

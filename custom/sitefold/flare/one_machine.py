@@ -18,8 +18,8 @@ from sitefold.errors import RunError
 from sitefold.flare.provisioning import SERVER, provision, stage
 from sitefold.forking import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS
 from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
-from sitefold.runs.events import Event, follow
 from sitefold.runs.folder import RunFolder
+from sitefold.runs.journal import Event, follow
 from sitefold.runs.request import RunRequest
 from sitefold.runtime.supervisor import EXIT_GRACE, disk_is_full
 

@@ -23,7 +23,7 @@ from sitefold.flare.wire import FIELDS, LARGE, LARGE_BYTES, SHAPES, received_ten
 from sitefold.lazy import LazyTensors
 from sitefold.protocol.messages import ERROR_TEXT
 from sitefold.runs.folder import STOPPED, RunFolder, stop_request
-from sitefold.runs.overview import write_presence
+from sitefold.runs.status import write_presence
 from sitefold.server.federation import Exchange
 from sitefold.server.liveness import Liveness
 

@@ -26,10 +26,9 @@ from sitefold.models.hf.files import located
 from sitefold.plugins import Target, add_code_folder
 from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import AgreedSchema
-from sitefold.runs.checkpoints import load_notes, load_tensors
+from sitefold.runs.checkpoints import load_notes, load_tensors, read_site_notes
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.migrate import rules_of_result
-from sitefold.runs.site_model import read_site_notes
 from sitefold.runtime.devices import place_here
 from sitefold.runtime.ranks import Ranks
 from sitefold.tasks.objective import choose_objective, objective_for, required_tensor

@@ -18,12 +18,21 @@ from sitefold.errors import InputError, RunError
 from sitefold.flare.one_machine import run_in_poc, simulate
 from sitefold.launch.display import print_plainly, watch
 from sitefold.launch.starting import PathLike, choose_folder, locked_for_run, plan_sites, report_if_possible
-from sitefold.runs.events import Event, new_events
 from sitefold.runs.folder import LetGo, Role, RunFolder, holder, stop_request
-from sitefold.runs.launch_record import LaunchRecord, Submission, end_event, final_result, open_submission, record_end
-from sitefold.runs.overview import Overview, Tracker, overview
+from sitefold.runs.journal import Event, new_events
 from sitefold.runs.request import RunRequest, describe_fork, fork_beside, plan_fork
-from sitefold.runs.result import Result
+from sitefold.runs.status import (
+    LaunchRecord,
+    Overview,
+    Result,
+    Submission,
+    Tracker,
+    end_event,
+    final_result,
+    open_submission,
+    overview,
+    record_end,
+)
 
 if TYPE_CHECKING:
     from sitefold.flare.deployment import RemoteRun

@@ -11,8 +11,8 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from sitefold.errors import InputError, RunError
 from sitefold.launch.starting import is_detached, leave_terminal
 from sitefold.protocol.messages import ERROR_TEXT
-from sitefold.runs.events import Event, describe, describe_score, describe_speed
 from sitefold.runs.folder import RunFolder
+from sitefold.runs.journal import Event, describe, describe_score, describe_speed
 from sitefold.runtime.supervisor import failure_file
 from sitefold.terminal import guard_output, printable, unguarded
 

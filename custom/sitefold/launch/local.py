@@ -23,10 +23,10 @@ from sitefold.launch.starting import PathLike, choose_folder, is_detached, locke
 from sitefold.metrics.score import Score
 from sitefold.processes import repeating
 from sitefold.protocol.messages import BAD_INPUT
-from sitefold.runs.events import POLL_SECONDS, new_events
 from sitefold.runs.folder import FORMAT, RunFolder
+from sitefold.runs.journal import POLL_SECONDS, new_events
 from sitefold.runs.request import RunRequest, describe_fork, fork_beside, plan_fork
-from sitefold.runs.result import Result
+from sitefold.runs.status import Result
 from sitefold.runtime.devices import Placement, is_mig, visible_gpus
 from sitefold.runtime.spec import BACKEND_VARIABLE, FINDINGS_FILE, SPEC_VARIABLE, SiteSpec
 from sitefold.runtime.stalls import is_stalled, watch_progress

@@ -20,8 +20,8 @@ from sitefold.files import open_private
 from sitefold.processes import repeating
 from sitefold.runs.folder import STOPPED, LetGo, RunFolder, stop_request
 from sitefold.runs.journal import check_wandb
-from sitefold.runs.launch_record import LaunchRecord, open_submission, record_end
 from sitefold.runs.request import RunRequest, admit
+from sitefold.runs.status import LaunchRecord, open_submission, record_end
 from sitefold.runtime.devices import Placement, place_here
 from sitefold.terminal import short_path
 

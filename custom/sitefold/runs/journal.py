@@ -1,20 +1,102 @@
-"""The running record of a run: events, step logs, `metrics.jsonl` and the curves drawn from them."""
+"""What a run records as it goes: its events, its curves and its audit record."""
 
+import hashlib
 import importlib.util
 import json
 import os
+import platform
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from sitefold.config.job import Job
 from sitefold.errors import InputError, RunError
 from sitefold.files import append_line, replacing, timestamp, write_error
-from sitefold.metrics.score import NOT_METRICS
+from sitefold.metrics.score import MEAN_OF, NOISED_BY, NOT_METRICS, metric_named, metric_names
 from sitefold.protocol.messages import StepLog
-from sitefold.runs.events import Event
 from sitefold.runs.folder import FORMAT, GLOBAL, RunFolder, beside_global, read_lines
+from sitefold.version import __version__
+
+Event = dict[str, Any]
+POLL_SECONDS = 0.05
+
+
+def describe_score(score: dict[str, Any] | None, names: list[str] | None = None) -> str:
+    """With no `names`, the few that fit a line."""
+    if not score:
+        return "no score"
+    parts = [
+        f"{name} {'not finite' if score[name] is None else format(score[name], _style(name))}"
+        + " (weighted mean)" * (name in score.get(MEAN_OF, ()))
+        for name in names or [name for name in metric_names([score]) if metric_named(name).brief]
+    ]
+    if NOISED_BY in score:
+        return f"{', '.join(parts)}, with privacy noise of ± {score[NOISED_BY]:{_style(metric_names([score])[0])}}"
+    return f"{', '.join(parts)} on {score['samples']:,} samples"
+
+
+def _style(metric: str) -> str:
+    known = metric_named(metric)
+    return ".2%" if known.percent else ",.0f" if known.is_count else ".4f"
+
+
+def describe_speed(samples_per_second: float) -> str:
+    return f"{samples_per_second:,.{0 if samples_per_second >= 10 else 2}f} samples/s"
+
+
+def describe(event: Event) -> str | None:
+    """One plain line, or None for an event that only a live display needs."""
+    match event:
+        case {"kind": "start", "job": job, "sites": sites, "rounds": rounds, "done": done}:
+            resuming = f", resuming after round {done}" if done else ""
+            return f"{job}: {len(sites)} site{'s' * (len(sites) > 1)}, {rounds} round{'s' * (rounds > 1)}{resuming}"
+        case {"kind": "step", "site": site, "round": number, "done": done, "steps": steps, "loss": loss}:
+            return (
+                f"round {number}  {site}  step {done}/{steps}  epoch {event['epoch']:.2f}  "
+                f"loss {'not finite' if loss is None else format(loss, '.4f')}  lr {event['lr']:.3g}  "
+                f"{describe_speed(event['samples_per_second'])}"
+            )
+        case {"kind": "update", "site": site, "round": number, "score": score, "seconds": seconds}:
+            return f"round {number}  {site}  trained in {seconds:.1f} s; its own model: {describe_score(score)}"
+        case {"kind": "score", "round": number, "score": score}:
+            when = f"after round {number}" if number else "at the start"
+            return f"global model {when}: {describe_score(score, event.get('shown'))}"
+        case {"kind": "fault", "site": site, "round": number, "cause": cause}:
+            return f"{f'round {number}' if number else 'start-up'}  {site} is left out: {cause}"
+        case {"kind": "stall", "site": site, "stalled": True}:
+            return f"{site} has made no progress for a minute or more, and may be hung. The run is waiting for it."
+        case {"kind": "stall", "site": site}:
+            return f"{site} is no longer holding up the run."
+        case {"kind": "account", "site": site, "text": text}:
+            return f"{site}: {text}"
+        case {"kind": "note", "text": text}:
+            return str(text)
+    return None
+
+
+def new_events(folder: RunFolder, offset: int) -> Iterator[list[Event]]:
+    """Each time, the events written since the last."""
+    while True:
+        events, offset = read_lines(folder.events, offset)
+        yield events
+
+
+def follow(folder: RunFolder, offset: int, trouble: Callable[[], str | None]) -> Iterator[Event]:
+    """The events up to the end. `trouble` says why no more can come, as when the writer is dead."""
+    batches = new_events(folder, offset)
+    while True:
+        problem = trouble()  # asked first: the writer may finish and exit between the two looks
+        for event in next(batches):
+            yield event
+            if event["kind"] == "end":
+                return
+        if problem:
+            raise RunError(problem)
+        time.sleep(POLL_SECONDS)
 
 
 def check_wandb(project: str | None) -> None:
@@ -154,3 +236,35 @@ def _keep(path: Path, wanted: Callable[[dict[str, Any]], bool]) -> list[dict[str
     with replacing(path) as scratch:
         scratch.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in kept), "utf-8")
     return kept
+
+
+_LIBRARIES = ("torch", "nvflare", "deepspeed")
+
+
+def write_audit(folder: RunFolder, kind: str, **fields: Any) -> None:
+    append_line(folder.audit, {"format": FORMAT, "time": timestamp(), "kind": kind, **fields}, durable=True)
+
+
+def audit_end(folder: RunFolder, status: str, rounds_done: int) -> None:
+    models = {file.name: file_hash(file) for file in folder.path.glob("*.safetensors")}
+    write_audit(folder, "end", status=status, round=rounds_done, file_sha256=models)
+
+
+def describe_job(job: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
+    files = (file for file in sorted(job.code.rglob("*")) if file.is_file() and "__pycache__" not in file.parts)
+    code = {file.relative_to(job.code).as_posix(): file_hash(file) for file in files}
+    return {"job": job.name, "code": code, "code_sha256": _json_hash(code), "settings_sha256": _json_hash(settings)}
+
+
+def library_versions() -> dict[str, str]:
+    libraries = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
+    return {"sitefold": __version__, "python": platform.python_version(), **libraries}
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _json_hash(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

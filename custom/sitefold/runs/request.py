@@ -15,10 +15,10 @@ from sitefold.config.job import Job
 from sitefold.config.resuming import check_resumable
 from sitefold.errors import InputError
 from sitefold.files import append_line, link_or_copy, make_private_folder, read_json, write_error, write_json
-from sitefold.runs import audit
 from sitefold.runs.folder import FORMAT, Purpose, RunFolder, holder, read_lines
 from sitefold.runs.job_copy import REQUEST_FILE
-from sitefold.runs.launch_record import open_submission
+from sitefold.runs.journal import write_audit
+from sitefold.runs.status import open_submission
 
 RunId = Annotated[str, Field(pattern=r"^[\w-]+$")]
 _STATE = "state"
@@ -144,7 +144,7 @@ def copy_run(source: RunFolder, target: RunFolder, fork: Fork, run_id: str) -> N
             shutil.copytree(source.job, new.job)
         if source.audit.exists():
             shutil.copyfile(source.audit, new.audit)
-        audit.write(new, "fork", id=run_id, parent=fork.ancestors[0], round=fork.round)
+        write_audit(new, "fork", id=run_id, parent=fork.ancestors[0], round=fork.round)
         for site in source.site("").glob("*/"):
             inherit_state(new.site(site.name), [site])
         _name_the_run(source, new, fork, run_id)

@@ -17,8 +17,8 @@ from sitefold.errors import InputError, RunError
 from sitefold.metrics.score import finite
 from sitefold.plugins import Target
 from sitefold.protocol.messages import EXTRA, Evaluate, Instruction, Reply, ScoreReply, Train, TrainReply
-from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint, Progress
+from sitefold.runs.journal import write_audit
 from sitefold.seeds import derive_seed
 from sitefold.server.aggregation import UpdateBuffer, train_replies
 from sitefold.server.federation import Exchange, Federation
@@ -164,7 +164,7 @@ def _aggregate(
         "missed": exchange.faults,
     }
     sha256 = federation.model.sha256(progress.data_schema)
-    audit.write(run.folder, "round", round=progress.round, **took_part, model_sha256=sha256)
+    write_audit(run.folder, "round", round=progress.round, **took_part, model_sha256=sha256)
     if progress.stopped_by and progress.round < settings.rounds:
         run.tell(f"Stopping after round {progress.round}: {progress.stopped_by} is reached.")
 

@@ -21,7 +21,6 @@ from sitefold.files import write_json
 from sitefold.metrics.score import Criterion, overall
 from sitefold.plugins import Target
 from sitefold.report.page import write_report
-from sitefold.runs import audit
 from sitefold.runs.checkpoints import (
     Checkpoint,
     Checkpoints,
@@ -30,12 +29,11 @@ from sitefold.runs.checkpoints import (
     SiteRecord,
     load_notes,
 )
-from sitefold.runs.events import Event
 from sitefold.runs.folder import FORMAT, RunFolder
 from sitefold.runs.job_copy import changed_code, copy_job
-from sitefold.runs.journal import Journal
-from sitefold.runs.launch_record import record_end
+from sitefold.runs.journal import Event, Journal, audit_end, describe_job, library_versions, write_audit
 from sitefold.runs.request import RunRequest, admit, check_no_new_site
+from sitefold.runs.status import record_end
 from sitefold.version import __version__
 
 
@@ -123,8 +121,8 @@ class Run:
 
     def _audit_start(self, **more: Any) -> None:
         who = {"id": self.id, "submitter": self.submitter, "sites": list(self.progress.sites)}
-        job = audit.describe_job(self.job, settings := self.progress.settings)
-        audit.write(self.folder, "start", **who, **more, **job, settings=settings, versions=audit.versions())
+        job = describe_job(self.job, settings := self.progress.settings)
+        write_audit(self.folder, "start", **who, **more, **job, settings=settings, versions=library_versions())
 
     def use_defaults(self, defaults: dict[str, Any]) -> None:
         self.settings = with_defaults(merge_deepspeed_file(self.job.settings), defaults)
@@ -159,7 +157,7 @@ class Run:
         """Give up the last round for the one before it, if that is still there."""
         if not self.checkpoints.file(self.progress.round - 1).exists():
             return False
-        audit.write(self.folder, "taken_back", round=self.progress.round)
+        write_audit(self.folder, "taken_back", round=self.progress.round)
         self.checkpoints.set_aside(self.progress.round)
         checkpoint = self.checkpoints.load_latest(self.tell)
         assert checkpoint
@@ -220,7 +218,7 @@ class Run:
             self.journal.close(failed=error is not None)
             if self._progress:
                 self.write_result(status, message)
-                audit.write_end(self.folder, status, self._progress.round)
+                audit_end(self.folder, status, self._progress.round)
                 self.write_page()
             else:
                 record_end(self.folder, status, message or "", isinstance(error, InputError))

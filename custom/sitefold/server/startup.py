@@ -29,8 +29,8 @@ from sitefold.plugins import Target, add_code_folder, is_own
 from sitefold.protocol.messages import FilePiece, FirstWeights, Hello, HelloReply
 from sitefold.protocol.summaries import AgreedSchema, DataSummary, Layout, Pin, Preprocessing, Scale
 from sitefold.report import format_size
-from sitefold.runs import audit
 from sitefold.runs.checkpoints import Checkpoint, DamagedFile, load_notes, load_tensors, save_tensors
+from sitefold.runs.journal import write_audit
 from sitefold.server.federation import Exchange, Federation, GlobalModel
 from sitefold.server.personal_models import announce_personal_models
 from sitefold.server.run import Run
@@ -81,7 +81,7 @@ def start_run(federation: Federation, connected: Sequence[str]) -> Generator[Exc
         {"defaults": schema.defaults} if schema and schema.defaults else {},
         federation.model.sha256(schema),
     )
-    audit.write(run.folder, "ready", round=progress.round, site_versions=versions, model_sha256=sha256, **defaults)
+    write_audit(run.folder, "ready", round=progress.round, site_versions=versions, model_sha256=sha256, **defaults)
     return strategy
 
 

@@ -32,7 +32,7 @@ from sitefold.privacy.primitives import Keystream, new_key
 from sitefold.protocol.messages import RunInfo, SiteFacts, StepLog
 from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import AgreedSchema, DataSummary
-from sitefold.runs.events import describe_score
+from sitefold.runs.journal import describe_score
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
 from sitefold.tasks.objective import WeightedSum
