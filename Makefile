@@ -9,7 +9,7 @@ TIME_LIMIT = $(if $(filter cpu,$(DEVICE)),3600,450)
 GPU_NEEDS = $(if $(GPU_PYTHON),,install)
 GPU_RUN = env PYTHONUNBUFFERED=1 PYTHONPATH="$(CURDIR)/custom$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_PYTHON),$(BIN)/python)
 
-.PHONY: install lock demo test test-slow test-all test-gpu bench-gpu lint
+.PHONY: install lock docs demo test test-slow test-all test-gpu bench-gpu lint
 
 install: .venv/installed
 
@@ -26,6 +26,9 @@ lock:
 	"$$tools/bin/pip" install --quiet 'uv~=0.14.0' && \
 	"$$tools/bin/uv" pip compile pyproject.toml --extra dev --universal --python-version 3.11 --quiet \
 		--annotation-style line --custom-compile-command 'make lock' --output-file requirements.lock $(ARGS)
+
+docs: install
+	$(BIN)/python docs/make_reference.py
 
 demo: install
 	$(BIN)/sitefold run jobs/digits_ddp

@@ -2,17 +2,17 @@
 
 
 class SitefoldError(Exception):
-    """An expected failure. The message names the cause and the cure."""
+    """The base of Sitefold's errors: an expected failure, whose message names the cause and the cure."""
 
-    exit_status = 1
+    exit_status = 1  # of the `sitefold` command
     kind = "crashed"  # all that the server learns of it, when it happens at a site
 
 
 class InputError(SitefoldError):
-    """Bad settings, data or arguments."""
+    """The settings, data or arguments are wrong."""
 
-    exit_status = 2
-    kind = "input"
+    exit_status = 2  # of the `sitefold` command
+    kind = "input"  # all that the server learns of it, when it happens at a site
 
 
 class RunError(SitefoldError):
@@ -24,7 +24,7 @@ class BadUpdate(SitefoldError):
 
 
 class NotFinite(BadUpdate):
-    pass
+    """An update holds NaN or infinity."""
 
 
 class ForeignClass(InputError):

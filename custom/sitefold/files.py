@@ -16,7 +16,7 @@ PRIVATE = 0o600
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path to write. It takes the place of `path` only once it is whole and on disk."""
+    """Write a file atomically: yields a scratch path, which replaces `path` once it is whole and on disk."""
     # One fixed name, so that what a killed writer left behind is reused and never piles up.
     scratch = path.with_name(f".{path.name}.partial")
     try:
@@ -33,7 +33,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
-    """For files that are only ever replaced whole. A link takes no time and no room."""
+    """Hard-link a file, or else copy it. Only for files that are replaced whole, never changed in place."""
     try:
         os.link(source, target)
     except OSError:
@@ -41,7 +41,7 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 
 
 def make_private_folder(folder: Path) -> None:
-    """For its owner alone, also if it is there already."""
+    """Make a folder, or change one that is there, so that only its owner can enter it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
@@ -50,18 +50,22 @@ def make_private_folder(folder: Path) -> None:
 
 
 def open_private(path: Path, mode: str) -> IO[str]:
+    """Open a text file that, if it is new, only its owner can read."""
     return open(path, mode, encoding="utf-8", opener=lambda name, flags: os.open(name, flags, PRIVATE))
 
 
 def timestamp() -> str:
+    """The time now, in UTC and ISO 8601."""
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def write_error(path: Path, error: OSError) -> RunError:
+    """The error to raise for a failed write."""
     return RunError(f"Cannot write {path}: {error.strerror or error}. What was saved before is kept.")
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Write a JSON file atomically."""
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
 
@@ -77,6 +81,7 @@ def read_json(path: Path, newest_format: int) -> dict[str, Any]:
 
 
 def check_format(path: Path, found: object, newest: int) -> None:
+    """Refuse a stored file with no format version, or one newer than this release reads."""
     if not isinstance(found, int):
         raise InputError(f"{path} has no format version: Sitefold did not write it.")
     if found > newest:
@@ -84,6 +89,7 @@ def check_format(path: Path, found: object, newest: int) -> None:
 
 
 def append_line(path: Path, record: dict[str, Any], durable: bool = False, private: bool = False) -> None:
+    """Add a record to a JSON Lines file. With `durable`, it is on disk when this returns."""
     try:
         with open_private(path, "a+") if private else path.open("a+", encoding="utf-8") as file:
             if (end := file.tell()) and os.pread(file.fileno(), 1, end - 1) != b"\n":

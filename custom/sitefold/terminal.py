@@ -1,4 +1,4 @@
-"""Keeps text from data, files and sites from steering the terminal."""
+"""Escaping control characters in output, so that no text from data, files or sites can steer the terminal."""
 
 import re
 import sys
@@ -10,11 +10,12 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028-\u202e\u2066-\
 
 
 def printable(text: str) -> str:
-    """With each unsafe character spelled out as JSON does, so that JSON keeps its meaning."""
+    """The text with each unsafe character escaped as JSON does, so that JSON keeps its meaning."""
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def short_path(path: Path) -> Path:
+    """A path for display: relative to the working folder, if it is inside that."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
@@ -35,9 +36,10 @@ class _Guarded:
 
 
 def guard_output() -> None:
-    """From now on, all that this process prints or logs is `printable`."""
+    """Escape all that this process prints or logs from now on."""
     sys.stdout, sys.stderr = _Guarded(sys.stdout), _Guarded(sys.stderr)
 
 
 def unguarded(stream: TextIO) -> TextIO:
+    """The stream without the escaping, for Sitefold's own control codes."""
     return getattr(stream, "unguarded", stream)

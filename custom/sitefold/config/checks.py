@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sitefold.config.declarations import DataKind, Refusals, asked_target, kind_of, load_kind, refuse, task_of
-from sitefold.config.schema import MODELS_WITH_WIDTHS, Data, FederationSettings, Settings
+from sitefold.config.schema import Data, FederationSettings, Settings
 from sitefold.errors import InputError
 from sitefold.metrics.score import built_in_for, check_best_by
 from sitefold.plugins import ALGORITHMS, DATA_KINDS, Target, is_own
@@ -101,7 +101,7 @@ def _on_the_model(settings: Settings) -> Refusals:
             settings.base.path and settings.base.from_server
         ),
         f"model.widths is for mlp and unet, and the model is {model.name}. Remove it": (
-            model.widths and model.name not in MODELS_WITH_WIDTHS
+            model.widths and model.name not in ("mlp", "unet")
         ),
     }
 
