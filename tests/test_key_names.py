@@ -11,7 +11,8 @@ from sitefold.config.schema import Lora, Privacy, PrivateFile, Settings
 ROOT = Path(__file__).parents[1]
 SECTIONS = [*Settings(), *PrivateFile(), ("lora", Lora()), ("privacy", Privacy())]
 KEYS = {f"{name}.{key}" for name, one in SECTIONS if isinstance(one, BaseModel) for key in type(one).model_fields}
-NAMED = re.compile(rf"(?<![\w./-])((?:{'|'.join({key.partition('.')[0] for key in KEYS})})\.[a-z_]\w*)\b(?![(/])")
+ANY_SECTION = "|".join({key.partition(".")[0] for key in KEYS})
+NAMED = re.compile(rf"(?<![\w./-])((?:{ANY_SECTION})\.[a-z_]\w*)\b(?![(/]|:[A-Z])")  # no call, path or module:Class
 # Files, and libraries' own names.
 NO_KEYS = re.compile(r"\.(py|md|jsonl?|csv|pt|safetensors|toml|txt|onnx|initialize|zero|generation_config)$")
 

@@ -1,1 +1,1 @@
-"""Settings, validated once at the edge. Nothing here imports torch."""
+"""The settings: their schema, reading and layering them, and the checks on them. Nothing here imports torch."""

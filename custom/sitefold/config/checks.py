@@ -19,9 +19,9 @@ def check_combination(settings: Settings, code: Path) -> None:
     if not is_own(settings.model.task):
         if not is_own(settings.data.name) or settings.train.script:
             _check_kind(kind_of(settings.data.name), settings)
-        check_task(settings)
+        _check_task(settings)
     if settings.privacy:
-        refuse(_on_noise(settings), "[privacy]")
+        refuse(_on_privacy(settings), "[privacy]")
     if settings.federation.secure_aggregation:
         refuse(_on_the_secure_sum(settings.federation), "federation.secure_aggregation")
     if not is_own(settings.federation.strategy):
@@ -32,10 +32,10 @@ def check_combination(settings: Settings, code: Path) -> None:
 
 
 def check_own_code(settings: Settings) -> None:
-    """The rest of those checks, for a task or data of the job's own. It imports the job's code."""
+    """Refuse what the job's own task or kind of data forbids. This imports the job's code."""
     if is_own(settings.model.task) or is_own(settings.data.name):
         _check_kind((kind_of if settings.train.script else load_kind)(settings.data.name), settings)
-        check_task(settings)
+        _check_task(settings)
 
 
 def check_keys(kind: DataKind, data: Data, also: tuple[str, ...] = ()) -> None:
@@ -55,7 +55,7 @@ def _check_kind(kind: DataKind, settings: Settings) -> None:
     refuse(kind.refusals(settings))
 
 
-def check_task(settings: Settings) -> None:
+def _check_task(settings: Settings) -> None:
     """Refuse what the task forbids, and what the form of its labels rules out."""
     model, data, kind = settings.model, settings.data, kind_of(settings.data.name)
     form = asked_target(model) or (Target.EVENT if data.time else None)
@@ -123,7 +123,7 @@ def _on_the_script(settings: Settings, code: Path) -> Refusals:
     }
 
 
-def _on_noise(settings: Settings) -> Refusals:
+def _on_privacy(settings: Settings) -> Refusals:
     train = settings.train
     return {
         "clips each sample's gradient, and train.script takes its own steps. Use the built-in trainer": train.script,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sitefold.config.schema import Data, Model, Settings
 from sitefold.errors import InputError
-from sitefold.plugins import DATA_KINDS, TASKS, Target, is_own
+from sitefold.plugins import DATA_KINDS, TASKS, Target
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,13 +32,13 @@ class Task:
     loss: Callable[..., Any] | None = None  # a method (outputs, labels), as `model.loss` is; None: the target's own
     usual_metric = "loss"  # chooses the best model, unless `model.best_by` does
     couples_samples = False  # its loss needs all of a batch's, or a test set's, outputs and labels at once
-    works_with_privacy = False
-    private_figure: tuple[str, float] | None = None  # the one that leaves under [privacy], and a sample's highest
+    works_with_privacy = False  # it may train under `[privacy]`
+    private_figure: tuple[str, float] | None = None  # the metric sent under `[privacy]`, and a sample's highest value
 
     # For a table's default training:
-    curvature = 2.0  # the loss's highest, along one standardised column
+    curvature = 2.0  # the loss's highest second derivative along one standardised column
     gradient_noise = 2.0  # about how large one sample's gradient is by chance
-    samples_per_term = 1  # of the mean that the loss is
+    samples_per_term = 1  # the samples that count as one term of the loss's mean
 
     # Only for the built-in tasks:
     objective = ""  # "module:Class" in tasks/, which computes with tensors
@@ -46,14 +46,14 @@ class Task:
     fine_tunes = False  # AdamW is its default optimizer
 
     def refusals(self, settings: Settings) -> Refusals:
-        """The settings that it cannot work with."""
+        """The settings that it cannot work with, as `{message: whether it applies}`."""
         return {}
 
 
 class DataKind:
     """A way to read a site's data. Name a subclass as `data.name = "my_file:MyData"`."""
 
-    keys: tuple[str, ...] = ()  # those that it takes of the `[data]` keys that are only for some kinds
+    keys: tuple[str, ...] = ()  # the `[data]` keys that it takes, of those that are only for some kinds
 
     # Only for the built-in kinds:
     reader = "sitefold.data.user_loader:read_user_data"  # (data, seed, hold_out, model) -> LoadedData
@@ -66,18 +66,20 @@ class DataKind:
 
     @property
     def is_public(self) -> bool:
+        """Whether it is a built-in data set, the same at every site."""
         return self.classes is not None
 
     @property
     def has_own_images(self) -> bool:
+        """Whether it is the built-in kind that reads a site's own image files."""
         return self.has_images and not self.is_public
 
     def refusals(self, settings: Settings) -> Refusals:
-        """The settings that it cannot work with."""
+        """The settings that it cannot work with, as `{message: whether it applies}`."""
         return {}
 
     def check_path(self, data: Data) -> None:
-        """Raise what can be told of `data.path` without reading it."""
+        """Raise `InputError` for a `data.path` that is plainly wrong, without reading the data."""
         if data.path is not None and not Path(data.path).exists():
             raise InputError(
                 f"data.path: {data.path} does not exist. Correct it, or try jobs/digits_ddp, which needs none."
@@ -99,7 +101,7 @@ class DataKind:
         )
 
 
-class LoaderFunction(DataKind):
+class _LoaderFunction(DataKind):
     """The kind of `data.name = "my_file:load"`."""
 
     keys = (*IMAGE_KEYS, "collate")
@@ -110,13 +112,13 @@ class LoaderFunction(DataKind):
 
 def kind_of(name: str) -> DataKind:
     """What is known of `data.name` without importing the job's code, which therefore cannot call itself public."""
-    return DATA_KINDS.load(name)() if name in DATA_KINDS.built_in else LoaderFunction()
+    return DATA_KINDS.load(name)() if name in DATA_KINDS.built_in else _LoaderFunction()
 
 
 def load_kind(name: str) -> DataKind:
     """The kind of data that `data.name` names, be it the job's own."""
     found = DATA_KINDS.load(name)
-    return found() if isinstance(found, type) and issubclass(found, DataKind) else LoaderFunction()
+    return found() if isinstance(found, type) and issubclass(found, DataKind) else _LoaderFunction()
 
 
 def task_of(name: str) -> Task:
@@ -142,9 +144,3 @@ def asked_target(model: Model) -> str | None:
 def asks_for_masks(model: Model) -> bool:
     """Whether the task, or else the model, is for segmentation."""
     return asked_target(model) == Target.MASK or (model.name == "unet" and not asked_target(model))
-
-
-def fine_tunes(model: Model) -> bool:
-    """Whether the model or the task calls for the optimizer of fine-tuning."""
-    by_task = model.task and not is_own(model.task) and task_of(model.task).fine_tunes
-    return bool(model.hf or model.pretrained or by_task)

@@ -5,7 +5,7 @@ The server chooses them once, as dotted keys, and they stay with the run in `Agr
 
 import math
 
-from sitefold.config.declarations import fine_tunes, kind_of, task_of
+from sitefold.config.declarations import kind_of, task_of
 from sitefold.config.deepspeed_file import merge_deepspeed_file
 from sitefold.config.reading import Table, as_table, flatten, nest, overlay
 from sitefold.config.schema import TABLE_MODELS, Settings
@@ -33,12 +33,13 @@ _TABLE_STRATEGY = "fedopt"
 
 
 def choose_defaults(settings: Settings, agreed: AgreedSchema | None = None) -> Table:
-    """For the keys that the job leaves open. Those that follow from the data are None without a `agreed`."""
+    """Values for the keys that the job leaves open. Those that follow from the data are None without `agreed`."""
     settings = merge_deepspeed_file(settings)
     stated, model = flatten(as_table(settings)), settings.model
     if settings.train.script:
         return {}
-    if fine_tunes(model):
+    task_fine_tunes = model.task and not is_own(model.task) and task_of(model.task).fine_tunes
+    if model.hf or model.pretrained or task_fine_tunes:
         return _open(_for_fine_tuning(settings, stated), settings)
     if not fits_table_by_default(settings):
         return {}
@@ -46,6 +47,7 @@ def choose_defaults(settings: Settings, agreed: AgreedSchema | None = None) -> T
 
 
 def fits_table_by_default(settings: Settings) -> bool:
+    """Whether a built-in model trains on a table, and the job leaves the optimizer to Sitefold."""
     stated = flatten(as_table(merge_deepspeed_file(settings)))
     has_own_optimizer = any(key.endswith(("train.optimizer", "train.lr", "train.momentum")) for key in stated)
     return kind_of(settings.data.name).has_columns and settings.model.name in TABLE_MODELS and not has_own_optimizer
@@ -110,10 +112,10 @@ def _open(values: Table, settings: Settings) -> Table:
 
 
 def with_defaults(settings: Settings, defaults: Table) -> Settings:
-    """These settings over those defaults. A site has them from the server, so only harmless ones count."""
+    """The settings with the defaults filled in. A site has those from the server, so only harmless ones count."""
     taken = {key: value for key, value in defaults.items() if key in KEYS and value is not None}
-    below = nest(
-        {key: value for key, value in taken.items() if key != "federation.strategy" or value == _TABLE_STRATEGY}
-    )
+    if taken.get("federation.strategy") != _TABLE_STRATEGY:
+        taken.pop("federation.strategy", None)
+    below = nest(taken)
     whole = Settings.model_validate(overlay(below, as_table(settings))) if below else settings
     return settings.model_copy(update={section: getattr(whole, section) for section in below})

@@ -21,11 +21,16 @@ BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.
 SETTINGS_FILE = Path("config/job.toml")
 PRIVATE_FILE = Path("local/sitefold.toml")  # in a kit
 LOCAL_SITE = "local"
-_APPLY_ALONE = ("rounds", "patience", "keep_checkpoints")
+_FOR_STATISTICS = {
+    "federation": ("sites", "min_sites", "round_timeout", "site_timeout", "start_timeout", "secure_aggregation"),
+    "model": ("name", "task", "outputs", "loss", "pretrained"),  # they say what the labels mean and how images are read
+}
 
 
 @dataclass(frozen=True)
 class Job:
+    """A job's folder and its validated settings."""
+
     name: str
     app: Path
     settings: Settings
@@ -36,9 +41,8 @@ class Job:
         return self.app / "custom"
 
     def site_settings(self, site: str, private: PrivateFile | None = None, one_host: bool = True) -> Settings:
-        """The job, then its section for this site, then the site's own file."""
-        table = as_table(self.settings.model_copy(update={"sites": {}}))
-        del table["sites"]
+        """One site's checked settings: the job's, then its section for this site, then the site's own file."""
+        table = self.settings.model_dump(exclude_unset=True, exclude_none=True, exclude={"sites"})
         own = overlay(as_table(self.settings.sites.get(site, SiteSection())), as_table(private) if private else {})
         table = overlay(table, {key: own[key] for key in SiteSection.model_fields if key in own})
         if private and not table.get("train", {}).get("script"):
@@ -59,14 +63,12 @@ class Job:
         if "split" not in data:
             one_copy_for_all = "path" not in own_data and (one_host or kind.is_public)
             data["split"] = "iid" if one_copy_for_all else "none"
-        settings = validate(Settings, table, f"The settings of {site}")
-        if settings.deepspeed.config:
-            settings = merge_deepspeed_file(settings)
+        settings = merge_deepspeed_file(validate(Settings, table, f"The settings of {site}"))
         check_combination(settings, self.code)
         return settings
 
     def check_sites(self) -> None:
-        """For a job that will run elsewhere, where the sites' names are not yet known."""
+        """Check each site's settings, for a job that will run where the sites' names are not yet known."""
         for site in self.settings.sites or [LOCAL_SITE]:
             self.site_settings(site)
 
@@ -77,15 +79,17 @@ class Job:
     def alone(self) -> "Job":
         """The job as one site runs it with no server."""
         table = as_table(self.settings)
-        kept = {key: value for key, value in table.get("federation", {}).items() if key in _APPLY_ALONE}
+        kept = _only(table, "federation", ("rounds", "patience", "keep_checkpoints"))
         return replace(self, settings=Settings.model_validate(table | {"federation": kept | {"sites": 1}, "sites": {}}))
 
 
 def bundled_jobs() -> list[str]:
+    """The names of the jobs that come with Sitefold."""
     return sorted(path.name for path in (BUNDLED / "jobs").iterdir() if (path / "app" / SETTINGS_FILE).exists())
 
 
 def find_job(reference: str | os.PathLike[str]) -> Path:
+    """The folder of a job, given as a path or as a bundled job's name."""
     for folder in (Path(reference).expanduser(), BUNDLED / "jobs" / str(reference).removeprefix("jobs/")):
         if os.path.lexists(folder / "app" / SETTINGS_FILE):
             return folder.resolve()
@@ -100,7 +104,7 @@ def find_job(reference: str | os.PathLike[str]) -> Path:
 def open_job(
     reference: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None, data_is_here: bool = True
 ) -> Job:
-    """A job as a user names it. Without `data_is_here`, data paths are left for each site to resolve."""
+    """Read a job by its path or name. Without `data_is_here`, data paths are left for each site to resolve."""
     folder = find_job(reference)
     return load_job(folder.name, folder / "app", [folder, Path.cwd()], overrides, data_is_here)
 
@@ -108,48 +112,52 @@ def open_job(
 def load_job(
     name: str, app: Path, bases: Sequence[Path], overrides: Mapping[str, Any] | None = None, data_is_here: bool = True
 ) -> Job:
-    """A relative path in the file is looked up in `bases` and beside the file; one in `overrides`, from here."""
+    """Read the job in an `app` folder. A relative path in its file is looked for in `bases` and beside the file."""
     file = app / SETTINGS_FILE
-    table = read_toml(file)
+    table = _read_settings(file, Settings, [*bases, file.parent], data_is_here)
     if not table:
         raise InputError(f"{file} holds no settings. `sitefold new DIR` writes a job to start from.")
-    validate(Settings, table, str(file))
-    _resolve_paths(table, [*bases, file.parent], data_is_here)
     return Job(name, app, with_overrides(table, overrides or {}, [*bases, file.parent], data_is_here), data_is_here)
 
 
 def with_overrides(
     table: Table, overrides: Mapping[str, Any], bases: Sequence[Path] = (), data_is_here: bool = True
 ) -> Settings:
-    if overrides:
-        above = nest(overrides)
+    """The settings with `--set`'s values on top. A relative path in those is looked for here, and then in `bases`."""
+    if above := nest(overrides):
         validate(Settings, overlay(table, above), "--set")
         _resolve_paths(above, [Path.cwd(), *bases], data_is_here, first_wins=True)
-        table = overlay(table, above)
-    return Settings.model_validate(table)
+    return Settings.model_validate(overlay(table, above))
 
 
 def read_private_file(file: Path) -> PrivateFile:
     """A site's `local/sitefold.toml`. A relative path in it starts at the kit, or beside the file."""
-    table = read_toml(file)
-    validate(PrivateFile, table, str(file))
-    _resolve_paths(table, [file.resolve().parents[1], file.resolve().parent], data_is_here=True)
-    return PrivateFile.model_validate(table)
+    local = file.resolve().parent
+    return PrivateFile.model_validate(_read_settings(file, PrivateFile, [local.parent, local], data_is_here=True))
 
 
 def private_file_of(kit: Path) -> PrivateFile:
+    """A kit's `local/sitefold.toml`, or the defaults if it has none."""
     return read_private_file(kit / PRIVATE_FILE) if (kit / PRIVATE_FILE).exists() else PrivateFile()
 
 
 def site_of(job: Job, private_file: Path | None) -> str:
-    """A kit's folder has its site's name."""
+    """The site whose section of the job goes with this file: the one that its kit's folder is named after."""
     kit = private_file.resolve().parents[1].name if private_file else None
     return kit if kit in job.settings.sites else LOCAL_SITE
 
 
+def _read_settings(file: Path, schema: type[SiteSection], bases: Sequence[Path], data_is_here: bool) -> Table:
+    table = read_toml(file)
+    validate(schema, table, str(file))
+    _resolve_paths(table, bases, data_is_here)
+    return table
+
+
 def _resolve_paths(table: Table, bases: Sequence[Path], data_is_here: bool, first_wins: bool = False) -> None:
     keys = [("model", "checkpoint"), ("deepspeed", "config"), ("require", "ledger")]
-    keys += [("data", "path"), ("base", "path")] * data_is_here
+    if data_is_here:
+        keys += [("data", "path"), ("base", "path")]
     for scope in (table, *table.get("sites", {}).values()):
         for section, key in keys:
             if value := scope.get(section, {}).get(key):
@@ -174,27 +182,27 @@ def _resolved(key: str, value: str, bases: Sequence[Path], first_wins: bool) -> 
 
 
 def numbered_sites(count: int) -> list[str]:
+    """The names of simulated sites."""
     return [f"site-{number}" for number in range(1, count + 1)]
 
 
 def in_order(sites: Sequence[str]) -> list[str]:
-    """The order that numbers the shares and fixes the sum: site-2 comes before site-10."""
+    """Sites in the order that numbers their shares and fixes the sum: site-2 comes before site-10."""
     return sorted(sites, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(12), name), name))
 
 
-_KEPT = {
-    "federation": ("sites", "min_sites", "round_timeout", "site_timeout", "start_timeout", "secure_aggregation"),
-    "model": ("name", "task", "outputs", "loss", "pretrained"),  # they say what the labels mean and how images are read
-}
-
-
 def without_training(job: Job) -> Job:
+    """A job cut down to what reading its data needs, so that `sitefold stats` asks for no GPU, engine or checkpoint."""
     table = as_table(job.settings)
     if job.settings.train.script and "name" not in table.get("data", {}):
         raise InputError("This job's train.script reads its own data. For statistics, set data.name and data.path.")
-    kept = {section: {k: v for k, v in table.get(section, {}).items() if k in keys} for section, keys in _KEPT.items()}
-    sites = {site: {"data": own["data"]} for site, own in table.get("sites", {}).items() if "data" in own}
-    data = {"seed": job.settings.seed, "data": table.get("data", {}), "sites": sites}
     if job.settings.privacy:
         raise InputError("With [privacy], sites tell no statistics: exact ones would undo the guarantee. Remove it.")
+    kept = {section: _only(table, section, keys) for section, keys in _FOR_STATISTICS.items()}
+    sites = {site: {"data": own["data"]} for site, own in table.get("sites", {}).items() if "data" in own}
+    data = {"seed": job.settings.seed, "data": table.get("data", {}), "sites": sites}
     return replace(job, settings=Settings.model_validate(kept | data | {"train": {"ranks": 1, "device": "cpu"}}))
+
+
+def _only(table: Table, section: str, keys: Sequence[str]) -> Table:
+    return {key: value for key, value in table.get(section, {}).items() if key in keys}

@@ -1,4 +1,4 @@
-"""`[require]`: a site refuses a job that does less. Nothing here reads any of its data."""
+"""What a deployed site asks of a job, before it reads any data: its `[require]`, and the files that a job may name."""
 
 import os
 from collections.abc import Sequence
@@ -13,16 +13,18 @@ from sitefold.config.reading import as_table, flatten
 from sitefold.config.schema import PrivateFile, Require, Settings, SiteSection
 from sitefold.errors import OutOfBounds, Refused
 
+DATA_FOLDER = "data"  # in the kit
+_DEEPSPEED_OUTPUTS = ("tensorboard", "wandb", "csv_monitor", "comet")
 # Each of these bears on which records are trained on and which are scored.
-_THE_SITES_OWN = ("limit", "labels", "group", "max_pixels", "skip_unreadable")
+_SELECT_RECORDS = ("limit", "labels", "group", "max_pixels", "skip_unreadable")
 _DECIDE_A_HOLD_OUT = ("name", "target", "features", "categorical", "text", "prompt", "completion")
-_SIDE_COLUMNS = ("split", "set", "subset")  # as tables and tables of images' labels head them
+_SPLIT_COLUMNS = ("split", "set", "subset")  # the headings of a column that says train or test
 _WHERE_THE_BASE_IS = (".base.path", ".base.from_server")
 _LEAVE_AN_UPDATE_ALONE = (".data.path", ".data.workers", ".train.ranks", ".train.threads", ".train.device")
 
 
 def check_requirements(job: Job, settings: Settings, private: PrivateFile) -> None:
-    """`settings` are this site's, with its own file laid on."""
+    """Refuse a job that does less than the site's `[require]`. `settings` are this site's, with its own file on top."""
     require = private.require
     _check_sections(job.settings, require)
     if not (require.asks_privacy or require.secure_aggregation or require.peers):
@@ -40,6 +42,7 @@ def check_requirements(job: Job, settings: Settings, private: PrivateFile) -> No
 
 
 def check_peers(require: Require, site: str, sites: Sequence[str]) -> None:
+    """Refuse a run whose other sites are not those of `require.peers`."""
     if require.peers and {site, *require.peers} != set(sites):
         raise Refused(
             f"This site's [require] refuses the job: its sites are {', '.join(sites) or 'not named'}, and "
@@ -59,14 +62,14 @@ def _on_budget(settings: Settings, require: Require) -> dict[str, bool]:
 
 def _on_records(job: Job, settings: Settings, private: PrivateFile) -> dict[str, bool]:
     model, data, own = settings.model, settings.data, private.data.model_fields_set
-    keys = _THE_SITES_OWN + _DECIDE_A_HOLD_OUT * ("holdout" in own)
+    keys = _SELECT_RECORDS + _DECIDE_A_HOLD_OUT if "holdout" in own else _SELECT_RECORDS
     targets = data.target if isinstance(data.target, list) else [data.target]
     columns = [*targets, *(data.features or ()), *data.ignore, *data.categorical, data.group]
     columns += [data.text, data.prompt, data.completion]
     return {
         "data.validation would score training records": data.validation is not None,
         "it gives a column such as `split` another role, which would move records between training and scoring": any(
-            "".join(filter(str.isalnum, normalize("NFKC", name or "").casefold())) in _SIDE_COLUMNS for name in columns
+            "".join(filter(str.isalnum, normalize("NFKC", name or "").casefold())) in _SPLIT_COLUMNS for name in columns
         ),
         "its task decides whether the images have masks, which moves the hold-out. Give them a test folder": (
             "holdout" in own
@@ -88,17 +91,13 @@ def _check_sections(asked: Settings, require: Require) -> None:
             "The job sets train.nodes or train.rendezvous, and only a site's own file may add a node or open a port. "
             "Move both to that site's local/sitefold.toml."
         )
-    harmless = _WHERE_THE_BASE_IS + _LEAVE_AN_UPDATE_ALONE * (not require.secure_aggregation)
+    harmless = _WHERE_THE_BASE_IS if require.secure_aggregation else _WHERE_THE_BASE_IS + _LEAVE_AN_UPDATE_ALONE
     for key in flatten({site: as_table(section) for site, section in asked.sites.items()}):
         if asked.federation.secure_aggregation and not key.endswith(harmless):
             raise Refused(
                 f"The job's sites.{key} treats one site apart, which could single an update out of the secure sum. "
                 "Set it for all sites, or in that site's own local/sitefold.toml."
             )
-
-
-DATA_FOLDER = "data"  # in the kit
-_DEEPSPEED_OUTPUTS = ("tensorboard", "wandb", "csv_monitor", "comet")
 
 
 def state_folder(kit: Path) -> Path:
@@ -108,6 +107,8 @@ def state_folder(kit: Path) -> Path:
 
 @dataclass(frozen=True)
 class AllowedPaths:
+    """The files of a deployed party that a job may name: the job's own, and those under `require.data_under`."""
+
     kit: Path
     app: Path
     private: PrivateFile
@@ -135,7 +136,7 @@ class AllowedPaths:
             )
 
     def check_site(self, job: Job, site: str) -> None:
-        """Before any of these is opened. What the site's own file sets replaces the job's, and may lie anywhere."""
+        """Check the job's paths before any is opened. One that the site's own file sets may lie anywhere."""
         scopes = (self.private, job.settings.sites.get(site, SiteSection()), job.settings)
 
         def of_the_job(section: str, key: str) -> str | None:
