@@ -44,6 +44,17 @@ def command(capsys):
     return run
 
 
+def test_what_would_leave_fits_the_job_and_new_names_the_table_that_it_copies(kit, tmp_path, command):
+    assert "app/config/biopsies.csv goes to every site" in command("new", tmp_path / "job", "--from", "biopsy_table")
+    assert "goes to every site" not in command("new", tmp_path / "plain")
+    (own := kit / "local/sitefold.toml").write_text("[train]\nthreads = 1\n")
+    check = ["check", tmp_path / "job", "--site-file", own]
+    shown = command(*check)
+    assert "For a regression" not in shown and "(s)" not in shown and shown.count("\ndefaults of [") == 2
+    measure = (tmp_path / "job/app/config/biopsies.csv").read_text().split(",")[1]
+    assert "For a regression" in command(*check, "--set", f"data.target={measure}")
+
+
 def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 

@@ -15,7 +15,7 @@ import sitefold as product
 from commands import sitefold
 from in_memory import OneTask, federate, open_site
 from job_folders import write_images
-from sitefold.cli.reports import print_statistics
+from sitefold.cli.runs import print_statistics
 from sitefold.config.job import bundled_jobs, numbered_sites, open_job, without_training
 from sitefold.rank import train_all_rounds
 from sitefold.runs.folder import RunFolder, read_lines

@@ -232,7 +232,7 @@ def test_a_leads_run_outlasts_its_submitter_and_its_checkpoint_reaches_no_site(d
             command.until(lambda: "Submitted as" in command.output)
         finally:
             deployment.link_of_lead.rate_up = None
-        command.until(lambda: "north  trained" in command.output)
+        command.until(lambda: "global model" in command.output)
         command.process.send_signal(signal.SIGHUP)
         assert "sitefold attach" in command.finish(1)
     seen = status(run)
@@ -290,14 +290,15 @@ def test_the_run_outlasts_a_cut_link_and_a_killed_site_and_stops_on_sigterm(depl
     settings = QUICK | {"federation.rounds": 100_000, "federation.min_sites": 2, "federation.site_timeout": 15}
     sitefold("export", "digits_ddp", "job", "--no-code", cwd=tmp_path, settings=settings)
     with Command("sitefold", "run", "job", "--on", deployment.kits.admin, "--out", "run", cwd=tmp_path) as command:
-        command.until(lambda: "round 2  north  step" in command.output)
+        command.until(lambda: "global model after round 1" in command.output)
+        with_all_sites = re.findall(r" on [\d,]+ samples", command.output)[-1]
         deployment.link_of_north.cut()
         try:
             command.until(lambda: command.output.count("north is left out: nothing was heard") >= 3)
         finally:
             deployment.link_of_north.mend()
-        before = command.output.count("north  trained")
-        command.until(lambda: command.output.count("north  trained") > before)
+        mended = len(command.output)
+        command.until(lambda: re.search(f"global model.*{with_all_sites}", command.output[mended:]))
         for process in psutil.Process(deployment.pids["west"]).children():
             process.kill()
         command.until(lambda: "west is left out" in command.output)

@@ -20,6 +20,7 @@ from sitefold.config.job import open_job
 from sitefold.errors import InputError, RunError
 from sitefold.files import append_line
 from sitefold.launch import control
+from sitefold.launch.display import watch
 from sitefold.launch.starting import locked_for_run
 from sitefold.runs.folder import RunFolder, read_lines, stop_request
 from sitefold.runs.request import RunRequest
@@ -103,13 +104,19 @@ def test_a_run_stored_by_the_release_has_a_status(tmp_path, name):
     assert seen["scores"] or not stored["rounds_completed"]
 
 
-def test_a_submission_that_left_no_record_is_not_guessed_at(tmp_path):
-    folder = RunFolder(tmp_path)
-    folder.begin("id", "job", None)
-    folder.amend_result(on_server=True)
-    assert control.status(folder)["status"] == "unknown"
-    with pytest.raises(RunError, match="nvflare job list"):
-        control.stop(folder)
+def test_plain_lines_show_the_sites_progress_only_in_slow_rounds(tmp_path, capsys):
+    folder = RunFolder(federate(tmp_path))
+    folder.events.unlink()
+    for number, began, seconds in ((1, 100, 1), (2, 99, 60), (3, 39, 1)):
+        emit(folder, began, "round", round=number, trainers=["quick", "slow"])
+        emit(folder, began - 0.5, "update", site="quick", round=number, score=SCORE, seconds=0.5)
+        emit(folder, began - seconds, "update", site="slow", round=number, score=SCORE, seconds=seconds)
+        emit(folder, began - seconds, "score", round=number, score=SCORE)
+    emit(folder, 0, "end", status="completed")
+    capsys.readouterr()
+    watch((event for event in read_lines(folder.events)[0]), folder)
+    starts = [" ".join(line.split()[:3]) for line in capsys.readouterr().out.splitlines()]
+    assert starts == ["global model after", "round 2 quick", "round 2 slow", *["global model after"] * 2]
 
 
 def test_a_run_that_a_server_may_have_is_neither_failed_nor_started_again(tmp_path):

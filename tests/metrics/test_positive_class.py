@@ -10,7 +10,7 @@ from sklearn import metrics as reference
 from commands import result
 from in_memory import federate
 from job_folders import write_own_job
-from sitefold.cli.reports import print_summary
+from sitefold.cli.runs import print_summary
 from sitefold.data.positive import positive_class
 from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel

@@ -16,7 +16,7 @@ from hf_support import write_lines
 from in_memory import federate, open_site
 from mask_folders import write_pairs
 from sitefold.cli.arguments import build_parser
-from sitefold.cli.checking import check
+from sitefold.cli.jobs import check
 from sitefold.config.job import open_job
 from sitefold.config.schema import Data, Model, Settings, Share
 from sitefold.data.disclosure import TooFewPatients

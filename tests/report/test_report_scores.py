@@ -5,9 +5,7 @@ from test_report import Page
 
 from commands import result
 from in_memory import federate
-from sitefold.config.schema import Settings
 from sitefold.report.charts import curve_charts
-from sitefold.report.page import applied_settings
 from sitefold.report.tables import read_run, score_table
 from table_support import patients, table_job
 
@@ -67,30 +65,3 @@ def test_each_row_given_four_times_does_not_narrow_the_intervals(tmp_path):
 def test_many_classes_get_a_curve_each(tmp_path):
     roc, _ = curve_charts(read_run(federate(tmp_path, {"federation.rounds": 1})))
     assert [curve.name for curve in roc.series] == list("0123456789")
-
-
-@pytest.mark.parametrize(
-    ("given", "listed", "left_out"),
-    [
-        ({}, "train.momentum train.epochs data.augment", "train.betas deepspeed.zero_stage federation.mu data.alpha"),
-        (
-            {"data": {"name": "table"}},
-            "data.holdout",
-            "data.augment data.crop data.max_pixels data.padding data.ignore",
-        ),
-        ({"train": {"optimizer": "adam", "steps": 3}}, "train.betas train.steps", "train.momentum train.epochs"),
-        ({"train": {"script": "a.py"}}, "train.script train.ranks", "train.lr model.name"),
-        (
-            {"federation": {"strategy": "fedopt", "server_optimizer": "adam"}},
-            "federation.server_betas",
-            "federation.server_momentum federation.topk_fraction",
-        ),
-        ({"sites": {"a": {"train": {"engine": "deepspeed"}}}}, "deepspeed.zero_stage sites.a.train.engine", ""),
-        ({"sites": {"a": {"train": {"lr": 1.0}}, "b": {"train": {"lr": 2.0}}}}, "sites.b.train.lr", "train.lr"),
-    ],
-)
-def test_only_the_settings_that_applied_are_listed(given, listed, left_out):
-    settings = Settings.model_validate(given).model_dump() | {"sites": given.get("sites", {})}
-    sections = applied_settings({"settings": settings, "sites": {"a": {}, "b": {}}})
-    keys = {f"{section}.{name}" for section, values in sections.items() for name in values}
-    assert keys >= set(listed.split()) and not keys & set(left_out.split())

@@ -12,8 +12,7 @@ import pytest
 
 from sitefold.config.schema import FederationSettings, Train
 from sitefold.errors import InputError
-from sitefold.launch.node import follow, serve_allocation
-from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
+from sitefold.launch.node import adopt_tasks_as_ranks, follow, serve_allocation, tasks_as_nodes
 from sitefold.processes import reserve_port
 from sitefold.protocol.messages import KINDS, Hello
 from sitefold.runtime import nodes

@@ -66,13 +66,13 @@ _COMMANDS = {
     "attach": ("runs", "follow a run, and end with its exit status", [_RUN, _KIT]),
     "stop": ("runs", "end a run so that it can be resumed", [_RUN, _KIT]),
     "train": ("runs", "train one site alone, with no server", [_JOB, _OUT, _SET, *_TRAINING]),
-    "check": ("checking", "check settings, data and devices, with no training", [_JOB, _SITES, _SET, _SITE_FILE]),
+    "check": ("jobs", "check settings, data and devices, with no training", [_JOB, _SITES, _SET, _SITE_FILE]),
     "new": ("jobs", "write a job folder to edit", [_FOLDER, _FROM]),
     "export": ("jobs", "write a job with fixed settings, for NVFlare's own commands", [_JOB, _SET, _FOLDER, _NO_CODE]),
     "evaluate": ("models", "score a run's model on the test data", _MODEL),
     "predict": ("models", "apply a run's model to images, a table or texts", [*_MODEL, *_PREDICTION]),
     "export-model": ("models", "write an hf: model out, for peft or transformers", [*_MODEL, _FOLDER, _MERGE]),
-    "report": ("reports", "write a run's report again, or compare runs", _REPORT),
+    "report": ("runs", "write a run's report again, or compare runs", _REPORT),
     "join": ("runs", "add this machine to a site of several nodes", [_JOB, _SET, _SITE_FILE, _NODE]),
     "node": ("runs", "be a further node of a site, when NVFlare's Slurm launcher starts it", []),
     "site": ("site", "make a start-up kit safe, and choose the code that it runs", []),
@@ -90,6 +90,7 @@ _SITE_COMMANDS = {
 
 
 def build_parser() -> ArgumentParser:
+    """The parser of every command. A command's `handler` names its module and function, as in `runs:stop`."""
     about = "Federated training on NVFlare, with DDP or DeepSpeed inside each site."
     parser = ArgumentParser("sitefold", description=about, epilog="Try: sitefold run digits_ddp", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"sitefold {__version__}")

@@ -20,6 +20,7 @@ _INTERRUPTED = {"run": _RESUMABLE, "train": _RESUMABLE, "attach": "No longer fol
 
 
 def main() -> NoReturn:
+    """Run the command in `sys.argv`, and exit with 0, with 1 if it failed, or with 2 for bad input."""
     guard_output()
     # The deepspeed launcher puts this flag first. LOCAL_RANK says the same.
     arguments = build_parser().parse_args([word for word in sys.argv[1:] if not word.startswith("--local_rank=")])
@@ -58,8 +59,7 @@ def _reader_is_gone() -> bool:
 def _fail(message: str, status: int) -> NoReturn:
     with suppress(OSError):  # the terminal may be gone
         print(message, file=sys.stderr, flush=True)
+        sys.stdout.flush()
     if "torch.distributed" in sys.modules:
-        with suppress(OSError):
-            sys.stdout.flush()
         os._exit(status)  # an orderly exit would wait for ranks that are waiting for this one
     sys.exit(status)

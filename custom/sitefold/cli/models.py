@@ -1,4 +1,4 @@
-"""`evaluate`, `predict` and `export-model`."""
+"""The commands that use a run's model: `evaluate`, `predict` and `export-model`."""
 
 import json
 import shutil
@@ -18,12 +18,13 @@ from sitefold.plugins import Target
 from sitefold.runs.checkpoints import load_notes
 from sitefold.runs.journal import describe_score
 
-CLASSES_FILE = "classes.json"
+_CLASSES_FILE = "classes.json"
 
 
 def evaluate(arguments: Namespace) -> None:
-    """With `model.local` and no site named, each site's own model is scored on that site's data."""
-    where, sites = (arguments.run, arguments.best, changes := overrides(arguments)), [arguments.site]
+    """Score a run's model. With `model.local` and no site named, score each site's own on that site's data."""
+    changes, sites = overrides(arguments), [arguments.site]
+    where = arguments.run, arguments.best, changes
     if not arguments.site and not names_other_data(changes):
         sites = [saved.owner for saved in find_models(*where)]
     scores: dict[str, Score] = {}
@@ -32,19 +33,22 @@ def evaluate(arguments: Namespace) -> None:
         if saved.job.settings.train.script:
             scores |= score_by_script(saved)
             continue
-        scores |= (model := TrainedModel(*where, site)).scores()
+        model = TrainedModel(*where, site)
+        scores |= model.scores()
         for note in model.notes:
             print(f"Note: {note}")
     if not (total := overall(scores)):
         raise InputError("There is no test data to score on. Give some with --set data.path=FOLDER.")
-    for site, score in scores.items() if len(scores) > 1 else ():
-        print(f"{site}: {describe_score(figures := score.figures(), metric_names([figures]))}")
+    if len(scores) > 1:
+        for site, score in scores.items():
+            print(f"{site}: {describe_score(score.figures(), metric_names([score.figures()]))}")
     whose = f"{'each site' if len(sites) > 1 else saved.owner}'s own " if saved.owner else ""
     number = load_notes(saved.file)["round"]
     print(f"{whose}{saved.file.name} (round {number}): {describe_score(total, metric_names([total]))}")
 
 
 def predict(arguments: Namespace) -> None:
+    """Apply a run's model to the files given."""
     model = TrainedModel(arguments.run, arguments.best, overrides(arguments), arguments.site)
     kind = "masks" if model.task.target == Target.MASK else kind_of(model.settings.data.name).predictor
     import_module(f"sitefold.inference.{kind}").predict(model, arguments)
@@ -102,12 +106,9 @@ def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
         write_json(folder / images.FILE, images.processor_config(ImagePreprocessing.of(settings.data)))
     classes = None if model.task.target == Target.TOKENS else list(plain.config.id2label.values())
     if classes:
-        write_json(folder / CLASSES_FILE, classes)
+        write_json(folder / _CLASSES_FILE, classes)
     padding = getattr(plain.config, "pad_token_id", None) if tokenizer and classes else None
-    arguments = [repr(base), *[f"revision={pin.revision!r}"] * bool(pin.revision), 'dtype="float32"']
-    arguments += ["id2label=dict(enumerate(classes))", "ignore_mismatched_sizes=True"] * bool(classes)
-    arguments += [f"pad_token_id={padding}"] * (padding is not None)
-    code = _loading_code(model.task.target, type(plain).__name__, arguments if is_adapter else None, bool(classes))
+    code = _loading_code(type(plain).__name__, base if is_adapter else None, pin.revision, bool(classes), padding)
     lines = [*_model_card(model, pin.revision, is_adapter, classes), "", "```python", *code, "```", ""]
     (folder / "README.md").write_text("\n".join(lines), "utf-8")
 
@@ -116,7 +117,8 @@ def _model_card(model: TrainedModel, revision: str | None, is_adapter: bool, cla
     """It names no site, and quotes no class or column, which are users' text."""
     lora, data, base = model.settings.lora, model.settings.data, model.name.removeprefix("hf:")
     head = [f"library_name: {'peft' if is_adapter else 'transformers'}", "tags: [federated-learning]"]
-    head += [f"base_model: {json.dumps(base)}"] * bool(revision)
+    if revision:
+        head.append(f"base_model: {json.dumps(base)}")
     origin = f"`{base}` at revision `{revision}`" if revision else "a model in a local folder"
     method = f"LoRA of rank {lora.rank}{'' if is_adapter else ', merged into the base'}" if lora else "all weights"
     task, number = model.settings.model.task or model.task.target, model.round
@@ -125,7 +127,7 @@ def _model_card(model: TrainedModel, revision: str | None, is_adapter: bool, cla
         figures = describe_score(model.score, [name for name in METRICS if name in model.score])
         facts.append(f"On the sites' own {'validation' if data.validation else 'test'} data: {figures}.")
     if classes:
-        facts.append(f"`{CLASSES_FILE}` names its {len(classes):,} outputs, in order.")
+        facts.append(f"`{_CLASSES_FILE}` names its {len(classes):,} outputs, in order.")
     if data.prompt:
         facts.append("A prompt and its completion were joined with nothing between them.")
     if data.max_length:
@@ -134,21 +136,23 @@ def _model_card(model: TrainedModel, revision: str | None, is_adapter: bool, cla
     return ["---", *head, "---", "", f"# Fine-tuned from {origin}", "", *(f"- {fact}" for fact in facts)]
 
 
-def _loading_code(target: str, model_class: str, base_arguments: list[str] | None, has_classes: bool) -> list[str]:
-    """`base_arguments` load an adapter's base. A whole model has none."""
-    stops = bool(base_arguments) and target == Target.TOKENS  # the base may not know the token that ends an answer
-    start = [f"from transformers import {'GenerationConfig, ' * stops}{model_class}", ""]
-    start.append('folder = "."  # where this file is')
-    if not base_arguments:
-        return [*start, f"model = {model_class}.from_pretrained(folder)"]
-    return [
-        *["import json", "from pathlib import Path", ""] * has_classes,
-        "from peft import PeftModel",
-        *start,
-        *[f'classes = json.loads(Path(folder, "{CLASSES_FILE}").read_text("utf-8"))'] * has_classes,
-        f"base = {model_class}.from_pretrained(",
-        *(f"    {argument}," for argument in base_arguments),
-        ")",
-        *["base.generation_config = GenerationConfig.from_pretrained(folder)"] * stops,
-        "model = PeftModel.from_pretrained(base, folder)",
-    ]
+def _loading_code(loader: str, base: str | None, revision: str | None, classes: bool, padding: int | None) -> list[str]:
+    """The README's code, which loads a whole model, or else an adapter onto its `base`."""
+    imports, code = [f"from transformers import {loader}"], ["", 'folder = "."  # where this file is']
+    if not base:
+        return [*imports, *code, f"model = {loader}.from_pretrained(folder)"]
+    imports.insert(0, "from peft import PeftModel")
+    arguments = [repr(base), 'dtype="float32"']
+    if revision:
+        arguments.append(f"revision={revision!r}")
+    if classes:
+        imports = ["import json", "from pathlib import Path", "", *imports]
+        code.append(f'classes = json.loads(Path(folder, "{_CLASSES_FILE}").read_text("utf-8"))')
+        arguments += ["id2label=dict(enumerate(classes))", "ignore_mismatched_sizes=True"]
+    if padding is not None:
+        arguments.append(f"pad_token_id={padding}")
+    code += [f"base = {loader}.from_pretrained(", *(f"    {argument}," for argument in arguments), ")"]
+    if not classes:  # a language model's base may not know the token that ends an answer
+        imports[-1] += ", GenerationConfig"
+        code.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
+    return [*imports, *code, "model = PeftModel.from_pretrained(base, folder)"]

@@ -1,7 +1,4 @@
-"""Running a federation, and finding a run again by its folder to look at it, follow it or stop it.
-
-A federation runs in the simulator, in a POC, or on a running deployment.
-"""
+"""Running a federation in the simulator, a POC or a deployment, and finding it again by its folder."""
 
 import os
 import time
@@ -44,6 +41,8 @@ _STOP_SECONDS = 180.0
 
 @dataclass(frozen=True)
 class _Environment:
+    """Where a federation runs: its sites there, and how to start and stop it."""
+
     sites: list[str]
     start: Callable[[Job, RunFolder, RunRequest], Generator[Event, None, None]]
     stop: Callable[[RunFolder], None] = lambda folder: None  # a run that closing `start` does not end
@@ -97,6 +96,7 @@ def run(
 
 
 def gather_statistics(job: PathLike, overrides: Mapping[str, Any], on: PathLike, out: PathLike | None) -> RunFolder:
+    """Ask the sites for their data's statistics, as `sitefold stats` does. Returns the run's folder."""
     opened = without_training(open_job(job, overrides, data_is_here=on in _ON_THIS_MACHINE))
     with _environment(on, opened, overrides.get("federation.sites"), []) as environment:
         folder = choose_folder(opened, out, resume=False, suffix="-stats")
@@ -160,7 +160,7 @@ def stop(folder: RunFolder, kit: Path | None = None) -> None:
 @contextmanager
 def _at_server(folder: RunFolder, kit: Path | None) -> Iterator["RemoteRun | None"]:
     """The run at its deployment's server, or None if the folder here says all."""
-    if not (submission := _submission(folder)):
+    if not (submission := open_submission(folder)):
         yield None
         return
     from sitefold.flare.deployment import Admin, RemoteRun
@@ -169,13 +169,6 @@ def _at_server(folder: RunFolder, kit: Path | None) -> Iterator["RemoteRun | Non
         raise InputError(f"The run was submitted with the kit {submission.kit}, which is gone. Give --on KIT_DIR.")
     with Admin(kit or submission.kit) as admin:
         yield RemoteRun(admin, folder, submission)
-
-
-def _submission(folder: RunFolder) -> Submission | None:
-    result = folder.read_result()
-    if result["status"] == "running" and result.get("on_server") and not LaunchRecord.read(folder):
-        raise RunError("The run's server is not recorded. If `nvflare job list` shows it ended, give --resume.")
-    return open_submission(folder)
 
 
 def _tracker(folder: RunFolder) -> Tracker:
@@ -190,14 +183,15 @@ def _stored(folder: RunFolder, alive: bool) -> Overview:
 
 
 def _events(folder: RunFolder, kit: Path | None) -> Generator[Event, None, None]:
-    if not _submission(folder):
+    if not open_submission(folder):
         tracker = _tracker(folder)
         yield from (event for _, event in tracker.recent())
         batches, alive = new_events(folder, tracker.offset), True
         while alive and not open_submission(folder):  # its command may be about to submit it
             alive = holder(folder) is not None  # asked first: it may write its last events and go between two looks
             yield from (event for event in next(batches) if event["kind"] != "end")
-            time.sleep(_LOOK_EVERY * alive)
+            if alive:
+                time.sleep(_LOOK_EVERY)
     with _at_server(folder, kit) as remote:
         yield from remote.follow() if remote else [end_event(folder)]
 

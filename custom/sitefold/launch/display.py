@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from datetime import datetime, timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
@@ -17,6 +18,7 @@ from sitefold.runtime.supervisor import failure_file
 from sitefold.terminal import guard_output, printable, unguarded
 
 Display = Callable[[Event], None]
+_SLOW_ROUND = timedelta(seconds=2)
 _KEPT = {"start": "bold", "score": "", "note": "yellow", "stall": "yellow", "fault": "red", "account": "red"}
 _EXPLAINED_AT_THE_SITE = {ERROR_TEXT[kind] for kind in ("input", "crashed", "state", "private", "classes", "disk")}
 
@@ -28,7 +30,7 @@ def watch(events: Generator[Event, None, None], folder: RunFolder, quiet: bool =
     """
     accounts: list[str] = []
     end: Event = {"status": "failed", "error": "The server did not record the run's end.", "bad_input": False}
-    with open_display(folder, quiet) as show, closing(events):
+    with open_display(folder, quiet, brief=True) as show, closing(events):
         for event in events:
             show(event)
             if event["kind"] == "fault" and event["cause"] in _EXPLAINED_AT_THE_SITE:
@@ -47,18 +49,44 @@ def watch(events: Generator[Event, None, None], folder: RunFolder, quiet: bool =
     folder.check_completed()
 
 
-def open_display(folder: RunFolder, quiet: bool = False) -> AbstractContextManager[Display]:
+def open_display(folder: RunFolder, quiet: bool = False, brief: bool = False) -> AbstractContextManager[Display]:
+    """A live table on a terminal, and else plain lines. `brief` lines leave out the sites' progress in quick rounds."""
+
     def show_plainly(event: Event) -> None:
         if not quiet:
             print_plainly(event)
         if event["kind"] == "start" or event.get("queued"):
             leave_terminal(folder)
 
-    on_terminal = not (quiet or is_detached()) and unguarded(sys.stdout).isatty() and os.environ.get("TERM") != "dumb"
-    return live_table() if on_terminal else nullcontext(show_plainly)
+    if not (quiet or is_detached()) and unguarded(sys.stdout).isatty() and os.environ.get("TERM") != "dumb":
+        return live_table()
+    return nullcontext(_progress_of_slow_rounds_only(show_plainly) if brief else show_plainly)
+
+
+def _progress_of_slow_rounds_only(show: Display) -> Display:
+    """Hold the sites' steps and updates back until their round has proved slow, and drop them if it never does."""
+    held: list[Event] = []
+    slow_from: datetime | None = None
+
+    def filtered(event: Event) -> None:
+        nonlocal slow_from
+        now = datetime.fromisoformat(event["time"]) if "time" in event else None
+        is_progress = event["kind"] in ("step", "update")
+        if is_progress:
+            held.append(event)
+        while held and now and (slow_from is None or now >= slow_from):
+            show(held.pop(0))
+        if event["kind"] == "round" and now:
+            held.clear()
+            slow_from = now + _SLOW_ROUND
+        if not is_progress:
+            show(event)
+
+    return filtered
 
 
 def print_plainly(event: Event) -> None:
+    """Print an event's line, if it has one. Trouble goes to stderr."""
     if line := describe(event):
         stream = sys.stderr if event["kind"] in ("fault", "account", "stall") else sys.stdout
         try:

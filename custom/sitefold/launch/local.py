@@ -17,8 +17,7 @@ from sitefold.config.schema import Settings, Train
 from sitefold.errors import InputError, RunError
 from sitefold.files import append_line, make_private_folder, timestamp
 from sitefold.launch.display import open_display, print_plainly
-from sitefold.launch.node import follow_once
-from sitefold.launch.srun import adopt_tasks_as_ranks, tasks_as_nodes
+from sitefold.launch.node import adopt_tasks_as_ranks, follow_once, tasks_as_nodes
 from sitefold.launch.starting import PathLike, choose_folder, is_detached, locked_for_run, plan_sites
 from sitefold.metrics.score import Score
 from sitefold.processes import repeating

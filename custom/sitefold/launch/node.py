@@ -1,5 +1,7 @@
-"""A further machine of a site that spans several: started by hand, by NVFlare's Slurm launcher, or by `srun`."""
+"""The further nodes of a site that spans several, started by hand, by NVFlare's Slurm launcher or by `srun`."""
 
+import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -23,12 +25,13 @@ from sitefold.runtime.nodes import (
     split_address,
     state_of_first_node,
 )
-from sitefold.runtime.spec import SiteSpec
+from sitefold.runtime.spec import BACKEND_VARIABLE, SiteSpec
 from sitefold.runtime.supervisor import RankProcesses
 
-Plan = Callable[[], tuple[SiteSpec, Placement, Path | None]]  # the last is the log
+_Plan = Callable[[], tuple[SiteSpec, Placement, Path | None]]  # the last is the log
 _HUNG_UP = Failure("crashed", "The first node ended the site's ranks. Its log says why.")
 _PAUSE = 1.0
+_SRUN_PORTS = range(20000, 29400)  # below those of NVFlare's launcher, and those that the system gives out
 
 
 def join_site(job: Job, node: int, private_file: Path | None) -> None:
@@ -44,7 +47,7 @@ def join_site(job: Job, node: int, private_file: Path | None) -> None:
     placement = place_here([settings.train])
     spec = SiteSpec(role="joining", site=f"node {node}", table=as_table(settings), app=job.app, folder=Path.cwd())
     print(f"Joining {address} with {placement.describe()}.", flush=True)
-    while line := call_first_node(address, lambda: True):
+    while line := _call_first_node(address, lambda: True):
         if not (failure := follow(line, address, node, lambda: (spec, placement, None))):
             return
         if failure.kind in BAD_INPUT:
@@ -53,9 +56,9 @@ def join_site(job: Job, node: int, private_file: Path | None) -> None:
 
 
 def follow_once(nodes: Allocation, spec: SiteSpec, placement: Placement) -> None:
-    """For `sitefold train`, which does not restart its ranks."""
+    """Run this node's ranks once, for `sitefold train`, which does not restart them."""
     deadline = time.monotonic() + JOIN_SECONDS
-    if not (line := call_first_node(nodes.rendezvous, lambda: time.monotonic() < deadline)):
+    if not (line := _call_first_node(nodes.rendezvous, lambda: time.monotonic() < deadline)):
         raise RunError(f"The first node did not answer at {nodes.rendezvous}. Set MASTER_ADDR to an address of it.")
     if failure := follow(line, nodes.rendezvous, nodes.number, lambda: (spec, placement, None)):
         raise (InputError if failure.kind in BAD_INPUT else RunError)(failure.detail.rstrip())
@@ -85,18 +88,18 @@ def serve_allocation() -> None:
 
     while wanted():
         # A shared file system may show the first node's file only after a while.
-        if (app / AGENT_CONFIG_FILE).exists() and (line := call_first_node(nodes.rendezvous, wanted)):
+        if (app / AGENT_CONFIG_FILE).exists() and (line := _call_first_node(nodes.rendezvous, wanted)):
             follow(line, nodes.rendezvous, nodes.number, plan)
         time.sleep(_PAUSE)
 
 
-def call_first_node(address: str, keep_trying: Callable[[], bool]) -> Line | None:
+def _call_first_node(address: str, keep_trying: Callable[[], bool]) -> Line | None:
     while not (line := Line.dial(address)) and keep_trying():
         time.sleep(2 * LOOK_EVERY)
     return line
 
 
-def follow(line: Line, address: str, node: int, plan: Plan) -> Failure | None:
+def follow(line: Line, address: str, node: int, plan: _Plan) -> Failure | None:
     """Run this node's ranks until they end, or the first node hangs up. The first node is told of a failure."""
     with closing(line):
         try:
@@ -104,12 +107,12 @@ def follow(line: Line, address: str, node: int, plan: Plan) -> Failure | None:
         except InputError as error:
             failure = Failure("input", str(error))
         line.send(Report(node=node, done=not failure, failure=failure))
-        while failure and failure.kind != "input" and line.open:  # a call before that would reach the same life
+        while failure and failure.kind != "input" and line.open:  # until the first node has ended these ranks
             line.receive(LOOK_EVERY)
         return failure
 
 
-def _run_ranks(line: Line, address: str, node: int, plan: Plan) -> Failure | None:
+def _run_ranks(line: Line, address: str, node: int, plan: _Plan) -> Failure | None:
     spec, placement, log = plan()
     line.send(Report(node=node, ranks=placement.ranks, fits_nccl=placement.fits_nccl))
     while not (told := line.receive(LOOK_EVERY)):
@@ -124,3 +127,40 @@ def _run_ranks(line: Line, address: str, node: int, plan: Plan) -> Failure | Non
             if not line.open:
                 return _HUNG_UP
             line.receive(LOOK_EVERY)
+
+
+def _tasks_and_nodes() -> tuple[int, int]:
+    """The size of this `srun` step. Not SLURM_NTASKS, which a batch script has too."""
+    if "SLURM_PTY_PORT" in os.environ:  # a shell from `srun --pty` is one task, whatever its step
+        return 1, 1
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)), int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
+
+
+def tasks_as_nodes() -> Allocation | None:
+    """Under `srun` with one task on each of several nodes, this node's place among them."""
+    tasks, nodes = _tasks_and_nodes()
+    if not tasks == nodes > 1:
+        return None
+    return Allocation(nodes, int(os.environ["SLURM_NODEID"]), ":".join(_srun_address()))
+
+
+def adopt_tasks_as_ranks() -> None:
+    """Under `srun` with several tasks on a node, make each a rank, by setting torchrun's variables from Slurm's."""
+    env, (tasks, nodes) = os.environ, _tasks_and_nodes()
+    if tasks == nodes:
+        return
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # such as 4(x2),3
+    on_each = [count for count, times in groups for _ in range(int(times or 1))]
+    env.update(RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"], WORLD_SIZE=str(tasks))
+    env["LOCAL_WORLD_SIZE"] = max(on_each, key=int)  # the same everywhere, so that all nodes choose one backend
+    env["MASTER_ADDR"], env["MASTER_PORT"] = _srun_address()
+    env.setdefault("OMP_NUM_THREADS", env.get("SLURM_CPUS_PER_TASK", "1"))
+    if "SLURM_GPUS_PER_TASK" in env:  # each rank sees only its own GPU, and would think that all share it
+        env[BACKEND_VARIABLE] = "nccl"
+
+
+def _srun_address() -> tuple[str, str]:
+    env = os.environ
+    host = re.sub(r"\[(\d+)[^]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).partition(",")[0]  # such as gpu[07-09],big1
+    port = _SRUN_PORTS[(int(env["SLURM_JOB_ID"]) * 97 + int(env["SLURM_STEP_ID"])) % len(_SRUN_PORTS)]
+    return env.get("MASTER_ADDR", host), env.get("MASTER_PORT", str(port))

@@ -26,13 +26,14 @@ from sitefold.runtime.devices import Placement, place_here
 from sitefold.terminal import short_path
 
 PathLike = str | os.PathLike[str]
+SitePlans = dict[str, tuple[Settings, Placement]]
 _LOOK_EVERY = 0.25
 _to_command: BinaryIO | None = None  # in a detached process, the pipe on which the command waits for the run's folder
 
 
 def plan_sites(
     job: Job, sites: Sequence[str], private: PrivateFile | None = None, whole_federation: bool = True
-) -> dict[str, tuple[Settings, Placement]]:
+) -> SitePlans:
     """Each site's settings and devices on this machine. It refuses what can be found wrong before a process starts."""
     if whole_federation:
         check_site_count(job.settings, len(sites))
@@ -50,6 +51,7 @@ def plan_sites(
 
 
 def choose_folder(job: Job, out: PathLike | None, resume: bool, suffix: str = "") -> RunFolder:
+    """The folder that `out` or SITEFOLD_OUT names, or else a new one, or the job's latest, under runs/."""
     if out := out or os.environ.get("SITEFOLD_OUT"):
         return RunFolder(Path(out).expanduser().resolve())
     return RunFolder.unnamed(Path.cwd(), job.name + suffix, resume)
@@ -63,21 +65,24 @@ def locked_for_run(folder: RunFolder, job: Job, request: RunRequest) -> Iterator
     """
     if request.resume:
         folder.read_resumable()  # before the lock makes a folder of a mistyped name
+    rejoin = f"`sitefold attach {shlex.quote(str(folder.path))}` follows it and brings it back; `stop` ends it."
     with folder.locked("launcher"):
         if open_submission(folder):
-            raise InputError(f"{folder.path} holds a run that may still be running at its server. {_rejoin(folder)}")
+            raise InputError(f"{folder.path} holds a run that may still be running at its server. {rejoin}")
         with folder.locked("server"):
             request = request.model_copy(update={"id": admit(folder, job, request)})
         asked_to_stop = threading.Event()
         try:
             LaunchRecord(detached=is_detached(), first_event=folder.end_of_events()).write(folder)
-            with _heeding_stop(folder, asked_to_stop):
+            with _watching_for_stop(folder, asked_to_stop):
                 yield request
         except BaseException as error:
             stopped = isinstance(error, KeyboardInterrupt)
-            cause = STOPPED if asked_to_stop.is_set() and stopped else "Interrupted." if stopped else str(error)
+            cause = str(error)
+            if stopped:
+                cause = STOPPED if asked_to_stop.is_set() else "Interrupted."
             if open_submission(folder):
-                raise RunError(f"{cause} The job may go on at the server. {_rejoin(folder)}") from error
+                raise RunError(f"{cause} The job may go on at the server. {rejoin}") from error
             with suppress(SitefoldError):
                 record_end(folder, "interrupted" if stopped else "failed", cause, isinstance(error, InputError))
             report_if_possible(folder)
@@ -85,6 +90,7 @@ def locked_for_run(folder: RunFolder, job: Job, request: RunRequest) -> Iterator
 
 
 def report_if_possible(folder: RunFolder) -> None:
+    """Write the report of a run that ended early, if it has a round to show."""
     if folder.metrics.exists():
         from sitefold.report.page import write_report
 
@@ -92,11 +98,7 @@ def report_if_possible(folder: RunFolder) -> None:
             write_report(folder.path)
 
 
-def _rejoin(folder: RunFolder) -> str:
-    return f"`sitefold attach {shlex.quote(str(folder.path))}` follows it and brings it back; `stop` ends it."
-
-
-def _heeding_stop(folder: RunFolder, asked: threading.Event) -> AbstractContextManager[None]:
+def _watching_for_stop(folder: RunFolder, asked: threading.Event) -> AbstractContextManager[None]:
     """Make `sitefold stop` act as Ctrl-C. Where that would not reach this thread, the server is asked instead."""
     request, main = stop_request(folder, "launcher"), threading.main_thread()
     interruptible = threading.current_thread() is main and callable(signal.getsignal(signal.SIGINT))
@@ -114,6 +116,7 @@ def _heeding_stop(folder: RunFolder, asked: threading.Event) -> AbstractContextM
 
 
 def is_detached() -> bool:
+    """Whether this process is the child that `detach` made."""
     return _to_command is not None
 
 

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import ClassVar
 
 from sitefold.metrics.score import MEAN_OF, metric_named, metric_names
@@ -15,7 +14,7 @@ from sitefold.report.tables import Record, StoredRun, class_names, dig, site_tot
 Format = Callable[[float], str]
 INK = "#1b2430"
 PALETTE = ("#2f6fde", "#e8833a", "#1f9e78", "#d1467c", "#8459d9", "#b39100", "#19a2c4", "#8d5b3f")
-PHASE_COLOURS = {
+_PHASE_COLOURS = {
     "train": "#2f6fde",
     "evaluate": "#1f9e78",
     "load": "#e8833a",
@@ -31,15 +30,18 @@ _MOST_COLUMNS = 100  # of a heat map: more would each be thinner than a few pixe
 
 
 def colour(index: int) -> str:
+    """The colour of the nth site, run or class."""
     if index < len(PALETTE):
         return PALETTE[index]
     # Steps of the golden angle keep any number of hues apart.
-    channels = colorsys.hls_to_rgb(index * 0.381966 % 1, (0.68, 0.36)[index // len(PALETTE) % 2 == 0], 0.55)
+    channels = colorsys.hls_to_rgb(index * 0.381966 % 1, 0.68 if index // len(PALETTE) % 2 else 0.36, 0.55)
     return "#" + "".join(f"{round(channel * 255):02x}" for channel in channels)
 
 
 @dataclass(frozen=True)
 class Series:
+    """One named line of a chart, or one layer of its bars."""
+
     name: str
     colour: str
     points: Collection[tuple[float, float]]
@@ -48,15 +50,17 @@ class Series:
 
 @dataclass(frozen=True)
 class Axis:
+    """A chart's range of values in one direction, with its ticks."""
+
     low: float
     high: float
     ticks: list[float]
     title: str = ""
 
     @classmethod
-    def around(cls, values: Iterable[float]) -> "Axis":
+    def around(cls, values: Collection[float]) -> "Axis":
         """The shortest axis between round numbers that holds all values."""
-        low, *_, high = sorted(list(values) * 2)
+        low, high = min(values), max(values)
         if high - low <= 1e-4 * abs(high):
             margin = abs(high) * 0.05 or 1
             low, high = low - margin if low else 0, high + margin
@@ -65,8 +69,8 @@ class Axis:
         return cls(ticks[0], ticks[-1], ticks)
 
     @classmethod
-    def of_rounds(cls, rounds: Iterable[float], margin: float) -> "Axis":
-        first, *_, last = sorted(list(map(int, rounds)) * 2)
+    def of_rounds(cls, rounds: Collection[float], margin: float) -> "Axis":
+        first, last = int(min(rounds)), int(max(rounds))
         step = max(1, int(_round_step(max(1, last - first) / 10)))
         margin = margin if last > first else 2
         return cls(first - margin, last + margin, [n for n in range(first, last + 1) if n % step == 0], "round")
@@ -82,6 +86,8 @@ def _round_step(least: float) -> float:
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart of lines or stacked bars, which places its values in SVG coordinates."""
+
     LEFT: ClassVar = 56
     TOP: ClassVar = 10
 
@@ -137,6 +143,8 @@ def _bar_chart(title: str, series: Iterable[Series], label: Format, total: Forma
 
 
 def score_charts(run: StoredRun) -> Iterator[Chart]:
+    """A run's scores and training loss over the rounds, for each site and for all."""
+
     def by_site(*path: str) -> list[Series]:
         return [Series(site, colour(n), run.series("sites", site, *path).items()) for n, site in enumerate(run.sites)]
 
@@ -149,7 +157,7 @@ def score_charts(run: StoredRun) -> Iterator[Chart]:
         # A pooled figure after weighted means would look like a jump in the last round.
         means = {number: values[number] for number in run.series("global", MEAN_OF, metric) if number in values}
         overall = Series("all sites", INK, (means or values).items(), bold=True)
-        title = f"Global model: {metric}" + ", with the sites' weighted mean for all" * bool(means)
+        title = f"Global model: {metric}" + (", with the sites' weighted mean for all" if means else "")
         yield from line_chart(title, [*by_site("global", metric), overall], metric)
     yield from line_chart("Training loss", by_site("train_loss"), "loss")
     for metric in metrics_of("local")[:1]:
@@ -157,6 +165,7 @@ def score_charts(run: StoredRun) -> Iterator[Chart]:
 
 
 def overlaid_charts(runs: dict[str, StoredRun]) -> Iterator[Chart]:
+    """Each metric of the global model over the rounds, with a line for each run."""
     for metric in metric_names(record.get("global") for run in runs.values() for record in run.rounds):
         if not metric_named(metric).is_count:
             values = {name: run.series("global", metric).items() for name, run in runs.items()}
@@ -165,11 +174,11 @@ def overlaid_charts(runs: dict[str, StoredRun]) -> Iterator[Chart]:
 
 
 def cost_charts(run: StoredRun) -> Iterator[Chart]:
-    """Time and traffic."""
+    """Stacked bars of each round's time and traffic."""
     phases = {record["round"]: round_phases(record) for record in run.rounds}
     time = [
         Series(phase, shade, [(number, seconds[phase]) for number, seconds in phases.items()])
-        for phase, shade in PHASE_COLOURS.items()
+        for phase, shade in _PHASE_COLOURS.items()
     ]
     traffic = [
         Series(name, shade, [(record["round"], site_total(record, key)) for record in run.rounds])
@@ -188,23 +197,6 @@ def round_phases(record: Record) -> dict[str, float]:
     phases["aggregate"] = record.get("aggregate_seconds") or 0
     phases["transfer and waiting"] = max(0, (record.get("seconds") or 0) - sum(phases.values()))
     return phases
-
-
-def attendance(run: StoredRun) -> dict[str, list[tuple[str, list[int]]]]:
-    """For each site, its stretches of rounds `joined`, `missed` or `idle`. Empty if every site joined every round."""
-
-    def state(record: Record, site: str) -> str:
-        if site in (record.get("missed") or {}):
-            return "missed"
-        return "joined" if dig(record, "sites", site, "joined") else "idle"
-
-    states = {site: [(state(record, site), record["round"]) for record in run.rounds] for site in run.sites}
-    if all(name == "joined" for row in states.values() for name, _ in row):
-        return {}
-    return {
-        site: [(name, [number for _, number in stretch]) for name, stretch in groupby(row, key=lambda pair: pair[0])]
-        for site, row in states.items()
-    }
 
 
 def curve_charts(run: StoredRun) -> Iterator[Chart]:
@@ -244,11 +236,13 @@ class Heatmap:
 
 
 def confusion_map(result: Record) -> Heatmap | None:
+    """The final model's confusion matrix, if any site shared one."""
     counts = tables.confusion_counts(result)
     return Heatmap(counts, class_names(result, max(map(max, counts)) + 1)) if counts else None
 
 
 def class_mix_map(run: StoredRun) -> Heatmap | None:
+    """Training samples by site and class, if any site shared its counts."""
     mixes = {site: mix for site in run.sites if (mix := dig(run.result, "sites", site, "class_counts"))}
     counts = {(row, index): count for row, mix in enumerate(mixes.values()) for index, count in enumerate(mix)}
     return Heatmap(counts, class_names(run.result, max(map(len, mixes.values()))), list(mixes)) if mixes else None

@@ -14,6 +14,8 @@ _MOST_ROWS = {"feature": 12, "target": 40}  # of one column's categories
 
 @dataclass(frozen=True)
 class Cell:
+    """One site's figure: a text, a share with its count, or a histogram."""
+
     text: str = UNKNOWN
     share: float | None = None
     count: int | None = None
@@ -22,6 +24,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Row:
+    """One statistic across the sites."""
+
     label: str
     cells: list[Cell]  # the last is for all sites together
     ends: tuple[str, str] | None = None  # a histogram's first and last edge
@@ -29,12 +33,15 @@ class Row:
 
 @dataclass(frozen=True)
 class Block:
+    """The rows about one column of the data, or about the counts of samples."""
+
     title: str
     role: str
     rows: list[Row]
 
 
 def blocks(whole: Statistics) -> list[Block]:
+    """The counts of samples, and then a block for each column of the data."""
     counts = []
     for name in ("samples", "patients", "test_samples"):
         values = [getattr(totals, name) for totals in whole.sites.values()]
@@ -73,14 +80,16 @@ def notes(whole: Statistics) -> list[str]:
 
 
 class _ColumnRows:
+    """Makes one column's rows from the figures that the sites sent of it."""
+
     def __init__(self, column: Compared, totals: dict[str, Totals]) -> None:
-        self._column, self._totals, self._told = column, totals, column.sites
+        self._column, self._totals, self._sent = column, totals, column.sites
 
     def rows(self) -> Iterator[Row]:
-        told, values = self._told.values(), self._values
+        sent, values = self._sent.values(), self._values
         is_flag = bool(values) and not self._column.edges and set(values) <= {"0", "1"}
-        is_flag &= all(figures.kind == "numbers" and not figures.other for figures in told)
-        kinds = {figures.kind for figures in told if figures.counts or figures.other or figures.mean is not None}
+        is_flag &= all(figures.kind == "numbers" and not figures.other for figures in sent)
+        kinds = {figures.kind for figures in sent if figures.counts or figures.other or figures.mean is not None}
         if len(kinds) > 1:
             yield self._row("holds", lambda site, figures: Cell(figures.kind), Cell())
         if not is_flag and (moments := overall(self._column, self._totals)):
@@ -89,31 +98,31 @@ class _ColumnRows:
             yield from self._histograms(self._column.edges)
         else:
             yield from self._categories({"1": "1"} if is_flag else values)
-        if any(figures.missing != 0 for figures in told) or not (values or self._column.edges):
+        if any(figures.missing != 0 for figures in sent) or not (values or self._column.edges):
             yield self._shares("missing", lambda figures: figures.missing)
 
     def _own_mean(self, site: str, figures: Figures) -> Cell:
-        return _mean(figures.mean, figures.deviation, "~" * self._lacks_a_value(figures))
+        return _mean(figures.mean, figures.deviation, "~" if self._lacks_a_value(figures) else "")
 
     def _lacks_a_value(self, figures: Figures) -> bool:
-        """Then its commonest may stand for that one too."""
+        """Whether a site may have counted a rare value with its commonest one."""
         return not (self._column.edges or figures.other) and 0 < len(figures.counts) < max(2, len(self._values))
 
     @cached_property
     def _values(self) -> dict[str, str]:
         """Each one's key and spelling: numbers in their order, and then names, the commonest first."""
         found: dict[str, tuple[float | str, int]] = {}
-        for figures in self._told.values():
+        for figures in self._sent.values():
             for value, count in figures.counts:
                 first, before = found.get(key := name_key(_spelled(value)), (value, 0))
                 found[key] = first, before + count
         by_count = len(found) > _MOST_ROWS[self._column.role]
-        order = sorted(found, key=lambda key: (-found[key][1] * by_count, _sortable(found[key][0])))
+        order = sorted(found, key=lambda key: (-found[key][1] if by_count else 0, _sortable(found[key][0])))
         return {key: _spelled(found[key][0]) for key in order}
 
     def _categories(self, values: dict[str, str]) -> Iterator[Row]:
         shown = list(values)[: _MOST_ROWS[self._column.role]]
-        counts = {id(own): {name_key(_spelled(v)): n for v, n in own.counts} for own in self._told.values()}
+        counts = {id(own): {name_key(_spelled(v)): n for v, n in own.counts} for own in self._sent.values()}
 
         def count(figures: Figures, keys: list[str], more: int = 0) -> int | None:
             tells = figures.counts or figures.other
@@ -121,25 +130,25 @@ class _ColumnRows:
 
         for key in shown:
             yield self._shares(f"= {values[key]}", lambda own, key=key: count(own, [key]))  # type: ignore[misc]
-        if (rest := list(values)[len(shown) :]) or any(figures.other for figures in self._told.values()):
+        if (rest := list(values)[len(shown) :]) or any(figures.other for figures in self._sent.values()):
             yield self._shares("other values", lambda own: count(own, rest, own.other))
 
     def _shares(self, label: str, count_of: Callable[[Figures], int | None]) -> Row:
-        counts = {site: count for site, own in self._told.items() if (count := count_of(own)) is not None}
+        counts = {site: count for site, own in self._sent.items() if (count := count_of(own)) is not None}
 
         def cell(site: str, figures: Figures) -> Cell:
             if site not in counts:
                 return Cell()
             totals, count = self._totals[site], counts[site]
             takes_in = self._lacks_a_value(figures) and count == max(size for _, size in figures.counts)
-            mark = "~" * (count == totals.samples or (label != "missing" and (figures.rounded or takes_in)))
+            mark = "~" if count == totals.samples or (label != "missing" and (figures.rounded or takes_in)) else ""
             return _share(count, totals.samples or 0, mark) or Cell(f"<{totals.fewest_patients}")
 
         together = _share(sum(counts.values()), sum(self._totals[site].samples or 0 for site in counts))
         return self._row(label, cell, together or Cell())
 
     def _histograms(self, edges: list[float]) -> Iterator[Row]:
-        counted = {site: own.histogram for site, own in self._told.items() if own.histogram and any(own.histogram)}
+        counted = {site: own.histogram for site, own in self._sent.items() if own.histogram and any(own.histogram)}
         together = [sum(counts) for counts in zip(*counted.values(), strict=True)]
         if not (used := [place for place, count in enumerate(together) if count]):
             return
@@ -156,7 +165,7 @@ class _ColumnRows:
         yield Row(f"<{inner[0]} … ≥{inner[-1]}", row.cells, (inner[0], inner[-1]))
 
     def _row(self, label: str, cell: Callable[[str, Figures], Cell], together: Cell) -> Row:
-        cells = [cell(site, self._told[site]) if site in self._told else self._absent(site) for site in self._totals]
+        cells = [cell(site, self._sent[site]) if site in self._sent else self._absent(site) for site in self._totals]
         return Row(label, [*cells, together])
 
     def _absent(self, site: str) -> Cell:

@@ -34,7 +34,8 @@ class Placement:
 
     def describe(self) -> str:
         where = f"GPU {', '.join(self.gpus)}" if self.gpus else "the CPU"
-        return f"{self.ranks} {'ranks' if self.ranks > 1 else 'rank'} on {where}, {self.threads} thread(s) each"
+        threads = f"{self.threads} threads" if self.threads > 1 else "1 thread"
+        return f"{self.ranks} ranks on {where}, {threads} each" if self.ranks > 1 else f"1 rank on {where}, {threads}"
 
 
 def usable_cores() -> int:
