@@ -62,6 +62,11 @@ def test_each_row_given_four_times_does_not_narrow_the_intervals(tmp_path):
     assert width(4) == pytest.approx(width(1), rel=0.2)
 
 
+def test_the_page_leaves_out_the_settings_of_other_algorithms(tmp_path):
+    text = Page(federate(tmp_path, {"federation.rounds": 1}) / "report.html").text
+    assert "weighting" in text and "server_betas" not in text
+
+
 def test_many_classes_get_a_curve_each(tmp_path):
     roc, _ = curve_charts(read_run(federate(tmp_path, {"federation.rounds": 1})))
     assert [curve.name for curve in roc.series] == list("0123456789")

@@ -76,8 +76,9 @@ def _progress_of_slow_rounds_only(show: Display) -> Display:
             held.append(event)
         while held and now and (slow_from is None or now >= slow_from):
             show(held.pop(0))
-        if event["kind"] == "round" and now:
+        if event["kind"] in ("round", "score", "phase"):  # the round before is over
             held.clear()
+        if event["kind"] == "round" and now:
             slow_from = now + _SLOW_ROUND
         if not is_progress:
             show(event)

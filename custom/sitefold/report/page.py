@@ -5,12 +5,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
+from sitefold.algorithms import load_algorithm
 from sitefold.config.reading import flatten
 from sitefold.data.statistics.figures import Statistics
 from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.metrics.score import MEAN_OF, METRICS
-from sitefold.plugins import Target
+from sitefold.plugins import ALGORITHMS, Target
 from sitefold.report import (
     charts,
     format_count,
@@ -98,9 +99,15 @@ def _write(path: Path, template: str, **content: Any) -> Path:
 
 
 def _settings_by_section(result: Record) -> dict[str, dict[str, str]]:
+    """The run's settings as text, but for those that only other built-in algorithms read."""
+    settings = flatten(result.get("settings") or {})
+    strategy, unread = settings.get("federation.strategy", ""), {"format"}
+    if strategy in ALGORITHMS.built_in:
+        unread |= {f"federation.{key}" for name in ALGORITHMS.built_in for key in load_algorithm(name).keys}
+        unread -= {f"federation.{key}" for key in load_algorithm(strategy).keys}
     sections: dict[str, dict[str, str]] = {"": {}}  # first, since it has no heading
-    for key, value in flatten(result.get("settings") or {}).items():
+    for key, value in settings.items():
         section, _, name = key.rpartition(".")
-        if value not in (None, [], {}) and key != "format":
+        if value not in (None, []) and key not in unread:
             sections.setdefault(section, {})[name] = format_setting(value)
     return sections
