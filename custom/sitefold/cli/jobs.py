@@ -21,8 +21,8 @@ from sitefold.flare.approvals import GUARD_FILE
 from sitefold.flare.provisioning import flare_name
 from sitefold.launch.local import run_script
 from sitefold.launch.starting import SitePlans, plan_sites
-from sitefold.runs.journal import describe_score
 from sitefold.runs.job_copy import copy_files, copy_job, copy_server_files, own_code
+from sitefold.runs.journal import describe_score
 
 _MOST_CLASSES = 40
 

@@ -20,8 +20,8 @@ from sitefold.launch.starting import detach
 from sitefold.metrics.score import metric_names
 from sitefold.report import UNKNOWN, format_duration, format_metric, tables
 from sitefold.report.statistics_rows import Cell, blocks, notes
-from sitefold.runs.journal import describe_score
 from sitefold.runs.folder import RunFolder
+from sitefold.runs.journal import describe_score
 from sitefold.runs.status import Overview
 from sitefold.terminal import short_path
 

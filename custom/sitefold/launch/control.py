@@ -22,7 +22,6 @@ from sitefold.runs.status import (
     LaunchRecord,
     Overview,
     Result,
-    Submission,
     Tracker,
     end_event,
     final_result,

@@ -38,6 +38,8 @@ from sitefold.training.trainer import set_up_training
 
 @dataclass(frozen=True)
 class SiteCounts:
+    """A site's numbers of samples, in all and by class."""
+
     train: int
     test: int
     train_classes: Counter[int]
@@ -46,6 +48,8 @@ class SiteCounts:
 
 @dataclass(frozen=True)
 class Findings:
+    """What `sitefold check` shows of a job's data and model."""
+
     classes: list[str]
     sites: dict[str, SiteCounts]
     trainable: int
@@ -55,7 +59,7 @@ class Findings:
 
 
 @contextmanager
-def naming(site: str, needed: bool) -> Iterator[None]:
+def _naming(site: str, needed: bool) -> Iterator[None]:
     """Put the site's name before any `InputError` from the block."""
     try:
         yield
@@ -71,7 +75,7 @@ def open_sources(sites: Mapping[str, Settings]) -> dict[str, Source]:
     keys = {site: settings.data.model_dump_json() for site, settings in sites.items()}
     for site, settings in sites.items():
         if keys[site] not in opened:
-            with naming(site, len(set(keys.values())) > 1):
+            with _naming(site, len(set(keys.values())) > 1):
                 opened[keys[site]] = open_source(settings.data, settings.seed, settings.model)
     return {site: opened[key] for site, key in keys.items()}
 
@@ -79,6 +83,7 @@ def open_sources(sites: Mapping[str, Settings]) -> dict[str, Source]:
 def inspect_job(
     job: Job, sites: Mapping[str, Settings], ranks: Mapping[str, int], private: PrivateFile | None = None
 ) -> Findings:
+    """Go through a run's start in this process, without training, and raise what the run would."""
     add_code_folder(job.code)
     check_no_private_validation(job.settings)
     make_strategy(job.settings, [])
@@ -97,11 +102,11 @@ def inspect_job(
         next(iter(sources.values())).guard(share.fewest_patients, "group" in private.data.model_fields_set)
     own_data, summaries = len(set(sources.values())) > 1, []
     for index, (site, source) in enumerate(sources.items()):
-        with naming(site, own_data):
-            at = index, len(sources)
-            summaries.append(
-                public_summary(source, sites[site], *at) if job.settings.privacy else source.summary(*at, share)
-            )
+        with _naming(site, own_data):
+            if job.settings.privacy:
+                summaries.append(public_summary(source, sites[site], index, len(sources)))
+            else:
+                summaries.append(source.summary(index, len(sources), share))
     schema = agree(summaries, known_summary(job.settings.data), list(sources), job.settings.data)
     cpu = torch.device("cpu")
     at_server = job.settings.model_copy(update={"model": next(iter(sites.values())).model})  # which is located
@@ -113,7 +118,7 @@ def inspect_job(
     personal = layout_of(model, job.settings.model.local).personal
     counts, noted = {}, defaultdict(list)
     for index, (site, source) in enumerate(sources.items()):
-        with naming(site, own_data):
+        with _naming(site, own_data):
             data, train = source.site_data(schema, index, len(sources), job.settings.validates()), sites[site].train
         count = max(len(sites), 2 if private else 1)  # a site with a file of its own is one of several
         run = RunInfo(id="check", site_index=index, site_count=count)
@@ -125,12 +130,16 @@ def inspect_job(
         notes = file_notes(sites[site]) + source.notes() + data.notes
         if job.settings.privacy:
             unit = "sample" if source.loaded.groups is None else "patient"
-            notes.append(_on_noise(copy.deepcopy(model), task, data, sites[site], plan, unit))
+            notes.append(_noise_note(copy.deepcopy(model), task, data, sites[site], plan, unit))
         on_cpu = train.device == "cpu" or not torch.cuda.is_available()
         if on_cpu and (precision := runnable_precision(train.precision, cpu)) != train.precision:
             notes.append(f"This device cannot do {train.precision}: training would be in {precision}.")
         for note in notes:
             noted[note].append(site)
+    notes = notes_on(preprocessing, job.settings.data) + warnings_of(schema, summaries, list(sources))
+    if personal:
+        notes.append(f"These tensors stay at each site: {some_of(personal, 40)}.")
+    notes += [note if len(where) == len(sites) else f"{', '.join(where)}: {note}" for note, where in noted.items()]
     classified = any(site.train_classes for site in counts.values())
     return Findings(
         classes=(schema.classes or [str(label) for label in range(schema.outputs)]) if classified else [],
@@ -138,14 +147,11 @@ def inspect_job(
         trainable=sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
         frozen=sum(parameter.numel() for parameter in model.parameters() if not parameter.requires_grad),
         defaults=schema.defaults,
-        notes=notes_on(preprocessing, job.settings.data)
-        + warnings_of(schema, summaries, list(sources))
-        + [f"These tensors stay at each site: {some_of(personal, 40)}."] * bool(personal)
-        + [note if len(where) == len(sites) else f"{', '.join(where)}: {note}" for note, where in noted.items()],
+        notes=notes,
     )
 
 
-def _on_noise(model: nn.Module, task: Objective, data: SiteData, settings: Settings, plan: Plan, unit: str) -> str:
+def _noise_note(model: nn.Module, task: Objective, data: SiteData, settings: Settings, plan: Plan, unit: str) -> str:
     from sitefold.privacy.dp_budget import noise_for
     from sitefold.privacy.dp_gradients import checked_gradients
     from sitefold.training.private_trainer import by_patient

@@ -32,20 +32,18 @@ from sitefold.runtime.stalls import is_stalled, watch_progress
 from sitefold.runtime.supervisor import LOG_NAME, RankGroup
 
 _LAST_LINES = 20
+_LAUNCHER_VARIABLES = {"RANK", "LOCAL_RANK", "WORLD_SIZE"}
 _NO_ROUND = "The script ended before its first step. It must loop over session.rounds(), or call sitefold.federate()."
-
-
-def under_launcher() -> bool:
-    return {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
 
 
 def train(job: Job, out: PathLike | None, resume: bool, from_round: int | None = None) -> Result | None:
     """Train one site alone. Returns the result, except on a launcher's further ranks."""
     job = job.alone()
-    if not under_launcher():
+    if not os.environ.keys() >= _LAUNCHER_VARIABLES:
         adopt_tasks_as_ranks()
-    nodes = None if under_launcher() else tasks_as_nodes()
-    if is_detached() and (nodes or under_launcher()):
+    under_launcher = os.environ.keys() >= _LAUNCHER_VARIABLES
+    nodes = None if under_launcher else tasks_as_nodes()
+    if is_detached() and (nodes or under_launcher):
         raise InputError("A launcher would end the ranks that --detach leaves behind. Leave --detach out.")
     private = nodes.added_to(None, job.settings.train) if nodes else None
     settings, placement = plan_sites(job, [LOCAL_SITE], private)[LOCAL_SITE]
@@ -55,7 +53,7 @@ def train(job: Job, out: PathLike | None, resume: bool, from_round: int | None =
     if nodes and nodes.number:
         follow_once(nodes, spec.model_copy(update={"role": "joining"}), placement)
         return None
-    if under_launcher() and int(os.environ["RANK"]):
+    if under_launcher and int(os.environ["RANK"]):
         _be_a_rank(spec)
         return None
     job = Job(job.name, job.app, settings)
@@ -71,8 +69,8 @@ def train(job: Job, out: PathLike | None, resume: bool, from_round: int | None =
         spec.folder, spec.run_folder = folder.site(LOCAL_SITE), folder.path
         spec.run_id, spec.resume = request.id, resume
         make_private_folder(spec.folder)
-        with _telling_of_stalls(folder):
-            if under_launcher():
+        with _reporting_stalls(folder, under_launcher):
+            if under_launcher:
                 watch_progress(spec.folder)
                 _be_a_rank(spec)
             else:
@@ -82,14 +80,15 @@ def train(job: Job, out: PathLike | None, resume: bool, from_round: int | None =
     return Result.load(folder.path)
 
 
-def _telling_of_stalls(folder: RunFolder) -> AbstractContextManager[None]:
+def _reporting_stalls(folder: RunFolder, under_launcher: bool) -> AbstractContextManager[None]:
     began, stalled = time.time(), False
 
     def look() -> None:
         nonlocal stalled
-        if stalled != (stalled := is_stalled(folder.site(LOCAL_SITE), began)):
+        before, stalled = stalled, is_stalled(folder.site(LOCAL_SITE), began)
+        if stalled != before:
             event = {"format": FORMAT, "kind": "stall", "time": timestamp(), "site": LOCAL_SITE, "stalled": stalled}
-            if under_launcher():  # nothing follows the events there
+            if under_launcher:  # nothing follows the events there
                 print_plainly(event)
             with suppress(RunError):
                 append_line(folder.events, event)
@@ -112,6 +111,7 @@ def _start_ranks(spec: SiteSpec, placement: Placement, folder: RunFolder) -> Non
 
 
 def _be_a_rank(spec: SiteSpec) -> None:
+    """Train in this process, which a launcher such as torchrun has started."""
     _take_own_mig_instance(spec.settings.train)
     import torch
 
@@ -138,6 +138,8 @@ def _take_own_mig_instance(train: Train) -> None:
 
 @dataclass(frozen=True)
 class ScriptFindings:
+    """What one pass of a script found: its model's score, and its numbers of parameters."""
+
     score: Score
     notes: list[str]
     trainable: int
@@ -159,8 +161,7 @@ def run_script(job: Job, site: str, settings: Settings, placement: Placement, **
             cause = failure.detail.rstrip() if failure else _NO_ROUND
             before = re.split(r"Rank \d+ failed:", log.read_text("utf-8", "replace").partition(cause)[0])[0]
             printed = before.strip().splitlines()[-_LAST_LINES:]
-            lines = [f"{site}: {cause}", *["The script's last lines:"] * bool(printed)]
-            lines += [f"  {line}" for line in printed]
-            raise (InputError if not failure or failure.kind in BAD_INPUT else RunError)("\n".join(lines))
+            ending = "\n  ".join(["\nThe script's last lines:", *printed]) if printed else ""
+            raise (InputError if not failure or failure.kind in BAD_INPUT else RunError)(f"{site}: {cause}{ending}")
         found = json.loads(file.read_text("utf-8"))
     return ScriptFindings(**found | {"score": Score.model_validate_json(found["score"])})
