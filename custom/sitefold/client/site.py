@@ -20,7 +20,7 @@ from sitefold.data.disclosure import TooFewPatients
 from sitefold.engines.base import WeightAccess
 from sitefold.errors import InputError, NotShared, ProtocolError, WrongBase
 from sitefold.metrics.score import Evaluation, Score
-from sitefold.models.hf.files import lacking, store_piece
+from sitefold.models.hf_files import lacking, store_piece
 from sitefold.plugins import is_own
 from sitefold.protocol.messages import (
     EXTRA,

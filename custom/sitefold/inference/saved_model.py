@@ -22,7 +22,7 @@ from sitefold.launch.inspection import open_sources
 from sitefold.launch.local import run_script
 from sitefold.metrics.score import Score
 from sitefold.models.building import build_for
-from sitefold.models.hf.files import located
+from sitefold.models.hf_files import located
 from sitefold.plugins import Target, add_code_folder
 from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import AgreedSchema

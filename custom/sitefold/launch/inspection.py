@@ -25,7 +25,7 @@ from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
 from sitefold.models.building import layout_of
-from sitefold.models.hf.files import located
+from sitefold.models.hf_files import located
 from sitefold.plugins import add_code_folder
 from sitefold.protocol.messages import RunInfo
 from sitefold.runtime.ranks import Ranks

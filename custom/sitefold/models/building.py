@@ -31,7 +31,7 @@ def build_for(settings: schema.Settings, agreed: AgreedSchema, initial: bool) ->
     """A job's model, to be `made_whole` or sharded. The settings of an `hf:` one must be `located`."""
     if not settings.model.hf:
         return build_model(settings.model, agreed.outputs, settings.seed, initial, agreed.inputs, agreed.shortcut)
-    from sitefold.models.hf.building import build_pretrained
+    from sitefold.models.hf_models import build_pretrained
 
     with globals_restored():
         seed_globals(derive_seed(settings.seed, "model"))

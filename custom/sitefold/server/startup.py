@@ -24,7 +24,7 @@ from sitefold.errors import InputError, RunError
 from sitefold.metrics.score import use_job_metrics
 from sitefold.models.building import build_for, layout_of
 from sitefold.models.first_weights import published_preprocessing, read_checkpoint
-from sitefold.models.hf.files import located, pin_model
+from sitefold.models.hf_files import located, pin_model
 from sitefold.plugins import Target, add_code_folder, is_own
 from sitefold.protocol.messages import FilePiece, FirstWeights, Hello, HelloReply
 from sitefold.protocol.summaries import AgreedSchema, DataSummary, Layout, Pin, Preprocessing, Scale

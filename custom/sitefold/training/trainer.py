@@ -25,7 +25,7 @@ from sitefold.engines.optimizers import moment_names
 from sitefold.errors import InputError
 from sitefold.metrics.score import Evaluation, Score, finite
 from sitefold.models.building import build_for
-from sitefold.models.hf.files import located
+from sitefold.models.hf_files import located
 from sitefold.protocol.messages import Note, RunInfo, Setup, SiteFacts, StepLog
 from sitefold.protocol.summaries import AgreedSchema, DataSummary, Preprocessing
 from sitefold.runtime.ranks import Ranks

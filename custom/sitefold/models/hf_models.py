@@ -15,7 +15,7 @@ from sitefold.config.schema import Settings
 from sitefold.data.names import name_key, some_of
 from sitefold.data.text.pretrained import explaining, has_tokenizer, load_config, load_tokenizer
 from sitefold.errors import InputError
-from sitefold.models.hf.files import weight_files
+from sitefold.models.hf_files import weight_files
 from sitefold.plugins import Target, is_own
 from sitefold.protocol.summaries import AgreedSchema
 from sitefold.tensors import placeholder
