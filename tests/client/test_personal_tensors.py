@@ -240,7 +240,7 @@ def test_the_servers_file_is_never_taken_for_a_whole_model(finished, tmp_path, c
     with pytest.raises(InputError, match="It is at that site"):
         command(capsys, "evaluate", tmp_path / "at-the-lead", "--site", "site-1")
     tensors, notes = load_tensors(run / "sites/site-1/model.safetensors")
-    save_tensors(tmp_path / "newer.safetensors", tensors, notes | {"site": {"format": 2}})
+    save_tensors(tmp_path / "newer.safetensors", tensors, notes | {"format": 4})
     with pytest.raises(InputError, match="Upgrade Sitefold"):
         command(capsys, "evaluate", tmp_path / "newer.safetensors")
 

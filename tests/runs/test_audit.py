@@ -71,11 +71,11 @@ def test_a_resume_deletes_kept_rounds_only_when_told_to(tmp_path):
     assert len(list(tmp_path.glob("checkpoints/round-*"))) == 2
 
 
-def test_a_torn_line_stays_and_swallows_no_other(tmp_path):
-    record = federate(tmp_path) / "audit.jsonl"
+def test_a_torn_line_stays_and_swallows_no_other(finished):
+    record = finished / "audit.jsonl"
     os.truncate(record, record.stat().st_size - 40)
     torn = record.read_text()
-    federate(tmp_path, {"federation.rounds": 4}, resume=True)
+    federate(finished, {"federation.rounds": 4}, resume=True)
     assert record.read_text().startswith(torn + "\n")
     assert [line["resumed"] for line in read_lines(record)[0] if line["kind"] == "start"] == [False, True]
 

@@ -1,4 +1,4 @@
-"""Going on from an earlier round. tests/test_deployment.py does it on a deployment."""
+"""Going on from an earlier round. tests/flare/test_deployment.py does it on a deployment."""
 
 import pytest
 
@@ -78,16 +78,16 @@ def test_a_fork_takes_no_best_model_from_a_later_round(tmp_path):
         ({"from_round": 3}, "round-000003.safetensors is damaged"),
     ],
 )
-def test_a_refused_fork_leaves_no_folder(tmp_path, options, message):
-    newest = federate(tmp_path / "run") / "checkpoints/round-000003.safetensors"
+def test_a_refused_fork_leaves_no_folder(tmp_path, finished, options, message):
+    newest = finished / "checkpoints/round-000003.safetensors"
     newest.write_bytes(newest.read_bytes()[:-4] + b"torn")
     with pytest.raises(product.InputError, match=message):
         product.run("digits_ddp", **{"out": tmp_path / "run", "resume": True, "settings": QUICK} | options)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
-def test_a_running_run_is_not_forked_and_no_fork_replaces_another(tmp_path):
-    run = federate(tmp_path / "digits_ddp-20260101-120000")
+def test_a_running_run_is_not_forked_and_no_fork_replaces_another(tmp_path, finished):
+    run = finished.rename(tmp_path / "digits_ddp-20260101-120000")
     with RunFolder(run).locked("server"), pytest.raises(product.InputError, match="still going on"):
         fork(run, 2, {})
     first, second = fork(run, 2, {}), fork(run, 2, {})

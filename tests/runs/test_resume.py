@@ -1,4 +1,4 @@
-"""Resuming, in memory. tests/test_faults.py does it to real processes."""
+"""Resuming, in memory. Other tests do it to real processes."""
 
 import json
 import resource
@@ -60,8 +60,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
     assert scores(run) == scores(tmp_path / "unbroken")
 
 
-def test_a_disk_with_no_room_for_a_checkpoint_keeps_the_last_one(tmp_path):
-    run, limits = tmp_path / "run", resource.getrlimit(resource.RLIMIT_FSIZE)
+def test_a_disk_with_no_room_for_a_checkpoint_keeps_the_last_one(tmp_path, finished):
+    run, limits = tmp_path / "full", resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def take_the_room(site, task, reply):
         if (site, task.round) == ("site-2", 3):
@@ -73,7 +73,7 @@ def test_a_disk_with_no_room_for_a_checkpoint_keeps_the_last_one(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (result(run)["status"], result(run)["rounds_completed"]) == ("failed", 2)
-    assert_same_bits(federate(run, resume=True), federate(tmp_path / "unbroken"))
+    assert_same_bits(federate(run, resume=True), finished)
 
 
 @pytest.mark.parametrize(
@@ -87,18 +87,17 @@ def test_a_disk_with_no_room_for_a_checkpoint_keeps_the_last_one(tmp_path):
         ({"federation.sites": 3}, "new site site-3"),
     ],
 )
-def test_a_change_that_would_corrupt_the_run_is_refused_by_name(tmp_path, change, named):
-    before = (federate(tmp_path) / "result.json").read_bytes()
+def test_a_change_that_would_corrupt_the_run_is_refused_by_name(finished, change, named):
+    before = (finished / "result.json").read_bytes()
     with pytest.raises(sitefold.InputError, match=named):
-        federate(tmp_path, change, resume=True)
-    assert (tmp_path / "result.json").read_bytes() == before
+        federate(finished, change, resume=True)
+    assert (finished / "result.json").read_bytes() == before
 
 
-def test_a_newer_format_is_refused(tmp_path):
-    stored = federate(tmp_path) / "result.json"
-    stored.write_text(json.dumps(result(tmp_path) | {"format": 2}))
+def test_a_newer_format_is_refused(finished):
+    (finished / "result.json").write_text(json.dumps(result(finished) | {"format": 2}))
     with pytest.raises(sitefold.InputError, match=r"format 2.*Upgrade"):
-        federate(tmp_path, resume=True)
+        federate(finished, resume=True)
 
 
 def test_a_resume_with_code_that_does_not_fit_keeps_the_runs_own(tmp_path):
@@ -112,10 +111,10 @@ def test_a_resume_with_code_that_does_not_fit_keeps_the_runs_own(tmp_path):
     assert "resized.py" in events(run, "note")[-1]["text"]
 
 
-def test_the_same_request_cannot_start_its_run_over(tmp_path):
-    request = RunRequest(id=result(federate(tmp_path))["id"])
+def test_the_same_request_cannot_start_its_run_over(finished):
+    request = RunRequest(id=result(finished)["id"])
     with pytest.raises(sitefold.InputError, match="holds an earlier run"):
-        admit(RunFolder(tmp_path), open_job("digits_ddp"), request)
+        admit(RunFolder(finished), open_job("digits_ddp"), request)
 
 
 def test_a_run_that_only_the_server_has_keeps_its_sites_and_its_folder(tmp_path):

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -35,6 +35,8 @@ _MEANS = ("accuracy", "mae", "loss")  # over samples, so that the sites' weighte
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run's result.json, the lines of its metrics.jsonl, and its curves."""
+
     result: Record
     rounds: list[Record]
     curves: Record | None = None  # of the final model
@@ -52,6 +54,7 @@ class StoredRun:
 
 
 def read_run(path: Path) -> StoredRun:
+    """Read a run's folder for a report."""
     folder = RunFolder(path)
     result = folder.read_result()
     curves = read_json(folder.curves, FORMAT) if result.get("final") and folder.curves.exists() else {}
@@ -77,7 +80,7 @@ def _read_rounds(path: Path) -> list[Record]:
 
 
 def site_total(record: Record, key: str) -> int:
-    """Over the sites of one round, or of the whole result."""
+    """The sum of one figure over the sites of a round, or of the whole result."""
     return sum(site.get(key) or 0 for site in (record.get("sites") or {}).values())
 
 
@@ -88,26 +91,28 @@ def dig(record: Any, *path: str) -> Any:
     return record
 
 
-def criterion(result: Record) -> Criterion:
+def _criterion(result: Record) -> Criterion:
     return Criterion.of(result.get("best_by"))
 
 
-def direction(result: Record, name: str) -> int:
-    return by.direction if (by := criterion(result)).name == name else metric_named(name).direction
+def _direction(result: Record, name: str) -> int:
+    return by.direction if (by := _criterion(result)).name == name else metric_named(name).direction
 
 
 def headline_names(result: Record, score: Record | None) -> list[str]:
     """The few metrics that fit a line."""
-    return [name for name in metric_names([score]) if metric_named(name).brief or name == criterion(result).name]
+    return [name for name in metric_names([score]) if metric_named(name).brief or name == _criterion(result).name]
 
 
 def by_site(result: Record, name: str) -> dict[str, float]:
+    """The final model's value of a metric at each site that has one."""
     values = {site: dig(facts, "score", name) for site, facts in (result.get("sites") or {}).items()}
     return {site: value for site, value in values.items() if value is not None}
 
 
 def worst_site(result: Record, name: str) -> str | None:
-    values, sign = by_site(result, name), direction(result, name)
+    """The site with the worst value of a metric, where there are several and its direction is known."""
+    values, sign = by_site(result, name), _direction(result, name)
     return min(values, key=lambda site: sign * values[site]) if sign and len(values) > 1 else None
 
 
@@ -117,7 +122,7 @@ def scored_on(result: Record) -> str:
 
 
 def confusion_counts(result: Record) -> Counter[tuple[int, int]]:
-    """By true and predicted class."""
+    """The numbers of samples by true and predicted class."""
     counts = Counter[tuple[int, int]]()
     for true, guess, count in dig(result, "confusion", "counts") or []:
         counts[true, guess] += count
@@ -125,13 +130,15 @@ def confusion_counts(result: Record) -> Counter[tuple[int, int]]:
 
 
 def class_names(result: Record, at_least: int) -> list[str]:
-    """A class with no name goes by its number."""
+    """The names of at least so many classes. One with no name goes by its number."""
     named = result.get("classes") or []
     return [*named, *map(str, range(len(named), max(at_least, result.get("outputs") or 0)))]
 
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of plain text under a header."""
+
     header: list[str]
     rows: list[list[str]]
     notes: Sequence[str] = ()
@@ -195,11 +202,11 @@ def best_note(result: Record) -> str | None:
     if not result.get("best") or (is_last and not result.get("best_by")):
         return None
     data = "validation data" if validates else "these same samples, which flatters its score"
-    return f"The best round, {result['best']['round']}, was chosen by {criterion(result).name} on {data}."
+    return f"The best round, {result['best']['round']}, was chosen by {_criterion(result).name} on {data}."
 
 
 def class_table(result: Record) -> Table:
-    """In class order; the weakest first where there are many."""
+    """Recall and precision by class: in class order, or the weakest first where there are many."""
     counts = confusion_counts(result)
     names = class_names(result, max(map(max, counts)) + 1) if counts else []
     actual, predicted = Counter[int](), Counter[int]()
@@ -224,7 +231,7 @@ def comparison_table(result: Record) -> Table:
     comparison = result.get("comparison") or {}
     if not (names := metric_names(score for row in comparison.values() for score in row.values())):
         return Table([], [])
-    metric = criterion(result).name if criterion(result).name in names else names[0]
+    metric = _criterion(result).name if _criterion(result).name in names else names[0]
     sites = in_order(list({site for row in comparison.values() for site in row}))
     rows = []
     for model in [GLOBAL, *in_order(list(comparison.keys() - {GLOBAL}))]:
@@ -237,22 +244,18 @@ def comparison_table(result: Record) -> Table:
 
 def _verdict(result: Record, metric: str) -> list[str]:
     """How many sites gain by federating. Nothing where only the user knows which way their own metric improves."""
-    comparison, sign = result["comparison"], direction(result, metric)
-    sites = list(comparison[GLOBAL])
-
-    def wins(score: Callable[[str, str], float | None]) -> str | None:
-        pairs = [(score(GLOBAL, site), score(beside_global(site), site)) for site in sites]
-        gains = [sign * (shared - own) for shared, own in pairs if shared is not None and own is not None]
-        return f"{sum(gain > 0 for gain in gains)} of {len(gains)} sites" if gains and sign else None
-
-    at_home = wins(lambda model, site: dig(comparison, model, site, metric))
-    overall = wins(lambda model, _: _mean(comparison, model, sites, metric))
-    verdict = f"On their own {scored_on(result)} data, {at_home} do better with the federated model than alone"
-    return [verdict + (f"; on all sites' data, {overall} do." if overall else ".")] if at_home else []
+    comparison, sign = result["comparison"], _direction(result, metric)
+    gains = []
+    for site in comparison[GLOBAL]:
+        shared, own = (dig(comparison, model, site, metric) for model in (GLOBAL, beside_global(site)))
+        if sign and shared is not None and own is not None:
+            gains.append(sign * (shared - own) > 0)
+    wins = f"{sum(gains)} of {len(gains)} sites do better with the federated model than alone"
+    return [f"On their own {scored_on(result)} data, {wins}."] if gains else []
 
 
 def _mean(comparison: Record, model: str, sites: list[str], metric: str) -> float | None:
-    """None unless every site scored the model: a mean over only some could not be compared with the other rows."""
+    """A model's weighted mean over the sites. None unless all scored it, or the rows could not be compared."""
     values = [dig(comparison, model, site, metric) for site in sites]
     samples = [dig(comparison, model, site, "samples") or 0 for site in sites]
     return None if None in values or not any(samples) else fmean(values, samples)
@@ -306,7 +309,7 @@ def sites_table(run: StoredRun) -> Table:
 
 
 def _spent(privacy: Record | None) -> str:
-    """Rounded up, so that it never says less than was spent."""
+    """A site's ε and δ. It is rounded up, so that it never says less than was spent."""
     if not privacy:
         return UNKNOWN
     whose = f" for each {privacy['unit']}" if "unit" in privacy else ""
@@ -314,12 +317,12 @@ def _spent(privacy: Record | None) -> str:
 
 
 def missed_table(run: StoredRun) -> Table:
-    rounds = defaultdict(list)
+    """The rounds that each site missed, by cause."""
+    rounds, sites = defaultdict(list), run.sites
     for record in run.rounds:
         for site, cause in (record.get("missed") or {}).items():
             rounds[site, cause].append(record["round"])
     rows = [[site, cause, _ranges(numbers)] for (site, cause), numbers in rounds.items()]
-    sites = run.sites
     return Table(["site", "cause", "missed rounds"], sorted(rows, key=lambda row: sites.index(row[0])))
 
 
@@ -327,6 +330,4 @@ def _ranges(numbers: list[int]) -> str:
     """[1, 2, 3, 7] as "1–3, 7"."""
     firsts = [number for number in numbers if number - 1 not in numbers]
     lasts = [number for number in numbers if number + 1 not in numbers]
-    return ", ".join(
-        f"{first}–{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)
-    )
+    return ", ".join(f"{a}–{b}" if b > a else str(a) for a, b in zip(firsts, lasts, strict=True))

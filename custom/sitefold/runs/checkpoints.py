@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError, field_serializer
+from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -25,18 +25,19 @@ from sitefold.protocol.messages import HandOver, Setup, Spent
 from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import AgreedSchema, Layout
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.job_copy import own_code
+from sitefold.runs.job_copy import copy_tree, own_code
 from sitefold.runs.migrate import NEWEST_FORMAT, rules_since, upgrade_notes
 from sitefold.tensors import Weights, raw_bytes, under_prefix, with_prefix
 
 
 class DamagedFile(InputError):
-    pass
+    """A safetensors file that is missing, cut short, changed or not ours."""
 
 
 def save_tensors(
     path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None, mode: int = 0o666
 ) -> None:
+    """Write tensors with their checksum and JSON notes, whole or not at all."""
     own: Weights = {}
     storages = set()
     for key, tensor in tensors.items():
@@ -56,6 +57,7 @@ def save_tensors(
 
 
 def load_notes(path: Path) -> dict[str, Any]:
+    """A file's notes in today's shape, without reading its tensors."""
     try:
         with safe_open(path, "pt") as file:
             notes = json.loads(file.metadata()["sitefold"])
@@ -66,6 +68,7 @@ def load_notes(path: Path) -> dict[str, Any]:
 
 
 def load_tensors(path: Path) -> tuple[Weights, dict[str, Any]]:
+    """A file's tensors, checked against their checksum, and its notes."""
     notes = load_notes(path)
     with safe_open(path, "pt") as file:
         tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
@@ -82,6 +85,8 @@ def _checksum(tensors: Weights) -> int:
 
 
 class SiteRecord(BaseModel):
+    """What the server knows of one site."""
+
     setup: Setup = Setup()
     train_samples: int | None = None
     test_samples: int | None = None
@@ -101,6 +106,8 @@ class SiteRecord(BaseModel):
 
 
 class Best(BaseModel):
+    """The best round so far, and the scores that chose it."""
+
     round: int
     scores: dict[str, Score]  # those that chose it, without their bulky states
     figures: dict[str, Any] | None = None  # of all these sites, as pooled with those states
@@ -109,7 +116,7 @@ class Best(BaseModel):
 class Progress(BaseModel):
     """How far a run has come: all that a checkpoint holds beside its tensors."""
 
-    settings: dict[str, Any]  # as `settings.resuming.fingerprint` gives them
+    settings: dict[str, Any]  # as `fingerprint` gives them
     sites: dict[str, SiteRecord]  # in the order that numbers their shares
     round: int = 0
     origin: str = ""
@@ -132,13 +139,11 @@ class Progress(BaseModel):
     def rules(self) -> Rules:
         return rules_since(self.first_format)
 
-    @field_serializer("data_schema")
-    def _as_stored(self, schema: AgreedSchema | None) -> dict[str, object] | None:
-        return schema.to_notes() if schema else None
-
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """All that the server needs to go on from a round."""
+
     progress: Progress
     weights: Weights
     strategy: Weights
@@ -146,6 +151,8 @@ class Checkpoint:
 
 
 class Checkpoints:
+    """A run's checkpoints, of which the newest few are kept."""
+
     def __init__(self, folder: RunFolder, kept: int = 2) -> None:
         self._kept, self._run, self._folder = kept, folder, folder.checkpoints
         self.start = folder.start  # frozen weights are stored only here
@@ -157,7 +164,7 @@ class Checkpoints:
         return max(0, newest + 1 - self._kept)
 
     def set_aside(self, round_number: int) -> None:
-        """So that no resume takes it."""
+        """Rename a round's checkpoint, so that no resume takes it."""
         self.file(round_number).replace(self._folder / f"ruined-{round_number:06d}.safetensors")
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -187,13 +194,9 @@ class Checkpoints:
         return None
 
 
-FORMAT = 1
-
-
 class SiteNotes(BaseModel):
-    """Under `site` in the file's notes, beside the round and the schema that a run's model has too."""
+    """What a site's own model file tells beside the round and the schema: all that `predict` needs but the code."""
 
-    format: int = FORMAT
     name: str
     index: int
     count: int
@@ -204,7 +207,7 @@ class SiteNotes(BaseModel):
 
 
 def save_site_model(folder: Path, weights: Weights, site: str, settings: Settings, app: Path, task: HandOver) -> None:
-    """Write the files that the server names into the site's folder."""
+    """Write a site's own whole model under the names that the server gives, and the job's code beside it."""
     job, schema = Job("", app, settings), task.data_schema
     own = SiteNotes(
         name=site,
@@ -217,31 +220,21 @@ def save_site_model(folder: Path, weights: Weights, site: str, settings: Setting
     )
     notes = {"round": task.model_round, **(schema.to_notes() if schema else {}), "site": own.model_dump()}
     try:
-        _copy_code(job, folder / job.code.name)
+        if own_code(job):  # NVFlare removes a finished job's files
+            shutil.rmtree(folder / job.code.name, ignore_errors=True)
+            copy_tree(job.code, folder / job.code.name)
         for name in task.files:
             save_tensors(folder / name, in_own_unit(weights, schema), notes, PRIVATE)
     except RunError as error:
         raise StateError(str(error)) from None
-
-
-def _copy_code(job: Job, copy: Path) -> None:
-    """NVFlare removes a finished job's files."""
-    if not own_code(job):
-        return
-    try:
-        shutil.rmtree(copy, ignore_errors=True)
-        for file in job.code.rglob("*"):
-            if file.is_file() and "__pycache__" not in file.parts:
-                (target := copy / file.relative_to(job.code)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, target)
     except OSError as error:
-        raise write_error(copy, error) from error
+        raise StateError(str(write_error(folder, error))) from None
 
 
 def read_site_notes(file: Path) -> SiteNotes:
+    """The notes of a site's own model file."""
     if not (own := load_notes(file).get("site")):
         raise InputError(f"{file} is not a site's own model. Give the folder of its run.")
-    check_format(file, own.get("format"), FORMAT)
     try:
         return SiteNotes.model_validate(own)
     except ValidationError as error:

@@ -1,7 +1,4 @@
-"""A run's folder: its names, its locks, and the rule that nothing in it is overwritten by another run.
-
-Whether a run is alive, and asking it to stop, both go by files, so no pid is trusted and no signal is sent.
-"""
+"""A run's folder: its files' names, its locks, and the rule that no run overwrites another."""
 
 import fcntl
 import json
@@ -12,7 +9,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from filelock import AcquireReturnProxy, BaseFileLock, FileLock, Timeout
 
@@ -34,6 +31,8 @@ STOPPED = "Stopped by `sitefold stop`."
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder that a run writes its results to."""
+
     path: Path
 
     result = property(lambda self: self.path / "result.json")
@@ -99,12 +98,8 @@ class RunFolder:
         self.check_is_training()
         return self.read_result()
 
-    @property
-    def holds_statistics(self) -> bool:
-        return self.read_result().get("purpose") == "statistics"
-
     def check_is_training(self) -> None:
-        if self.holds_statistics:
+        if self.read_result().get("purpose") == "statistics":
             raise InputError(f"{self.path} is a folder of `sitefold stats`, which trains nothing. Name another folder.")
 
     def end_of_events(self) -> int:
@@ -112,7 +107,7 @@ class RunFolder:
         return self.events.read_bytes().rfind(b"\n") + 1 if self.events.exists() else 0
 
     def sites_to_resume(self) -> list[str]:
-        """Until a deployment's folder is brought back, only the sites that the run asked for are known here."""
+        """The run's sites; until a deployment's folder is brought back, those that it asked for."""
         earlier = self.read_resumable()
         return list(earlier["sites"] or earlier.get("sites_asked") or ())
 
@@ -127,7 +122,7 @@ class RunFolder:
         return AcquireReturnProxy(self.lock(role))
 
     def lock(self, role: Role) -> BaseFileLock:
-        """Held by the command ("launcher") and by the process that writes ("server"); freed however they end."""
+        """Take the lock of the command ("launcher") or of the writer ("server"). It is freed however they end."""
         lock = FileLock(self.path / f".{role}.lock", thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -154,7 +149,7 @@ class RunFolder:
             raise InputError(f"{self.path} holds an earlier run. Choose another folder, or continue it with --resume.")
 
     def _check_job_is_ours(self) -> None:
-        if os.path.lexists(self.job) and not (self.job / _JOB_MARK).exists() and any(self.job.glob("*")):
+        if not (self.job / _JOB_MARK).exists() and any(self.job.glob("*")):
             raise InputError(f"{self.job} is not this run's own copy, and a run would replace it. Move it away.")
 
     def empty_job(self) -> None:
@@ -165,8 +160,9 @@ class RunFolder:
         shutil.rmtree(self.job / "app", ignore_errors=True)
 
     def check_completed(self) -> None:
-        outcome = self.statistics_page if self.holds_statistics else self.model
-        if self.read_result()["status"] != "completed" or not outcome.exists():
+        result = self.read_result()
+        outcome = self.statistics_page if result.get("purpose") == "statistics" else self.model
+        if result["status"] != "completed" or not outcome.exists():
             raise RunError(f"The run ended, but {self.path} lacks its result or {outcome.name}. Is a disk full?")
 
     def amend_result(self, **fields: Any) -> None:
@@ -207,23 +203,20 @@ class LetGo(KeyboardInterrupt):
 
 
 def holder(folder: RunFolder) -> Role | None:
-    """The launcher before the server, as it answers for it."""
-    return "launcher" if _holds(folder, "launcher") else "server" if _holds(folder, "server") else None
+    """Who holds a lock on the run, the launcher first. That tells whether it is alive, so no pid is trusted."""
+    for role in get_args(Role):
+        try:
+            with (folder.path / f".{role}.lock").open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared: two that look do not see each other
+        except BlockingIOError:
+            return role
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            raise InputError(f"Cannot tell whether the run in {folder.path} is alive: {error.strerror}.") from None
+    return None
 
 
 def stop_request(folder: RunFolder, role: Role) -> Path:
-    """Whoever takes the role's lock removes a request that was meant for an earlier holder."""
+    """The file that asks a lock's holder to stop. Whoever takes the lock removes one meant for an earlier holder."""
     return folder.path / f".{role}.stop"
-
-
-def _holds(folder: RunFolder, role: Role) -> bool:
-    try:
-        with (folder.path / f".{role}.lock").open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared: two that look do not see each other
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    except OSError as error:
-        raise InputError(f"Cannot tell whether the run in {folder.path} is alive: {error.strerror}.") from None
-    return False

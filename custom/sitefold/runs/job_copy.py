@@ -10,36 +10,42 @@ import tomli_w
 from sitefold.config.job import BUNDLED, SETTINGS_FILE, Job
 from sitefold.config.reading import as_table, read_json_object, read_text
 from sitefold.errors import InputError
+from sitefold.runs.folder import FORMAT
 
 REQUEST_FILE = Path("config/run.json")
 SERVER_FOLDER = "server"  # beside app/, which is all that NVFlare sends to the sites
 
 
+def copy_tree(source: Path, target: Path, without: Path | None = None) -> None:
+    """Copy a folder of a job, with real files for its links, and without what a run leaves in it."""
+
+    def litter(parent: str, names: list[str]) -> list[str]:
+        return [n for n in names if n in ("__pycache__", REQUEST_FILE.name) or _is(Path(parent, n), without)]
+
+    shutil.copytree(source, target, ignore=litter, copy_function=_copy_file, dirs_exist_ok=True)
+    for inner in (target, *target.rglob("*/")):
+        inner.chmod(inner.stat().st_mode | 0o700)  # copytree copies the modes of a read-only install
+
+
 def copy_files(job: Job, folder: Path, name: str, without: Path | None = None) -> None:
-    """The job's app as it is, with real files for its links."""
+    """Copy the job's app as it is, and write its meta.json."""
     meta_file = job.app.parent / "meta.json"
     has_meta = meta_file.exists() and job.app.name == "app"
     meta = read_json_object(meta_file, repeats_allowed=True) if has_meta else {}
     for file in job.app.glob("config/config_fed_*.json"):
         read_text(file)  # NVFlare parses these, with no limit of its own
-    app = folder / "app"
-
-    def litter(parent: str, names: list[str]) -> list[str]:
-        return [n for n in names if n in ("__pycache__", REQUEST_FILE.name) or _is(Path(parent, n), without)]
-
     # A job with its own NVFlare configuration and no custom/ stays without: sites may forbid shipped code.
     complete = (job.app / "config/config_fed_server.json").exists()
     for source in (job.app,) if complete else (BUNDLED / "app", job.app):
         for part in ("config", "custom"):
             if (source / part).is_dir():
-                shutil.copytree(source / part, app / part, ignore=litter, copy_function=_copy_file, dirs_exist_ok=True)
-                for inner in (app, *app.rglob("*/")):
-                    inner.chmod(inner.stat().st_mode | 0o700)  # copytree copies the modes of a read-only install
+                copy_tree(source / part, folder / "app" / part, without)
     meta = {"min_clients": 1} | meta | {"name": name, "deploy_map": {"app": ["@ALL"]}}
     (folder / "meta.json").write_text(json.dumps(meta, indent=2) + "\n", "utf-8")
 
 
 def copy_server_files(job: Job, folder: Path) -> None:
+    """Copy the files that only the server gets, if the job has any."""
     if (source := job.app.parent / SERVER_FOLDER).is_dir():
         shutil.copytree(source, folder / SERVER_FOLDER, copy_function=_copy_file)
 
@@ -60,11 +66,13 @@ def _copy_file(source: str, target: str) -> None:
 
 
 def own_code(job: Job) -> list[str]:
+    """The names of the job's own files and folders of code."""
     files = (path for path in job.code.glob("*") if not _is(path, _checkpoint(job)))
     return sorted(path.name for path in files if path.name not in ("README.md", "__pycache__"))
 
 
 def changed_code(job: Job, copy: Path) -> list[str]:
+    """The names of the Python files that differ from those in a copy of the job."""
     files = [file.relative_to(job.app) for file in sorted(job.code.rglob("*.py"))]
     same = filecmp.cmpfiles(job.app, copy / "app", files, shallow=False)[0]
     return [file.name for file in files if file not in same]
@@ -86,7 +94,7 @@ def copy_job(job: Job, folder: Path, name: str | None = None, portable: bool = F
         table["model"]["checkpoint"] = f"{SERVER_FOLDER}/{checkpoint.name}"
         (folder / SERVER_FOLDER).mkdir(exist_ok=True)
         shutil.copyfile(checkpoint, folder / SERVER_FOLDER / checkpoint.name)
-    (app / SETTINGS_FILE).write_text(tomli_w.dumps({"format": 1} | table), "utf-8")
+    (app / SETTINGS_FILE).write_text(tomli_w.dumps({"format": FORMAT} | table), "utf-8")
 
 
 def _carry(file: Path, owner: str, old_config: Path, new_config: Path) -> str:

@@ -26,30 +26,31 @@ POLL_SECONDS = 0.05
 
 
 def describe_score(score: dict[str, Any] | None, names: list[str] | None = None) -> str:
-    """With no `names`, the few that fit a line."""
+    """A score in one line. With no `names`, it has the few metrics that fit."""
     if not score:
         return "no score"
     parts = [
-        f"{name} {'not finite' if score[name] is None else format(score[name], _style(name))}"
-        + " (weighted mean)" * (name in score.get(MEAN_OF, ()))
+        f"{name} {_figure(name, score[name])}{' (weighted mean)' if name in score.get(MEAN_OF, ()) else ''}"
         for name in names or [name for name in metric_names([score]) if metric_named(name).brief]
     ]
     if NOISED_BY in score:
-        return f"{', '.join(parts)}, with privacy noise of ± {score[NOISED_BY]:{_style(metric_names([score])[0])}}"
+        return f"{', '.join(parts)}, with privacy noise of ± {_figure(metric_names([score])[0], score[NOISED_BY])}"
     return f"{', '.join(parts)} on {score['samples']:,} samples"
 
 
-def _style(metric: str) -> str:
-    known = metric_named(metric)
-    return ".2%" if known.percent else ",.0f" if known.is_count else ".4f"
+def _figure(name: str, value: float | None) -> str:
+    metric = metric_named(name)
+    style = ".2%" if metric.percent else ",.0f" if metric.is_count else ".4f"
+    return "not finite" if value is None else format(value, style)
 
 
 def describe_speed(samples_per_second: float) -> str:
+    """A speed, such as 1,200 samples/s."""
     return f"{samples_per_second:,.{0 if samples_per_second >= 10 else 2}f} samples/s"
 
 
 def describe(event: Event) -> str | None:
-    """One plain line, or None for an event that only a live display needs."""
+    """An event as one plain line, or None for one that only a live display needs."""
     match event:
         case {"kind": "start", "job": job, "sites": sites, "rounds": rounds, "done": done}:
             resuming = f", resuming after round {done}" if done else ""
@@ -57,8 +58,7 @@ def describe(event: Event) -> str | None:
         case {"kind": "step", "site": site, "round": number, "done": done, "steps": steps, "loss": loss}:
             return (
                 f"round {number}  {site}  step {done}/{steps}  epoch {event['epoch']:.2f}  "
-                f"loss {'not finite' if loss is None else format(loss, '.4f')}  lr {event['lr']:.3g}  "
-                f"{describe_speed(event['samples_per_second'])}"
+                f"loss {_figure('loss', loss)}  lr {event['lr']:.3g}  {describe_speed(event['samples_per_second'])}"
             )
         case {"kind": "update", "site": site, "round": number, "score": score, "seconds": seconds}:
             return f"round {number}  {site}  trained in {seconds:.1f} s; its own model: {describe_score(score)}"
@@ -79,14 +79,14 @@ def describe(event: Event) -> str | None:
 
 
 def new_events(folder: RunFolder, offset: int) -> Iterator[list[Event]]:
-    """Each time, the events written since the last."""
+    """Yield the events that have been written since the last time."""
     while True:
         events, offset = read_lines(folder.events, offset)
         yield events
 
 
 def follow(folder: RunFolder, offset: int, trouble: Callable[[], str | None]) -> Iterator[Event]:
-    """The events up to the end. `trouble` says why no more can come, as when the writer is dead."""
+    """Yield a run's events up to its end. `trouble` says why no more can come, as when the writer is dead."""
     batches = new_events(folder, offset)
     while True:
         problem = trouble()  # asked first: the writer may finish and exit between the two looks
@@ -100,12 +100,13 @@ def follow(folder: RunFolder, offset: int, trouble: Callable[[], str | None]) ->
 
 
 def check_wandb(project: str | None) -> None:
+    """Refuse a Weights & Biases project where its library is missing."""
     if project and not importlib.util.find_spec("wandb"):
         raise InputError("wandb.project is set, but wandb is not installed. Run: pip install wandb")
 
 
-class Curves:
-    """For each site and for the global model, in TensorBoard and, on request, in Weights & Biases."""
+class _Curves:
+    """Each site's and the global model's curves, in TensorBoard and, on request, in Weights & Biases."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -169,13 +170,13 @@ class Curves:
 
 
 class Journal:
-    """Safe to call from the threads on which sites' messages arrive."""
+    """Writes a run's events, step logs, metrics.jsonl and curves. Any thread may call it."""
 
     def __init__(self, folder: RunFolder, listener: Callable[[Event], None] | None = None) -> None:
         self._folder = folder
         self._listener = listener
         self._lock = threading.RLock()
-        self._curves: Curves | None = None
+        self._curves: _Curves | None = None
         self._last_step: dict[str, int] = {}
         # Given up at the end, so that even a full disk has room for result.json to say what happened.
         self._reserve = folder.logs / ".reserve"
@@ -195,7 +196,7 @@ class Journal:
     def rewind(self, rounds_done: int) -> None:
         """Drop what a killed run wrote after its checkpoint. The checkpoint holds its own round's line."""
         with self._lock:
-            self._curves = Curves(self._folder)
+            self._curves = _Curves(self._folder)
             # The step logs of the unfinished round stay: a site may go on from the middle of it.
             for log in _keep(self._folder.steps, lambda log: log["round"] <= rounds_done + 1):
                 self._last_step[log["site"]] = log["step"]
@@ -238,30 +239,32 @@ def _keep(path: Path, wanted: Callable[[dict[str, Any]], bool]) -> list[dict[str
     return kept
 
 
-_LIBRARIES = ("torch", "nvflare", "deepspeed")
-
-
 def write_audit(folder: RunFolder, kind: str, **fields: Any) -> None:
+    """Add a line to audit.jsonl. That only grows: a round that is done again stands in it twice."""
     append_line(folder.audit, {"format": FORMAT, "time": timestamp(), "kind": kind, **fields}, durable=True)
 
 
 def audit_end(folder: RunFolder, status: str, rounds_done: int) -> None:
-    models = {file.name: file_hash(file) for file in folder.path.glob("*.safetensors")}
+    """Add a run's end to the audit record, with the hashes of its models."""
+    models = {file.name: _file_hash(file) for file in folder.path.glob("*.safetensors")}
     write_audit(folder, "end", status=status, round=rounds_done, file_sha256=models)
 
 
 def describe_job(job: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A job's name and the hashes of its code and settings, for the audit record."""
     files = (file for file in sorted(job.code.rglob("*")) if file.is_file() and "__pycache__" not in file.parts)
-    code = {file.relative_to(job.code).as_posix(): file_hash(file) for file in files}
+    code = {file.relative_to(job.code).as_posix(): _file_hash(file) for file in files}
     return {"job": job.name, "code": code, "code_sha256": _json_hash(code), "settings_sha256": _json_hash(settings)}
 
 
 def library_versions() -> dict[str, str]:
-    libraries = {name: found.version for name in _LIBRARIES for found in distributions(name=name)}
+    """The versions of Sitefold, Python and the main libraries, for the audit record."""
+    names = ("torch", "nvflare", "deepspeed")
+    libraries = {name: found.version for name in names for found in distributions(name=name)}
     return {"sitefold": __version__, "python": platform.python_version(), **libraries}
 
 
-def file_hash(path: Path) -> str:
+def _file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -4,10 +4,10 @@ import itertools
 import os
 import shutil
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
@@ -20,7 +20,7 @@ from sitefold.runs.job_copy import REQUEST_FILE
 from sitefold.runs.journal import write_audit
 from sitefold.runs.status import open_submission
 
-RunId = Annotated[str, Field(pattern=r"^[\w-]+$")]
+_RunId = Annotated[str, Field(pattern=r"^[\w-]+$")]
 _STATE = "state"
 
 
@@ -29,19 +29,18 @@ class Fork(BaseModel):
 
     format: Literal[1] = 1
     round: int
-    ancestors: list[RunId] = Field(min_length=1)  # its parent first
-
-    def write(self, folder: RunFolder) -> None:
-        write_json(folder.fork, self.model_dump())
+    ancestors: list[_RunId] = Field(min_length=1)  # its parent first
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Fork | None":
-        return cls.model_validate(read_json(folder.fork, 1)) if folder.fork.exists() else None
+        return cls.model_validate(read_json(folder.fork, FORMAT)) if folder.fork.exists() else None
 
 
 class RunRequest(BaseModel):
+    """What a command asks of the server. It travels in the job's app."""
+
     format: Literal[1] = 1
-    id: RunId = Field(default_factory=lambda: uuid.uuid4().hex[:12])
+    id: _RunId = Field(default_factory=lambda: uuid.uuid4().hex[:12])
     name: str | None = None  # the job's, where NVFlare's rules for names would not take it
     purpose: Purpose = "training"
     resume: bool = False
@@ -56,7 +55,7 @@ class RunRequest(BaseModel):
     def read(cls, app: Path) -> "RunRequest":
         """NVFlare's own commands bring no request; SITEFOLD_RESUME=1 then asks to resume."""
         if (app / REQUEST_FILE).exists():
-            return cls.model_validate(read_json(app / REQUEST_FILE, 1))
+            return cls.model_validate(read_json(app / REQUEST_FILE, FORMAT))
         return cls(resume=os.environ.get("SITEFOLD_RESUME") == "1")
 
 
@@ -71,31 +70,27 @@ def admit(folder: RunFolder, job: Job, request: RunRequest, as_server: bool = Fa
     earlier = folder.read_resumable()
     if "fingerprint" in earlier:
         check_resumable(earlier["fingerprint"], job, folder.path, earlier["rounds_completed"])
-    if as_server or (job.data_is_here and "on_server" not in earlier):  # else a deployment's server has its own
-        _check_checkpoints(folder, earlier)
+    are_here = as_server or (job.data_is_here and "on_server" not in earlier)  # else at a deployment's server
+    has_trained = earlier["rounds_completed"] or folder.best.exists()
+    if are_here and has_trained and not (folder.start.exists() and folder.kept_rounds()):
+        raise InputError(  # a resume would begin at round 0, and replace the best model and the metrics
+            f"Cannot resume: checkpoints are missing from {folder.checkpoints}. Restore them, or start a new run "
+            "with another --out; model.checkpoint lets it begin from this run's best.safetensors."
+        )
     if earlier["sites"]:
         check_no_new_site(request.sites or (), earlier["sites"])
     folder.begin(earlier["id"], job.name, request.sites)
     return str(earlier["id"])
 
 
-def _check_checkpoints(folder: RunFolder, earlier: Mapping[str, Any]) -> None:
-    """Without them a resume would begin at round 0, and replace the best model and the metrics."""
-    has_trained = earlier["rounds_completed"] or folder.best.exists()
-    if has_trained and not (folder.start.exists() and folder.kept_rounds()):
-        raise InputError(
-            f"Cannot resume: checkpoints are missing from {folder.checkpoints}. Restore them, or start a new run "
-            "with another --out; model.checkpoint lets it begin from this run's best.safetensors."
-        )
-
-
 def check_no_new_site(sites: Iterable[str], earlier: Collection[str]) -> None:
+    """Refuse a resume with a site that the run did not begin with."""
     if strangers := [site for site in sites if site not in earlier]:
         raise InputError(f"Cannot resume with the new site {strangers[0]}: the run has {', '.join(earlier)}.")
 
 
 def plan_fork(source: RunFolder | None, job: Job, number: int | None) -> Fork | None:
-    """Refuse all that can be refused before a folder is made. `source` is the run to resume, if one is asked for."""
+    """The fork of `source` that --from-round asks for, if any. It refuses what it can before a folder is made."""
     if number is None:
         return None
     if not source:
@@ -112,9 +107,9 @@ def plan_fork(source: RunFolder | None, job: Job, number: int | None) -> Fork | 
 
 
 def fork_beside(source: RunFolder, fork: Fork, on_server: bool = False) -> RunFolder:
-    """`on_server`: a deployment's server copies from its own folder, and this one only names the new run."""
+    """Make a fork's folder beside its parent's. `on_server`: a deployment's server copies, and this only names it."""
     stem = f"{source.path.name}-from-{fork.round}"
-    paths = (source.path.with_name(stem + f"-{n}" * (n > 1)) for n in itertools.count(1))
+    paths = (source.path.with_name(f"{stem}-{n}" if n > 1 else stem) for n in itertools.count(1))
     folder = RunFolder(next(path for path in paths if not path.exists()))
     if on_server:
         with _whole_or_not_at_all(folder.path) as scratch:
@@ -125,11 +120,12 @@ def fork_beside(source: RunFolder, fork: Fork, on_server: bool = False) -> RunFo
 
 
 def describe_fork(source: RunFolder, folder: RunFolder, fork: Fork) -> str:
+    """The note that tells where a fork goes on."""
     return f"Going on from round {fork.round} in a new run, {folder.path}. {source.path.name} stays as it is."
 
 
 def copy_run(source: RunFolder, target: RunFolder, fork: Fork, run_id: str) -> None:
-    """The run as it stood after that round, ready to be resumed. The old one is only read."""
+    """Copy a run as it stood after the fork's round, ready to be resumed. The old one is only read."""
     source.read_resumable()
     with source.locked("server"), _whole_or_not_at_all(target.path) as scratch:
         _check_kept(source, fork.round)
@@ -151,7 +147,7 @@ def copy_run(source: RunFolder, target: RunFolder, fork: Fork, run_id: str) -> N
 
 
 def inherit_state(site: Path, ancestors: list[Path]) -> None:
-    """All are folders of one site. The nearest that has a state gives it: the site may have missed a whole run."""
+    """Give a site's folder the state of the nearest of its ancestors that has one: it may have missed a whole run."""
     state = next((folder / _STATE for folder in ancestors if (folder / _STATE).is_dir()), None)
     if state and not (site / _STATE).exists():
         make_private_folder(site)
@@ -202,7 +198,7 @@ def _name_the_run(source: RunFolder, new: RunFolder, fork: Fork, run_id: str, **
     same = {key: earlier[key] for key in ("job", "fingerprint", "first_format") if key in earlier}
     own = {"id": run_id, "status": "interrupted", "error": None, "rounds_completed": fork.round, "final": None}
     sites = {"sites": {}, "sites_asked": source.sites_to_resume()}
-    fork.write(new)
+    write_json(new.fork, fork.model_dump())
     write_json(new.result, {"format": FORMAT} | same | own | sites | more)
 
 

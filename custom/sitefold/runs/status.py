@@ -22,7 +22,9 @@ from sitefold.metrics.score import NOT_METRICS
 from sitefold.runs.folder import FORMAT, RunFolder, read_lines
 from sitefold.runs.journal import Event, audit_end
 
-_NAME = "launch.json"
+Overview = dict[str, Any]
+_Kept = tuple[int, float, Event]  # the offset after its line, when it was read, and the event
+_LAUNCH, _PRESENCE = "launch.json", "presence.json"
 _DIED = "Its processes ended without a word, as when they are killed or the machine restarts. Go on with --resume."
 _LAST_BYTES = 2**20
 
@@ -38,6 +40,8 @@ class Submission(BaseModel):
 
 
 class LaunchRecord(BaseModel):
+    """How a run was last started: what `status`, `attach` and `stop` need to find it again."""
+
     format: int = FORMAT
     host: str = Field(default_factory=socket.gethostname)
     pid: int = Field(default_factory=os.getpid)
@@ -47,12 +51,12 @@ class LaunchRecord(BaseModel):
     submission: Submission | None = None  # until its outcome has been brought back
 
     def write(self, folder: RunFolder) -> None:
-        write_json(folder.logs / _NAME, self.model_dump(mode="json"))
+        write_json(folder.logs / _LAUNCH, self.model_dump(mode="json"))
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
-        """None where no command left one, as when NVFlare's own started the run."""
-        file = folder.logs / _NAME
+        """The run's record, or None where no command left one, as when NVFlare's own started it."""
+        file = folder.logs / _LAUNCH
         try:
             return cls.model_validate(read_json(file, FORMAT)) if file.exists() else None
         except ValidationError as error:
@@ -68,18 +72,19 @@ class LaunchRecord(BaseModel):
 
 
 def open_submission(folder: RunFolder) -> Submission | None:
-    """While there is one, only the server knows how the run stands."""
+    """The run's job at a deployment, until its outcome is brought back. So long only the server knows how it stands."""
     record = LaunchRecord.read(folder)
     return record.submission if record else None
 
 
 def store_submission(folder: RunFolder, submission: Submission | None) -> None:
+    """Record the run's job at a deployment, or with None that its outcome has been brought back."""
     record = LaunchRecord.read(folder) or LaunchRecord()
     record.model_copy(update={"submission": submission}).write(folder)
 
 
 def record_end(folder: RunFolder, status: str, error: str, bad_input: bool = False) -> None:
-    """For a run whose server could not. Any other keeps its own ending."""
+    """Record the end of a run whose server could not. Any other keeps its own ending."""
     if (result := folder.read_result())["status"] == "running":
         folder.amend_result(status=status, error=error, bad_input=bad_input)
         record = [] if "on_server" in result else read_lines(folder.audit)[0]
@@ -94,6 +99,7 @@ def final_result(folder: RunFolder) -> dict[str, Any]:
 
 
 def end_event(folder: RunFolder) -> Event:
+    """The last event of a run that nothing holds any more."""
     result = final_result(folder)
     size = folder.events.stat().st_size if folder.events.exists() else 0
     latest = read_lines(folder.events, max(0, size - _LAST_BYTES))[0]
@@ -103,13 +109,8 @@ def end_event(folder: RunFolder) -> Event:
     return {"kind": "end", "status": result["status"], "error": result["error"], "bad_input": failed and bad_input}
 
 
-_Kept = tuple[int, float, Event]  # the offset after its line, when it was read, and the event
-_PRESENCE = "presence.json"
-Overview = dict[str, Any]
-
-
 @dataclass
-class SiteState:
+class _SiteState:
     state: str = "starting"
     step: int | None = None
     steps: int | None = None
@@ -117,8 +118,9 @@ class SiteState:
 
 
 class Tracker:
+    """Follows a run's events. Of those before the offset `first_event`, an earlier attempt's, only scores count."""
+
     def __init__(self, folder: RunFolder, first_event: int = 0) -> None:
-        """The events before the offset `first_event` are those of earlier attempts: only their scores still count."""
         self._file, self.offset = folder.events, 0
         self.scores: dict[int, dict[str, Any] | None] = {}
         self.last_seen: dict[str, float] = {}
@@ -131,7 +133,7 @@ class Tracker:
         self.phase = "starting"
         self.round: int | None = None
         self.round_began: float | None = None
-        self.sites: dict[str, SiteState] = {}
+        self.sites: dict[str, _SiteState] = {}
         self.stalled: dict[str, bool] = {}
         self.missed = Counter[str]()  # the rounds that a site has missed since its last update
         self.end: Event = {}
@@ -160,7 +162,7 @@ class Tracker:
             case {"kind": "start", "sites": sites, "done": done}:
                 self.scores = {number: score for number, score in self.scores.items() if number <= done}
                 self.phase, self.round, self.round_began, self.end = "waiting for the sites", None, None, {}
-                self.sites = {site: SiteState() for site in sites}
+                self.sites = {site: _SiteState() for site in sites}
             case {"kind": "round", "round": number, "trainers": trainers}:
                 if when and self.round_began:
                     self.round_seconds.append(when - self.round_began)
@@ -171,11 +173,11 @@ class Tracker:
                 self._set_to_work(lambda site: "working")
             case {"kind": "step", "site": site, "round": number, "done": done, "steps": steps} if site in self.sites:
                 if number == self.round and self.sites[site].state != "sent":  # a log may come after its update
-                    self.sites[site] = SiteState("training", done, steps)
+                    self.sites[site] = _SiteState("training", done, steps)
             case {"kind": "update", "site": site}:
-                self.sites[site], self.missed[site] = SiteState("sent"), 0
+                self.sites[site], self.missed[site] = _SiteState("sent"), 0
             case {"kind": "fault", "site": site, "cause": cause}:
-                self.sites[site] = SiteState("left out", cause=cause)
+                self.sites[site] = _SiteState("left out", cause=cause)
                 self.missed[site] += event["round"] == self.round
             case {"kind": "stall", "site": site, "stalled": stalled}:
                 self.stalled[site] = stalled
@@ -192,12 +194,12 @@ class Tracker:
             self._landmarks[event["kind"]] = kept
 
     def _set_to_work(self, work: Callable[[str], str]) -> None:
-        """A site that was left out stays so until it shows otherwise."""
-        self.sites |= {site: SiteState(work(site)) for site, now in self.sites.items() if now.state != "left out"}
+        """Give each site its state. One that was left out stays so until it shows otherwise."""
+        self.sites |= {site: _SiteState(work(site)) for site, now in self.sites.items() if now.state != "left out"}
 
 
 def write_presence(folder: RunFolder, silent_seconds: Mapping[str, float]) -> None:
-    """When each site was last heard from. That comes too often for events, so one small file is replaced."""
+    """Record when each site was last heard from. That comes too often for events, so one small file is replaced."""
     heard = {site: round(time.time() - seconds, 1) for site, seconds in silent_seconds.items()}
     scratch = folder.logs / f".{_PRESENCE}.partial"
     with suppress(OSError):  # not worth a run, nor a wait for the disk
@@ -205,8 +207,8 @@ def write_presence(folder: RunFolder, silent_seconds: Mapping[str, float]) -> No
         scratch.replace(folder.logs / _PRESENCE)
 
 
-def read_presence(folder: RunFolder) -> dict[str, float]:
-    """In seconds since 1970. Nothing for a run with no server, or after a power cut."""
+def _read_presence(folder: RunFolder) -> dict[str, float]:
+    """When each site was last heard, in seconds since 1970. Nothing for a run with no server, or after a power cut."""
     try:
         return dict(read_json(folder.logs / _PRESENCE, FORMAT)["heard"])
     except InputError:
@@ -214,12 +216,13 @@ def read_presence(folder: RunFolder) -> dict[str, float]:
 
 
 def overview(folder: RunFolder, result: dict[str, Any], tracker: Tracker) -> Overview:
-    running, now, heard = result["status"] == "running", time.time(), read_presence(folder)
+    """Where a run stands, as `sitefold status --json` gives it."""
+    running, now, heard = result["status"] == "running", time.time(), _read_presence(folder)
     sites = {}
     for site in tracker.sites or result["sites"] or result.get("sites_asked") or ():
-        state = tracker.sites.get(site, SiteState())
+        state = tracker.sites.get(site, _SiteState())
         if not running and state.state != "left out":
-            state = SiteState("finished" if result["status"] == "completed" else "stopped")
+            state = _SiteState("finished" if result["status"] == "completed" else "stopped")
         elif tracker.stalled.get(site) and state.state != "left out":
             state = replace(state, state="stalled", cause="no progress for a minute or more")
         seen = max(heard.get(site, 0), tracker.last_seen.get(site, 0))
@@ -260,7 +263,7 @@ def _seconds_left(result: dict[str, Any], tracker: Tracker, now: float) -> float
 
 @dataclass(frozen=True)
 class Scores:
-    """Over test samples. A value is None where it does not apply, or was not finite."""
+    """A model's scores on test samples. A value is None where it does not apply, or was not finite."""
 
     samples: int
     loss: float | None
@@ -270,7 +273,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class SiteResult:
-    """A value is None where the site did not share it."""
+    """One site's part in a run. A value is None where the site did not share it."""
 
     engine: str | None
     ranks: int | None
@@ -284,6 +287,8 @@ class SiteResult:
 
 @dataclass(frozen=True)
 class Result:
+    """A run's outcome, as `sitefold.run` returns it."""
+
     folder: Path
     status: Literal["running", "completed", "failed", "interrupted"]
     rounds_completed: int
