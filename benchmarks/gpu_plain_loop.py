@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from sitefold.config.job import LOCAL_SITE, open_job
 from sitefold.config.schema import Settings
-from sitefold.data.resident import ResidentSamples
+from sitefold.data.base import ResidentSamples
 from sitefold.data.source import open_source
 from sitefold.models.networks import ResNet9
 

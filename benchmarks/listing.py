@@ -36,14 +36,13 @@ def megabytes(field: str) -> float:
 def measure(root: Path, labels: str) -> tuple[float, float]:
     """CPU seconds, and peak megabytes above the imports. It needs a fresh process, on Linux."""
     from sitefold.config.schema import Data
-    from sitefold.data.holdout import choose
-    from sitefold.data.identities import of_names
     from sitefold.data.images.cache import stamp_files
     from sitefold.data.images.folder import list_folder
+    from sitefold.data.splits import choose, hash_names
 
     idle, start = megabytes("VmRSS"), time.process_time()
     listing = list_folder(root, Data(name="folder", labels=labels, group=False))
-    choose(listing.labels, listing.is_test, Data(name="folder"), 0, lambda: of_names(listing.files))
+    choose(listing.labels, listing.is_test, Data(name="folder"), 0, lambda: hash_names(listing.files))
     stamp_files(root, listing.files)
     return time.process_time() - start, megabytes("VmHWM") - idle
 

@@ -51,8 +51,8 @@ def load_site(file: Path, group: bool) -> None:
     import torch
 
     from sitefold.config.schema import Data, Model
+    from sitefold.data.agreement import agree
     from sitefold.data.base import Request
-    from sitefold.data.catalog import agree
     from sitefold.data.source import open_source
 
     patients = {"group": "patient"} if group else {"group": False, "ignore": ["patient"]}

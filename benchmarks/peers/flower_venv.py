@@ -5,7 +5,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from sitefold.data.directories import cache_root, data_root
+from sitefold.data import cache_root, data_root
 
 REQUIREMENT = "flwr[simulation]==1.42.0"
 VENV = Path(__file__).resolve().parents[1] / ".flower-venv"

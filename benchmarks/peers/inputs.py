@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from sitefold.config.schema import Settings
-from sitefold.data.resident import ResidentSamples
+from sitefold.data.base import ResidentSamples
 from sitefold.data.source import open_source
 from sitefold.models.building import build_model
 

@@ -18,7 +18,7 @@ from in_memory import QUICK, STATEFUL, federate, stop_in
 from job_folders import write_job, write_own_job
 from sitefold.cli.arguments import build_parser
 from sitefold.config.job import open_job
-from sitefold.data.holdout import set_validation_aside
+from sitefold.data.splits import set_validation_aside
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.runs.checkpoints import load_notes, load_tensors, save_tensors

@@ -14,7 +14,7 @@ from PIL import Image
 
 from data_support import read, whole, write_images
 from sitefold.config.schema import Data
-from sitefold.data import built_in, catalog
+from sitefold.data import agreement, built_in
 from sitefold.data.kinds import Cifar10, Mnist
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
@@ -48,7 +48,7 @@ def test_boolops_is_scored_on_exactly_the_truth_table():
 def test_an_absent_set_names_the_cures_when_offline(tmp_path, monkeypatch, name):
     monkeypatch.setenv("SITEFOLD_DATA", str(tmp_path))
     with pytest.raises(InputError, match=r"SITEFOLD_DATA.*unset SITEFOLD_OFFLINE.*jobs/digits_ddp"):
-        catalog.preflight(Data(name=name))
+        agreement.preflight(Data(name=name))
 
 
 def test_cifar_folders_keep_the_usual_labels_and_other_data_is_refused(tmp_path):

@@ -10,10 +10,9 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from data_support import contents, folder_data, read, user_data, whole, write_image, write_images
 from sitefold.config.schema import Data, Settings
-from sitefold.data.holdout import choose, hold_out_by_position
-from sitefold.data.identities import of_contents, of_names
-from sitefold.data.preprocessing import in_run
+from sitefold.data import in_run
 from sitefold.data.source import open_source
+from sitefold.data.splits import choose, hash_contents, hash_names, hold_out_by_position
 from sitefold.runs.migrate import rules_since
 
 seeds = st.integers(0, 2**63 - 1)
@@ -21,7 +20,7 @@ seeds = st.integers(0, 2**63 - 1)
 
 def sides_of(names, seed=0, **settings):
     names, nothing = list(map(str, names)), np.zeros(len(names), np.int64)
-    sides = choose(nothing, nothing.astype(bool), Data(**settings), seed, lambda: of_names(names))
+    sides = choose(nothing, nothing.astype(bool), Data(**settings), seed, lambda: hash_names(names))
     return {names[row] for row in sides.train}, {names[row] for row in sides.test}, sides.notes
 
 
@@ -51,8 +50,8 @@ def test_under_a_limit_a_new_sample_displaces_one_other_at_most():
 
 
 def test_identities_are_those_that_stored_runs_began_with():
-    assert of_names(["é/1.png", unicodedata.normalize("NFD", "é/1.png")]).tolist() == [8315412087845822750] * 2
-    assert of_contents([b"a", b"a"]).tolist() == [6713787005889872838, 8610461149003471544]
+    assert hash_names(["é/1.png", unicodedata.normalize("NFD", "é/1.png")]).tolist() == [8315412087845822750] * 2
+    assert hash_contents([b"a", b"a"]).tolist() == [6713787005889872838, 8610461149003471544]
     assert sorted(map(int, sides_of(range(20))[1])) == [3, 5, 12]
 
 
@@ -96,7 +95,7 @@ def test_the_position_rule_partitions_and_leaves_every_class_in_training(labels,
         assert set(labels[kept]) == set(labels)
 
 
-@pytest.mark.parametrize("identify", [None, lambda: of_names(map(str, range(100)))])
+@pytest.mark.parametrize("identify", [None, lambda: hash_names(map(str, range(100)))])
 def test_validation_never_touches_test_samples(identify):
     sides = choose(np.arange(150) % 5, np.arange(150) >= 100, Data(validation=0.1), 0, identify)
     assert sorted([*sides.train, *sides.test]) == list(range(100))

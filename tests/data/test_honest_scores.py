@@ -10,8 +10,7 @@ from commands import metrics, result, weights
 from in_memory import federate
 from job_folders import write_job
 from sitefold import InputError
-from sitefold.data.holdout import set_validation_aside
-from sitefold.data.split_record import SplitRecord
+from sitefold.data.splits import SplitRecord, set_validation_aside
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall
 

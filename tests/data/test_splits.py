@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sitefold.config.schema import Data
-from sitefold.data.catalog import agree, known_summary
+from sitefold.data.agreement import agree, known_summary
 from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import AgreedSchema, DataSummary
@@ -90,5 +90,5 @@ def test_agreeing_keeps_a_given_order_and_the_largest_unnamed_size():
 
 
 def test_the_catalog_imports_neither_torch_nor_numpy():
-    code = "import sys, sitefold.data.catalog; print({'torch', 'numpy'} & set(sys.modules))"
+    code = "import sys, sitefold.data.agreement; print({'torch', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

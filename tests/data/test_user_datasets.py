@@ -9,7 +9,7 @@ from torch.utils.data import Dataset, TensorDataset, random_split
 from data_support import CPU, read, user_data, whole
 from sitefold.data.base import Request
 from sitefold.data.source import open_source
-from sitefold.data.wrapped import wrap_dataset
+from sitefold.data.user_datasets import wrap_dataset
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import DataSummary
 

@@ -12,7 +12,7 @@ from job_folders import write_job
 from sitefold.cli.arguments import build_parser
 from sitefold.cli.models import evaluate, predict
 from sitefold.config.schema import Data, Settings, Share
-from sitefold.data.statistics.site import SiteStatistics
+from sitefold.data.site_statistics import SiteStatistics
 from sitefold.errors import InputError
 
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from sitefold.config.schema import Model
-from sitefold.data.wrapped import wrap_dataset
+from sitefold.data.user_datasets import wrap_dataset
 from sitefold.metrics.score import MEAN_OF, METRICS, Score, overall, pooled
 from sitefold.runtime.ranks import Ranks
 from sitefold.tasks.objective import choose_objective

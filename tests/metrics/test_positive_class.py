@@ -11,7 +11,7 @@ from commands import result
 from in_memory import federate
 from job_folders import write_own_job
 from sitefold.cli.runs import print_summary
-from sitefold.data.positive import positive_class
+from sitefold.data.names import positive_class
 from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import overall

@@ -10,8 +10,8 @@ from PIL import Image
 
 from data_support import write_noise
 from sitefold.config.schema import Data, Settings
+from sitefold.data import in_run
 from sitefold.data.images.preprocessing import ImagePreprocessing
-from sitefold.data.preprocessing import in_run
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
 from sitefold.models.hf.images import FILE, image_preprocessing, processor_config

@@ -19,10 +19,10 @@ from sitefold.cli.arguments import build_parser
 from sitefold.cli.jobs import check
 from sitefold.config.job import open_job
 from sitefold.config.schema import Data, Model, Settings, Share
+from sitefold.data import in_run
 from sitefold.data.disclosure import TooFewPatients
-from sitefold.data.preprocessing import in_run
+from sitefold.data.site_statistics import SiteStatistics
 from sitefold.data.source import open_source
-from sitefold.data.statistics.site import SiteStatistics
 from sitefold.errors import InputError, SitefoldError
 from sitefold.metrics.score import Score
 from sitefold.protocol.messages import ReceivedScores, TrainingStats, TrainReply

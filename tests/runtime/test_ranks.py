@@ -11,7 +11,7 @@ import torch
 import sitefold as package
 from commands import TORCHRUN, Command, sitefold
 from job_folders import write_job
-from sitefold.data.split_record import SplitRecord
+from sitefold.data.splits import SplitRecord
 from sitefold.metrics.score import Evaluation, Score
 from sitefold.runtime.ranks import from_bytes, to_bytes, unpacked
 from sitefold.runtime.spec import SiteSpec

@@ -6,7 +6,7 @@ import tomli_w
 
 from data_support import read
 from sitefold.config.schema import Data, Model
-from sitefold.data.catalog import agree
+from sitefold.data.agreement import agree
 from sitefold.data.source import open_source
 
 

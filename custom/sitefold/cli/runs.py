@@ -12,7 +12,7 @@ from sitefold.cli import print_table
 from sitefold.cli.arguments import overrides
 from sitefold.config.job import open_job
 from sitefold.data.names import counted
-from sitefold.data.statistics.figures import Statistics
+from sitefold.data.statistics import Statistics
 from sitefold.errors import InputError
 from sitefold.launch import control, local
 from sitefold.launch.node import join_site, serve_allocation

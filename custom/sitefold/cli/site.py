@@ -17,7 +17,7 @@ from sitefold.config.job import Job, load_job, open_job, private_file_of
 from sitefold.config.reading import as_table, flatten, read_json_object
 from sitefold.config.requirements import AllowedPaths, check_requirements, state_folder
 from sitefold.config.schema import PrivateFile, Require, Settings
-from sitefold.data.directories import cache_root
+from sitefold.data import cache_root
 from sitefold.errors import InputError
 from sitefold.files import make_private_folder, timestamp
 from sitefold.flare.agent import SENT_FILE

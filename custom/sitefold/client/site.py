@@ -61,7 +61,7 @@ from sitefold.runtime.stalls import note_step
 from sitefold.tensors import Weights, under_prefix, with_prefix
 
 if TYPE_CHECKING:
-    from sitefold.data.statistics.site import SiteStatistics
+    from sitefold.data.site_statistics import SiteStatistics
 
 Received = tuple[dict[str, Any] | None, Weights]  # an instruction's fields, or None when the run is over
 _IDLE_TICK = 5.0
@@ -406,6 +406,6 @@ class LocalRound:
 
 @lru_cache(maxsize=1)  # the data is read once for both phases
 def _statistics_of(site: Site, index: int, count: int) -> "SiteStatistics":
-    from sitefold.data.statistics.site import SiteStatistics
+    from sitefold.data.site_statistics import SiteStatistics
 
     return SiteStatistics(site.settings, site.spec.share, index, count, site.spec.fewest_patients, site.spec.own_group)

@@ -56,12 +56,12 @@ class DataKind:
     keys: tuple[str, ...] = ()  # the `[data]` keys that it takes, of those that are only for some kinds
 
     # Only for the built-in kinds:
-    reader = "sitefold.data.user_loader:read_user_data"  # (data, seed, hold_out, model) -> LoadedData
+    reader = "sitefold.data.user_datasets:read_user_data"  # (data, seed, hold_out, model) -> LoadedData
     predictor = "images"  # the file in inference/ for `sitefold predict`
     classes: Sequence[str] | None = None  # of a public data set, which is the same at every site
     needs_files = True
     has_test_set = False  # always, so that nothing is held out
-    says_more = False  # than its classes, so the sites are asked even where the job lists those
+    needs_summary = False  # than its classes, so the sites are asked even where the job lists those
     has_images = has_columns = has_texts = False  # as the model's inputs
 
     @property

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from sitefold.config.declarations import kind_of
 from sitefold.config.schema import SIZED_BY_THE_DATA, Data, Settings
@@ -11,7 +12,10 @@ from sitefold.data.names import class_list, column_key, name_key, some_of, spell
 from sitefold.data.tables.agreement import agree_on_features, check_alike, check_names, remarks, remarks_of_site
 from sitefold.errors import InputError
 from sitefold.plugins import Target
-from sitefold.protocol.summaries import AgreedSchema, DataSummary
+from sitefold.protocol.summaries import AgreedSchema, DataSummary, Scale
+
+if TYPE_CHECKING:
+    from sitefold.tensors import Weights
 
 WITHHELD_CLASSES = (
     "A site names only the classes that 10 of its training patients have (share.fewest_patients), and none with "
@@ -37,8 +41,8 @@ def known_summary(data: Data) -> DataSummary | None:
 
 def settled_schema(settings: Settings) -> AgreedSchema | None:
     """The schema, where the settings alone decide it and no site need be asked."""
-    says_more = kind_of(settings.data.name).says_more or settings.model.name in SIZED_BY_THE_DATA
-    known = None if says_more else known_summary(settings.data)
+    needs_summary = kind_of(settings.data.name).needs_summary or settings.model.name in SIZED_BY_THE_DATA
+    known = None if needs_summary else known_summary(settings.data)
     return AgreedSchema(known.classes, known.outputs) if known else None
 
 
@@ -139,3 +143,31 @@ def preflight(data: Data) -> None:
     """Raise what can be told at once: bad class names, a missing path, a set that may not be downloaded."""
     known_summary(data)
     kind_of(data.name).check_path(data)
+
+
+def pooled_scale(summaries: Sequence[DataSummary]) -> Scale | None:
+    """Over the sites that tell theirs."""
+    import numpy as np
+
+    told = [
+        [(one.rows, one.mean, one.deviation) for one in summary.targets] for summary in summaries if summary.targets
+    ]
+    if not told or summaries[0].task == Target.EVENT or len(set(map(len, told))) > 1:
+        return None
+    rows, means, deviations = np.array(told).transpose(2, 0, 1)
+    mean = np.average(means, 0, rows)
+    deviation = np.sqrt(np.average(deviations**2 + (means - mean) ** 2, 0, rows))
+    is_constant = deviation <= 1e-7 * np.abs(mean)
+    return Scale(mean.tolist(), np.where(is_constant, np.maximum(np.abs(mean), 1), deviation).tolist())
+
+
+def in_own_unit(weights: "Weights", schema: AgreedSchema | None) -> "Weights":
+    """From the weights that train to those that are saved."""
+    import torch
+
+    if not schema or not (scale := schema.scale):
+        return weights
+    weight, bias = f"{scale.head}.weight".lstrip("."), f"{scale.head}.bias".lstrip(".")
+    mean, deviation = torch.tensor(scale.mean), torch.tensor(scale.deviation)
+    folded = {weight: lambda old: old * deviation[:, None], bias: lambda old: old * deviation + mean}
+    return {key: folded[key](tensor) if key in folded else tensor for key, tensor in weights.items()}

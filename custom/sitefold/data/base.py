@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sitefold.data.disclosure import Disclosure
-from sitefold.data.identities import Identities
-from sitefold.data.splits import Indices
+from sitefold.data.loading import take
+from sitefold.data.splits import Identities, Indices
 from sitefold.protocol.summaries import DataForm, DataSummary
 from sitefold.tensors import Batch
 
@@ -108,13 +108,13 @@ class LabelledRows:
         return replace(self, labels=placed_columns(self.labels, mapping, count, unnamed))
 
 
-class Preparer(Protocol):
+class Preprocessor(Protocol):
     """For data that becomes a model's inputs only once the sites have agreed how. Until then its pool has none."""
 
-    def offer(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
+    def summarize(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
         """What the site tells, from these training rows."""
 
-    def prepared(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
+    def transform(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
         """The pool with its inputs, and notes for the user."""
 
 
@@ -130,9 +130,40 @@ class LoadedData:
     skipped: int = 0
     held_out: bool = False  # the data has no test part of its own
     groups: Identities | None = None  # each sample's patient, with `data.group`
-    preparer: Preparer | None = None
+    preprocessor: Preprocessor | None = None
     labels_for: Callable[[str], Labels] | None = None  # where the sites may agree on another task than `summary` has
     unnamed_label: int = -1  # as `Labels.unnamed`
     digests: Callable[[DataForm], Identities] | None = None  # by which a run with that schema knows each sample again
     find_patients: Callable[[], Identities | None] = lambda: None  # by the data alone, whatever `data.group` says
     check_header: Callable[[], None] = lambda: None  # raises if the columns' names could be a patient's cells
+
+
+class ImageTransform(Protocol):
+    def inputs(self, pictures: Tensor, rows: Indices, seed: int | None, /) -> Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class ResidentSamples(LabelledRows):
+    inputs: tuple[Tensor, ...]  # with a recipe: one uint8 NHWC tensor
+    recipe: ImageTransform | None = None
+    _uploaded: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, inputs: tuple[Tensor, ...], labels: Tensor, recipe: ImageTransform | None = None) -> "ResidentSamples":
+        return cls(labels, torch.arange(len(labels)), inputs, recipe)
+
+    def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
+        # The CPU reads the mapped cache in place, so that all ranks share one copy. A GPU gets this subset alone.
+        in_place = device.type == "cpu"
+        tensors = [*self.inputs, self.labels]
+        if not in_place:
+            if device not in self._uploaded:
+                self._uploaded[device] = [tensor[self.rows].to(device) for tensor in tensors]
+            tensors = self._uploaded[device]
+        for request in requests:
+            indices = request.indices.numpy()
+            rows = self.rows.numpy()[indices]
+            *inputs, labels = (take(tensor, rows if in_place else indices) for tensor in tensors)
+            if self.recipe:
+                inputs = [self.recipe.inputs(inputs[0], rows, request.seed)]
+            yield Batch.of(tuple(inputs), labels)

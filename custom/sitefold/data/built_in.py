@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 
 from sitefold.config.declarations import kind_of
 from sitefold.config.schema import Data, Model
-from sitefold.data.base import LoadedData
-from sitefold.data.directories import locked
-from sitefold.data.holdout import choose
+from sitefold.data import locked
+from sitefold.data.base import LoadedData, ResidentSamples
 from sitefold.data.images.folder import read_labelled_folder
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.kinds import Cifar10, Downloaded, Mnist
 from sitefold.data.names import name_key, some_of
-from sitefold.data.resident import ResidentSamples
+from sitefold.data.splits import choose
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import DataSummary
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sitefold.config.declarations import IMAGE_KEYS, DataKind, Refusals, asked_target
 from sitefold.config.schema import TABLE_MODELS, Data, Settings
-from sitefold.data.directories import data_root, offline
+from sitefold.data import data_root, offline
 from sitefold.data.names import column_key
 from sitefold.data.tables.files import table_files
 from sitefold.errors import InputError
@@ -112,7 +112,7 @@ def target_columns(data: Data) -> list[str]:
 class _SiteFiles(DataKind):
     """A site's own files, whose labels may be the columns of a table."""
 
-    says_more = True
+    needs_summary = True
     path_is: str  # in words
 
     def check_path(self, data: Data) -> None:

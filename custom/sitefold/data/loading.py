@@ -2,15 +2,17 @@
 
 import fcntl
 import os
+import random
 import socket
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -136,3 +138,21 @@ def _descriptors(is_kind: Callable[[int], bool]) -> dict[int, os.stat_result]:
             if descriptor >= _STANDARD_STREAMS and is_kind((status := os.fstat(descriptor)).st_mode):
                 found[descriptor] = status
     return found
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the generators that users' code draws from on the CPU."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def globals_restored() -> Iterator[None]:
+    torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

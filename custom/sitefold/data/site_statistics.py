@@ -15,7 +15,7 @@ from sitefold.config.schema import Settings, Share
 from sitefold.data.disclosure import Disclosure, Mask, Numbers
 from sitefold.data.source import open_source
 from sitefold.data.splits import Indices
-from sitefold.data.statistics.figures import MOST_VALUES, decimals, key_of
+from sitefold.data.statistics import MOST_VALUES, decimals, key_of
 from sitefold.errors import InputError
 from sitefold.plugins import Target
 from sitefold.protocol.summaries import LONGEST_NAME, MOST_NAMED, Figures, Role, Totals
@@ -140,7 +140,7 @@ class SiteStatistics:
         self.totals.samples = len(self._rows)
         self.totals.patients = None if rule.one_row_each else int(rule.patients.max()) + 1
         self.totals.test_samples = len(test) if rule.allows(is_test) and rule.allows(~is_test) else None
-        self._summaries = [*self._targets(), *(self._features() if loaded.preparer else ())]
+        self._summaries = [*self._targets(), *(self._features() if loaded.preprocessor else ())]
         round_alternatives(self._flags, share.fewest_patients)
 
     @property
@@ -157,7 +157,7 @@ class SiteStatistics:
     def _features(self) -> Iterator[Summary]:
         from sitefold.data.tables.patients import is_named_as_identifier
 
-        table: Any = self._loaded.preparer
+        table: Any = self._loaded.preprocessor
         for column in getattr(table, "features", ()):
             values = column.values[self._rows]
             is_withheld = column.name in table.left_out or is_named_as_identifier(column.name)

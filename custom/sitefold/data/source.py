@@ -1,6 +1,7 @@
 """The way in: a site's data, read and checked, then cut to this site's share."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,21 +12,25 @@ import torch
 from torch import Tensor
 
 from sitefold.config.declarations import kind_of, load_kind
-from sitefold.config.schema import SIZED_BY_THE_DATA, Data, Model, Share
-from sitefold.data import catalog
+from sitefold.config.schema import SIZED_BY_THE_DATA, Data, Model, Settings, Share
+from sitefold.data import agreement
 from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples, Sequences, SiteData
-from sitefold.data.disclosure import Disclosure, TooFewPatients
-from sitefold.data.groups import shares_of_groups
-from sitefold.data.holdout import set_validation_aside
+from sitefold.data.disclosure import Disclosure, TooFewPatients, public_summary
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import FEW_CATEGORIES, counted, name_key, some_of
-from sitefold.data.split_record import SplitRecord
-from sitefold.data.splits import Indices, dirichlet_shares, iid_shares
-from sitefold.data.target_scale import describe_targets, is_regression
+from sitefold.data.splits import (
+    Indices,
+    SplitRecord,
+    dirichlet_shares,
+    iid_shares,
+    set_validation_aside,
+    shares_of_groups,
+)
+from sitefold.data.user_datasets import WrappedDataset
 from sitefold.errors import ForeignClass, InputError
 from sitefold.plugins import Target
-from sitefold.protocol.summaries import DataForm, DataSummary
+from sitefold.protocol.summaries import DataForm, DataSummary, Feature
 from sitefold.seeds import derive_seed
 
 
@@ -33,7 +38,7 @@ class Source:
     def __init__(self, loaded: LoadedData, data: Data, seed: int, model: Model) -> None:
         self.loaded, self._data, self._seed, self._model = loaded, data, seed, model
         self._patients, self._fewest, self.may_name_classes = loaded.groups, 0, True
-        known = catalog.known_summary(data) or loaded.summary
+        known = agreement.known_summary(data) or loaded.summary
         self._summary = replace(loaded.summary, classes=known.classes, outputs=known.outputs)
         self._pool_for(self._summary, InputError)  # a class outside data.classes is told before the sites meet
 
@@ -64,8 +69,8 @@ class Source:
         if not self._are_enough(rows):
             raise TooFewPatients("This site's training data", self._fewest)
         rule = self.rule_for(share, rows)
-        if loaded.preparer:
-            offer = loaded.preparer.offer(loaded.summary, rows, rule)
+        if loaded.preprocessor:
+            offer = loaded.preprocessor.summarize(loaded.summary, rows, rule)
             summary = replace(summary, features=offer.features) if self._data.classes else offer
             summary = replace(summary, samples=len(rows))
         elif self._model.name in SIZED_BY_THE_DATA:
@@ -74,7 +79,7 @@ class Source:
         if is_regression(loaded, self._model):
             targets = describe_targets(loaded, rows, self._data, partial(self.rule_for, share))
             summary = replace(summary, samples=len(rows), targets=targets)
-        is_public = catalog.known_summary(self._data) or summary.classes == self._data.target
+        is_public = agreement.known_summary(self._data) or summary.classes == self._data.target
         if self._fewest and summary.classes and not is_public:
             labels = pool.labels if isinstance(pool, LabelledRows) else pool.class_labels()
             named = (
@@ -82,6 +87,9 @@ class Source:
             )
             summary = replace(summary, classes=named, outputs=len(named))
         return replace(summary, is_share=self._data.split in ("iid", "dirichlet") and site_count > 1)
+
+    def public_summary(self, settings: Settings, site_index: int, site_count: int) -> DataSummary:
+        return public_summary(self.summary(site_index, site_count, Share(statistics=False)), settings)
 
     def notes(self) -> list[str]:
         """What a user should know about this data, though it can be trained on."""
@@ -105,7 +113,7 @@ class Source:
         if self._data.split not in ("iid", "dirichlet") or site_count == 1:
             return loaded.train, loaded.test
         # What a site offers comes from its share, which therefore cannot hang on what is agreed.
-        pool = loaded.pool if loaded.preparer else self._pool_for(agreed)
+        pool = loaded.pool if loaded.preprocessor else self._pool_for(agreed)
         train_shares, test_shares = self._shares(pool, site_count)
         return loaded.train[train_shares[site_index]], loaded.test[test_shares[site_index]]
 
@@ -172,8 +180,8 @@ class Source:
         return pool.subset(torch.from_numpy(rows[~trained[rows]])), [*notes, *loaded.notes]
 
     def _prepared(self, agreed: DataForm) -> tuple[Pool, list[str]]:
-        pool, preparer = self._pool_for(agreed), self.loaded.preparer
-        return preparer.prepared(pool, agreed) if preparer else (pool, [])
+        pool, preprocessor = self._pool_for(agreed), self.loaded.preprocessor
+        return preprocessor.transform(pool, agreed) if preprocessor else (pool, [])
 
     def _pool_for(self, agreed: DataForm, refusal: type[InputError] = ForeignClass) -> Pool:
         """The samples, with labels that index the agreed classes."""
@@ -198,7 +206,7 @@ class Source:
                 f"This site has classes that are not in the run's list: {some_of(foreign)}. The list is "
                 f"{some_of(agreed.classes, 12)}. Rename or remove them, or list them in data.classes for a new run."
                 + (
-                    f" {catalog.WITHHELD_CLASSES}"
+                    f" {agreement.WITHHELD_CLASSES}"
                     if (agreed.features or self._fewest) and not self._data.classes
                     else ""
                 )
@@ -241,7 +249,7 @@ class Source:
 
 def open_source(data: Data, seed: int, model: Model = Model()) -> Source:
     """List, read and check this site's data. Any number of processes may do so at once."""
-    catalog.preflight(data)
+    agreement.preflight(data)
     loaded = resolve_name(kind_of(data.name).reader)(data, seed, model)
     return Source(loaded, data, seed, model)
 
@@ -255,3 +263,41 @@ def prepare_files(data: Data, files: list[Path]) -> Tensor:
     recipe = ImagePreprocessing.of(data)
     pictures = read_files(files, recipe, data.max_pixels)
     return recipe.inputs(torch.stack(pictures), np.arange(len(files)), None)
+
+
+_MOST_READ = 1000  # samples of a user's data set, which has to be read for its labels
+
+
+def is_regression(loaded: LoadedData, model: Model) -> bool:
+    """Named as one, or a user's data set with floats for labels and the built-in loss."""
+    if form := loaded.summary.task:
+        return form == Target.VALUES
+    return (
+        not model.loss
+        and isinstance(pool := loaded.pool, WrappedDataset)
+        and pool.contents.first_label.is_floating_point()
+    )
+
+
+def describe_targets(
+    loaded: LoadedData, rows: Indices, data: Data, rule_for: Callable[[Indices], Disclosure]
+) -> list[Feature]:
+    """Each target's mean and deviation in these training rows, within the rule of ten; or none at all."""
+    if isinstance(pool := loaded.pool, LabelledRows):
+        labels = pool.labels[rows]
+    elif loaded.summary.outputs <= _MOST_READ:
+        rows = rows[:: math.ceil(len(rows) / _MOST_READ)]
+        requests = map(Request, torch.from_numpy(rows).split(1))
+        labels = torch.cat([batch.labels for batch in pool.batches(requests, torch.device("cpu"))])
+    else:
+        return []
+    if labels.ndim > 2 or not labels.isfinite().all():
+        return []
+    rule, columns = rule_for(rows), labels.double().reshape(len(rows), -1).T.numpy()
+    names = [data.target] if isinstance(data.target, str) else data.target or map(str, range(len(columns)))
+    told = [
+        Feature(name, "numbers", rows=len(values), mean=float(values.mean()), deviation=float(values.std()))
+        for name, column in zip(names, columns, strict=False)
+        if (values := rule.summable(column)) is not None
+    ]
+    return told if len(told) == len(columns) else []

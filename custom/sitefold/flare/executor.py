@@ -19,7 +19,7 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from sitefold.config.job import PRIVATE_FILE, in_order
 from sitefold.config.requirements import state_folder
-from sitefold.data.directories import cache_root
+from sitefold.data import cache_root
 from sitefold.errors import RunError
 from sitefold.files import make_private_folder, write_json
 from sitefold.flare.agent import AGENT_CONFIG_FILE, AgentConfig

@@ -12,10 +12,10 @@ from sitefold.config.job import LOCAL_SITE, Job, open_job, with_overrides
 from sitefold.config.reading import validate
 from sitefold.config.resuming import has_changed, is_own_data, with_moved_data
 from sitefold.config.schema import Settings
-from sitefold.data.positive import describe_positive
-from sitefold.data.preprocessing import in_run
+from sitefold.data import in_run
+from sitefold.data.names import describe_positive
 from sitefold.data.source import Source, prepare_files
-from sitefold.data.split_record import SplitRecord, stored_records
+from sitefold.data.splits import SplitRecord, stored_records
 from sitefold.engines.precision import autocasting, runnable_precision
 from sitefold.errors import InputError
 from sitefold.launch.inspection import open_sources

@@ -15,12 +15,11 @@ from sitefold.config.deepspeed_file import file_notes
 from sitefold.config.defaults import with_defaults
 from sitefold.config.job import Job
 from sitefold.config.schema import PrivateFile, Settings, Share
+from sitefold.data import in_run
+from sitefold.data.agreement import agree, known_summary, warnings_of
 from sitefold.data.base import Samples, SiteData
-from sitefold.data.catalog import agree, known_summary, warnings_of
-from sitefold.data.disclosure import TooFewPatients
+from sitefold.data.disclosure import TooFewPatients, with_site_hold_out
 from sitefold.data.names import some_of
-from sitefold.data.preprocessing import in_run
-from sitefold.data.public import as_the_site_decides, public_summary
 from sitefold.data.source import Source, open_source
 from sitefold.engines.precision import runnable_precision
 from sitefold.errors import InputError
@@ -95,7 +94,7 @@ def inspect_job(
     opened = {site: in_run(settings, preprocessing) for site, settings in sites.items()}
     if private and private.require.asks_privacy:
         own_hold_out = "holdout" in private.data.model_fields_set
-        opened = {site: as_the_site_decides(one, own_hold_out) for site, one in opened.items()}
+        opened = {site: with_site_hold_out(one, own_hold_out) for site, one in opened.items()}
     sources = open_sources(opened)
     share = private.share if private else Share()
     if private:
@@ -104,7 +103,7 @@ def inspect_job(
     for index, (site, source) in enumerate(sources.items()):
         with _naming(site, own_data):
             if job.settings.privacy:
-                summaries.append(public_summary(source, sites[site], index, len(sources)))
+                summaries.append(source.public_summary(sites[site], index, len(sources)))
             else:
                 summaries.append(source.summary(index, len(sources), share))
     schema = agree(summaries, known_summary(job.settings.data), list(sources), job.settings.data)

@@ -14,7 +14,7 @@ from sitefold.config.checks import check_site_count, require_extras
 from sitefold.config.job import Job
 from sitefold.config.requirements import check_requirements
 from sitefold.config.schema import PrivateFile, Settings
-from sitefold.data.catalog import preflight
+from sitefold.data.agreement import preflight
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import open_private
 from sitefold.processes import repeating

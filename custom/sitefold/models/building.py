@@ -14,8 +14,8 @@ from torch import nn
 
 from sitefold.config import schema
 from sitefold.config.defaults import SHORTCUT_GAIN
+from sitefold.data.loading import globals_restored, seed_globals
 from sitefold.data.names import some_of
-from sitefold.data.sample_seeds import globals_restored, seed_globals
 from sitefold.errors import InputError
 from sitefold.models.first_weights import build_timm, build_torchvision, load_weights, nearest, read_checkpoint
 from sitefold.models.networks import NETWORKS, linear, mlp, unet

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from sitefold.data.directories import offline
+from sitefold.data import offline
 from sitefold.data.names import some_of
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import Preprocessing

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sitefold.config.checks import require_extras
 from sitefold.config.schema import Base, Model, Settings
-from sitefold.data.directories import cache_root, locked, offline
+from sitefold.data import cache_root, locked, offline
 from sitefold.data.names import some_of
 from sitefold.errors import InputError, WrongBase
 from sitefold.files import replacing, write_error

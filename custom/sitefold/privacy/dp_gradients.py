@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sitefold.data.base import Request, Samples
-from sitefold.data.sample_seeds import globals_restored
+from sitefold.data.loading import globals_restored
 from sitefold.errors import InputError, SitefoldError
 from sitefold.tasks.objective import Objective
 from sitefold.tasks.trial import depending_on_the_cut

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from sitefold.data.directories import locked
+from sitefold.data import locked
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, read_json, timestamp, write_json
 

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader
 
 from sitefold.algorithms import load_algorithm
 from sitefold.config.reading import flatten
-from sitefold.data.statistics.figures import Statistics
+from sitefold.data.statistics import Statistics
 from sitefold.errors import InputError
 from sitefold.files import replacing
 from sitefold.metrics.score import MEAN_OF, METRICS

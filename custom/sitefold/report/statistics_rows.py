@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from sitefold.data.names import name_key, some_of
-from sitefold.data.statistics.figures import Compared, Statistics, decimals, overall
+from sitefold.data.statistics import Compared, Statistics, decimals, overall
 from sitefold.protocol.summaries import Figures, Totals
 from sitefold.report import UNKNOWN, format_count
 

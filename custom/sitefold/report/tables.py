@@ -11,7 +11,7 @@ from typing import Any
 
 from sitefold.config.job import in_order
 from sitefold.config.reading import flatten
-from sitefold.data.positive import describe_positive, positive_class
+from sitefold.data.names import describe_positive, positive_class
 from sitefold.errors import InputError
 from sitefold.files import check_format, read_json
 from sitefold.metrics.score import MEAN_OF, NOISED_BY, Criterion, metric_named, metric_names

@@ -17,7 +17,7 @@ from sitefold.config.job import Job
 from sitefold.config.reading import as_table
 from sitefold.config.resuming import fingerprint
 from sitefold.config.schema import DeepSpeed, Settings
-from sitefold.data.target_scale import in_own_unit
+from sitefold.data.agreement import in_own_unit
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, check_format, replacing, write_error
 from sitefold.metrics.score import Score

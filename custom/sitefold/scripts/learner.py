@@ -14,8 +14,7 @@ from torch.utils.data import Dataset
 from sitefold.algorithms import load_algorithm
 from sitefold.config.schema import Settings
 from sitefold.data.base import Samples
-from sitefold.data.user_loader import class_names
-from sitefold.data.wrapped import wrap_dataset
+from sitefold.data.user_datasets import class_names, wrap_dataset
 from sitefold.engines import attach
 from sitefold.engines.base import WeightAccess
 from sitefold.engines.precision import cast_floats

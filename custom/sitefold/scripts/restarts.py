@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sitefold.data.sample_seeds import globals_restored
+from sitefold.data.loading import globals_restored
 from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError
 from sitefold.runtime.ranks import Ranks, packed, unpacked

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from sitefold.config.declarations import task_of
 from sitefold.config.schema import Model, Settings
-from sitefold.data.resident import ResidentSamples
+from sitefold.data.base import ResidentSamples
 from sitefold.errors import InputError
 from sitefold.metrics.score import MOST_SAMPLES, NOT_METRICS, Evaluation, Score, metric_named
 from sitefold.plugins import TASKS, Target

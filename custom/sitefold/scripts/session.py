@@ -17,7 +17,7 @@ from sitefold.client.model import check_base, hash_of_base
 from sitefold.client.site import LocalRound, Site, TrainResult
 from sitefold.config.schema import Settings
 from sitefold.data.splits import dirichlet_shares, iid_shares
-from sitefold.data.wrapped import wrap_dataset
+from sitefold.data.user_datasets import wrap_dataset
 from sitefold.errors import InputError
 from sitefold.files import write_json
 from sitefold.metrics.score import METRICS, Criterion, Score

@@ -13,7 +13,7 @@ from sitefold.algorithms.chain import DOWN, Chain
 from sitefold.algorithms.updates import check_tensors, norm
 from sitefold.config.checks import threshold
 from sitefold.config.schema import FederationSettings, Settings
-from sitefold.data.target_scale import in_own_unit
+from sitefold.data.agreement import in_own_unit
 from sitefold.errors import BadUpdate, InputError, NotFinite, RunError
 from sitefold.protocol.messages import (
     BAD_INPUT,

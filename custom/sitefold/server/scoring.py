@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from sitefold.data.agreement import in_own_unit
 from sitefold.data.names import counted
-from sitefold.data.target_scale import in_own_unit
 from sitefold.errors import RunError
 from sitefold.files import write_json
 from sitefold.metrics.score import Criterion, Score, metric_named, metric_names, overall, pooled

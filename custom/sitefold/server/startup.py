@@ -16,10 +16,9 @@ from sitefold.config.declarations import kind_of, task_of
 from sitefold.config.deepspeed_file import file_notes
 from sitefold.config.defaults import choose_defaults, fits_table_by_default
 from sitefold.config.schema import Data, Settings
-from sitefold.data.catalog import agree, known_summary, settled_schema, warnings_of
+from sitefold.data.agreement import agree, known_summary, pooled_scale, settled_schema, warnings_of
 from sitefold.data.names import column_key, some_of
 from sitefold.data.tables.centring import pooled_shares
-from sitefold.data.target_scale import pooled_scale
 from sitefold.errors import InputError, RunError
 from sitefold.metrics.score import use_job_metrics
 from sitefold.models.building import build_for, layout_of

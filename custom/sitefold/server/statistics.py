@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from sitefold.config.job import in_order
 from sitefold.config.resuming import fingerprint
 from sitefold.data.names import counted
-from sitefold.data.statistics.figures import Statistics, side_by_side
+from sitefold.data.statistics import Statistics, side_by_side
 from sitefold.files import timestamp, write_json
 from sitefold.protocol.messages import CountIntoBins, Describe
 from sitefold.report.page import write_statistics_page

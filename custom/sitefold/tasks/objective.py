@@ -11,7 +11,7 @@ from torch import Tensor
 from sitefold.config import schema
 from sitefold.config.declarations import Task, named_target, task_of
 from sitefold.data.base import Request, Samples
-from sitefold.data.positive import positive_class
+from sitefold.data.names import positive_class
 from sitefold.errors import InputError
 from sitefold.metrics.score import Criterion, own_metric, use_job_metrics
 from sitefold.plugins import TASKS, Target, is_own, load_object

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from sitefold.data.base import Request, Samples
-from sitefold.data.sample_seeds import globals_restored, seed_globals
+from sitefold.data.loading import globals_restored, seed_globals
 from sitefold.errors import InputError
 from sitefold.metrics.score import ABOUT_THE_POSITIVE, METRICS, Score, check_best_by
 from sitefold.plugins import Target

@@ -17,10 +17,10 @@ from torch import Tensor
 from sitefold.client.site import LocalRound, TrainResult
 from sitefold.config.checks import check_no_private_validation
 from sitefold.config.schema import Settings
+from sitefold.data import in_run, preprocessing_of, rules_of
 from sitefold.data.base import Request, Sequences, SiteData
+from sitefold.data.disclosure import with_site_hold_out
 from sitefold.data.names import name_key
-from sitefold.data.preprocessing import in_run, preprocessing_of, rules_of
-from sitefold.data.public import as_the_site_decides, public_summary
 from sitefold.data.source import Source, open_source
 from sitefold.engines.base import Engine, Loss
 from sitefold.errors import InputError, Refused
@@ -64,12 +64,12 @@ class PrivateTrainer(Trainer):
         rules = replace(rules_of(settings.data), hold_out_by_identity=True)  # else one record could move the others
         settings = in_run(settings, preprocessing_of(settings.data), rules)
         if self._spec.require.asks_privacy:
-            settings = as_the_site_decides(settings, self._spec.own_hold_out)
+            settings = with_site_hold_out(settings, self._spec.own_hold_out)
         return open_source(settings.data, settings.seed, settings.model)
 
     def summarize(self, run: RunInfo) -> DataSummary:
         assert self._source
-        return public_summary(self._source, self.settings, run.site_index, run.site_count)
+        return self._source.public_summary(self.settings, run.site_index, run.site_count)
 
     def prepare(self, run: RunInfo, schema: AgreedSchema | None) -> Engine:
         if not schema:

@@ -13,12 +13,12 @@ from sitefold.client.site import LocalRound, TrainResult
 from sitefold.config.deepspeed_file import file_notes
 from sitefold.config.defaults import with_defaults
 from sitefold.config.schema import Settings
+from sitefold.data import in_run
 from sitefold.data.base import Samples, Sequences, SiteData
 from sitefold.data.disclosure import TooFewPatients
 from sitefold.data.names import counted
-from sitefold.data.preprocessing import in_run
 from sitefold.data.source import Source, open_source
-from sitefold.data.split_record import SPLIT_FILE, SplitRecord, cached_split_file
+from sitefold.data.splits import SPLIT_FILE, SplitRecord, cached_split_file
 from sitefold.engines import create_engine, preload
 from sitefold.engines.base import Engine, Forward
 from sitefold.engines.optimizers import moment_names

@@ -15,10 +15,10 @@ from PIL import Image
 
 from data_support import CPU, contents, folder_data, read, shades, whole, write_image, write_images, write_noise
 from sitefold.config.schema import Data, Settings
+from sitefold.data import in_run
+from sitefold.data.agreement import agree
 from sitefold.data.base import Request
-from sitefold.data.catalog import agree
 from sitefold.data.images import cache, pictures
-from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import DataSummary

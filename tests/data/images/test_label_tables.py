@@ -14,8 +14,8 @@ from PIL import Image
 from data_support import contents, folder_data, read, write_images
 from in_memory import federate
 from sitefold.config.schema import Model, Settings
-from sitefold.data.catalog import agree
-from sitefold.data.preprocessing import in_run
+from sitefold.data import in_run
+from sitefold.data.agreement import agree
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
 from sitefold.inference.images import predict

@@ -13,8 +13,8 @@ from pydicom.data import get_testdata_file
 
 from mask_folders import boxes, with_void, write_pairs, write_site
 from sitefold.config.schema import Data, Model
+from sitefold.data.agreement import agree
 from sitefold.data.base import Request
-from sitefold.data.catalog import agree
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
 

@@ -16,11 +16,11 @@ from pydicom.data import get_testdata_file
 
 from data_support import folder_data, read, whole, write_dicom, write_image
 from sitefold.config.schema import Settings
+from sitefold.data import in_run
 from sitefold.data.images.cache import read_images
 from sitefold.data.images.decoding import Decoding, Scan, to_shades
 from sitefold.data.images.listing import walk
 from sitefold.data.images.pictures import open_picture
-from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source, prepare_files
 from sitefold.errors import InputError
 from sitefold.protocol.rules import Rules

@@ -9,10 +9,10 @@ from PIL import Image
 
 from data_support import CPU, folder_data, read, whole, write_image, write_noise
 from sitefold.config.schema import Data, Settings
+from sitefold.data import in_run
 from sitefold.data.base import Request
 from sitefold.data.images import folder
 from sitefold.data.images.preprocessing import ImagePreprocessing
-from sitefold.data.preprocessing import in_run
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
 from sitefold.runs.migrate import rules_since

@@ -5,7 +5,7 @@ import pytest
 
 from commands import result
 from in_memory import federate
-from sitefold.data.catalog import agree
+from sitefold.data.agreement import agree
 from sitefold.errors import InputError
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.protocol.summaries import DataSummary

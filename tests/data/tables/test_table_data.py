@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from commands import result
 from in_memory import federate
 from sitefold.config.job import numbered_sites, open_job
-from sitefold.data.catalog import agree
+from sitefold.data.agreement import agree
 from sitefold.errors import InputError
 from sitefold.launch.inspection import inspect_job
 from table_support import patients, saved, sides, source_of, table_job

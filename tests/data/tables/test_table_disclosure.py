@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from commands import result
 from in_memory import federate
 from sitefold.config.schema import Data, Share
-from sitefold.data.catalog import agree
+from sitefold.data.agreement import agree
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.tables.agreement import agree_on_features
 from sitefold.data.tables.columns import Column

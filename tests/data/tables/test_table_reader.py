@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sitefold.config.schema import Data, Settings
+from sitefold.data import in_run
 from sitefold.data.names import name_key
-from sitefold.data.preprocessing import in_run
 from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.reader import read_table
 from sitefold.data.text.documents import read_json_lines

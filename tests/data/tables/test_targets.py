@@ -6,7 +6,7 @@ from torch.utils.data import TensorDataset
 from data_support import read, user_data
 from sitefold.config.job import open_job
 from sitefold.config.schema import Data, Model, Share
-from sitefold.data.catalog import agree, known_summary
+from sitefold.data.agreement import agree, known_summary
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
 

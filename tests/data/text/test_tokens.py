@@ -18,8 +18,8 @@ from in_memory import federate
 from sitefold.cli import models as commands
 from sitefold.cli.arguments import build_parser
 from sitefold.config.schema import Data, Model, Settings
+from sitefold.data import in_run
 from sitefold.data.base import Request
-from sitefold.data.preprocessing import in_run
 from sitefold.data.source import open_source
 from sitefold.data.text.documents import Document
 from sitefold.data.text.loading import TextSamples

@@ -15,12 +15,10 @@ from numpy.typing import NDArray
 
 from sitefold.config.declarations import kind_of
 from sitefold.config.schema import Data
-from sitefold.data.directories import cache_root, locked
-from sitefold.data.identities import Identities, of_names
+from sitefold.data import cache_root, locked, rules_of
 from sitefold.data.images.decoding import Decoding, Reading, Refused, Unreadable, judge
 from sitefold.data.names import counted, some_of
-from sitefold.data.preprocessing import rules_of
-from sitefold.data.splits import Indices
+from sitefold.data.splits import Identities, Indices, hash_names
 from sitefold.errors import InputError, RunError
 from sitefold.files import replacing
 from sitefold.seeds import derive_seed
@@ -60,7 +58,7 @@ def identify_images(root: Path, files: list[str], groups: Identities | None, dat
     """What a hold-out goes by: each file's group, or else its name, or that of the first of its exact copies."""
     if groups is not None:
         return groups
-    names = of_names(files)
+    names = hash_names(files)
     if not kind_of(data.name).has_own_images or not rules_of(data).examines_data:
         return names
     digests = read_numbers(root, files, "digests", 1, lambda path: [_digest(path)])[:, 0]

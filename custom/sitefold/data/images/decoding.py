@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sitefold.config.schema import Data
+from sitefold.data import rules_of
 from sitefold.data.names import counted, some_of
-from sitefold.data.preprocessing import rules_of
 from sitefold.errors import InputError
 
 VOLUME_CURE = 'Save the slices as single images, or read volumes in a loader of your own: data.name = "my_file:load"'

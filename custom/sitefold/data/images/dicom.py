@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sitefold.config.schema import Data
-from sitefold.data.identities import Identities, of_names
+from sitefold.data import rules_of
 from sitefold.data.images.cache import read_numbers
 from sitefold.data.images.decoding import Refused, Scan, Unreadable, check_size, volume
 from sitefold.data.images.listing import PICTURE_ENDINGS, Tree
 from sitefold.data.names import counted, name_key, some_of
-from sitefold.data.preprocessing import rules_of
+from sitefold.data.splits import Identities, hash_names
 from sitefold.data.tables.files import TABLE_ENDINGS
 from sitefold.errors import InputError
 
@@ -62,7 +62,7 @@ def find_patients_of(root: Path, files: list[str], data: Data) -> Identities | N
 
 def _by_surest(tags: Identities, files: list[str]) -> Identities:
     tag = (tags != 0).argmax(1)
-    patients = np.where(tags.any(1), tags[np.arange(len(files)), tag], of_names(files))
+    patients = np.where(tags.any(1), tags[np.arange(len(files)), tag], hash_names(files))
     for place in range(1, len(PATIENT_TAGS)):  # a file with no ID belongs to whoever has its name, study or series
         named_by = {tags[row, place]: patients[row] for row in np.flatnonzero((tag < place) & (tags[:, place] != 0))}
         for row in np.flatnonzero(tag == place):
@@ -79,7 +79,7 @@ def _tags_of(root: Path, files: list[str]) -> Identities:
 
 def _patient_numbers(path: str) -> list[int]:
     values = _read_patient(path)
-    return (of_names(map(name_key, values)) * [bool(value) for value in values]).tolist()
+    return (hash_names(map(name_key, values)) * [bool(value) for value in values]).tolist()
 
 
 def _read_patient(path: str) -> list[str]:

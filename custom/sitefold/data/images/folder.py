@@ -12,11 +12,9 @@ from torch import Tensor
 
 from sitefold.config.declarations import asked_target, named_target
 from sitefold.config.schema import Data, Model
-from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
-from sitefold.data.catalog import known_summary
-from sitefold.data.groups import identify_groups
-from sitefold.data.holdout import choose
-from sitefold.data.identities import Identities
+from sitefold.data import rules_of
+from sitefold.data.agreement import known_summary
+from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request, ResidentSamples
 from sitefold.data.images.cache import identify_images, read_images, without_copies
 from sitefold.data.images.decoding import Decoding, Unreadable
 from sitefold.data.images.dicom import dicom_patients, find_patients_of
@@ -25,9 +23,7 @@ from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.loading import read_ahead, send
 from sitefold.data.masks.pairs import means_masks
 from sitefold.data.names import counted, some_of
-from sitefold.data.preprocessing import rules_of
-from sitefold.data.resident import ResidentSamples
-from sitefold.data.sample_seeds import sample_bits
+from sitefold.data.splits import Identities, choose, identify_groups, sample_bits
 from sitefold.data.tables.files import TABLE_ENDINGS, TEXT_ENDINGS
 from sitefold.errors import InputError
 from sitefold.tensors import Batch

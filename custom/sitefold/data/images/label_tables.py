@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sitefold.config.schema import Data
+from sitefold.data import rules_of
 from sitefold.data.base import Labels
-from sitefold.data.identities import Identities
 from sitefold.data.images.listing import IMAGE_ENDINGS, ByClass, Listing, Tree, list_class_folders, stem_of
 from sitefold.data.names import FEW_CATEGORIES, PARTS, counted, folded, name_key, some_of
-from sitefold.data.preprocessing import rules_of
+from sitefold.data.splits import Identities
 from sitefold.data.tables.patients import check_patients, find_patients
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.rows import Rows

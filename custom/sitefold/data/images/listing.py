@@ -10,10 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from sitefold.data.base import Labels
-from sitefold.data.identities import Identities
 from sitefold.data.images.decoding import VOLUME_CURE
 from sitefold.data.names import PARTS, class_list, counted, name_key, some_of, spellings
-from sitefold.data.splits import Indices
+from sitefold.data.splits import Identities, Indices
 from sitefold.errors import InputError
 from sitefold.plugins import Target
 from sitefold.protocol.summaries import DataSummary

@@ -10,12 +10,11 @@ from torch.nn import functional
 
 from sitefold.config.declarations import kind_of
 from sitefold.config.schema import Data
+from sitefold.data import preprocessing_of, rules_of
 from sitefold.data.images.decoding import Decoding
 from sitefold.data.kinds import PublicImages
 from sitefold.data.loading import put, send, take
-from sitefold.data.preprocessing import preprocessing_of, rules_of
-from sitefold.data.sample_seeds import sample_bits
-from sitefold.data.splits import Indices
+from sitefold.data.splits import Indices, sample_bits
 
 LARGEST_SMALL_SIZE = 64
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and the deviation: of each colour, or of all

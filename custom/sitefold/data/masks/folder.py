@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from sitefold.config.schema import Data, Model
+from sitefold.data import rules_of
 from sitefold.data.base import LoadedData, Request
-from sitefold.data.holdout import choose
 from sitefold.data.images.cache import identify_images, read_images, without_copies
 from sitefold.data.images.decoding import Unreadable
 from sitefold.data.images.dicom import dicom_patients, find_patients_of
@@ -24,8 +24,7 @@ from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.loading import send
 from sitefold.data.masks.pairs import find_pairs
 from sitefold.data.masks.values import count_values, palette_of, read_mask, rule_for
-from sitefold.data.preprocessing import rules_of
-from sitefold.data.sample_seeds import sample_bits
+from sitefold.data.splits import choose, sample_bits
 from sitefold.errors import InputError
 from sitefold.plugins import Target
 from sitefold.protocol.summaries import DataSummary

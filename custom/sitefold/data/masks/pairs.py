@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from sitefold.config.declarations import asked_target, asks_for_masks
 from sitefold.config.schema import Data, Model
-from sitefold.data.identities import Identities
+from sitefold.data import rules_of
 from sitefold.data.images.listing import Tree, stem_of
 from sitefold.data.names import PARTS, counted, folded, some_of
-from sitefold.data.preprocessing import rules_of
+from sitefold.data.splits import Identities
 from sitefold.data.tables.files import TABLE_ENDINGS
 from sitefold.errors import InputError
 from sitefold.plugins import Target

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from sitefold.config.schema import Data
+from sitefold.data import rules_of
 from sitefold.data.images.decoding import Unreadable, check_size, volume
 from sitefold.data.images.pictures import as_unreadable
 from sitefold.data.names import some_of
-from sitefold.data.preprocessing import rules_of
 from sitefold.errors import InputError
 
 _FORMATS = ("PNG", "TIFF", "GIF", "BMP", "JPEG", "PPM", "WEBP")

@@ -11,7 +11,7 @@ from itertools import combinations, permutations, product
 
 from sitefold.config.schema import Data
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, column_key, name_key, quoted, some_of
-from sitefold.data.statistics.figures import pooled
+from sitefold.data.statistics import pooled
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import Feature, Features
 

@@ -12,10 +12,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sitefold.config.reading import shown
-from sitefold.data.identities import Identities, of_names
 from sitefold.data.names import column_key, name_key
-from sitefold.data.sample_seeds import sample_bits
-from sitefold.data.splits import Indices
+from sitefold.data.splits import Identities, Indices, hash_names, sample_bits
 from sitefold.data.tables.table import Table
 from sitefold.errors import InputError
 
@@ -128,8 +126,8 @@ def row_identities(columns: Iterable[Column], count: int) -> Identities:
 def cell_identities(columns: Iterable[Column], count: int) -> Identities:
     """A hash that is equal for rows that are equal in these columns."""
     # Each format writes dates in its own way.
-    keyed = [(one, int(of_names([column_key(one.name)])[0])) for one in columns if one.kind != "dates"]
-    by_level = {one: np.append(sample_bits(key, of_names(one.levels)), np.uint64(0)) for one, key in keyed}
+    keyed = [(one, int(hash_names([column_key(one.name)])[0])) for one in columns if one.kind != "dates"]
+    by_level = {one: np.append(sample_bits(key, hash_names(one.levels)), np.uint64(0)) for one, key in keyed}
 
     def sums(rows: slice) -> NDArray[np.uint64]:
         total = np.zeros(rows.stop - rows.start, np.uint64)

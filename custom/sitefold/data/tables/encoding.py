@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sitefold.config.reading import shown
-from sitefold.data.base import Request
+from sitefold.data.base import Request, ResidentSamples
 from sitefold.data.names import counted, some_of
-from sitefold.data.resident import ResidentSamples
 from sitefold.data.tables.centring import centre_of
 from sitefold.data.tables.columns import Column, blocks, side_by_side
 from sitefold.errors import InputError

@@ -9,14 +9,11 @@ from numpy.typing import NDArray
 
 from sitefold.config.declarations import asked_target
 from sitefold.config.schema import Data, Model
-from sitefold.data.base import Labels, LoadedData, Pool
+from sitefold.data.base import Labels, LoadedData, Pool, ResidentSamples
 from sitefold.data.disclosure import Disclosure
-from sitefold.data.holdout import choose
-from sitefold.data.identities import Identities
 from sitefold.data.kinds import target_columns
 from sitefold.data.names import column_key, some_of
-from sitefold.data.resident import ResidentSamples
-from sitefold.data.splits import Indices
+from sitefold.data.splits import Identities, Indices, choose
 from sitefold.data.tables import offer
 from sitefold.data.tables.agreement import listed_features
 from sitefold.data.tables.centring import site_shares
@@ -35,7 +32,7 @@ from sitefold.protocol.summaries import MOST_FEATURES, DataForm, DataSummary, Fe
 
 @dataclass(frozen=True, eq=False)
 class RawTable:
-    """A site's columns before the sites have agreed how to encode them. It is a `Preparer`."""
+    """A site's columns before the sites have agreed how to encode them. It is a `Preprocessor`."""
 
     features: list[Column]
     left_out: dict[str, offer.LeftOut]  # by name
@@ -44,7 +41,7 @@ class RawTable:
     data: Data
     files: list[Path]
 
-    def offer(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
+    def summarize(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
         labels = self.labels.values.numpy()[rows]
         own = DataSummary.of(rule.named(own, labels), own.task) if self.labels.names_from_cells else own
         once = np.sort(np.unique(rule.patients, return_index=True)[1])[: offer.ROWS_FOR_LEAKS]
@@ -63,7 +60,7 @@ class RawTable:
         told = side_by_side(account, self.features)
         return replace(own, targets=time, features=Features(told, shares=site_shares(self.features, told, rows, rule)))
 
-    def prepared(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
+    def transform(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
         assert isinstance(pool, ResidentSamples)
         if not agreed.features:
             raise InputError('This run did not train on a table, so data.name cannot be "table".')
@@ -122,7 +119,7 @@ def read_site_table(data: Data, seed: int, model: Model) -> LoadedData:
         file_notes + labels.notes + notes + sides.notes,
         held_out=not is_test.any(),
         groups=groups,
-        preparer=raw,
+        preprocessor=raw,
         digests=raw.digests,
         labels_for=cache(labels_for),
         unnamed_label=labels.unnamed,

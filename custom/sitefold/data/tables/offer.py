@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from sitefold.config.reading import shown
 from sitefold.config.schema import Data, Share
+from sitefold.data import rules_of
 from sitefold.data.disclosure import Disclosure, Numbers
 from sitefold.data.names import FEW_CATEGORIES, column_key, quoted
-from sitefold.data.preprocessing import rules_of
 from sitefold.data.splits import Indices
 from sitefold.data.tables.agreement import as_missing, as_real, check_alike
 from sitefold.data.tables.columns import Column

@@ -9,11 +9,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sitefold.config.schema import Data
+from sitefold.data import rules_of
 from sitefold.data.disclosure import Numbers
-from sitefold.data.identities import Identities, of_names
 from sitefold.data.names import FEW_CATEGORIES, name_key, quoted, some_of
-from sitefold.data.preprocessing import rules_of
-from sitefold.data.splits import Indices
+from sitefold.data.splits import Identities, Indices, hash_names
 from sitefold.data.tables.columns import Column, cell_identities, read_column
 from sitefold.data.tables.rows import Mask, Rows
 from sitefold.errors import InputError
@@ -71,7 +70,7 @@ def find_patients(rows: Rows, names: Sequence[str], has_inputs: bool = False) ->
         or _TiedRows(columns, np.zeros(sum(map(len, rows.tables))), has_inputs).tying_columns()
         or [one.name for one in columns if _MAY_NAME_A_FEW.fullmatch(_letters(one.name)) and _has_repeats(one)]
     )
-    return of_names(map(name_key, rows.as_written(found[0]))) if found else None
+    return hash_names(map(name_key, rows.as_written(found[0]))) if found else None
 
 
 def _named_so(rows: Rows, columns: Sequence[Column]) -> list[str]:

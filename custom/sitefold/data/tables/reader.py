@@ -12,8 +12,8 @@ import polars as pl
 
 from sitefold.config.declarations import kind_of
 from sitefold.config.schema import Data
+from sitefold.data import rules_of
 from sitefold.data.names import column_key, counted, quoted, some_of
-from sitefold.data.preprocessing import rules_of
 from sitefold.data.splits import Indices
 from sitefold.data.tables import sheets
 from sitefold.data.tables.files import PARQUET_ENDINGS, WORKBOOK_ENDINGS

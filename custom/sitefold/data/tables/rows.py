@@ -10,9 +10,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from sitefold.config.reading import shown
-from sitefold.data.groups import identify_groups
-from sitefold.data.identities import Identities
 from sitefold.data.names import PARTS, counted
+from sitefold.data.splits import Identities, identify_groups
 from sitefold.data.tables.table import Table
 from sitefold.errors import InputError
 

@@ -22,7 +22,7 @@ import numpy as np
 import polars as pl
 
 from sitefold.config.schema import Data
-from sitefold.data.preprocessing import rules_of
+from sitefold.data import rules_of
 from sitefold.data.splits import Indices
 from sitefold.data.tables.table import EITHER_MARK, MISSING, sure_mark
 from sitefold.errors import InputError

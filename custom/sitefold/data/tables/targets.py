@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from sitefold.config.reading import shown
 from sitefold.config.schema import Data
+from sitefold.data import rules_of
 from sitefold.data.base import Labels
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, counted, name_key, quoted, some_of, tidy
-from sitefold.data.preprocessing import rules_of
 from sitefold.data.tables.rows import Rows
 from sitefold.errors import InputError
 from sitefold.plugins import Target

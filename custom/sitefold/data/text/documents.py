@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from sitefold.config.schema import Data
+from sitefold.data import rules_of
 from sitefold.data.names import column_key, some_of
-from sitefold.data.preprocessing import rules_of
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.sheets import PastLimit, check_file, check_shape, read_utf8, text_lines
 from sitefold.data.tables.table import Table

@@ -13,14 +13,11 @@ from torch import Tensor
 
 from sitefold.config.declarations import asked_target
 from sitefold.config.schema import Data, Model
-from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request
+from sitefold.data.base import LabelledRows, Labels, LoadedData, Pool, Request, ResidentSamples
 from sitefold.data.disclosure import Disclosure
-from sitefold.data.holdout import choose
-from sitefold.data.identities import of_names
 from sitefold.data.kinds import target_columns
 from sitefold.data.loading import send
-from sitefold.data.resident import ResidentSamples
-from sitefold.data.splits import Indices
+from sitefold.data.splits import Indices, choose, hash_names
 from sitefold.data.tables.files import table_files
 from sitefold.data.tables.patients import check_patients, find_patients
 from sitefold.data.tables.rows import Rows, given_sides
@@ -38,17 +35,17 @@ _IGNORED = -100
 
 @dataclass(frozen=True, eq=False)
 class RawTexts:
-    """A `Preparer`, so that statistics need no tokenizer."""
+    """A `Preprocessor`, so that statistics need no tokenizer."""
 
     documents: list[Document]
     where: Callable[[int], str]
     data: Data
     model: Model
 
-    def offer(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
+    def summarize(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
         return own
 
-    def prepared(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
+    def transform(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
         from sitefold.data.text.tokens import tokenizer_of_run
 
         assert isinstance(pool, ResidentSamples)
@@ -67,7 +64,7 @@ def read_texts(data: Data, seed: int, model: Model) -> LoadedData:
     labels = targets.labels(asked_target(model)) if data.target else writes
     check_patients(rows, others := other_columns(tables[0], data), labels.values.numpy(), data)
     contents = [f"{document.prompt or ''}\0{document.text}" for document in documents]
-    groups, identities = rows.groups(data.group, is_test), of_names(contents)  # copies of a text stay on one side
+    groups, identities = rows.groups(data.group, is_test), hash_names(contents)  # copies of a text stay on one side
     # By length, so that a batch to score needs little padding; and so that the order in the file changes nothing.
     order = np.lexsort((identities, np.array(list(map(len, contents)))))
     units = identities if groups is None else groups
@@ -80,7 +77,7 @@ def read_texts(data: Data, seed: int, model: Model) -> LoadedData:
         [note for table in opened for note in table.notes] + side_notes + labels.notes + sides.notes,
         held_out=not is_test.any(),
         groups=groups,
-        preparer=RawTexts(documents, rows.where, data, model),
+        preprocessor=RawTexts(documents, rows.where, data, model),
         labels_for=cache(targets.labels) if data.target else None,
         unnamed_label=labels.unnamed,
         digests=lambda agreed: identities,

@@ -13,7 +13,7 @@ import numpy as np
 from jinja2 import TemplateError
 
 from sitefold.config.schema import Data
-from sitefold.data.preprocessing import rules_of
+from sitefold.data import rules_of
 from sitefold.data.text.documents import Chat, Document
 from sitefold.data.text.pretrained import load_config, load_tokenizer
 from sitefold.errors import InputError
