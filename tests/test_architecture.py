@@ -38,7 +38,7 @@ PATH_OF_A_ROUND = {
     "training/steps.py",
     "engines/ddp.py",
     "server/aggregation.py",
-    "algorithms/__init__.py",
+    "algorithms/base.py",
     "server/run.py",
     "runs/checkpoints.py",
 }

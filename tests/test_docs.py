@@ -18,8 +18,7 @@ from sitefold.config import schema
 from sitefold.config.schema import Model, PrivateFile, Settings
 from sitefold.data.source import open_source
 from sitefold.models.building import build_model
-from sitefold.tasks.objective import objective_for
-from sitefold.tasks.scoring import score_batch
+from sitefold.tasks.objective import objective_for, score_batch
 
 ROOT = Path(__file__).parents[1]
 SETTINGS_PAGE = (ROOT / "docs/settings.md").read_text("utf-8")

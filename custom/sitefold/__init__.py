@@ -10,7 +10,7 @@ from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.version import __version__
 
 if TYPE_CHECKING:
-    from sitefold.algorithms import Algorithm, Strategy
+    from sitefold.algorithms.base import Algorithm, Strategy
     from sitefold.config.declarations import DataKind, Task
     from sitefold.launch.control import run
     from sitefold.metrics import Metric
@@ -53,7 +53,7 @@ _HOMES = {
     **dict.fromkeys(("Round", "Session", "data_path", "share", "site_name"), "scripts.session"),
     "Metrics": "scripts.scoring",
     "federate": "scripts.trainers",
-    **dict.fromkeys(("Algorithm", "Strategy"), "algorithms"),
+    **dict.fromkeys(("Algorithm", "Strategy"), "algorithms.base"),
     **dict.fromkeys(("DataKind", "Task"), "config.declarations"),
     "Metric": "metrics",
     "Target": "plugins",

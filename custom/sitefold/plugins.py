@@ -37,7 +37,7 @@ ALGORITHMS = Registry(
     {
         "fedavg": "algorithms.fedavg:FedAvg",
         "fedprox": "algorithms.fedavg:FedProx",
-        "fedopt": "algorithms.fedopt:FedOpt",
+        "fedopt": "algorithms.fedavg:FedOpt",
         "scaffold": "algorithms.scaffold:Scaffold",
         "median": "algorithms.median:Median",
     },
@@ -45,12 +45,12 @@ ALGORITHMS = Registry(
 TASKS = Registry(
     "model.task",
     {
-        "classify": "tasks:Classify",
-        "regress": "tasks:Regress",
-        "multilabel": "tasks:Multilabel",
-        "segment": "tasks:Segment",
-        "survival": "tasks:Survival",
-        "generate": "tasks:Generate",
+        "classify": "tasks.built_in:Classify",
+        "regress": "tasks.built_in:Regress",
+        "multilabel": "tasks.built_in:Multilabel",
+        "segment": "tasks.built_in:Segment",
+        "survival": "tasks.built_in:Survival",
+        "generate": "tasks.built_in:Generate",
     },
 )
 DATA_KINDS = Registry(

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load, save
 
 from data_support import read, whole
-from sitefold.algorithms import make_strategy, median
+from sitefold.algorithms import median
+from sitefold.algorithms.base import make_strategy
 from sitefold.algorithms.chain import UP, Chain
 from sitefold.algorithms.scaffold import Scaffold
 from sitefold.algorithms.updates import CheckedUpdate, check_size, check_tensors
@@ -259,7 +260,7 @@ def test_the_cap_lets_honest_statistics_move_and_keeps_variances_positive():
 @pytest.fixture
 def own_strategies(tmp_path, monkeypatch):
     (tmp_path / "own_strategies.py").write_text(
-        "from sitefold.algorithms import Strategy\n"
+        "from sitefold import Strategy\n"
         "class Unfinished(Strategy):\n"
         "    def add(self, update): self.last = update\n"
         "class Last(Unfinished):\n"

@@ -22,7 +22,7 @@ from sitefold.runs.folder import RunFolder, read_lines
 from sitefold.runs.request import RunRequest
 from sitefold.server.federation import Federation
 from sitefold.server.rounds import all_exchanges
-from sitefold.server.statistics import StatisticsRun
+from sitefold.server.run import StatisticsRun
 
 HEART = Path(os.environ.get("SITEFOLD_DATA", "absent"), "heart/whole")
 

@@ -12,8 +12,7 @@ from sitefold.config.schema import Data, Model
 from sitefold.data.base import Request
 from sitefold.errors import InputError
 from sitefold.models.building import build_model
-from sitefold.tasks.objective import choose_objective, objective_for
-from sitefold.tasks.scoring import score_batch
+from sitefold.tasks.objective import choose_objective, objective_for, score_batch
 from sitefold.tasks.trial import examine
 from sitefold.tensors import Batch
 

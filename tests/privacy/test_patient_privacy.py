@@ -18,7 +18,7 @@ from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score, overall
 from sitefold.privacy import noised_score
 from sitefold.privacy.dp_budget import Ledger, epsilon_of, noise_for, total_spent
-from sitefold.protocol.rules import Rules
+from sitefold.protocol.summaries import Rules
 from sitefold.runs.migrate import rules_since
 from sitefold.training.private_trainer import PrivateTrainer
 

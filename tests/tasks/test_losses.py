@@ -15,8 +15,7 @@ from sitefold.config.schema import Model
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score
 from sitefold.runs.checkpoints import load_tensors, save_tensors
-from sitefold.tasks.objective import choose_objective
-from sitefold.tasks.scoring import score_batch
+from sitefold.tasks.objective import choose_objective, score_batch
 from sitefold.tasks.trial import examine
 from sitefold.tensors import Batch
 

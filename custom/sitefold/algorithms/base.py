@@ -1,4 +1,7 @@
-"""The base classes of federated algorithms. An algorithm's file imports no torch until it computes."""
+"""The base classes of federated algorithms, with the weighted mean that is FedAvg.
+
+An algorithm's file imports torch only where it computes, since the command line reads its declarations.
+"""
 
 from __future__ import annotations
 

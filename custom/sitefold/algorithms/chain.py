@@ -11,7 +11,7 @@ from torch import Tensor
 from sitefold.algorithms.compression import BroadcastCompression, Compression
 from sitefold.algorithms.updates import CheckedUpdate, Increment, UpdateStep
 from sitefold.config.schema import FederationSettings
-from sitefold.lazy import LazyTensors
+from sitefold.protocol.messages import LazyTensors
 from sitefold.tensors import Weights, with_prefix
 
 

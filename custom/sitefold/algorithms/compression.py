@@ -19,7 +19,7 @@ from torch import Tensor
 from sitefold.algorithms.updates import Increment, UpdateStep, check_form, check_keys, norm
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate, StateError
-from sitefold.lazy import LazyTensors
+from sitefold.protocol.messages import LazyTensors
 from sitefold.tensors import Weights, model_hash
 
 log = logging.getLogger(__name__)

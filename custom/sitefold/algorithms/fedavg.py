@@ -1,13 +1,19 @@
-"""Federated averaging, plain and with a proximal term."""
+"""Federated averaging and its variants: FedAvg, FedProx and FedOpt. The mean itself is `Algorithm.step`."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from sitefold.algorithms import Algorithm
+from sitefold.algorithms.base import Algorithm
+from sitefold.config.schema import Settings
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from sitefold.tensors import Weights
+
+_USUAL_LR = {"momentum": 1.0, "nesterov": 0.7, "adam": 0.01, "yogi": 0.01}
 
 
 class FedAvg(Algorithm):
@@ -25,3 +31,56 @@ class FedProx(FedAvg):
 
     def correction(self, sent: Weights, kept: Weights) -> tuple[float, Weights]:
         return self.settings.federation.mu, {}
+
+
+class FedOpt(FedAvg):
+    """An optimizer at the server, which takes the mean update as a negative gradient.
+
+    Adam and Yogi follow Algorithm 2 of Reddi et al. (2021), without bias correction. Nesterov is DiLoCo's (Douillard et
+    al., 2023). They are written out because `torch.optim` imports `torch._dynamo`, which takes over a second.
+    """
+
+    keys = ("weighting", "server_optimizer", "server_lr", "server_momentum", "server_betas", "server_eps")
+
+    def __init__(self, parameters: Sequence[str], settings: Settings) -> None:
+        super().__init__(parameters, settings)
+        self.federation = federation = settings.federation
+        self.lr = federation.server_lr or _USUAL_LR[federation.server_optimizer]
+        self.moments: Weights = {}
+
+    def step(self, key: str, weight: Tensor) -> Tensor:
+        mean = super().step(key, weight)
+        if key not in self.parameters:
+            return mean  # momentum on a running variance could carry it below zero
+        adaptive = self.federation.server_optimizer in ("adam", "yogi")
+        return (self._adaptive_direction if adaptive else self._momentum_direction)(key, mean).mul_(self.lr)
+
+    def _momentum_direction(self, key: str, mean: Tensor) -> Tensor:
+        momentum = self.federation.server_momentum
+        velocity = self._moment(f"first/{key}", mean, 0.0).mul_(momentum).add_(mean)
+        if self.federation.server_optimizer == "nesterov":
+            return mean.add_(velocity, alpha=momentum)
+        return mean.copy_(velocity)
+
+    def _adaptive_direction(self, key: str, mean: Tensor) -> Tensor:
+        beta1, beta2 = self.federation.server_betas
+        tau = self.federation.server_eps
+        first = self._moment(f"first/{key}", mean, 0.0).mul_(beta1).add_(mean, alpha=1 - beta1)
+        second = self._moment(f"second/{key}", mean, tau**2)
+        squared = mean.square_()
+        if self.federation.server_optimizer == "yogi":
+            second.addcmul_(squared, (second - squared).sign_(), value=beta2 - 1)
+        else:
+            second.mul_(beta2).add_(squared, alpha=1 - beta2)
+        return first / second.sqrt().add_(tau)
+
+    def _moment(self, name: str, like: Tensor, start: float) -> Tensor:
+        if name not in self.moments:
+            self.moments[name] = like.clone().fill_(start)
+        return self.moments[name]
+
+    def state_dict(self) -> Weights:
+        return dict(self.moments)
+
+    def load_state_dict(self, state: Weights) -> None:
+        self.moments = {name: moment.clone() for name, moment in state.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from sitefold.algorithms import Algorithm, step_type
+from sitefold.algorithms.base import Algorithm, step_type
 from sitefold.config.declarations import Refusals
 from sitefold.config.schema import Settings
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from sitefold.algorithms import Algorithm
+from sitefold.algorithms.base import Algorithm
 from sitefold.config.declarations import Refusals
 from sitefold.config.schema import Settings
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from sitefold.algorithms import extras_of
+from sitefold.algorithms.base import extras_of
 from sitefold.cli import print_table
 from sitefold.cli.arguments import overrides
 from sitefold.config.checks import threshold

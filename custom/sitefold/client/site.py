@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from sitefold.algorithms import ServerOnly, load_algorithm
+from sitefold.algorithms.base import ServerOnly, load_algorithm
 from sitefold.algorithms.chain import UP, Chain
 from sitefold.client.model import SiteModel
 from sitefold.client.state import SiteState

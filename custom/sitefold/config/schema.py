@@ -369,6 +369,6 @@ class Settings(SiteSection):
     wandb: Wandb = Wandb()
     sites: dict[str, SiteSection] = {}  # `[sites.NAME.data]`, and likewise `train`, `deepspeed` and `base`
 
-    def validates(self, first_format: int = 3) -> bool:
-        """Whether sites set training samples aside to choose the best model on. Earlier formats had none."""
-        return first_format >= 3 and bool(self.model.best_by or self.federation.patience)
+    def validates(self) -> bool:
+        """Whether sites set training samples aside to choose the best model on."""
+        return bool(self.model.best_by or self.federation.patience)

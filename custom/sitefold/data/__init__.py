@@ -9,8 +9,7 @@ from platformdirs import user_cache_path
 
 from sitefold.config.schema import Data, Settings
 from sitefold.errors import InputError
-from sitefold.protocol.rules import Rules
-from sitefold.protocol.summaries import Preprocessing
+from sitefold.protocol.summaries import Preprocessing, Rules
 
 
 def offline() -> bool:

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from sitefold.errors import InputError
-from sitefold.protocol.rules import Rules
+from sitefold.protocol.summaries import Rules
 
 PARTS = {  # what people call the parts of a data set
     **dict.fromkeys(("train", "training"), "train"),

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import psutil
 from pydantic import BaseModel
 
-from sitefold.algorithms import extras_of
+from sitefold.algorithms.base import extras_of
 from sitefold.config.job import Job, load_job, read_private_file
 from sitefold.config.reading import as_table
 from sitefold.config.requirements import AllowedPaths, check_requirements

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sitefold.errors import BadUpdate
-from sitefold.lazy import LazyTensors
+from sitefold.protocol.messages import LazyTensors
 
 if TYPE_CHECKING:
     from torch import Tensor

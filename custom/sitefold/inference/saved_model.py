@@ -24,8 +24,7 @@ from sitefold.metrics.score import Score
 from sitefold.models.building import build_for
 from sitefold.models.hf_files import located
 from sitefold.plugins import Target, add_code_folder
-from sitefold.protocol.rules import Rules
-from sitefold.protocol.summaries import AgreedSchema
+from sitefold.protocol.summaries import AgreedSchema, Rules
 from sitefold.runs.checkpoints import load_notes, load_tensors, read_site_notes
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.migrate import rules_of_result

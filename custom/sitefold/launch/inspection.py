@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from sitefold.algorithms import load_algorithm, make_strategy
+from sitefold.algorithms.base import load_algorithm, make_strategy
 from sitefold.config.checks import check_no_private_validation, check_own_code
 from sitefold.config.deepspeed_file import file_notes
 from sitefold.config.defaults import with_defaults

@@ -13,9 +13,8 @@ from sitefold.metrics.score import Score
 from sitefold.plugins import Target
 from sitefold.privacy.primitives import Keystream, new_key
 from sitefold.runtime.stalls import note_step
-from sitefold.tasks.objective import Objective
+from sitefold.tasks.objective import Objective, score_batch
 from sitefold.tasks.regress import ValuesObjective
-from sitefold.tasks.scoring import score_batch
 
 
 def figure_of(task: Objective) -> tuple[str, float] | None:

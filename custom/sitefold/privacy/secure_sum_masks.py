@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sitefold.algorithms import WEIGHTINGS
+from sitefold.algorithms.base import WEIGHTINGS
 from sitefold.config.checks import FEWEST_IN_A_SUM
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import OutOfRange

@@ -4,13 +4,12 @@ Tensors travel beside a message, not in it. Raise `version.PROTOCOL` when a mess
 """
 
 import math
-from collections.abc import Mapping
-from typing import Annotated, ClassVar, Generic, Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from sitefold.metrics.score import MOST_SAMPLES, Amount, Score
-from sitefold.protocol.rules import Rules
 from sitefold.protocol.summaries import (
     MOST_FEATURES,
     AgreedSchema,
@@ -21,10 +20,14 @@ from sitefold.protocol.summaries import (
     Layout,
     Pin,
     Preprocessing,
+    Rules,
     Sha256,
     Totals,
 )
 from sitefold.version import PROTOCOL, __version__
+
+if TYPE_CHECKING:  # a site's agent imports this file, and no torch
+    from torch import Tensor
 
 BAD_INPUT = ("input", "classes", "base", "require", "filter", "patients", "unsafe", "path")
 Note = Literal["let_pass", "unscored"]
@@ -427,3 +430,25 @@ REPLY_PARTS = ("scores", "facts", "training")  # fields that only group others, 
 def parse_instruction(fields: Mapping[str, object]) -> Instruction:
     """Check an instruction as it arrived, and give it the class of its kind."""
     return KINDS[str(fields["kind"])].model_validate(fields)
+
+
+class LazyTensors(Mapping[str, "Tensor"]):
+    """Tensors that are read or computed on each access, so that a message's are never all in memory."""
+
+    def __init__(self, keys: Iterable[str], read: Callable[[str], "Tensor"]) -> None:
+        self._keys = dict.fromkeys(keys)
+        self._read = read
+
+    def __getitem__(self, key: str) -> "Tensor":
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._read(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)

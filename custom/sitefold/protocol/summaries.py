@@ -1,4 +1,4 @@
-"""Descriptions that travel inside messages: of a site's data, of what all sites agree on, and of a model's tensors."""
+"""Descriptions that travel inside messages: a site's data, the agreed schema, a model's tensors and a run's rules."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -204,3 +204,22 @@ class Layout:
             frozen=[key for key in self.frozen if key not in moved],
             unfrozen=self.unfrozen | moved,
         )
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The behaviours that a run keeps to its end. A new run has all; `runs/migrate.py` knows what old ones lack."""
+
+    # A sample's side of a hold-out goes by a hash of what it is. Without: by its position in the list.
+    hold_out_by_identity: bool = True
+    # DICOM is read, and deep pixels are checked. Without: a stack's first page, and 16 bits divided by 65,535.
+    medical_images: bool = True
+    # Images are not cropped or flipped unasked, masks are scored at their own size, and long texts get windows.
+    whole_inputs: bool = True
+    # Readers look for patients, copies, headers, encodings and what labels mean, and ask where they are in doubt.
+    examines_data: bool = True
+    # Training finds out what outputs mean, which class is positive, and how a script's ranks draw and count samples.
+    # It refuses what would be silently wrong. Without: logits, the second class, and a warning.
+    examines_training: bool = True
+    # The best model is chosen on samples that are set aside from training. Without: on the test data.
+    best_on_validation: bool = True

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from sitefold.algorithms import load_algorithm
+from sitefold.algorithms.base import load_algorithm
 from sitefold.config.reading import flatten
 from sitefold.data.statistics import Statistics
 from sitefold.errors import InputError

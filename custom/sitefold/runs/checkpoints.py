@@ -22,8 +22,7 @@ from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, check_format, replacing, write_error
 from sitefold.metrics.score import Score
 from sitefold.protocol.messages import HandOver, Setup, Spent
-from sitefold.protocol.rules import Rules
-from sitefold.protocol.summaries import AgreedSchema, Layout
+from sitefold.protocol.summaries import AgreedSchema, Layout, Rules
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.job_copy import copy_tree, own_code
 from sitefold.runs.migrate import NEWEST_FORMAT, rules_since, upgrade_notes

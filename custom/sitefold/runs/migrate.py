@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from sitefold.protocol.rules import Rules
+from sitefold.protocol.summaries import Rules
 
 NEWEST_FORMAT = 3  # of safetensors files: checkpoints, models and a site's state
 

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 from safetensors.torch import load, save
 from torch import Tensor
 
-from sitefold.lazy import LazyTensors
+from sitefold.protocol.messages import LazyTensors
 
 T = TypeVar("T")
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict, list, tuple, set, bytes)}

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from sitefold.config.reading import Table
 from sitefold.config.schema import Require, Settings, Share
-from sitefold.protocol.rules import Rules
+from sitefold.protocol.summaries import Rules
 
 SPEC_VARIABLE = "SITEFOLD_SPEC"
 BACKEND_VARIABLE = "SITEFOLD_BACKEND"  # what `auto` means, from a launcher that sees more than one rank can

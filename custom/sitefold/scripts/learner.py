@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
-from sitefold.algorithms import load_algorithm
+from sitefold.algorithms.base import load_algorithm
 from sitefold.config.schema import Settings
 from sitefold.data.base import Samples
 from sitefold.data.user_datasets import class_names, wrap_dataset
@@ -23,8 +23,7 @@ from sitefold.metrics.score import Evaluation, Score
 from sitefold.models.building import layout_of
 from sitefold.plugins import is_own
 from sitefold.protocol.messages import Note, RunInfo, Setup, SiteFacts
-from sitefold.protocol.rules import Rules
-from sitefold.protocol.summaries import AgreedSchema, Preprocessing
+from sitefold.protocol.summaries import AgreedSchema, Preprocessing, Rules
 from sitefold.runtime.ranks import Ranks
 from sitefold.scripts.restarts import ALIKE, generators_restored, seed_publicly, seed_secretly
 from sitefold.scripts.scoring import ScriptScoring

@@ -15,7 +15,7 @@ from sitefold.data.base import ResidentSamples
 from sitefold.errors import InputError
 from sitefold.metrics.score import MOST_SAMPLES, NOT_METRICS, Evaluation, Score, metric_named
 from sitefold.plugins import TASKS, Target
-from sitefold.protocol.rules import Rules
+from sitefold.protocol.summaries import Rules
 from sitefold.runtime.ranks import Ranks
 from sitefold.tasks.objective import Returns, choose_objective
 from sitefold.tasks.trial import WITH_CLASSES, LastLayers, are_bounded, check_positive, check_returns

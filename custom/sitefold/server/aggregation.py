@@ -8,14 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sitefold.algorithms import WEIGHTINGS, Strategy, load_algorithm
+from sitefold.algorithms.base import WEIGHTINGS, Strategy, load_algorithm
 from sitefold.algorithms.chain import UP, Chain
 from sitefold.algorithms.updates import CheckedUpdate, check_keys, check_size, check_tensors
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate
-from sitefold.lazy import LazyTensors
 from sitefold.metrics.score import MOST_SAMPLES
-from sitefold.protocol.messages import EXTRA, MOVED, ScoreReply, TrainReply
+from sitefold.protocol.messages import EXTRA, MOVED, LazyTensors, ScoreReply, TrainReply
 from sitefold.server.federation import Answer, Exchange, GlobalModel
 from sitefold.tensors import delta_type
 

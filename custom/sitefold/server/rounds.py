@@ -10,24 +10,40 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from sitefold.algorithms import Algorithm, Strategy
+from sitefold.algorithms.base import Algorithm, Strategy
 from sitefold.config.schema import FederationSettings
 from sitefold.data.names import some_of
+from sitefold.data.statistics import Statistics, side_by_side
 from sitefold.errors import InputError, RunError
+from sitefold.files import timestamp, write_json
 from sitefold.metrics.score import finite
 from sitefold.plugins import Target
-from sitefold.protocol.messages import EXTRA, Evaluate, Instruction, Reply, ScoreReply, Train, TrainReply
+from sitefold.protocol.messages import (
+    EXTRA,
+    CountIntoBins,
+    Describe,
+    Evaluate,
+    Instruction,
+    Reply,
+    ScoreReply,
+    Train,
+    TrainReply,
+)
 from sitefold.runs.checkpoints import Checkpoint, Progress
 from sitefold.runs.journal import write_audit
 from sitefold.seeds import derive_seed
 from sitefold.server.aggregation import UpdateBuffer, train_replies
 from sitefold.server.federation import Exchange, Federation
 from sitefold.server.liveness import TOO_SLOW
-from sitefold.server.personal_models import compare_alone, save_personal_models
-from sitefold.server.run import Run
-from sitefold.server.scoring import check_the_model_sent, score_final_model, take_scores
+from sitefold.server.run import Run, StatisticsRun
+from sitefold.server.scoring import (
+    check_the_model_sent,
+    compare_alone,
+    save_personal_models,
+    score_final_model,
+    take_scores,
+)
 from sitefold.server.startup import start_run
-from sitefold.server.statistics import StatisticsRun, gather_statistics
 from sitefold.tensors import with_prefix
 
 if TYPE_CHECKING:  # only a job with a secure sum imports its cryptography
@@ -43,7 +59,7 @@ STUCK = (
 def all_exchanges(federation: Federation, connected: Sequence[str]) -> Iterator[Exchange]:
     """A run from end to end. Each exchange must be carried out before the next is asked for."""
     if federation.run.request.purpose == "statistics":
-        yield from gather_statistics(federation, connected)
+        yield from _gather_statistics(federation, connected)
         return
     strategy = yield from start_run(federation, connected)
     yield from train_rounds(federation, strategy)
@@ -222,3 +238,34 @@ def _remark(
         had, has = run.progress.sites[site].train_samples, replies[site].training.samples
         if had not in (None, has) and not run.job.settings.train.script:
             run.warn(f"Since round {exchange.round}, {site} has {has:,} training samples; it had {had:,}.")
+
+
+def _gather_statistics(federation: Federation, connected: Sequence[str]) -> Iterator[Exchange]:
+    """Ask the sites for their statistics and histograms, and write statistics.json."""
+    run = federation.run
+    run.open(connected)
+    first = federation.ask(federation.sites, Describe)
+    run.journal.emit("phase", text="the sites read their data")
+    yield first
+    first.require_quorum("`sitefold stats`")
+    totals = {site: reply.totals for site, reply in first.in_order().items()}
+    columns = side_by_side({site: reply.columns for site, reply in first.in_order().items()}, totals)
+    wanted: dict[str, dict[str, list[float]]] = {}
+    for key, column in columns.items():
+        for site, figures in column.sites.items():
+            if column.edges and figures.mean is not None and figures.histogram is None:
+                wanted.setdefault(site, {})[key] = column.edges
+    if wanted:
+        second = federation.exchange({s: federation.instruct(s, CountIntoBins, edges=e) for s, e in wanted.items()})
+        second.needed = max(0, first.needed - (len(totals) - len(wanted)))
+        run.journal.emit("phase", text="the sites count their data into bins")
+        yield second
+        second.require_quorum("`sitefold stats`")
+        for site, reply in second.in_order().items():
+            for key, edges in wanted[site].items():
+                if len(counts := reply.histograms.get(key, [])) == len(edges) + 1:
+                    columns[key].sites[site].histogram = counts
+    whole = Statistics(
+        job=run.job.name, time=timestamp(), sites=totals, missed=first.faults, columns=[*columns.values()]
+    )
+    write_json(run.folder.statistics, whole.model_dump())

@@ -16,11 +16,12 @@ from sitefold.config.defaults import choose_defaults, kept_defaults, with_defaul
 from sitefold.config.job import Job, in_order
 from sitefold.config.resuming import check_resumable, fingerprint
 from sitefold.config.schema import Settings
+from sitefold.data.names import counted
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import write_json
 from sitefold.metrics.score import Criterion, overall
 from sitefold.plugins import Target
-from sitefold.report.page import write_report
+from sitefold.report.page import write_report, write_statistics_page
 from sitefold.runs.checkpoints import (
     Checkpoint,
     Checkpoints,
@@ -242,3 +243,23 @@ def _site_result(record: SiteRecord, score: dict[str, Any] | None) -> dict[str, 
     hidden = {"setup", "last_joined", "scored_finite", "finished"}
     counts = record.model_dump(exclude=hidden if record.privacy else hidden | {"privacy", "budget_is_spent"})
     return record.setup.model_dump(exclude={"precision_asked"}) | counts | {"score": score}
+
+
+class StatisticsRun(Run):
+    """What `sitefold stats` keeps on disk: a run's lock, logs and audit record, and no round or checkpoint."""
+
+    def open(self, connected: Sequence[str]) -> None:
+        sites, settings = in_order(self.request.sites or connected), fingerprint(self.job)
+        self._progress = Progress(settings=settings, sites={site: SiteRecord() for site in sites})
+        self._keep_job()
+        self._audit_start(purpose=self.request.purpose)
+        self.tell(f"{self.job.name}: asking {counted(len(sites), 'site')} for statistics")
+        self.write_result("running")
+
+    def write_result(self, status: str, error: str | None = None) -> None:
+        now = {"status": status, "error": error, "seconds": round(time.monotonic() - self._started, 2)}
+        write_json(self.folder.result, self.folder.read_result() | now | {"sitefold": __version__})
+
+    def write_page(self) -> None:
+        if self.folder.statistics.exists():
+            write_statistics_page(self.folder)

@@ -1,24 +1,39 @@
-"""Scoring: each site scores a model on its own test data. The server adds the scores up, and keeps the best model."""
+"""Scoring models at the sites and keeping the best: the global model each round, and at the end the sites' own."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sitefold.algorithms.fedavg import FedAvg
+from sitefold.config.schema import FederationSettings
 from sitefold.data.agreement import in_own_unit
 from sitefold.data.names import counted
 from sitefold.errors import RunError
 from sitefold.files import write_json
 from sitefold.metrics.score import Criterion, Score, metric_named, metric_names, overall, pooled
-from sitefold.protocol.messages import NOTE_TEXT, Evaluate, PersonalVersion, ReceivedScores, ScoreReply, SiteFacts
-from sitefold.runs.checkpoints import Best, save_tensors
-from sitefold.runs.folder import FORMAT
+from sitefold.protocol.messages import (
+    NOTE_TEXT,
+    Evaluate,
+    HandOver,
+    Instruction,
+    PersonalVersion,
+    ReceivedScores,
+    ScoreReply,
+    SiteFacts,
+    TrainAlone,
+)
+from sitefold.runs.checkpoints import Best, load_tensors, save_tensors
+from sitefold.runs.folder import FORMAT, GLOBAL, beside_global
+from sitefold.server.aggregation import UpdateBuffer
 from sitefold.server.federation import Exchange, Federation, GlobalModel
 from sitefold.server.run import Run
+from sitefold.tensors import to_weight
 
 
-def ask_for_scores(
+def _ask_for_scores(
     federation: Federation,
     sites: list[str],
     model: GlobalModel,
@@ -39,7 +54,7 @@ def ask_for_scores(
 def score_final_model(federation: Federation) -> Iterator[Exchange]:
     """Score the final model, and store it with its scores at once, whatever happens to what follows."""
     run, model, schema = federation.run, federation.model, federation.run.progress.data_schema
-    exchange = ask_for_scores(federation, federation.sites, model, details=True)
+    exchange = _ask_for_scores(federation, federation.sites, model, details=True)
     run.journal.emit("phase", text="scoring the final model")
     yield exchange
     check_the_model_sent(run, exchange)
@@ -190,3 +205,80 @@ def _confusion(exchange: Exchange[ScoreReply], outputs: int) -> dict[str, Any] |
     for cells in sharing.values():
         counts.update({(true, guess): count for true, guess, count in cells if max(true, guess) < outputs})
     return {"sites": list(sharing), "counts": [[*cell, n] for cell, n in sorted(counts.items())]} if counts else None
+
+
+# Each site's own models. With `model.local`, only a site can put its last and its best model together.
+
+
+def save_personal_models(federation: Federation) -> Iterator[Exchange]:
+    """Have each site save its own last and best model."""
+    run, model, folder = federation.run, federation.model, federation.run.folder
+    last, best = run.progress.round, (run.best() or {}).get("round")
+    run.journal.emit("phase", text="each site saves its own model")
+    joined = {site: record.last_joined for site, record in run.progress.sites.items()}
+    yield from _hand_over(federation, model, last, joined, [folder.model.name] + [folder.best.name] * (best == last))
+    if best is not None and best != last:
+        stored = load_tensors(folder.best)[0]
+        model = replace(model, weights={key: to_weight(stored[key]) for key in model.weights})
+        yield from _hand_over(federation, model, best, run.progress.joined_at_best, [folder.best.name])
+
+
+def _hand_over(
+    federation: Federation, model: GlobalModel, number: int, joined: dict[str, int], files: list[str]
+) -> Iterator[Exchange]:
+    run, fields = federation.run, {"round": federation.run.progress.round, "model_round": number, "files": files}
+    infos = {site: federation.model_info(site, model, PersonalVersion(round=joined[site])) for site in federation.sites}
+    instructions = {site: federation.instruct(site, HandOver, model=info, **fields) for site, info in infos.items()}
+    exchange = federation.exchange(instructions, model)
+    yield exchange
+    exchange.require_quorum("Saving the sites' own models")
+    for site in exchange.answers:
+        run.progress.sites[site].saved += files
+    for site, cause in exchange.faults.items():
+        run.warn(f"{site} has not saved its own {' and '.join(files)}: {cause}. --resume asks it again.")
+
+
+def compare_alone(federation: Federation) -> Iterator[Exchange]:
+    """Have each site train alone from the first weights, and score those models beside the global one."""
+    run, sites = federation.run, list(federation.run.outcome["scores"])
+    table: dict[str, Any] = {GLOBAL: run.outcome["scores"]}
+    models = dict.fromkeys(sites, GlobalModel.of(federation.model.layout, load_tensors(run.checkpoints.start)[0]))
+    yield from _train_alone(federation, models)
+    for owner, model in models.items():
+        at = [owner] if model.layout.personal else sites  # no other site has the owner's tensors of model.local
+        run.journal.emit("phase", text=f"scoring the model of {owner}{' at every site' * (at == sites)}")
+        personal = PersonalVersion(series="alone", round=run.progress.sites[owner].rounds_joined)
+        exchange = _ask_for_scores(federation, at, model, personal, is_global=False)
+        exchange.needed = 1
+        yield exchange
+        table[beside_global(owner)] = {site: one.scores.received.figures() for site, one in exchange.in_order().items()}
+    run.outcome["comparison"] = table
+
+
+def _train_alone(federation: Federation, models: dict[str, GlobalModel]) -> Iterator[Exchange]:
+    """Each site gets as many rounds as it joined. One that fails a round is dropped: its budget would be short."""
+    records = federation.run.progress.sites
+    for number in range(1, federation.run.progress.round + 1):
+        if not (sites := [site for site in models if number <= records[site].rounds_joined]):
+            return
+        federation.run.journal.emit("phase", text=f"training each site alone, round {number}")
+        personal = PersonalVersion(series="alone", round=number - 1)
+        fields = {"round": number, "last_joined": number - 1, "keep_from": number}
+        instructions: dict[str, Instruction[ScoreReply]] = {
+            site: federation.instruct(
+                site, TrainAlone, model=federation.model_info(site, models[site], personal), **fields
+            )
+            for site in sites
+        }
+        exchange = federation.exchange(instructions)
+        exchange.tensors = {site: federation.outgoing(models[site], [site])[site] for site in sites}
+        exchange.needed = 0
+        updates = UpdateBuffer(exchange, models, FederationSettings())
+        yield exchange
+        for site, reply in exchange.replies.items():
+            records[site].privacy = reply.facts.privacy
+        for site in exchange.answers:
+            models[site] = updates.combine(FedAvg([], federation.settings), [site])
+        for site in exchange.faults:
+            del models[site]
+        exchange.release()

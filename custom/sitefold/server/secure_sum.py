@@ -7,11 +7,10 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from sitefold.algorithms import Strategy
+from sitefold.algorithms.base import Strategy
 from sitefold.algorithms.updates import check_form, check_keys, check_size
 from sitefold.config.checks import threshold
 from sitefold.errors import BadUpdate, RunError
-from sitefold.lazy import LazyTensors
 from sitefold.privacy.primitives import adding_to, read_entries
 from sitefold.privacy.secure_sum import SHARE_BYTES, UNMASKED_FILE, masks_to_cancel
 from sitefold.privacy.secure_sum_masks import FixedPoint, why_exposed
@@ -20,6 +19,7 @@ from sitefold.protocol.messages import (
     ConfirmSurvivors,
     Instruction,
     KeysReply,
+    LazyTensors,
     NewKeys,
     Reply,
     RevealShares,

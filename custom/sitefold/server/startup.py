@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from sitefold.algorithms import Strategy, load_algorithm, make_strategy
+from sitefold.algorithms.base import Strategy, load_algorithm, make_strategy
 from sitefold.config.declarations import kind_of, task_of
 from sitefold.config.deepspeed_file import file_notes
 from sitefold.config.defaults import choose_defaults, fits_table_by_default
 from sitefold.config.schema import Data, Settings
 from sitefold.data.agreement import agree, known_summary, pooled_scale, settled_schema, warnings_of
-from sitefold.data.names import column_key, some_of
+from sitefold.data.names import column_key, counted, some_of
 from sitefold.data.tables.centring import pooled_shares
 from sitefold.errors import InputError, RunError
 from sitefold.metrics.score import use_job_metrics
@@ -31,7 +31,6 @@ from sitefold.report import format_size
 from sitefold.runs.checkpoints import Checkpoint, DamagedFile, load_notes, load_tensors, save_tensors
 from sitefold.runs.journal import write_audit
 from sitefold.server.federation import Exchange, Federation, GlobalModel
-from sitefold.server.personal_models import announce_personal_models
 from sitefold.server.run import Run
 from sitefold.tasks.objective import choose_objective
 from sitefold.tensors import Weights, to_weight
@@ -62,7 +61,7 @@ def start_run(federation: Federation, connected: Sequence[str]) -> Generator[Exc
         progress.layout, progress.origin, progress.learned = layout, uuid.uuid4().hex, False
     federation.model = GlobalModel.of(layout, start)
     if layout.personal:
-        announce_personal_models(run, layout.personal)
+        _announce_personal_models(run, layout.personal)
     chosen = federation.settings.federation  # now with all of the run's defaults
     algorithm = load_algorithm(chosen.strategy)
     strategy = make_strategy(federation.settings, layout.parameters)
@@ -274,3 +273,15 @@ def notes_on(preprocessing: Preprocessing, data: Data) -> list[str]:
         parts.append(f"the mean {mean} and deviation {deviation} (data.normalize)")
     parts += ["blue first"] * preprocessing.bgr
     return [f"Images get what the first weights were trained with: {', and '.join(parts)}."] if parts else []
+
+
+def _announce_personal_models(run: Run, keys: list[str]) -> None:
+    """At the start of a run with `model.local`, record and tell that the sites' models differ."""
+    for record in run.progress.sites.values():
+        record.model = "own"
+    run.tell(
+        f"Each site keeps {counted(len(keys), 'tensor')} to itself: {some_of(keys)}. "
+        "Every score is that of a site's own model, on its own test data."
+    )
+    if (best := run.best()) and best["round"] > run.progress.round:  # its checkpoint is lost: that round is done anew
+        run.folder.best.unlink()

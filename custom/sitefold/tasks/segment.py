@@ -1,6 +1,6 @@
 """The objective of segmentation. A mask holds 0 for the background, and a negative number or 255 where nobody knows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from sitefold.errors import InputError
+from sitefold.metrics.score import METRICS
 from sitefold.plugins import Target
 from sitefold.tasks.objective import VOID, Forward, Objective, Reading, WeightedSum, as_logits
 from sitefold.tensors import Arguments, Batch
@@ -65,6 +66,13 @@ class MaskObjective(Objective):
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
         return Reading(self.target, self._for_each_class(scores), _masks(labels))
 
+    def corrected_states(self, names: Collection[str], reading: Reading, batch: Batch) -> dict[str, Tensor]:
+        """Dice and IoU are those of the masks that `predict` would write: each at its image's own size."""
+        if not batch.full_mask or not self.rules.whole_inputs:
+            return {}
+        images = [_count_overlaps(shares, batch.full_mask(row)) for row, shares in enumerate(reading.scores.softmax(1))]
+        return dict.fromkeys(METRICS.keys() & names, torch.stack(images).sum(0))
+
     def prediction(self, scores: Tensor, classes: int) -> Tensor:
         return self._for_each_class(scores).softmax(1)
 
@@ -91,11 +99,6 @@ def predicted_mask(shares: Tensor, height: int, width: int) -> Tensor:
         classes.masked_fill_(share > best, number)
         best.clamp_(min=share)
     return classes
-
-
-def full_size_overlaps(logits: Tensor, full_mask: Callable[[int], Tensor]) -> Tensor:
-    """A batch's state for Dice and IoU, from the masks that `predict` would write: each at its image's own size."""
-    return torch.stack(list(map(_count_overlaps, logits.softmax(1), map(full_mask, range(len(logits)))))).sum(0)
 
 
 def _count_overlaps(shares: Tensor, mask: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from sitefold.errors import InputError
 from sitefold.metrics.score import ABOUT_THE_POSITIVE, METRICS, Score, check_best_by
 from sitefold.plugins import Target
 from sitefold.protocol.messages import Note
-from sitefold.protocol.rules import Rules
+from sitefold.protocol.summaries import Rules
 from sitefold.tasks.objective import (
     IGNORED,
     VOID,
@@ -27,11 +27,13 @@ from sitefold.tasks.objective import (
     Objective,
     Reading,
     Returns,
+    Scored,
     is_zero_or_one,
     main_tensor,
+    metrics_for,
     required_tensor,
+    score_batch,
 )
-from sitefold.tasks.scoring import Scored, metrics_for, score_batch
 from sitefold.tensors import Batch
 
 _MOST_SAMPLES = 32

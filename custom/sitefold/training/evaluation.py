@@ -14,8 +14,7 @@ from sitefold.metrics.score import Evaluation, Score
 from sitefold.plugins import Target
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.stalls import note_step
-from sitefold.tasks.objective import Objective, Reading
-from sitefold.tasks.scoring import Scored, metrics_for, score_batch
+from sitefold.tasks.objective import Objective, Reading, Scored, metrics_for, score_batch
 from sitefold.tasks.trial import TrialConditions, try_task
 
 # Of a site's whole test set, for the metrics that take them all at once: in any round, and where they are needed.

@@ -30,8 +30,7 @@ from sitefold.privacy.dp_budget import Ledger, counts_rows
 from sitefold.privacy.noised_score import each_samples, figure_of, noised
 from sitefold.privacy.primitives import Keystream, new_key
 from sitefold.protocol.messages import RunInfo, SiteFacts, StepLog
-from sitefold.protocol.rules import Rules
-from sitefold.protocol.summaries import AgreedSchema, DataSummary
+from sitefold.protocol.summaries import AgreedSchema, DataSummary, Rules
 from sitefold.runs.journal import describe_score
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec

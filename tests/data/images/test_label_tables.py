@@ -20,8 +20,7 @@ from sitefold.data.source import open_source
 from sitefold.errors import InputError
 from sitefold.inference.images import predict
 from sitefold.inference.saved_model import TrainedModel
-from sitefold.protocol.rules import Rules
-from sitefold.protocol.summaries import DataSummary
+from sitefold.protocol.summaries import DataSummary, Rules
 
 CHEST = """Image Index,Finding Labels,Follow-up #,Patient ID,Patient Age,OriginalImage[Width,Height],
 00000001_000.png,Edema|Mass,0,1,58,2682,2749,

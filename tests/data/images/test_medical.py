@@ -23,7 +23,7 @@ from sitefold.data.images.listing import walk
 from sitefold.data.images.pictures import open_picture
 from sitefold.data.source import open_source, prepare_files
 from sitefold.errors import InputError
-from sitefold.protocol.rules import Rules
+from sitefold.protocol.summaries import Rules
 from sitefold.runs.migrate import rules_since
 
 RAMP = np.linspace(0, 1, 256).reshape(16, 16)
