@@ -6,7 +6,7 @@ from sitefold.config.declarations import IMAGE_KEYS, DataKind, Refusals, asked_t
 from sitefold.config.schema import TABLE_MODELS, Data, Settings
 from sitefold.data import data_root, offline
 from sitefold.data.names import column_key
-from sitefold.data.tables.files import table_files
+from sitefold.data.tables import table_files
 from sitefold.errors import InputError
 from sitefold.plugins import Target
 

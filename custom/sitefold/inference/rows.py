@@ -10,7 +10,7 @@ import polars as pl
 
 from sitefold.config.resuming import data_paths
 from sitefold.data.names import counted, folded
-from sitefold.data.tables.files import table_files
+from sitefold.data.tables import table_files
 from sitefold.data.tables.table import Table, written
 from sitefold.errors import InputError
 from sitefold.files import replacing

@@ -8,12 +8,10 @@ import torch
 from sitefold.config.schema import Data
 from sitefold.data.base import Request
 from sitefold.data.tables.agreement import as_real
-from sitefold.data.tables.columns import Column, read_column
-from sitefold.data.tables.encoding import FURTHEST, are_far, encode
-from sitefold.data.tables.offer import asks, fitting
+from sitefold.data.tables.columns import FURTHEST, Column, are_far, encode, read_column
 from sitefold.data.tables.reader import read_table
-from sitefold.data.tables.rows import Rows
-from sitefold.data.tables.table import Table
+from sitefold.data.tables.summary import checked_against_run, is_unanswered
+from sitefold.data.tables.table import Rows, Table
 from sitefold.inference.rows import named_outputs, the_one_file, write_rows
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.protocol.summaries import Feature
@@ -33,8 +31,8 @@ def predict(model: TrainedModel, arguments: Namespace) -> None:
 
 def _column(table: Table, data: Data, feature: Feature) -> Column:
     """Among training rows a mistyped value does little harm. Here it would be all that its row's prediction says."""
-    column = fitting(read_column([table], feature.name, feature.holds), feature, data)
-    if not column.fault and asks(column, data, data.differs):
+    column = checked_against_run(read_column([table], feature.name, feature.holds), feature, data)
+    if not column.fault and is_unanswered(column, data, data.differs):
         refuse, cure = Rows([table]).refuse, f"Correct it, or list it in data.missing. {as_real(column.name)}"
         if feature.kind == "numbers":
             refuse(are_far(column, feature), column.name, f"is over {FURTHEST:.0f} deviations from the mean", cure)

@@ -50,7 +50,7 @@ class Features:
 
     columns: Annotated[list[Feature], Field(max_length=MOST_FEATURES)]
     format: Literal[1] = 1  # raised whenever the same figures would give other inputs
-    shares: Shares = field(default_factory=dict)  # see data/tables/centring.py
+    shares: Shares = field(default_factory=dict)  # see `pooled_shares`
 
     @property
     def width(self) -> int:

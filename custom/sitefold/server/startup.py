@@ -18,7 +18,7 @@ from sitefold.config.defaults import choose_defaults, fits_table_by_default
 from sitefold.config.schema import Data, Settings
 from sitefold.data.agreement import agree, known_summary, pooled_scale, settled_schema, warnings_of
 from sitefold.data.names import column_key, counted, some_of
-from sitefold.data.tables.centring import pooled_shares
+from sitefold.data.tables.agreement import pooled_shares
 from sitefold.errors import InputError, RunError
 from sitefold.metrics.score import use_job_metrics
 from sitefold.models.building import build_for, layout_of

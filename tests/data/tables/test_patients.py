@@ -10,7 +10,7 @@ from sitefold.config.schema import Data
 from sitefold.data.source import open_source
 from sitefold.data.tables.patients import check_patients
 from sitefold.data.tables.reader import read_table
-from sitefold.data.tables.rows import Rows
+from sitefold.data.tables.table import Rows
 from sitefold.errors import InputError
 from table_support import patients, saved, source_of, table_job
 

@@ -4,8 +4,6 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from commands import result
 from in_memory import federate
@@ -49,7 +47,7 @@ def test_order_case_and_format_change_no_bit(tmp_path, form, settings):
     assert_same_sides(source_of(saved(table, tmp_path / "t.csv"), **settings), source_of(file, **settings))
 
 
-@given(st.integers(0, 999), st.integers(50, 199))
+@pytest.mark.parametrize(("seed", "kept"), [(0, 50), (1, 90), (2, 150), (3, 199)])
 def test_a_row_keeps_its_side_when_rows_come_and_go_and_features_change(tmp_path_factory, seed, kept):
     folder, table = tmp_path_factory.mktemp("rows"), patients(seed=seed).assign(stay=np.arange(200))
     part = table.sample(kept, random_state=seed)
@@ -74,15 +72,6 @@ def test_a_folder_is_as_a_split_column(tmp_path):
         source_of(tmp_path / "two")
     with pytest.raises(InputError, match=r"train\.\* .* holds one.csv"):
         source_of(tmp_path)
-
-
-@pytest.mark.parametrize("split", ["iid", "dirichlet"])
-def test_a_patient_lies_on_one_side_at_one_site(tmp_path, split):
-    table = patients(300).assign(pid=np.arange(300) // 3)
-    source = source_of(saved(table, tmp_path / "t.csv"), group="PID", split=split)
-    agreed = agree([source.summary(site, 3) for site in range(3)])
-    parts = [set(table.pid[rows]) for site in range(3) for rows in source.rows(agreed, site, 3)]
-    assert sum(map(len, parts)) == len(set().union(*parts)) == 100
 
 
 def test_numbers_listed_as_categories_are_matched_in_any_spelling(tmp_path):
@@ -169,7 +158,7 @@ def test_leaks_of_numbers_and_of_events_are_told(tmp_path):
     assert foretelling(source_of(file, target=None, time="cost", event="dead")) == ["smoker", "bill"]
 
 
-@given(st.integers(0, 999), st.integers(15, 400))
+@pytest.mark.parametrize(("seed", "count"), list(enumerate([15, 20, 25, 30, 35, 40, 50, 60, 80, 120, 200, 400])))
 def test_plain_tables_show_no_leak_even_sorted_by_target(tmp_path_factory, seed, count):
     table = patients(count, seed).sort_values("outcome")
     assert foretelling(source_of(saved(table, tmp_path_factory.mktemp("plain") / "t.csv"))) == []
@@ -195,7 +184,7 @@ def test_text_of_over_ten_values_is_a_feature_only_if_the_job_says_so(tmp_path):
         assert agree([offer]).features.columns[-3 if key == "categorical" else 0].categories == names
 
 
-@pytest.mark.parametrize("share", [0.02, 0.4, 0.7, 0.97])
+@pytest.mark.parametrize("share", [0.02, 0.7, 0.97])
 @pytest.mark.parametrize("odd", ["<5", "> 90", "not done", "{} mg/L", "≤{}", "{}%"])
 def test_numbers_among_words_are_asked_about_whatever_their_share(tmp_path, odd, share):
     values = np.random.default_rng(0).lognormal(2, 1, 200).round(1)

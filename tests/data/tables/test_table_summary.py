@@ -14,7 +14,7 @@ from sitefold.data.agreement import agree
 from sitefold.data.disclosure import Disclosure
 from sitefold.data.tables.agreement import agree_on_features
 from sitefold.data.tables.columns import Column
-from sitefold.data.tables.offer import describe
+from sitefold.data.tables.summary import describe
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import Feature, Features
 from table_support import patients, saved, source_of, table_job

@@ -15,7 +15,7 @@ from sitefold.data.images.decoding import Refused, Scan, Unreadable, check_size,
 from sitefold.data.images.listing import PICTURE_ENDINGS, Tree
 from sitefold.data.names import counted, name_key, some_of
 from sitefold.data.splits import Identities, hash_names
-from sitefold.data.tables.files import TABLE_ENDINGS
+from sitefold.data.tables import TABLE_ENDINGS
 from sitefold.errors import InputError
 
 PATIENT_TAGS = ("PatientID", "PatientName", "StudyInstanceUID", "SeriesInstanceUID")  # the surest first

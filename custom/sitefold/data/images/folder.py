@@ -24,7 +24,7 @@ from sitefold.data.loading import read_ahead, send
 from sitefold.data.masks.pairs import means_masks
 from sitefold.data.names import counted, some_of
 from sitefold.data.splits import Identities, choose, identify_groups, sample_bits
-from sitefold.data.tables.files import TABLE_ENDINGS, TEXT_ENDINGS
+from sitefold.data.tables import TABLE_ENDINGS, TEXT_ENDINGS
 from sitefold.errors import InputError
 from sitefold.tensors import Batch
 

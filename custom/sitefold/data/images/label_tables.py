@@ -19,9 +19,8 @@ from sitefold.data.names import FEW_CATEGORIES, PARTS, counted, folded, name_key
 from sitefold.data.splits import Identities
 from sitefold.data.tables.patients import check_patients, find_patients
 from sitefold.data.tables.reader import read_table
-from sitefold.data.tables.rows import Rows
 from sitefold.data.tables.sheets import NotATable
-from sitefold.data.tables.table import Table
+from sitefold.data.tables.table import Rows, Table
 from sitefold.data.tables.targets import Targets
 from sitefold.errors import InputError
 from sitefold.plugins import Target

@@ -13,7 +13,7 @@ from sitefold.data import rules_of
 from sitefold.data.images.listing import Tree, stem_of
 from sitefold.data.names import PARTS, counted, folded, some_of
 from sitefold.data.splits import Identities
-from sitefold.data.tables.files import TABLE_ENDINGS
+from sitefold.data.tables import TABLE_ENDINGS
 from sitefold.errors import InputError
 from sitefold.plugins import Target
 

@@ -1,11 +1,12 @@
-"""At the server: one account of the columns from all the sites' own, or a question where those plainly differ.
+"""Merges the sites' summaries of their columns, and asks where units, codes or names plainly differ.
 
 The server imports this, so no torch or polars here.
 """
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, permutations, product
 
@@ -13,25 +14,33 @@ from sitefold.config.schema import Data
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, column_key, name_key, quoted, some_of
 from sitefold.data.statistics import pooled
 from sitefold.errors import InputError
-from sitefold.protocol.summaries import Feature, Features
+from sitefold.protocol.summaries import DataSummary, Feature, Features, Shares
+
+_LEFT_OUT = {
+    "empty": "Left out, since no site has a value in its training rows: {}.",
+    "dates": "Left out as dates: {}. To use one, turn it into a number, such as an age or the days since admission.",
+    "identifier": "Left out as identifiers: {}. To use one, list all the features in data.features.",
+    "free text": "Left out as text with more than ten values: {}. To use one, list it in data.categorical.",
+    "text": "Left out, since no site names a category (see share.fewest_patients and share.statistics): {}.",
+}
+_UNSCALED = "Not standardised but on a log scale, since no site may tell a mean (see share.fewest_patients): {}."
+_CONSTANT = "The same for all patients, or for all but a few at each site: {}. Little can be learned from that."
+_IF_A_LEAK = "If it is not known at the time of a prediction, list it in data.ignore."
 
 
 def agree_on_features(offers: Mapping[str, Features], data: Data, are_apart: bool = True) -> Features:
-    """`offers` are by site. The columns come in the order of their names, so that no file's own order matters."""
+    """Merge each site's features into the run's, sorted by name so that no file's own order matters."""
     by_name: dict[str, dict[str, Feature]] = {}
     for site, offer in offers.items():
         for feature in offer.columns:
             by_name.setdefault(column_key(feature.name), {})[site] = feature
-    lacking = [
-        f"The column {next(iter(told.values())).name!r} is missing at {some_of([s for s in offers if s not in told])}, "
-        f"though {next(iter(told))} has it."
-        for told in by_name.values()
-        if len(told) < len(offers)
-    ]
+    lacking = []
+    for told in by_name.values():
+        if absent := [site for site in offers if site not in told]:
+            site, feature = next(iter(told.items()))
+            lacking.append(f"The column {feature.name!r} is missing at {some_of(absent)}, though {site} has it.")
     if lacking:
-        raise InputError(
-            f"{some_of(lacking, 8, ' ')} Give a column one name at every site, or leave it out with data.ignore."
-        )
+        raise InputError(f"{some_of(lacking, 8, ' ')} Give it one name at every site, or list it in data.ignore.")
     listed, differing = listed_features(data), set(map(column_key, data.differs))
     agreed = Features([_merged(told, key in listed) for key, told in sorted(by_name.items())])
     for feature in agreed.columns if are_apart else ():  # shares of one file cannot differ in how they are written
@@ -70,6 +79,19 @@ def _merged(told: dict[str, Feature], is_listed: bool) -> Feature:
     return replace(merged, kind="numbers", rows=rows, mean=mean, deviation=deviation)
 
 
+def pooled_shares(summaries: Sequence[DataSummary]) -> Shares:
+    """How common each 0/1 input is over all sites, so that default training can centre it.
+
+    Uncentred, such inputs together act as one huge intercept, which each of several unlike sites fits to itself.
+    """
+    told = [(one.samples, one.features.shares) for one in summaries if one.features and one.features.shares]
+    total, pooled = sum(samples for samples, _ in told), defaultdict[str, Counter](Counter)
+    for samples, shares in told:
+        for column, own in shares.items():
+            pooled[column].update({name: share * samples / total for name, share in own.items()})
+    return {column: dict(own) for column, own in pooled.items()}
+
+
 def remarks(agreed: Features) -> list[str]:
     """What the user should know of the columns that are not used in the plain way."""
     found: dict[str, list[str]] = {}
@@ -82,42 +104,23 @@ def remarks(agreed: Features) -> list[str]:
 def remarks_of_site(offer: Features, agreed: Features) -> list[str]:
     """What the user should know of the columns in use, as one site has them."""
     used = {column_key(feature.name) for feature in agreed.columns if feature.width}
-    return [
-        f"The feature {one.name!r} is missing in every training row."
-        if one.kind == "empty"
-        else f"The feature {one.name!r} alone all but gives the target away. If it is not known at the time of a "
-        "prediction, list it in data.ignore."
-        for one in offer.columns
-        if column_key(one.name) in used and (one.kind == "empty" or one.foretells)
-    ]
+    notes = []
+    for feature in offer.columns:
+        if column_key(feature.name) in used and feature.kind == "empty":
+            notes.append(f"The feature {feature.name!r} is missing in every training row.")
+        elif column_key(feature.name) in used and feature.foretells:
+            notes.append(f"The feature {feature.name!r} alone all but gives the target away. {_IF_A_LEAK}")
+    return notes
 
 
 def _remark(feature: Feature) -> str | None:
-    if feature.kind == "empty":
-        return "Left out, since no site has a value in its training rows: {}."
-    if feature.kind == "dates":
-        return "Left out as dates: {}. To use one, turn it into a number, such as an age or the days since admission."
-    if feature.kind == "identifier":
-        return "Left out as identifiers: {}. To use one, list all the features in data.features."
-    if feature.kind == "free text":
-        return "Left out as text with more than ten values: {}. To use one, list it in data.categorical."
-    if feature.kind == "text" and not feature.categories:
-        return (
-            "Left out, since no site names a category: {}. That is so for names and identifiers, for categories "
-            "of under share.fewest_patients patients at each site, and with share.statistics = false."
-        )
-    if feature.kind == "numbers" and not feature.rows:
-        return (
-            "Not standardised, since no site may tell a mean (see share.fewest_patients and share.statistics): {}. "
-            "They are put on a log scale, on which a missing value is 0."
-        )
     if feature.kind == "numbers" and not feature.deviation:
-        return "The same for all patients, or for all but a few at each site: {}. Little can be learned from that."
-    return None
+        return _CONSTANT if feature.rows else _UNSCALED
+    return None if feature.categories else _LEFT_OUT.get(feature.kind)
 
 
 def check_alike(told: Mapping[str, Feature]) -> None:
-    """Of one column, by site."""
+    """Ask where the sites write one column in other words, units or missing-value codes. `told` is by site."""
     name = next(iter(told.values())).name
     check_names(f"The column {name!r}", {site: one.categories for site, one in told.items()}, as_real(name))
     flags = {site: replace(one, rows=10, mean=0.5, deviation=0.5) for site, one in told.items() if one.kind == "flags"}
@@ -138,7 +141,7 @@ def check_alike(told: Mapping[str, Feature]) -> None:
 
 
 def check_names(what: str, named: Mapping[str, Collection[str]], cure: str, are_classes: bool = False) -> None:
-    """Of classes or categories, by site. A site may lack some, or have some of its own."""
+    """Ask where sites use other words for the same classes or categories. A site may lack some, or have its own."""
     sites = {frozenset(map(name_key, names)): site for site, names in named.items() if names}
     for one, other in combinations(sites, 2):
         own, others = one - other, other - one
@@ -149,10 +152,12 @@ def check_names(what: str, named: Mapping[str, Collection[str]], cure: str, are_
 
 
 def as_missing(column: str, code: float) -> str:
+    """The line of a job that declares a missing-value code, for a message."""
     return f"If that means missing, set data.missing = {{{quoted(column)} = [{code:.9g}]}}."
 
 
 def as_real(column: str) -> str:
+    """The line of a job that confirms a difference, for a message."""
     return f"If it is right as it is, set data.differs = [{quoted(column)}]."
 
 

@@ -1,79 +1,71 @@
-"""`data.name = "table"`: a site's rows, with each column in its role."""
+"""Loads `data.name = "table"`: gives each column its role, and each row its side of the hold-out."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+import polars as pl
 
 from sitefold.config.declarations import asked_target
 from sitefold.config.schema import Data, Model
 from sitefold.data.base import Labels, LoadedData, Pool, ResidentSamples
-from sitefold.data.disclosure import Disclosure
+from sitefold.data.disclosure import Disclosure, Mask
 from sitefold.data.kinds import target_columns
-from sitefold.data.names import column_key, some_of
+from sitefold.data.names import PARTS, column_key, counted, some_of
 from sitefold.data.splits import Identities, Indices, choose
-from sitefold.data.tables import offer
+from sitefold.data.tables import summary, table_files
 from sitefold.data.tables.agreement import listed_features
-from sitefold.data.tables.centring import site_shares
-from sitefold.data.tables.columns import Column, cell_identities, read_column, row_identities, side_by_side
-from sitefold.data.tables.encoding import encode
-from sitefold.data.tables.files import table_files
+from sitefold.data.tables.columns import Column, cell_identities, encode, read_column, row_identities, side_by_side
 from sitefold.data.tables.patients import asks_about_patients, check_columns, find_patients, with_copies_together
 from sitefold.data.tables.reader import read_table
-from sitefold.data.tables.rows import Rows, given_sides
-from sitefold.data.tables.table import Table
+from sitefold.data.tables.table import Rows, Table
 from sitefold.data.tables.targets import Targets
 from sitefold.errors import InputError
 from sitefold.plugins import Target
-from sitefold.protocol.summaries import MOST_FEATURES, DataForm, DataSummary, Feature, Features
+from sitefold.protocol.summaries import MOST_FEATURES, DataForm, DataSummary, Feature
 
 
 @dataclass(frozen=True, eq=False)
-class RawTable:
+class _RawTable:
     """A site's columns before the sites have agreed how to encode them. It is a `Preprocessor`."""
 
     features: list[Column]
-    left_out: dict[str, offer.LeftOut]  # by name
+    left_out: dict[str, summary.LeftOut]  # by name
     targets: list[Column]
     labels: Labels
     data: Data
-    files: list[Path]
+    reopen: Callable[[], Rows]  # the cells are not kept in memory
 
     def summarize(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
         labels = self.labels.values.numpy()[rows]
         own = DataSummary.of(rule.named(own, labels), own.task) if self.labels.names_from_cells else own
-        once = np.sort(np.unique(rule.patients, return_index=True)[1])[: offer.ROWS_FOR_LEAKS]
-        ranks = offer.ranks_of(labels[once]) if rule.allows() else []
-
-        def account(column: Column) -> Feature:
-            if self.left_out.get(column.name) != "identifier":
-                offer.check_cells(column, self.data)
-            if column.name in self.left_out:
-                return Feature(column.name, self.left_out[column.name])
-            return replace(offer.describe(column, rows, rule), foretells=offer.foretells(column, rows[once], ranks))
-
-        for target in self.targets if own.task in (Target.VALUES, Target.EVENT) else ():
-            offer.check_cells(target, self.data)
-        time = [offer.describe(self.targets[0], rows, rule)] if own.task == Target.EVENT else []
-        told = side_by_side(account, self.features)
-        return replace(own, targets=time, features=Features(told, shares=site_shares(self.features, told, rows, rule)))
+        checked = [column for column in self.features if self.left_out.get(column.name) != "identifier"]
+        measured = self.targets if own.task in (Target.VALUES, Target.EVENT) else []
+        side_by_side(partial(summary.check_cells, data=self.data), measured + checked)
+        time = [summary.describe(self.targets[0], rows, rule)] if own.task == Target.EVENT else []
+        features = summary.summarize_features(self.features, self.left_out, labels, rows, rule)
+        return replace(own, targets=time, features=features)
 
     def transform(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
         assert isinstance(pool, ResidentSamples)
         if not agreed.features:
             raise InputError('This run did not train on a table, so data.name cannot be "table".')
         columns = self._as_agreed(agreed)
-        return encode(agreed.features, lambda one: offer.fitting(columns[one.name], one, self.data), pool.labels)
+
+        def column_for(feature: Feature) -> Column:
+            return summary.checked_against_run(columns[feature.name], feature, self.data)
+
+        return encode(agreed.features, column_for, pool.labels)
 
     def digests(self, agreed: DataForm) -> Identities:
-        """From the targets and the features that the run uses, so that no other column counts."""
+        """A hash of each row, from the targets and the features that the run uses, so that no other column counts."""
         return cell_identities([*self._as_agreed(agreed).values(), *self.targets], len(self.labels.values))
 
     def _as_agreed(self, agreed: DataForm) -> dict[str, Column]:
         own = {(column_key(column.name), column.kind): column for column in self.features}
-        tables = cache(lambda: _open(self.files, self.data)[0])
+        tables = cache(lambda: self.reopen().tables)
         return {
             one.name: own.get((column_key(one.name), one.holds)) or read_column(tables(), one.name, one.holds)
             for one in (agreed.features.columns if agreed.features else ())
@@ -82,11 +74,12 @@ class RawTable:
 
 
 def read_site_table(data: Data, seed: int, model: Model) -> LoadedData:
+    """Read a site's table, check it for patients with several rows, and hold out its test rows."""
     files = table_files(Path(data.path or ""))
     tables, is_test, file_notes = _open(files, data)
 
-    def labels_for(form: str) -> Labels:
-        return Targets(Rows(_open(files, data)[0]), data.target, data).labels(form)
+    def reopen() -> Rows:
+        return Rows(_open(files, data)[0])
 
     rows = Rows(tables)
     labels, groups = Targets(rows, data.target, data).labels(asked_target(model)), rows.groups(data.group, is_test)
@@ -99,7 +92,7 @@ def read_site_table(data: Data, seed: int, model: Model) -> LoadedData:
     targets = [columns.pop(tables[0].require(name, "data.target")) for name in target_columns(data)]
     listed = listed_features(data)
     unlisted = (column for column in features if column_key(column.name) not in listed)
-    left_out = {column.name: why for column in unlisted if (why := offer.left_out_as(column))}
+    left_out = {column.name: why for column in unlisted if (why := summary.left_out_as(column))}
     if len(features) == 1 and features[0].kind == "numbers":  # what else could the job mean?
         left_out = {}
     if groups is not None:
@@ -110,7 +103,7 @@ def read_site_table(data: Data, seed: int, model: Model) -> LoadedData:
         identities = with_copies_together(rows, used + targets, is_test, identities)
     # In the order of their identities, so that the order in the file changes no bit of a run.
     sides = choose(np.zeros(len(order), np.int64), is_test[order], data, seed, lambda: identities[order])
-    raw = RawTable(features, left_out, targets, labels, data, files)
+    raw = _RawTable(features, left_out, targets, labels, data, reopen)
     return LoadedData(
         ResidentSamples.of((), labels.values),
         order[sides.train],
@@ -121,14 +114,14 @@ def read_site_table(data: Data, seed: int, model: Model) -> LoadedData:
         groups=groups,
         preprocessor=raw,
         digests=raw.digests,
-        labels_for=cache(labels_for),
+        labels_for=cache(lambda form: Targets(reopen(), data.target, data).labels(form)),
         unnamed_label=labels.unnamed,
-        find_patients=lambda: find_patients(Rows(_open(files, data)[0]), shared, has_inputs=True),
+        find_patients=lambda: find_patients(reopen(), shared, has_inputs=True),
         check_header=tables[0].check_header,
     )
 
 
-def _open(files: list[Path], data: Data) -> tuple[list[Table], NDArray[np.bool_], list[str]]:
+def _open(files: list[Path], data: Data) -> tuple[list[Table], Mask, list[str]]:
     named = (*_roles(data), *(data.features or []), *data.categorical)
     texts = set(map(column_key, [*_roles(data), *data.categorical, *data.categories]))
     tables = [read_table(file, named, data, may_parse=lambda name: column_key(name) not in texts) for file in files]
@@ -162,3 +155,29 @@ def _features(
         read_column(tables, name, "text") if name in categorical else columns.get(name) or read_column(tables, name)
         for name in chosen
     ], notes
+
+
+def given_sides(tables: Sequence[Table], column: str | None) -> tuple[list[Table], Mask, list[str]]:
+    """The split that a second file or a `column` gives: the rows that are used, which are for test, and notes."""
+    parts = [_parts(table, column, is_test=place > 0, is_alone=len(tables) == 1) for place, table in enumerate(tables)]
+    if not (parts[0] == "train").any():
+        raise InputError(f"{tables[0].path}: no row says train in the column {column!r}. Correct it, or remove it.")
+    is_unused = (parts[0] == "val") & any((part == "test").any() for part in parts)
+    notes = []
+    if is_unused.any():
+        tables, parts[0] = [tables[0].take(np.flatnonzero(~is_unused)), *tables[1:]], parts[0].filter(~is_unused)
+        notes.append(f"Scores come from the test rows; not used: {counted(int(is_unused.sum()), 'validation row')}.")
+    return list(tables), (pl.concat(parts) != "train").to_numpy(), notes
+
+
+def _parts(table: Table, name: str | None, is_test: bool, is_alone: bool) -> pl.Series:
+    """For each row, "train", "val" or "test"."""
+    whole = pl.repeat("test" if is_test else "train", len(table), eager=True)
+    if not name or not (column := table.find(name)):
+        return whole
+    rows, parts = Rows([table]), table.as_written(column).str.to_lowercase().replace_strict(PARTS, default=None)
+    cure = f"If the column means something else, rename it, or list {column!r} in data.ignore."
+    rows.refuse(parts.is_null(), column, "should be train, test or val", cure)
+    if not is_alone:
+        rows.refuse(parts == ("train" if is_test else "test"), column, "contradicts the file's name", cure)
+    return whole if is_test else parts

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from sitefold.config.schema import Data
 from sitefold.data import rules_of
-from sitefold.data.disclosure import Numbers
+from sitefold.data.disclosure import Mask, Numbers
 from sitefold.data.names import FEW_CATEGORIES, name_key, quoted, some_of
 from sitefold.data.splits import Identities, Indices, hash_names
 from sitefold.data.tables.columns import Column, cell_identities, read_column
-from sitefold.data.tables.rows import Mask, Rows
+from sitefold.data.tables.table import Rows
 from sitefold.errors import InputError
 
 _NUMBER = r"(u?id|no|nr|nbr|num|number|code|key|name|barcode)"

@@ -15,8 +15,7 @@ from sitefold.config.schema import Data
 from sitefold.data import rules_of
 from sitefold.data.names import column_key, counted, quoted, some_of
 from sitefold.data.splits import Indices
-from sitefold.data.tables import sheets
-from sitefold.data.tables.files import PARQUET_ENDINGS, WORKBOOK_ENDINGS
+from sitefold.data.tables import PARQUET_ENDINGS, WORKBOOK_ENDINGS, sheets
 from sitefold.data.tables.table import MISSING, Table, present, written
 from sitefold.errors import InputError
 

@@ -1,7 +1,8 @@
-"""What a site tells of one column within the rule of ten, and the questions that it asks about its cells."""
+"""A site's summary of its columns within the rule of ten, and its questions about their cells."""
 
 import re
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -11,14 +12,14 @@ from numpy.typing import NDArray
 from sitefold.config.reading import shown
 from sitefold.config.schema import Data, Share
 from sitefold.data import rules_of
-from sitefold.data.disclosure import Disclosure, Numbers
+from sitefold.data.disclosure import Disclosure
 from sitefold.data.names import FEW_CATEGORIES, column_key, quoted
 from sitefold.data.splits import Indices
 from sitefold.data.tables.agreement import as_missing, as_real, check_alike
-from sitefold.data.tables.columns import Column
+from sitefold.data.tables.columns import MISSING_FLAG, ONE, Column, side_by_side
 from sitefold.data.tables.patients import is_named_as_identifier
 from sitefold.errors import InputError
-from sitefold.protocol.summaries import LONGEST_NAME, MOST_CATEGORIES, Feature
+from sitefold.protocol.summaries import LONGEST_NAME, MOST_CATEGORIES, Feature, Features, Shares
 
 LeftOut = Literal["identifier", "free text"]
 _MOST_SUMMED = 100_000  # rows. More would not improve a scale.
@@ -28,11 +29,49 @@ _NINES = [10**digits - less for digits in range(2, 9) for less in (1, 2, 3)]  # 
 _USUAL = [9, 99.9, 999.9, 99.99, 999.99, 888, 8888, *_NINES]
 _CODES = {*_USUAL, *(-code for code in _USUAL), -1, -7, -8, -77, -88}
 _ROWS_FOR_CODES = 20_000
-ROWS_FOR_LEAKS = 5000  # more would tell no more
+_ROWS_FOR_SHARES = 10_000
+_ROWS_FOR_LEAKS = 5000
 _FEWEST_FOR_LEAKS = 10  # under which a pattern may be chance
 
 
+def summarize_features(
+    columns: Sequence[Column], left_out: Mapping[str, LeftOut], labels: NDArray, rows: Indices, rule: Disclosure
+) -> Features:
+    """Summarize the features in a site's training `rows`, which are in random order and have these `labels`."""
+    once = np.sort(np.unique(rule.patients, return_index=True)[1])[:_ROWS_FOR_LEAKS]  # a row for each patient
+    targets = labels[once].reshape(len(once), -1).T if rule.allows() else []
+    ranks = [np.unique(target, return_inverse=True)[1] for target in targets]
+
+    def summarize(column: Column) -> Feature:
+        if column.name in left_out:
+            return Feature(column.name, left_out[column.name])
+        order = np.argsort(column.values[rows[once]], kind="stable")
+        is_nearly_unique = column.kind == "text" and 2 * len(column.levels) >= len(column.values)
+        leaks = not is_nearly_unique and any(_is_foretold(target[order]) for target in ranks)
+        return replace(describe(column, rows, rule), foretells=leaks)
+
+    told = side_by_side(summarize, columns)
+    return Features(told, shares=_shares(columns, told, rows[:_ROWS_FOR_SHARES], rule.of_first(_ROWS_FOR_SHARES)))
+
+
+def _shares(columns: Sequence[Column], told: Sequence[Feature], rows: Indices, rule: Disclosure) -> Shares:
+    """How common each 0/1 input is: in tenths, or in so few steps that each stands for enough patients."""
+    steps, shares = int(min(10, len(np.unique(rule.patients)) / rule.fewest)), {}
+    for column, feature in zip(columns, told, strict=True):
+        values = column.values[rows]
+        ones = {name: values == column.levels.index(name) for name in feature.categories}
+        if feature.kind == "flags":
+            ones[ONE] = values == 1
+        if feature.gaps:
+            ones[MISSING_FLAG] = column.missing(rows)
+        parts = {name: round(one.mean() * steps) for name, one in ones.items()}
+        if any(parts.values()):
+            shares[column_key(feature.name)] = {name: part / steps for name, part in parts.items() if part}
+    return shares
+
+
 def describe(column: Column, rows: Indices, rule: Disclosure) -> Feature:
+    """Summarize one column in these rows: its kind, and its categories or its mean and deviation."""
     if column.fault:
         raise InputError(column.fault)
     missing = column.missing()
@@ -43,33 +82,29 @@ def describe(column: Column, rows: Indices, rule: Disclosure) -> Feature:
     if column.kind == "dates":
         return Feature(column.name, "dates")
     if column.kind == "text":
-        return Feature(column.name, "text", gaps, categories=sorted(common_categories(column, rows, rule)))
+        common = [] if is_named_as_identifier(column.name) else rule.common(column.values[rows]).tolist()
+        names = [column.levels[code] for code in common if len(column.levels[code]) <= LONGEST_NAME]
+        return Feature(column.name, "text", gaps, categories=sorted(names[:MOST_CATEGORIES]))
     if np.count_nonzero(~missing[:_MOST_SUMMED]) > _MOST_SUMMED / 2:  # the rows are in random order
         rows, missing, rule = rows[:_MOST_SUMMED], missing[:_MOST_SUMMED], rule.of_first(_MOST_SUMMED)
     told = rule.summable(values := column.values[rows])
-    if rule.allows(~missing) and _are_flags(values[~missing] if told is None else told):
+    seen = values[~missing] if told is None else told
+    if rule.allows(~missing) and np.all((seen == 0) | (seen == 1)):
         # They need no scale, and their sum is a count. A column of 1 and 2 with few 2 has no 0.
         return Feature(column.name, "flags", gaps, code=0.0 if rule.allows(values == 0) else None)
     if told is None:
         return Feature(column.name, "numbers", gaps)
     offsets = told - told[0]  # exact for a constant, and sound for a large mean
-    code = next(iter(codes_apart(column)), None)
+    code = next(iter(_missing_codes(column)), None)
     feature = Feature(column.name, "numbers", gaps, len(told), float(told[0] + offsets.mean()), float(offsets.std()))
     return replace(feature, code=code) if code is not None and rule.allows(values == code) else feature
-
-
-def common_categories(column: Column, rows: Indices, rule: Disclosure) -> list[str]:
-    """Those that may be named, the most widespread first."""
-    if is_named_as_identifier(column.name):
-        return []
-    names = (column.levels[code] for code in rule.common(column.values[rows]))
-    return [name for name in names if len(name) <= LONGEST_NAME][:MOST_CATEGORIES]
 
 
 def left_out_as(column: Column) -> LeftOut | None:
     """Why a column that the job does not list is no feature."""
     step = len(column.values) // 5000 + 1
-    values = np.unique(present := column.values[::step][~column.missing(slice(None, None, step))])
+    present = column.values[::step][~column.missing(slice(None, None, step))]
+    values = np.unique(present)
     if column.kind != "dates" and len(values) > FEW_CATEGORIES:
         is_named = is_named_as_identifier(column.name)
         if is_named or (_ENDS_IN_ID.fullmatch(column.name) and 2 * len(values) > len(present)):
@@ -81,25 +116,21 @@ def left_out_as(column: Column) -> LeftOut | None:
     return "free text" if column.kind == "text" and len(column.levels) > FEW_CATEGORIES else None
 
 
-def _are_flags(values: Numbers) -> bool:
-    return bool(np.all((values == 0) | (values == 1)))
-
-
 def check_cells(column: Column, data: Data) -> None:
     """Ask about numbers among words, and about a code for a missing value that can hardly be a value."""
-    if column.kind == "text" and asks(column, data, [*data.categorical, *data.categories]):
+    if column.kind == "text" and is_unanswered(column, data, [*data.categorical, *data.categories]):
         _check_words(column, data.path)
-    if column.kind == "numbers" and asks(column, data, data.differs):
-        for code in (code for code, is_far in codes_apart(column).items() if is_far):
+    if column.kind == "numbers" and is_unanswered(column, data, data.differs):
+        for code in (code for code, is_far in _missing_codes(column).items() if is_far):
             raise InputError(
                 f"{data.path}: {code:.9g} in the column {column.name!r} lies far from its other values. "
                 f"{as_missing(column.name, code)} {as_real(column.name)}"
             )
 
 
-def fitting(column: Column, agreed: Feature, data: Data) -> Column:
-    """The column, if it is written as the run's sites wrote it. A late site or a new file took no part in that."""
-    if not column.fault and asks(column, data, data.differs):
+def checked_against_run(column: Column, agreed: Feature, data: Data) -> Column:
+    """The column, unless its units or words differ from the run's: a late site or a new file was not compared."""
+    if not column.fault and is_unanswered(column, data, data.differs):
         own = Feature(column.name, "text", categories=column.levels)
         if column.kind == "numbers":
             check_cells(column, data)
@@ -114,7 +145,7 @@ def fitting(column: Column, agreed: Feature, data: Data) -> Column:
     return column
 
 
-def asks(column: Column, data: Data, answered: list[str]) -> bool:
+def is_unanswered(column: Column, data: Data, answered: list[str]) -> bool:
     """Whether the run examines its data, and the job has not answered for this column."""
     return rules_of(data).examines_data and column_key(column.name) not in map(column_key, answered)
 
@@ -139,8 +170,8 @@ def _check_words(column: Column, path: str | None) -> None:
         )
 
 
-def codes_apart(column: Column) -> dict[float, bool]:
-    """Usual codes at the ends of a column, with a gap before its other values; and whether each lies far out."""
+def _missing_codes(column: Column) -> dict[float, bool]:
+    """Usual missing-value codes at a column's ends, apart from its other values; and whether each lies far out."""
     sample, found = column.values[:: len(column.values) // _ROWS_FOR_CODES + 1], {}
     for code in sorted({*column.ends} & {0, *_CODES}, key=abs, reverse=True):
         rest = sample[~np.isnan(sample) & ~np.isin(sample, list(_CODES) if code else 0)]
@@ -154,23 +185,8 @@ def codes_apart(column: Column) -> dict[float, bool]:
     return found
 
 
-def foretells(column: Column, rows: Indices, targets: list[Indices]) -> bool:
-    """Whether this feature alone all but gives a target away. Only the user knows if that is a leak.
-
-    `rows` are in no telling order, with one for each patient. `targets` are theirs, from `ranks_of`.
-    """
-    if column.kind == "text" and 2 * len(column.levels) >= len(column.values):
-        return False
-    order = np.argsort(column.values[rows], kind="stable")
-    return any(_is_foretold(target[order]) for target in targets)
-
-
-def ranks_of(labels: NDArray) -> list[Indices]:
-    return [np.unique(target, return_inverse=True)[1] for target in labels.reshape(len(labels), -1).T]
-
-
 def _is_foretold(target: Indices) -> bool:
-    """In the order of a feature that gives it away, missing values last, neighbours have all but the same target."""
+    """Whether a feature leaks the target. Sorted by that feature, neighbours then have all but the same target."""
     counts = np.bincount(target)
     if len(target) - counts.max() < _FEWEST_FOR_LEAKS:
         return False

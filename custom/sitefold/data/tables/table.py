@@ -3,7 +3,7 @@
 import math
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from sitefold.config.reading import shown
 from sitefold.config.schema import Data
+from sitefold.data.disclosure import Mask
 from sitefold.data.names import column_key, folded, some_of
-from sitefold.data.splits import Indices
+from sitefold.data.splits import Identities, Indices, identify_groups
 from sitefold.errors import InputError
 
 MISSING = [
@@ -209,6 +211,50 @@ class Table:
                 if text.str.contains(r"^[+\-−]?[\d.,]").all():
                     marks |= _decimal_marks(text)
         return marks
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """The rows of several tables, one after the other. Its methods are those of `Table`, by a job's column names."""
+
+    tables: Sequence[Table]
+
+    @property
+    def path(self) -> Path:
+        return self.tables[0].path
+
+    def text(self, name: str, setting: str = "data.target") -> pl.Series:
+        return pl.concat([table.text(table.require(name, setting)) for table in self.tables])
+
+    def numbers(self, name: str, setting: str = "data.target") -> pl.Series:
+        return pl.concat([table.numbers(table.require(name, setting)) for table in self.tables])
+
+    def as_written(self, name: str) -> pl.Series:
+        return pl.concat([table.as_written(table.require(name, "data.target")) for table in self.tables])
+
+    def where(self, row: int) -> str:
+        for table in self.tables:
+            if row < len(table):
+                break
+            row -= len(table)
+        return table.where(row)
+
+    def refuse(self, is_bad: pl.Series | Mask, name: str, problem: str, cure: str) -> None:
+        """Raise an error that quotes the first bad cell of a column, if there is one."""
+        if bad := np.flatnonzero(is_bad).tolist():
+            cell = self.as_written(name)[bad[0]]
+            what = shown(cell) if cell else "the empty cell"
+            others = f" (the first of {len(bad):,} such rows)" if len(bad) > 1 else ""
+            raise InputError(f"{self.where(bad[0])}: {what} in the column {name!r} {problem}{others}. {cure}")
+
+    def groups(self, name: str | bool | None, is_test: Mask, order: Sequence[int] | None = None) -> Identities | None:
+        """Each row's patient, by the column that `data.group` names. With `order`, of those rows."""
+        if not name:
+            return None
+        cells = self.text(str(name), "data.group")
+        self.refuse(cells.is_null(), str(name), "names no group", "Fill it in; a new name is a new patient.")
+        names = cells if order is None else cells.gather(list(order))
+        return identify_groups(names.to_list(), is_test, str(self.path))
 
 
 def _plain_numbers(stored: pl.Series) -> _Parsed | None:

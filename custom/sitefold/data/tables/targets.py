@@ -1,4 +1,4 @@
-"""What a table's target columns say, as a task's labels. For patient tables and for the label tables of images."""
+"""Reads target columns as labels: classes, several labels a row, measurements, or times and events."""
 
 import re
 from collections.abc import Sequence
@@ -14,14 +14,15 @@ from sitefold.config.schema import Data
 from sitefold.data import rules_of
 from sitefold.data.base import Labels
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, counted, name_key, quoted, some_of, tidy
-from sitefold.data.tables.rows import Rows
+from sitefold.data.tables.table import Rows
 from sitefold.errors import InputError
 from sitefold.plugins import Target
 from sitefold.protocol.summaries import LONGEST_NAME, DataSummary
 
-MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a measurement
-MOST_LABELS = 10_000
-MOST_FLAGS = 500_000_000  # rows times labels
+_MOST_NUMBERED_CLASSES = 20  # more whole numbers than this are a measurement
+_MOST_LABELS = 10_000
+_MOST_FLAGS = 500_000_000  # rows times labels
+_GIVE_ONE = "Fill it in, or delete the row."
 _LARGEST = 1e18  # its square must fit single precision
 _FLAGS = YES_OR_NO | dict.fromkeys(("-1", "unknown", "uncertain"), -1)
 _FLAG = r"(?:-1|0|1)(?:\.0*)?|true|false|yes|no"
@@ -35,10 +36,12 @@ _NAMES_NO_EVENT = re.compile(r"(?i)(?<!li)[cz]en[sz](?!us)|cnsr|цензур|ali
 
 @dataclass(frozen=True, eq=False)
 class Targets:
+    """The target columns of a patient table, a label table of images, or a table of texts."""
+
     rows: Rows
     target: str | list[str] | None
     data: Data
-    most_numbered_classes: float = MOST_NUMBERED_CLASSES
+    most_numbered_classes: float = _MOST_NUMBERED_CLASSES
 
     def labels(self, form: str | None) -> Labels:
         """The labels in this form, a `Target`; with none, in the one that the cells suggest."""
@@ -47,9 +50,12 @@ class Targets:
             return self._survival(data.time)
         assert target
         names = [target] if isinstance(target, str) else target
-        if form == Target.VALUES or (form is None and not data.classes and self._measures(names)):
-            return self._measurements(names, "" if form else ' If these are classes, set model.task = "classify".')
-        if len(names) > 1 or (form == Target.FLAGS and names is target and self._holds_flags(target[0])):
+        if form == Target.VALUES or (form is None and not data.classes and self._are_measurements(names)):
+            other_cure = "" if form else ' If these are classes, set model.task = "classify".'
+            values = np.stack([self._numbers(name, "data.target", other_cure) for name in names], 1)
+            return Labels(torch.from_numpy(values), DataSummary(None, len(names), Target.VALUES))
+        is_one_flag = form == Target.FLAGS and names is target and not self._meanings(names[0], _FLAGS).has_nulls()
+        if len(names) > 1 or is_one_flag:
             cure = "A label's column holds 1 or 0, and -1 or nothing where it is unknown."
             flags = np.stack([self._flags(name, _FLAGS, cure) for name in names], 1)
             return self._of_flags(flags, list(map(tidy, names)), form)
@@ -64,8 +70,10 @@ class Targets:
         return rules_of(self.data).examines_data
 
     def _of_classes(self, name: str, guessed: bool) -> Labels:
-        self.rows.refuse(self.rows.text(name).is_null(), name, "gives no class", _GIVE_ONE + _OR_NO_LABEL * guessed)
-        codes, classes = self._coded(self.rows.text(name), name)
+        text = self.rows.text(name)
+        other_cure = ' If a row may have no label, set model.task = "multilabel".' if guessed else ""
+        self.rows.refuse(text.is_null(), name, "gives no class", _GIVE_ONE + other_cure)
+        codes, classes = self._coded(text, name)
         if self._examines and not self.data.classes:
             self._check_one_spelling(classes, name, "If these are all different classes, list them in data.classes.")
         if guessed and self._examines:
@@ -80,10 +88,10 @@ class Targets:
         codes, classes = self._coded(found["label"], name)
         if not classes and not self.data.classes:
             raise InputError(f"{self.rows.path}: no row has a label in the column {name!r}. Check data.target.")
-        if len(classes) > MOST_LABELS or len(classes) * len(text) > MOST_FLAGS:
+        if len(classes) > _MOST_LABELS or len(classes) * len(text) > _MOST_FLAGS:
             raise InputError(
                 f"{self.rows.path}: the column {name!r} has {len(classes):,} labels in {len(text):,} rows. The limits "
-                f"are {MOST_LABELS:,} labels, and {MOST_FLAGS:,} for rows times labels. Check data.target."
+                f"are {_MOST_LABELS:,} labels, and {_MOST_FLAGS:,} for rows times labels. Check data.target."
             )
         if not self._has_lists(name):
             self._check_separators(classes, name)
@@ -131,17 +139,10 @@ class Targets:
             notes.append(f"Not learned from or scored, as they are empty or -1: {unknown:,} of {flags.size:,} labels.")
         return Labels(torch.from_numpy(flags), DataSummary.of(classes, Target.FLAGS), notes)
 
-    def _measurements(self, names: list[str], other_cure: str) -> Labels:
-        columns = [self._numbers(name, "data.target", other_cure) for name in names]
-        return Labels(torch.from_numpy(np.stack(columns, 1)), DataSummary(None, len(names), Target.VALUES))
-
     def _survival(self, time: str) -> Labels:
         rows = self.rows
         if any(table.is_dates(table.require(time, "data.time")) for table in rows.tables):
-            raise InputError(
-                f"{rows.path}: the column {time!r} (data.time) holds dates. Give the time from the start of follow-up "
-                "as a number, such as days."
-            )
+            raise InputError(f"{rows.path}: {time!r} (data.time) holds dates. Give the time of follow-up as a number.")
         times = self._numbers(time, "data.time")
         rows.refuse(times < 0, time, "is no time", "A time counts from 0: correct it, or delete the row.")
         event = self.data.event or self.data.censored or ""
@@ -193,14 +194,11 @@ class Targets:
         spelled = self.rows.numbers(name).cast(pl.String).str.strip_suffix(".0").fill_null(text.str.to_lowercase())
         return spelled.replace_strict(meanings, default=None, return_dtype=pl.Float32).set(text.is_null(), -1)
 
-    def _holds_flags(self, name: str) -> bool:
-        return not self._meanings(name, _FLAGS).has_nulls()
-
     def _has_lists(self, name: str) -> bool:
         is_a_class = any("|" in known for known in self.data.classes or ())
         return not is_a_class and bool(self.rows.text(name).str.contains("|", literal=True).any())
 
-    def _measures(self, names: list[str]) -> bool:
+    def _are_measurements(self, names: list[str]) -> bool:
         """Fractions do. Whole numbers are classes if they are few; where that is in doubt, the job is asked."""
         numbers = pl.concat([self.rows.numbers(name) for name in names]).drop_nulls()
         if len(names) == 1 and 2 * len(numbers) <= self.rows.text(names[0]).count():
@@ -213,7 +211,7 @@ class Targets:
         else:
             measures = len(values) > self.most_numbered_classes
             is_index = values[0] in (0, 1) and values.diff().max() == 1  # as classes are numbered, and things counted
-            takes_many = self.most_numbered_classes > MOST_NUMBERED_CLASSES
+            takes_many = self.most_numbered_classes > _MOST_NUMBERED_CLASSES
             in_doubt = len(values) > FEW_CATEGORIES and (is_index if measures else not (is_index and takes_many))
         if in_doubt and self._examines:
             raise InputError(
@@ -251,15 +249,9 @@ class Targets:
                 f"{self.rows.path}: {shown(bad)} in the column {column!r} cannot be a class's name, which is one line "
                 f"of up to {LONGEST_NAME} characters. Correct it, or check data.target."
             )
-        keys = list(map(name_key, ways))
-        spelling = {
-            key: key if key.lstrip("-").isdigit() else tidy(way)
-            for key, way in zip(keys[::-1], ways[::-1], strict=True)
-        }
+        keys, spelling = list(map(name_key, ways)), dict[str, str]()
+        for key, way in zip(keys, ways, strict=True):
+            spelling.setdefault(key, key if key.lstrip("-").isdigit() else tidy(way))
         code_of = {key: code for code, key in enumerate(sorted(spelling))}
         codes = cells.replace_strict(ways, [code_of[key] for key in keys], default=-1, return_dtype=pl.Int64)
         return codes.to_numpy(writable=True), [spelling[key] for key in code_of]
-
-
-_GIVE_ONE = "Fill it in, or delete the row."
-_OR_NO_LABEL = ' If a row may have any number of labels, or none, set model.task = "multilabel".'

@@ -18,9 +18,10 @@ from sitefold.data.disclosure import Disclosure
 from sitefold.data.kinds import target_columns
 from sitefold.data.loading import send
 from sitefold.data.splits import Indices, choose, hash_names
-from sitefold.data.tables.files import table_files
+from sitefold.data.tables import table_files
+from sitefold.data.tables.loading import given_sides
 from sitefold.data.tables.patients import check_patients, find_patients
-from sitefold.data.tables.rows import Rows, given_sides
+from sitefold.data.tables.table import Rows
 from sitefold.data.tables.targets import Targets
 from sitefold.data.text.documents import Document, open_texts, other_columns, read_documents
 from sitefold.plugins import Target
