@@ -37,6 +37,7 @@ CENS = {"time": "t", "event": "cens"}
     [
         ("Y", ["ill", "Well", " ILL", "ill"], {}, None, ["ill", "Well"], [0, 1, 0, 0]),
         ("y", ["1", "1.0", "0.0", "2"], {}, None, ["0", "1", "2"], [1, 1, 0, 2]),
+        ("split", ["left", "right"], {"target": "split"}, None, ["left", "right"], [0, 1]),
         ("y", ["None", "mild"], {}, None, ["mild", "None"], [1, 0]),
         ("y", ["0.5", "2"], {}, "regress", None, [[0.5], [2]]),
         ("y", ["0.5", "2"], {"task": "classify"}, None, ["0.5", "2"], [0, 1]),

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -71,11 +71,21 @@ def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> 
     return replace(read, fault=_fault(rows, name)) if words or max(map(abs, read.ends)) > _LARGEST else read
 
 
+def read_shared_columns(rows: Rows, names: Iterable[str]) -> list[Column]:
+    """Read those of these columns that every table has."""
+    shared = [name for name in names if all(table.find(name) for table in rows.tables)]
+    return side_by_side(partial(read_column, rows.tables), shared)
+
+
 def _merged_codes(table: Table, column: str) -> str | None:
-    """038 and 38 may be one number or two diagnoses. 38.0 is only how a program writes 38."""
-    numbers = table.numbers(column)
-    codes = pl.DataFrame({"code": table.text(column).str.strip_suffix(".0"), "number": numbers}).drop_nulls().unique()
-    codes = codes.filter(pl.col("code").str.contains(r"^[\d.]+$")).filter(pl.col("number").is_duplicated())
+    """The fault of two categories that are one number: 038 and 38 may be two diagnoses. 38.0 is only 38."""
+    codes = pl.DataFrame({"code": table.text(column).str.strip_suffix(".0"), "number": table.numbers(column)})
+    codes = (
+        codes.drop_nulls()
+        .unique()
+        .filter(pl.col("code").str.contains(r"^[\d.]+$"))
+        .filter(pl.col("number").is_duplicated())
+    )
     if codes.is_empty():
         return None
     one, other = codes.sort("number", "code")["code"][:2]

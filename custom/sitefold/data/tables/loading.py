@@ -17,7 +17,15 @@ from sitefold.data.names import PARTS, column_key, counted, some_of
 from sitefold.data.splits import Identities, Indices, choose
 from sitefold.data.tables import summary, table_files
 from sitefold.data.tables.agreement import listed_features
-from sitefold.data.tables.columns import Column, cell_identities, encode, read_column, row_identities, side_by_side
+from sitefold.data.tables.columns import (
+    Column,
+    cell_identities,
+    encode,
+    read_column,
+    read_shared_columns,
+    row_identities,
+    side_by_side,
+)
 from sitefold.data.tables.patients import asks_about_patients, check_columns, find_patients, with_copies_together
 from sitefold.data.tables.reader import read_table
 from sitefold.data.tables.table import Rows, Table
@@ -85,23 +93,21 @@ def read_site_table(data: Data, seed: int, model: Model) -> LoadedData:
     labels, groups = Targets(rows, data.target, data).labels(asked_target(model)), rows.groups(data.group, is_test)
     split = tables[0].find("split")
     names = [name for name in tables[0].columns if name != split and not name.startswith("Unnamed: ")]  # an index
-    shared = [name for name in tables[0].columns if name != split and all(table.find(name) for table in tables)]
-    columns = dict(zip(shared, side_by_side(partial(read_column, tables), shared), strict=True))
+    read = read_shared_columns(rows, (name for name in tables[0].columns if name != split))
+    columns = {column.name: column for column in read}
+    shared = list(columns)
     identities = row_identities((columns[name] for name in names if name in columns), len(is_test))
-    order, (features, notes) = np.argsort(identities, kind="stable"), _features(tables, names, columns, data)
-    targets = [columns.pop(tables[0].require(name, "data.target")) for name in target_columns(data)]
-    listed = listed_features(data)
-    unlisted = (column for column in features if column_key(column.name) not in listed)
-    left_out = {column.name: why for column in unlisted if (why := summary.left_out_as(column))}
-    if len(features) == 1 and features[0].kind == "numbers":  # what else could the job mean?
-        left_out = {}
+    order = np.argsort(identities, kind="stable")  # so that the order in the file changes no bit of a run
+    features, notes = _features(tables, names, columns, data)
+    target_names = [tables[0].require(name, "data.target") for name in target_columns(data)]
+    targets = [columns.pop(name, None) or read_column(tables, name) for name in target_names]  # one may be "split"
+    left_out = _left_out(features, data)
     if groups is not None:
         identities = groups
     elif asks_about_patients(data):
         check_columns(rows, list(columns.values()), labels.values.numpy())
         used = [column for column in features if column.name not in left_out]
         identities = with_copies_together(rows, used + targets, is_test, identities)
-    # In the order of their identities, so that the order in the file changes no bit of a run.
     sides = choose(np.zeros(len(order), np.int64), is_test[order], data, seed, lambda: identities[order])
     raw = _RawTable(features, left_out, targets, labels, data, reopen)
     return LoadedData(
@@ -128,6 +134,14 @@ def _open(files: list[Path], data: Data) -> tuple[list[Table], Mask, list[str]]:
     has_other_role = "split" in map(column_key, [*named, *data.ignore])
     used, is_test, notes = given_sides(tables, None if has_other_role else "split")
     return used, is_test, [note for table in tables for note in table.notes] + notes
+
+
+def _left_out(features: list[Column], data: Data) -> dict[str, summary.LeftOut]:
+    if len(features) == 1 and features[0].kind == "numbers":  # what else could the job mean?
+        return {}
+    listed = listed_features(data)
+    reasons = {one.name: summary.left_out_as(one) for one in features if column_key(one.name) not in listed}
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def _roles(data: Data) -> list[str]:

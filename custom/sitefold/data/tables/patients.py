@@ -13,7 +13,7 @@ from sitefold.data import rules_of
 from sitefold.data.disclosure import Mask, Numbers
 from sitefold.data.names import FEW_CATEGORIES, name_key, quoted, some_of
 from sitefold.data.splits import Identities, Indices, hash_names
-from sitefold.data.tables.columns import Column, cell_identities, read_column
+from sitefold.data.tables.columns import Column, cell_identities, read_shared_columns
 from sitefold.data.tables.table import Rows
 from sitefold.errors import InputError
 
@@ -39,8 +39,7 @@ _DAY_FORMATS = ("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-
 def check_patients(rows: Rows, names: Sequence[str], labels: NDArray, data: Data) -> None:
     """Ask for `data.group` if a column beside images or texts could name patients. `names` have no other role."""
     if asks_about_patients(data):
-        shared = [name for name in names if all(table.find(name) for table in rows.tables)]
-        check_columns(rows, [read_column(rows.tables, name) for name in shared], labels, has_inputs=False)
+        check_columns(rows, read_shared_columns(rows, names), labels, has_inputs=False)
 
 
 def asks_about_patients(data: Data) -> bool:
@@ -51,7 +50,7 @@ def asks_about_patients(data: Data) -> bool:
 def check_columns(rows: Rows, columns: Sequence[Column], labels: NDArray, has_inputs: bool = True) -> None:
     """Ask for `data.group` if a column could name patients. `has_inputs`: the model's inputs are among them."""
     columns = [_with_all_digits(rows, column) for column in columns]
-    if names := _named_so(rows, columns) or _TiedRows(columns, labels, has_inputs).tying_columns():
+    if names := _by_heading(rows, columns) or _TiedRows(columns, labels, has_inputs).tying_columns():
         raise InputError(
             f"{rows.path}: the column {some_of(list(map(repr, names)), 4, ' or ')} could name patients who have "
             "several rows, and no patient may be both trained and scored on. If so, set data.group = "
@@ -62,10 +61,9 @@ def check_columns(rows: Rows, columns: Sequence[Column], labels: NDArray, has_in
 def find_patients(rows: Rows, names: Sequence[str], has_inputs: bool = False) -> Identities | None:
     """Each row's patient, by the likeliest of these columns and of those named as identifiers. No job has a say."""
     names = [name for name in rows.tables[0].columns if name in names or is_named_as_identifier(name)]
-    columns = [read_column(rows.tables, name) for name in names if all(table.find(name) for table in rows.tables)]
-    columns = [_with_all_digits(rows, column) for column in columns]
+    columns = [_with_all_digits(rows, column) for column in read_shared_columns(rows, names)]
     found = (
-        _named_so(rows, columns)
+        _by_heading(rows, columns)
         or [one.name for one in columns if _NAMES_A_PATIENT.fullmatch(_letters(one.name)) and not one.missing().all()]
         or _TiedRows(columns, np.zeros(sum(map(len, rows.tables))), has_inputs).tying_columns()
         or [one.name for one in columns if _MAY_NAME_A_FEW.fullmatch(_letters(one.name)) and _has_repeats(one)]
@@ -73,7 +71,7 @@ def find_patients(rows: Rows, names: Sequence[str], has_inputs: bool = False) ->
     return hash_names(map(name_key, rows.as_written(found[0]))) if found else None
 
 
-def _named_so(rows: Rows, columns: Sequence[Column]) -> list[str]:
+def _by_heading(rows: Rows, columns: Sequence[Column]) -> list[str]:
     """The columns with repeats under a patient's heading, the surest headings first."""
     sure, likely = [], []
     for column in columns:
@@ -92,13 +90,13 @@ def _counts(column: Column, rows: slice = slice(None)) -> Indices:
 
 
 def _has_repeats(column: Column) -> bool:
-    """But for two values, which may say who is a patient and who a control."""
+    """Whether a value repeats. Two values alone may say who is a patient and who a control, so they do not count."""
     counts = _counts(column)
     return len(counts) != 2 and bool((counts > 1).any())
 
 
 def _with_all_digits(rows: Rows, column: Column) -> Column:
-    """As floats, neighbouring numbers of 17 digits are one."""
+    """A column of very long numbers as text, since as floats neighbouring numbers of 17 digits are one."""
     if column.kind != "numbers" or not column.ends[1] >= 2**53:
         return column
     levels, values = np.unique(rows.text(column.name).fill_null("").to_numpy().astype(str), return_inverse=True)
@@ -237,7 +235,7 @@ class _TiedRows:
 
 
 def _cycles(column: Column) -> bool:
-    """Its values come round in one order, as those of 30 + i % 50 do."""
+    """Whether its values come round in one order, as those of 30 + i % 50 do."""
     values = column.values[:_SAMPLE]
     period = len(np.unique(values))
     return period < len(values) and np.array_equal(values[period:], values[:-period])

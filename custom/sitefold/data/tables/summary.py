@@ -39,8 +39,9 @@ def summarize_features(
 ) -> Features:
     """Summarize the features in a site's training `rows`, which are in random order and have these `labels`."""
     once = np.sort(np.unique(rule.patients, return_index=True)[1])[:_ROWS_FOR_LEAKS]  # a row for each patient
-    targets = labels[once].reshape(len(once), -1).T if rule.allows() else []
-    ranks = [np.unique(target, return_inverse=True)[1] for target in targets]
+    ranks: list[Indices] = []
+    if rule.allows():
+        ranks = [np.unique(target, return_inverse=True)[1] for target in labels[once].reshape(len(once), -1).T]
 
     def summarize(column: Column) -> Feature:
         if column.name in left_out:

@@ -14,7 +14,7 @@ from sitefold.config.schema import Data
 from sitefold.data import rules_of
 from sitefold.data.base import Labels
 from sitefold.data.names import FEW_CATEGORIES, YES_OR_NO, counted, name_key, quoted, some_of, tidy
-from sitefold.data.tables.table import Rows
+from sitefold.data.tables.table import Rows, written
 from sitefold.errors import InputError
 from sitefold.plugins import Target
 from sitefold.protocol.summaries import LONGEST_NAME, DataSummary
@@ -82,7 +82,7 @@ class Targets:
 
     def _of_lists(self, name: str) -> Labels:
         """An empty cell has none of the labels. One that says `?` or `NA` is unknown."""
-        text, written = self.rows.text(name), self.rows.as_written(name)
+        text, cells = self.rows.text(name), self.rows.as_written(name)
         lists = pl.DataFrame({"label": text.str.split("|")}).with_row_index("row").explode("label")
         found = lists.with_columns(pl.col("label").str.strip_chars()).filter(pl.col("label") != "")
         codes, classes = self._coded(found["label"], name)
@@ -97,10 +97,10 @@ class Targets:
             self._check_separators(classes, name)
         flags = np.zeros((len(text), len(classes)), np.float32)
         flags[found["row"].to_numpy(), codes] = 1
-        unknown = (text.is_null() & (written != "")).to_numpy()
+        unknown = (text.is_null() & (cells != "")).to_numpy()
         flags[unknown] = -1
         notes = []
-        if empty := int((written == "").sum()):
+        if empty := int((cells == "").sum()):
             notes.append(f"Taken to have none of the labels, as {name!r} is empty: {counted(empty, 'row')}.")
         if unknown.any():
             notes.append(f"Not learned from or scored, as {name!r} is unknown: {counted(int(unknown.sum()), 'row')}.")
@@ -191,7 +191,7 @@ class Targets:
     def _meanings(self, name: str, meanings: dict[str, int]) -> pl.Series:
         """-1 for a missing value, and null for one that has no meaning."""
         text = self.rows.text(name)
-        spelled = self.rows.numbers(name).cast(pl.String).str.strip_suffix(".0").fill_null(text.str.to_lowercase())
+        spelled = written(self.rows.numbers(name)).fill_null(text.str.to_lowercase())
         return spelled.replace_strict(meanings, default=None, return_dtype=pl.Float32).set(text.is_null(), -1)
 
     def _has_lists(self, name: str) -> bool:
