@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from sitefold.config.declarations import kind_of
 from sitefold.config.schema import SIZED_BY_THE_DATA, Data, Settings
-from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
+from sitefold.data.images.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import class_list, column_key, name_key, some_of, spellings, tidy
 from sitefold.data.tables.agreement import agree_on_features, check_alike, check_names, remarks, remarks_of_site
 from sitefold.errors import InputError

@@ -16,8 +16,8 @@ from sitefold.config.schema import SIZED_BY_THE_DATA, Data, Model, Settings, Sha
 from sitefold.data import agreement
 from sitefold.data.base import LabelledRows, LoadedData, Pool, Request, Samples, Sequences, SiteData
 from sitefold.data.disclosure import Disclosure, TooFewPatients, public_summary
+from sitefold.data.images.agreement import agree_on_palette, agree_on_white
 from sitefold.data.images.preprocessing import ImagePreprocessing
-from sitefold.data.masks.agreement import agree_on_palette, agree_on_white
 from sitefold.data.names import FEW_CATEGORIES, counted, name_key, some_of
 from sitefold.data.splits import (
     Indices,

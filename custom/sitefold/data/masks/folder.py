@@ -19,11 +19,11 @@ from sitefold.data.images.cache import identify_images, read_images, without_cop
 from sitefold.data.images.decoding import Unreadable
 from sitefold.data.images.dicom import dicom_patients, find_patients_of
 from sitefold.data.images.listing import walk
+from sitefold.data.images.masks import count_values, palette_of, read_mask, rule_for
 from sitefold.data.images.pictures import open_picture
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.loading import send
 from sitefold.data.masks.pairs import find_pairs
-from sitefold.data.masks.values import count_values, palette_of, read_mask, rule_for
 from sitefold.data.splits import choose, sample_bits
 from sitefold.errors import InputError
 from sitefold.plugins import Target
