@@ -100,7 +100,7 @@ def read_site_table(data: Data, seed: int, model: Model) -> LoadedData:
     order = np.argsort(identities, kind="stable")  # so that the order in the file changes no bit of a run
     features, notes = _features(tables, names, columns, data)
     target_names = [tables[0].require(name, "data.target") for name in target_columns(data)]
-    targets = [columns.pop(name, None) or read_column(tables, name) for name in target_names]  # one may be "split"
+    targets = [columns.pop(name) if name != split else read_column(tables, name) for name in target_names]
     left_out = _left_out(features, data)
     if groups is not None:
         identities = groups
