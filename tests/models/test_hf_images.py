@@ -14,7 +14,7 @@ from sitefold.data import in_run
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
-from sitefold.models.hf.images import FILE, image_preprocessing, processor_config
+from sitefold.models.hf_models import PROCESSOR_FILE, image_preprocessing, processor_config
 
 SQUARE = {"size": {"height": 16, "width": 16}}
 CROPPED = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
@@ -22,7 +22,7 @@ CROPPED = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 1
 
 def write_base(folder, kind, told, **config):
     (folder / "config.json").write_text(json.dumps({"model_type": "vit", "image_size": 16} | config))
-    (folder / FILE).write_text(json.dumps({"image_processor_type": f"{kind}ImageProcessor"} | told))
+    (folder / PROCESSOR_FILE).write_text(json.dumps({"image_processor_type": f"{kind}ImageProcessor"} | told))
 
 
 def processed(folder, picture):
@@ -51,7 +51,7 @@ def test_inputs_are_the_processors_and_an_export_gives_them_too(tmp_path, kind, 
     expected = processed(tmp_path, Image.open(path).convert(mode))
     torch.testing.assert_close(prepare_files(data, [path]), expected, atol=1e-4, rtol=1e-4)
 
-    (tmp_path / FILE).write_text(json.dumps(processor_config(ImagePreprocessing.of(data))))
+    (tmp_path / PROCESSOR_FILE).write_text(json.dumps(processor_config(ImagePreprocessing.of(data))))
     Image.fromarray(np.array(Image.open(path))[:4, :4]).resize((50, 20), Image.Resampling.BICUBIC).save(path)
     exported = processed(tmp_path, Image.open(path).convert(mode))
     assert (prepare_files(data, [path]) - exported).abs().max() < 0.02 * expected.std()

@@ -4,8 +4,8 @@ import json
 import shutil
 import tempfile
 from argparse import Namespace
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from sitefold.cli.arguments import overrides
@@ -19,6 +19,7 @@ from sitefold.runs.checkpoints import load_notes
 from sitefold.runs.journal import describe_score
 
 _CLASSES_FILE = "classes.json"
+_MASK_PREDICTOR = "sitefold.inference.images:predict_masks"
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -50,8 +51,8 @@ def evaluate(arguments: Namespace) -> None:
 def predict(arguments: Namespace) -> None:
     """Apply a run's model to the files given."""
     model = TrainedModel(arguments.run, arguments.best, overrides(arguments), arguments.site)
-    kind = "masks" if model.task.target == Target.MASK else kind_of(model.settings.data.name).predictor
-    import_module(f"sitefold.inference.{kind}").predict(model, arguments)
+    predictor = kind_of(model.settings.data.name).predictor
+    resolve_name(_MASK_PREDICTOR if model.task.target == Target.MASK else predictor)(model, arguments)
 
 
 def export_model(arguments: Namespace) -> None:
@@ -79,9 +80,8 @@ def export_model(arguments: Namespace) -> None:
 
 def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
     from sitefold.data.images.preprocessing import ImagePreprocessing
-    from sitefold.data.text.pretrained import has_tokenizer, load_tokenizer
-    from sitefold.data.text.tokens import Tokenizer
-    from sitefold.models.hf import images
+    from sitefold.data.text.tokens import Tokenizer, has_tokenizer, load_tokenizer
+    from sitefold.models.hf_models import PROCESSOR_FILE, processor_config
 
     settings, pin = model.settings, model.schema.preprocessing.pin
     assert pin and settings.model.hf
@@ -103,7 +103,7 @@ def _write(model: TrainedModel, folder: Path, is_adapter: bool) -> None:
         generation.eos_token_id = Tokenizer(settings.model.hf, None).end_tokens(generation.eos_token_id) or None
         generation.to_json_file(folder / "generation_config.json")
     if kind_of(settings.data.name).has_images:
-        write_json(folder / images.FILE, images.processor_config(ImagePreprocessing.of(settings.data)))
+        write_json(folder / PROCESSOR_FILE, processor_config(ImagePreprocessing.of(settings.data)))
     classes = None if model.task.target == Target.TOKENS else list(plain.config.id2label.values())
     if classes:
         write_json(folder / _CLASSES_FILE, classes)

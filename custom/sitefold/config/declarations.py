@@ -57,7 +57,7 @@ class DataKind:
 
     # Only for the built-in kinds:
     reader = "sitefold.data.user_datasets:read_user_data"  # (data, seed, hold_out, model) -> LoadedData
-    predictor = "images"  # the file in inference/ for `sitefold predict`
+    predictor = "sitefold.inference.images:predict_images"  # the function behind `sitefold predict`
     classes: Sequence[str] | None = None  # of a public data set, which is the same at every site
     needs_files = True
     has_test_set = False  # always, so that nothing is held out

@@ -178,7 +178,8 @@ class Table(_SiteFiles):
     """A table with a row for each sample."""
 
     keys = (*_COLUMN_KEYS, "features", "ignore", "categorical", "categories")
-    reader, predictor = "sitefold.data.tables.loading:read_site_table", "tables"
+    reader = "sitefold.data.tables.loading:read_site_table"
+    predictor = "sitefold.inference.rows:predict_table"
     path_is = "a CSV, Excel or Parquet file, or a folder with train.* and test.*"
     has_columns = True
 
@@ -213,7 +214,8 @@ class Texts(_SiteFiles):
     """Texts to classify or to continue, or prompts with their completions."""
 
     keys = ("target", "group", "bounds", "text", "prompt", "completion", "max_length")
-    reader, predictor = "sitefold.data.text.loading:read_texts", "texts"
+    reader = "sitefold.data.text.loading:read_texts"
+    predictor = "sitefold.inference.rows:predict_texts"
     path_is = "a JSON Lines or CSV file, or a folder with train.* and test.*"
     has_texts = True
 

@@ -1,1 +1,1 @@
-"""What `sitefold predict` writes: one file for each kind of result."""
+"""Using a trained model: finding and rebuilding it, scoring it, and writing its predictions."""

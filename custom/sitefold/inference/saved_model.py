@@ -39,6 +39,8 @@ from sitefold.training.steps import scoring_batch_size
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A model's file, with the job and the facts of the run that trained it."""
+
     file: Path
     job: Job
     fingerprint: dict[str, Any]
@@ -51,7 +53,7 @@ class SavedModel:
 
 
 def find_models(path: Path, best: bool, overrides: Mapping[str, Any], site: str | None = None) -> list[SavedModel]:
-    """One model, or each site's own. `path` is a run's folder, a site's folder or a site's file."""
+    """Find a run's model, or each site's own. `path` is a run's folder, a site's folder or a site's file."""
     folder = RunFolder(path)
     if path.is_file():
         if best:
@@ -66,6 +68,7 @@ def find_models(path: Path, best: bool, overrides: Mapping[str, Any], site: str 
 
 
 def one_model(path: Path, best: bool, overrides: Mapping[str, Any], site: str | None = None) -> SavedModel:
+    """Find the one model that is meant. With other data it is scored at one local site."""
     saved, *others = find_models(path, best, overrides, site)
     if others:
         sites = ", ".join(str(model.owner) for model in (saved, *others))
@@ -106,14 +109,13 @@ def _own_file(folder: RunFolder, shared: Path, site: str, result: dict[str, Any]
         return file
     lack = f"{shared} lacks the tensors of model.local, and {site}'s own model of that round is not in {file.parent}."
     if shared.name in result["sites"][site].get("saved", ()):
-        raise InputError(
-            f"{lack} It is at that site, in the folder sitefold/{result['id']} of its kit or under its "
-            "SITEFOLD_SITE_DIR: give that folder to this command there."
-        )
+        place = f"the folder sitefold/{result['id']} of its kit or under its SITEFOLD_SITE_DIR"
+        raise InputError(f"{lack} It is at that site, in {place}: give that folder to this command there.")
     raise InputError(f"{lack} A site saves it when the run ends: go on with --resume, or name another with --site.")
 
 
 def names_other_data(overrides: Mapping[str, Any]) -> bool:
+    """Whether `--set` changes the data that a model is scored on."""
     return any(key.startswith("data.") and key != "data.positive" for key in overrides)
 
 
@@ -129,11 +131,22 @@ def score_by_script(saved: SavedModel) -> dict[str, Score]:
     return scores
 
 
+def _for_unseen_data(settings: Settings, schema: AgreedSchema, overrides: Mapping[str, Any]) -> Settings:
+    """Settings that score all of other files, about which the run's own sampling and hold-out say nothing."""
+    data: dict[str, Any] = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
+    if not settings.data.group and not kind_of(settings.data.name).has_own_images:  # DICOM files tell their patients
+        data["group"] = False
+    model = {"task": settings.model.task or schema.task or Target.CLASS} if settings.data.target else {}
+    changed = {"data": settings.data.model_copy(update=data), "model": settings.model.model_copy(update=model)}
+    return settings.model_copy(update=changed)
+
+
 class TrainedModel:
+    """A saved model, rebuilt on this machine to score data and to predict."""
+
     def __init__(self, path: Path, best: bool, overrides: Mapping[str, Any], site: str | None = None) -> None:
-        saved = one_model(path, best, overrides, site)
-        self.file, self.owner, self.fingerprint, job = saved.file, saved.owner, saved.fingerprint, saved.job
-        self._saved = saved
+        self._saved = saved = one_model(path, best, overrides, site)
+        self.file, self.fingerprint, job = saved.file, saved.fingerprint, saved.job
         if job.settings.train.script:
             raise InputError(f"This run's model is built by its own script. Load {self.file} there.")
         add_code_folder(job.code)
@@ -141,30 +154,22 @@ class TrainedModel:
         self.round, self.score, self.schema = notes["round"], notes.get("score"), AgreedSchema.from_notes(notes)
         preprocessing, self.name = self.schema.preprocessing, job.settings.model.name
         # A site's base.path may be a place on its own machine, and any copy that has the pinned hashes is as good.
-        holder = job.site_settings(self.owner) if self.owner else job.settings
-        model = located(holder, preprocessing.pin, at_server=not self.owner).model
+        holder = job.site_settings(saved.owner) if saved.owner else job.settings
+        model = located(holder, preprocessing.pin, at_server=not saved.owner).model
         self._sites = {
             site: in_run(job.site_settings(site).model_copy(update={"model": model}), preprocessing, saved.rules)
             for site in saved.places
         }
         self._unseen = "data.path" in overrides and not is_own_data(job.settings.data.path, self.fingerprint, path)
-        if self._unseen:  # the run's own sampling says nothing about these files
-            own = self._sites[LOCAL_SITE]
-            whole: dict[str, Any] = {key: None for key in ("limit", "validation") if f"data.{key}" not in overrides}
-            settled = {"task": own.model.task or self.schema.task or Target.CLASS} if own.data.target else {}
-            has_dicom_tags = kind_of(own.data.name).has_own_images  # which tell the patients
-            group = own.data.group or (own.data.group if has_dicom_tags else False)
-            data = own.data.model_copy(update=whole | {"group": group})  # nothing is held out
-            self._sites[LOCAL_SITE] = own.model_copy(update={"data": data, "model": model.model_copy(update=settled)})
+        if self._unseen:
+            self._sites[LOCAL_SITE] = _for_unseen_data(self._sites[LOCAL_SITE], self.schema, overrides)
         self.settings = settings = next(iter(self._sites.values()))
         on_gpu = settings.train.device != "cpu" and torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
         self.module = made_whole(build_for(settings, self.schema, initial=False), self.device)
         layout, built = tensor_roles(self.module), self.module.state_dict()
-        pinned = set(layout.pinned)
-        absent = self.module.load_state_dict(
-            {key: built[key] for key in layout.extra_state} | weights, strict=not pinned
-        )[0]
+        weights, pinned = {key: built[key] for key in layout.extra_state} | weights, set(layout.pinned)
+        absent = self.module.load_state_dict(weights, strict=not pinned).missing_keys
         if lacking := [key for key in absent if layout.aliases.get(key, key) not in pinned]:
             raise InputError(f"{self.file} has no {lacking[0]}. Use the settings and libraries it was trained with.")
         self.module.eval()  # only now, since a model may fold its weights together then
@@ -176,7 +181,7 @@ class TrainedModel:
         self.task.declare(settings.data, self.schema.classes, saved.rules)
 
     def scores(self) -> dict[str, Score]:
-        """On each site's test data, as far as the job's settings say where that is."""
+        """Score the model on each site's test data, as far as the job's settings say where that is."""
         scores, ranks = {}, Ranks(device=self.device)
         records = stored_records(self._saved.site_folders, self._saved.run)
         for site, source in open_sources(self._sites).items():
@@ -195,6 +200,7 @@ class TrainedModel:
         return scores
 
     def _keep_sides(self, site: str, source: Source, records: dict[str, SplitRecord]) -> list[str]:
+        """Keep the rows that the run trained on out of a site's test data. Returns notes on them."""
         data = self._sites[site].data
         if site in records:
             return source.keep_sides(records[site], self.schema)

@@ -1,4 +1,4 @@
-"""From `[model]` to a module, and which of its tensors are frozen or stay at each site."""
+"""Building the module that `[model]` names, and finding which of its tensors are frozen or stay at each site."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -18,17 +18,15 @@ from sitefold.data.loading import globals_restored, seed_globals
 from sitefold.data.names import some_of
 from sitefold.errors import InputError
 from sitefold.models.first_weights import build_timm, build_torchvision, load_weights, nearest, read_checkpoint
-from sitefold.models.networks import NETWORKS, linear, mlp, unet
+from sitefold.models.networks import NETWORKS, Linear, Mlp, UNet
 from sitefold.plugins import load_object
 from sitefold.protocol.summaries import AgreedSchema, Layout
 from sitefold.seeds import derive_seed
 from sitefold.tensors import tensor_roles
 
-SIZED: dict[str, Callable[..., nn.Module]] = {"linear": linear, "mlp": mlp, "unet": unet}
-
 
 def build_for(settings: schema.Settings, agreed: AgreedSchema, initial: bool) -> nn.Module:
-    """A job's model, to be `made_whole` or sharded. The settings of an `hf:` one must be `located`."""
+    """Build a job's model, to be `made_whole` or sharded. The settings of an `hf:` one must be `located`."""
     if not settings.model.hf:
         return build_model(settings.model, agreed.outputs, settings.seed, initial, agreed.inputs, agreed.shortcut)
     from sitefold.models.hf_models import build_pretrained
@@ -48,16 +46,20 @@ def build_model(
     inputs: Sequence[int] | None = None,
     shortcut: bool = False,
 ) -> nn.Module:
-    """On the CPU in fp32. Only the `initial` one loads pretrained weights or a checkpoint: sites are sent theirs.
+    """Build any but an `hf:` model, on the CPU in fp32, for samples of the shape `inputs`.
 
-    `inputs` is the shape of a sample, where the schema has it.
+    Only the `initial` one loads pretrained weights or a checkpoint: sites are sent theirs.
     """
     outputs = model.outputs or outputs
     with globals_restored():
-        build = _builder(model, inputs, shortcut)  # importing the user's file may draw random numbers, only once
+        build = _builder(model, inputs or (), shortcut, initial)  # before seeding, as a user's file may draw on import
         seed_globals(derive_seed(seed, "model"))
-        module = _construct(model, build, outputs, initial).cpu()
-    wide = {key: buffer for key, buffer in module.named_buffers() if initial and buffer.dtype == torch.float64}
+        module = build(outputs)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{model.name} returned a {type(module).__name__}. It must return a torch.nn.Module.")
+    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in module.parameters()):
+        raise InputError(f"{model.name} has lazy layers with no size yet. Call the model once before returning it.")
+    wide = {key: buffer for key, buffer in module.cpu().named_buffers() if initial and buffer.dtype == torch.float64}
     module.float()
     for key, buffer in wide.items():  # sites compute in fp32, and the run stores these whole
         module.get_buffer(key).data = buffer
@@ -67,39 +69,29 @@ def build_model(
     return module
 
 
-def _builder(model: schema.Model, inputs: Sequence[int] | None, shortcut: bool) -> Callable[[int], Any] | None:
-    """None for a model from a zoo."""
+def _builder(model: schema.Model, inputs: Sequence[int], shortcut: bool, initial: bool) -> Callable[[int], Any]:
+    """The function from the number of outputs to the module."""
     if shortcut:
-        return partial(mlp, inputs or (), model.widths, shortcut=SHORTCUT_GAIN)
-    if model.name in SIZED:
-        return partial(SIZED[model.name], inputs, model.widths)
-    if not model.is_users_own:
-        return NETWORKS.get(model.name)
-    build = load_object(model.name, "model.name")
-    return partial(build, inputs=math.prod(inputs)) if inputs and "inputs" in signature(build).parameters else build
-
-
-def _construct(model: schema.Model, build: Callable[[int], Any] | None, outputs: int, initial: bool) -> nn.Module:
+        return partial(Mlp, inputs, model.widths, shortcut=SHORTCUT_GAIN)
+    if model.is_users_own:
+        build = load_object(model.name, "model.name")
+        return partial(build, inputs=math.prod(inputs)) if inputs and "inputs" in signature(build).parameters else build
     zoo, _, name = model.name.partition(":")
-    if build is None:
-        load = initial and model.pretrained
-        return (
-            build_timm(name, outputs, load)
-            if zoo == "timm"
-            else build_torchvision(name, outputs, model.pretrained, load)
-        )
-    module = build(outputs)
-    if not isinstance(module, nn.Module):
-        raise InputError(f"{model.name} returned a {type(module).__name__}. It must return a torch.nn.Module.")
-    if any(isinstance(parameter, nn.UninitializedParameter) for parameter in module.parameters()):
-        raise InputError(f"{model.name} has lazy layers with no size yet. Call the model once before returning it.")
-    return module
+    builders: dict[str, Callable[[int], nn.Module]] = {
+        **NETWORKS,
+        "linear": partial(Linear, inputs),
+        "mlp": partial(Mlp, inputs, model.widths),
+        "unet": partial(UNet, inputs, model.widths),
+        "timm": partial(build_timm, name, load=initial and model.pretrained),
+        "torchvision": partial(build_torchvision, name, pretrained=model.pretrained, load=initial and model.pretrained),
+    }
+    return builders[zoo]
 
 
 def _freeze(module: nn.Module, patterns: list[str]) -> None:
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for pattern in patterns:
-        for key in matching(pattern, parameters, "model.freeze"):
+        for key in _matching(pattern, parameters, "model.freeze"):
             parameters[key].requires_grad_(False)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         cure = "Take the head out of model.freeze." if patterns else "It needs a parameter with requires_grad."
@@ -107,31 +99,24 @@ def _freeze(module: nn.Module, patterns: list[str]) -> None:
 
 
 def layout_of(model: nn.Module, patterns: Sequence[str]) -> Layout:
-    """A tied tensor stays at its site if any of its names does."""
+    """The roles of a model's tensors. One stays at its site if `model.local` matches any of its names."""
     layout = tensor_roles(model)
     fixed = {*layout.extra_state, *layout.pinned}
     keys = [key for key in model.state_dict(keep_vars=True) if layout.aliases.get(key, key) not in fixed]
-    own = {layout.aliases.get(key, key) for pattern in patterns for key in matching(pattern, keys, "model.local")}
+    own = {layout.aliases.get(key, key) for pattern in patterns for key in _matching(pattern, keys, "model.local")}
     if own and own.issuperset(layout.parameters):
-        raise InputError(
-            "model.local leaves no trainable parameter to share, so the sites would learn nothing from each other. "
-            f"Name fewer, or use `sitefold train` to train alone. The model has {some_of(list(_named(keys)), 24)}."
-        )
+        cure = "Name fewer, or use `sitefold train` to train alone"
+        raise InputError(f"model.local leaves no trainable parameter to share. {cure}.")
     return layout.keeping(own)
 
 
-def matching(pattern: str, keys: Iterable[str], setting: str) -> list[str]:
+def _matching(pattern: str, keys: Iterable[str], setting: str) -> list[str]:
     """The keys that a pattern names: a tensor's, or all those of a module."""
-    named = _named(keys)
-    if matched := [key for name in named if fnmatchcase(name, pattern) for key in named[name]]:
-        return matched
-    existing = f"The model has {some_of(list(named), 24)}."
-    raise InputError(f"{setting}: {pattern!r} matches no tensor.{nearest(pattern, named)} {existing}")
-
-
-def _named(keys: Iterable[str]) -> dict[str, list[str]]:
     named: dict[str, list[str]] = {}
     for key in keys:
         for name in accumulate(key.split("."), "{}.{}".format):
             named.setdefault(name, []).append(key)
-    return named
+    if matched := [key for name in named if fnmatchcase(name, pattern) for key in named[name]]:
+        return matched
+    existing = f"The model has {some_of(list(named), 24)}."
+    raise InputError(f"{setting}: {pattern!r} matches no tensor.{nearest(pattern, named)} {existing}")

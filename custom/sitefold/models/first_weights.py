@@ -19,8 +19,6 @@ from sitefold.tensors import tensor_roles
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "module")  # where training scripts put the weights
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # of DistributedDataParallel and torch.compile
 
-log = logging.getLogger(__name__)
-
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
     """The tensors in `model.checkpoint`. Nothing in the file is run."""
@@ -53,7 +51,9 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], outputs: int, ori
     missing = [key for key in own if aliases.get(key, key) not in given and not key.endswith("num_batches_tracked")]
     unknown = [key for key in weights if key not in own]
     misfits = [key for key in own if key in weights and own[key].shape != weights[key].shape]
-    head = _head_keys(model, outputs)
+    # The head is the last layer that has one row for each output.
+    layers = [dict(layer.named_parameters(name, recurse=False)) for name, layer in model.named_modules()]
+    head = next((one for one in reversed(layers) if {value.shape[:1] for value in one.values()} == {(outputs,)}), {})
     new_head = [key for key in misfits if key in head and own[key].shape[1:] == weights[key].shape[1:]]
     wrong = [key for key in misfits if key not in new_head]
     shapes = [f"{key} is {list(weights[key].shape)}, not {list(own[key].shape)}" for key in wrong]
@@ -62,38 +62,18 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], outputs: int, ori
         raise InputError(f"{origin} does not fit the model: {'; '.join(causes)}. Check model.name.")
     if new_head:
         sizes = f"a head of {len(weights[new_head[0]])} outputs. A new one of {outputs}"
-        log.info("%s has %s replaces it (%s).", origin, sizes, some_of(new_head))
+        logging.getLogger(__name__).info("%s has %s replaces it (%s).", origin, sizes, some_of(new_head))
     model.load_state_dict({key: tensor for key, tensor in weights.items() if key not in new_head}, strict=False)
-
-
-def _head_keys(model: nn.Module, outputs: int) -> list[str]:
-    """The parameters of the last layer that has one row for each output."""
-    for name, module in reversed(list(model.named_modules())):
-        own = dict(module.named_parameters(name, recurse=False))
-        if own and all(parameter.shape[:1] == (outputs,) for parameter in own.values()):
-            return list(own)
-    return []
 
 
 def published_preprocessing(full_name: str) -> Preprocessing:
     """The image size, mean and deviation that torchvision or timm lists for a model. It needs no download."""
     zoo, _, name = full_name.partition(":")
     if zoo == "timm":
-        config = _import_timm(name).get_pretrained_cfg(name)
-        if config is None:
-            raise _no_weights(full_name, "timm publishes none")
+        config = _timm_config(name)
         return Preprocessing(size=max(config.input_size[1:]), mean=list(config.mean), deviation=list(config.std))
     transform = _import_torchvision(name).get_model_weights(name)["DEFAULT"].transforms()
     return Preprocessing(size=transform.crop_size[0], mean=list(transform.mean), deviation=list(transform.std))
-
-
-def _import_torchvision(name: str) -> Any:
-    from torchvision import models
-
-    known = models.list_models(models)
-    if name not in known:
-        raise InputError(f"model.name: torchvision has no classifier {name!r}.{nearest(name, known)}")
-    return models
 
 
 def build_torchvision(name: str, outputs: int, pretrained: bool, load: bool) -> nn.Module:
@@ -105,14 +85,40 @@ def build_torchvision(name: str, outputs: int, pretrained: bool, load: bool) -> 
     if load:
         weights = models.get_model_weights(name)["DEFAULT"]
         if offline() and not Path(torch.hub.get_dir(), "checkpoints", weights.url.rpartition("/")[2]).exists():
-            raise _no_weights(f"torchvision:{name}", "SITEFOLD_OFFLINE forbids a download")
+            raise _no_weights(name, "SITEFOLD_OFFLINE forbids a download")
         try:
             state = models.get_model(name, weights=weights, progress=False).state_dict()
         except (OSError, RuntimeError) as error:
-            raise _no_weights(f"torchvision:{name}", f"the download failed ({error})") from None
+            raise _no_weights(name, f"the download failed ({error})") from None
         state = {key: tensor for key, tensor in state.items() if not key.startswith("AuxLogits.")}
         load_weights(model, state, outputs, f"torchvision's {weights}")
     return model
+
+
+def build_timm(name: str, outputs: int, load: bool) -> nn.Module:
+    """A timm model, with its published weights if `load`."""
+    timm = _import_timm(name)
+    if not load:
+        return timm.create_model(name, num_classes=outputs)
+    overlay = {"file": _cached_timm_file(name)} if offline() else None
+    try:
+        return timm.create_model(name, pretrained=True, num_classes=outputs, pretrained_cfg_overlay=overlay)
+    except Exception as error:  # the hub's client has its own families of network errors
+        raise _no_weights(name, f"timm could not get them ({error})") from None
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known name, or nothing."""
+    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, list(known), 1, 0.3))
+
+
+def _import_torchvision(name: str) -> Any:
+    from torchvision import models
+
+    known = models.list_models(models)
+    if name not in known:
+        raise InputError(f"model.name: torchvision has no classifier {name!r}.{nearest(name, known)}")
+    return models
 
 
 def _import_timm(name: str) -> Any:
@@ -128,36 +134,22 @@ def _import_timm(name: str) -> Any:
     return timm
 
 
-def build_timm(name: str, outputs: int, load: bool) -> nn.Module:
-    """A timm model, with its published weights if `load`."""
-    timm = _import_timm(name)
-    if not load:
-        return timm.create_model(name, num_classes=outputs)
-    if not timm.list_pretrained(name.partition(".")[0] + ".*"):
-        raise _no_weights(f"timm:{name}", "timm publishes none")
-    overlay = {"file": _cached_timm_file(name, timm.get_pretrained_cfg(name))} if offline() else None
-    try:
-        return timm.create_model(name, pretrained=True, num_classes=outputs, pretrained_cfg_overlay=overlay)
-    except Exception as error:  # the hub's client has its own families of network errors
-        raise _no_weights(f"timm:{name}", f"the download failed ({error})") from None
+def _timm_config(name: str) -> Any:
+    if (config := _import_timm(name).get_pretrained_cfg(name)) is None:
+        raise _no_weights(name, "timm publishes none")
+    return config
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known name, or nothing."""
-    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, list(known), 1, 0.3))
-
-
-def _cached_timm_file(name: str, config: Any) -> str:
+def _cached_timm_file(name: str) -> str:
     from huggingface_hub import try_to_load_from_cache
 
+    config = _timm_config(name)
     for file in ("model.safetensors", config.hf_hub_filename or "pytorch_model.bin") if config.hf_hub_id else ():
         if isinstance(path := try_to_load_from_cache(config.hf_hub_id, file), str):
             return path
-    raise _no_weights(f"timm:{name}", "SITEFOLD_OFFLINE forbids a download")
+    raise _no_weights(name, "SITEFOLD_OFFLINE forbids a download")
 
 
 def _no_weights(name: str, reason: str) -> InputError:
-    return InputError(
-        f"The pretrained weights of {name} are not on this machine, and {reason}. "
-        "Run once with a network, or give a file as model.checkpoint in place of model.pretrained."
-    )
+    cure = "Run once with a network, or give a file as model.checkpoint in place of model.pretrained"
+    return InputError(f"The pretrained weights of {name} are not on this machine, and {reason}. {cure}.")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from sitefold.config.checks import require_extras
 from sitefold.config.schema import Base, Model, Settings
@@ -18,12 +19,8 @@ from sitefold.protocol.summaries import Pin
 from sitefold.seeds import derive_seed
 
 # No pattern takes code or a pickle, so none is ever downloaded or sent.
-_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model-*.safetensors",
-    "model.safetensors-*.safetensors",
-)
+_SHARDS = ("model.safetensors.index.json", "model-*.safetensors", "model.safetensors-*.safetensors")
+_WEIGHTS = ("model.safetensors", *_SHARDS)
 _DESCRIPTION = (
     *("config.json", "generation_config.json", "preprocessor_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -40,17 +37,13 @@ def pin_model(settings: Settings) -> Pin:
         if model.revision and not settings.base.path:
             raise InputError(f"model.revision is for a model on the hub, and {folder} is a folder. Remove it.")
     else:
-        with _hub_errors(model):
-            from huggingface_hub import snapshot_download
-
+        with _hub(model) as hub:
             wanted = {"revision": model.revision, "allow_patterns": [*_DESCRIPTION, *_WEIGHTS, "processor_config.json"]}
-            folder = Path(snapshot_download(model.hf, local_files_only=offline(), **wanted))
+            folder = Path(hub.snapshot_download(model.hf, local_files_only=offline(), **wanted))
         revision = folder.name
     if not (folder / "config.json").is_file() or not weight_files(folder) or (folder / "adapter_config.json").exists():
-        raise InputError(
-            f"{model.name} is not a whole model with config.json and .safetensors weights. Load it with transformers, "
-            "merge any adapter, and write it to a folder with save_pretrained. Sitefold reads no pickled weights."
-        )
+        cause = "is not a whole model with config.json and .safetensors weights, and Sitefold reads no pickled weights"
+        raise InputError(f"{model.name} {cause}. Load it with transformers, merge any adapter, and save_pretrained it.")
     return Pin(_hashes(folder, with_weights=bool(settings.lora)), revision)
 
 
@@ -134,21 +127,20 @@ def _local_folder(model: Model, base: Base) -> Path | None:
 
 def _download(model: Model, pin: Pin) -> Path:
     """File by file, which asks the hub nothing about those of this revision that are in its cache."""
-    with _hub_errors(model):
-        from huggingface_hub import hf_hub_download
-
-        revision = pin.revision or model.revision
-        paths = [hf_hub_download(model.hf, name, revision=revision, local_files_only=offline()) for name in pin.files]
+    with _hub(model) as hub:
+        wanted = {"revision": pin.revision or model.revision, "local_files_only": offline()}
+        paths = [hub.hf_hub_download(model.hf, name, **wanted) for name in pin.files]
     return Path(paths[0]).parent
 
 
 @contextmanager
-def _hub_errors(model: Model) -> Iterator[None]:
-    from huggingface_hub.utils import disable_progress_bars
+def _hub(model: Model) -> Iterator[Any]:
+    """The hub's client, with its failures explained."""
+    import huggingface_hub.utils
 
-    disable_progress_bars()
+    huggingface_hub.utils.disable_progress_bars()
     try:
-        yield
+        yield huggingface_hub
     except Exception as error:  # the hub's client has its own families of network errors
         cause = "SITEFOLD_OFFLINE forbids a download" if offline() else " ".join(str(error).split())[:300].rstrip(".")
         raise WrongBase(

@@ -16,6 +16,9 @@ _WAVELET_ANGLES = 8
 class Linear(nn.Linear):
     """Logistic, linear or Cox regression, as the task decides. A sample is flattened to a row."""
 
+    def __init__(self, shape: Sequence[int], outputs: int) -> None:
+        super().__init__(math.prod(shape), outputs)
+
     def forward(self, samples: Tensor) -> Tensor:
         return super().forward(samples.reshape(len(samples), -1))
 
@@ -26,9 +29,9 @@ class Mlp(nn.Module):
     It is then a linear model plus hidden units, and the gain lets weight decay act far more on those.
     """
 
-    def __init__(self, sizes: Sequence[int], outputs: int, shortcut: float = 0) -> None:
+    def __init__(self, shape: Sequence[int], widths: Sequence[int] | None, outputs: int, shortcut: float = 0) -> None:
         super().__init__()
-        self.shortcut = shortcut
+        self.shortcut, sizes = shortcut, [math.prod(shape), *(widths or (64, 64))]
         self.body = nn.Sequential(*(layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())))
         self.head = nn.Linear(sizes[-1] + sizes[0] + 1 if shortcut else sizes[-1], outputs)
         if shortcut:
@@ -42,16 +45,6 @@ class Mlp(nn.Module):
         if self.shortcut:
             hidden = torch.cat([hidden, self.shortcut * functional.pad(rows, (0, 1), value=1)], 1)
         return self.head(hidden)
-
-
-def linear(shape: Sequence[int], widths: Sequence[int] | None, outputs: int) -> nn.Module:
-    """A `Linear` for samples of this shape."""
-    return Linear(math.prod(shape), outputs)
-
-
-def mlp(shape: Sequence[int], widths: Sequence[int] | None, outputs: int, shortcut: float = 0) -> nn.Module:
-    """An `Mlp` for samples of this shape."""
-    return Mlp([math.prod(shape), *(widths or (64, 64))], outputs, shortcut)
 
 
 def _check_shape(images: Tensor, name: str, channels: int, size: int, cure: str) -> None:
@@ -211,9 +204,12 @@ def _wavelet_modulus(maps: Tensor, wavelets: Tensor, stride: int) -> Tensor:
 class UNet(nn.Module):
     """U-Net (Ronneberger et al., arXiv 1505.04597), for images of any size."""
 
-    def __init__(self, channels: int, widths: Sequence[int], outputs: int) -> None:
+    def __init__(self, shape: Sequence[int], widths: Sequence[int] | None, outputs: int) -> None:
         super().__init__()
-        self.down = nn.ModuleList(_unet_block(*pair) for pair in pairwise([channels, *widths]))
+        if len(shape) != 3:
+            raise InputError(f"unet takes images as [channels, height, width], and a sample's shape is {list(shape)}.")
+        widths = widths or (16, 32, 64, 128)
+        self.down = nn.ModuleList(_unet_block(*pair) for pair in pairwise([shape[0], *widths]))
         self.up = nn.ModuleList(_unet_block(below + width, width) for below, width in pairwise(reversed(widths)))
         self.head = nn.Conv2d(widths[0], outputs, 1)
 
@@ -234,13 +230,6 @@ def _unet_block(inputs: int, width: int) -> nn.Sequential:
         norm = nn.GroupNorm(math.gcd(width, 4) if width > 4 else 1, width)
         layers += nn.Conv2d(channels, width, 3, padding=1, bias=False), norm, nn.ReLU(inplace=True)
     return nn.Sequential(*layers)
-
-
-def unet(shape: Sequence[int], widths: Sequence[int] | None, outputs: int) -> nn.Module:
-    """A `UNet` for images of this shape."""
-    if len(shape) != 3:
-        raise InputError(f"unet takes images as [channels, height, width], and a sample's shape is {list(shape)}.")
-    return UNet(shape[0], widths or (16, 32, 64, 128), outputs)
 
 
 NETWORKS = {

@@ -230,7 +230,7 @@ def _is_trained(head: nn.Linear, settings: Settings) -> bool:
         return any(tensor.float().equal(head.weight) for tensor in given)
     if not settings.model.hf:
         return False
-    from sitefold.data.text.pretrained import load_config
+    from sitefold.data.text.tokens import load_config
 
     config = load_config(settings.model.hf)
     return config.problem_type == "regression" and config.num_labels == head.out_features
@@ -250,7 +250,7 @@ def preprocessing_for(settings: Settings) -> Preprocessing:
 def _of_first_weights(settings: Settings) -> Preprocessing:
     model = settings.model
     if model.hf:
-        from sitefold.models.hf.images import image_preprocessing
+        from sitefold.models.hf_models import image_preprocessing
 
         return image_preprocessing(Path(model.hf), any_size=bool(settings.data.image_size))
     if model.checkpoint:

@@ -18,7 +18,7 @@ from sitefold.data import in_run
 from sitefold.data.agreement import agree
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
-from sitefold.inference.images import predict
+from sitefold.inference.images import predict_images
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.protocol.summaries import DataSummary, Rules
 
@@ -255,6 +255,7 @@ def test_a_federation_learns_several_labels_and_predict_names_them(tmp_path, cap
     run = federate(tmp_path / "run", settings)
     assert json.loads((run / "result.json").read_text())["classes"] == ["Blue", "Plain", "Red"]
     capsys.readouterr()
-    predict(TrainedModel(run, False, {}), Namespace(files=[root / f"{n}.png" for n in range(4)], out=None, top=1))
+    files = [root / f"{n}.png" for n in range(4)]
+    predict_images(TrainedModel(run, False, {}), Namespace(files=files, out=None, top=1))
     printed = [line.split(": ")[1].split(" (")[0] for line in capsys.readouterr().out.splitlines()]
     assert printed == ["Red", "Blue", "Blue|Red", "Plain"]

@@ -17,7 +17,7 @@ from sitefold.data import in_run
 from sitefold.data.names import name_key
 from sitefold.data.tables.columns import read_column
 from sitefold.data.tables.reader import read_table
-from sitefold.data.text.documents import read_json_lines
+from sitefold.data.text.documents import open_texts
 from sitefold.errors import InputError
 from sitefold.runs.migrate import rules_since
 
@@ -264,7 +264,7 @@ def test_the_job_may_name_the_encoding(tmp_path):
     text, data = "age;sex\n61;м\n70;ж\n", Data(encoding="KOI8-R")
     assert read(tmp_path, text, (), "koi8-r", data).text("sex").to_list() == ["м", "ж"]
     (tmp_path / "t.jsonl").write_text('{"sex": "м"}', "koi8-r")
-    assert read_json_lines(tmp_path / "t.jsonl", (), data).text("sex").to_list() == ["м"]
+    assert open_texts(tmp_path / "t.jsonl", data).text("sex").to_list() == ["м"]
     assert read(tmp_path, "a;b\n1;болен", (), "cp1251", STORED).text("b")[0] == "болен".encode("cp1251").decode(
         "cp1252"
     )

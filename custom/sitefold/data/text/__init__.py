@@ -1,0 +1,1 @@
+"""Texts for language models: reading documents, tokenising them, and batching their windows."""

@@ -1,4 +1,4 @@
-"""`data.name = "text"`: a site's texts, with their labels if they are to be classified, and their batches."""
+"""Loading a site's texts (`data.name = "text"`), with their labels if they are to be classified, and batching them."""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -28,15 +28,15 @@ from sitefold.plugins import Target
 from sitefold.protocol.summaries import DataForm, DataSummary
 from sitefold.tensors import Batch
 
-if TYPE_CHECKING:  # statistics need no tokenizer
+if TYPE_CHECKING:
     from sitefold.data.text.tokens import Tokens
 
-_IGNORED = -100
+_NO_LOSS = -100
 
 
 @dataclass(frozen=True, eq=False)
-class RawTexts:
-    """A `Preprocessor`, so that statistics need no tokenizer."""
+class _RawTexts:
+    """A `Preprocessor` that tokenises only once training starts, so that statistics need no tokenizer."""
 
     documents: list[Document]
     where: Callable[[int], str]
@@ -56,14 +56,16 @@ class RawTexts:
 
 
 def read_texts(data: Data, seed: int, model: Model) -> LoadedData:
+    """Read the files at `data.path`, and split their texts into training and test data."""
     opened = [open_texts(file, data) for file in table_files(Path(data.path or ""))]
     roles = [data.text, data.prompt, data.completion, data.target, data.group]
     tables, is_test, side_notes = given_sides(opened, None if "split" in roles else "split")
     rows, documents = Rows(tables), [document for table in tables for document in read_documents(table, data)]
     targets = Targets(rows, data.target, data, most_numbered_classes=1000)
-    writes = Labels(torch.zeros(len(documents), 0), DataSummary(None, 1, Target.TOKENS))
-    labels = targets.labels(asked_target(model)) if data.target else writes
-    check_patients(rows, others := other_columns(tables[0], data), labels.values.numpy(), data)
+    no_labels = Labels(torch.zeros(len(documents), 0), DataSummary(None, 1, Target.TOKENS))
+    labels = targets.labels(asked_target(model)) if data.target else no_labels
+    others = other_columns(tables[0], data)
+    check_patients(rows, others, labels.values.numpy(), data)
     contents = [f"{document.prompt or ''}\0{document.text}" for document in documents]
     groups, identities = rows.groups(data.group, is_test), hash_names(contents)  # copies of a text stay on one side
     # By length, so that a batch to score needs little padding; and so that the order in the file changes nothing.
@@ -78,7 +80,7 @@ def read_texts(data: Data, seed: int, model: Model) -> LoadedData:
         [note for table in opened for note in table.notes] + side_notes + labels.notes + sides.notes,
         held_out=not is_test.any(),
         groups=groups,
-        preprocessor=RawTexts(documents, rows.where, data, model),
+        preprocessor=_RawTexts(documents, rows.where, data, model),
         labels_for=cache(targets.labels) if data.target else None,
         unnamed_label=labels.unnamed,
         digests=lambda agreed: identities,
@@ -90,32 +92,28 @@ def read_texts(data: Data, seed: int, model: Model) -> LoadedData:
 class TextSamples(LabelledRows):
     """Windows of tokenised texts, padded on the right. `subset` takes texts, so their windows are never parted."""
 
-    ids: Tensor  # all windows', one after another
-    learned: Tensor | None  # for each of those; None where a text has labels of its own
-    starts: Tensor  # and the end of the last
-    texts: Tensor  # each window's
+    ids: Tensor  # the tokens of all windows, one after another
+    learned: Tensor | None  # for each token; None where a text has labels of its own
+    starts: Tensor  # where each window starts, and where the last ends
+    texts: Tensor  # the text that each window is from
     is_cut: Tensor
     padding: int
 
     @classmethod
     def of(cls, texts: Iterable[list["Tokens"]], labels: Tensor, generates: bool, padding: int) -> "TextSamples":
+        """Store each text's windows, each with that text's labels."""
         ids, learned, starts, owners, is_cut = array("i"), array("b"), [0], [], []
-        for row, window in ((row, window) for row, windows in enumerate(texts) for window in windows):
-            ids.extend(window.ids)
-            learned.extend(window.learned)
-            starts.append(len(ids))
-            owners.append(row)
-            is_cut.append(window.cut)
-        return cls(
-            labels[owners],
-            torch.arange(len(owners)),
-            torch.frombuffer(ids, dtype=torch.int32),
-            torch.frombuffer(learned, dtype=torch.bool) if generates else None,
-            torch.tensor(starts),
-            torch.tensor(owners),
-            torch.tensor(is_cut),
-            padding,
-        )
+        for row, windows in enumerate(texts):
+            for window in windows:
+                ids.extend(window.ids)
+                learned.extend(window.learned)
+                starts.append(len(ids))
+                owners.append(row)
+                is_cut.append(window.cut)
+        tokens = torch.frombuffer(ids, dtype=torch.int32)
+        mask = torch.frombuffer(learned, dtype=torch.bool) if generates else None
+        bounds, sources, cut = map(torch.tensor, (starts, owners, is_cut))
+        return cls(labels[owners], torch.arange(len(owners)), tokens, mask, bounds, sources, cut, padding)
 
     def subset(self, indices: Tensor) -> Self:
         first, ends = (torch.searchsorted(self.texts, indices, side=side) for side in ("left", "right"))
@@ -139,6 +137,6 @@ class TextSamples(LabelledRows):
             is_real = columns < lengths[:, None]
             places = (self.starts[rows, None] + columns) * is_real
             ids = self.ids[places].long().where(is_real, self.padding)
-            labels = self.labels[rows] if self.learned is None else ids.where(self.learned[places] & is_real, _IGNORED)
+            labels = self.labels[rows] if self.learned is None else ids.where(self.learned[places] & is_real, _NO_LOSS)
             tensors = {"input_ids": ids, "attention_mask": is_real.long(), "labels": labels}
             yield Batch({name: send(tensor, device) for name, tensor in tensors.items()}, by_name=True)

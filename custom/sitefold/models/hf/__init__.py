@@ -1,1 +1,0 @@
-"""Pretrained models from Hugging Face. `files` imports none of its libraries until it must."""
