@@ -53,7 +53,8 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor], outputs: int, ori
     misfits = [key for key in own if key in weights and own[key].shape != weights[key].shape]
     # The head is the last layer that has one row for each output.
     layers = [dict(layer.named_parameters(name, recurse=False)) for name, layer in model.named_modules()]
-    head = next((one for one in reversed(layers) if {value.shape[:1] for value in one.values()} == {(outputs,)}), {})
+    heads = [list(layer) for layer in layers if {value.shape[:1] for value in layer.values()} == {(outputs,)}]
+    head = heads[-1] if heads else []
     new_head = [key for key in misfits if key in head and own[key].shape[1:] == weights[key].shape[1:]]
     wrong = [key for key in misfits if key not in new_head]
     shapes = [f"{key} is {list(weights[key].shape)}, not {list(own[key].shape)}" for key in wrong]
@@ -70,7 +71,8 @@ def published_preprocessing(full_name: str) -> Preprocessing:
     """The image size, mean and deviation that torchvision or timm lists for a model. It needs no download."""
     zoo, _, name = full_name.partition(":")
     if zoo == "timm":
-        config = _timm_config(name)
+        if (config := _import_timm(name).get_pretrained_cfg(name)) is None:
+            raise _no_weights(name, "timm publishes none")
         return Preprocessing(size=max(config.input_size[1:]), mean=list(config.mean), deviation=list(config.std))
     transform = _import_torchvision(name).get_model_weights(name)["DEFAULT"].transforms()
     return Preprocessing(size=transform.crop_size[0], mean=list(transform.mean), deviation=list(transform.std))
@@ -100,11 +102,13 @@ def build_timm(name: str, outputs: int, load: bool) -> nn.Module:
     timm = _import_timm(name)
     if not load:
         return timm.create_model(name, num_classes=outputs)
-    overlay = {"file": _cached_timm_file(name)} if offline() else None
+    if not timm.list_pretrained(name.partition(".")[0] + ".*"):
+        raise _no_weights(name, "timm publishes none")
+    overlay = {"file": _cached_timm_file(name, timm.get_pretrained_cfg(name))} if offline() else None
     try:
         return timm.create_model(name, pretrained=True, num_classes=outputs, pretrained_cfg_overlay=overlay)
     except Exception as error:  # the hub's client has its own families of network errors
-        raise _no_weights(name, f"timm could not get them ({error})") from None
+        raise _no_weights(name, f"the download failed ({error})") from None
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -134,16 +138,9 @@ def _import_timm(name: str) -> Any:
     return timm
 
 
-def _timm_config(name: str) -> Any:
-    if (config := _import_timm(name).get_pretrained_cfg(name)) is None:
-        raise _no_weights(name, "timm publishes none")
-    return config
-
-
-def _cached_timm_file(name: str) -> str:
+def _cached_timm_file(name: str, config: Any) -> str:
     from huggingface_hub import try_to_load_from_cache
 
-    config = _timm_config(name)
     for file in ("model.safetensors", config.hf_hub_filename or "pytorch_model.bin") if config.hf_hub_id else ():
         if isinstance(path := try_to_load_from_cache(config.hf_hub_id, file), str):
             return path

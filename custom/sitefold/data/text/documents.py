@@ -89,9 +89,7 @@ def _text_columns(table: Table, data: Data) -> tuple[str | None, str]:
     found = [(prompt, text) for prompt, text in usual if table.find(text) and table.find(prompt or text)]
     if len(found) != 1:
         has = f"{table.path} has {some_of([name[:40] for name in table.columns], 12)}"
-        raise InputError(
-            f"{has}. Name the text in data.text, or a pair in data.prompt and data.completion."
-        )
+        raise InputError(f"{has}. Name the text in data.text, or a pair in data.prompt and data.completion.")
     return found[0]
 
 
