@@ -245,7 +245,7 @@ def test_predict_gives_back_rows_with_no_label_and_no_text(tmp_path, kind, setti
         assert [row["prediction"] for row in found] == [first := found[0]["prediction"], "", first, first] != [""] * 4
 
 
-BY_HEART = {"train.optimizer": "adamw", "train.lr": 0.02, "train.steps": 120, "federation.rounds": 1}
+BY_HEART = {"train.optimizer": "adamw", "train.lr": 0.02, "train.steps": 70, "federation.rounds": 1}
 
 
 def learned_by_heart(folder, job, rows):
