@@ -201,7 +201,9 @@ def test_any_other_code_needs_approval(kit, tmp_path, command, settings, file, c
     code_of(job).require_approval(kit, "north")
 
 
-@pytest.mark.parametrize("key", ["federation.strategy", "model.metrics", "data.name", "model.best_by", "wandb.project"])
+@pytest.mark.parametrize(
+    "key", ["federation.strategy", "model.loss", "model.metrics", "data.name", "model.best_by", "wandb.project"]
+)
 def test_code_in_any_key_is_hashed_and_needs_the_servers_approval_too(tmp_path, key):
     code = code_of(write_job(tmp_path / "job", {key: "ward.tools:Thing"}))
     assert code.names == {key: "ward.tools:Thing"} and code.may_run_at_server

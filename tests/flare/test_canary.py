@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from nvflare.fuel.flare_api.flare_api import new_secure_session
 
-from commands import result, sitefold
+from commands import metrics, result, sitefold
 from data_support import write_dicom, write_noise
 from hf_support import tiny_model, write_lines
 from job_folders import write_job
@@ -29,22 +29,30 @@ QUICK = {"model.name": "linear", "train.ranks": 1, "train.threads": 1, "train.de
 TABLE, IMAGES = {"data.name": "table", "data.target": "outcome"}, {"data.name": "folder", "data.image_size": 8}
 VISITS = TABLE | {"data.path": "visits.csv", "data.group": False, "data.categorical": ["illness", "Nachname"]}
 TEXTS = {"data.name": "text", "data.path": "notes.jsonl", "data.target": "outcome"}
-# Each job's settings, and what the admin is told if the site stops it.
+# The jobs that north runs alone.
 JOBS = {
-    "texts": (TEXTS, None),
-    "table": (VISITS, None),
-    "stats": (VISITS, None),
-    "labels": (IMAGES | {"data.path": "labelled", "data.target": "outcome", "data.group": "patient_id"}, None),
-    "dicom": (IMAGES | {"data.path": "dicom", "data.skip_unreadable": True}, None),
-    "masks": (IMAGES | {"data.path": "masks", "model.name": "unet", "model.widths": [4, 4]}, None),
-    "rare class": (IMAGES | {"data.path": "folders"}, "a class that the run began without"),
+    "texts": TEXTS,
+    "table": VISITS,
+    "stats": VISITS,
+    "masks": IMAGES | {"data.path": "masks", "model.name": "unet", "model.widths": [4, 4]},
 }
-# One last job finds another fault at each of three sites: a bad file, a bad cell, and a table with no header.
+# In one job each site has another kind of images. West has a class of one patient, and so is left out.
+PICTURES = {
+    "north": {"data.skip_unreadable": True},
+    "south": {"data.path": "labelled", "data.target": "outcome", "data.group": "patient_id"},
+    "west": {"data.path": "folders"},
+}
+# In another each finds a fault: a bad file, a bad cell, and a table with no header.
 FAULTY = {
     "north": {"data.image_size": 8},
     "south": TABLE | {"data.path": "torn.csv", "data.group": "patient_id"},
     "west": TABLE | {"data.path": "bare.csv", "data.target": "other"},
 }
+
+
+def by_site(own_settings, min_sites):
+    settings = {f"sites.{site}.{key}": value for site, own in own_settings.items() for key, value in own.items()}
+    return settings | {"data.name": "folder", "data.path": "dicom", "federation.min_sites": min_sites}
 
 
 def plant(data):
@@ -104,27 +112,24 @@ def test_no_canary_leaves_the_site(tmp_path_factory):
         forking = start_fork_servers(open_job("digits_ddp"), tree)
         kits.start("north", tree, folder / "north.log", forking)
 
-        def run(name):
-            settings = QUICK | JOBS[name][0] | ({"model.name": f"hf:{base}"} if name == "texts" else {})
-            job, out = write_job(admins / f"job {name}", settings), admins / name
-            command = "stats" if name == "stats" else "run"
-            sitefold(command, job, "--on", kits.admin, "--out", out, cwd=admins, status=None if JOBS[name][1] else 0)
-            return result(out)
+        def run(name, settings, status=0):
+            job, command = write_job(admins / f"job {name}", QUICK | settings), "stats" if name == "stats" else "run"
+            return sitefold(command, job, "--on", kits.admin, "--out", name, cwd=admins, status=status)
 
+        jobs = JOBS | {"texts": TEXTS | {"model.name": f"hf:{base}"}}
         with Admin(kits.admin, 120) as admin, ThreadPoolExecutor(4) as pool:
             admin.wait_for_sites(bool, 120)
-            for (name, (_, error)), found in zip(JOBS.items(), pool.map(run, JOBS), strict=True):
-                assert error in found["error"] if error else found["status"] == "completed", (name, found["error"])
-
+            list(pool.map(run, jobs, jobs.values()))
             for site in ("south", "west"):  # only now, since a job goes to every site that is connected
                 shutil.copytree(north / "data", kits.root / site / "data", dirs_exist_ok=True)
                 kits.start(site, tree, folder / f"{site}.log", forking)
             admin.wait_for_sites(lambda sites: len(sites) == len(FAULTY), 120)
-        settings = QUICK | {"data.name": "folder", "data.path": "dicom", "federation.min_sites": 1}
-        settings |= {f"sites.{site}.{key}": value for site, own in FAULTY.items() for key, value in own.items()}
-        job = write_job(admins / "job faults", settings)
-        output = sitefold("run", job, "--on", kits.admin, "--out", "faults", cwd=admins, status=None)
+            pictures = pool.submit(run, "pictures", by_site(PICTURES, min_sites=2) | IMAGES)
+            output = run("faults", by_site(FAULTY, min_sites=1), status=None)
         assert all(f"{site}: its settings or data are wrong" in output for site in FAULTY), output
+        assert "a class that the run began without" in pictures.result()
+        assert sorted(metrics(admins / "pictures")[0]["missed"]) == ["west"]
+        assert all(result(admins / name)["status"] == "completed" for name in (*JOBS, "pictures"))
 
         with closing(new_secure_session("admin@example.com", str(kits.admin))) as session:
             ids = [job["job_id"] for job in session.list_jobs()]
@@ -149,9 +154,9 @@ def test_no_canary_leaves_the_site(tmp_path_factory):
     beyond = [admins, kits.admin, kits.root / SERVER, folder / "server.log"]
     assert holding(b"canary", *beyond) == []
     # The search can find things: what ten patients share does leave, and the site's own logs have the details.
-    assert len(ids) == len(JOBS) + 1 and all(
+    assert len(ids) == len(JOBS) + 2 and all(
         holding(b"common cold", place)
         for place in (admins / "table", admins / "stats", admins / "downloads", kits.root / SERVER / "store")
     )
-    assert all(holding(word, north / "sitefold") for word in (b"canarytorn", b"canaryclass"))
-    assert holding(b"canarycell", kits.root / "south/sitefold")
+    for site, word in {"north": b"canarytorn", "south": b"canarycell", "west": b"canaryclass"}.items():
+        assert holding(word, kits.root / site / "sitefold")

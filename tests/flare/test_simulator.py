@@ -1,5 +1,6 @@
 """Whole runs in NVFlare's simulator."""
 
+import json
 import re
 import sys
 
@@ -133,6 +134,36 @@ def test_run_from_python_returns_a_typed_result(tmp_path, capsys):
     assert done.model.is_file()
     assert capsys.readouterr().out == ""
     assert_same_bits(done.folder, federate(tmp_path / "reference", settings))
+
+
+WITH_EXTRAS = """
+import sitefold
+from nvflare.apis.filter import Filter
+
+class Twice(sitefold.Algorithm):
+    extras = "its update again"
+
+    def after_training(self, delta, lrs):
+        return delta, {}
+
+class PassAll(Filter):
+    def process(self, shareable, fl_ctx):
+        return shareable
+"""
+
+
+@pytest.mark.slow
+def test_a_site_with_filters_sends_no_reply_that_has_an_algorithms_extra_tensors(tmp_path):
+    job = write_job(tmp_path / "job", QUICK | {"federation.strategy": "own:Twice"}, code={"own.py": WITH_EXTRAS})
+    file = job / "app/config/config_fed_client.json"
+    filters = {"task_result_filters": [{"tasks": ["train"], "filters": [{"path": "own.PassAll"}]}]}
+    file.write_text(json.dumps(json.loads(file.read_text()) | filters))
+    sitefold("run", job, "--sites", 1, "--out", "run", cwd=tmp_path, status=None)
+    site = tmp_path / "run/sites/site-1"
+    assert "sends extras, which this site's filters could not read" in (site / "site.log").read_text()
+    sent = [line for line in read_lines(site / "sent.jsonl")[0] if line["round"] and line["kind"] != "step log"]
+    assert [(line["kind"], line["arrays"]) for line in sent] == [("error", 0)]
+    assert result(tmp_path / "run")["rounds_completed"] == 0
 
 
 @pytest.mark.lengthy

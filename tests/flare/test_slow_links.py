@@ -1,4 +1,4 @@
-"""What `flare/slow_links.py` relies on inside NVFlare. `benchmarks/slow_links.py` does the same at full length."""
+"""What `flare/wire.py` relies on inside NVFlare. `benchmarks/slow_links.py` does the same at full length."""
 
 import inspect
 import threading
@@ -17,7 +17,7 @@ from nvflare.fuel.hci.client import api, file_transfer
 from nvflare.fuel.utils import fobs
 from nvflare.private.fed.client.communicator import Communicator
 
-from sitefold.flare.slow_links import SLOWEST_LINK, allow_slow_server, allow_slow_site
+from sitefold.flare.wire import SLOWEST_LINK, allow_slow_server, allow_slow_site
 from sitefold.processes import reserve_port
 
 SUBMIT = {"channel": CellChannel.SERVER_COMMAND, "topic": ServerCommandNames.SUBMIT_UPDATE}

@@ -46,7 +46,7 @@ if what == "facts":
 elif what == "agent":
     import numpy
     from nvflare.fuel.f3.streaming.stream_utils import gen_stream_id
-    from sitefold.flare.quick_simulator import hasten_agent
+    from sitefold.flare.one_machine import hasten_agent
 
     hasten_agent()
     print(gen_stream_id(), numpy.random.rand())

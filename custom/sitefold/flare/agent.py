@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,11 +20,9 @@ from sitefold.algorithms.base import extras_of
 from sitefold.config.job import Job, load_job, read_private_file
 from sitefold.config.reading import as_table
 from sitefold.config.requirements import AllowedPaths, check_requirements
-from sitefold.config.schema import Host, PrivateFile, Require, Settings, Share, Train
+from sitefold.config.schema import Host, PrivateFile, Require, Settings, Train
 from sitefold.errors import InputError, RunError, Unfiltered
 from sitefold.files import append_line, make_private_folder, open_private, timestamp
-from sitefold.flare import wire
-from sitefold.flare.wire import FIELDS, LARGE, SHAPES
 from sitefold.processes import release_freed
 from sitefold.protocol.messages import EXTRA, REPLY_PARTS, Instruction, Reply, parse_instruction
 from sitefold.runtime.devices import Placement, place_here
@@ -63,20 +61,22 @@ class AgentConfig(BaseModel):
         return not (self.simulated or self.in_own_poc or _in_nvflares_poc(self._kit(self.site)))
 
     def plan(self, log_name: str = LOG_NAME) -> tuple[SiteSpec, Placement]:
+        """The site's settings and devices for this job. Raises InputError if the site does not accept the job."""
         private = _read_if_there(self.private_file)
-        paths = AllowedPaths(self._kit(self.site), self.app, private or PrivateFile())
-        job = load_job("", self.app, paths.roots * self.guarded + self.bases)
+        own = private or PrivateFile()
+        paths = AllowedPaths(self._kit(self.site), self.app, own)
+        job = load_job("", self.app, paths.roots + self.bases if self.guarded else self.bases)
         if self.guarded:
             paths.check_site(job, self.site)
-        host = private.host if private else Host()
+        host = own.host
         one_host, reason = self._shares_host(host)
         if private and not self.trains:
-            private = PrivateFile(data=private.data, share=private.share, require=private.require)
+            private = own = PrivateFile(data=own.data, share=own.share, require=own.require)
         settings = job.site_settings(self.site, private, one_host)
         if self.trains and (nodes := launchers_allocation()):
             settings = job.site_settings(self.site, nodes.added_to(private, settings.train), one_host)
         if private or self.is_real:
-            check_requirements(job, settings, private or PrivateFile())
+            check_requirements(job, settings, own)
         if self.filtered:
             _check_can_filter(settings)
         spec = SiteSpec(
@@ -88,21 +88,21 @@ class AgentConfig(BaseModel):
             app=self.app,
             folder=self.folder,
             work_folder=self.work_folder,
-            fewest_patients=(private or PrivateFile()).share.fewest_patients * self.is_real,
-            own_group=bool(private and "group" in private.data.model_fields_set),
+            fewest_patients=own.share.fewest_patients if self.is_real else 0,
+            own_group="group" in own.data.model_fields_set,
+            own_hold_out="holdout" in own.data.model_fields_set,
+            private_keys=sorted(own.train.model_fields_set),
             kit=None if self.simulated else self._kit(self.site) / "startup",
-            site_ledger=self._ledger(private.require if private else Require()),
+            require=own.require,
+            site_ledger=self._ledger(own.require),
         )
-        if private:
-            spec.require, spec.own_hold_out = private.require, "holdout" in private.data.model_fields_set
-            spec.share, spec.private_keys = private.share, sorted(private.train.model_fields_set)
-            if private.deepspeed.model_fields_set:
-                spec.private_keys += ["engine", "precision"]
-        elif not self.simulated:
-            spec.share = Share()
+        if own.deepspeed.model_fields_set:
+            spec.private_keys += ["engine", "precision"]
+        if private or not self.simulated:
+            spec.share = own.share
         if one_host:
             placement, gpus = self._place_among_others(job, settings.train, host)
-            choice = f"Shares this machine among {self.site_count} site(s) ({reason}){gpus * bool(placement.gpus)}"
+            choice = f"Shares this machine among {self.site_count} site(s) ({reason}){gpus if placement.gpus else ''}"
         else:
             placement, choice = place_here([settings.train]), f"Has this machine to itself ({reason})"
         with suppress(OSError), open_private(self.folder / log_name, "a") as log:
@@ -125,14 +125,17 @@ class AgentConfig(BaseModel):
         return False, "the default; see host.shared"
 
     def _ledger(self, require: Require) -> Path | None:
-        if require.ledger or not (self.simulated or self.in_own_poc):
-            return Path(require.ledger) if require.ledger else self.folder.parent / LEDGER_FILE
+        if require.ledger:
+            return Path(require.ledger)
+        if not (self.simulated or self.in_own_poc):
+            return self.folder.parent / LEDGER_FILE
         # The simulator wipes all of its workspace but the local/ from which it copies each site's.
         beside_the_file = self.private_file.parents[2] / "local" / "ledgers" / self.site / LEDGER_FILE
         return beside_the_file if require.max_epsilon else None
 
     def _place_among_others(self, job: Job, train: Train, host: Host) -> tuple[Placement, str]:
-        if assigner := self.gpus_assigned_by if host.own_gpus is None else host.own_gpus and "host.own_gpus":
+        if host.own_gpus or (host.own_gpus is None and self.gpus_assigned_by):
+            assigner = "host.own_gpus" if host.own_gpus else self.gpus_assigned_by
             return place_here([train], 0, self.site_count), f", with GPUs of its own ({assigner})"
         known = [site for site in self.sites if site != self.site]
         names = (known + [f"absent site {number}" for number in range(self.site_count)])[: self.site_count - 1]
@@ -189,7 +192,9 @@ def _sees_same_gpus(other_kit: Path) -> bool:
     return not theirs or theirs.get("CUDA_VISIBLE_DEVICES") == os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-class Agent:
+class _Agent:
+    """Takes each task from the Client API, has the ranks perform it, and records and sends the reply."""
+
     def __init__(self, config: AgentConfig) -> None:
         self._config = config
         self._supervisor: Supervisor | None = None
@@ -214,16 +219,21 @@ class Agent:
         return None
 
     def serve(self) -> None:
-        import nvflare.client as flare  # after the ranks are started, so that their imports run beside this one
+        """Answer tasks until the job ends. NVFlare is imported only now, while the ranks make their own imports."""
+        import nvflare.client as flare
+
+        from sitefold.flare import wire
+        from sitefold.flare.wire import FIELDS, LARGE, SHAPES
 
         def stream(log: dict[str, Any]) -> None:
             self._note_sent("step log", log["round"], {}, log, list(log))
             flare.log(STEP_LOG, log, flare.AnalyticsDataType.PARAMETERS)
 
         if self._config.simulated:
-            from sitefold.flare.quick_simulator import hasten_agent
+            from sitefold.flare.one_machine import hasten_agent
 
             hasten_agent()
+        wire.parse_on_one_thread_at_a_time()
         flare.init(rank=0)
         while flare.is_running():
             received = flare.receive()
@@ -248,11 +258,13 @@ class Agent:
 
     def _note_sent(self, kind: str, number: int, arrays: Mapping[str, Any], meta: Any, fields: list[str]) -> None:
         """Record a message before it is sent, so that nothing leaves unrecorded."""
-        size = {"bytes": wire.serialised_size(arrays, meta), "arrays": len(arrays)}
+        from sitefold.flare.wire import serialised_size
+
+        size = {"bytes": serialised_size(arrays, meta), "arrays": len(arrays)}
         line = {"format": 1, "time": timestamp(), "round": number, "kind": kind, **size, "fields": fields}
         append_line(self._config.folder / SENT_FILE, line, private=True)
 
-    def _answer(self, task: Instruction, arrays: Arrays, stream: Any) -> tuple[dict[str, Any], Arrays]:
+    def _answer(self, task: Instruction, arrays: Arrays, stream: Callable[..., None]) -> tuple[dict[str, Any], Arrays]:
         outcome: Any = self._start()
         if not outcome and self._supervisor:
             try:
@@ -287,13 +299,12 @@ def _filled(reply: dict[str, Any]) -> list[str]:
 
 
 def main() -> NoReturn:
-    """It never unwinds: NVFlare's threads would keep the process alive, and the executor waiting for it."""
+    """Run the agent, and exit at once: NVFlare's threads would keep the process alive, and the executor waiting."""
     status = 1
     try:
-        wire.parse_on_one_thread_at_a_time()
         config = AgentConfig.model_validate_json(Path(AGENT_CONFIG_FILE).read_bytes())
         try:
-            with closing(Agent(config)) as agent:
+            with closing(_Agent(config)) as agent:
                 agent.serve()
             status = 0
         except Exception:

@@ -27,7 +27,7 @@ _RUNNABLE = re.compile(
 )
 _LAUNCHER_COMMAND = re.compile(r'"(image|python_path|entrypoint|additional_node_command(?!": "sitefold node"))"')
 _REFERENCE = re.compile(r"[^/\s:]+:")  # how `module:thing` begins
-_SITES_ONLY = re.compile(r"script|meta\.json|model\.loss|(sites\..+\.)?data\.collate")
+_SITES_ONLY = re.compile(r"script|meta\.json|(sites\..+\.)?data\.collate")
 _HUBS = ("torchvision:", "timm:", "hf:")
 # Addresses, paths, columns and classes, in which a colon is only text. In every other key it is taken to name code.
 _PLAIN_TEXT = re.compile(

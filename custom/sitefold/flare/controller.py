@@ -28,10 +28,8 @@ from sitefold.files import link_or_copy
 from sitefold.flare import context
 from sitefold.flare.approvals import GUARD_FILE, Code
 from sitefold.flare.context import Party, adapt_to_server_filters
-from sitefold.flare.one_machine import start_fork_servers
-from sitefold.flare.quick_simulator import hasten_simulator
-from sitefold.flare.slow_links import allow_slow_server
-from sitefold.flare.wire import parse_on_one_thread_at_a_time, register_tensor_transport
+from sitefold.flare.one_machine import hasten_simulator, start_fork_servers
+from sitefold.flare.wire import allow_slow_server, parse_on_one_thread_at_a_time, register_tensor_transport
 from sitefold.forking import FOLDER_VARIABLE
 from sitefold.processes import ProcessTree, lasting_imports, own_import_path
 from sitefold.protocol.messages import StepLog

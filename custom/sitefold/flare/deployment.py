@@ -26,7 +26,7 @@ from sitefold.errors import InputError, RunError
 from sitefold.files import replacing
 from sitefold.flare.context import DOWNLOAD_FOLDER, REFUSAL_FILE, STATS_GROUP
 from sitefold.flare.provisioning import stage
-from sitefold.flare.slow_links import allow_slow_admin
+from sitefold.flare.wire import allow_slow_admin
 from sitefold.runs.folder import RunFolder, holder, read_lines
 from sitefold.runs.journal import Event
 from sitefold.runs.request import Fork, RunRequest

@@ -22,20 +22,11 @@ from sitefold.config.requirements import state_folder
 from sitefold.data import cache_root
 from sitefold.errors import RunError
 from sitefold.files import make_private_folder, write_json
+from sitefold.flare import context
 from sitefold.flare.agent import AGENT_CONFIG_FILE, AgentConfig
-from sitefold.flare.context import (
-    ADMITTED_FILE,
-    POC_RUN_FOLDER,
-    POC_START_FOLDER,
-    PRESENCE_TOPIC,
-    Party,
-    PlainResult,
-    has_filters,
-    make_task_plain,
-)
-from sitefold.flare.slow_links import allow_slow_site
-from sitefold.flare.wire import FIELDS, LARGE, parse_on_one_thread_at_a_time, register_tensor_transport
-from sitefold.forking import FOLDER_VARIABLE, command_for
+from sitefold.flare.context import POC_RUN_FOLDER, PRESENCE_TOPIC, Party, PlainResult, has_filters, make_task_plain
+from sitefold.flare.wire import FIELDS, LARGE, allow_slow_site, parse_on_one_thread_at_a_time, register_tensor_transport
+from sitefold.forking import command_for
 from sitefold.processes import release_freed
 from sitefold.protocol.messages import Instruction, Reply, parse_instruction
 from sitefold.runs.request import RunRequest, inherit_state
@@ -78,8 +69,6 @@ class SiteExecutor(ClientAPIExecutor):
             self._party, self._flare = Party.of(fl_ctx), fl_ctx.get_engine()
             self._party.anchor_environment()
             self._party.leave_failure_to_the_server()
-            if self._party.simulated and FOLDER_VARIABLE not in os.environ:
-                log.info("%s has no fork server, so its processes start afresh, which takes longer.", self._party.name)
             tell_further_nodes(self._party.app, "running")
             # Not `add_component`, which is lost on a site that has no other component, as in the simulator.
             self._flare.get_all_components()["sitefold_take_results"] = _TakeResults()
@@ -163,7 +152,7 @@ class SiteExecutor(ClientAPIExecutor):
             run_folder = os.environ.get(POC_RUN_FOLDER)
         folder = Path(run_folder, "sites", party.name) if run_folder else state_folder(party.workspace) / task.run.id
         self._folder = folder
-        if guarded := (party.job_dir / ADMITTED_FILE).exists():
+        if guarded := (party.job_dir / context.ADMITTED_FILE).exists():
             os.umask(0o077)  # the agent and the ranks inherit it
             make_private_folder(cache_root())
         if request.fork:
@@ -179,7 +168,7 @@ class SiteExecutor(ClientAPIExecutor):
             bases=party.bases,
             private_file=party.workspace / PRIVATE_FILE,
             folder=folder,
-            work_folder=party.path_from_environment(POC_START_FOLDER) or party.start_folder,
+            work_folder=party.path_from_environment(context.POC_START_FOLDER) or party.start_folder,
             simulated=party.simulated,
             in_own_poc=POC_RUN_FOLDER in os.environ,
             sites=in_order(request.sites or party.sites),

@@ -1,14 +1,24 @@
-"""Running a federation on this machine: in NVFlare's simulator, or in a POC of its own."""
+"""Running a federation on this machine: in NVFlare's simulator, or in a POC of its own.
 
+Left alone the simulator imports itself again and sleeps 3 s for every worker, which is every task when sites take
+turns. It has no setting for either, so its internals are patched. As a program, this file is that quicker simulator,
+or with `--worker` one of its workers. Only functions import NVFlare, as a simulated run's command does without it.
+"""
+
+import os
 import re
+import runpy
+import secrets
 import socket
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import tomli_w
 
@@ -16,22 +26,27 @@ from sitefold.config.job import Job
 from sitefold.config.schema import Share
 from sitefold.errors import RunError
 from sitefold.flare.provisioning import SERVER, provision, stage
-from sitefold.forking import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS
+from sitefold.forking import FOLDER_VARIABLE, FOR_FLARE, FOR_RANKS, fork
 from sitefold.processes import Child, ProcessTree, reserve_port, users_temporary_folder
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.journal import Event, follow
 from sitefold.runs.request import RunRequest
 from sitefold.runtime.supervisor import EXIT_GRACE, disk_is_full
 
-if TYPE_CHECKING:  # a simulated run's command does not import NVFlare
+if TYPE_CHECKING:
     from sitefold.flare.deployment import Admin
 
+_PROGRAM = "sitefold.flare.one_machine"
+_SHORT_SLEEP = 0.02
 _START_SECONDS = 120.0
 _ASK_EVERY = 2.0
 _FLARE_MODULES = [
     "sitefold.flare.executor",
     "sitefold.flare.agent",
-    "sitefold.flare.quick_simulator",
+    _PROGRAM,
+    "nvflare.client.cell.api",
+    "nvflare.private.fed.app.simulator.simulator_runner",
+    "nvflare.private.fed.app.simulator.simulator_worker",
     "nvflare.fuel.f3.drivers.aio_http_driver",  # each process loads every driver, whichever it uses
     "nvflare.fuel.f3.drivers.aio_grpc_driver",
 ]
@@ -46,7 +61,7 @@ def simulate(job: Job, folder: RunFolder, request: RunRequest) -> Generator[Even
     with ProcessTree() as tree:
         env = start_fork_servers(job, tree, log=log) | tree.own_temporary_files | {"SITEFOLD_OUT": str(folder.path)}
         # The workspace is scratch: the simulator wipes it, and fails on a path with a space.
-        command = ["sitefold.flare.quick_simulator", str(stage(job, request, tree.scratch))]
+        command = [_PROGRAM, str(stage(job, request, tree.scratch))]
         command += ["-w", str(tree.scratch / "workspace"), "-c", ",".join(sites), "-t", str(len(sites))]
         simulator = tree.start_module(FOR_FLARE, command, log, env)
         yield from follow(folder, offset, partial(_death_of, simulator, "The simulator", log))
@@ -140,3 +155,68 @@ def modules_for_ranks(job: Job) -> list[str]:
     if is_bare and not (job.settings.privacy or model.name.startswith("hf:")):
         return modules
     return [*modules, "torch._dynamo"]
+
+
+def hasten_simulator() -> None:
+    """Shorten the waits of the simulator's own process, and make it fork its workers."""
+    from nvflare.fuel.f3.cellnet import connector_manager
+    from nvflare.private.fed.app.simulator import simulator_runner
+
+    _shorten_sleeps(simulator_runner, 1.0)
+    _shorten_sleeps(connector_manager, 0.5)
+    simulator_runner.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _start_worker})
+
+
+def hasten_agent() -> None:
+    """Shorten a forked agent's waits, and give it message numbers of its own."""
+    from nvflare.client.cell import api as cell_api
+
+    _number_streams_afresh()
+    _shorten_sleeps(cell_api, 1.0)  # a forked agent often greets its site before their connection is made
+
+
+def _number_streams_afresh() -> None:
+    """Draw a new first message number, or a copy's messages would be dropped as repeats of an earlier copy's."""
+    from nvflare.fuel.f3.streaming import stream_utils
+
+    stream_utils.sid_base = secrets.randbits(60)
+
+
+def _shorten_sleeps(module: ModuleType, seconds: float) -> None:
+    """Cut a module's sleeps of this length short. Each waits for something that is then tried until it works."""
+
+    def sleep(asked: float) -> None:
+        time.sleep(_SHORT_SLEEP if asked == seconds else asked)
+
+    vars(module)["time"] = SimpleNamespace(**vars(time) | {"sleep": sleep})
+
+
+def _start_worker(command: list[str], env: dict[str, str], **options: Any) -> Any:
+    is_worker = command[1:3] == ["-m", "nvflare.private.fed.app.simulator.simulator_worker"]
+    forked = is_worker and fork(FOR_FLARE, [_PROGRAM, "--worker", *command[3:]], env)
+    return forked or subprocess.Popen(command, env=env, **options)
+
+
+def _be_a_worker() -> None:
+    from nvflare.fuel.f3.cellnet import connector_manager
+    from nvflare.fuel.f3.mpm import MainProcessMonitor
+    from nvflare.private.fed.app.simulator import simulator_worker
+    from nvflare.private.fed.client import client_runner
+
+    _number_streams_afresh()
+    _shorten_sleeps(client_runner, 0.5)
+    _shorten_sleeps(connector_manager, 0.5)
+    # Pulling a small reply piece by piece takes more messages than the rest of a round. A large one goes as tensors.
+    os.environ.setdefault("NVFLARE_NP_DOWNLOAD_CHUNK_SIZE", "0")
+    arguments = simulator_worker.parse_arguments()
+    MainProcessMonitor.run(main_func=simulator_worker.main, run_dir=arguments.workspace, args=arguments)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--worker":
+        del sys.argv[1]
+        _be_a_worker()
+    else:
+        sys.path.append(str(Path.cwd()))  # as NVFlare's command does
+        hasten_simulator()
+        runpy.run_module("nvflare.private.fed.app.simulator.simulator", run_name="__main__")
