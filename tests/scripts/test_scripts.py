@@ -23,7 +23,7 @@ from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.errors import InputError, RunError, WrongBase
 from sitefold.runs.checkpoints import load_tensors, save_tensors
 from sitefold.runtime.ranks import Ranks
-from sitefold.scripts.restarts import KeptState, seed_secretly
+from sitefold.scripts.learner import KeptState, seed_secretly
 
 START = """
 import os, sys, json, torch, sitefold

@@ -104,7 +104,9 @@ class FederationController(ModelController):
                 os.environ.update(start_fork_servers(job, self._fork_servers, own_import_path()))
             hasten_simulator()
         else:
-            job = _with_submitted_checkpoint(_restricted(job, party, request), party)
+            if context.POC_RUN_FOLDER not in os.environ:
+                _check_job(job, party.workspace)
+            job = _with_checkpoint(job, party, request.resume)
         folder = _choose_folder(party, job, request)
         if request.fork and folder.stored_id() != request.id:
             copy_run(RunFolder(folder.path.with_name(request.fork.ancestors[0])), folder, request.fork, request.id)
@@ -194,37 +196,30 @@ def _stop_with_the_command(folder: RunFolder) -> None:
         threading.Thread(target=watch, args=[command], daemon=True).start()
 
 
-def _restricted(job: Job, party: Party, request: RunRequest) -> Job:
-    """The job, if the server allows its code. After `site init` it also reads only allowed files, as a site does."""
-    kit, model = party.workspace, job.settings.model
-    if context.POC_RUN_FOLDER in os.environ:
-        return job
+def _check_job(job: Job, kit: Path) -> None:
+    """Refuse code that the server's owner has not approved and, after `site init`, paths that are not allowed."""
     # Without custom/ a job needs no right to bring code, so its settings must not be a way to run any.
     if not job.code.exists() and (code := Code.of(job.app, {})).may_run_at_server:
         code.require_approval(kit, "the server")
-    if not (kit / GUARD_FILE).exists():
+    if (kit / GUARD_FILE).exists():
+        AllowedPaths(kit, job.app, private_file_of(kit)).check_server(job)
+
+
+def _with_checkpoint(job: Job, party: Party, resume: bool) -> Job:
+    """The job with `model.checkpoint` as a file at the server: an allowed one, or one that came beside the app."""
+    if not job.settings.model.checkpoint:
         return job
-    paths = AllowedPaths(kit, job.app, private_file_of(kit))
-    paths.check_server(job)
-    if model.checkpoint and request.resume and not paths.allows(Path(model.checkpoint)):  # still the submitter's path
-        return _with_checkpoint(job, kit / SERVER_FOLDER / Path(model.checkpoint).name)
-    if model.checkpoint and Path(model.checkpoint).exists():
-        paths.check("model.checkpoint", model.checkpoint)
-    return job
-
-
-def _with_checkpoint(job: Job, file: Path) -> Job:
+    kit, file = party.workspace, Path(job.settings.model.checkpoint)
+    if context.POC_RUN_FOLDER not in os.environ and (kit / GUARD_FILE).exists():
+        paths = AllowedPaths(kit, job.app, private_file_of(kit))
+        if resume and not paths.allows(file):  # still the submitter's path
+            file = kit / SERVER_FOLDER / file.name
+        elif file.exists():
+            paths.check("model.checkpoint", job.settings.model.checkpoint)
+    if not file.exists() and kit in file.parents:
+        file = context.unpack_submitted(party.job_id, file.relative_to(kit), party.job_dir / _UNPACKED) or file
     model = job.settings.model.model_copy(update={"checkpoint": str(file)})
     return replace(job, settings=job.settings.model_copy(update={"model": model}))
-
-
-def _with_submitted_checkpoint(job: Job, party: Party) -> Job:
-    """A relative path that leads to no file at the server may lead to one that came beside the job's app."""
-    model = job.settings.model
-    if not model.checkpoint or (wanted := Path(model.checkpoint)).exists() or party.workspace not in wanted.parents:
-        return job
-    file = context.unpack_submitted(party.job_id, wanted.relative_to(party.workspace), party.job_dir / _UNPACKED)
-    return _with_checkpoint(job, file or wanted)
 
 
 def _choose_folder(party: Party, job: Job, request: RunRequest) -> RunFolder:

@@ -46,7 +46,7 @@ _IDLE_SITE = {"engine": None, "ranks": None, "precision": None, "train_samples":
 )
 _LOOK_EVERY = 0.5
 _LONGEST_PAUSE = 5.0
-_QUEUED_SECONDS = 30.0
+_QUEUED_SECONDS = 30.0  # after which a job that has not been scheduled counts as queued
 _CHANGE_SECONDS = 30.0  # for a job that is starting or ending, and so cannot be asked
 _DEPLOY_SECONDS = 60.0
 _STOP_SECONDS = 300.0
@@ -90,7 +90,7 @@ class Admin(AbstractContextManager["Admin"]):
             return [client.name for client in self._session.get_connected_client_list()]
 
     def wait_for_sites(self, enough: Callable[[list[str]], bool], seconds: float) -> list[str]:
-        """Those connected when there are enough, or when the time is up."""
+        """The connected sites, once there are enough or the time is up."""
         deadline = time.monotonic() + seconds
         while not enough(sites := self.sites()) and time.monotonic() < deadline:
             time.sleep(0.25)
@@ -266,7 +266,7 @@ class RemoteRun:
         yield end_event(self._folder)
 
     def overview(self) -> Overview | str | None:
-        """The server's own, or what the job is waiting for. None when it is over and the folder here says how."""
+        """The server's overview, or what the job waits for. None when it is over and the folder here says how."""
         deadline = time.monotonic() + _CHANGE_SECONDS
         while state := self.look():
             if state.status != "RUNNING":
@@ -343,7 +343,7 @@ class RemoteRun:
         return self._close(status, error)
 
     def _close(self, status: str, error: str, bad_input: bool = False) -> None:
-        """A result that was brought back has its own ending, and keeps it."""
+        """End the submission. A result that was downloaded keeps its own status."""
         record_end(self._folder, status, error, bad_input)
         store_submission(self._folder, None)
 

@@ -1,7 +1,7 @@
-"""Hugging Face's Trainer, cut into rounds by its steps.
+"""Federates Hugging Face's Trainer, by spreading its steps over the rounds.
 
 Callbacks do what they can. They cannot skip the batches that a restarted script has behind it, and come before a
-step's own logging and evaluation; so two private methods are wrapped. tests/test_script_trainers.py holds them.
+step's own logging and evaluation; so two private methods are wrapped. tests/scripts/test_script_trainers.py holds them.
 """
 
 from collections.abc import Callable
@@ -31,6 +31,7 @@ _NOT_SCORES = ("runtime", "per_second", "preparation_time", "epoch", "tokens_see
 
 
 def attach(trainer: Any, options: Options) -> None:
+    """Check the Trainer, and add the callback that federates it."""
     if not hasattr(trainer, "_run_epoch"):
         raise InputError(f"Sitefold cannot federate the Trainer of transformers {__version__}. Install 5.27.")
     if trainer.is_fsdp_enabled:
@@ -85,16 +86,16 @@ class _Federating(TrainerCallback):
             return
         elif not self._session.over:
             self._inner_epoch(**arguments)
-        self._turn(stopping=trainer.control.should_training_stop)
+        self._end_round_if_due(stopping=trainer.control.should_training_stop)
 
     def _after_step(self, *arguments: Any, **named: Any) -> None:
         self._inner_logging(*arguments, **named)
         state, control = self._trainer.state, self._trainer.control
         if state.global_step % self._steps_an_epoch and not control.should_training_stop:  # else after the epoch's end
-            self._turn(stopping=False)
+            self._end_round_if_due(stopping=False)
 
-    def _turn(self, stopping: bool) -> None:
-        self._session.turn(self._trainer.state.global_step, stopping)
+    def _end_round_if_due(self, stopping: bool) -> None:
+        self._session.end_round_if_due(self._trainer.state.global_step, stopping)
         self._trainer.control.should_training_stop |= self._session.over
 
     def _position(self) -> dict[str, Any]:

@@ -1,11 +1,15 @@
-"""A script's model, optimizers and scoring, as a site's `Learner`."""
+"""A script as a site's `Learner`: its model, each round's seeds, and the state that it keeps over a restart."""
 
+import json
+import random
+import secrets
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -14,9 +18,11 @@ from torch.utils.data import Dataset
 from sitefold.algorithms.base import load_algorithm
 from sitefold.config.schema import Settings
 from sitefold.data.base import Samples
+from sitefold.data.loading import globals_restored
 from sitefold.data.user_datasets import class_names, wrap_dataset
 from sitefold.engines import attach
 from sitefold.engines.base import WeightAccess
+from sitefold.engines.optimizers import ScriptOptimizers
 from sitefold.engines.precision import cast_floats
 from sitefold.errors import InputError
 from sitefold.metrics.score import Evaluation, Score
@@ -24,25 +30,30 @@ from sitefold.models.building import layout_of
 from sitefold.plugins import is_own
 from sitefold.protocol.messages import Note, RunInfo, Setup, SiteFacts
 from sitefold.protocol.summaries import AgreedSchema, Preprocessing, Rules
-from sitefold.runtime.ranks import Ranks
-from sitefold.scripts.restarts import ALIKE, generators_restored, seed_publicly, seed_secretly
+from sitefold.runtime.ranks import Ranks, packed, unpacked
 from sitefold.scripts.scoring import ScriptScoring
 from sitefold.seeds import derive_seed
 from sitefold.tasks.objective import Objective, objective_for
 from sitefold.tasks.trial import TrialConditions, try_task
+from sitefold.tensors import Weights
 from sitefold.training.evaluation import evaluate, in_eval_mode
 
 Models = nn.Module | Mapping[str, nn.Module]
 OwnScoring = Callable[[Any], Mapping[str, Any] | None]
 Scoring = Dataset[Any] | OwnScoring
+_TREE = "tree"  # the key of a kept state's JSON
+_ALIKE = (0, 0, 0, 0)  # the streams of ranks that all draw the same numbers
+_WORDS = 624  # of a Mersenne Twister's state
+_FIRST_WORD = 3  # in the state of torch's, as 64-bit numbers: the seed, two counts in one, and a position come before
 _NO_VALIDATION = (
-    "model.best_by and federation.patience choose a model on validation data, and the script gives none apart from "
-    "its test data. Add validation= to its sitefold.Session or federate call: a Dataset, or a function like "
-    "evaluate=. Or remove those settings, and the last model is kept."
+    "model.best_by and federation.patience need validation data apart from the test data. Add validation= to the "
+    "script's sitefold.Session or federate call: a Dataset, or a function like evaluate=. Or remove those settings."
 )
 
 
 class ScriptModel:
+    """The model that a script trains itself. Sitefold reads and loads its weights, scores it, and seeds it."""
+
     def __init__(
         self,
         settings: Settings,
@@ -58,7 +69,7 @@ class ScriptModel:
         self.model = self.access.model
         self._given: Any = model
         self._seeded, self._test_samples, self.rules = seeded, 0, Rules()
-        self.streams: Sequence[int] = ALIKE
+        self._streams: Sequence[int] = _ALIKE
         self._notes: list[Note] = []
         self._test, self._validation = (
             one if one is None or callable(one) else wrap_dataset(one, collate=settings.data.collate)
@@ -71,7 +82,7 @@ class ScriptModel:
 
     @property
     def seeded(self) -> bool:
-        """From values that the server knows. The script, job or site may forbid that, as does Opacus's noise."""
+        """Whether seeds come from values that the server knows. The script, job, site or Opacus can forbid that."""
         return self._seeded and self.settings.train.seed_script and "opacus" not in sys.modules
 
     def start(self, run: RunInfo, preprocessing: Preprocessing) -> None:
@@ -109,13 +120,24 @@ class ScriptModel:
     def validate(self) -> Score:
         return self._score(self._validation, confusion=False).score
 
+    def find_streams(self) -> None:
+        """Collective. For torch, the device, `random` and NumPy, note the first rank that draws what this one does."""
+        device = self.ranks.device
+        with generators_restored(device):
+            drawn = [torch.rand(4).tolist(), torch.rand(4, device=device).tolist(), random.random(), np.random.rand()]
+        everyone = self.ranks.gather(drawn)
+        self._streams = [[theirs[number] for theirs in everyone].index(own) for number, own in enumerate(drawn)]
+
     def seed(self, *purpose: int | str) -> None:
-        """Collective. Ranks go on drawing alike or apart, as they did when the script began its rounds."""
-        streams = self.streams if self.rules.examines_training else ALIKE
-        if self.seeded:
-            seed_publicly(derive_seed(self.settings.seed, *purpose), streams)
-        else:
+        """Collective. Seed the generators. Ranks go on drawing alike or apart, as `find_streams` found them."""
+        streams = self._streams if self.rules.examines_training else _ALIKE
+        if not self.seeded:
             seed_secretly(self.ranks, streams)
+            return
+        seed = derive_seed(self.settings.seed, *purpose)
+        setters: list[Callable[..., Any]] = [torch.manual_seed, torch.cuda.manual_seed_all, random.seed, np.random.seed]
+        for set_seed, stream in zip(setters, streams, strict=True):
+            set_seed((seed + stream) % 2**32)
 
     def _score(self, on: Samples | OwnScoring | None, confusion: bool) -> Evaluation:
         if on is None:
@@ -126,7 +148,7 @@ class ScriptModel:
         return ScriptScoring(self.settings, self.ranks, self.rules).evaluate(partial(self._call, on), confusion)
 
     def _call(self, scoring: OwnScoring) -> Any:
-        """With the same draws each time, so that a score depends on the weights alone and changes no later draw."""
+        """Score with the same draws each time, so that only the weights count and no later draw changes."""
         draws = generators_restored(self.ranks.device) if self.seeded else nullcontext()
         with in_eval_mode(self.model), torch.no_grad(), draws:
             if self.seeded:
@@ -143,3 +165,75 @@ class ScriptModel:
         dtype = next((p.dtype for p in self.model.parameters() if p.is_floating_point()), torch.float32)
         model = self._given.module if isinstance(self._given, DistributedDataParallel) else self._given
         return model(*cast_floats(inputs, dtype), **cast_floats(named, dtype))
+
+
+class KeptState:
+    """The script's `state=`, with its optimizers' learning rates or all their state. Nothing is pickled."""
+
+    def __init__(
+        self, objects: Mapping[str, Any], optimizers: ScriptOptimizers, whole: bool, device: torch.device
+    ) -> None:
+        if not isinstance(objects, Mapping):
+            raise InputError('state= takes names, as in state={"scheduler": scheduler}.')
+        for name, one in objects.items():
+            has_methods = hasattr(one, "state_dict") and hasattr(one, "load_state_dict")
+            if not has_methods and not isinstance(one, torch.Generator):
+                raise InputError(f"state[{name!r}] is a {type(one).__name__}. It needs state_dict and load_state_dict.")
+        if whole and not optimizers.inner:
+            raise InputError("train.keep_optimizer needs the script's optimizers. Give them to the Session.")
+        self._objects, self._optimizers, self._whole, self._device = dict(objects), optimizers, whole, device
+        self.first = self.take(first=True)
+
+    def take(self, first: bool = False) -> Weights:
+        """The state as tensors to store. The `first`, from before any training, has no optimizer's moments."""
+        tensors: Weights = {}
+        own = {
+            str(name): _packed(one.get_state() if isinstance(one, torch.Generator) else one.state_dict(), tensors, name)
+            for name, one in self._objects.items()
+        }
+        optimizers = _packed(self._optimizers.state(self._whole and not first), tensors, "the optimizers")
+        tree = json.dumps({"objects": own, "optimizers": optimizers}).encode()
+        return tensors | {_TREE: torch.frombuffer(bytearray(tree), dtype=torch.uint8)}
+
+    def restore(self, tensors: Weights) -> None:
+        """Load what `take` gave."""
+        tree = json.loads(tensors[_TREE].numpy().tobytes()) if _TREE in tensors else None
+        if not tree or tree["objects"].keys() != set(map(str, self._objects)):
+            raise InputError("The script's state= had other names when this run began. Restore them, or start anew.")
+        for name, one in self._objects.items():
+            state = unpacked(tree["objects"][str(name)], tensors, self._device)
+            load = one.set_state if isinstance(one, torch.Generator) else one.load_state_dict
+            load(state)
+        self._optimizers.load_state(unpacked(tree["optimizers"], tensors, self._device))
+
+
+def _packed(value: Any, tensors: Weights, owner: str) -> Any:
+    try:
+        return packed(value, tensors)
+    except TypeError as error:
+        raise InputError(
+            f"The state_dict() of {owner} holds {error}, and only tensors, arrays, numbers, text and "
+            "containers of them are stored. Give state= a small object whose state_dict() leaves it out."
+        ) from None
+
+
+@contextmanager
+def generators_restored(device: torch.device) -> Iterator[None]:
+    """Put the global random generators back as they were before the block."""
+    with globals_restored(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+
+
+def seed_secretly(ranks: Ranks, streams: Sequence[int] = _ALIKE) -> None:
+    """Collective. Seed the generators from a secret, or the script's own seed would stand."""
+    secret = ranks.broadcast(secrets.randbits(256))
+    for_torch, for_device, for_random, for_numpy = (
+        np.random.SeedSequence(secret, spawn_key=key).generate_state(_WORDS) for key in enumerate(streams)
+    )
+    random.seed(for_random.tobytes())
+    np.random.seed(for_numpy)
+    torch.manual_seed(int.from_bytes(for_device[:2].tobytes()))
+    # The CPU's generator takes only 32 bits of a seed, few enough to search. Nothing public sets more.
+    state = torch.get_rng_state()
+    state.view(torch.int64)[_FIRST_WORD : _FIRST_WORD + _WORDS] = torch.from_numpy(for_torch.astype(np.int64))
+    torch.set_rng_state(state)

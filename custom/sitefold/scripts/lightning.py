@@ -1,7 +1,7 @@
-"""Lightning's Trainer, cut into rounds by its epochs.
+"""Federates Lightning's Trainer, by spreading its epochs over the rounds.
 
 It has no public way to validate in the midst of fit(), or to set its counters but from a pickled checkpoint; so this
-uses its loops. tests/test_script_trainers.py holds them.
+uses its loops. tests/scripts/test_script_trainers.py holds them.
 """
 
 import re
@@ -24,6 +24,7 @@ _STAGE = re.compile(r"^(val|valid|validation)[_/.-]")
 
 
 def attach(trainer: Any, options: Options) -> None:
+    """Check the Trainer, and add the callback that federates it."""
     fits = isinstance(trainer.strategy, strategies.DDPStrategy | strategies.SingleDeviceStrategy)
     if not fits or getattr(trainer.strategy, "_start_method", "popen") != "popen":
         raise InputError('Sitefold starts the ranks. Give the Trainer strategy="auto", "ddp" or a DeepSpeed one.')
@@ -39,7 +40,7 @@ def attach(trainer: Any, options: Options) -> None:
 class _Federating(Callback):
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._scored: int | None = None  # None but while it scores for Sitefold
+        self._scored: int | None = None  # samples so far, while it scores for Sitefold
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if trainer.global_step:
@@ -56,14 +57,14 @@ class _Federating(Callback):
         self._session.begin(trainer.max_epochs, "epoch(s)", loader, dataset, trainer.num_training_batches)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        """Not at the last one's end, which comes before its schedulers' step."""
-        self._session.turn(trainer.current_epoch)
+        """A round ends here, since the end of an epoch comes before its schedulers' step."""
+        self._session.end_round_if_due(trainer.current_epoch)
         if self._session.over:
             raise StopIteration  # how its loop over the epochs is ended
         self._session.seed_once()
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._session.turn(trainer.current_epoch, stopping=True)
+        self._session.end_round_if_due(trainer.current_epoch, stopping=True)
 
     def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
         if self._scored is not None:

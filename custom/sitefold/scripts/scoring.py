@@ -28,10 +28,10 @@ _AT_ONCE = 256
 
 
 class Metrics:
-    """Sitefold's own metrics of a task, which the server can pool over sites. Return it among `evaluate=`'s values.
+    """Collects a script's predictions for the built-in metrics of a task, which the server can pool over sites.
 
-    Each test sample is given to `update` once, on any rank; or all of them are, on every rank. `returns` says what
-    the outputs are, as `model.returns` does.
+    Return it among the values of `evaluate=`. `task` is `classify`, `multilabel`, `regress`, `segment` or `survival`.
+    `returns` declares the outputs as `logits`, `probabilities` or `log_probabilities`, as `model.returns` does.
     """
 
     def __init__(self, task: str = "classify", *, returns: Returns | None = None) -> None:
@@ -43,7 +43,10 @@ class Metrics:
         self._batches: list[tuple[Tensor, Tensor]] = []
 
     def update(self, outputs: Tensor, labels: Tensor) -> None:
-        """A batch's outputs. For two classes, one score a sample will do."""
+        """Add a batch of the model's outputs and their labels. For two classes, one score for a sample will do.
+
+        Add each test sample once, on any rank; or all of them on every rank.
+        """
         outputs, labels = torch.as_tensor(outputs).detach().float().cpu(), torch.as_tensor(labels).detach().cpu()
         if outputs.shape[:1] != labels.shape[:1] or not outputs.ndim:
             raise InputError(f"Metrics.update got outputs of {list(outputs.shape)} for labels of {list(labels.shape)}.")
@@ -83,6 +86,7 @@ class ScriptScoring:
         return found
 
     def _parts(self, returned: Any) -> tuple[dict[str, float], Metrics | None]:
+        """The script's own figures, and its `Metrics` if it has one."""
         if not isinstance(returned, Mapping) and (self.ranks.first or returned is not None):
             raise InputError(f"evaluate= returned a {type(returned).__name__}. {_FORM}.")
         handed = [value for value in (returned or {}).values() if isinstance(value, Metrics)]
@@ -92,7 +96,7 @@ class ScriptScoring:
         return own, next(iter(handed), None)
 
     def _returns(self, metrics: Metrics | None, scoring: Callable[[], Any]) -> Returns:
-        """On the first rank. Outputs that could be probabilities are made once more, to see which layer makes them."""
+        """What the outputs are. If they could be probabilities, they are made again to see which layer makes them."""
         declared: Returns | None = (metrics._returns if metrics else None) or self.settings.model.returns
         of_classes = metrics._batches if metrics and metrics._target in WITH_CLASSES else []
         is_open = bool(of_classes) and not declared and are_bounded(torch.cat([outputs for outputs, _ in of_classes]))
@@ -106,7 +110,7 @@ class ScriptScoring:
     def _pooled(
         self, metrics: Metrics | None, returns: Returns, samples: int, own: Collection[str], details: bool
     ) -> Evaluation:
-        """Only the first rank is sure to have `metrics`."""
+        """The built-in metrics of all ranks' batches. Only the first rank is sure to have `metrics`."""
         everyone = self.ranks.gather(metrics._batches if metrics else [])
         counts = [sum(len(labels) for _, labels in batches) for batches in everyone]
         if samples not in (sum(counts), counts[0]):

@@ -20,15 +20,14 @@ from sitefold.data.splits import dirichlet_shares, iid_shares
 from sitefold.data.user_datasets import wrap_dataset
 from sitefold.errors import InputError
 from sitefold.files import write_json
-from sitefold.metrics.score import METRICS, Criterion, Score
+from sitefold.metrics.score import METRICS
 from sitefold.protocol.messages import NOTE_TEXT, RunInfo
 from sitefold.protocol.summaries import Layout, Preprocessing
 from sitefold.rank import Connection, agree_on_spec
 from sitefold.runs.checkpoints import load_tensors
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import FINDINGS_FILE, SiteSpec
-from sitefold.scripts.learner import Models, OwnScoring, Scoring, ScriptModel
-from sitefold.scripts.restarts import KeptState, own_streams
+from sitefold.scripts.learner import KeptState, Models, OwnScoring, Scoring, ScriptModel
 from sitefold.seeds import derive_seed
 from sitefold.tensors import PINNED, Weights, tensor_roles, to_weight
 
@@ -38,8 +37,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Round:
-    number: int  # from 1
-    total: int
+    """One round of training, as `Session.rounds` yields it."""
+
+    number: int  # of this round, from 1. A restarted script begins at a later one
+    total: int  # the rounds that the job plans, `federation.rounds`
 
 
 class Session:
@@ -87,11 +88,14 @@ class Session:
             self._site = Site(spec, ranks, Connection.open(spec, ranks), learner)
 
     def rounds(self) -> Iterator[Round]:
-        """Yield each round with the global weights, plus what compression left unsent, on every rank. Then `send`."""
-        self._learner.streams = own_streams(self._learner.ranks)
+        """Yield each round that this site trains in. Train in the loop's body, and call `send` once at its end.
+
+        Before each, every rank's model gets the global weights, plus what compression has left unsent.
+        """
+        self._learner.find_streams()
         if not (site := self._site):
             if self._spec:
-                _begin_one_off(self._spec, self._learner, self._kept)
+                _check_or_score(self._spec, self._learner, self._kept)
             yield Round(1, self._spec.settings.federation.rounds if self._spec else 1)
             return
         if not self._learner.seeded and site.ranks.first:
@@ -108,13 +112,13 @@ class Session:
                 Connection.holds_update = False
 
     def send(self, samples: int) -> dict[str, Any]:
-        """End the round. `samples`, the size of the whole site's training set, is the update's weight.
+        """Send the trained weights as this site's update, and return their score on its test data.
 
-        Returns the trained model's score.
+        `samples`, the size of the whole site's training set, is the update's weight in the mean.
         """
         if not self._site:
             if self._spec:
-                _end_one_off(self._spec, self._learner.ranks)
+                _exit_now(self._spec, self._learner.ranks)
             self._learner.access.read([])  # for every rank to take rank 0's buffers
             return self._learner.evaluate(confusion=False).score.figures() or {}
         if not self._round or self._round.sent:
@@ -135,17 +139,17 @@ class Session:
         return TrainResult(samples, self._learner.access.optimizers.could_learn())
 
     def _stored(self, local: LocalRound) -> Weights | None:
-        """As of the last update that the server took."""
+        """The kept state as of the last update that the server took."""
         return local.round_state.kept_engine_state() if local.instruction.last_joined else None
 
     def _seed(self) -> None:
-        """Else a relaunched script would draw the same order and dropout in every round."""
+        """Seed this round, or a restarted script would draw the same order and dropout in every round."""
         if self._round:
             self._learner.seed("script", self._round.instruction.run.site_index, self._round.instruction.round)
 
 
 def site_name() -> str | None:
-    """None where the script runs alone."""
+    """The name of the site that runs this script, or None if Sitefold did not start it."""
     spec = SiteSpec.from_environment()
     return (spec.joins or spec.site) if spec else None
 
@@ -182,8 +186,8 @@ def _device_of(model: Any) -> torch.device:
     return next((parameter.device for parameter in parameters), torch.device("cpu"))
 
 
-def _begin_one_off(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None) -> None:
-    """With no server: `sitefold evaluate` scores a saved model, and for `check` it returns to try the first step."""
+def _check_or_score(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None) -> None:
+    """Score the model with no server. `sitefold evaluate` then exits, and `sitefold check` after the first step."""
     run = RunInfo(id=spec.role, site_index=spec.site_index, site_count=spec.site_count, rules=spec.rules)
     learner.start(run, Preprocessing())
     learner.prepare(run, None)
@@ -191,8 +195,11 @@ def _begin_one_off(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None)
     if spec.model_file:
         _load_saved_model(spec, learner, layout)
     score = learner.evaluate(confusion=True).score
+    learner.validate()  # so that its faults show now
     sizes = {"trainable": layout.parameters, "frozen": layout.frozen + layout.pinned}
-    notes = [NOTE_TEXT[note] for note in learner.facts(details=False).notes] + _notes_on_scoring(learner, score)
+    notes = [NOTE_TEXT[note] for note in learner.facts(details=False).notes]
+    if not score.samples:
+        notes.append("The script gives no score. Give its Session test_data, or evaluate=.")
     if not learner.seeded:
         notes.append("Each round's random numbers will come from a secret of the site's, so a run will not repeat.")
     if learner.ranks.first:
@@ -200,7 +207,7 @@ def _begin_one_off(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None)
         stored = score.without_states(lambda name: name not in METRICS)  # the command line imports no job's metric
         write_json(spec.folder / FINDINGS_FILE, {"score": stored.model_dump_json(), "notes": notes, **counts})
     if spec.role == "scoring":
-        _end_one_off(spec, learner.ranks)
+        _exit_now(spec, learner.ranks)
     if kept:
         kept.restore(kept.first)
     stepping = set(map(id, learner.access.optimizers.inner))
@@ -208,13 +215,13 @@ def _begin_one_off(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None)
     def after_step(optimizer: object, *_: object) -> None:
         stepping.discard(id(optimizer))
         if not stepping:
-            _end_one_off(spec, learner.ranks)
+            _exit_now(spec, learner.ranks)
 
     register_optimizer_step_post_hook(after_step)
 
 
-def _end_one_off(spec: SiteSpec, ranks: Ranks) -> NoReturn:
-    """At once: the script's last lines would save or publish a model that nobody has trained."""
+def _exit_now(spec: SiteSpec, ranks: Ranks) -> NoReturn:
+    """End the process, since the script's last lines would save or publish a model that nobody has trained."""
     ranks.gather(None)
     (spec.folder / FINDINGS_FILE).with_suffix(".done").touch()
     for stream in (sys.stdout, sys.stderr):
@@ -230,12 +237,3 @@ def _load_saved_model(spec: SiteSpec, learner: ScriptModel, layout: Layout) -> N
     if learner.ranks.first and (other := sorted(stored.keys() ^ {*keys, *(stored.keys() & layout.aliases.keys())})):
         raise InputError(f"The script's model and {spec.model_file} differ at {other[0]}. Build the one that trained.")
     learner.access.load(learner.ranks.stream({key: to_weight(stored[key]) for key in keys if stored}))
-
-
-def _notes_on_scoring(learner: ScriptModel, score: Score) -> list[str]:
-    notes = ["The script gives no score. Give its Session test_data, or evaluate=."] * (not score.samples)
-    figures, best_by = learner.validate().figures() or {}, learner.settings.model.best_by
-    if figures and (name := Criterion.of(best_by).name) not in figures and (best_by or "loss" not in figures):
-        known = ", ".join(name for name in figures if name != "samples")
-        notes.append(f'Its validation= gives {known}, and not {name}. To choose one, set model.best_by = "max:NAME".')
-    return notes

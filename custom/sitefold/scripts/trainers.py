@@ -1,4 +1,4 @@
-"""`sitefold.federate`: a framework's one call to train, cut into the job's rounds."""
+"""`sitefold.federate`: spreads the training of a framework's Trainer over the job's rounds."""
 
 import math
 import os
@@ -17,17 +17,19 @@ from sitefold.client.site import LocalRound, TrainResult
 from sitefold.errors import InputError
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
-from sitefold.scripts.learner import OwnScoring, Scoring
-from sitefold.scripts.restarts import generators_restored
+from sitefold.scripts.learner import OwnScoring, Scoring, generators_restored
 from sitefold.scripts.session import Session
 from sitefold.tensors import Weights
 
 _ADAPTERS = {"transformers": "huggingface", "lightning": "lightning"}
+_PROGRESS = "stretches"  # the key under which sites have stored the rounds and steps done
 _NO_MORE = "The Trainer has taken all its steps, and the run asks for another round. Let it plan more."
 
 
 @dataclass(frozen=True)
 class Options:
+    """The keyword arguments of `federate`."""
+
     evaluate: OwnScoring | None
     validation: Scoring | None
     state: Mapping[str, Any]
@@ -46,11 +48,12 @@ def federate(
     seeded: bool = True,
     send_base: bool | None = None,
 ) -> None:
-    """Call it on every rank, before the `train()` of Hugging Face's Trainer or the `fit()` of Lightning's.
+    """Federate a Hugging Face or Lightning Trainer. Call it on every rank, before `train()` or `fit()`.
 
-    The steps or epochs that the trainer plans are spread over the job's rounds. The arguments are as for a `Session`;
-    left out, they are the trainer's own evaluation and count of samples, and a peft model's base does not travel.
-    The trainer itself scores a Dataset given as `validation`. Where Sitefold did not start the script, it does nothing.
+    The steps or epochs that the trainer plans are spread over the job's rounds. `samples` is the update's weight, by
+    default the samples drawn in an epoch. The other arguments are as for a `Session`, but by default the trainer's own
+    evaluation gives the score, and a peft model's base is not sent. The trainer itself scores a Dataset given as
+    `validation`. In a script that Sitefold did not start, this does nothing.
     """
     packages = (kind.__module__.partition(".")[0] for kind in type(trainer).__mro__ if kind.__name__ == "Trainer")
     if not (package := next((name for name in packages if name in _ADAPTERS), None)):
@@ -65,7 +68,7 @@ def federate(
 
 
 class TrainerSession(Session):
-    """Each round that the site joins takes the next stretch of the trainer's planned steps or epochs."""
+    """A Session that a Trainer's callbacks drive. Each round takes an equal part of its planned steps or epochs."""
 
     def __init__(
         self,
@@ -79,13 +82,13 @@ class TrainerSession(Session):
         self._done, self._position, self._saved_in, self._is_last = 0, 0, 0, False
         self._given_samples, validation = options.samples, options.validation
         has_adapters = any(type(module).__module__.startswith("peft.") for module in model.modules())
-        place = SimpleNamespace(state_dict=lambda: [self._done, self._position], load_state_dict=self._go_to)
+        progress = SimpleNamespace(state_dict=lambda: [self._done, self._position], load_state_dict=self._go_to)
         super().__init__(
             model,
             optimizers,
             evaluate=options.evaluate or evaluate,
             validation=validation if validation is None or callable(validation) else scoring_on(validation),
-            state={**options.state, **state, "stretches": place},
+            state={**options.state, **state, _PROGRESS: progress},
             seeded=options.seeded,
             send_base=not has_adapters if options.send_base is None else options.send_base,
         )
@@ -112,13 +115,13 @@ class TrainerSession(Session):
         self._needs_seed = not self.over
 
     def seed_once(self) -> None:
-        """Just before a round's first step: a restarted trainer has drawn other numbers on its way there."""
+        """Seed a round just before its first step: a restarted trainer has drawn other numbers on its way there."""
         if self._needs_seed:
             self._needs_seed = False
             self._seed()
 
-    def turn(self, position: int, stopping: bool = False) -> None:
-        """If the round's stretch ends here, send the update and wait for the next round."""
+    def end_round_if_due(self, position: int, stopping: bool = False) -> None:
+        """If the round ends at this step or epoch, send the update and wait for the next round."""
         if self.over or not (stopping or position >= math.ceil((self._done + 1) * self._planned / self._total)):
             return
         if position <= self._position:
@@ -130,8 +133,8 @@ class TrainerSession(Session):
         if stopping and not self.over:
             raise InputError(_NO_MORE)
 
-    def _go_to(self, place: list[int]) -> None:
-        self._done, self._position = place
+    def _go_to(self, progress: list[int]) -> None:
+        self._done, self._position = progress
 
     def _train_result(self, samples: int) -> TrainResult:
         return replace(super()._train_result(samples), could_learn=True, finished=self._is_last)
@@ -145,6 +148,7 @@ class TrainerSession(Session):
 
 
 def check_ranks(trainers: int, cure: str) -> None:
+    """Refuse a Trainer that expects another number of ranks than the site has started."""
     if trainers != (started := int(os.environ.get("WORLD_SIZE", 1))):
         raise InputError(
             f"The site has {started} rank(s), and the Trainer expects {trainers}. Set train.ranks, or {cure}."
