@@ -1,4 +1,7 @@
-"""Reading data."""
+"""Reading a site's data. `source.open_source` is the way in, and `kinds.py` names each kind's reader.
+
+This file has what readers need beside their settings: the folders of data and caches, and what a run has fixed.
+"""
 
 import os
 from collections.abc import Iterator
@@ -13,14 +16,17 @@ from sitefold.protocol.summaries import Preprocessing, Rules
 
 
 def offline() -> bool:
+    """Whether `SITEFOLD_OFFLINE` forbids downloads."""
     return os.environ.get("SITEFOLD_OFFLINE", "").lower() not in ("", "0", "false", "no")
 
 
 def data_root() -> Path:
+    """The folder of the built-in data sets."""
     return Path(os.environ.get("SITEFOLD_DATA") or user_cache_path("sitefold") / "data").expanduser()
 
 
 def cache_root() -> Path:
+    """The folder of Sitefold's caches."""
     return Path(os.environ.get("SITEFOLD_CACHE") or user_cache_path("sitefold")).expanduser()
 
 

@@ -1,4 +1,4 @@
-"""What can be known about data without reading it. The command line and the server use this, so no torch here."""
+"""How the sites' summaries of their data become one schema. The command line imports this, so no torch here."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from sitefold.config.declarations import kind_of
 from sitefold.config.schema import SIZED_BY_THE_DATA, Data, Settings
 from sitefold.data.images.agreement import agree_on_palette, agree_on_white
-from sitefold.data.names import class_list, column_key, name_key, some_of, spellings, tidy
+from sitefold.data.names import class_list, column_key, name_key, some_of, tidy
 from sitefold.data.tables.agreement import agree_on_features, check_alike, check_names, remarks, remarks_of_site
 from sitefold.errors import InputError
 from sitefold.plugins import Target
@@ -30,12 +30,9 @@ def known_summary(data: Data) -> DataSummary | None:
     if data.classes is None:
         public = kind_of(data.name).classes
         return DataSummary.of(list(public)) if public else None
-    keys = Counter(map(name_key, data.classes))
-    if "" in keys:
-        raise InputError("data.classes holds an empty name: remove it.")
-    if len(keys) < len(data.classes):
-        twice = next(ways for key, ways in spellings(data.classes).items() if keys[key] > 1)
-        raise InputError(f"data.classes names one class twice ({' and '.join(map(repr, twice))}): keep one.")
+    counts = Counter(map(name_key, data.classes))
+    if bad := [repr(name) for name in data.classes if not name_key(name) or counts[name_key(name)] > 1]:
+        raise InputError(f"data.classes has an empty name, or names one class twice ({some_of(bad)}). Correct it.")
     return DataSummary.of([tidy(name) for name in data.classes])
 
 
@@ -49,11 +46,11 @@ def settled_schema(settings: Settings) -> AgreedSchema | None:
 def agree(
     summaries: list[DataSummary], known: DataSummary | None = None, sites: Sequence[str] = (), data: Data | None = None
 ) -> AgreedSchema:
-    """What one model for all these sites must fit. `known` has the classes that the job lists."""
+    """The schema of one model that fits all these sites. `known` has the classes that the job lists."""
     by_site = dict(zip(sites or [f"site-{n + 1}" for n in range(len(summaries))], summaries, strict=True))
-    offers = {site: summary.features for site, summary in by_site.items() if summary.features}
-    if 0 < len(offers) < len(summaries):
-        raise InputError(f"The data is a table at {', '.join(offers)} alone. Give every site the same data.name.")
+    tables = {site: summary.features for site, summary in by_site.items() if summary.features}
+    if 0 < len(tables) < len(summaries):
+        raise InputError(f"The data is a table at {', '.join(tables)} alone. Give every site the same data.name.")
     form = _agree_on_task(by_site)
     shapes = [summary.inputs for summary in summaries]
     if other := next((shape for shape in shapes if shape != shapes[0]), None):
@@ -64,34 +61,32 @@ def agree(
     if are_apart:
         _check_targets(by_site, bool(known), data)
     agreed = agreed if known else _with_withheld_class(agreed)
-    if not offers:
+    if not tables:
         return replace(agreed, white=agree_on_white(by_site), palette=agree_on_palette(by_site))
-    features = agree_on_features(offers, data, are_apart)
+    features = agree_on_features(tables, data, are_apart)
     return replace(agreed, inputs=[features.width], features=features)
 
 
 def warnings_of(agreed: AgreedSchema, summaries: list[DataSummary], sites: Sequence[str]) -> list[str]:
-    """What the user should hear before training, each thing once."""
+    """The warnings about the sites' tables, each once."""
+    if not agreed.features:
+        return []
     raised_by: dict[str, list[str]] = {}
     for site, summary in zip(sites, summaries, strict=True):
-        for remark in (
-            remarks_of_site(summary.features, agreed.features) if summary.features and agreed.features else ()
-        ):
+        for remark in remarks_of_site(summary.features, agreed.features) if summary.features else ():
             raised_by.setdefault(remark, []).append(site)
     own = [text if len(at) == len(sites) else f"{', '.join(at)}: {text}" for text, at in raised_by.items()]
-    return own + (remarks(agreed.features) if agreed.features else [])
+    return own + remarks(agreed.features)
 
 
 def _agree_on_task(summaries: dict[str, DataSummary]) -> str | None:
-    """A site whose samples each happen to have one label joins those whose samples have several."""
+    """The form of the labels. A site whose samples each have one label joins those whose samples have several."""
     readers: dict[str, list[str]] = {}
     for site, summary in summaries.items():
         readers.setdefault(summary.task or Target.CLASS, []).append(site)
     if len(readers) > 1 and readers.keys() != {Target.CLASS, Target.FLAGS}:
         found = " and ".join(f"{form} at {some_of(sites)}" for form, sites in sorted(readers.items()))
-        raise InputError(
-            f"The sites' labels read as different tasks: {found}. Set model.task to the one that is meant."
-        )
+        raise InputError(f"The sites' labels read as different tasks: {found}. Set model.task to the right one.")
     widths = {summary.outputs: site for site, summary in summaries.items() if summary.task and summary.classes is None}
     if len(widths) > 1 and readers.keys() <= {Target.FLAGS, Target.VALUES}:
         found = " and ".join(f"{width} at {site}" for width, site in widths.items())
@@ -100,17 +95,15 @@ def _agree_on_task(summaries: dict[str, DataSummary]) -> str | None:
 
 
 def _check_targets(summaries: dict[str, DataSummary], are_listed: bool, data: Data) -> None:
-    """Or 0 and 1 at one site, and no and yes at another, would be four classes."""
+    """Refuse targets that sites write differently: 0 and 1 at one, and no and yes at another, are not four classes."""
     named = {site: summary.classes for site, summary in summaries.items() if summary.classes and not are_listed}
-    what, is_one_each = (
-        f"The target {data.target or 'class'!r}",
-        not any(summary.task for summary in summaries.values()),
-    )
-    check_names(what, named, "If these are all different classes, list them in data.classes.", is_one_each)
-    told = {site: summary.targets for site, summary in summaries.items() if summary.targets}
-    for target in zip(*told.values(), strict=False):
+    is_one_each = not any(summary.task for summary in summaries.values())
+    cure = "If these are all different classes, list them in data.classes."
+    check_names(f"The target {data.target or 'class'!r}", named, cure, is_one_each)
+    by_site = {site: summary.targets for site, summary in summaries.items() if summary.targets}
+    for target in zip(*by_site.values(), strict=False):
         if column_key(target[0].name) not in map(column_key, data.differs):
-            check_alike(dict(zip(told, target, strict=True)))
+            check_alike(dict(zip(by_site, target, strict=True)))
 
 
 def _with_withheld_class(agreed: AgreedSchema) -> AgreedSchema:
@@ -140,21 +133,20 @@ def _agree_on_classes(summaries: list[DataSummary]) -> DataSummary:
 
 
 def preflight(data: Data) -> None:
-    """Raise what can be told at once: bad class names, a missing path, a set that may not be downloaded."""
+    """Refuse what is wrong without reading the data: bad class names, a missing path, a forbidden download."""
     known_summary(data)
     kind_of(data.name).check_path(data)
 
 
 def pooled_scale(summaries: Sequence[DataSummary]) -> Scale | None:
-    """Over the sites that tell theirs."""
+    """The mean and deviation of a regression's targets, over the sites that send theirs."""
     import numpy as np
 
-    told = [
-        [(one.rows, one.mean, one.deviation) for one in summary.targets] for summary in summaries if summary.targets
-    ]
-    if not told or summaries[0].task == Target.EVENT or len(set(map(len, told))) > 1:
+    sent = [summary.targets for summary in summaries if summary.targets]
+    if not sent or summaries[0].task == Target.EVENT or len(set(map(len, sent))) > 1:
         return None
-    rows, means, deviations = np.array(told).transpose(2, 0, 1)
+    moments = [[(target.rows, target.mean, target.deviation) for target in targets] for targets in sent]
+    rows, means, deviations = np.array(moments).transpose(2, 0, 1)
     mean = np.average(means, 0, rows)
     deviation = np.sqrt(np.average(deviations**2 + (means - mean) ** 2, 0, rows))
     is_constant = deviation <= 1e-7 * np.abs(mean)
@@ -162,7 +154,7 @@ def pooled_scale(summaries: Sequence[DataSummary]) -> Scale | None:
 
 
 def in_own_unit(weights: "Weights", schema: AgreedSchema | None) -> "Weights":
-    """From the weights that train to those that are saved."""
+    """The weights to save. A regression trains on standardised targets, so their scale goes into its last layer."""
     import torch
 
     if not schema or not (scale := schema.scale):

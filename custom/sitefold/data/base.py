@@ -1,4 +1,4 @@
-"""What the trainer asks of data."""
+"""The types that join readers of data to the trainer: `LoadedData` comes in, and `SiteData` and batches go out."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -16,11 +16,15 @@ from sitefold.tensors import Batch
 
 @dataclass(frozen=True)
 class Request:
+    """The samples of one batch, and the seed of their augmentation."""
+
     indices: Tensor  # int64, on the CPU, never empty
     seed: int | None = None  # a sample's augmentation depends on this and its index alone; None: no augmentation
 
 
 class Samples(Protocol):
+    """A data set that is read in batches."""
+
     def __len__(self) -> int: ...
 
     def class_labels(self) -> Tensor | None:
@@ -44,50 +48,16 @@ class Sequences(Protocol):
     def count_cut(self) -> int: ...
 
 
-@dataclass(frozen=True)
-class SiteData:
-    train: Samples  # never empty
-    test: Samples  # may be empty
-    patients: Identities  # each training sample's, as the rule of ten counts them
-    skipped: int = 0  # unreadable files
-    notes: list[str] = field(default_factory=list)  # on how the samples fit what was agreed
-    groups: Identities | None = None  # each training sample's patient with `data.group`, or else each window's text
-    validation: Samples | None = None  # set aside from the training samples, to choose the best model on
-    same_patient: int = 0  # ordered pairs of test samples that are one patient's
-    withheld: bool = False  # the test or the validation samples, which were too few patients'
-
-
 class Pool(Samples, Protocol):
-    """All that a source holds, before it is cut into training and test shares."""
+    """All of a site's samples, before they are split into training and test data."""
 
-    def relabelled(self, mapping: Tensor) -> "Pool":
-        """The same samples, with class `i` become `mapping[i]`."""
-
-    def with_columns(self, mapping: Tensor, count: int, unnamed: int) -> "Pool":
-        """The same samples, with their labels as `placed_columns` has them."""
-
-
-def placed_columns(labels: Tensor, mapping: Tensor, count: int, unnamed: int) -> Tensor:
-    """`count` columns, with column `i` at `mapping[i]`. New ones are `unnamed`, or unknown in a row that is."""
-    columns = labels.reshape(len(labels), len(mapping))
-    placed = columns.new_full((len(columns), count), unnamed).index_copy_(1, mapping, columns)
-    return placed.masked_fill_((columns < 0).all(1, keepdim=True), -1) if len(mapping) else placed
-
-
-@dataclass(frozen=True, eq=False)
-class Labels:
-    """A table's targets, read for one task."""
-
-    values: Tensor
-    summary: DataSummary
-    notes: list[str] = field(default_factory=list)
-    names_from_cells: bool = False  # the classes' names are the data's own, not the job's
-    unnamed: int = -1  # multilabel: what samples have for a label that only other sites name
+    def map_labels(self, change: Callable[[Tensor], Tensor]) -> "Pool":
+        """The same samples, with `change` applied to each batch of labels."""
 
 
 @dataclass(frozen=True, eq=False)
 class LabelledRows:
-    """All of a `Pool` but its batches, where the labels are known beforehand."""
+    """The base of each `Pool` whose labels lie in one tensor. A subclass adds `batches`."""
 
     labels: Tensor
     rows: Tensor  # those that belong to this subset
@@ -101,18 +71,57 @@ class LabelledRows:
     def subset(self, indices: Tensor) -> Self:
         return replace(self, rows=self.rows[indices])
 
-    def relabelled(self, mapping: Tensor) -> Self:
-        return replace(self, labels=mapping[self.labels])
+    def map_labels(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(self, labels=change(self.labels))
 
-    def with_columns(self, mapping: Tensor, count: int, unnamed: int) -> Self:
-        return replace(self, labels=placed_columns(self.labels, mapping, count, unnamed))
+
+class _ImagePreprocessing(Protocol):
+    def inputs(self, pictures: Tensor, rows: Indices, seed: int | None, /) -> Tensor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class ResidentSamples(LabelledRows):
+    """Samples that lie whole in tensors, on the training device."""
+
+    inputs: tuple[Tensor, ...]  # for images: one uint8 NHWC tensor
+    recipe: _ImagePreprocessing | None = None
+    _uploaded: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, inputs: tuple[Tensor, ...], labels: Tensor, recipe: _ImagePreprocessing | None = None) -> Self:
+        return cls(labels, torch.arange(len(labels)), inputs, recipe)
+
+    def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
+        # The CPU reads the mapped cache in place, so that all ranks share one copy. A GPU gets this subset alone.
+        in_place, tensors = device.type == "cpu", [*self.inputs, self.labels]
+        if not in_place and device not in self._uploaded:
+            self._uploaded[device] = [tensor[self.rows].to(device) for tensor in tensors]
+        tensors = self._uploaded.get(device, tensors)
+        for request in requests:
+            indices = request.indices.numpy()
+            rows = self.rows.numpy()[indices]
+            *inputs, labels = (take(tensor, rows if in_place else indices) for tensor in tensors)
+            if self.recipe:
+                inputs = [self.recipe.inputs(inputs[0], rows, request.seed)]
+            yield Batch.of(tuple(inputs), labels)
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """A table's targets, read for one task."""
+
+    values: Tensor
+    summary: DataSummary
+    notes: list[str] = field(default_factory=list)
+    names_from_cells: bool = False  # the classes' names are the data's own, not the job's
+    unnamed: int = -1  # multilabel: what samples have for a label that only other sites name
 
 
 class Preprocessor(Protocol):
-    """For data that becomes a model's inputs only once the sites have agreed how. Until then its pool has none."""
+    """Turns raw data, such as a table or texts, into a model's inputs once the sites have agreed on a schema."""
 
     def summarize(self, own: DataSummary, rows: Indices, rule: Disclosure) -> DataSummary:
-        """What the site tells, from these training rows."""
+        """The summary of these training rows that the site sends."""
 
     def transform(self, pool: Pool, agreed: DataForm) -> tuple[Pool, list[str]]:
         """The pool with its inputs, and notes for the user."""
@@ -120,14 +129,14 @@ class Preprocessor(Protocol):
 
 @dataclass(frozen=True)
 class LoadedData:
-    """A site's data as read. `train` and `test` index `pool`, whose labels index `summary.classes`."""
+    """A site's data as a reader returns it. `train` and `test` index `pool`, whose labels index `summary.classes`."""
 
     pool: Pool
     train: Indices
     test: Indices
     summary: DataSummary
     notes: list[str] = field(default_factory=list)
-    skipped: int = 0
+    skipped: int = 0  # unreadable files
     held_out: bool = False  # the data has no test part of its own
     groups: Identities | None = None  # each sample's patient, with `data.group`
     preprocessor: Preprocessor | None = None
@@ -138,32 +147,16 @@ class LoadedData:
     check_header: Callable[[], None] = lambda: None  # raises if the columns' names could be a patient's cells
 
 
-class ImageTransform(Protocol):
-    def inputs(self, pictures: Tensor, rows: Indices, seed: int | None, /) -> Tensor: ...
+@dataclass(frozen=True)
+class SiteData:
+    """The samples that one site trains on and scores, in the agreed schema."""
 
-
-@dataclass(frozen=True, eq=False)
-class ResidentSamples(LabelledRows):
-    inputs: tuple[Tensor, ...]  # with a recipe: one uint8 NHWC tensor
-    recipe: ImageTransform | None = None
-    _uploaded: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False)
-
-    @classmethod
-    def of(cls, inputs: tuple[Tensor, ...], labels: Tensor, recipe: ImageTransform | None = None) -> "ResidentSamples":
-        return cls(labels, torch.arange(len(labels)), inputs, recipe)
-
-    def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
-        # The CPU reads the mapped cache in place, so that all ranks share one copy. A GPU gets this subset alone.
-        in_place = device.type == "cpu"
-        tensors = [*self.inputs, self.labels]
-        if not in_place:
-            if device not in self._uploaded:
-                self._uploaded[device] = [tensor[self.rows].to(device) for tensor in tensors]
-            tensors = self._uploaded[device]
-        for request in requests:
-            indices = request.indices.numpy()
-            rows = self.rows.numpy()[indices]
-            *inputs, labels = (take(tensor, rows if in_place else indices) for tensor in tensors)
-            if self.recipe:
-                inputs = [self.recipe.inputs(inputs[0], rows, request.seed)]
-            yield Batch.of(tuple(inputs), labels)
+    train: Samples  # never empty
+    test: Samples  # may be empty
+    patients: Identities  # each training sample's, as the rule of ten counts them
+    skipped: int = 0  # unreadable files
+    notes: list[str] = field(default_factory=list)  # on how the samples fit the schema
+    groups: Identities | None = None  # each training sample's patient with `data.group`, or else each window's text
+    validation: Samples | None = None  # set aside from the training samples, to choose the best model on
+    same_patient: int = 0  # ordered pairs of test samples that are one patient's
+    withheld: bool = False  # the test or the validation samples, which were too few patients'

@@ -1,6 +1,5 @@
-"""The built-in data sets, and the download of CIFAR-10 and MNIST."""
+"""The readers of the built-in data sets, and the download of CIFAR-10 and MNIST."""
 
-import gzip
 import logging
 import pickle
 import shutil
@@ -24,91 +23,47 @@ from sitefold.data.splits import choose
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import DataSummary
 
-Arrays = tuple[tuple[NDArray, ...], NDArray, NDArray[np.bool_]]  # inputs, labels, which samples are for testing
-
-_TRUTH_TABLE_COPIES = 100
 TIMEOUT_SECONDS = 5
+_TRUTH_TABLE_COPIES = 100
 
 log = logging.getLogger(__name__)
 
 
 def read_digits(data: Data, seed: int, model: Model) -> LoadedData:
-    """The reader of `data.name = "digits"`."""
-    return _in_memory(_digits(), data, seed)
+    """Read Alpaydin and Kaynak's handwritten digits. Every fifth image of each digit is for testing."""
+    table = np.loadtxt(Path(__file__).with_name("digits") / "digits.csv.gz", np.int64, delimiter=",")
+    pixels, labels = np.rint(table[:, :64] * (255 / 16)).astype(np.uint8), table[:, 64]
+    test = np.concatenate([np.flatnonzero(labels == digit)[4::5] for digit in range(10)])
+    return _in_memory([pixels.reshape(-1, 8, 8, 1)], labels, test, data, seed)
 
 
 def read_boolops(data: Data, seed: int, model: Model) -> LoadedData:
-    """The reader of `data.name = "boolops"`."""
-    return _in_memory(_boolops(), data, seed)
+    """Make the truth table of AND, OR and XOR: copies to train on, and one more to test."""
+    table = [(op, a, b, (a & b, a | b, a ^ b)[op]) for op in range(3) for a in (0, 1) for b in (0, 1)]
+    rows = np.array(table * (_TRUTH_TABLE_COPIES + 1), np.int64)
+    inputs = [rows[:, 0].copy(), rows[:, 1:3].astype(np.float32)]
+    return _in_memory(inputs, rows[:, 3], slice(-len(table), None), data, seed)
 
 
 def read_mnist(data: Data, seed: int, model: Model) -> LoadedData:
-    """The reader of `data.name = "mnist"`."""
-    return _in_memory(_mnist(Mnist().find(data) or _download(Mnist(), data)), data, seed)
-
-
-def read_cifar10(data: Data, seed: int, model: Model) -> LoadedData:
-    """The reader of `data.name = "cifar10"`."""
-    folder = Cifar10().find(data) or _download(Cifar10(), data)
-    if (folder / "train").is_dir():
-        return _cifar_from_folders(folder, data, seed)
-    return _in_memory(_cifar_from_batches(folder), data, seed)
-
-
-def _in_memory(arrays: Arrays, data: Data, seed: int) -> LoadedData:
-    (inputs, labels, is_test), kind = arrays, kind_of(data.name)
-    labels = labels.astype(np.int64)
-    recipe = ImagePreprocessing.of(data) if kind.has_images else None
-    pool = ResidentSamples.of(tuple(map(torch.from_numpy, inputs)), torch.from_numpy(labels), recipe)
-    sides = choose(labels, is_test, data, seed, identify=None)  # these sets never change, so a position is an identity
-    return LoadedData(pool, sides.train, sides.test, DataSummary.of(list(kind.classes or ())))
-
-
-def _digits() -> Arrays:
-    """Alpaydin and Kaynak's handwritten digits. Every fifth image of each digit is for testing."""
-    with gzip.open(Path(__file__).with_name("digits") / "digits.csv.gz", "rt") as file:
-        table = np.loadtxt(file, np.int64, delimiter=",")
-    pixels, labels = np.rint(table[:, :64] * (255 / 16)).astype(np.uint8), table[:, 64]
-    is_test = np.zeros(len(labels), np.bool_)
-    for digit in range(10):
-        is_test[np.flatnonzero(labels == digit)[4::5]] = True
-    return (pixels.reshape(-1, 8, 8, 1),), labels, is_test
-
-
-def _boolops() -> Arrays:
-    """AND, OR and XOR of two bits: copies of the truth table to train on, and one more to test."""
-    table = [(op, a, b, (a & b, a | b, a ^ b)[op]) for op in range(3) for a in (0, 1) for b in (0, 1)]
-    rows = np.array(table * (_TRUTH_TABLE_COPIES + 1), np.int64)
-    is_test = np.arange(len(rows)) >= len(rows) - len(table)
-    return (rows[:, 0].copy(), rows[:, 1:3].astype(np.float32)), rows[:, 3], is_test
-
-
-def _mnist(folder: Path) -> Arrays:
-    """An IDX file is its bytes after a header, of 16 for images and 8 for labels."""
+    """Read MNIST. An IDX file is its bytes after a header, of 16 for images and 8 for labels."""
+    folder = Mnist().find(data) or _download(Mnist(), data)
     try:
         train, train_labels, test, test_labels = (
             np.fromfile(folder / name, np.uint8, offset=16 if "images" in name else 8) for name in Mnist.files
         )
-        train, test = train.reshape(len(train_labels), 28, 28), test.reshape(len(test_labels), 28, 28)
+        train, test = train.reshape(len(train_labels), 28, 28, 1), test.reshape(len(test_labels), 28, 28, 1)
     except (OSError, ValueError) as error:
         raise _damaged(folder, f"a file is cut short, or is not MNIST's ({error})") from None
     labels = np.concatenate([train_labels, test_labels])
-    return (np.concatenate([train, test])[..., None],), labels, np.arange(len(labels)) >= len(train)
+    return _in_memory([np.concatenate([train, test])], labels, slice(len(train), None), data, seed)
 
 
-def _cifar_from_folders(folder: Path, data: Data, seed: int) -> LoadedData:
-    loaded = read_labelled_folder(folder, data, seed)
-    classes, found = list(Cifar10.classes), loaded.summary.classes or []
-    if foreign := [name for name in found if name_key(name) not in classes]:
-        raise InputError(
-            f"{folder} is not CIFAR-10: it has the classes {some_of(foreign)}. "
-            'For other images, set data.name = "folder".'
-        )
-    mapping = torch.tensor([classes.index(name_key(name)) for name in found])
-    return replace(loaded, pool=loaded.pool.relabelled(mapping), summary=DataSummary.of(classes), digests=None)
-
-
-def _cifar_from_batches(folder: Path) -> Arrays:
+def read_cifar10(data: Data, seed: int, model: Model) -> LoadedData:
+    """Read CIFAR-10, from class folders or from its batch files."""
+    folder = Cifar10().find(data) or _download(Cifar10(), data)
+    if (folder / "train").is_dir():
+        return _cifar_from_folders(folder, data, seed)
     pixels, labels = [], []
     for name in Cifar10.files:
         try:
@@ -119,7 +74,25 @@ def _cifar_from_batches(folder: Path) -> Arrays:
             raise _damaged(folder / name, error) from None
         pixels.append(planes.contiguous(memory_format=torch.channels_last).permute(0, 2, 3, 1).numpy())
         labels += batch["labels"]
-    return (np.concatenate(pixels),), np.array(labels), np.arange(len(labels)) >= len(labels) - len(pixels[-1])
+    return _in_memory([np.concatenate(pixels)], np.array(labels), slice(-len(pixels[-1]), None), data, seed)
+
+
+def _in_memory(inputs: list[NDArray], labels: NDArray, test: NDArray | slice, data: Data, seed: int) -> LoadedData:
+    kind, labels, is_test = kind_of(data.name), labels.astype(np.int64), np.zeros(len(labels), np.bool_)
+    is_test[test] = True
+    preprocessing = ImagePreprocessing.of(data) if kind.has_images else None
+    pool = ResidentSamples.of(tuple(map(torch.from_numpy, inputs)), torch.from_numpy(labels), preprocessing)
+    sides = choose(labels, is_test, data, seed, identify=None)  # these sets never change, so a position is an identity
+    return LoadedData(pool, sides.train, sides.test, DataSummary.of(list(kind.classes or ())))
+
+
+def _cifar_from_folders(folder: Path, data: Data, seed: int) -> LoadedData:
+    loaded = read_labelled_folder(folder, data, seed)
+    classes, found = list(Cifar10.classes), loaded.summary.classes or []
+    if foreign := [name for name in found if name_key(name) not in classes]:
+        raise InputError(f'{folder} is not CIFAR-10: it has the classes {some_of(foreign)}. Set data.name = "folder".')
+    mapping = torch.tensor([classes.index(name_key(name)) for name in found])
+    return replace(loaded, pool=loaded.pool.map_labels(mapping.take), summary=DataSummary.of(classes), digests=None)
 
 
 class _ArrayUnpickler(pickle.Unpickler):

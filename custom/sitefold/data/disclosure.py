@@ -1,4 +1,7 @@
-"""The rule of ten: what a site may tell of its patients' values. docs/privacy.md states it for users."""
+"""What a site may disclose of its data: the rule of ten and, with `[privacy]`, only what the job makes public.
+
+docs/privacy.md states both for users.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -9,12 +12,11 @@ from sitefold.config.declarations import asked_target
 from sitefold.config.schema import Data, Settings, Share
 from sitefold.data.agreement import known_summary
 from sitefold.data.names import column_key, name_key, some_of
-from sitefold.data.splits import Identities, Indices
+from sitefold.data.splits import Identities, Indices, Mask
 from sitefold.errors import InputError
 from sitefold.plugins import Target, is_own
 from sitefold.protocol.summaries import MOST_CATEGORIES, DataSummary, Feature, Features
 
-Mask = NDArray[np.bool_]
 Numbers = NDArray[np.float64]
 
 _FEW_VALUES = 6  # with no more, a count, a sum and a sum of squares can be solved for each value's count
@@ -22,6 +24,8 @@ _FAR_OUT = 10  # times as far from the median as any figure that enough patients
 
 
 class TooFewPatients(InputError):
+    """Something that would leave the site stands for too few patients."""
+
     kind = "patients"
 
     def __init__(self, what: str, fewest: int) -> None:
@@ -33,7 +37,7 @@ class TooFewPatients(InputError):
 
 @dataclass(frozen=True)
 class Disclosure:
-    """For one list of rows. Every array that it is given has an entry for each of them."""
+    """The rule of ten for one list of rows. Every array that it is given has an entry for each of them."""
 
     patients: Indices  # each row's, numbered from 0
     fewest: float  # infinite where the site shares no statistics
@@ -41,12 +45,12 @@ class Disclosure:
 
     @classmethod
     def of(cls, share: Share, rows: Indices, groups: Identities | None) -> "Disclosure":
-        """`rows` index `groups`. With no groups, each row is a patient."""
+        """The rule for these rows of `groups`. With no groups, each row is a patient."""
         patients = np.arange(len(rows)) if groups is None else np.unique(groups[rows], return_inverse=True)[1]
         return cls(patients, share.fewest_patients if share.statistics else np.inf, groups is None)
 
     def of_first(self, count: int) -> "Disclosure":
-        """For the first of its rows."""
+        """The rule for the first of its rows."""
         patients = self.patients[:count]
         return replace(self, patients=patients if self.one_row_each else np.unique(patients, return_inverse=True)[1])
 
@@ -71,7 +75,7 @@ class Disclosure:
         return [(own.classes or [])[label] for label in sorted(named)]
 
     def summable(self, values: Numbers) -> Numbers | None:
-        """Values whose count, sum and sum of squares may be told; None if there are none. NaN is a missing value.
+        """Values whose count, sum and sum of squares may be sent; None if there are none. NaN is a missing value.
 
         What those sums would give away is replaced by the median, which leaves no trace in them: a few missing
         values, a few that lie far out, and the rare values of a column that has only a few.
@@ -93,7 +97,8 @@ class Disclosure:
         distance = np.where(missing, 0, np.abs(values - _median(values[~missing])))
         by_patient = distance
         if not self.one_row_each:
-            np.maximum.at(by_patient := np.zeros(self.patients.max() + 1), self.patients, distance)
+            by_patient = np.zeros(self.patients.max() + 1)
+            np.maximum.at(by_patient, self.patients, distance)
         reached = np.partition(by_patient, -int(self.fewest))[-int(self.fewest)]
         return distance > _FAR_OUT * reached
 
@@ -104,25 +109,24 @@ def _median(values: Numbers) -> float:
 
 
 def public_summary(own: DataSummary, settings: Settings) -> DataSummary:
-    """Of the data itself it has only the form: the columns' names, a sample's shape, and what 255 means in a mask."""
+    """The summary under `[privacy]`: the job's classes and bounds, with the data's column names, shape and mask codes."""
     data = settings.data
     form = asked_target(settings.model) or (own.task if own.task in (Target.MASK, Target.TOKENS) else None)
     if not (known := known_summary(data)) and not _has_no_classes(own, settings):
         raise InputError("With [privacy] the classes come from the job, as public. List them in data.classes.")
-    agreed = known or DataSummary(None, own.outputs)
     features = own.features and _features([feature.name for feature in own.features.columns], data)
-    agreed = replace(agreed, white=own.white, palette=own.palette)
-    return replace(agreed, task=None if form == Target.CLASS else form, inputs=own.inputs, features=features)
+    task, labels = None if form == Target.CLASS else form, known or DataSummary(None, own.outputs)
+    return replace(labels, task=task, inputs=own.inputs, features=features, white=own.white, palette=own.palette)
 
 
 def with_site_hold_out(settings: Settings, own_hold_out: bool) -> Settings:
-    """To read data with: no job's seed moves the site's hold-out, and there is none unless its own file says so."""
+    """The settings to read private data with: only the site's own file sets a hold-out, and no job's seed moves it."""
     data = settings.data if own_hold_out else settings.data.model_copy(update={"holdout": 0.0})
     return settings.model_copy(update={"data": data, "seed": 0})
 
 
 def _has_no_classes(own: DataSummary, settings: Settings) -> bool:
-    """Only then are its `outputs` a width, and no count of what the data holds. A user's loader is told the task."""
+    """Whether `outputs` is a width, and no count of what the data holds. A user's loader goes by the job's task."""
     form = asked_target(settings.model) if is_own(settings.data.name) else own.task
     return form in (Target.VALUES, Target.TOKENS) and own.classes is None
 
@@ -144,9 +148,7 @@ def _features(names: list[str], data: Data) -> Features:
         if key not in numbered:  # as if it were spread evenly
             columns.append(Feature(name, "numbers", rows=1, mean=(low + high) / 2, deviation=(high - low) / 12**0.5))
         elif low % 1 or high % 1 or high - low >= MOST_CATEGORIES:
-            raise InputError(
-                f"The categories of {name!r} are not the few whole numbers of its bounds. Use data.categories."
-            )
+            raise InputError(f"The bounds of {name!r} do not span a few whole numbers. Use data.categories.")
         else:
             columns.append(Feature(name, "text", categories=sorted(map(str, range(int(low), int(high) + 1)))))
     return Features(columns)

@@ -113,16 +113,18 @@ class _SiteFiles(DataKind):
     """A site's own files, whose labels may be the columns of a table."""
 
     needs_summary = True
-    path_is: str  # in words
+    path_is: str  # what `data.path` must be, in words
 
     def check_path(self, data: Data) -> None:
         if data.path is None:
             raise InputError(f'data.name = "{data.name}" needs data.path: {self.path_is}.')
         super().check_path(data)
-        self.check_files(Path(data.path), data)
-
-    def check_files(self, path: Path, data: Data) -> None:
-        table_files(path)
+        if not self.has_images:
+            table_files(Path(data.path))
+        elif not Path(data.path).is_dir():
+            raise InputError(f"data.path: {data.path} is a file. Give {self.path_is}; unpack an archive.")
+        elif data.labels and not (labels := Path(data.path, data.labels)).is_file():
+            raise InputError(f"data.labels: there is no file {labels}. It is relative to data.path.")
 
     def refusals(self, settings: Settings) -> Refusals:
         data, form = settings.data, asked_target(settings.model)
@@ -141,10 +143,8 @@ class _SiteFiles(DataKind):
             "data.censored stands in place of data.event, and takes no data.positive. Keep it, or them": (
                 data.censored and (data.event or data.positive)
             ),
-            "data.time and data.event stand in place of data.target. Keep them, or it": is_survival and data.target,
-            f"data.time and data.event are for survival, and the task is {form}. Remove them, or change model.task": (
-                is_survival and form not in (None, Target.EVENT)
-            ),
+            "data.time and data.event are for survival, and stand in place of data.target. Remove them, or remove "
+            "data.target and model.task": is_survival and (data.target or form not in (None, Target.EVENT)),
             'data.labels = "" takes the classes from the folders, so no column is a target. Remove it or data.target': (
                 data.labels == "" and (data.target or is_survival)
             ),
@@ -166,12 +166,6 @@ class ImageFolder(_SiteFiles):
     keys = (*_COLUMN_KEYS, *IMAGE_KEYS)
     reader, path_is = "sitefold.data.images.folder:read_folder", "the folder that holds the images"
     has_images = True
-
-    def check_files(self, path: Path, data: Data) -> None:
-        if not path.is_dir():
-            raise InputError(f"data.path: {path} is a file. Give the folder that holds the images; unpack an archive.")
-        if data.labels and not (path / data.labels).is_file():
-            raise InputError(f"data.labels: there is no file {path / data.labels}. It is relative to data.path.")
 
 
 class Table(_SiteFiles):
@@ -196,13 +190,10 @@ class Table(_SiteFiles):
                 not takes_rows
             ),
         }
-        others = {"target": target_columns(data), "ignore": data.ignore}
-        others |= {role: [getattr(data, role)] for role in ("time", "event", "censored", "group")}
-        role_of = {column_key(name): role for role, names in others.items() for name in names if name}
-        for key in ("features", "categorical"):
-            for name in getattr(data, key) or []:
-                role = role_of.get(column_key(name))
-                found[f"The column {name!r} is in both data.{key} and data.{role}. Take it out of one"] = role
+        taken = {column_key(name) for name in (*target_columns(data), *data.ignore, data.group) if name}
+        for name in (*(data.features or ()), *data.categorical):
+            reason = f"The column {name!r} is both a feature and a target, the group or ignored. Give it one role"
+            found[reason] = column_key(name) in taken
         features = set(map(column_key, data.features or data.categorical))
         for name in data.categorical:
             reason = f"data.categorical has {name!r}, which is not in data.features. Add it there, or take it out"

@@ -1,11 +1,10 @@
-"""Reading batches in worker processes, and moving them to the device."""
+"""Loading batches: in worker processes, with users' random transforms seeded, and onto the device."""
 
 import fcntl
 import os
 import random
 import socket
 import stat
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,17 +21,14 @@ from sitefold.errors import InputError, SitefoldError
 
 Task = TypeVar("Task")
 
-# Python 3.14's default, a fork server, would pickle a user's Dataset, which may hold lambdas and open files, and would
-# import torch again for each pass over the data. Forking is safe only on Linux.
-_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
-_DESCRIPTORS = Path("/proc/self/fd")  # where there is none, workers are spawned and inherit nothing
+_DESCRIPTORS = Path("/proc/self/fd")
 _STANDARD_STREAMS = 3
 
 _cut_ends: list[socket.socket] = []  # in a worker: the far ends of what stands in for the connections
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the CPU without waiting for a GPU's queued work."""
+    """Copy a tensor from the CPU to a device, without waiting for a GPU's queued work."""
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -69,7 +65,7 @@ def read_ahead(
         batch_size=None,
         sampler=tasks,
         num_workers=workers,
-        multiprocessing_context=_START_METHOD,
+        multiprocessing_context="fork",  # Python 3.14's default would pickle a user's Dataset, and import torch anew
         worker_init_fn=start_worker,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or starting it would draw from the global one, and change dropout
@@ -149,6 +145,7 @@ def seed_globals(seed: int) -> None:
 
 @contextmanager
 def globals_restored() -> Iterator[None]:
+    """Put the global generators of torch, NumPy and Python back as they were."""
     torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()
     try:
         yield

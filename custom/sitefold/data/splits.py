@@ -1,4 +1,7 @@
-"""The sites' shares of one data set. Pure functions of labels and a seed."""
+"""Which samples are trained on and which are scored: hold-outs, the shares of simulated sites, and a run's record.
+
+A sample's side goes by a hash of its identity: its name, its contents or its patient. Stored runs rely on these hashes.
+"""
 
 import hashlib
 import unicodedata
@@ -6,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -18,14 +22,148 @@ from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, check_format, make_private_folder, replacing
 from sitefold.seeds import derive_seed
 
-Indices = NDArray[np.int64]
+Indices = Identities = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
-SMALLEST_DIRICHLET_SHARE = 10
-_DIRICHLET_DRAWS = 1000
+SPLIT_FILE = Path("state/split.npz")  # in a site's folder
+_FORMAT = 1
+_VALIDATION_SHARE = 0.15
+_SMALLEST_DIRICHLET_SHARE, _DIRICHLET_DRAWS = 10, 1000
+
+
+def hash_names(names: Iterable[str]) -> Identities:
+    """An identity for each name, the same in any Unicode form: a copy to or from macOS changes that."""
+    encoded = (unicodedata.normalize("NFC", name).encode("utf-8", "surrogatepass") for name in names)
+    return np.fromiter(map(_hash, encoded), np.int64)
+
+
+def hash_contents(contents: Iterable[bytes]) -> Identities:
+    """An identity for each sample's bytes. Copies differ, or a hold-out could take all the rows of one pattern."""
+    copies: Counter[int] = Counter()
+    names = []
+    for number in map(_hash, contents):
+        copies[number] += 1
+        names.append(f"{number} {copies[number]}")
+    return hash_names(names)
+
+
+def _hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+
+
+def identify_groups(names: Sequence[str], is_test: Mask, where: str) -> Identities:
+    """Each sample's patient, from its `data.group` cell. Refuses one who is on both sides of the user's own split."""
+    places: dict[str, int] = {}
+    rows = [places.setdefault(name, len(places)) for name in names]
+    groups = hash_names(map(name_key, places))[rows]  # a name is hashed once, however many rows have it
+    if torn := np.flatnonzero(is_test & np.isin(groups, groups[~is_test])).tolist():
+        both = list({name_key(names[row]): repr(names[row]) for row in torn}.values())
+        raise InputError(
+            f"{where}: both the training and the test data have {counted(len(both), 'group')} of data.group "
+            f"({some_of(both)}). Put each on one side, or remove the split so that whole groups are held out."
+        )
+    return groups
+
+
+def sample_bits(seed: int, rows: Indices) -> NDArray[np.uint64]:
+    """64 random bits for each row, whichever batch or rank it lands in: its number in a SplitMix64 sequence."""
+    start = _scramble(np.array([seed % 2**64], np.uint64))
+    return _scramble((rows.astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15) + start)
+
+
+def _scramble(bits: NDArray) -> NDArray:
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> 31)
+
+
+def _uniform(identities: Identities, seed: int) -> NDArray[np.float64]:
+    """A seeded number from 0 to 1 for each identity."""
+    return (sample_bits(seed, identities) >> 11) / 2.0**53
+
+
+class Sides(NamedTuple):
+    """The training rows and the test rows, with notes for the user."""
+
+    train: Indices
+    test: Indices
+    notes: list[str]
+
+
+def choose(
+    labels: Indices, is_test: Mask, data: Data, seed: int, identify: Callable[[], Identities] | None, tell: bool = False
+) -> Sides:
+    """Split rows into training and test, by `data.holdout`, `data.validation` and `data.limit`.
+
+    `identify` is called only if something is held out. Without it, position decides. `tell` notes a hold-out.
+    """
+    train, test, notes = np.flatnonzero(~is_test), np.flatnonzero(is_test), []
+    asked = {"holdout": None if len(test) else data.holdout, "validation": data.validation}
+    fractions = {purpose: fraction for purpose, fraction in asked.items() if fraction}
+    identities = identify() if identify and fractions else None
+    if tell and not len(test) and data.validation is None:
+        notes.append(f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout).")
+    for purpose, fraction in fractions.items():
+        train, test, forced = _hold_out(train, labels, identities, fraction, derive_seed(seed, purpose))
+        if forced:
+            notes.append(f"data.{purpose} would leave one side empty, so a sample was moved there. It may not stay.")
+    train = _limited(train, data.limit, derive_seed(seed, "limit", "train"), identities)
+    return Sides(train, _limited(test, data.limit, derive_seed(seed, "limit", "test"), identities), notes)
+
+
+def set_validation_aside(
+    rows: Indices, labels: Indices, groups: Identities | None, seed: int
+) -> tuple[Indices, Indices]:
+    """Split a site's training rows into those that it trains on and those that choose the best model."""
+    return _hold_out(rows, labels, groups, _VALIDATION_SHARE, derive_seed(seed, "best model"))[:2]
+
+
+def _hold_out(
+    rows: Indices, labels: Indices, identities: Identities | None, fraction: float, seed: int
+) -> tuple[Indices, Indices, bool]:
+    """`(kept, held, forced)`, by a hash of each identity. An exact share would make one's side depend on others."""
+    if identities is None:
+        kept, held = hold_out_by_position(labels[rows], fraction, seed)
+        return rows[kept], rows[held], False
+    hashes = _uniform(identities[rows], seed)
+    is_held = hashes < fraction
+    forced = bool(is_held.all() or not is_held.any())
+    if is_held.all():
+        is_held = hashes < hashes.max()
+    elif forced and hashes.min() < hashes.max():
+        is_held = hashes == hashes.min()
+    return rows[~is_held], rows[is_held], forced and bool(is_held.any())
+
+
+def hold_out_by_position(labels: Indices, fraction: float, seed: int) -> tuple[Indices, Indices]:
+    """A stratified split into `(kept, held)`. Each class keeps a sample, unless every class has only one."""
+    count = len(labels)
+    rng = np.random.default_rng(seed)
+    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    order = np.lexsort((rng.random(count), classes))
+    classes = classes[order]
+    place_in_class = np.arange(count) - (np.cumsum(sizes) - sizes)[classes]
+    turn = (place_in_class + rng.random(len(sizes))[classes]) / sizes[classes]
+    wanted = min(max(round(fraction * count), 1), count - 1)
+    spare = place_in_class < sizes[classes] - 1
+    if spare.any():
+        turn[~spare] = np.inf
+        wanted = min(wanted, int(spare.sum()))
+    queue = order[np.argsort(turn, kind="stable")]
+    return np.sort(queue[wanted:]), np.sort(queue[:wanted])
+
+
+def _limited(rows: Indices, limit: int | None, seed: int, identities: Identities | None) -> Indices:
+    """At most `limit` of the rows, sorted. By identity, a new sample takes the place of one other at most."""
+    if limit is None or limit >= len(rows):
+        return rows
+    if identities is None:
+        return np.sort(rows[np.random.default_rng(seed).permutation(len(rows))[:limit]])
+    return np.sort(rows[np.argsort(_uniform(identities[rows], seed), kind="stable")[:limit]])
 
 
 def iid_shares(count: int, sites: int, seed: int) -> list[Indices]:
-    """Shares whose sizes differ by one at most."""
+    """Share rows out among sites at random, in sizes that differ by one at most."""
     return [np.sort(share) for share in np.array_split(np.random.default_rng(seed).permutation(count), sites)]
 
 
@@ -36,7 +174,7 @@ def dirichlet_shares(
     rng = np.random.default_rng(seed)
     classes, sizes = np.unique(train_labels, return_counts=True)
     # Tiny data cannot give each site ten samples and be skewed too.
-    smallest = max(1, min(SMALLEST_DIRICHLET_SHARE, len(train_labels) // (2 * sites)))
+    smallest = max(1, min(_SMALLEST_DIRICHLET_SHARE, len(train_labels) // (2 * sites)))
     for _ in range(_DIRICHLET_DRAWS):
         counts = _draw_counts(sizes, sites, alpha, rng)
         if counts.sum(axis=0).min() >= smallest:
@@ -77,175 +215,17 @@ def _deal(labels: Indices, mix: dict[int, Indices], sites: int, rng: np.random.G
     return [np.flatnonzero(owner == site) for site in range(sites)]
 
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-
-
-def sample_bits(seed: int, rows: Indices) -> NDArray[np.uint64]:
-    """64 random bits for each row: that row's number in the SplitMix64 sequence of the scrambled seed."""
-    return _scramble((rows.astype(np.uint64) + 1) * _GOLDEN + _scramble(np.array([seed % 2**64], np.uint64)))
-
-
-def _scramble(bits: NDArray) -> NDArray:
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> 31)
-
-
-Identities = NDArray[np.int64]
-
-
-def hash_names(names: Iterable[str]) -> Identities:
-    """Equal names give equal identities, in any Unicode form: a copy to or from macOS changes that."""
-    encoded = (unicodedata.normalize("NFC", name).encode("utf-8", "surrogatepass") for name in names)
-    return np.fromiter(map(_number, encoded), np.int64)
-
-
-def hash_contents(contents: Iterable[bytes]) -> Identities:
-    """Copies are numbered, or data with few distinct rows would lose whole patterns to the hold-out."""
-    copies: Counter[int] = Counter()
-    names = []
-    for number in map(_number, contents):
-        copies[number] += 1
-        names.append(f"{number} {copies[number]}")
-    return hash_names(names)
-
-
-def _number(content: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
-
-
-Shares = tuple[list[Indices], list[Indices]]
-
-
-def identify_groups(names: Sequence[str], is_test: NDArray[np.bool_], where: str) -> Identities:
-    """From each sample's cell in the group's column. `is_test` is the split that the user gave."""
-    places: dict[str, int] = {}
-    rows = [places.setdefault(name, len(places)) for name in names]
-    groups = hash_names(map(name_key, places))[rows]  # a name is hashed once, however many rows have it
-    if torn := np.flatnonzero(is_test & np.isin(groups, groups[~is_test])).tolist():
-        both = list({name_key(names[row]): repr(names[row]) for row in torn}.values())
-        raise InputError(
-            f"{where}: both the training and the test data have {counted(len(both), 'group')} of data.group "
-            f"({some_of(both)}). Put each on one side, or remove the split so that whole groups are held out."
-        )
-    return groups
-
-
-def shares_of_groups(deal: Callable[[Indices, Indices], Shares], sides: list[tuple[Indices, Identities]]) -> Shares:
-    """Deal out whole groups, each with the label of its first sample. `sides` has each side's labels and groups."""
-    found = [np.unique(groups, return_index=True, return_inverse=True)[1:] for _, groups in sides]
-    dealt = deal(*(labels[first] for (labels, _), (first, _) in zip(sides, found, strict=True)))
-    train, test = (
-        [np.flatnonzero(np.isin(group_of_row, share)) for share in shares]
-        for (_, group_of_row), shares in zip(found, dealt, strict=True)
-    )
-    return train, test
-
-
-VALIDATION_SHARE = 0.15
-Identify = Callable[[], Identities]  # called only where something is held out, since it may read every sample
-
-
-@dataclass(frozen=True)
-class Sides:
-    train: Indices
-    test: Indices
-    notes: list[str]
-
-
-def choose(
-    labels: Indices, is_test: NDArray[np.bool_], data: Data, seed: int, identify: Identify | None, tell: bool = False
-) -> Sides:
-    """Split by the samples' identities or, with no `identify`, by position. `tell` adds a note on a hold-out."""
-    train, test = np.flatnonzero(~is_test), np.flatnonzero(is_test)
-    asked = {"holdout": None if len(test) else data.holdout, "validation": data.validation}
-    fractions = {purpose: fraction for purpose, fraction in asked.items() if fraction}
-    identities = identify() if identify and fractions else None
-    notes = [f"There is no test data, so a seeded {data.holdout:.0%} is held out (data.holdout)."]
-    notes = notes if tell and not len(test) and data.validation is None else []
-    for purpose, fraction in fractions.items():
-        train, test, forced = _hold_out(train, labels, identities, fraction, derive_seed(seed, purpose))
-        if forced:
-            notes.append(
-                f"With so few samples, data.{purpose} would leave one side empty, so a sample was moved there. "
-                "That choice can change when samples are added or removed."
-            )
-    return Sides(
-        _limited(train, data.limit, derive_seed(seed, "limit", "train"), identities),
-        _limited(test, data.limit, derive_seed(seed, "limit", "test"), identities),
-        notes,
-    )
-
-
-def set_validation_aside(
-    rows: Indices, labels: Indices, groups: Identities | None, seed: int
-) -> tuple[Indices, Indices]:
-    """Cut a site's training rows into those that it trains on and those that choose the best model."""
-    return _hold_out(rows, labels, groups, VALIDATION_SHARE, derive_seed(seed, "best model"))[:2]
-
-
-def _hold_out(
-    rows: Indices, labels: Indices, identities: Identities | None, fraction: float, seed: int
-) -> tuple[Indices, Indices, bool]:
-    """`(kept, held, forced)`, by a hash of each identity. An exact share would make one's side depend on others."""
-    if identities is None:
-        kept, held = hold_out_by_position(labels[rows], fraction, seed)
-        return rows[kept], rows[held], False
-    hashes = _hashes(identities[rows], seed)
-    is_held = hashes < fraction
-    forced = bool(is_held.all() or not is_held.any())
-    if is_held.all():
-        is_held = hashes < hashes.max()
-    elif forced and hashes.min() < hashes.max():
-        is_held = hashes == hashes.min()
-    return rows[~is_held], rows[is_held], forced and bool(is_held.any())
-
-
-def hold_out_by_position(labels: Indices, fraction: float, seed: int) -> tuple[Indices, Indices]:
-    """`(kept, held)`: the same fraction of each class. A class keeps a sample, unless every class has only one."""
-    count = len(labels)
-    rng = np.random.default_rng(seed)
-    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    order = np.lexsort((rng.random(count), classes))
-    classes = classes[order]
-    place_in_class = np.arange(count) - (np.cumsum(sizes) - sizes)[classes]
-    turn = (place_in_class + rng.random(len(sizes))[classes]) / sizes[classes]
-    wanted = min(max(round(fraction * count), 1), count - 1)
-    spare = place_in_class < sizes[classes] - 1
-    if spare.any():
-        turn[~spare] = np.inf
-        wanted = min(wanted, int(spare.sum()))
-    queue = order[np.argsort(turn, kind="stable")]
-    return np.sort(queue[wanted:]), np.sort(queue[:wanted])
-
-
-def _limited(rows: Indices, limit: int | None, seed: int, identities: Identities | None) -> Indices:
-    """At most `limit` of the rows, sorted. By identity, a new sample takes the place of one other at most."""
-    if limit is None or limit >= len(rows):
-        return rows
-    if identities is None:
-        return np.sort(rows[np.random.default_rng(seed).permutation(len(rows))[:limit]])
-    return np.sort(rows[np.argsort(_hashes(identities[rows], seed), kind="stable")[:limit]])
-
-
-def _hashes(identities: Identities, seed: int) -> NDArray[np.float64]:
-    """A seeded number from 0 to 1 for each identity."""
-    return (sample_bits(seed, identities) >> 11) / 2.0**53
-
-
-FORMAT = 1
-SPLIT_FILE = Path("state/split.npz")  # in a site's folder
-Mask = NDArray[np.bool_]
-
-
 def cached_split_file(run: str, site: str) -> Path:
-    """A deployed site's second copy. The run's folder, which is all that `evaluate` is given, comes from the server."""
+    """Where a deployed site keeps a copy of its record for `evaluate`, as the run's folder comes from the server."""
     return cache_root() / "splits" / run / f"{site}.npz"
 
 
 @dataclass(frozen=True)
 class SplitRecord:
-    """The samples' digests, sorted. Identical samples have one each."""
+    """The sorted digests of the samples that a run trained on and held out, so that it never scores the former.
+
+    An unknown sample may be a trained one that was edited, unless all of those are still there.
+    """
 
     run: str  # its lineage: a run that failed at once may have left its folder to another
     trained: Identities = field(default_factory=lambda: np.empty(0, np.int64))
@@ -255,7 +235,7 @@ class SplitRecord:
     def load(cls, file: Path) -> "SplitRecord":
         try:
             with np.load(file) as stored:
-                check_format(file, int(stored["format"]), FORMAT)
+                check_format(file, int(stored["format"]), _FORMAT)
                 return cls(str(stored["run"]), stored["trained"], stored["held_out"])
         except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
             raise StateError(f"{file} is damaged ({error}). Put a whole copy there, or start a new run.") from None
@@ -266,7 +246,7 @@ class SplitRecord:
             with replacing(file) as scratch:
                 scratch.touch(PRIVATE)
                 with scratch.open("wb") as content:
-                    np.savez(content, format=FORMAT, run=self.run, trained=self.trained, held_out=self.held_out)
+                    np.savez(content, format=_FORMAT, run=self.run, trained=self.trained, held_out=self.held_out)
         except RunError as error:
             raise StateError(str(error)) from None
 
@@ -287,12 +267,12 @@ class SplitRecord:
         return rows[is_trained | ~(was_test | scored)], rows[scored]
 
     def extended(self, train: Identities, test: Identities) -> "SplitRecord":
-        """What was trained on stays on record, even when it has left the data."""
+        """The record with today's sides added. What was trained on stays, even when it has left the data."""
         trained = np.append(self.trained, train[~_among(train, self.trained)])
         return SplitRecord(self.run, np.sort(trained), np.sort(test))
 
     def trained_among(self, digests: Identities) -> Mask:
-        """For data that is said to be new: the samples that were trained on.
+        """Which samples of supposedly new data were trained on.
 
         Where other patients have identical rows by chance, as the held-out ones show, a match alone says nothing.
         """
@@ -301,8 +281,8 @@ class SplitRecord:
         by_chance = np.isin(self.held_out, singular).mean() if len(self.held_out) else 0.0
         own = np.append(self.trained, self.held_out)
         is_a_copy = len(digests) < 2 * len(own) and _among(own, np.sort(digests)).all()
-        is_telling = is_a_copy or np.isin(digests, singular).mean() > 2 * by_chance
-        found = _among(digests, self.trained) & is_telling
+        matches_count = is_a_copy or np.isin(digests, singular).mean() > 2 * by_chance
+        found = _among(digests, self.trained) & matches_count
         is_edited_copy = found.sum() > len(self.trained) / 2 or (found.sum() > 2 and len(digests) == len(own))
         if is_edited_copy and found.sum() < len(self.trained):  # any unknown row may be a trained one that was edited
             return found | ~np.isin(digests, self.held_out)
@@ -310,7 +290,7 @@ class SplitRecord:
 
 
 def stored_records(site_folders: Mapping[str, Path], run: str) -> dict[str, SplitRecord]:
-    """Those that are on this machine, by site."""
+    """The records of this run that are on this machine, by site."""
     files = {site: (folder / SPLIT_FILE, cached_split_file(run, site)) for site, folder in site_folders.items()}
     found = {site: next(filter(Path.exists, places), None) for site, places in files.items()}
     return {site: SplitRecord.load(file) for site, file in found.items() if file}

@@ -1,4 +1,4 @@
-"""How the server pools what sites tell for `sitefold stats`. No torch or polars here."""
+"""The server's side of `sitefold stats`: pooling the sites' figures, and statistics.json. No torch or polars here."""
 
 import math
 from bisect import bisect_right
@@ -14,18 +14,20 @@ from sitefold.files import read_json
 from sitefold.protocol.summaries import Edges, Figures, Role, Totals
 
 FORMAT = 1
-MOST_VALUES = 12  # a column of numbers with no more is told value by value
+MOST_VALUES = 12  # a column of numbers with no more is counted value by value
 Moments = tuple[int, float, float]  # samples, mean and deviation
 _REACH = 3  # deviations from the mean, on either side
 _BINS = 16  # at most, over that range
 
 
 def key_of(figures: Figures) -> str:
-    """What names the same column at every site."""
+    """The key that names the same column at every site."""
     return f"{figures.role} {folded(figures.name)}"
 
 
 class Compared(BaseModel):
+    """One column's figures at each site, with the edges of their histograms."""
+
     name: str
     role: Role
     edges: Edges | None = None
@@ -33,7 +35,7 @@ class Compared(BaseModel):
 
 
 class Statistics(BaseModel):
-    """statistics.json."""
+    """The contents of statistics.json."""
 
     format: int = FORMAT
     job: str
@@ -51,22 +53,22 @@ class Statistics(BaseModel):
 
 
 def decimals(deviation: float) -> int:
-    """To which a mean and its deviation are rounded: in steps of a twentieth to a two-hundredth of the deviation."""
+    """The decimals that a mean and its deviation keep: steps of a twentieth to a two-hundredth of the deviation."""
     return -math.floor(math.log10(deviation) - math.log10(20))
 
 
-def side_by_side(told: Mapping[str, list[Figures]], totals: Mapping[str, Totals]) -> dict[str, Compared]:
-    """By `key_of`, the targets first."""
+def side_by_side(by_site: Mapping[str, list[Figures]], totals: Mapping[str, Totals]) -> dict[str, Compared]:
+    """Match the sites' figures by column, the targets first, and choose the edges of histograms."""
     columns: dict[str, Compared] = {}
-    for site, own in told.items():
+    for site, own in by_site.items():
         for figures in own:
             columns.setdefault(key_of(figures), Compared(name=figures.name, role=figures.role)).sites[site] = figures
             if values := _values(figures):
                 _, figures.mean, figures.deviation = pooled((count, value, 0.0) for value, count in values)
     for column in columns.values():
-        values_told = {value for figures in column.sites.values() for value, _ in figures.counts}
+        distinct = {value for figures in column.sites.values() for value, _ in figures.counts}
         continuous = any(figures.mean is not None and not figures.counts for figures in column.sites.values())
-        if (continuous or len(values_told) > MOST_VALUES) and (moments := overall(column, totals)) and moments[2]:
+        if (continuous or len(distinct) > MOST_VALUES) and (moments := overall(column, totals)) and moments[2]:
             column.edges = _edges(*moments[1:])
             for figures in filter(_values, column.sites.values()):
                 figures.histogram = [0] * (len(column.edges) + 1)
@@ -76,7 +78,7 @@ def side_by_side(told: Mapping[str, list[Figures]], totals: Mapping[str, Totals]
 
 
 def overall(column: Compared, totals: Mapping[str, Totals]) -> Moments | None:
-    """Over the sites that tell a mean."""
+    """A column's count, mean and deviation, over the sites that send a mean."""
     parts = [
         (count, figures.mean, figures.deviation or 0.0)
         for site, figures in column.sites.items()
@@ -91,7 +93,7 @@ def _values(figures: Figures) -> list[tuple[float, int]]:
 
 
 def pooled(parts: Iterable[Moments]) -> Moments:
-    """Around the first mean, so that large means cost no digits and equal ones leave no deviation."""
+    """Pool moments, around the first mean, so that large means cost no digits and equal ones leave no deviation."""
     parts = list(parts)
     total, origin = sum(count for count, _, _ in parts), parts[0][1]
     shift = sum(count * (mean - origin) for count, mean, _ in parts) / total
@@ -100,7 +102,7 @@ def pooled(parts: Iterable[Moments]) -> Moments:
 
 
 def _edges(mean: float, deviation: float) -> list[float]:
-    """Round numbers, from figures that every site has already told: no minimum or maximum is asked for."""
+    """Round numbers, from figures that every site has already sent: no minimum or maximum is asked for."""
     least = 2 * _REACH * deviation / _BINS
     exponent = math.floor(math.log10(least))
     step = next(factor * 10.0**exponent for factor in (1, 2, 2.5, 5, 10) if factor * 10.0**exponent >= least)

@@ -1,12 +1,10 @@
-"""Batches from a user's own `Dataset` of `(input, label)` or of dicts, or of anything that `data.collate` takes."""
+"""A job's own `Dataset` (`data.name = "my_file:name"`): its batches, its classes, and its samples' identities."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,33 +13,81 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from sitefold.config.checks import check_keys
-from sitefold.config.declarations import DataKind, asks_for_masks, load_kind, named_target
+from sitefold.config.declarations import asks_for_masks, load_kind, named_target
 from sitefold.config.schema import Data, Model
 from sitefold.data import cache_root, locked, rules_of
-from sitefold.data.base import LoadedData, Request, placed_columns
+from sitefold.data.base import LoadedData, Request
 from sitefold.data.loading import detach_worker, globals_restored, open_sockets, read_ahead, seed_globals, send
 from sitefold.data.names import counted, name_key, some_of
-from sitefold.data.splits import Identify, Identities, choose, hash_contents, hash_names, identify_groups, sample_bits
+from sitefold.data.splits import Identities, choose, hash_contents, hash_names, identify_groups, sample_bits
 from sitefold.errors import InputError
 from sitefold.plugins import Target, load_object
 from sitefold.protocol.summaries import DataSummary
 from sitefold.seeds import derive_seed
 from sitefold.tensors import Batch
 
-_SCAN_BATCH = 64
-Collate = Callable[[list[Any]], Any]
-_LABEL_KEYS = ("labels", "label")
+_VOID = 255  # in a mask, as negative values are: a pixel with no label
+_NAME_LISTS = ("ids", "samples", "files", "filenames", "paths", "image_paths")  # `samples` is torchvision's
+_SCAN_BATCH = _SAMPLES_READ_TWICE = 64
+
+
+def read_user_data(data: Data, seed: int, model: Model) -> LoadedData:
+    """Call the job's loader, check what it returns, and hold out test data if it gives none."""
+    earlier_sockets, kind, parts = open_sockets(), load_kind(data.name), []
+    check_keys(kind, data)
+    # One process at a time, as `load` may download or unpack; and seeded, so that all ranks get the same samples.
+    lock = cache_root() / f"load-{derive_seed(data.name, str(data.path)):016x}"
+    with locked(lock, "SITEFOLD_CACHE"), globals_restored():
+        for is_train in (True, False):
+            seed_globals(derive_seed(seed, "load"))  # the same for both, so that a random_split inside stays disjoint
+            parts.append(kind.load(data, is_train))
+    train, test = parts
+    if not _length(train):
+        raise InputError(f"{data.name} returned no training samples. Check data.path, which is {data.path}.")
+    has_test, names = test is not None and _length(test) > 0, class_names(train)
+    if has_test and names and class_names(test) not in (None, names):
+        raise InputError(f"{data.name} gives its training and test data different `classes`. Number both by one list.")
+    pool = wrap_dataset(ConcatDataset(parts) if has_test else train, data.workers or 0, data.collate)
+    labels, is_test = pool.class_labels(), np.arange(len(pool)) >= len(train)
+    notes: list[str] = []
+    groups = None
+    if data.group:
+        patients = [str(one) for part in (parts if has_test else [train]) for one in kind.patients(data, part)]
+        if len(patients) != len(pool):
+            raise InputError(f"{data.name} names {len(patients):,} patients for {len(pool):,} samples. Name one each.")
+        groups = identify_groups(patients, is_test, data.name)
+
+    def identify() -> Identities:
+        return _identify(_Reader(train, pool.reader.collate), data.path, notes) if groups is None else groups
+
+    strata = np.zeros(len(pool), np.int64) if labels is None else labels.numpy()
+    sides = choose(strata, is_test, data, seed, identify if rules_of(data).hold_out_by_identity else None, tell=True)
+    form = Target.MASK if asks_for_masks(model) else named_target(model)
+    summary = _summary(pool.reader, names or data.classes, data, form)
+    summary = replace(summary, task=None if form == Target.CLASS else form)
+    pool = replace(pool, connections=open_sockets() - earlier_sockets)  # last, as some connect at the first sample
+    return LoadedData(pool, sides.train, sides.test, summary, notes + sides.notes, held_out=not has_test, groups=groups)
+
+
+def class_names(dataset: Any) -> list[str] | None:
+    """The data set's `classes`, if they name the labels that it gives."""
+    if type(dataset) is Subset:
+        return class_names(dataset.dataset)
+    names = getattr(dataset, "classes", None)
+    if not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None) is not None:
+        return None
+    return [str(name) for name in names]
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
-    """Reads a data set in batches. Its labels are read when first needed, and shared by all subsets."""
+class _Reader:
+    """Reads a `Dataset` in batches. Its labels are read when first needed, and shared by all subsets."""
 
     dataset: Any
-    collate: Collate | None
+    collate: Callable[[list[Any]], Any] | None
 
     def read(self, rows: list[int], seed: int | None = None) -> Batch:
-        dataset, places = innermost(self.dataset, rows)
+        dataset, places = _innermost(self.dataset, rows)
         if type(dataset) is TensorDataset and len(dataset.tensors) > 1 and not self.collate:
             *inputs, labels = dataset[torch.tensor(places)]
             return _in_usual_types(Batch.of(inputs, labels))
@@ -50,7 +96,22 @@ class Contents:
             for place, bits in zip(places, sample_bits(seed or 0, np.array(rows)).tolist(), strict=True):
                 seed_globals(bits)
                 samples.append(dataset[place])
-            return _in_usual_types(batch_of(samples, places, self.collate))
+            return _in_usual_types(self._batch(samples, places))
+
+    def read_for_worker(self, task: tuple[list[int], int | None]) -> tuple[dict[str, Tensor], bool]:
+        """A batch in the plain containers that a DataLoader looks into, to pin their memory."""
+        batch = self.read(*task)
+        return batch.tensors, batch.by_name
+
+    def input_bytes(self, rows: list[int]) -> Iterator[bytes]:
+        """Each sample's inputs, all with the same random transforms. Not its label, which may be corrected later."""
+        dataset, places = _innermost(self.dataset, rows)
+        for place in places:
+            if type(dataset) is not TensorDataset:
+                seed_globals(0)
+            inputs = self._batch([dataset[place]], [place]).inputs
+            tensors = (one.float() if one.dtype == torch.bfloat16 else one for one in inputs)  # NumPy has none
+            yield b"".join(tensor.numpy(force=True).tobytes() for tensor in tensors)
 
     @cached_property
     def first_label(self) -> Tensor:
@@ -63,7 +124,7 @@ class Contents:
             return None
         return torch.cat([labels for part in self.parts() for labels in part._targets() or part.label_batches()])
 
-    def parts(self) -> list["Contents"]:
+    def parts(self) -> list["_Reader"]:
         """The data sets that this one joins. Their shapes may differ, so a scan takes them one by one."""
         if type(self.dataset) is not ConcatDataset:
             return [self]
@@ -76,7 +137,7 @@ class Contents:
 
     def _targets(self) -> list[Tensor]:
         """torchvision's `targets` as one batch, which spares reading every sample, if they are what samples give."""
-        dataset, places = innermost(self.dataset, list(range(len(self.dataset))))
+        dataset, places = _innermost(self.dataset, list(range(len(self.dataset))))
         labels, transform = np.asarray(getattr(dataset, "targets", ())), getattr(dataset, "target_transform", None)
         if transform is not None or labels.shape != (len(dataset),) or labels.dtype.kind not in "iu":
             return []
@@ -84,12 +145,32 @@ class Contents:
         spots = np.linspace(0, len(targets) - 1, 8).astype(np.int64).tolist()
         return [targets] if self.read(spots).labels.tolist() == targets[spots].tolist() else []
 
+    def _batch(self, samples: list[Any], places: list[int]) -> Batch:
+        """The samples stacked, or put together by `data.collate`. `places` are their numbers, for messages."""
+        if self.collate:
+            batch = _as_tensors(self.collate(samples), "what data.collate returns")
+            if any(tensor.shape[:1] != (len(samples),) for tensor in batch.tensors.values()):
+                raise InputError(
+                    f"data.collate gives the shapes {_shapes(batch)} for {len(samples)} samples. "
+                    "Each tensor needs a row for each sample: pad them, and put the batch first."
+                )
+            return batch
+        rows = [_as_tensors(sample, f"sample {place}") for sample, place in zip(samples, places, strict=True)]
+        shapes = _shapes(rows[0])
+        for row, place in zip(rows, places, strict=True):
+            if _shapes(row) != shapes:
+                raise InputError(
+                    f"Samples {places[0]} and {place} have the shapes {shapes} and {_shapes(row)}. "
+                    "Give all the same parts and shapes, or pad each batch with data.collate."
+                )
+        return Batch({name: torch.stack([row.tensors[name] for row in rows]) for name in shapes}, rows[0].by_name)
+
 
 @dataclass(frozen=True, eq=False)
 class WrappedDataset:
-    """A user's data set as a `Pool`."""
+    """A user's `Dataset` as a `Pool`."""
 
-    contents: Contents
+    reader: _Reader
     rows: Tensor  # those of the data set that belong to this subset
     workers: int
     relabel: Callable[[Tensor], Tensor] = lambda labels: labels
@@ -99,110 +180,64 @@ class WrappedDataset:
         return len(self.rows)
 
     def class_labels(self) -> Tensor | None:
-        return None if (labels := self.contents.class_labels) is None else self.relabel(labels[self.rows])
+        return None if (labels := self.reader.class_labels) is None else self.relabel(labels[self.rows])
 
     def subset(self, indices: Tensor) -> "WrappedDataset":
         return replace(self, rows=self.rows[indices])
 
-    def relabelled(self, mapping: Tensor) -> "WrappedDataset":
-        return replace(self, relabel=lambda labels: mapping[self.relabel(labels)])
-
-    def with_columns(self, mapping: Tensor, count: int, unnamed: int) -> "WrappedDataset":
-        return replace(self, relabel=partial(placed_columns, mapping=mapping, count=count, unnamed=unnamed))
+    def map_labels(self, change: Callable[[Tensor], Tensor]) -> "WrappedDataset":
+        return replace(self, relabel=lambda labels: change(self.relabel(labels)))
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         tasks = ((self.rows[request.indices].tolist(), request.seed) for request in requests)
         detach = partial(detach_worker, self.connections if self.workers > 1 else frozenset())
-        for tensors, by_name in read_ahead(partial(_read_plainly, self.contents), tasks, self.workers, device, detach):
+        for tensors, by_name in read_ahead(self.reader.read_for_worker, tasks, self.workers, device, detach):
             tensors["labels"] = self.relabel(tensors["labels"])
             yield Batch({name: send(tensor, device) for name, tensor in tensors.items()}, by_name)
 
 
 def wrap_dataset(dataset: Dataset, workers: int = 0, collate: str | None = None) -> WrappedDataset:
-    """Its random transforms are seeded for each sample, and leave the process's own generators as they were."""
-    contents = Contents(dataset, load_object(collate, "data.collate") if collate else None)
-    return WrappedDataset(contents, torch.arange(checked_length(dataset, "The data set")), workers)
+    """Make a `Pool` of a `Dataset`. Its random transforms are seeded for each sample, apart from all other draws."""
+    reader = _Reader(dataset, load_object(collate, "data.collate") if collate else None)
+    return WrappedDataset(reader, torch.arange(_length(dataset)), workers)
 
 
-def checked_length(dataset: Any, what: str) -> int:
+def _length(dataset: Any) -> int:
     if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, name) for name in ("__len__", "__getitem__")):
-        raise InputError(
-            f"{what} is a {type(dataset).__name__}. It must be a Dataset with __len__ and __getitem__, "
-            "so that it can be shared out exactly."
-        )
+        raise InputError(f"The data set is a {type(dataset).__name__}. Give a Dataset with __len__ and __getitem__.")
     return len(dataset)
 
 
-def _read_plainly(contents: Contents, task: tuple[list[int], int | None]) -> tuple[dict[str, Tensor], bool]:
-    """A batch in containers that a DataLoader looks into, to pin their memory."""
-    batch = contents.read(*task)
-    return batch.tensors, batch.by_name
-
-
-def _in_usual_types(batch: Batch) -> Batch:
-    if (labels := batch.labels).is_floating_point():
-        labels = labels.float()
-    else:
-        is_one_token = batch.by_name and labels.shape == batch.inputs[0].shape and "input_ids" in batch.tensors
-        labels = labels.long().squeeze(1) if labels.shape[1:] == (1,) and not is_one_token else labels.long()
-    inputs = {name: one.float() if one.dtype == torch.float64 else one for name, one in batch.tensors.items()}
-    return Batch(inputs | {"labels": labels}, batch.by_name)
-
-
-def innermost(dataset: Any, places: list[int]) -> tuple[Any, list[int]]:
+def _innermost(dataset: Any, places: list[int]) -> tuple[Any, list[int]]:
     """Look through torch's own wrappers, so that plain tensors beneath are indexed a batch at a time."""
     if type(dataset) is Subset:
-        return innermost(dataset.dataset, [int(dataset.indices[place]) for place in places])
+        return _innermost(dataset.dataset, [int(dataset.indices[place]) for place in places])
     if type(dataset) is ConcatDataset:
         for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
             start = end - len(part)  # type: ignore[arg-type]
             if start <= min(places) and max(places) < end:
-                return innermost(part, [place - start for place in places])
+                return _innermost(part, [place - start for place in places])
     return dataset, places
 
 
-def batch_of(samples: list[Any], places: list[int], collate: Collate | None) -> Batch:
-    """The samples stacked, or put together by `data.collate`. `places` are their numbers, for messages."""
-    if collate:
-        batch = _fields(collate(samples), "what data.collate returns")
-        if odd := [name for name, tensor in batch.tensors.items() if tensor.shape[:1] != (len(samples),)]:
-            raise InputError(
-                f"data.collate gives {odd[0]} the shape {list(batch.tensors[odd[0]].shape)} for {len(samples)} "
-                "samples. Each tensor needs a row for each sample: pad them, and put the batch first."
-            )
-        return batch
-    first, *_ = rows = [_fields(sample, f"sample {place}") for sample, place in zip(samples, places, strict=True)]
-    for row, place in zip(rows, places, strict=True):
-        if row.tensors.keys() != first.tensors.keys():
-            raise InputError(f"The data set's samples {places[0]} and {place} have different parts. Give all the same.")
-    return Batch({name: _stack([row.tensors[name] for row in rows], places) for name in first.tensors}, first.by_name)
-
-
-def _fields(given: Any, what: str) -> Batch:
-    if isinstance(given, Mapping):
-        return _named(given, what)
-    if not isinstance(given, tuple | list) or len(given) < 2:
+def _as_tensors(given: Any, what: str) -> Batch:
+    """A sample or a collated batch as tensors, from `(input, label)`, `((a, b), label)` or a dict."""
+    if isinstance(given, tuple | list) and len(given) > 1:
+        *inputs, label = given
+        if len(inputs) > 1 or not isinstance(inputs[0], Mapping):
+            if len(inputs) == 1 and isinstance(inputs[0], tuple | list) and not all(map(np.isscalar, inputs[0])):
+                inputs = list(inputs[0])
+            return Batch.of([_tensor(value, "input", what) for value in inputs], _tensor(label, "label", what))
+        given = {**inputs[0], "labels": label}
+    keys = list(given) if isinstance(given, Mapping) else []
+    if len(keys) < 2 or ("labels" in keys) == ("label" in keys):
         raise InputError(
-            f"{what.capitalize()} of the data set is a {type(given).__name__}. Return (input, label), or a dict with "
-            "the model's arguments and `labels`."
+            f"{what.capitalize()} is a {type(given).__name__} with the keys {keys[:12]}. Return (input, label), or a "
+            "dict with the model's arguments and one of `labels` and `label`."
         )
-    *inputs, label = given
-    if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-        return _named({**inputs[0], "labels": label}, what)
-    if len(inputs) == 1 and isinstance(inputs[0], tuple | list) and not all(map(np.isscalar, inputs[0])):
-        inputs = list(inputs[0])
-    return Batch.of([_tensor(value, "input", what) for value in inputs], _tensor(label, "label", what))
-
-
-def _named(given: Mapping[str, Any], what: str) -> Batch:
-    keys = [key for key in _LABEL_KEYS if key in given]
-    if len(keys) != 1 or len(given) < 2:
-        raise InputError(
-            f"{what.capitalize()} has the keys {some_of(list(map(repr, given)), 12)}. It needs the model's arguments, "
-            "and one of `labels` and `label`."
-        )
-    inputs = {key: _tensor(value, f"input {key!r}", what) for key, value in given.items() if key != keys[0]}
-    return Batch(inputs | {"labels": _tensor(given[keys[0]], "label", what)}, by_name=True)
+    label_key = "labels" if "labels" in keys else "label"
+    named = {key: _tensor(given[key], f"input {key!r}", what) for key in keys if key != label_key}
+    return Batch(named | {"labels": _tensor(given[label_key], "label", what)}, by_name=True)
 
 
 def _tensor(value: Any, role: str, what: str) -> Tensor:
@@ -215,84 +250,24 @@ def _tensor(value: Any, role: str, what: str) -> Tensor:
         raise InputError(f"The {role} of {what} is a {type(value).__name__}. Return {cure}.") from None
 
 
-def _stack(column: list[Tensor], places: list[int]) -> Tensor:
-    for tensor, place in zip(column, places, strict=True):
-        if tensor.shape != column[0].shape:
-            raise InputError(
-                f"Samples {places[0]} and {place} of the data set have the shapes {list(column[0].shape)} and "
-                f"{list(tensor.shape)}. Resize or pad them to one shape, or pad each batch with data.collate."
-            )
-    return torch.stack(column)
+def _shapes(batch: Batch) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in batch.tensors.items()}
 
 
-VOID = 255  # in a mask, as negative values are: a pixel with no label
-_NAME_LISTS = ("ids", "samples", "files", "filenames", "paths", "image_paths")  # `samples` is torchvision's
-_SAMPLES_READ_TWICE = 64
-_MANY_SAMPLES = 10_000
-
-log = logging.getLogger(__name__)
-
-
-def read_user_data(data: Data, seed: int, model: Model) -> LoadedData:
-    form = Target.MASK if asks_for_masks(model) else named_target(model)
-    earlier_sockets = open_sockets()
-    check_keys(kind := load_kind(data.name), data)
-    train, test = _load(kind, data, seed)
-    train_count = checked_length(train, f"What {data.name} returns for train=True")
-    test_count = 0 if test is None else checked_length(test, f"What {data.name} returns for train=False")
-    if train_count == 0:
-        raise InputError(f"{data.name} returned no training samples. Check data.path, which is {data.path}.")
-    names = class_names(train)
-    if test_count and names and class_names(test) not in (None, names):
-        raise InputError(f"{data.name} gives its training and test data different `classes`. Number both by one list.")
-    pool = wrap_dataset(ConcatDataset([train, test]) if test_count else train, data.workers or 0, data.collate)
-    labels = pool.class_labels()
-    strata = np.zeros(len(pool), np.int64) if labels is None else labels.numpy()
-    notes: list[str] = []
-    identify: Identify = partial(_identify_samples, Contents(train, pool.contents.collate), data.path, notes)
-    is_test = np.arange(len(pool)) >= train_count
-    groups = None
-    if data.group:
-        patients = [str(one) for part in (train, test)[: 1 + bool(test_count)] for one in kind.patients(data, part)]
-        if len(patients) != len(pool):
-            raise InputError(
-                f"{data.name} names {len(patients):,} patients for {len(pool):,} samples. Name each one's."
-            )
-        groups = identify_groups(patients, is_test, data.name)
-        identify = groups.copy
-    sides = choose(strata, is_test, data, seed, identify if rules_of(data).hold_out_by_identity else None, tell=True)
-    summary = _summary(pool.contents, names or data.classes, data, form)
-    summary = replace(summary, task=None if form == Target.CLASS else form)
-    pool = replace(pool, connections=open_sockets() - earlier_sockets)  # last, as some connect at the first sample
-    return LoadedData(
-        pool, sides.train, sides.test, summary, notes + sides.notes, held_out=not test_count, groups=groups
-    )
+def _in_usual_types(batch: Batch) -> Batch:
+    if (labels := batch.labels).is_floating_point():
+        labels = labels.float()
+    else:
+        is_one_token = batch.by_name and labels.shape == batch.inputs[0].shape and "input_ids" in batch.tensors
+        labels = labels.long().squeeze(1) if labels.shape[1:] == (1,) and not is_one_token else labels.long()
+    inputs = {name: one.float() if one.dtype == torch.float64 else one for name, one in batch.tensors.items()}
+    return Batch(inputs | {"labels": labels}, batch.by_name)
 
 
-def _load(kind: DataKind, data: Data, seed: int) -> list[Any]:
-    path = Path(data.path) if data.path else None
-    datasets = []
-    # One process at a time, as `load` may download or unpack; and seeded, so that all ranks get the same samples.
-    with locked(cache_root() / f"load-{derive_seed(data.name, str(path)):016x}", "SITEFOLD_CACHE"), globals_restored():
-        for train in (True, False):
-            seed_globals(derive_seed(seed, "load"))  # the same for both, so that a random_split inside stays disjoint
-            datasets.append(kind.load(data, train))
-    return datasets
-
-
-def class_names(dataset: Any) -> list[str] | None:
-    if type(dataset) is Subset:
-        return class_names(dataset.dataset)
-    names = getattr(dataset, "classes", None)
-    if not isinstance(names, list | tuple) or getattr(dataset, "target_transform", None) is not None:
-        return None
-    return [str(name) for name in names]
-
-
-def _summary(contents: Contents, names: list[str] | None, data: Data, form: str | None) -> DataSummary:
+def _summary(reader: _Reader, names: list[str] | None, data: Data, form: str | None) -> DataSummary:
     if form in (Target.EVENT, Target.TOKENS):
         return DataSummary(None, 1)
-    width = contents.first_label.numel()
+    width = reader.first_label.numel()
     if form == Target.FLAGS:
         if names and len(set(map(name_key, names))) != width:
             raise InputError(
@@ -300,46 +275,42 @@ def _summary(contents: Contents, names: list[str] | None, data: Data, form: str 
                 'model.task = "multilabel", return a row with 1, 0 or -1 (unknown) for each class.'
             )
         return DataSummary.of(names) if names else DataSummary(None, width)
-    if form == Target.VALUES or (form != Target.MASK and contents.first_label.is_floating_point()):
+    if form == Target.VALUES or (form != Target.MASK and reader.first_label.is_floating_point()):
         return DataSummary(None, width)
-    if form == Target.MASK or contents.class_labels is None:
-        return DataSummary(None, _mask_classes(contents, len(names or []), data))
-    smallest, largest = (int(label) for label in contents.class_labels.aminmax())
+    if form == Target.MASK or reader.class_labels is None:
+        return DataSummary(None, _mask_classes(reader, len(names or []), data))
+    smallest, largest = (int(label) for label in reader.class_labels.aminmax())
     if smallest < 0:
         raise InputError(f"{data.name} gives the label {smallest}. Number classes from 0; for regression give floats.")
     if names and largest >= len(names):
-        raise InputError(
-            f"{data.name} gives the label {largest}, but only {len(names)} classes are named. Number them from 0."
-        )
+        raise InputError(f"{data.name} gives the label {largest}, but only {len(names)} classes. Number them from 0.")
     return DataSummary.of(names) if names else DataSummary(None, largest + 1)
 
 
-def _mask_classes(contents: Contents, named: int, data: Data) -> int:
+def _mask_classes(reader: _Reader, named: int, data: Data) -> int:
     """How many classes the masks have. 255 is one only where the other labels, or the named classes, reach that far."""
-    batches = (masks for part in contents.parts() for masks in part.label_batches())
+    batches = (masks for part in reader.parts() for masks in part.label_batches())
     values = {value for masks in batches for value in masks.long().unique_consecutive().unique().tolist()}
-    largest = max((values - {VOID}) | {0})
-    if VOID in values and (largest >= VOID - 1 or named > VOID):
-        return max(largest, VOID) + 1
-    if VOID in values and largest >= max(named, 16 * len(values)) and rules_of(data).examines_data:
+    largest = max((values - {_VOID}) | {0})
+    if _VOID in values and (largest >= _VOID - 1 or named > _VOID):
+        return max(largest, _VOID) + 1
+    if _VOID in values and largest >= max(named, 16 * len(values)) and rules_of(data).examines_data:
         raise InputError(
             f"The masks of {data.name} hold {some_of(list(map(str, sorted(values))))}, which look like shades of grey. "
-            f"Return class numbers from 0, with {VOID} for void; or name each number in data.classes."
+            f"Return class numbers from 0, with {_VOID} for void; or name each number in data.classes."
         )
     return largest + 1
 
 
 @globals_restored()
-def _identify_samples(contents: Contents, path: str | None, notes: list[str]) -> Identities:
-    """By the samples' names, or else their inputs, or else their numbers, with a line added to `notes`."""
-    if (names := _names(contents.dataset, path)) is not None:
+def _identify(reader: _Reader, path: str | None, notes: list[str]) -> Identities:
+    """The samples' identities: by their names, or else their inputs, or else their numbers, which adds to `notes`."""
+    if (names := _names(reader.dataset, path)) is not None:
         return hash_names(names)
-    count = len(contents.dataset)
+    count = len(reader.dataset)
     spots = np.linspace(0, count - 1, _SAMPLES_READ_TWICE).astype(np.int64).tolist()
-    if all(once == again for once, again in zip(_inputs(contents, spots), _inputs(contents, spots), strict=True)):
-        if count > _MANY_SAMPLES:
-            log.info("Reading %s for the hold-out. A list `ids` on the data set spares this.", counted(count, "sample"))
-        return hash_contents(_inputs(contents, list(range(count))))
+    if all(once == again for once, again in zip(reader.input_bytes(spots), reader.input_bytes(spots), strict=True)):
+        return hash_contents(reader.input_bytes(list(range(count))))
     notes.append(
         "A sample differs each time it is read, so the hold-out goes by its number, and changes if samples are "
         "inserted or removed. Give the data set a list `ids` with a name for each sample."
@@ -347,18 +318,8 @@ def _identify_samples(contents: Contents, path: str | None, notes: list[str]) ->
     return hash_names(map(str, range(count)))
 
 
-def _inputs(contents: Contents, rows: list[int]) -> Iterator[bytes]:
-    """Each sample's inputs, all with the same random transforms. Not its label, which may be corrected later."""
-    dataset, places = innermost(contents.dataset, rows)
-    for place in places:
-        if type(dataset) is not TensorDataset:
-            seed_globals(0)
-        inputs = batch_of([dataset[place]], [place], contents.collate).inputs
-        tensors = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor for tensor in inputs)  # NumPy has none
-        yield b"".join(tensor.numpy(force=True).tobytes() for tensor in tensors)
-
-
 def _names(dataset: Any, path: str | None) -> list[str] | None:
+    """A distinct name for each sample, if the data set lists them."""
     if type(dataset) is Subset:
         names = _names(dataset.dataset, path)
         return names and [names[int(index)] for index in dataset.indices]
@@ -382,7 +343,7 @@ def _names(dataset: Any, path: str | None) -> list[str] | None:
 
 
 def _portable(name: str, prefixes: list[str]) -> str:
-    """Without the part of a path that changes when the data moves."""
+    """A name without the part of its path that changes when the data moves."""
     for prefix in prefixes:
         if name.startswith(prefix):
             return name.removeprefix(prefix)
