@@ -51,7 +51,7 @@ class Sequences(Protocol):
 class Pool(Samples, Protocol):
     """All of a site's samples, before they are split into training and test data."""
 
-    def map_labels(self, change: Callable[[Tensor], Tensor]) -> "Pool":
+    def relabelled(self, change: Callable[[Tensor], Tensor]) -> "Pool":
         """The same samples, with `change` applied to each batch of labels."""
 
 
@@ -71,7 +71,7 @@ class LabelledRows:
     def subset(self, indices: Tensor) -> Self:
         return replace(self, rows=self.rows[indices])
 
-    def map_labels(self, change: Callable[[Tensor], Tensor]) -> Self:
+    def relabelled(self, change: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, labels=change(self.labels))
 
 

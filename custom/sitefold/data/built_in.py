@@ -41,7 +41,7 @@ def read_boolops(data: Data, seed: int, model: Model) -> LoadedData:
     """Make the truth table of AND, OR and XOR: copies to train on, and one more to test."""
     table = [(op, a, b, (a & b, a | b, a ^ b)[op]) for op in range(3) for a in (0, 1) for b in (0, 1)]
     rows = np.array(table * (_TRUTH_TABLE_COPIES + 1), np.int64)
-    inputs = [rows[:, 0].copy(), rows[:, 1:3].astype(np.float32)]
+    inputs: list[NDArray] = [rows[:, 0].copy(), rows[:, 1:3].astype(np.float32)]
     return _in_memory(inputs, rows[:, 3], slice(-len(table), None), data, seed)
 
 
@@ -92,7 +92,7 @@ def _cifar_from_folders(folder: Path, data: Data, seed: int) -> LoadedData:
     if foreign := [name for name in found if name_key(name) not in classes]:
         raise InputError(f'{folder} is not CIFAR-10: it has the classes {some_of(foreign)}. Set data.name = "folder".')
     mapping = torch.tensor([classes.index(name_key(name)) for name in found])
-    return replace(loaded, pool=loaded.pool.map_labels(mapping.take), summary=DataSummary.of(classes), digests=None)
+    return replace(loaded, pool=loaded.pool.relabelled(mapping.take), summary=DataSummary.of(classes), digests=None)
 
 
 class _ArrayUnpickler(pickle.Unpickler):

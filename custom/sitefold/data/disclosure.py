@@ -56,10 +56,9 @@ class Disclosure:
 
     def allows(self, rows: Mask | None = None) -> bool:
         """Whether enough patients stand behind these rows, or behind all."""
-        if self.one_row_each and rows is not None:
-            return int(np.count_nonzero(rows)) >= self.fewest
-        patients = self.patients if rows is None else self.patients[rows]
-        return (len(patients) if self.one_row_each else int(np.count_nonzero(np.bincount(patients)))) >= self.fewest
+        if self.one_row_each:
+            return (len(self.patients) if rows is None else int(np.count_nonzero(rows))) >= self.fewest
+        return int(np.count_nonzero(np.bincount(self.patients if rows is None else self.patients[rows]))) >= self.fewest
 
     def common(self, codes: NDArray[np.integer]) -> Indices:
         """The codes that enough patients have, the most widespread first. A negative code is none."""
@@ -109,10 +108,13 @@ def _median(values: Numbers) -> float:
 
 
 def public_summary(own: DataSummary, settings: Settings) -> DataSummary:
-    """The summary under `[privacy]`: the job's classes and bounds, with the data's column names, shape and mask codes."""
+    """The summary under `[privacy]`: the job's classes and bounds, and only the form of the data itself."""
     data = settings.data
     form = asked_target(settings.model) or (own.task if own.task in (Target.MASK, Target.TOKENS) else None)
-    if not (known := known_summary(data)) and not _has_no_classes(own, settings):
+    # Only without classes is `outputs` a width, and no count of what the data holds. A user's loader has no say.
+    trusted_form = asked_target(settings.model) if is_own(data.name) else own.task
+    known = known_summary(data)
+    if not known and (trusted_form not in (Target.VALUES, Target.TOKENS) or own.classes is not None):
         raise InputError("With [privacy] the classes come from the job, as public. List them in data.classes.")
     features = own.features and _features([feature.name for feature in own.features.columns], data)
     task, labels = None if form == Target.CLASS else form, known or DataSummary(None, own.outputs)
@@ -123,12 +125,6 @@ def with_site_hold_out(settings: Settings, own_hold_out: bool) -> Settings:
     """The settings to read private data with: only the site's own file sets a hold-out, and no job's seed moves it."""
     data = settings.data if own_hold_out else settings.data.model_copy(update={"holdout": 0.0})
     return settings.model_copy(update={"data": data, "seed": 0})
-
-
-def _has_no_classes(own: DataSummary, settings: Settings) -> bool:
-    """Whether `outputs` is a width, and no count of what the data holds. A user's loader goes by the job's task."""
-    form = asked_target(settings.model) if is_own(settings.data.name) else own.task
-    return form in (Target.VALUES, Target.TOKENS) and own.classes is None
 
 
 def _features(names: list[str], data: Data) -> Features:

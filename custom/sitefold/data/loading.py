@@ -23,6 +23,10 @@ Task = TypeVar("Task")
 
 _DESCRIPTORS = Path("/proc/self/fd")
 _STANDARD_STREAMS = 3
+_SHARED_CONNECTION = (
+    "The data set reads through one connection, and several workers would get each other's replies. "
+    "Set data.workers to 0 or 1, or connect anew in __getitem__ whenever os.getpid() has changed."
+)
 
 _cut_ends: list[socket.socket] = []  # in a worker: the far ends of what stands in for the connections
 
@@ -86,12 +90,11 @@ class _Reader(Dataset):
         except SitefoldError as error:
             return error  # raised here, DataLoader would bury the message in a traceback
         except Exception:
-            if not _used_cut_connection():
-                raise
-            return InputError(
-                "The data set reads through one connection, and several workers would get each other's replies. "
-                "Set data.workers to 0 or 1, or connect anew in __getitem__ whenever os.getpid() has changed."
-            )
+            for end in _cut_ends:
+                with suppress(BlockingIOError):
+                    if end.recv(1):  # the data set has used a connection that `detach_worker` took away
+                        return InputError(_SHARED_CONNECTION)
+            raise
 
 
 def open_sockets() -> frozenset[int]:
@@ -117,14 +120,6 @@ def detach_worker(connections: frozenset[int], worker_id: int) -> None:
             os.dup2(near.fileno(), descriptor)
             near.close()
             _cut_ends.append(far)
-
-
-def _used_cut_connection() -> bool:
-    for end in _cut_ends:
-        with suppress(BlockingIOError):
-            if end.recv(1):
-                return True
-    return False
 
 
 def _descriptors(is_kind: Callable[[int], bool]) -> dict[int, os.stat_result]:

@@ -246,8 +246,8 @@ class Source:
             )
         mapping = torch.tensor([label_of[name_key(name)] for name in own.classes], dtype=torch.int64)
         if own.task == Target.FLAGS:
-            return pool.map_labels(partial(_placed_columns, mapping, len(agreed.classes), unnamed))
-        return pool.map_labels(mapping.__getitem__)
+            return pool.relabelled(partial(_placed_columns, mapping, len(agreed.classes), unnamed))
+        return pool.relabelled(mapping.__getitem__)
 
 
 def _placed_columns(mapping: Tensor, count: int, unnamed: int, labels: Tensor) -> Tensor:

@@ -22,7 +22,8 @@ from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, check_format, make_private_folder, replacing
 from sitefold.seeds import derive_seed
 
-Indices = Identities = NDArray[np.int64]
+Indices = NDArray[np.int64]
+Identities = NDArray[np.int64]  # what tells a sample or a patient from all others
 Mask = NDArray[np.bool_]
 
 SPLIT_FILE = Path("state/split.npz")  # in a site's folder

@@ -185,7 +185,7 @@ class WrappedDataset:
     def subset(self, indices: Tensor) -> "WrappedDataset":
         return replace(self, rows=self.rows[indices])
 
-    def map_labels(self, change: Callable[[Tensor], Tensor]) -> "WrappedDataset":
+    def relabelled(self, change: Callable[[Tensor], Tensor]) -> "WrappedDataset":
         return replace(self, relabel=lambda labels: change(self.relabel(labels)))
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
@@ -328,6 +328,13 @@ def _names(dataset: Any, path: str | None) -> list[str] | None:
         return None if None in parts else [name for part in parts for name in part or []]
     roots = [root for root in (path, getattr(dataset, "root", None)) if isinstance(root, str | os.PathLike)]
     prefixes = [f"{os.fspath(root).rstrip('/')}/" for root in roots]
+
+    def portable(name: str) -> str:  # without the part of a path that changes when the data moves
+        for prefix in prefixes:
+            if name.startswith(prefix):
+                return name.removeprefix(prefix)
+        return "/".join(name.split("/")[-2:]) if name.startswith("/") else name
+
     for attribute in _NAME_LISTS:
         entries: Any = getattr(dataset, attribute, None)
         entries = entries.tolist() if getattr(entries, "ndim", None) == 1 else entries
@@ -336,15 +343,7 @@ def _names(dataset: Any, path: str | None) -> list[str] | None:
         entries = [entry[0] if isinstance(entry, tuple) and entry else entry for entry in entries]
         kinds = (str, os.PathLike, Integral) if attribute == "ids" else (str, os.PathLike)
         if all(isinstance(entry, kinds) for entry in entries):
-            names = [_portable(str(entry), prefixes) for entry in entries]
+            names = [portable(str(entry)) for entry in entries]
             if len(set(names)) == len(names):
                 return names
     return None
-
-
-def _portable(name: str, prefixes: list[str]) -> str:
-    """A name without the part of its path that changes when the data moves."""
-    for prefix in prefixes:
-        if name.startswith(prefix):
-            return name.removeprefix(prefix)
-    return "/".join(name.split("/")[-2:]) if name.startswith("/") else name
