@@ -1,5 +1,6 @@
 """A user's data set that opens its file or connection once, read by several workers."""
 
+import multiprocessing
 import os
 import socket
 import sqlite3
@@ -12,7 +13,7 @@ from contextlib import ExitStack, closing
 import pytest
 import torch
 
-from data_support import CPU, user_data, whole
+from data_support import CPU, read, user_data, whole
 from sitefold.data.base import Request
 from sitefold.errors import InputError
 
@@ -119,3 +120,19 @@ def test_a_connection_serves_one_worker_and_is_refused_for_more(monkeypatch, con
 
 def test_an_idle_connection_is_harmless(monkeypatch, connect):
     assert fetched(monkeypatch, lambda: connect() and int) == list(range(COUNT))
+
+
+def test_workers_read_a_data_set_that_cannot_be_pickled(request, monkeypatch):
+    before = multiprocessing.get_start_method(allow_none=True)
+    request.addfinalizer(lambda: multiprocessing.set_start_method(before, force=True))
+    multiprocessing.set_start_method("forkserver", force=True)
+
+    class Parents:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return float(os.getppid()), index % 2
+
+    train = whole(user_data(monkeypatch, lambda path, train: Parents(), workers=1)).train
+    assert read(train).inputs[0].tolist() == [os.getpid()] * 4

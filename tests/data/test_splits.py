@@ -12,7 +12,8 @@ from data_support import contents, folder_data, read, user_data, whole, write_im
 from sitefold.config.schema import Data, Settings
 from sitefold.data import in_run
 from sitefold.data.source import open_source
-from sitefold.data.splits import choose, hash_contents, hash_names, hold_out_by_position
+from sitefold.data.splits import choose, dirichlet_shares, hash_contents, hash_names, hold_out_by_position, iid_shares
+from sitefold.errors import InputError
 from sitefold.runs.migrate import rules_since
 
 seeds = st.integers(0, 2**63 - 1)
@@ -152,3 +153,48 @@ def test_samples_with_no_name_that_never_repeat_go_by_number_with_a_note(monkeyp
     data = user_data(monkeypatch, lambda path, train: Rows(range(50), unseeded) if train else None)
     assert "a list `ids`" in open_source(data, 0).notes()[0]
     assert torch.equal(whole(data).test.rows, whole(data).test.rows)
+
+
+def label_lists(least):
+    return st.lists(st.integers(0, 6), min_size=least, max_size=200).map(lambda values: np.array(values, np.int64))
+
+
+def joined(shares):
+    return sorted(np.concatenate(shares).tolist())
+
+
+@given(st.integers(0, 300), st.integers(1, 20), seeds)
+def test_iid_shares_are_disjoint_complete_and_even(count, sites, seed):
+    shares = iid_shares(count, sites, seed)
+    assert joined(shares) == list(range(count))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+@given(label_lists(20), label_lists(0), st.integers(1, 4), st.floats(0.3, 50), seeds)
+def test_dirichlet_shares_are_disjoint_complete_and_seeded(train, test, sites, alpha, seed):
+    train_shares, test_shares = dirichlet_shares(train, test, sites, alpha, seed)
+    assert joined(train_shares) == list(range(len(train)))
+    assert joined(test_shares) == list(range(len(test)))
+    assert min(map(len, train_shares)) >= 1
+    assert all(map(np.array_equal, train_shares, dirichlet_shares(train, test, sites, alpha, seed)[0]))
+
+
+def class_counts(labels, shares):
+    return np.array([np.bincount(labels[share], minlength=10) for share in shares])
+
+
+def test_dirichlet_is_skewed_stops_at_an_even_share_and_mirrors_the_mix_in_test():
+    train, test = np.arange(50_000) % 10, np.arange(10_000) % 10
+    train_shares, test_shares = dirichlet_shares(train, test, 10, 0.5, seed=0)
+    counts = class_counts(train, train_shares)
+    assert np.abs(counts / 5 - class_counts(test, test_shares)).max() <= 1
+    held_before = counts.cumsum(1) - counts
+    assert (held_before >= 5000).any()
+    assert not counts[held_before >= 5000].any()
+    mild = class_counts(train, dirichlet_shares(train, test, 10, 1000.0, seed=0)[0])
+    assert counts.std() > 400 > 40 > mild.std()
+
+
+def test_an_impossible_dirichlet_split_names_the_cure():
+    with pytest.raises(InputError, match=r"Raise data\.alpha"):
+        dirichlet_shares(np.arange(200) % 2, np.arange(0), 8, 1e-4, seed=0)
