@@ -49,14 +49,15 @@ def with_cells_corrected(table):
     return [["0.5", *row[1:]] if number % 2 else row for number, row in enumerate(table)]
 
 
-@pytest.mark.parametrize("overrides", [{}, {"seed": 5}, {"data.holdout": 0.7}, {"data.validation": 0.5}])
-def test_evaluate_scores_the_runs_own_test_rows_after_a_column_is_added(tmp_path, overrides):
+def test_evaluate_scores_the_runs_own_test_rows_after_a_column_is_added(tmp_path):
     run = train(tmp_path, table := noise())
     save(tmp_path / "t.csv", with_note(table))
-    again, final = scored(run, **overrides), result(run)["final"]
-    assert again["loss"] > 0.69
-    if "data.validation" not in overrides:  # which leaves part of the file unread
+    final = result(run)["final"]
+    for overrides in ({}, {"seed": 5}, {"data.holdout": 0.7}):
+        again = scored(run, **overrides)
+        assert again["loss"] > 0.69
         assert (again["samples"], again["loss"]) == (final["samples"], pytest.approx(final["loss"], rel=1e-5))
+    assert scored(run, **{"data.validation": 0.5})["loss"] > 0.69  # which leaves part of the file unread
 
 
 def test_evaluate_leaves_out_rows_that_may_be_trained_ones_edited(tmp_path):
@@ -68,10 +69,12 @@ def test_evaluate_leaves_out_rows_that_may_be_trained_ones_edited(tmp_path):
     assert "The data has changed" in model.notes[0]
 
 
-def test_a_copy_under_another_name_is_not_new_data(tmp_path):
+def test_a_copy_under_another_name_edited_or_not_is_not_new_data(tmp_path):
     run = train(tmp_path, table := noise())
     other = save(tmp_path / "export.csv", with_note(table + noise(100, seed=1)[1:]))
     assert scored(run, **{"data.path": other})["samples"] == 100 + result(run)["final"]["samples"]
+    again = scored(run, **{"data.path": save(tmp_path / "export.csv", with_cells_corrected(table))})
+    assert again["samples"] < result(run)["final"]["samples"] and again["accuracy"] < 0.75
 
 
 def test_a_resumed_run_keeps_its_sides_after_the_table_has_changed(tmp_path):
@@ -150,9 +153,3 @@ def test_a_resume_cannot_begin_or_cease_to_validate(tmp_path):
 def test_private_records_are_not_scored_exactly_to_choose_a_model(tmp_path):
     with pytest.raises(InputError, match="need each round's score"):
         federate(tmp_path, {"privacy.epsilon": 3.0, "federation.patience": 2, "model.name": "linear"})
-
-
-def test_an_edited_copy_under_another_name_is_not_new_data(tmp_path):
-    run = train(tmp_path, table := noise())
-    again = scored(run, **{"data.path": save(tmp_path / "export.csv", with_cells_corrected(table))})
-    assert again["samples"] < result(run)["final"]["samples"] and again["accuracy"] < 0.75

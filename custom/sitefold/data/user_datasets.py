@@ -157,11 +157,12 @@ class _Reader:
             return batch
         rows = [_as_tensors(sample, f"sample {place}") for sample, place in zip(samples, places, strict=True)]
         shapes = _shapes(rows[0])
-        for row, place in zip(rows, places, strict=True):
-            if _shapes(row) != shapes:
+        for own, place in zip(map(_shapes, rows), places, strict=True):
+            if own != shapes:
+                name = next(name for name in shapes | own if shapes.get(name) != own.get(name))
                 raise InputError(
-                    f"Samples {places[0]} and {place} have the shapes {shapes} and {_shapes(row)}. "
-                    "Give all the same parts and shapes, or pad each batch with data.collate."
+                    f"Samples {places[0]} and {place} have the shapes {shapes.get(name)} and {own.get(name)} for "
+                    f"{name}. Give all the same parts and shapes, or pad each batch with data.collate."
                 )
         return Batch({name: torch.stack([row.tensors[name] for row in rows]) for name in shapes}, rows[0].by_name)
 
