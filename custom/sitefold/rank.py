@@ -7,7 +7,7 @@ import select
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import NoReturn
 
@@ -55,13 +55,13 @@ def join_ranks(train: Train) -> Ranks:
         torch.backends.cudnn.benchmark = True
     # DeepSpeed's launcher sets the variable on a machine with no GPU too.
     elif train.device == "cuda" or (train.device == "auto" and "CUDA_VISIBLE_DEVICES" in os.environ and visible_gpus()):
-        raise InputError(
-            'torch cannot use a GPU here. Install a build that fits the driver, or set train.device = "cpu".'
-        )
+        raise InputError('torch cannot use a GPU here. Install a build for this driver, or set train.device = "cpu".')
     own_gpu = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
-    backend: str = train.backend if train.backend != "auto" else "nccl" if own_gpu else "gloo"
-    if train.backend == "auto" and device.type == "cuda":
-        backend = os.environ.get(BACKEND_VARIABLE, backend)
+    backend: str = train.backend
+    if backend == "auto" and device.type == "cuda":
+        backend = os.environ.get(BACKEND_VARIABLE, "nccl" if own_gpu else "gloo")
+    elif backend == "auto":
+        backend = "gloo"
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 or train.engine == "deepspeed":
         if device.type == "cpu":
             _let_threads_finish()
@@ -73,17 +73,18 @@ def join_ranks(train: Train) -> Ranks:
 
 
 def _store_on_loopback(train: Train) -> object:
-    """For one node. `init_process_group`, a script's too, would listen on every interface, but takes this store."""
+    """Open one node's rendezvous store on loopback. `init_process_group` would listen on every interface."""
     ranks, address = os.environ["WORLD_SIZE"], (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    if train.nodes > 1 or not (ranks != "1" or train.script or train.engine == "deepspeed"):
+    needs_a_group = ranks != "1" or train.script or train.engine == "deepspeed"
+    if train.nodes > 1 or not needs_a_group:
         return None
     listener = socket.create_server(address).detach()
     return dist.TCPStore(*address, is_master=True, multi_tenant=True, master_listen_fd=listener)
 
 
 def _let_threads_finish() -> None:
-    """Else gloo's network thread, once woken, takes the core from the thread that holds its lock, and spins on it."""
-    with suppress(AttributeError, OSError):  # only a hint, which not every system takes
+    """Ask for batch scheduling: else gloo's network thread preempts the thread that holds its lock, and spins."""
+    with suppress(OSError):  # only a hint, which not every system takes
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
@@ -157,7 +158,7 @@ class Connection:
 
     listener: Callable[[Event], None] | None = None
     link: Link | None = None
-    holds_update = False  # a script's, which leaves with its state when its loop goes on
+    holds_update = False  # a script has called `send`, and the update waits for its loop to turn
 
     @classmethod
     def open(cls, spec: SiteSpec, ranks: Ranks) -> Link | None:
@@ -184,26 +185,28 @@ def train_all_rounds(site: Site, trainer: Trainer) -> None:
         local.send(trainer.train(local, site.link.log if site.link else lambda _: None))
 
 
+def _run_script(path: str, arguments: Sequence[str]) -> None:
+    register_optimizer_step_post_hook(note_step)
+    sys.argv = [path, *arguments]
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except SystemExit as leaving:
+        if leaving.code:
+            raise RunError(f"The script exited with {leaving.code!r}. What it printed is in the site's log.") from None
+    if Connection.holds_update:
+        raise InputError(
+            "The script left its loop after session.send(), and with state= or train.keep_optimizer the update "
+            "goes only as the loop turns. Remove that break, return or exit: the loop ends by itself."
+        )
+
+
 def run_rank(spec: SiteSpec) -> None:
     """Run the job's script or the built-in trainer, and leave a report if it fails."""
     add_code_folder(spec.app / "custom")
     train = spec.settings.train
     try:
         if train.script:
-            register_optimizer_step_post_hook(note_step)
-            sys.argv = [str(spec.app / "custom" / train.script), *train.args]
-            try:
-                runpy.run_path(sys.argv[0], run_name="__main__")
-            except SystemExit as leaving:
-                if leaving.code:
-                    raise RunError(
-                        f"The script exited with {leaving.code!r}. What it printed is in the site's log."
-                    ) from None
-            if Connection.holds_update:
-                raise InputError(
-                    "The script left its loop after session.send(), and with state= or train.keep_optimizer the update "
-                    "goes only as the loop turns. Remove that break, return or exit: the loop ends by itself."
-                )
+            _run_script(str(spec.app / "custom" / train.script), train.args)
         else:
             ranks = join_ranks(train)
             spec = agree_on_spec(spec, ranks)
@@ -239,7 +242,7 @@ def start_logging(site: str) -> None:
 
 
 def _start_afresh() -> None:
-    """What libraries settle as they load. For a forked rank, that was in another environment, and once for all."""
+    """Redo what libraries settle as they load: a forked rank inherited that from the fork server."""
     reread_malloc_variables()
     torch.default_generator.seed()
     threads = int(os.environ["OMP_NUM_THREADS"])

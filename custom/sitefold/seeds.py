@@ -1,4 +1,4 @@
-"""Every random choice has a seed of its own, so none depends on what ran before it."""
+"""Derived seeds: every random choice has its own, so none depends on what ran before it."""
 
 import hashlib
 

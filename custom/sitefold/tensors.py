@@ -1,4 +1,4 @@
-"""The plain types that all layers share."""
+"""Weights, batches and updates as all layers pass them, and the role of each of a model's tensors."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
@@ -39,7 +39,7 @@ class Batch:
 
     @property
     def arguments(self) -> Arguments:
-        """A lone input needs no name."""
+        """What to call the model with: the inputs by name if they have names and are several, or else in order."""
         return self.named_inputs if self.by_name and len(self.tensors) > 2 else self.inputs
 
     @property
@@ -66,7 +66,11 @@ def tensor_roles(model: nn.Module) -> Layout:
         if not isinstance(tensor, Tensor):
             layout.extra_state.append(key)
             continue
-        _check_storable(key, tensor)
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.dtype == torch.complex128:
+            raise InputError(
+                f"The model's {key} is sparse, quantised or complex128, which a .safetensors file cannot hold. Keep it "
+                "as a dense tensor of another type or, if it is a constant, register it with persistent=False."
+            )
         if first_key.setdefault(id(tensor), key) != key:
             layout.aliases[key] = first_key[id(tensor)]
             continue
@@ -83,18 +87,9 @@ def tensor_roles(model: nn.Module) -> Layout:
 
 def as_state_dict(layout: Layout, tensors: Weights) -> Weights:
     """Weights as their model's `state_dict()` has them: complex where it is, and under every tied key."""
-    whole = tensors | {
-        key: torch.view_as_complex(tensors[key].contiguous()) for key in layout.complex if key in tensors
-    }
+    complex_keys = [key for key in layout.complex if key in tensors]
+    whole = tensors | {key: torch.view_as_complex(tensors[key].contiguous()) for key in complex_keys}
     return whole | {alias: whole[key] for alias, key in layout.aliases.items() if key in whole}
-
-
-def _check_storable(key: str, tensor: Tensor) -> None:
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.dtype == torch.complex128:
-        raise InputError(
-            f"The model's {key} is sparse, quantised or complex128, which a .safetensors file cannot hold. Keep it as "
-            "a dense tensor of another type or, if it is a constant, register it with persistent=False."
-        )
 
 
 def frozen_modules(model: nn.Module) -> list[nn.Module]:
@@ -109,12 +104,12 @@ def frozen_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def placeholder(shape: torch.Size) -> Tensor:
-    """For a parameter whose values will be sent. It takes no memory."""
+    """A tensor that takes no memory, for a parameter whose values will be sent."""
     return torch.zeros(()).expand(shape)
 
 
 def made_whole(model: nn.Module, device: torch.device) -> nn.Module:
-    """On the device in fp32. Until then a parameter may be a `placeholder`, or lie in a mapped file of 16 bits."""
+    """Move a model to the device in fp32, and give each `placeholder` memory of its own."""
     for parameter in filter(torch.is_floating_point, model.parameters()):
         value = parameter.data.to(device, torch.float32)
         parameter.data = value.contiguous() if 0 in value.stride() else value
@@ -129,31 +124,30 @@ def to_weight(tensor: Tensor) -> Tensor:
 
 
 def delta_type(weight: Tensor) -> torch.dtype:
+    """The type in which a change of this weight travels."""
     return weight.dtype if weight.is_floating_point() else torch.int64
 
 
 def difference(new: Tensor, old: Tensor) -> Tensor:
     """`new - old`, in the `delta_type` of `old`. An unchanged infinity or NaN, as in a mask, gives 0.
 
-    An infinity that has given way, as a running minimum's does, gives the new value; `advance` undoes that.
+    An infinity that has given way, as a running minimum's does, gives the new value; `Algorithm.finish` undoes that.
     """
     if not old.is_floating_point():
         return new.long() - old.long()
-    held = old.to(new.dtype)
-    return (
-        (new - held.nan_to_num(torch.nan, 0, 0))
-        .masked_fill_((new == held) | (new.isnan() & held.isnan()), 0)
-        .to(old.dtype)
-    )
+    before = old.to(new.dtype)
+    unchanged = (new == before) | (new.isnan() & before.isnan())
+    return (new - before.nan_to_num(torch.nan, 0, 0)).masked_fill_(unchanged, 0).to(old.dtype)
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """For a checksum. A dense CPU tensor is not copied."""
+    """A tensor's bytes, for a checksum. A dense CPU tensor is not copied."""
     dense = tensor.detach().cpu().resolve_conj().contiguous()
     return dense.reshape(-1).view(torch.uint8).numpy().data if dense.numel() else memoryview(b"")
 
 
 def model_hash(tensors: Mapping[str, Tensor]) -> str:
+    """The SHA-256 of a model's keys and values."""
     digest = hashlib.sha256()
     for key in sorted(tensors):
         digest.update(key.encode())
@@ -165,8 +159,8 @@ def model_hash(tensors: Mapping[str, Tensor]) -> str:
 class Update:
     """What one site learned in one round. Its tensors may be read from disk on each access."""
 
-    site: str
-    samples: int
+    site: str  # its name; "all sites" for the mean that a secure sum gives
+    samples: int  # how many training samples the site has
     delta: Mapping[str, Tensor]  # trained minus received weights, as `difference` gives it
     extra: Mapping[str, Tensor] = field(default_factory=dict)  # from `Algorithm.after_training`
     weight: float = field(default=0, kw_only=True)  # in the mean, by `federation.weighting`; left out, the samples
@@ -176,8 +170,10 @@ class Update:
 
 
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Weights:
+    """The tensors with this prefix before each key."""
     return {prefix + key: tensor for key, tensor in tensors.items()}
 
 
 def under_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Weights:
+    """The tensors whose keys have this prefix, without it."""
     return {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}

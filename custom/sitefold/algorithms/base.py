@@ -53,24 +53,25 @@ class Strategy(ABC):
         return {}
 
     def load_state_dict(self, state: Weights) -> None:
+        """Take back what `state_dict` gave, when a run resumes. Define both, or neither."""
         if state:
             raise NotImplementedError(f"{type(self).__name__} defines state_dict(), so it needs load_state_dict() too")
 
 
 class Algorithm(Strategy):
-    """A strategy together with its part at the sites, and what it needs. As it stands, it adds the weighted mean.
+    """A federated algorithm: a `Strategy` for the server, its part at the sites, and what it needs. By default, FedAvg.
 
     The server has one for the whole run. A site makes one for each round, and calls `correction` and `after_training`.
     """
 
-    keys: tuple[str, ...] = ("weighting",)  # those that it reads of `[federation]`'s keys for algorithms
+    keys: tuple[str, ...] = ("weighting",)  # which of `[federation]`'s settings for algorithms it reads
     extras = ""  # in words, what a site sends beside its update: a tensor for each parameter
     works_on_a_sum = False  # it needs no single site's update, so it can run under a secure sum
     works_with_scripts = False  # it needs no control variate, and not the rate of each step
     needs_sgd = False  # plain SGD, begun afresh in each round
-    has_proximal_term = False
-    averages = True  # so one enormous update would decide the result, and is refused
-    fewest_sites = 1  # for it to work as meant
+    has_proximal_term = False  # its `correction` gives a `mu` above 0, as FedProx's does
+    averages = True  # it takes a mean, which one enormous update would decide; so the server refuses such an update
+    fewest_sites = 1  # with fewer updates a round it does not work as meant, and the user is told
     keeps = "algorithm/"  # the prefix of what a site stores between rounds; "" for nothing
 
     def __init__(self, parameters: Sequence[str], settings: Settings) -> None:
@@ -101,10 +102,14 @@ class Algorithm(Strategy):
         refuse({**by_attributes, **self.refusals(self.settings)}, f'strategy = "{federation.strategy}"')
 
     def add(self, update: Update) -> None:
+        """At the server: append one site's checked update to `updates`."""
         self.updates.append(update)
 
     def finish(self, weights: Weights) -> Weights:
-        """Moves a key at a time, so that the server holds only two models and a few tensors."""
+        """At the server: return the next weights, each moved by its `step`, and empty `updates`.
+
+        It goes a tensor at a time, so that the server holds only two models and a few tensors.
+        """
         if not self.updates:
             raise ValueError("a round needs at least one update")
         advanced = {key: _advance(weight, self.step(key, weight)) for key, weight in weights.items()}
@@ -112,7 +117,7 @@ class Algorithm(Strategy):
         return advanced
 
     def step(self, key: str, weight: Tensor) -> Tensor:
-        """At the server: how far one tensor moves, given the round's `updates`."""
+        """At the server: how far one tensor moves, given the round's `updates`. By default, their weighted mean."""
         import torch
 
         total = sum(update.weight for update in self.updates)
@@ -134,7 +139,7 @@ class Algorithm(Strategy):
 
 
 class ServerOnly(Algorithm):
-    """What holds for a job's bare `Strategy`, which declares nothing and has no part at the sites."""
+    """Stands in for a job's bare `Strategy`, which declares nothing and has no part at the sites."""
 
     works_with_scripts, averages, keeps = True, False, ""
 

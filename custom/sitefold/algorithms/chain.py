@@ -1,4 +1,4 @@
-"""The chain of steps that tensors pass on their way, undone in reverse at the other end; and the cap on the norm."""
+"""The chain of steps that tensors pass as they are sent, undone in reverse on arrival; and the cap on the norm."""
 
 import math
 import statistics

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 Reader = Callable[[int, int], Tensor]
 """Gives the elements `start:stop` of the decoded flat vector."""
 _LARGEST_LOG = math.log(torch.finfo(torch.float32).max)
-HASHES = ".hashes"  # a row for the model that a change starts from, if it is one, and a last for the model meant
+_HASHES = ".hashes"  # a row for the model that a change starts from, if it is one, and a last for the model meant
 
 
 class Int8:
@@ -119,7 +119,7 @@ class TopK:
         return read
 
     def _inflate(self, wire: Mapping[str, Tensor]) -> NDArray[np.uint8]:
-        """Never more than a bit a weight, whatever the site sent."""
+        """The mask's packed bits. It inflates no more than one for each weight, whatever the site sent."""
         deflated, length, inflater = wire[".mask"], math.ceil(self.size / 8), zlib.decompressobj()
         check_form("the compressed array .mask", deflated, (deflated.numel(),), torch.uint8)
         with suppress(zlib.error):
@@ -153,13 +153,20 @@ class Compression(UpdateStep):
         return wire, {key: tensors[key] - read(*span).view(tensors[key].shape) for key, span in spans.items()}
 
     def decode(self, wire: Mapping[str, Tensor], like: Weights) -> Mapping[str, Tensor]:
-        """Expanded a key at a time, when read."""
+        """The update, which is expanded a tensor at a time as it is read."""
         spans = _spans(like, self.parameters)
         codec = self._codec(sum(like[key].numel() for key in spans))
         check_keys(wire.keys(), [*codec.KEYS, *(key for key in like if key not in spans)])
         read = codec.open(wire)
         forms = {key: (like[key].shape, like[key].dtype) for key in spans}
-        return LazyTensors(like, lambda k: read(*spans[k]).view(forms[k][0]).to(forms[k][1]) if k in spans else wire[k])
+
+        def expand(key: str) -> Tensor:
+            if key not in spans:
+                return wire[key]
+            shape, dtype = forms[key]
+            return read(*spans[key]).view(shape).to(dtype)
+
+        return LazyTensors(like, expand)
 
     def _codec(self, size: int) -> Int8 | TopK:
         return Int8(size) if self.federation.compression == "int8" else TopK(size, self.federation.topk_fraction)
@@ -193,27 +200,24 @@ class BroadcastCompression(UpdateStep):
 
     def encode(self, tensors: Weights) -> tuple[Weights, Weights]:
         """The whole model, for a site that does not hold the last one."""
-        return tensors | {HASHES: _hashes(tensors)}, {}
+        return tensors | {_HASHES: _hashes(tensors)}, {}
 
     def encode_change(self, held: Weights, wanted: Weights) -> Increment:
-        """Buffers go as their values."""
-        wire, unsent = self._codec.encode(
-            {key: one - held[key] if key in self._trainable else one for key, one in wanted.items()}
-        )
+        """Parameters go as their compressed change, and buffers as their values."""
+        change = {key: one - held[key] if key in self._trainable else one for key, one in wanted.items()}
+        wire, unsent = self._codec.encode(change)
         weights = self._apply(held, wire)
-        return Increment(wire | {HASHES: _hashes(held, weights)}, weights, unsent)
+        return Increment(wire | {_HASHES: _hashes(held, weights)}, weights, unsent)
 
     def decode(self, wire: Mapping[str, Tensor], like: Weights) -> Mapping[str, Tensor]:
         """A site may be sent the whole model, or a change that it has already applied."""
         wire = dict(wire)
-        *start, end = wire.pop(HASHES)
+        *start, end = wire.pop(_HASHES)
         if start:
             if (own := _hashes(like)[0]).equal(end):
                 return like
             if not own.equal(start[0]):
-                raise StateError(
-                    "This site has lost the last global model. Its next round, or --resume, brings it whole."
-                )
+                raise StateError("This site has lost the last global model. The next round or --resume brings it.")
         model = self._apply(like, wire) if start else wire
         if not _hashes(model)[0].equal(end):
             raise StateError(

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 
 class Scaffold(Algorithm):
-    """The server keeps the weighted sum of all c_i, so c stays their mean when a new site appears.
+    """Corrects each site's drift with control variates: the server's c, and the site's own c_i.
 
-    A site is sent c, and keeps the c_i of its last accepted update.
+    The server keeps the weighted sum of all c_i, so c stays their mean when a new site appears.
     """
 
     extras = "The change in SCAFFOLD's control variates, which follows from that."

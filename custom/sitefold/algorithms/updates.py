@@ -35,7 +35,7 @@ class Increment(NamedTuple):
 
 
 class UpdateStep:
-    """A step that changes what travels. Each method leaves things as they are, until a step overrides it."""
+    """A step that changes tensors on their way, such as compression. By default each method changes nothing."""
 
     keeps: str | None = None  # the prefix of what the sender stores between rounds
     is_incremental = False  # on the way down, it sends the change from the model that a site holds
@@ -96,11 +96,10 @@ def check_size(size: int, like: Iterable[Tensor]) -> None:
 
 def check_keys(found: Collection[str], expected: Collection[str]) -> None:
     """Raise `BadUpdate` unless a message has exactly the expected keys."""
-    faults = [  # A site chose these names, so they are quoted and cut short before they reach the log.
-        f"{kind} tensors: {some_of(sorted(repr(key)[:80] for key in keys), 3)}"
-        for kind, keys in (("missing", set(expected) - set(found)), ("extra", set(found) - set(expected)))
-        if keys
-    ]
+    faults = []
+    for kind, keys in (("missing", set(expected) - set(found)), ("extra", set(found) - set(expected))):
+        if keys:  # a site chose these names, so they are quoted and cut short before they reach the log
+            faults.append(f"{kind} tensors: {some_of(sorted(repr(key)[:80] for key in keys), 3)}")
     if faults:
         raise BadUpdate("; ".join(faults))
 

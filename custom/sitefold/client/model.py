@@ -1,4 +1,4 @@
-"""The model as a site holds it: each tensor in its role, and checked to have stayed in it."""
+"""A site's model: loading the global weights, and reading and checking what training changed."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -26,8 +26,8 @@ class Change(NamedTuple):
     """The change that a round's training made to a model. The tensors are on rank 0 alone."""
 
     shared: Weights
-    base: Weights  # of the tensors that were held to be fixed, and moved
-    trainable: dict[str, bool]  # for each of those
+    base: Weights  # of the frozen tensors that changed all the same
+    trainable: dict[str, bool]  # whether each of those is now a parameter
     personal: Weights  # the values, not their change
 
 
@@ -45,7 +45,7 @@ class SiteModel:
         self._finite_personal: list[str] = []
         self._extra_state_sums = access.checksums(self.layout.extra_state)
         self._pinned_sums = access.checksums(self.layout.pinned, own_shards=True)
-        self._unsaved = [
+        self._unsaved = [  # the buffers that are not in the state dict, with their first values
             (module, name, None if buffer is None else buffer.clone())
             for prefix, module in access.model.named_modules()
             for name, buffer in module._buffers.items()  # named_buffers() leaves out those that are None
@@ -59,9 +59,8 @@ class SiteModel:
         check_base(info.base_hash, lambda: self.base_hash)
         base = {key: tensors.pop(key) for key in layout.frozen if key in tensors}
         if first_personal := {key: tensors.pop(key) for key in layout.personal if key in tensors}:
-            self._state.keep_first_personal(
-                first_personal, once=self._federation.secure_aggregation
-            )  # which sites sign
+            # Under a secure sum the sites sign these values, so the server may not replace them.
+            self._state.keep_first_personal(first_personal, once=self._federation.secure_aggregation)
         personal = self._state.personal(info.personal) if layout.personal else {}
         wire = {key: tensor for key, tensor in tensors.items() if not key.startswith(EXTRA)}
         tensors.clear()
@@ -84,12 +83,12 @@ class SiteModel:
         self._finite_personal = [key for key, tensor in personal.items() if tensor.isfinite().all()]
 
     def _shared(self, wire: Weights) -> Mapping[str, torch.Tensor]:
+        """The shared weights, decoded from what the server sent."""
         chain = Chain(DOWN, self._federation, self.layout.parameters)
         if not chain.is_incremental:
-            return chain.decode(
-                wire, {key: torch.empty(self._shapes[key], device="meta") for key in self.layout.shared}
-            )
-        self._state.hold(shared := dict(chain.decode(wire, self._state.held())))
+            like = {key: torch.empty(self._shapes[key], device="meta") for key in self.layout.shared}
+            return chain.decode(wire, like)
+        self._state.keep_global(shared := dict(chain.decode(wire, self._state.last_global())))
         return shared
 
     @cached_property
@@ -110,6 +109,7 @@ class SiteModel:
         return [key for key in now if any(key in keys for keys in anywhere)]
 
     def take_change(self) -> Change:
+        """The change since `load`. It uses `received` up, so as not to hold the model twice."""
         now = tensor_roles(self.access.model)
         self._check_form(now)
         moved = self.moved()
@@ -135,9 +135,8 @@ class SiteModel:
 
     def _check_form(self, now: Layout) -> None:
         """Refuse a model that has changed in a way that its saved tensors would not describe."""
-        before, after = (
-            {**s, **layout.aliases} for s, layout in ((self._shapes, self.layout), (self.access.shapes(), now))
-        )
+        before = {**self._shapes, **self.layout.aliases}
+        after = {**self.access.shapes(), **now.aliases}
         if changed := [key for key in before | after if before.get(key) != after.get(key)]:
             raise InputError(
                 f"The model's {changed[0]} appeared, went, was untied or changed its shape during training. "
@@ -158,7 +157,7 @@ class SiteModel:
 
     @contextmanager
     def as_saved(self) -> Iterator[None]:
-        """Buffers that no file holds take the values they were built with, as in a model loaded from one."""
+        """Within it the model is as if loaded from a file: buffers that are not saved have their first values."""
         own = [getattr(module, name) for module, name, _ in self._unsaved]
         for (module, name, built), now in zip(self._unsaved, own, strict=True):
             if built is None or now is None or built.shape == now.shape:  # a cache that has grown stays

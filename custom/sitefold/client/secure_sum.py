@@ -12,22 +12,8 @@ from sitefold.config.schema import FederationSettings, Settings
 from sitefold.errors import InputError
 from sitefold.privacy.secure_sum import HeldUpdate, Party, digest, statement
 from sitefold.privacy.secure_sum_masks import check_range
-from sitefold.protocol.messages import (
-    Announcement,
-    ConfirmSurvivors,
-    KeysReply,
-    NewKeys,
-    PersonalVersion,
-    Reply,
-    RevealShares,
-    SecureSumPhase,
-    SendMasked,
-    ShareKeys,
-    SharesReply,
-    SignatureReply,
-    Train,
-    TrainReply,
-)
+from sitefold.protocol import messages
+from sitefold.protocol.messages import Announcement, Reply, SecureSumPhase, Train, TrainReply
 from sitefold.runtime.spec import SiteSpec
 from sitefold.tensors import Weights, model_hash
 
@@ -40,7 +26,7 @@ class MaskedRound:
         self._spec, self._federation, self._task, self._layout = spec, settings.federation, task, model.layout
         given = model.received | state.base(model.layout.frozen)
         if model.layout.personal and not settings.train.script:
-            given |= state.personal(PersonalVersion())
+            given |= state.personal(messages.PersonalVersion())
         self._received = dict(model.received) if settings.federation.max_update_norm else None
         self._round = {"lineage": task.run.lineage, "round": task.round, "sites": task.run.sites}
         start = self._round | {"unfrozen": task.model.unfrozen, "origin": task.origin}
@@ -52,7 +38,7 @@ class MaskedRound:
         spec, federation, parameters = self._spec, self._federation, self._layout.parameters
         if reply.moved:
             raise InputError(
-                f"{next(iter(reply.moved))} was held to be fixed and has moved, and a secure sum has no place for it. "
+                f"{next(iter(reply.moved))} was frozen and has changed, and a secure sum has no place for it. "
                 "Let it train from the start."
             )
         if not is_first_rank or reply.training.steps == 0:  # an update of zeros would hide nobody's
@@ -62,9 +48,8 @@ class MaskedRound:
             update = CheckedUpdate("", 1, delta, {}, norms)
             delta = dict(Chain(UP, federation, parameters).review([update], self._received)[0].delta)
         peak, needed = check_range(delta, parameters, federation), threshold(federation, len(set(self._task.run.sites)))
-        party = Party.begin(
-            spec.site, self._context, reply.training.samples, peak, spec.kit, needed=needed, **self._round
-        )
+        samples = reply.training.samples
+        party = Party.begin(spec.site, self._context, samples, peak, spec.kit, needed=needed, **self._round)
         _held_update(spec, federation).hold(party, delta, parameters)
         return party.own
 
@@ -74,19 +59,19 @@ def answer_phase(spec: SiteSpec, federation: FederationSettings, phase: SecureSu
     held, number = _held_update(spec, federation), phase.round
     with held.step(phase) as party:
         match phase:
-            case ShareKeys():
-                return SharesReply(round=number, by_site=party.share(phase.announced)), {}
-            case SendMasked():
+            case messages.ShareKeys():
+                return messages.SharesReply(round=number, by_site=party.share(phase.announced)), {}
+            case messages.SendMasked():
                 return Reply(round=number), held.masked(party, phase.sealed)
-            case NewKeys():
+            case messages.NewKeys():
                 party.renew()
-                return KeysReply(round=number, announcement=party.own), {}
-            case ConfirmSurvivors():
-                return SignatureReply(round=number, signature=party.confirm(phase.survivors, federation)), {}
-            case RevealShares():
+                return messages.KeysReply(round=number, announcement=party.own), {}
+            case messages.ConfirmSurvivors():
+                return messages.SignatureReply(round=number, signature=party.confirm(phase.survivors, federation)), {}
+            case messages.RevealShares():
                 shares = party.reveal(phase.signatures)
                 held.note_unmasking(party)
-                return SharesReply(round=number, by_site=shares), {}
+                return messages.SharesReply(round=number, by_site=shares), {}
         raise NotImplementedError(f"A site has no answer to {phase.kind}.")
 
 

@@ -22,36 +22,17 @@ from sitefold.errors import InputError, NotShared, ProtocolError, WrongBase
 from sitefold.metrics.score import Evaluation, Score
 from sitefold.models.hf_files import lacking, store_piece
 from sitefold.plugins import is_own
+from sitefold.protocol import messages
 from sitefold.protocol.messages import (
     EXTRA,
     MOVED,
-    CountIntoBins,
-    DataInstruction,
-    Describe,
-    Evaluate,
-    FilePiece,
-    FirstWeights,
-    HandOver,
-    Hello,
-    HelloReply,
-    HistogramsReply,
-    Instruction,
-    ModelInstruction,
     ReceivedScores,
     Reply,
     RunInfo,
     ScoreReply,
-    SecureSumPhase,
-    Setup,
     SiteFacts,
-    StatisticsReply,
-    StepLog,
     Train,
-    TrainAlone,
-    TrainingStats,
     TrainReply,
-    WeightsReply,
-    parse_instruction,
 )
 from sitefold.protocol.summaries import AgreedSchema, DataSummary, Preprocessing
 from sitefold.runs.checkpoints import save_site_model
@@ -76,13 +57,13 @@ class Link(Protocol):
     def receive(self) -> Received: ...
 
     def send(self, reply: Reply, tensors: Weights) -> None:
-        """It may empty `tensors`."""
+        """Send a reply. This may empty `tensors`, to free their memory."""
 
-    def log(self, log: StepLog) -> None: ...
+    def log(self, log: messages.StepLog) -> None: ...
 
 
 class Learner(Protocol):
-    """Whoever has the model and the data: the built-in trainer, or a user's script. Every method is collective."""
+    """What holds a site's model and data: the built-in trainer, or a user's script. Every method is collective."""
 
     def start(self, run: RunInfo, preprocessing: Preprocessing) -> None:
         """Read the data and check the job, so that what is wrong shows before training."""
@@ -129,7 +110,7 @@ class Site:
         self.state = SiteState(spec.folder, ranks)
         self.seconds: dict[str, float] = {}  # spent on the present instruction, by activity
         self._began = time.monotonic()
-        self._set_up_with: dict[str, object] = {}
+        self._first_said: dict[str, object] = {}
         self._model: SiteModel | None = None
         self._has_loaded = False
 
@@ -145,7 +126,7 @@ class Site:
             if not (fields := ranks.broadcast(fields)):
                 return
             self.seconds, self._began = {}, time.monotonic()
-            instruction = parse_instruction(fields)
+            instruction = messages.parse_instruction(fields)
             check_peers(self.spec.require, self.spec.site, instruction.run.sites)
             self._check_consistent(instruction)
             if not self._model:
@@ -157,39 +138,39 @@ class Site:
             if not local.sent:
                 raise InputError("A round ended with no update. Call session.send(samples=...) once in each round.")
 
-    def _answer(self, instruction: Instruction, tensors: Weights) -> None:
-        """Every kind of instruction but training."""
+    def _answer(self, instruction: messages.Instruction, tensors: Weights) -> None:
+        """Answer any instruction but `Train`."""
         number = instruction.round
         match instruction:
-            case Hello():
+            case messages.Hello():
                 self.reply(self._hello(instruction))
-            case FilePiece():
+            case messages.FilePiece():
                 self._store_file_piece(instruction, tensors)
                 self.reply(Reply(round=number))
-            case FirstWeights():
+            case messages.FirstWeights():
                 self.reply(*self._first_weights(instruction))
-            case Evaluate():
+            case messages.Evaluate():
                 self.reply(self._evaluate(instruction, tensors))
-            case HandOver():
+            case messages.HandOver():
                 self._save_personal_model(instruction, tensors)
                 self.reply(Reply(round=number))
-            case SecureSumPhase():
+            case messages.SecureSumPhase():
                 if not self.settings.federation.secure_aggregation:
                     raise ProtocolError("The server asks for a step of a secure sum, and the job has none.")
                 if self.ranks.first:
                     from sitefold.client.secure_sum import answer_phase
 
                     self.reply(*answer_phase(self.spec, self.settings.federation, instruction))
-            case Describe():
+            case messages.Describe():
                 own = _statistics_of(self, instruction.run.site_index, instruction.run.site_count)
-                self.reply(StatisticsReply(round=number, totals=own.totals, columns=own.columns))
-            case CountIntoBins():
+                self.reply(messages.StatisticsReply(round=number, totals=own.totals, columns=own.columns))
+            case messages.CountIntoBins():
                 own = _statistics_of(self, instruction.run.site_index, instruction.run.site_count)
-                self.reply(HistogramsReply(round=number, histograms=own.histograms(instruction.edges)))
+                self.reply(messages.HistogramsReply(round=number, histograms=own.histograms(instruction.edges)))
             case _:
                 raise NotImplementedError(f"A site has no answer to {instruction.kind}.")
 
-    def _check_consistent(self, instruction: Instruction) -> None:
+    def _check_consistent(self, instruction: messages.Instruction) -> None:
         """With privacy or a secure sum, instructions must go on saying what the site was set up with.
 
         Else a server could set one site up apart from its peers, and later have it sign what they were all told.
@@ -200,30 +181,30 @@ class Site:
         if len(run.sites) != run.site_count or place < 0 or run.sites[place : place + 1] != [self.spec.site]:
             raise ProtocolError("The place that the server gives this site does not fit its list of the sites.")
         said: dict[str, object] = {"sites": run.sites, "run": run.lineage, "rules": run.rules}
-        if isinstance(instruction, Hello):
+        if isinstance(instruction, messages.Hello):
             said["preprocessing"] = instruction.preprocessing
-        if isinstance(instruction, DataInstruction):
+        if isinstance(instruction, messages.DataInstruction):
             if schema := instruction.data_schema:
                 said["preprocessing"] = schema.preprocessing
-            if schema or "classes and features" in self._set_up_with:
+            if schema or "classes and features" in self._first_said:
                 said["classes and features"] = schema
         for name, value in said.items():
-            if self._set_up_with.setdefault(name, value) != value:
+            if self._first_said.setdefault(name, value) != value:
                 raise ProtocolError(f"The server has changed the {name} since this site was set up.")
 
-    def _hello(self, hello: Hello) -> HelloReply:
+    def _hello(self, hello: messages.Hello) -> messages.HelloReply:
         pin, may_ask = hello.preprocessing.pin, self.settings.base.from_server and not hello.files_are_sent
         if pin and may_ask and (lacks := set().union(*self.ranks.gather(lacking(pin)))):
-            return HelloReply(round=hello.round, lacks=tuple(sorted(lacks)))
+            return messages.HelloReply(round=hello.round, lacks=tuple(sorted(lacks)))
         self.learner.start(hello.run, (hello.data_schema or hello).preprocessing)
         if hello.data_schema:  # all is agreed, so whatever does not fit can show before the first round
-            self._built(hello.run, hello.data_schema)
-            return HelloReply(round=hello.round)
+            self._build_once(hello.run, hello.data_schema)
+            return messages.HelloReply(round=hello.round)
         if (summary := self.learner.summarize(hello.run)) and hello.knows_classes:
             summary = replace(summary, classes=None)
-        return HelloReply(round=hello.round, summary=summary)
+        return messages.HelloReply(round=hello.round, summary=summary)
 
-    def _store_file_piece(self, piece: FilePiece, tensors: Weights) -> None:
+    def _store_file_piece(self, piece: messages.FilePiece, tensors: Weights) -> None:
         if not self.settings.base.from_server:
             raise WrongBase("The server sends a pretrained model that this site has not asked for.")
         for name, content in self.ranks.stream(tensors).items():
@@ -231,15 +212,15 @@ class Site:
                 store_piece(piece, name, content.numpy().data, self.spec.site)
         self.ranks.gather(None)
 
-    def _first_weights(self, instruction: FirstWeights) -> tuple[WeightsReply, Weights]:
+    def _first_weights(self, instruction: messages.FirstWeights) -> tuple[messages.WeightsReply, Weights]:
         if not self.settings.train.script or self._has_loaded:  # by now they could be this site's own trained ones
             raise NotShared("The server asks for this site's weights, which only a script gives, before any round.")
-        model = self._built(instruction.run, None)
+        model = self._build_once(instruction.run, None)
         each = model.access.read_each(model.layout.shared + model.layout.frozen)
         weights = {key: tensor for key, tensor in each if self.ranks.first}
-        return WeightsReply(round=instruction.round, layout=model.layout, base_hash=model.base_hash), weights
+        return messages.WeightsReply(round=instruction.round, layout=model.layout, base_hash=model.base_hash), weights
 
-    def _evaluate(self, instruction: Evaluate, tensors: Weights) -> ScoreReply:
+    def _evaluate(self, instruction: messages.Evaluate, tensors: Weights) -> ScoreReply:
         model, details = self.load(instruction, tensors), instruction.details and self.spec.share.class_counts
         scores = self.score_received(model, instruction.run, details)
         if isinstance(self.learner, PrivateLearner) and (instruction.details or not instruction.is_global):
@@ -249,21 +230,21 @@ class Site:
             scores.received, scores.validation = scores.received.slim(), Score()
         return ScoreReply(round=instruction.round, scores=scores, facts=self.facts(details))
 
-    def _save_personal_model(self, instruction: HandOver, tensors: Weights) -> None:
+    def _save_personal_model(self, instruction: messages.HandOver, tensors: Weights) -> None:
         model, spec = self.load(instruction, tensors), self.spec
         if self.ranks.first:
             whole = model.state_dict(instruction.model.personal)
             save_site_model(spec.folder, whole, spec.site, spec.settings, spec.app, instruction)
 
-    def _built(self, run: RunInfo, schema: AgreedSchema | None) -> SiteModel:
+    def _build_once(self, run: RunInfo, schema: AgreedSchema | None) -> SiteModel:
         if not self._model:
             self.settings = with_defaults(self.settings, schema.defaults if schema else {})
             self._model = SiteModel(self.learner.prepare(run, schema), self.ranks, self.state, self.settings)
         return self._model
 
-    def load(self, instruction: ModelInstruction, tensors: Weights) -> SiteModel:
+    def load(self, instruction: messages.ModelInstruction, tensors: Weights) -> SiteModel:
         """The site's model, with the weights that came with the instruction."""
-        model, self._has_loaded = self._built(instruction.run, instruction.data_schema), True
+        model, self._has_loaded = self._build_once(instruction.run, instruction.data_schema), True
         with self.timed("load"):
             model.load(tensors, instruction.model)
         return model
@@ -279,12 +260,15 @@ class Site:
 
     def facts(self, details: bool) -> SiteFacts:
         """The learner's facts, less what the site's own file set and does not share."""
-        facts, hidden = self.learner.facts(details), set() if self.spec.share.setup else set(self.spec.private_keys)
-        if hidden & {"engine", "ranks", "nodes"}:
-            hidden |= {"optimizer_elements"} | ({"ranks"} if "nodes" in hidden else set())
+        facts = self.learner.facts(details)
+        hidden = set() if self.spec.share.setup else set(self.spec.private_keys)
+        if "nodes" in hidden:
+            hidden.add("ranks")
+        if hidden & {"engine", "ranks"}:
+            hidden.add("optimizer_elements")
         if hidden & {"precision", "device"}:
             hidden |= {"precision", "precision_asked"}
-        return facts.model_copy(update={"setup": Setup(**facts.setup.model_dump(exclude=hidden))})
+        return facts.model_copy(update={"setup": messages.Setup(**facts.setup.model_dump(exclude=hidden))})
 
     def reply(self, reply: Reply, tensors: Weights | None = None) -> None:
         """Send a reply, with no more of its scores than the site shares and the server can use."""
@@ -322,7 +306,7 @@ class LocalRound:
 
     def __init__(self, site: Site, instruction: Train, tensors: Weights) -> None:
         self._site, self.instruction, self.round_state = site, instruction, site.state.round_state(instruction)
-        self.sent, self.federated = False, not isinstance(instruction, TrainAlone)
+        self.sent, self.federated = False, not isinstance(instruction, messages.TrainAlone)
         is_secure = site.settings.federation.secure_aggregation  # by the site's own settings, whatever the server asks
         if not self.federated and (is_secure or not site.spec.share.own_model):
             raise NotShared("The job compares sites' own models. Allow it with share.own_model = true.")
@@ -331,9 +315,20 @@ class LocalRound:
         self.model = model = site.load(instruction, tensors)
         self._scores = site.score_received(model, instruction.run) if self.federated else ReceivedScores()
         self._began = time.monotonic()
+        self._prepare_to_train(federation, extras)
+        self._masked = None
+        if is_secure:
+            from sitefold.client.secure_sum import MaskedRound
+
+            self._masked = MaskedRound(site.spec, site.settings, instruction, model, site.state)
+
+    def _prepare_to_train(self, federation: FederationSettings, extras: Weights) -> None:
+        """Set up the algorithm's part at the site, add what compression left unsent, and reset the optimizer."""
+        site, model = self._site, self.model
         settings = site.settings.model_copy(update={"federation": federation})
-        may_be_absent = is_own(federation.strategy) and not (instruction.has_site_part or is_secure)
-        site_part = ServerOnly if may_be_absent else load_algorithm(federation.strategy)
+        # A job's bare `Strategy` need not be installed at the sites.
+        is_needed = self.instruction.has_site_part or federation.secure_aggregation or not is_own(federation.strategy)
+        site_part = load_algorithm(federation.strategy) if is_needed else ServerOnly
         self._algorithm = algorithm = site_part(model.layout.parameters, settings)
         if is_own(federation.strategy):
             algorithm.check()
@@ -344,11 +339,6 @@ class LocalRound:
         model.access.correct_gradients(mu, control or None, model.layout.personal)
         model.access.load(site.ranks.stream(self._chain.resume(self.round_state.kept, model.received)))
         model.access.reset_optimizer()
-        self._masked = None
-        if is_secure:
-            from sitefold.client.secure_sum import MaskedRound
-
-            self._masked = MaskedRound(site.spec, site.settings, instruction, model, site.state)
 
     def send(self, result: TrainResult) -> None:
         """End the round: `finish` and `hand_in` at once."""
@@ -363,7 +353,7 @@ class LocalRound:
         with site.timed("evaluate"):
             local = site.learner.evaluate(confusion=False).score if self.federated else Score()
         learned = {key: change.shared[key] for key in self.model.layout.parameters if site.ranks.first}
-        training = TrainingStats(
+        training = messages.TrainingStats(
             samples=result.samples,
             steps=None if result.lrs is None else len(result.lrs),
             train_loss=result.loss,

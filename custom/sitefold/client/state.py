@@ -44,13 +44,13 @@ class SiteState:
     def keep_base(self, tensors: Weights) -> None:
         _save(self._folder / "frozen.safetensors", tensors)
 
-    def held(self) -> Weights:
+    def last_global(self) -> Weights:
         """On rank 0: the last global model, which a compressed change starts from. Its hash tells if it is whole."""
         with suppress(DamagedFile):
             return load_tensors(self._folder / "global.safetensors")[0]
         return {}
 
-    def hold(self, tensors: Weights) -> None:
+    def keep_global(self, tensors: Weights) -> None:
         _save(self._folder / "global.safetensors", tensors)
 
     def personal(self, which: PersonalVersion) -> Weights:
@@ -135,8 +135,9 @@ class RoundState:
                 path.unlink()
 
     def resume_steps(self, engine: Engine, tag: str, steps: range) -> list[Any] | None:
-        """Collective. Load what `save_steps` stored, if it began from the same weights and set-up. Its position."""
-        tensors, notes = (self.ranks.first and _load_if_tagged(self.folder / "steps.safetensors", tag)) or ({}, {})
+        """Collective. Load what `save_steps` stored, and return its position, if it has this `tag`."""
+        stored = _load_if_tagged(self.folder / "steps.safetensors", tag) if self.ranks.first else None
+        tensors, notes = stored or ({}, {})
         # A privacy ledger has not paid for another round's steps.
         if not (notes := self.ranks.broadcast(notes)) or (done := notes["position"][0]) not in steps:
             return None
@@ -163,7 +164,7 @@ class RoundState:
 
 
 def _outdated(rounds: Collection[int], instruction: Train) -> set[int]:
-    """Those whose update was lost, and those that no checkpoint of the server's goes on from."""
+    """The rounds whose update was lost, and those that no checkpoint of the server's goes on from."""
     last = instruction.last_joined
     oldest = max((n for n in rounds if n <= min(last, instruction.keep_from)), default=0)
     return {n for n in rounds if n != instruction.round and not oldest <= n <= last}

@@ -14,18 +14,18 @@ Z = 1.959964  # for intervals of 95%
 
 
 class Metric:
-    """A state that batches, ranks and sites merge, and that becomes a figure only at the end.
+    """A metric, as a state that batches, ranks and sites merge, and that becomes a figure only at the end.
 
-    As it stands, the state is a sum and a weight. Name a subclass as `model.metrics = "my_file:MyMetric"`.
+    By default the state is a sum and a weight. Name a subclass as `model.metrics = "my_file:MyMetric"`.
     """
 
-    name = ""  # in the results, for a job's own
+    name = ""  # its key in the results; a job's own metric must set it
     targets: tuple[str, ...] = ()  # the forms of labels that it is for, each a `Target`
     direction = 0  # 1 where higher is better, -1 where lower is
-    percent = False
+    percent = False  # the figure is a share from 0 to 1, and is shown as a percentage
     is_count = False  # it says how much was scored, not how well
-    brief = True  # it is in each round's line
-    size = 2  # of the state
+    brief = True  # it is printed in each round's line
+    size = 2  # how many numbers the state has
     whole = False  # `update` takes a site's whole test set at once, on the CPU
     shows_labels = True  # the state may show class counts or the like, and leaves only a site that shares those
     bulky = False  # the state travels only when it is needed, and a site's own figure comes from `exact`
@@ -46,13 +46,15 @@ class Metric:
         raise NotImplementedError
 
     def exact(self, scores: "Tensor", labels: "Tensor") -> float | None:
-        """A site's own figure, for a `bulky` one."""
+        """A site's own figure on its whole test set. Only a `bulky` metric needs it."""
         raise NotImplementedError
 
     def is_state(self, state: State) -> bool:
+        """Whether a state has the right form; a site's reply with another is refused. By default, its `size`."""
         return len(state) == self.size
 
     def merge(self, first: State, second: State) -> State:
+        """The state of two batches, ranks or sites together. By default, the sum of each entry."""
         return [one + other for one, other in zip_longest(first, second, fillvalue=0.0)]
 
     def compute(self, state: State) -> float | None:
@@ -64,6 +66,7 @@ class Metric:
         return False
 
     def interval(self, state: State) -> Interval | None:
+        """The figure's 95% confidence interval as (low, high), or None if it has none."""
         return None
 
     def curves(self, state: State) -> dict[str, Any]:

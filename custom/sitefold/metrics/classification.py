@@ -69,14 +69,14 @@ class F1(_ByClass):
     targets = (Target.CLASS, Target.FLAGS)
 
     def applies(self, scores: "Tensor", labels: "Tensor") -> bool:
-        return self.positive is not None or not _are_two(scores, labels)
+        return self.positive is not None or not _has_two_classes(scores, labels)
 
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
         counts = super().update(scores, labels)
-        return counts.view(2, 3)[self.positive] if _are_two(scores, labels) else counts
+        return counts.view(2, 3)[self.positive] if _has_two_classes(scores, labels) else counts
 
     def compute(self, state: State) -> float | None:
-        return mean(_overlaps(rows(state, 3))) if any(state[1::3]) else None
+        return mean(_f1_by_class(rows(state, 3))) if any(state[1::3]) else None
 
     def gives_counts_away(self, state: State) -> bool:
         return len(state) == 3
@@ -90,7 +90,7 @@ class Sensitivity(_ByClass):
     recalled = 1
 
     def applies(self, scores: "Tensor", labels: "Tensor") -> bool:
-        return self.positive is not None and _are_two(scores, labels)
+        return self.positive is not None and _has_two_classes(scores, labels)
 
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
         return super().update(scores, labels).roll(0 if self.positive else 3)
@@ -121,7 +121,7 @@ class Dice(_ByClass):
     brief = True
 
     def compute(self, state: State) -> float | None:
-        return mean(_overlaps(rows(state, 3)[1:]))
+        return mean(_f1_by_class(rows(state, 3)[1:]))
 
 
 class IoU(Dice):
@@ -130,13 +130,13 @@ class IoU(Dice):
     brief = False
 
     def compute(self, state: State) -> float | None:
-        return mean([dice / (2 - dice) for dice in _overlaps(rows(state, 3)[1:])])
+        return mean([dice / (2 - dice) for dice in _f1_by_class(rows(state, 3)[1:])])
 
 
-def _are_two(scores: "Tensor", labels: "Tensor") -> bool:
+def _has_two_classes(scores: "Tensor", labels: "Tensor") -> bool:
     return labels.ndim == 1 and scores.shape[1] == 2
 
 
-def _overlaps(counts: list[State]) -> list[float]:
+def _f1_by_class(counts: list[State]) -> list[float]:
     """F1, which is Dice, for each class that has one."""
     return [min(1.0, 2 * hits / (true + predicted)) for hits, true, predicted in counts if true + predicted]

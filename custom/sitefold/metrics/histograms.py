@@ -1,6 +1,6 @@
-"""Histograms of one class's scores, in bins that a site fits to its own scores, and what several sites' say together.
+"""Histograms of a class's scores, from which the server pools the sites' AUC, ROC curve and calibration.
 
-No fixed bins could serve: a model's scores may be saturated, or all within a millionth. A bin is a row of its lowest
+Each site fits its own bins, as scores may be saturated, or all within a millionth. A bin is a row of its lowest
 score, its highest and its count. Bins of different sites overlap, and a pair in overlapping bins counts as a tie.
 """
 
@@ -45,13 +45,9 @@ def area(negatives: Array, positives: Array) -> float:
 def roc(negatives: Array, positives: Array) -> list[list[float]]:
     """Points of the false and the true positive rate."""
     limits = np.unique(np.concatenate([negatives[:, 1], positives[:, 1], [-np.inf]]))[::-1]
-    rates = np.stack(
-        [
-            1 - _counted_up_to(side[:, 1], side[:, 2], limits, "right") / side[:, 2].sum()
-            for side in (negatives, positives)
-        ],
-        1,
-    )
+    sides = (negatives, positives)
+    below = [_counted_up_to(side[:, 1], side[:, 2], limits, "right") / side[:, 2].sum() for side in sides]
+    rates = 1 - np.stack(below, 1)
     kept = rates.sum(1).searchsorted(np.linspace(0, 2, _POINTS)).clip(1, len(rates) - 1)
     return rates[np.unique([0, *(kept - 1), *kept, len(rates) - 1])].round(4).tolist()
 

@@ -29,13 +29,12 @@ class Auc(Metric):
     whole = bulky = True
 
     def exact(self, scores: "Tensor", labels: "Tensor") -> float | None:
-        return mean(
-            [
-                float((others.searchsorted(own) + others.searchsorted(own, "right")).mean()) / 2 / len(others)
-                for _, others, own in _log_odds(scores, labels, self.positive)
-                if len(others) and len(own)
-            ]
-        )
+        areas = []
+        for _, others, own in _log_odds(scores, labels, self.positive):
+            if len(others) and len(own):
+                beaten = others.searchsorted(own) + others.searchsorted(own, "right")  # twice each, a tie once
+                areas.append(float(beaten.mean()) / 2 / len(others))
+        return mean(areas)
 
     def update(self, scores: "Tensor", labels: "Tensor") -> "Tensor":
         import numpy as np

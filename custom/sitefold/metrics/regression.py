@@ -106,7 +106,9 @@ class Perplexity(Metric):
 
     def compute(self, state: State) -> float | None:
         loss = super().compute(state)
-        return None if loss is None else math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
+        if loss is None:
+            return None
+        return math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
 
 
 class Tokens(Metric):

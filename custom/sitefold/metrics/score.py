@@ -1,4 +1,4 @@
-"""The table of built-in metrics, the one that chooses the best model, and scores that add up over sites."""
+"""The table of built-in metrics, the criterion for the best model, and the `Score` that adds up over sites."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -61,7 +61,8 @@ class Criterion(NamedTuple):
     @classmethod
     def of(cls, best_by: str | None) -> "Criterion":
         """From `NAME`, `max:NAME` or `min:NAME`. With none, the accuracy."""
-        prefix, _, name = (given := best_by or "accuracy").partition(":")
+        given = best_by or "accuracy"
+        prefix, _, name = given.partition(":")
         return cls(name, _DIRECTIONS[prefix]) if prefix in _DIRECTIONS else cls(given, metric_named(given).direction)
 
     def __str__(self) -> str:
@@ -73,8 +74,9 @@ class Criterion(NamedTuple):
 def check_best_by(best_by: str | None, built_in: Collection[str], own: Collection[str] | None) -> None:
     """Refuse a `model.best_by` that is no metric of the job. `own` is None where their names are not known yet."""
     name, direction = Criterion.of(best_by)
-    is_own = direction and (own is None or name in own)
-    if not best_by or is_own or (name in built_in and 0 != direction == METRICS[name].direction):
+    is_own = own is None or name in own
+    is_built_in = name in built_in and direction == METRICS[name].direction
+    if not best_by or (direction and (is_own or is_built_in)):
         return
     valid = [*built_in, *(f"max:{one} or min:{one}" for one in (["YOUR_OWN"] if own is None else own))]
     raise InputError(f'model.best_by = "{best_by}" is not a metric of this job. Give one of: {", ".join(valid)}.')
@@ -92,9 +94,7 @@ def own_metric(reference: str | None) -> Metric | None:
     if not (isinstance(found, type) and issubclass(found, Metric)):
         return None
     if not found.name or found.name in (*METRICS, *NOT_METRICS):
-        raise InputError(
-            f'model.metrics = "{reference}": give the class a `name` that Sitefold does not report itself.'
-        )
+        raise InputError(f'model.metrics = "{reference}": give the class a `name` that no built-in metric has.')
     return found()
 
 
@@ -154,9 +154,9 @@ class Score(BaseModel):
             return None
         states = {name: state for name, state in self.states.items() if name not in self.site_figures}
         values = {name: _metric_of_state(name).compute(state) for name, state in states.items()} | self.site_figures
-        values |= {
-            name: s / weight for name, s in self.sums.items() if (weight := self.weights.get(name, self.samples))
-        }
+        for name, total in self.sums.items():
+            if weight := self.weights.get(name, self.samples):
+                values[name] = total / weight
         values[NOISED_BY] = self.noise / self.samples or None
         return {name: finite(value) for name, value in values.items() if value is not None} | {"samples": self.samples}
 
@@ -172,11 +172,11 @@ class Score(BaseModel):
         return found
 
     def curves(self) -> dict[str, Any]:
-        return {
-            kind: one
-            for name, state in self.states.items()
-            for kind, one in _metric_of_state(name).curves(state).items()
-        }
+        """By kind of curve and then by class, the points to draw."""
+        curves: dict[str, Any] = {}
+        for name, state in self.states.items():
+            curves |= _metric_of_state(name).curves(state)
+        return curves
 
     def without_states(self, dropped: Callable[[str], bool]) -> "Score":
         """A copy with the figures of these metrics in place of their states."""
@@ -187,10 +187,11 @@ class Score(BaseModel):
         return self.model_copy(update={"states": states, "site_figures": self.site_figures | figures})
 
     def slim(self) -> "Score":
-        """Small, and readable without the job's code."""
+        """A copy that is small, and readable without the job's code: figures in place of bulky and own states."""
         return self.without_states(lambda name: name not in METRICS or METRICS[name].bulky)
 
     def without_class_counts(self) -> "Score":
+        """A copy for a site that does not share its class counts, with nothing that they follow from."""
         score = self.without_states(lambda name: _metric_of_state(name).shows_labels)
         telling = [name for name, state in self.states.items() if _metric_of_state(name).gives_counts_away(state)]
         figures = {name: value for name, value in score.site_figures.items() if name not in telling}

@@ -32,7 +32,7 @@ if TYPE_CHECKING:  # a site's agent imports this file, and no torch
 BAD_INPUT = ("input", "classes", "base", "require", "filter", "patients", "unsafe", "path")
 Note = Literal["let_pass", "unscored"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
-MOVED = "sitefold.moved/"  # and that of the change in a tensor that was held to be fixed
+MOVED = "sitefold.moved/"  # and that of the change in a frozen tensor
 
 ERROR_TEXT: dict[str, str] = {
     "input": "its settings or data are wrong",
@@ -76,7 +76,7 @@ class RunInfo(BaseModel):
 
 
 class Reply(BaseModel):
-    """A site's answer to an instruction. As it stands, it says only that the site is done, or why it failed."""
+    """A site's answer to an instruction. This base class says only that the site is done, or why it failed."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -241,7 +241,7 @@ class Evaluate(ModelInstruction[ScoreReply]):
     kind: str = "evaluate"
     flare_task, reply = "validate", ScoreReply
     details: bool = False  # add counts by class, if the site shares them
-    is_global: bool = True  # else no histogram is of use
+    is_global: bool = True  # False for a site's own model, whose score needs no histograms
 
 
 class TrainingStats(BaseModel):
@@ -251,7 +251,7 @@ class TrainingStats(BaseModel):
     steps: Amount | None = None  # a script does not tell
     train_loss: float | None = None
     stuck: bool = False  # it trained, and no parameter changed
-    finished: bool = False  # train.max_steps is reached, or
+    finished: bool = False  # it trains no more: train.max_steps is reached, or its privacy budget is spent
     budget_is_spent: bool = False
 
 
@@ -415,15 +415,9 @@ class CountIntoBins(Instruction[HistogramsReply]):
     edges: dict[str, Edges]  # by `key_of` a column's figures
 
 
-KINDS: dict[str, type[Instruction]] = {
-    kind.model_fields["kind"].default: kind
-    for kind in (
-        *(Hello, FilePiece, FirstWeights),
-        *(Evaluate, Train, TrainAlone, HandOver),
-        *(ShareKeys, SendMasked, NewKeys, ConfirmSurvivors, RevealShares),
-        *(Describe, CountIntoBins),
-    )
-}
+_PLAIN = (Hello, FilePiece, FirstWeights, Evaluate, Train, TrainAlone, HandOver, Describe, CountIntoBins)
+_SECURE = (ShareKeys, SendMasked, NewKeys, ConfirmSurvivors, RevealShares)
+KINDS: dict[str, type[Instruction]] = {kind.model_fields["kind"].default: kind for kind in _PLAIN + _SECURE}
 REPLY_PARTS = ("scores", "facts", "training")  # fields that only group others, which a site's audit record names
 
 

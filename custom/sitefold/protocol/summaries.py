@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from sitefold.errors import InputError
 from sitefold.metrics.score import Amount
 
-MOST_FEATURES, MOST_CATEGORIES, LONGEST_NAME = 100_000, 200, 200  # that one site tells
-MOST_NAMED = 200
+MOST_FEATURES, MOST_CATEGORIES, LONGEST_NAME = 100_000, 200, 200  # in one site's summary
+MOST_NAMED = 200  # values of one column, in `sitefold stats`
 Number = Annotated[float, Field(ge=-1e101, le=1e101)]
 Edges = Annotated[list[Number], Field(min_length=1, max_length=24)]  # a bin holds its lower edge; the outer are open
 Role = Literal["target", "feature"]
@@ -32,6 +32,7 @@ class Feature:
 
     @property
     def holds(self) -> str:
+        """The kind, with flags counted as numbers."""
         return "numbers" if self.kind == "flags" else self.kind
 
     @property
@@ -187,6 +188,7 @@ class Layout:
         return self.parameters + self.buffers
 
     def keeping(self, personal: Collection[str]) -> "Layout":
+        """The layout with these keys made personal."""
         return replace(
             self,
             parameters=[key for key in self.parameters if key not in personal],
@@ -196,6 +198,7 @@ class Layout:
         )
 
     def unfreezing(self, moved: Mapping[str, bool]) -> "Layout":
+        """The layout with these frozen keys shared: as parameters where True, or else as buffers."""
         moved = {key: moved[key] for key in self.frozen if key in moved}
         return replace(
             self,

@@ -18,7 +18,7 @@ from sitefold.protocol.messages import EXTRA, MOVED, LazyTensors, ScoreReply, Tr
 from sitefold.server.federation import Answer, Exchange, GlobalModel
 from sitefold.tensors import delta_type
 
-# How many times an update's norm is that of both the model and the other sites' updates.
+# An update is refused, or suspected, from this many times the norm of both the model and the other sites' updates.
 _REFUSED_FROM, _SUSPECT_FROM = 1000, 10
 _BUFFERS_REFUSED_FROM = 10**12  # an honest running variance follows the units of a site's data
 
@@ -86,7 +86,8 @@ class UpdateBuffer:
 
     def combine(self, strategy: Strategy, sites: Sequence[str]) -> GlobalModel:
         """The next model from the updates of these sites, which all had the same one. Their order fixes the sum's."""
-        model = [self._models.pop(site) for site in sites if site in self._models][0]  # noqa: RUF015 (pops all)
+        sent = [self._models.pop(site) for site in sites if site in self._models]
+        model = sent[0]
         updates = {site: self.updates.pop(site) for site in sites if site in self.updates}
         if not updates:
             return model

@@ -1,4 +1,4 @@
-"""How the server addresses the sites: exchanges of instructions and replies, and the global model that goes along."""
+"""How the server addresses the sites: an `Exchange` of instructions and replies, and the global model it carries."""
 
 import math
 import time
@@ -14,6 +14,7 @@ from sitefold.algorithms.updates import check_tensors, norm
 from sitefold.config.checks import threshold
 from sitefold.config.schema import FederationSettings, Settings
 from sitefold.data.agreement import in_own_unit
+from sitefold.data.names import counted
 from sitefold.errors import BadUpdate, InputError, NotFinite, RunError
 from sitefold.protocol.messages import (
     BAD_INPUT,
@@ -52,13 +53,13 @@ class Exchange(Generic[R]):
     instructions: Mapping[str, Instruction[R]]
     tensors: dict[str, dict[str, Tensor]]
     quorum_sites: set[str]  # the sites whose answers count towards `needed`
-    needed: int
+    needed: int  # the quorum
     check: Callable[[str, Answer[R]], None] = lambda site, answer: None  # raises BadUpdate
-    accepted: Callable[[str, R], None] = lambda site, reply: None
+    accepted: Callable[[str, R], None] = lambda site, reply: None  # called for each reply that passes
     answers: dict[str, Answer[R]] = field(default_factory=dict)
     replies: dict[str, R] = field(default_factory=dict)  # also those whose tensors were refused
     diverged: list[str] = field(default_factory=list)  # the sites whose tensors were not finite
-    faults: dict[str, str] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)  # why each of these sites has missed the exchange
     downloads: dict[str, int] = field(default_factory=dict)  # bytes
     expects: int = 0  # bytes from each site, where that is more than it is sent
     started: float = field(default_factory=time.monotonic)
@@ -87,8 +88,10 @@ class Exchange(Generic[R]):
         try:
             reply = Reply.model_validate(fields)
             if reply.error:
-                versions = f" ({reply.version}; the server has {__version__})"
-                return self.miss(site, ERROR_TEXT[reply.error] + versions * (reply.error == "version"))
+                cause = ERROR_TEXT[reply.error]
+                if reply.error == "version":
+                    cause += f" ({reply.version}; the server has {__version__})"
+                return self.miss(site, cause)
             if reply.round != self.round:
                 raise BadUpdate(f"it is for round {reply.round}, not {self.round}")
             self.replies[site] = reply = cast(R, self.instructions[site].reply.model_validate(fields))
@@ -106,6 +109,7 @@ class Exchange(Generic[R]):
         return self.accepted(site, answer.reply)
 
     def miss(self, site: str, cause: str) -> None:
+        """Give up on a site that has not answered, for this cause."""
         if site in self.pending:
             self.faults[site] = cause
             self.journal.emit("fault", site=site, round=self.round, cause=cause)
@@ -120,10 +124,11 @@ class Exchange(Generic[R]):
         return {site: self.answers[site].reply for site in self.instructions if site in self.answers}
 
     def require_quorum(self, what: str) -> None:
+        """Raise, with each site's cause, unless enough have answered. `what` begins the message."""
         if self.quorate:
             return
         faults = {site: self.faults[site] for site in self.instructions if site in self.faults}
-        lines = [f"{what} needs {self.needed} good site{'s' * (self.needed > 1)} (federation.min_sites), but:"]
+        lines = [f"{what} needs {counted(self.needed, 'good site')} (federation.min_sites), but:"]
         lines += [f"  {site}: {cause}" for site, cause in faults.items()]
         only_input = set(faults.values()) <= {ERROR_TEXT[kind] for kind in BAD_INPUT}
         raise (InputError if only_input else RunError)("\n".join(lines))
@@ -156,7 +161,7 @@ class GlobalModel:
         return as_state_dict(self.layout, self.weights | self.base)
 
     def sha256(self, schema: AgreedSchema | None) -> str:
-        """Of the model as it is saved."""
+        """The hash of the model as it is saved."""
         return model_hash(in_own_unit(self.state_dict(), schema))
 
     def norm(self) -> float:
@@ -166,7 +171,7 @@ class GlobalModel:
         return self.of(self.layout.unfreezing(moved), self.weights | self.base | self.personal)
 
     def advanced(self, weights: Weights, strategy: str, norms: Mapping[str, float]) -> "GlobalModel":
-        """The model with a strategy's new weights. A user's strategy may be wrong, and finite updates may overflow."""
+        """The model with a strategy's new weights, checked: a user's strategy may be wrong, and sums may overflow."""
         problem = f"The strategy {strategy} gave weights that cannot be kept"
         if weights.keys() != self.weights.keys():
             raise RunError(f"{problem}: the keys {sorted(weights.keys() ^ self.weights.keys())} are missing or new.")
@@ -183,11 +188,11 @@ class GlobalModel:
 
 
 class Broadcast:
-    """Sends the global model down the chain of steps: whole, or as a change whose error is carried here."""
+    """Encodes the global model for the sites: whole, or as a compressed change with error feedback."""
 
     def __init__(self, federation: FederationSettings) -> None:
         self._federation = federation
-        self.unsent: Weights = {}  # part of each checkpoint
+        self.unsent: Weights = {}  # what compression has left out so far; part of each checkpoint
         self.change: Weights = {}  # for the sites that answered the last round, until it has gone out
 
     def advance(self, before: GlobalModel, wanted: GlobalModel) -> GlobalModel:
@@ -209,7 +214,7 @@ class Federation:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.have_base: set[str] = set()
+        self.have_base: set[str] = set()  # the sites that answered last, and so hold the base and the last model
         self.broadcast = Broadcast(self.settings.federation)
 
     @property
@@ -236,7 +241,7 @@ class Federation:
         return kind.model_validate(fields | {"run": run, "timeout": self.settings.federation.round_timeout})
 
     def model_info(self, site: str, model: GlobalModel, personal: PersonalVersion | None = None) -> ModelInfo:
-        """What goes with a model. Left out, the site's personal tensors are those of its last accepted update."""
+        """The description that goes with a model. `personal` defaults to that of the site's last accepted update."""
         progress = self.run.progress
         if model.layout.personal and not personal:
             last, best = progress.sites[site].last_joined, progress.joined_at_best.get(site, 0)
@@ -245,7 +250,7 @@ class Federation:
         return ModelInfo(unfrozen=model.layout.unfrozen, base_hash=progress.base_hash, personal=personal)
 
     def outgoing(self, model: GlobalModel, sites: Sequence[str]) -> dict[str, Weights]:
-        """The model as it travels. The base goes only to the sites that lack it."""
+        """The model's tensors as they travel to each site. The base goes only to the sites that lack it."""
         change = self.broadcast.change if model is self.model else {}
         whole = {} if change and self.have_base >= set(sites) else self.broadcast.whole(model)
         first_time = whole | model.base | model.personal
@@ -258,11 +263,24 @@ class Federation:
         quorum_sites: Sequence[str] = (),
     ) -> Exchange[R]:
         """An exchange of these instructions and this model. If `quorum_sites` are named, only they count."""
-        counted, federation = set(quorum_sites or instructions), self.settings.federation
-        secure = threshold(federation, len(self.sites)) if federation.secure_aggregation else None
-        needed = min(secure or federation.min_sites or federation.sites_per_round or len(counted), len(counted))
+        quorum, federation = set(quorum_sites or instructions), self.settings.federation
+        wanted = federation.min_sites or federation.sites_per_round or len(quorum)
+        if federation.secure_aggregation:
+            wanted = threshold(federation, len(self.sites))
         tensors = self.outgoing(model, list(instructions)) if model else {site: {} for site in instructions}
-        return Exchange(self.run.journal, instructions, tensors, counted, needed)
+        return Exchange(self.run.journal, instructions, tensors, quorum, min(wanted, len(quorum)))
+
+    def ask_about(
+        self,
+        model: GlobalModel,
+        kind: type[Instruction[R]],
+        personal: Mapping[str, PersonalVersion | None],
+        **fields: object,
+    ) -> Exchange[R]:
+        """An exchange that sends this model to the sites in `personal`, each with its own version of `model.local`."""
+        infos = {site: self.model_info(site, model, version) for site, version in personal.items()}
+        instructions = {site: self.instruct(site, kind, model=info, **fields) for site, info in infos.items()}
+        return self.exchange(instructions, model)
 
     def ask(self, sites: Sequence[str], kind: type[Instruction[R]], **fields: object) -> Exchange[R]:
         """An exchange in which these sites are all told the same, and are sent no model."""

@@ -26,7 +26,7 @@ class SchedulerQueue:
         self.expect((), gone=lambda site: False)
 
     def expect(self, sites: Iterable[str], gone: Callable[[str], object]) -> None:
-        self.waiting, self._told, self._gone = set(sites), set[str](), gone
+        self.waiting, self._announced, self._gone = set(sites), set[str](), gone
 
     def holds(self, exchange: Exchange, site: str, remaining: float | None, overdue: bool) -> bool:
         """Whether the queue explains this site's silence. It does so only while the run starts, until the deadline."""
@@ -34,14 +34,14 @@ class SchedulerQueue:
             return False
         if remaining == 0:
             exchange.miss(site, _STILL_QUEUED)
-        elif overdue and site not in self._told:
-            self._told.add(site)
+        elif overdue and site not in self._announced:
+            self._announced.add(site)
             queued = f"{site} has taken the job, and may be in a scheduler's queue"
             exchange.journal.emit("note", text=f"{queued}. Waiting up to federation.start_timeout.")
         return True
 
     def at_stop(self) -> str:
-        """What to add when NVFlare stops the job, for it gives no cause."""
+        """The likely cause, for the message when NVFlare stops the job: it gives none itself."""
         if not self.waiting:
             return ""
         return (
@@ -86,33 +86,37 @@ class Liveness:
         self._heard[site] = self._last_answer = self._clock()
 
     def silent_seconds(self) -> dict[str, float]:
-        """For each site that was ever heard."""
+        """How long each site that was ever heard has been silent."""
         return {site: self._clock() - heard for site, heard in self._heard.copy().items()}
 
     def others_await_a_turn(self, exchange: Exchange) -> bool:
         return self._take_turns and bool(set(exchange.pending) - self._fetched - self._lost)
 
     def give_up_on_late_sites(self, exchange: Exchange) -> None:
-        now, patience = self._clock(), self._limits.site_timeout
+        """Mark as missed each pending site that is past its deadline, silent, or still busy with an old task."""
+        now, timeout = self._clock(), self._limits.site_timeout
         for site in exchange.pending:
-            remaining, overdue = self.remaining(exchange, site), now - self._began > patience
+            remaining, overdue = self.remaining(exchange, site), now - self._began > timeout
             if site not in self._heard and self.queue.holds(exchange, site, remaining, overdue):
                 continue
             if remaining == 0:
                 late = "it was not ready in time" if exchange.instructions[site].starts_up else ERROR_TEXT["timeout"]
                 exchange.miss(site, late if site in self._fetched else _ABSENT)
                 self._overdue.setdefault(site, now)
-            elif now - self._last_sign(exchange, site) > patience:
+            elif now - self._last_sign(exchange, site) > timeout:
                 self._lost.add(site)
                 if site in self._heard:  # its signs of life may come back long before it can take a task
-                    self._overdue.setdefault(site, now - patience)
-                silent = f"nothing was heard from it for {patience:g} s (federation.site_timeout)"
+                    self._overdue.setdefault(site, now - timeout)
+                silent = f"nothing was heard from it for {timeout:g} s (federation.site_timeout)"
                 exchange.miss(site, silent if site in self._heard else "it never started")
-            elif now - self._overdue.get(site, now) > patience and exchange.quorate and not self._take_turns:
+            elif now - self._overdue.get(site, now) > timeout and exchange.quorate and not self._take_turns:
                 exchange.miss(site, _BUSY)
 
     def remaining(self, exchange: Exchange, site: str) -> float | None:
-        """Start-up has a deadline of its own. That of a round runs in it only once enough sites are ready."""
+        """The seconds that a site has left to answer, or None if there is no deadline.
+
+        During start-up that is `start_timeout`; `round_timeout` counts too from when enough sites are ready.
+        """
         timeout, now = self._limits.round_timeout, self._clock()
         if not exchange.instructions[site].starts_up:
             return None if timeout is None else max(0.0, exchange.started + timeout - now)
@@ -123,6 +127,7 @@ class Liveness:
         return max(0.0, deadline - now)
 
     def _last_sign(self, exchange: Exchange, site: str) -> float:
+        """The time from which a site's silence counts."""
         heard = self._heard.get(site, self._began)
         if site in self._lost:  # it is waited for again only if the round cannot do without it
             return exchange.started if exchange.spare == 0 and site in exchange.quorum_sites else heard

@@ -37,11 +37,11 @@ from sitefold.server.federation import Exchange, Federation
 from sitefold.server.liveness import TOO_SLOW
 from sitefold.server.run import Run, StatisticsRun
 from sitefold.server.scoring import (
-    check_the_model_sent,
     compare_alone,
+    record_scores,
     save_personal_models,
     score_final_model,
-    take_scores,
+    undo_ruinous_round,
 )
 from sitefold.server.startup import start_run
 from sitefold.tensors import with_prefix
@@ -49,8 +49,10 @@ from sitefold.tensors import with_prefix
 if TYPE_CHECKING:  # only a job with a secure sum imports its cryptography
     from sitefold.server.secure_sum import SecureUpdateBuffer
 
+    Updates = UpdateBuffer | SecureUpdateBuffer
+
 RUNS = {"training": Run, "statistics": StatisticsRun}  # by the request's purpose
-STUCK = (
+_NO_CHANGE = (
     "no weight changed at any site, although they trained. Check that the loss depends on the model's parameters, "
     "that the optimizer holds them, and that the learning rate is not too small."
 )
@@ -79,32 +81,32 @@ def train_rounds(federation: Federation, strategy: Strategy) -> Iterator[Exchang
         run.tell(f"federation.weighting counts only if {settings.strategy} reads update.weight, not update.samples.")
     while (progress := run.progress).round < settings.rounds and not progress.stopped_by:
         exchange, updates = _open_round(federation, strategy)
-        yield exchange
-        check_the_model_sent(run, exchange)
-        _note_spending(run, exchange)
+        yield exchange  # the sites score the model, train, and send their updates
+        undo_ruinous_round(run, exchange)
+        _record_privacy_spent(run, exchange)
         exchange.require_quorum(f"Round {exchange.round}")
-        yield from updates.settle()
+        yield from updates.settle()  # which may refuse some, or lead a secure sum
         exchange.require_quorum(f"Round {exchange.round}")
         if not updates.has_updates:
-            progress.stopped_by = _why_finished(progress)
+            progress.stopped_by = _reason_to_stop(progress)
             return
-        take_scores(federation, exchange)
+        record_scores(federation, exchange)  # those of the model that went out, which is the last round's
         _aggregate(federation, strategy, exchange, updates)
-    if federation.settings.train.script and run.progress.round and not run.progress.learned:
-        raise RunError(f"The script learned nothing: in every round {STUCK}")
-    if run.progress.round and not run.progress.learned and federation.settings.data.time:
-        raise InputError("No site has met a patient with the event, so nothing was learned. Check data.event.")
+    if run.progress.round and not run.progress.learned:
+        if federation.settings.train.script:
+            raise RunError(f"The script learned nothing: in every round {_NO_CHANGE}")
+        if federation.settings.data.time:
+            raise InputError("No site has met a patient with the event, so nothing was learned. Check data.event.")
 
 
-def _open_round(
-    federation: Federation, strategy: Strategy
-) -> "tuple[Exchange[ScoreReply], UpdateBuffer | SecureUpdateBuffer]":
+def _open_round(federation: Federation, strategy: Strategy) -> "tuple[Exchange[ScoreReply], Updates]":
     """Choose the sites that train, and make their instructions. The others only score the model."""
     run, model, settings = federation.run, federation.model, federation.settings.federation
     progress = run.progress
-    number, able = progress.round + 1, [site for site, record in progress.sites.items() if not record.finished]
-    count = min(settings.sites_per_round or len(able), len(able))
-    trainers = random.Random(derive_seed(run.settings.seed, "sites", number)).sample(able, count)
+    number = progress.round + 1
+    unfinished = [site for site, record in progress.sites.items() if not record.finished]
+    count = min(settings.sites_per_round or len(unfinished), len(unfinished))
+    trainers = random.Random(derive_seed(run.settings.seed, "sites", number)).sample(unfinished, count)
     fields = {"round": number, "origin": progress.origin, "keep_from": run.checkpoints.oldest_kept(progress.round)}
     fields["has_site_part"] = isinstance(strategy, Algorithm)
     instructions: dict[str, Instruction[ScoreReply]] = {}
@@ -117,24 +119,24 @@ def _open_round(
     exchange, extras = federation.exchange(instructions, model, trainers), with_prefix(EXTRA, strategy.broadcast())
     for site in exchange.quorum_sites:
         exchange.tensors[site] |= extras
-    exchange.accepted = partial(_announce, run)
+    exchange.accepted = partial(_report_update, run)
     run.journal.emit("round", round=number, trainers=trainers)
     if settings.secure_aggregation:
         from sitefold.server.secure_sum import SecureUpdateBuffer
 
         return exchange, SecureUpdateBuffer(exchange, federation)
     if settings.min_sites:  # a site with no steps left has done its part
-        exchange.needed = min(exchange.needed, max(0, settings.min_sites - (len(progress.sites) - len(able))))
+        exchange.needed = min(exchange.needed, max(0, settings.min_sites - (len(progress.sites) - len(unfinished))))
     return exchange, UpdateBuffer(exchange, dict.fromkeys(exchange.quorum_sites, model), settings)
 
 
-def _announce(run: Run, site: str, reply: Reply) -> None:
+def _report_update(run: Run, site: str, reply: Reply) -> None:
     if isinstance(reply, TrainReply):
         seconds = reply.seconds.get("train", 0.0)
         run.journal.emit("update", site=site, round=reply.round, score=reply.local.figures(), seconds=seconds)
 
 
-def _note_spending(run: Run, exchange: Exchange[ScoreReply]) -> None:
+def _record_privacy_spent(run: Run, exchange: Exchange[ScoreReply]) -> None:
     """Record each site's privacy budget, also for an update which is then refused, or of a round that fails."""
     for site, reply in exchange.replies.items():
         record = run.progress.sites[site]
@@ -149,16 +151,11 @@ def _out_of_patience(progress: Progress, federation: FederationSettings) -> bool
     return bool(federation.patience and progress.best and progress.round - progress.best.round > federation.patience)
 
 
-def _why_finished(progress: Progress) -> Literal["max_steps", "the privacy budget"]:
+def _reason_to_stop(progress: Progress) -> Literal["max_steps", "the privacy budget"]:
     return "the privacy budget" if any(record.budget_is_spent for record in progress.sites.values()) else "max_steps"
 
 
-def _aggregate(
-    federation: Federation,
-    strategy: Strategy,
-    exchange: Exchange[ScoreReply],
-    updates: "UpdateBuffer | SecureUpdateBuffer",
-) -> None:
+def _aggregate(federation: Federation, strategy: Strategy, exchange: Exchange[ScoreReply], updates: "Updates") -> None:
     """Make the next global model of a round's updates, and save its checkpoint."""
     run, settings, started = federation.run, federation.settings.federation, time.monotonic()
     before = federation.model
@@ -166,21 +163,18 @@ def _aggregate(
     exchange.release()
     suspect = updates.suspect(before)
     moved = [key for key in federation.model.layout.unfrozen if key in before.base]
-    _remark(run, exchange, list(updates.norms), moved, suspect)
+    _report_round(run, exchange, list(updates.norms), moved, suspect)
     progress = _progress_after(run.progress, exchange, updates.norms, started)
     progress.layout, progress.suspect = federation.model.layout, suspect
     del before
     if all(record.finished for record in progress.sites.values()):
-        progress.stopped_by = _why_finished(progress)
+        progress.stopped_by = _reason_to_stop(progress)
     elif _out_of_patience(progress, settings):
         progress.stopped_by = "patience"
     run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict(), federation.broadcast.unsent))
-    took_part = {
-        "sites": {site: progress.sites[site].train_samples for site in updates.norms},
-        "missed": exchange.faults,
-    }
+    samples = {site: progress.sites[site].train_samples for site in updates.norms}
     sha256 = federation.model.sha256(progress.data_schema)
-    write_audit(run.folder, "round", round=progress.round, **took_part, model_sha256=sha256)
+    write_audit(run.folder, "round", round=progress.round, sites=samples, missed=exchange.faults, model_sha256=sha256)
     if progress.stopped_by and progress.round < settings.rounds:
         run.tell(f"Stopping after round {progress.round}: {progress.stopped_by} is reached.")
 
@@ -198,7 +192,7 @@ def _progress_after(
     is_cox = progress.data_schema and progress.data_schema.task == Target.EVENT
     for site, reply in exchange.in_order().items():
         record, joined = progress.sites[site], site in norms
-        sent, received = exchange.answers[site].size * joined, exchange.downloads.get(site, 0)
+        sent, received = exchange.answers[site].size if joined else 0, exchange.downloads.get(site, 0)
         record.bytes_sent += sent
         record.bytes_received += received
         rows[site] = {"joined": joined, "seconds": reply.seconds, "bytes_sent": sent, "bytes_received": received}
@@ -208,7 +202,8 @@ def _progress_after(
         if site in norms:
             record.train_samples, record.last_joined = training.samples, progress.round
             record.rounds_joined += 1
-            progress.learned |= not training.stuck and not (is_cox and training.train_loss is None)  # as with no event
+            met_no_event = is_cox and training.train_loss is None
+            progress.learned |= not training.stuck and not met_no_event
             rows[site] |= {"local": update.local.figures(), "train_loss": finite(training.train_loss)}
             rows[site] |= {"steps": training.steps or 0, "update_norm": finite(norms[site])}
     now = time.monotonic()
@@ -217,24 +212,22 @@ def _progress_after(
     return progress
 
 
-def _remark(
-    run: Run, exchange: Exchange[ScoreReply], counted: list[str], moved: list[str], suspect: str | None
+def _report_round(
+    run: Run, exchange: Exchange[ScoreReply], combined: list[str], moved: list[str], suspect: str | None
 ) -> None:
     """Tell the user what is worth knowing about a round that went through."""
     replies = train_replies(exchange)
-    if counted and all(replies[site].training.stuck for site in counted):
-        run.warn(f"Warning: in round {exchange.round} {STUCK}")
+    if combined and all(replies[site].training.stuck for site in combined):
+        run.warn(f"Warning: in round {exchange.round} {_NO_CHANGE}")
     if moved:
-        run.tell(f"Held to be fixed, these moved in round {exchange.round} and are shared from now: {some_of(moved)}.")
-    if suspect and len(counted) > 1:
+        run.tell(f"These frozen tensors moved in round {exchange.round}, and are shared from now on: {some_of(moved)}.")
+    if suspect and len(combined) > 1:
         run.warn(f"Warning: in round {exchange.round} the update of {suspect} dwarfed the model and all the others.")
     for site, cause in exchange.faults.items():
         missed = exchange.round - run.progress.sites[site].last_joined
         if cause in TOO_SLOW and missed >= min(2, run.job.settings.federation.rounds):
-            run.warn(
-                f"Warning: {site} is too slow for federation.round_timeout, and round after round goes without it."
-            )
-    for site in counted:
+            run.warn(f"Warning: {site} is too slow for federation.round_timeout, and the rounds go on without it.")
+    for site in combined:
         had, has = run.progress.sites[site].train_samples, replies[site].training.samples
         if had not in (None, has) and not run.job.settings.train.script:
             run.warn(f"Since round {exchange.round}, {site} has {has:,} training samples; it had {had:,}.")
@@ -265,7 +258,6 @@ def _gather_statistics(federation: Federation, connected: Sequence[str]) -> Iter
             for key, edges in wanted[site].items():
                 if len(counts := reply.histograms.get(key, [])) == len(edges) + 1:
                     columns[key].sites[site].histogram = counts
-    whole = Statistics(
-        job=run.job.name, time=timestamp(), sites=totals, missed=first.faults, columns=[*columns.values()]
-    )
+    found = list(columns.values())
+    whole = Statistics(job=run.job.name, time=timestamp(), sites=totals, missed=first.faults, columns=found)
     write_json(run.folder.statistics, whole.model_dump())

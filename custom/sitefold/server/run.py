@@ -22,14 +22,7 @@ from sitefold.files import write_json
 from sitefold.metrics.score import Criterion, overall
 from sitefold.plugins import Target
 from sitefold.report.page import write_report, write_statistics_page
-from sitefold.runs.checkpoints import (
-    Checkpoint,
-    Checkpoints,
-    DamagedFile,
-    Progress,
-    SiteRecord,
-    load_notes,
-)
+from sitefold.runs.checkpoints import Checkpoint, Checkpoints, DamagedFile, Progress, SiteRecord, load_notes
 from sitefold.runs.folder import FORMAT, RunFolder
 from sitefold.runs.job_copy import changed_code, copy_job
 from sitefold.runs.journal import Event, Journal, audit_end, describe_job, library_versions, write_audit
@@ -73,11 +66,11 @@ class Run:
 
     @property
     def outcome(self) -> dict[str, Any]:
-        """What is known of the present model as the final one: keys of result.json, and the sites' `scores`."""
+        """The present model's final scores, as far as they are known: keys of result.json, and the sites' `scores`."""
         return self._outcomes.setdefault(self.progress.round, {"scores": {}})
 
     def open(self, connected: Sequence[str]) -> Checkpoint | None:
-        """Settle the sites and the round to go on from. A refusal leaves the checkpoints and metrics as they were."""
+        """Fix the sites, and load the checkpoint to resume from, if any. A refusal leaves the stored rounds alone."""
         sites = in_order(self.request.sites or connected)
         checkpoint = self.checkpoints.load_latest(self.tell) if self.request.resume else None
         new = Progress(settings={}, sites={site: SiteRecord() for site in sites})
@@ -108,17 +101,21 @@ class Run:
             self.journal.add_wandb(settings.wandb.project, self.id, progress.settings)
         rounds = settings.federation.rounds
         self.journal.emit("start", job=self.job.name, sites=list(progress.sites), rounds=rounds, done=progress.round)
-        for site in sorted(settings.sites.keys() - progress.sites.keys()):
-            self.tell(f"[sites.{site}] does nothing: this run has no site of that name.")
-        if any(value for key, value in progress.settings.items() if key.endswith("data.validation")):
-            self.warn("With data.validation, scores are of validation samples. For a test score, train without it.")
-        asked = settings.federation.sites
-        if not self.request.sites and "sites" in settings.federation.model_fields_set and asked != len(sites):
-            self.tell(f"federation.sites is {asked}, but NVFlare's own command decides, and gave {len(sites)}.")
+        self._tell_of_settings(len(sites))
         if checkpoint and (changed := changed_code(self.job, self.folder.job)):
             self.tell(f"The job's code has changed since the run began: {', '.join(changed)}.")
         self.write_result("running")
         return checkpoint
+
+    def _tell_of_settings(self, site_count: int) -> None:
+        """Point out the settings that do less than they seem to."""
+        for site in sorted(self.settings.sites.keys() - self.progress.sites.keys()):
+            self.tell(f"[sites.{site}] does nothing: this run has no site of that name.")
+        if any(value for key, value in self.progress.settings.items() if key.endswith("data.validation")):
+            self.warn("With data.validation, scores are of validation samples. For a test score, train without it.")
+        federation = self.settings.federation
+        if not self.request.sites and "sites" in federation.model_fields_set and federation.sites != site_count:
+            self.tell(f"federation.sites is {federation.sites}, but NVFlare's command decides, and gave {site_count}.")
 
     def _audit_start(self, **more: Any) -> None:
         who = {"id": self.id, "submitter": self.submitter, "sites": list(self.progress.sites)}
@@ -130,19 +127,20 @@ class Run:
         self.progress.settings = fingerprint(self.job, defaults)
 
     def _keep_job(self) -> None:
-        """`evaluate` and `predict` need the run's own settings and code."""
+        """Copy the job into the run's folder, once: `evaluate` and `predict` need its settings and code."""
         if not self._job_is_kept and self.job.app.resolve() != self.folder.job.resolve() / "app":
             self.folder.empty_job()
             copy_job(self.job, self.folder.job)
         self._job_is_kept = True
 
     def tell(self, text: str) -> None:
+        """Show the user a note, once."""
         if text not in self._told:
             self._told.add(text)
             self.journal.emit("note", text=text)
 
     def warn(self, text: str) -> None:
-        """A note that stays with the result."""
+        """Show the user a note, and keep it in the result."""
         if text not in self.progress.warnings:
             self.progress.warnings.append(text)
         self.tell(text)
@@ -154,7 +152,7 @@ class Run:
         self._progress = checkpoint.progress
         self.write_result("running")
 
-    def take_back(self) -> bool:
+    def undo_last_round(self) -> bool:
         """Give up the last round for the one before it, if that is still there."""
         if not self.checkpoints.file(self.progress.round - 1).exists():
             return False
@@ -209,9 +207,12 @@ class Run:
         return str(self.criterion) if self.criterion.name in (best.figures or overall(best.scores) or ()) else "loss"
 
     def close(self, error: BaseException | None = None) -> None:
-        status = "completed" if error is None else "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        expected = isinstance(error, SitefoldError | KeyboardInterrupt)
-        message = None if error is None else str(error) if expected else "".join(traceback.format_exception(error))
+        """Write the result and the report, and release the lock. `error` is what ended the run, if anything."""
+        status, message = "completed", None
+        if error is not None:
+            status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            is_expected = isinstance(error, SitefoldError | KeyboardInterrupt)
+            message = str(error) if is_expected else "".join(traceback.format_exception(error))
         try:
             if error and self._progress and self._progress.unscored:
                 with suppress(RunError):

@@ -33,55 +33,37 @@ from sitefold.server.run import Run
 from sitefold.tensors import to_weight
 
 
-def _ask_for_scores(
-    federation: Federation,
-    sites: list[str],
-    model: GlobalModel,
-    personal: PersonalVersion | None = None,
-    **fields: bool,
-) -> Exchange[ScoreReply]:
-    """An exchange in which these sites score a model after the last round. `fields` are those of `Evaluate`."""
-    number, infos = (
-        federation.run.progress.round,
-        {site: federation.model_info(site, model, personal) for site in sites},
-    )
-    instructions = {
-        site: federation.instruct(site, Evaluate, round=number, model=infos[site], **fields) for site in sites
-    }
-    return federation.exchange(instructions, model)
-
-
 def score_final_model(federation: Federation) -> Iterator[Exchange]:
     """Score the final model, and store it with its scores at once, whatever happens to what follows."""
     run, model, schema = federation.run, federation.model, federation.run.progress.data_schema
-    exchange = _ask_for_scores(federation, federation.sites, model, details=True)
+    exchange = federation.ask_about(
+        model, Evaluate, dict.fromkeys(federation.sites), round=run.progress.round, details=True
+    )
     run.journal.emit("phase", text="scoring the final model")
     yield exchange
-    check_the_model_sent(run, exchange)
+    undo_ruinous_round(run, exchange)
     for site, reply in exchange.in_order().items():
         if not reply.scores.is_finite:
             exchange.refuse(site, "the loss on its test data is not finite")
     exchange.require_quorum("Scoring the final model")
-    scores = take_scores(federation, exchange)
+    scores = record_scores(federation, exchange)
     _save_model(run, model, scores, run.folder.model)
     own = {site: score.curves() for site, score in scores.items() if score.states != score.slim().states}
     run.folder.curves.unlink(missing_ok=True)
     if curves := Score.total(scores[site] for site in own).curves():  # of the sites that sent histograms
         write_json(run.folder.curves, {"format": FORMAT, "round": run.progress.round, "pooled": curves, "sites": own})
+    intervals = {site: score.intervals() for site, score in scores.items()}
     run.outcome.update(
         scores={site: score.figures() for site, score in scores.items()},
         final=_summary(scores),
         confusion=schema and _confusion(exchange, schema.outputs),
-        intervals={
-            "final": pooled(scores).intervals(),
-            "sites": {site: one.intervals() for site, one in scores.items()},
-        },
+        intervals={"final": pooled(scores).intervals(), "sites": intervals},
     )
     run.write_result("running")
 
 
-def check_the_model_sent(run: Run, exchange: Exchange[ScoreReply]) -> None:
-    """Take the last round back if the sites' scores, which come only with the next exchange, show its model ruined."""
+def undo_ruinous_round(run: Run, exchange: Exchange[ScoreReply]) -> None:
+    """Undo the last round and stop, if the scores in this exchange show that it ruined the model."""
     if not (progress := run.progress).round:
         return
     finite = {site: one.scores.is_finite for site, one in exchange.replies.items() if one.scores.received.samples}
@@ -96,19 +78,19 @@ def check_the_model_sent(run: Run, exchange: Exchange[ScoreReply]) -> None:
     sizes = ", ".join(f"{site} {row['update_norm']:.3g}" for site, row in rows.items() if row.get("update_norm"))
     cause = f"{progress.suspect} is at fault: its update was enormous" if progress.suspect else "Training diverged"
     message = f"Round {progress.round} ruined the model: {symptom}. {cause}. The updates' norms: {sizes}."
-    if run.take_back():
+    if run.undo_last_round():
         message += f" The run is set back to round {run.progress.round}, and --resume goes on from there."
     raise RunError(f"{message} A lower train.lr, train.clip or federation.max_update_norm can prevent this.")
 
 
-def take_scores(federation: Federation, exchange: Exchange[ScoreReply]) -> dict[str, Score]:
+def record_scores(federation: Federation, exchange: Exchange[ScoreReply]) -> dict[str, Score]:
     """Record the scores of the model that the sites received, which is the last finished round's. Keep it if best."""
     run, progress = federation.run, federation.run.progress
     federation.have_base, federation.broadcast.change = set(exchange.answers), {}
     scores, validation = {}, {}
     for site, reply in exchange.in_order().items():
         scores[site], validation[site] = reply.scores.received, reply.scores.validation
-        _take_facts(run, site, reply.facts, reply.scores)
+        _record_facts(run, site, reply.facts, reply.scores)
     figures, own = overall(scores), {run.criterion.name}.union(*(score.sums for score in scores.values()))
     shown = [name for name in metric_names([figures]) if metric_named(name).brief or name in own]
     if figures or not run.settings.privacy:
@@ -121,18 +103,14 @@ def take_scores(federation: Federation, exchange: Exchange[ScoreReply]) -> dict[
             line["sites"].setdefault(site, {"joined": False})["global"] = score.figures()
         run.journal.add_round(line)
         progress.unscored = None
-        chooses_on_test = not progress.rules.best_on_validation
-        chooses = chooses_on_test or run.settings.validates()  # else the last model is the best
-        if is_private := bool(run.settings.privacy):  # no round has a score to choose by
-            chooses, progress.best = False, None
-        if _choose(run, scores if chooses_on_test else validation) if chooses else figures or is_private:
+        if _update_best(run, scores, validation):
             _save_model(run, federation.model, scores, run.folder.best)
     if run.settings.model.local and (best := run.best()) and best["round"] == progress.round:
         progress.joined_at_best = {site: record.last_joined for site, record in progress.sites.items()}
     return scores
 
 
-def _take_facts(run: Run, site: str, facts: SiteFacts, scores: ReceivedScores) -> None:
+def _record_facts(run: Run, site: str, facts: SiteFacts, scores: ReceivedScores) -> None:
     """Record what a site tells of its data and its set-up, and pass on what the user should hear."""
     record = run.progress.sites[site]
     record.scored_finite, record.class_counts = scores.is_finite, facts.class_counts or record.class_counts
@@ -153,9 +131,16 @@ def _take_facts(run: Run, site: str, facts: SiteFacts, scores: ReceivedScores) -
         run.tell(f"{site} cut {counted(facts.cut_texts, 'text')} to data.max_length.")
 
 
-def _choose(run: Run, scores: dict[str, Score]) -> bool:
-    """Whether these scores make the last finished round the best so far."""
-    progress, by, figures = run.progress, run.criterion, overall(scores)
+def _update_best(run: Run, test: dict[str, Score], validation: dict[str, Score]) -> bool:
+    """Whether the last finished round's model is the best so far. Where nothing chooses, the last one is."""
+    progress = run.progress
+    if run.settings.privacy:  # no round has a score to choose by
+        progress.best = None
+        return True
+    if progress.rules.best_on_validation and not run.settings.validates():
+        return bool(overall(test))
+    scores = validation if progress.rules.best_on_validation else test
+    by, figures = run.criterion, overall(scores)
     if figures and run.job.settings.model.best_by and by.name not in figures:
         run.warn(
             f"No site reported {by.name}, so the loss chose the best model in its place. A site's validation data may "
@@ -216,7 +201,8 @@ def save_personal_models(federation: Federation) -> Iterator[Exchange]:
     last, best = run.progress.round, (run.best() or {}).get("round")
     run.journal.emit("phase", text="each site saves its own model")
     joined = {site: record.last_joined for site, record in run.progress.sites.items()}
-    yield from _hand_over(federation, model, last, joined, [folder.model.name] + [folder.best.name] * (best == last))
+    files = [folder.model.name, folder.best.name] if best == last else [folder.model.name]
+    yield from _hand_over(federation, model, last, joined, files)
     if best is not None and best != last:
         stored = load_tensors(folder.best)[0]
         model = replace(model, weights={key: to_weight(stored[key]) for key in model.weights})
@@ -224,12 +210,11 @@ def save_personal_models(federation: Federation) -> Iterator[Exchange]:
 
 
 def _hand_over(
-    federation: Federation, model: GlobalModel, number: int, joined: dict[str, int], files: list[str]
+    federation: Federation, model: GlobalModel, of_round: int, joined: dict[str, int], files: list[str]
 ) -> Iterator[Exchange]:
-    run, fields = federation.run, {"round": federation.run.progress.round, "model_round": number, "files": files}
-    infos = {site: federation.model_info(site, model, PersonalVersion(round=joined[site])) for site in federation.sites}
-    instructions = {site: federation.instruct(site, HandOver, model=info, **fields) for site, info in infos.items()}
-    exchange = federation.exchange(instructions, model)
+    run, versions = federation.run, {site: PersonalVersion(round=joined[site]) for site in federation.sites}
+    last = run.progress.round
+    exchange = federation.ask_about(model, HandOver, versions, round=last, model_round=of_round, files=files)
     yield exchange
     exchange.require_quorum("Saving the sites' own models")
     for site in exchange.answers:
@@ -246,9 +231,10 @@ def compare_alone(federation: Federation) -> Iterator[Exchange]:
     yield from _train_alone(federation, models)
     for owner, model in models.items():
         at = [owner] if model.layout.personal else sites  # no other site has the owner's tensors of model.local
-        run.journal.emit("phase", text=f"scoring the model of {owner}{' at every site' * (at == sites)}")
+        run.journal.emit("phase", text=f"scoring the model of {owner}{' at every site' if at == sites else ''}")
         personal = PersonalVersion(series="alone", round=run.progress.sites[owner].rounds_joined)
-        exchange = _ask_for_scores(federation, at, model, personal, is_global=False)
+        versions = dict.fromkeys(at, personal)
+        exchange = federation.ask_about(model, Evaluate, versions, round=run.progress.round, is_global=False)
         exchange.needed = 1
         yield exchange
         table[beside_global(owner)] = {site: one.scores.received.figures() for site, one in exchange.in_order().items()}
@@ -256,7 +242,7 @@ def compare_alone(federation: Federation) -> Iterator[Exchange]:
 
 
 def _train_alone(federation: Federation, models: dict[str, GlobalModel]) -> Iterator[Exchange]:
-    """Each site gets as many rounds as it joined. One that fails a round is dropped: its budget would be short."""
+    """Train each site's model for as many rounds as the site joined. A site that misses one is dropped."""
     records = federation.run.progress.sites
     for number in range(1, federation.run.progress.round + 1):
         if not (sites := [site for site in models if number <= records[site].rounds_joined]):
@@ -264,12 +250,10 @@ def _train_alone(federation: Federation, models: dict[str, GlobalModel]) -> Iter
         federation.run.journal.emit("phase", text=f"training each site alone, round {number}")
         personal = PersonalVersion(series="alone", round=number - 1)
         fields = {"round": number, "last_joined": number - 1, "keep_from": number}
-        instructions: dict[str, Instruction[ScoreReply]] = {
-            site: federation.instruct(
-                site, TrainAlone, model=federation.model_info(site, models[site], personal), **fields
-            )
-            for site in sites
-        }
+        instructions: dict[str, Instruction[ScoreReply]] = {}
+        for site in sites:
+            info = federation.model_info(site, models[site], personal)
+            instructions[site] = federation.instruct(site, TrainAlone, model=info, **fields)
         exchange = federation.exchange(instructions)
         exchange.tensors = {site: federation.outgoing(models[site], [site])[site] for site in sites}
         exchange.needed = 0

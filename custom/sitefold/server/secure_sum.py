@@ -14,18 +14,13 @@ from sitefold.errors import BadUpdate, RunError
 from sitefold.privacy.primitives import adding_to, read_entries
 from sitefold.privacy.secure_sum import SHARE_BYTES, UNMASKED_FILE, masks_to_cancel
 from sitefold.privacy.secure_sum_masks import FixedPoint, why_exposed
+from sitefold.protocol import messages
 from sitefold.protocol.messages import (
     Announcement,
-    ConfirmSurvivors,
     Instruction,
-    KeysReply,
     LazyTensors,
-    NewKeys,
     Reply,
-    RevealShares,
     ScoreReply,
-    SendMasked,
-    ShareKeys,
     SharesReply,
     TrainReply,
 )
@@ -54,10 +49,13 @@ class SecureUpdateBuffer:
         reply = answer.reply
         if isinstance(reply, TrainReply) and reply.training.steps == 0:
             return
-        if isinstance(reply, TrainReply | KeysReply) and (not reply.announcement or reply.announcement.site != site):
+        if isinstance(reply, TrainReply | messages.KeysReply) and (
+            not reply.announcement or reply.announcement.site != site
+        ):
             raise BadUpdate("it announces no keys of its own")
 
     def settle(self) -> Iterator[Exchange]:
+        """Lead the phases: the sites share keys, send masked updates, confirm who did, and reveal what unmasks."""
         training = self._training
         self._alive = {site: one.announcement for site, one in train_replies(training).items() if one.announcement}
         if len(self._alive) + len(training.quorum_sites & training.faults.keys()) < self._needed:
@@ -71,13 +69,13 @@ class SecureUpdateBuffer:
             causes = "".join(f"\n  {site}: {cause}" for site, cause in training.faults.items())
             raise RunError(f"The secure sum of round {training.round} needs {self._needed} sites, but:{causes}")
         training.tensors = {}
-        while True:
+        while True:  # again with fresh keys, while too much of the weight drops out
             announced = list(self._alive.values())
             numbers = FixedPoint.of(self._settings, self._model.layout.parameters, announced)
             shared, masked = yield from self._gather_masked(announced, numbers)
             if sum(numbers.weights[site] for site in masked) >= _LEAST_WEIGHT_LEFT * sum(numbers.weights.values()):
                 break
-            fresh = yield from self._ask(NewKeys, _to_all(self._alive), self._check_announcement)
+            fresh = yield from self._ask(messages.NewKeys, _to_all(self._alive), self._check_announcement)
             self._alive = {site: answer.reply.announcement for site, answer in fresh.items()}
         if why := why_exposed(self._settings, announced, masked, self._needed):  # each site checks it too
             raise RunError(f"The secure sum of round {training.round} stays masked: {why}.")
@@ -114,9 +112,9 @@ class SecureUpdateBuffer:
             for key, weight in weights.items():
                 check_form(key, answer.tensors[key], weight.shape, numbers.wire_type(key))
 
-        shares = yield from self._ask(ShareKeys, _to_all(sites, announced=announced), check_sealed)
+        shares = yield from self._ask(messages.ShareKeys, _to_all(sites, announced=announced), check_sealed)
         sealed = {to: {"sealed": {s: a.reply.by_site[to] for s, a in shares.items() if s != to}} for to in shares}
-        masked = yield from self._ask(SendMasked, sealed, check_masked)
+        masked = yield from self._ask(messages.SendMasked, sealed, check_masked)
         return list(shares), {site: answer.tensors for site, answer in masked.items()}
 
     def _gather_shares(
@@ -129,11 +127,14 @@ class SecureUpdateBuffer:
             if any(len(share) != 2 * SHARE_BYTES for share in answer.reply.by_site.values()):
                 raise BadUpdate("a share has the wrong length")
 
-        confirmed = yield from self._ask(ConfirmSurvivors, _to_all(survivors, survivors=survivors), counts=False)
+        confirmed = yield from self._ask(
+            messages.ConfirmSurvivors, _to_all(survivors, survivors=survivors), counts=False
+        )
         with adding_to(self._record) as (_, new):
-            new += [{"round": self._training.round, "survivors": survivors}] * is_first
+            if is_first:
+                new.append({"round": self._training.round, "survivors": survivors})
         signed = _to_all(confirmed, signatures={site: answer.reply.signature for site, answer in confirmed.items()})
-        revealed = yield from self._ask(RevealShares, signed, check_revealed, counts=False)
+        revealed = yield from self._ask(messages.RevealShares, signed, check_revealed, counts=False)
         return {site: answer.reply.by_site for site, answer in revealed.items()}
 
     def _ask(
@@ -149,7 +150,8 @@ class SecureUpdateBuffer:
             {site: federation.instruct(site, phase, round=training.round, **own) for site, own in fields.items()}
         )
         exchange.needed, exchange.check = self._needed, check
-        exchange.expects = sum(weight.nbytes for weight in self._model.weights.values()) * (phase is SendMasked)
+        if phase is messages.SendMasked:
+            exchange.expects = sum(weight.nbytes for weight in self._model.weights.values())
         yield exchange
         for site, answer in exchange.answers.items():
             training.answers[site] = replace(training.answers[site], size=training.answers[site].size + answer.size)

@@ -36,7 +36,7 @@ from sitefold.tasks.objective import choose_objective
 from sitefold.tensors import Weights, to_weight
 
 PIECE_BYTES = 64 * 2**20
-_A_TRIAL = 50  # so few samples only try a job out
+_TRIAL_SAMPLES = 50  # a run with so few only tries a job out, and needs no scale
 
 
 def start_run(federation: Federation, connected: Sequence[str]) -> Generator[Exchange, None, Strategy]:
@@ -52,12 +52,13 @@ def start_run(federation: Federation, connected: Sequence[str]) -> Generator[Exc
     hello, summaries = yield from _agree_on_data(federation)
     if checkpoint:
         layout = progress.layout
-        start = (
-            load_tensors(run.checkpoints.start)[0] if layout.frozen or layout.personal else {}
-        ) | checkpoint.weights
+        unshared = load_tensors(run.checkpoints.start)[0] if layout.frozen or layout.personal else {}
+        start = unshared | checkpoint.weights
     else:
-        by_script = settings.train.script
-        layout, start = (yield from _ask_for_model(federation, hello)) if by_script else _build(run, summaries)
+        if settings.train.script:
+            layout, start = yield from _ask_for_model(federation, hello)
+        else:
+            layout, start = _build_first_weights(run, summaries)
         progress.layout, progress.origin, progress.learned = layout, uuid.uuid4().hex, False
     federation.model = GlobalModel.of(layout, start)
     if layout.personal:
@@ -75,10 +76,8 @@ def start_run(federation: Federation, connected: Sequence[str]) -> Generator[Exc
         federation.broadcast.unsent = checkpoint.unsent
     versions = {site: reply.version for site, reply in hello.in_order().items()}
     schema = progress.data_schema
-    defaults, sha256 = (
-        {"defaults": schema.defaults} if schema and schema.defaults else {},
-        federation.model.sha256(schema),
-    )
+    defaults = {"defaults": schema.defaults} if schema and schema.defaults else {}
+    sha256 = federation.model.sha256(schema)
     write_audit(run.folder, "ready", round=progress.round, site_versions=versions, model_sha256=sha256, **defaults)
     return strategy
 
@@ -118,7 +117,7 @@ def _say_hello(federation: Federation, **fields: object) -> Generator[Exchange, 
     return hello
 
 
-def _build(run: Run, summaries: list[DataSummary]) -> tuple[Layout, Weights]:
+def _build_first_weights(run: Run, summaries: list[DataSummary]) -> tuple[Layout, Weights]:
     schema = run.progress.data_schema
     assert schema
     settings = located(run.job.settings, schema.preprocessing.pin, at_server=True)
@@ -162,11 +161,11 @@ def _send_base(federation: Federation, pin: Pin, wanted: Mapping[str, Sequence[s
 def first_model(
     settings: Settings, agreed: AgreedSchema, summaries: Sequence[DataSummary]
 ) -> tuple[nn.Module, AgreedSchema]:
-    """The model to train, and `agreed` with all that the sites need to train it. `settings` are `located`."""
+    """Build the first model, and complete `agreed` with the run's defaults and the scale of a regression's targets."""
     agreed = replace(agreed, samples=sum(summary.samples for summary in summaries))
-    agreed = _shaped(settings, replace(agreed, defaults=choose_defaults(settings, agreed)), summaries)
+    agreed = _with_table_options(settings, replace(agreed, defaults=choose_defaults(settings, agreed)), summaries)
     model = build_for(settings, agreed, initial=True)
-    scale = None if settings.model.loss == "own" else pooled_scale(summaries) or _from_bounds(settings, agreed)
+    scale = None if settings.model.loss == "own" else pooled_scale(summaries) or _scale_from_bounds(settings, agreed)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
     name, head = layers.popitem() if layers else ("", None)
     if not scale or not head or head.out_features != len(scale.mean):
@@ -178,7 +177,7 @@ def first_model(
         return model, agreed  # such code may count on plain targets, as with a sigmoid at its end or a log link
     if head.bias is None:
         scale = Scale([0.0] * len(scale.mean), list(map(math.hypot, scale.mean, scale.deviation)))
-    if _is_trained(head, settings):  # in the targets' own unit, as every saved model is
+    if _is_pretrained(head, settings):  # in the targets' own unit, as every saved model is
         mean, deviation = torch.tensor(scale.mean), torch.tensor(scale.deviation)
         head.weight.data = head.weight / deviation[:, None]
         if head.bias is not None:
@@ -187,12 +186,13 @@ def first_model(
 
 
 def _measures_distance(settings: Settings, scale: Scale) -> bool:
+    """Whether the job's loss is 0 where outputs equal targets, so that outputs are in the targets' unit."""
     values = torch.tensor([scale.mean] * 2)
     return float(choose_objective(settings.model, values, Target.VALUES).loss_of(values, values).sum) == 0
 
 
-def _shaped(settings: Settings, agreed: AgreedSchema, summaries: Sequence[DataSummary]) -> AgreedSchema:
-    """With centred inputs and the shortcut of `mlp`: for a table's default training, or as a checkpoint had them."""
+def _with_table_options(settings: Settings, agreed: AgreedSchema, summaries: Sequence[DataSummary]) -> AgreedSchema:
+    """Add centred inputs and the shortcut of `mlp`: for a table's default training, or as a checkpoint had them."""
     if not agreed.features:
         return agreed
     shortcut = fits_table_by_default(settings) and not settings.privacy
@@ -207,7 +207,8 @@ def _shaped(settings: Settings, agreed: AgreedSchema, summaries: Sequence[DataSu
     return replace(agreed, features=features, even_batches=even, shortcut=shortcut and settings.model.name == "mlp")
 
 
-def _from_bounds(settings: Settings, agreed: AgreedSchema) -> Scale | None:
+def _scale_from_bounds(settings: Settings, agreed: AgreedSchema) -> Scale | None:
+    """The targets' scale by their `data.bounds`, for sites that tell no statistics."""
     target, bounds = settings.data.target, {column_key(name): ends for name, ends in settings.data.bounds.items()}
     if agreed.task != Target.VALUES or not target:
         return None
@@ -215,7 +216,7 @@ def _from_bounds(settings: Settings, agreed: AgreedSchema) -> Scale | None:
     if not (lacking := [repr(name) for name in names if column_key(name) not in bounds]):
         ends = [bounds[column_key(name)] for name in names]  # as if it were spread evenly
         return Scale([(low + high) / 2 for low, high in ends], [(high - low) / 12**0.5 for low, high in ends])
-    if settings.privacy or agreed.samples > _A_TRIAL:
+    if settings.privacy or agreed.samples > _TRIAL_SAMPLES:
         why = "With [privacy] no statistics leave a site" if settings.privacy else "No site may tell a mean ([share])"
         raise InputError(
             f"{why}, so the target {some_of(lacking)} needs its public range to be scaled by. "
@@ -224,7 +225,8 @@ def _from_bounds(settings: Settings, agreed: AgreedSchema) -> Scale | None:
     return None
 
 
-def _is_trained(head: nn.Linear, settings: Settings) -> bool:
+def _is_pretrained(head: nn.Linear, settings: Settings) -> bool:
+    """Whether the last layer's weights came from a checkpoint or a hub model, and not from a random draw."""
     if settings.model.checkpoint:
         given = read_checkpoint(Path(settings.model.checkpoint)).values()
         return any(tensor.float().equal(head.weight) for tensor in given)
@@ -237,17 +239,17 @@ def _is_trained(head: nn.Linear, settings: Settings) -> bool:
 
 
 def preprocessing_for(settings: Settings) -> Preprocessing:
-    """How a new run treats its inputs. It leaves out what the job itself sets, so all that is stored was also used."""
+    """A new run's preprocessing, from its first weights. What the job sets itself is left out."""
     data = settings.data
     pin = pin_model(settings) if settings.model.hf else None
     has_images = kind_of(data.name).has_images
-    found = _of_first_weights(located(settings, pin, at_server=True)) if has_images else Preprocessing()
+    found = _preprocessing_of_first_weights(located(settings, pin, at_server=True)) if has_images else Preprocessing()
     found = replace(found, pin=pin)
     found = replace(found, size=None) if data.image_size else found
     return replace(found, mean=None, deviation=None) if data.normalize else found
 
 
-def _of_first_weights(settings: Settings) -> Preprocessing:
+def _preprocessing_of_first_weights(settings: Settings) -> Preprocessing:
     model = settings.model
     if model.hf:
         from sitefold.models.hf_models import image_preprocessing
@@ -267,11 +269,11 @@ def notes_on(preprocessing: Preprocessing, data: Data) -> list[str]:
         return [f"data.intensity does nothing with {data.name}, which does its own preprocessing."]
     parts = [f"the size {preprocessing.size} (data.image_size)"] if preprocessing.size else []
     if preprocessing.mean and preprocessing.deviation:
-        mean, deviation = (
-            "/".join(f"{value:.3g}" for value in row) for row in (preprocessing.mean, preprocessing.deviation)
-        )
+        mean = "/".join(f"{value:.3g}" for value in preprocessing.mean)
+        deviation = "/".join(f"{value:.3g}" for value in preprocessing.deviation)
         parts.append(f"the mean {mean} and deviation {deviation} (data.normalize)")
-    parts += ["blue first"] * preprocessing.bgr
+    if preprocessing.bgr:
+        parts.append("blue first")
     return [f"Images get what the first weights were trained with: {', and '.join(parts)}."] if parts else []
 
 

@@ -44,11 +44,13 @@ class ClassObjective(Objective):
         scores = self._logits(scores)
         if labels.is_floating_point():
             if name == "nll" or labels.shape != scores.shape or labels.ndim < 2:
-                raise self.misfit(name, scores, labels, 'Give classes as integers, or set model.loss = "mse"')
+                raise self.shape_error(name, scores, labels, 'Give classes as integers, or set model.loss = "mse"')
             weight = len(labels) * scores.shape[2:].numel()
         elif scores.ndim < 2 or scores.shape[:1] + scores.shape[2:] != labels.shape:
-            several = '. For several labels a sample, set model.task = "multilabel"' * (labels.ndim == 2)
-            raise self.misfit(name, scores, labels, f"The model must give one score for each class{several}")
+            cure = "The model must give one score for each class"
+            if labels.ndim == 2:
+                cure += '. For several labels a sample, set model.task = "multilabel"'
+            raise self.shape_error(name, scores, labels, cure)
         elif labels.ndim > 1 or self._has_unlabelled:
             counted = _counted(labels, scores.shape[1])
             labels, weight = labels.where(counted, IGNORED), counted.sum()
@@ -108,7 +110,7 @@ class ClassObjective(Objective):
         return logits.softmax(1)
 
     def _logits(self, scores: Tensor) -> Tensor:
-        """One for each class. A single score is the second class's."""
+        """A logit for each class. A model's single score is that of the second class."""
         if not _is_single(scores):
             return as_logits(scores, self.returns, each=False)
         logit = as_logits(scores.reshape(-1, 1), self.returns, each=True)
@@ -120,7 +122,7 @@ def _is_single(scores: Tensor) -> bool:
 
 
 def _counted(labels: Tensor, classes: int) -> Tensor:
-    """All but the void ones: negative, or 255 in a mask where that is no class."""
+    """Which labels count. A void one is negative, or 255 in a mask where that is no class."""
     return (labels >= 0) & (labels != VOID) if classes <= VOID and labels.ndim > 1 else labels >= 0
 
 
@@ -148,7 +150,7 @@ class FlagsObjective(Objective):
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         if scores.numel() != labels.numel():
-            raise self.misfit("of multilabel", scores, labels, "The model must give one score for each label")
+            raise self.shape_error("of multilabel", scores, labels, "The model must give one score for each label")
         scores, labels = self._logits(scores), labels.reshape(len(labels), -1).float()
         known = labels >= 0
         losses = functional.binary_cross_entropy_with_logits(
@@ -170,7 +172,7 @@ class FlagsObjective(Objective):
         rows = labels.reshape(len(labels), -1)
         return torch.stack([(rows == 0).sum(0), (rows > 0).sum(0)])
 
-    def balancing(self, counts: Tensor) -> Tensor:
+    def balanced_weights(self, counts: Tensor) -> Tensor:
         """A label's positives weigh as much, together, as its negatives."""
         return (counts[0] / counts[1]).where(counts.all(0), 1)
 
@@ -191,7 +193,7 @@ class TokensObjective(Objective):
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         if scores.ndim != 3 or scores.shape[:2] != labels.shape or labels.is_floating_point():
-            raise self.misfit("cross_entropy", scores, labels, "Give each place a label and all tokens' scores")
+            raise self.shape_error("cross_entropy", scores, labels, "Give each place a label and all tokens' scores")
         # The labels are shifted, since shifting the scores would copy them.
         following = functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
         counted = following >= 0
@@ -221,7 +223,7 @@ def with_class_weights(
     labels = _all_labels(samples)
     counts = task.count_classes(next(labels), classes)  # which refuses labels that are no classes
     if model.class_weights == "balanced":
-        weights = task.balancing(sum((task.count_classes(more, classes) for more in labels), counts))
+        weights = task.balanced_weights(sum((task.count_classes(more, classes) for more in labels), counts))
     else:
         weights = _by_name(model.class_weights, agreed.classes or [], classes)
     weighted = copy.copy(task)

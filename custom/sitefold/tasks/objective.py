@@ -42,7 +42,7 @@ class Reading(NamedTuple):
 
 
 class Objective(ABC):
-    """A task at work on a model. A subclass for each `Target` has its built-in loss, which the job's own replaces."""
+    """A task's loss, checks and predictions. Each `Target` has a subclass; a job's own loss replaces the built-in."""
 
     target: str
     checks_any_loss = False  # `check_labels` holds under a user's loss too
@@ -97,7 +97,7 @@ class Objective(ABC):
 
     def loss_of(self, outputs: Any, labels: Tensor) -> WeightedSum:
         if self.users_loss:
-            return as_loss(self.users_loss(*aligned(outputs, labels)), labels, str(self.loss_name))
+            return as_loss(self.users_loss(*_aligned(outputs, labels)), labels, str(self.loss_name))
         return self.built_in_loss(required_tensor(outputs), labels)
 
     def outputs(self, forward: Forward, batch: Batch) -> Any:
@@ -108,10 +108,10 @@ class Objective(ABC):
         return None
 
     def count_classes(self, labels: Tensor, classes: int) -> Tensor:
-        """What `balancing` needs to know of some labels. It adds up over batches."""
+        """What `balanced_weights` needs to know of some labels. It adds up over batches."""
         raise InputError(f"model.class_weights needs classes, and the task is {self.target}. Remove it.")
 
-    def balancing(self, counts: Tensor) -> Tensor:
+    def balanced_weights(self, counts: Tensor) -> Tensor:
         """Weights by which every class that is there counts the same."""
         return (counts.sum() / (counts * counts.count_nonzero())).where(counts > 0, 1)
 
@@ -123,13 +123,13 @@ class Objective(ABC):
     def check_learnable(self, batch_size: int, labels: Tensor | None) -> None:
         """Refuse a run that could learn nothing. `labels` are all the training samples', if they may be judged."""
         if labels is not None and not self.has_users_loss and labels.numel() and (labels == labels[0]).all():
+            label = "class" if self.target == Target.CLASS else "target"
             raise InputError(
-                f"All {len(labels):,} training samples have the same "
-                f"{'class' if self.target == Target.CLASS else 'target'}, so nothing can be learned. Check data.path, "
-                "data.target and data.limit."
+                f"All {len(labels):,} training samples have the same {label}, so nothing can be learned. "
+                "Check data.path, data.target and data.limit."
             )
 
-    def misfit(self, name: str, scores: Tensor, labels: Tensor, cure: str) -> InputError:
+    def shape_error(self, name: str, scores: Tensor, labels: Tensor, cure: str) -> InputError:
         return InputError(
             f"The loss {name} cannot compare outputs of shape {list(scores.shape)} "
             f"with {labels.dtype} labels of shape {list(labels.shape)}. {cure}."
@@ -138,11 +138,11 @@ class Objective(ABC):
     # Scoring and prediction
 
     def reading_of(self, loss: WeightedSum, scores: Tensor, labels: Tensor) -> Reading | None:
-        """As `read`, for metrics that follow from the loss, which would be costly to take twice."""
+        """As `read`, but given the batch's loss: perplexity follows from it, and it is costly to take twice."""
         return self.read(scores, labels)
 
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
-        """What the metrics take. None where nobody knows what the scores mean."""
+        """Scores and labels as the metrics take them. None where nobody knows what the scores mean."""
         return Reading(self.target, scores, labels)
 
     def read_one_score_each(self, scores: Tensor, labels: Tensor) -> Reading | None:
@@ -207,10 +207,10 @@ def as_loss(loss: Any, labels: Tensor, origin: str) -> WeightedSum:
     """A user's loss as a sum and a weight."""
     if not isinstance(loss[0] if isinstance(loss, tuple) and len(loss) == 2 else loss, Tensor):
         raise InputError(f"{origin} gave a {type(loss).__name__} as the loss. Give a tensor, or (sum, weight).")
-    return summed(loss, labels, origin)
+    return _summed(loss, labels, origin)
 
 
-def summed(given: Any, labels: Tensor, origin: str) -> WeightedSum:
+def _summed(given: Any, labels: Tensor, origin: str) -> WeightedSum:
     """A sum and a weight, from those, a batch's mean, or each sample's values, of which the mean counts."""
     if isinstance(given, tuple) and len(given) == 2:
         total, weight = (torch.as_tensor(one, device=labels.device).float().sum() for one in given)
@@ -233,7 +233,7 @@ def is_zero_or_one(labels: Tensor) -> bool:
     return bool(((labels == 0) | (labels == 1)).all())
 
 
-def aligned(outputs: Any, labels: Tensor) -> tuple[Any, Tensor]:
+def _aligned(outputs: Any, labels: Tensor) -> tuple[Any, Tensor]:
     """For the user's functions: fp32 outputs, and labels that will not broadcast (N, 1) against (N,) to (N, N)."""
     if not isinstance(outputs, Tensor):
         return outputs, labels
@@ -267,10 +267,11 @@ class Scored(NamedTuple):
     scores: Tensor | None = None  # as the model gave them
 
     def as_score(self, samples: int) -> Score:
-        sums, weights = ({name: float(pair[side]) for name, pair in self.sums.items()} for side in (0, 1))
-        return Score(
-            samples=samples, sums=sums, weights=weights, states={k: s.tolist() for k, s in self.states.items()}
-        )
+        """The score in plain numbers, for which the host waits for the device."""
+        sums = {name: float(one.sum) for name, one in self.sums.items()}
+        weights = {name: float(one.weight) for name, one in self.sums.items()}
+        states = {name: state.tolist() for name, state in self.states.items()}
+        return Score(samples=samples, sums=sums, weights=weights, states=states)
 
 
 def score_batch(task: Objective, forward: Forward, batch: Batch) -> Scored:
@@ -282,7 +283,7 @@ def score_batch(task: Objective, forward: Forward, batch: Batch) -> Scored:
             raise InputError("The metric of model.metrics needs outputs whose meaning is known. Set model.task.")
         return Scored(sums, {}, None, scores)
     by_batch = {name: one for name, one in metrics_for(task, reading).items() if not one.whole and name not in sums}
-    states = {name: torch.as_tensor(one.update(*reading[1:])) for name, one in by_batch.items()}
+    states = {name: torch.as_tensor(one.update(reading.scores, reading.labels)) for name, one in by_batch.items()}
     if own := task.own_metric:
         if own.targets and reading.target not in own.targets:
             raise InputError(f"The metric {own.name} is not for the task {reading.target}. Change one of them.")
@@ -305,9 +306,9 @@ def _users_sums(task: Objective, outputs: Any, batch: Batch) -> dict[str, Weight
         return {}
     if outputs is None:
         raise InputError("model.metrics needs the model's outputs. Return (loss, outputs) from the model.")
-    values = task.users_metrics(*aligned(outputs, batch.labels))
+    values = task.users_metrics(*_aligned(outputs, batch.labels))
     if not isinstance(values, Mapping):
         raise InputError(f"model.metrics returned a {type(values).__name__}. Return a dict of names and values.")
     if taken := [name for name in ("loss", "samples") if name in values]:
         raise InputError(f"model.metrics returns {taken[0]!r}, which Sitefold reports itself. Rename it.")
-    return {str(name): summed(value, batch.labels, f"The metric {name!r}") for name, value in values.items()}
+    return {str(name): _summed(value, batch.labels, f"The metric {name!r}") for name, value in values.items()}

@@ -17,7 +17,7 @@ _MOST_CLASSES = 32
 
 
 class ValuesObjective(Objective):
-    """The squared or the absolute error."""
+    """Regression, by the squared or the absolute error."""
 
     target = Target.VALUES
     scale: Tensor | None = None  # the means, and the deviations
@@ -33,7 +33,7 @@ class ValuesObjective(Objective):
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         if scores.squeeze().shape != labels.squeeze().shape:
-            raise self.misfit(self.loss_name or "mse", scores, labels, "They must match: check model.outputs")
+            raise self.shape_error(self.loss_name or "mse", scores, labels, "They must match: check model.outputs")
         distance = functional.l1_loss if self.loss_name == "l1" else functional.mse_loss
         return WeightedSum(distance(scores, labels.float().reshape(scores.shape)) * len(labels), len(labels))
 
@@ -45,7 +45,8 @@ class ValuesObjective(Objective):
         within_unit = is_map and values[0] >= 0 and values[-1] <= 1
         few_levels = labels[0].numel() > 1 and len(values) <= 3 < labels.numel() // 2  # smoothed, or -1 for unknown
         if is_zero_or_one(values) or class_map or within_unit or few_levels:
-            likely = Target.MASK if is_map else Target.FLAGS if labels[0].numel() > 1 else Target.CLASS
+            flat = Target.FLAGS if labels[0].numel() > 1 else Target.CLASS
+            likely = Target.MASK if is_map else flat
             raise InputError(
                 f'The labels are floats that could be classes. Say what they are: model.task = "{likely}" or "regress".'
             )
@@ -58,7 +59,7 @@ class ValuesObjective(Objective):
 def scale_targets(
     task: Objective, scale: Scale | None, model: nn.Module, forward: Forward, samples: Samples, device: torch.device
 ) -> None:
-    """From now on the model's outputs count deviations from the targets' mean."""
+    """Have the task read outputs as standardised targets. Refuse a model that does not end in the scaled layer."""
     if not scale or not isinstance(task, ValuesObjective):
         return
     batch, mark = next(samples.batches([Request(torch.zeros(1, dtype=torch.int64))], device)), -1024.0
@@ -80,7 +81,7 @@ class EventObjective(Objective):
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         """Cox's negative log partial likelihood for each event, with Breslow's rule for ties."""
         if scores.numel() != len(labels):
-            raise self.misfit("of survival", scores, labels, "The model must give one number, the log risk")
+            raise self.shape_error("of survival", scores, labels, "The model must give one number, the log risk")
         earlier, order = (-labels[:, 0]).sort(stable=True)  # so that all who are still at risk come first
         risks, events = scores.flatten()[order], labels[order, 1]
         at_risk = risks.logcumsumexp(0)[torch.searchsorted(earlier, earlier, right=True) - 1]

@@ -72,16 +72,18 @@ def try_task(
 ) -> list[Note]:
     """Try the task with `forward` in eval mode, on the same samples at every rank. Only `strict` refuses."""
     count = min(_MOST_SAMPLES, conditions.batch_size, len(samples))
-    batch = next(samples.batches([Request(_varied(samples, count - count % 2 * (count > 1)))], device))
+    if count > 1:
+        count -= count % 2  # it will be cut into pairs
+    batch = next(samples.batches([Request(_varied_rows(samples, count))], device))
     with globals_restored():
         try:
             examine(task, forward, batch, conditions.outputs)
             if task.has_users_loss or task.users_metrics:
-                _check_cuts(task, forward, batch, conditions)
+                _check_adds_up(task, forward, batch, conditions)
         except InputError:
             if strict:
                 raise
-            _learn_weighing(task, forward, batch)
+            _learn_loss_weight(task, forward, batch)
             return ["let_pass"]
     return []
 
@@ -98,16 +100,17 @@ def examine(task: Objective, forward: Forward, batch: Batch, needed: int | None)
         is_one_each = task.has_users_loss and scores.numel() == labels.numel()
         are_flags = torch.isin(labels.float(), scores.new_tensor([0, 1, -1, IGNORED, VOID])).all()
         are_flags &= labels.float().min() != -1 or not labels.all()  # beside 1 alone, -1 is a class and not "unknown"
-        if are_flags if is_open and is_one_each else task.task.target in WITH_CLASSES:
+        are_classes = are_flags if is_open and is_one_each else task.task.target in WITH_CLASSES
+        if are_classes:
             learn_returns(task, scores, lambda: task.outputs(forward, batch))
             check_logits(task, outputs, labels)
-        elif not is_open or (is_one_each and task.users_loss and abs(_cost(task, outputs, labels, labels)) < 1e-6):
+        elif not is_open or (is_one_each and task.users_loss and _is_zero_when_right(task, outputs, labels)):
             task.returns = "values"
         if task.checks_any_loss or not task.has_users_loss:
             task.check_labels(scores, labels, needed)
         elif is_open:
             _check_head(scores, labels, needed)
-    sums, _, reading, _ = _learn_weighing(task, forward, batch)
+    sums, _, reading, _ = _learn_loss_weight(task, forward, batch)
     own = [name for name in sums if name != "loss"]
     check_positive(task, reading, own)
     reported = metrics_for(task, reading) if reading else {}
@@ -148,7 +151,7 @@ def are_bounded(scores: Tensor) -> bool:
 
 
 def check_returns(returns: Returns, scores: Tensor, line: str = "model.returns") -> None:
-    """Ask where nobody knows what the scores are, or they cannot be what was declared."""
+    """Refuse scores whose meaning is unknown, or that cannot be what was declared."""
     if returns == "unknown":
         raise InputError(
             "The model's outputs all lie from 0 to 1, and come straight from no linear layer, sigmoid or softmax. Say "
@@ -169,11 +172,11 @@ def learn_returns(task: Objective, scores: Tensor, compute: Callable[[], Any]) -
 
 
 def check_logits(task: Objective, outputs: Any, labels: Tensor) -> None:
-    """Ask where the user's loss plainly does not take each label's score for its logit."""
+    """Refuse a user's loss that plainly does not take each label's score for its logit."""
     is_assumed = task.users_loss and task.returns == "logits" and not task.declared_returns
     if not is_assumed or required_tensor(outputs).numel() != labels.numel():
         return
-    if _cost(task, outputs, labels.float() * 6 - 3, labels) > _cost(task, outputs, labels * 0, labels):
+    if _loss_with(task, outputs, labels.float() * 6 - 3, labels) > _loss_with(task, outputs, labels * 0, labels):
         task.returns = "unknown"
         raise InputError(
             f"With labels of 0 and 1, an output is the logit of 1, but the loss ({task.loss_name}) rises as such "
@@ -181,11 +184,15 @@ def check_logits(task: Objective, outputs: Any, labels: Tensor) -> None:
         )
 
 
-def _cost(task: Objective, outputs: Any, scores: Tensor, labels: Tensor) -> float:
+def _loss_with(task: Objective, outputs: Any, scores: Tensor, labels: Tensor) -> float:
     """The loss with these scores in place of the model's."""
     scores = scores.float().reshape(required_tensor(outputs).shape)
     given = tree_map_only(Tensor, lambda one: scores if one.shape == scores.shape else one, outputs)
     return float(task.loss_of(given, labels).sum)
+
+
+def _is_zero_when_right(task: Objective, outputs: Any, labels: Tensor) -> bool:
+    return abs(_loss_with(task, outputs, labels, labels)) < 1e-6
 
 
 def check_positive(task: Objective, reading: Reading | None, own_metrics: Collection[str]) -> None:
@@ -198,7 +205,7 @@ def check_positive(task: Objective, reading: Reading | None, own_metrics: Collec
         raise InputError(f'model.best_by = "{name}" needs the positive class. Name it: data.positive = "CLASS".')
 
 
-def _learn_weighing(task: Objective, forward: Forward, batch: Batch) -> Scored:
+def _learn_loss_weight(task: Objective, forward: Forward, batch: Batch) -> Scored:
     scored = score_batch(task, forward, batch)
     weight = scored.sums["loss"].weight
     task.weighs_samples = isinstance(weight, int) and weight == len(batch)
@@ -206,14 +213,15 @@ def _learn_weighing(task: Objective, forward: Forward, batch: Batch) -> Scored:
 
 
 def _check_head(scores: Tensor, labels: Tensor, needed: int | None) -> None:
-    """The head's size is read off the labels, as classes or as numbers. Masks and rows of flags are neither."""
+    """Refuse a last layer whose size was taken from the labels as if masks or rows of flags were classes."""
     if scores.ndim > 2 and labels.ndim > 2 and labels.is_floating_point() and 1 < scores.shape[1] == labels[0].numel():
         raise InputError(f"The model has a channel for each of a mask's {scores.shape[1]} pixels. Set model.outputs.")
     if scores.shape[1:] == (needed,) and labels.ndim == 2 and needed == 2 < labels.shape[1] and is_zero_or_one(labels):
         raise InputError(f"The labels are {labels.shape[1]} flags a sample. Set model.outputs = {labels.shape[1]}.")
 
 
-def _check_cuts(task: Objective, forward: Forward, batch: Batch, conditions: TrialConditions) -> None:
+def _check_adds_up(task: Objective, forward: Forward, batch: Batch, conditions: TrialConditions) -> None:
+    """Refuse a loss or metric of the job's own that depends on how the site will cut its batches."""
     varying = depending_on_the_cut(task, forward, batch, conditions.rounding)
     if (metrics := [name for name in varying if name != "loss"]) and conditions.cuts_scoring:
         raise InputError(
@@ -240,8 +248,8 @@ def _check_cuts(task: Objective, forward: Forward, batch: Batch, conditions: Tri
     task.couples_samples = can_join
 
 
-def _varied(samples: Samples, count: int) -> Tensor:
-    """Spread over the data, with as many classes as fit, each class's samples side by side."""
+def _varied_rows(samples: Samples, count: int) -> Tensor:
+    """Rows spread over the data, with as many classes as fit, and each class's side by side."""
     labels = samples.class_labels()
     if labels is None:
         return torch.linspace(0, len(samples) - 1, count).long()
@@ -281,9 +289,8 @@ def _varying(task: Objective, forward: Forward, batch: Batch, tolerance: float) 
         scores, divisors = [], _Divisors()
         for piece in batch.split(size):
             divisors.samples = len(piece)
-            scores.append(
-                score_batch(task, partial(divisors.watch, forward), piece)._replace(states={}).as_score(len(piece))
-            )
+            scored = score_batch(task, partial(divisors.watch, forward), piece)
+            scores.append(scored._replace(states={}).as_score(len(piece)))
         return (Score.total(scores).figures() or {}) | {"": divisors.spread if task.weighs_samples else 0.0}
 
     whole, again = figures(len(batch), 0), figures(len(batch), 1)
@@ -292,7 +299,7 @@ def _varying(task: Objective, forward: Forward, batch: Batch, tolerance: float) 
     except Exception as error:
         raise InputError(f"The loss or metrics fail on two samples ({error}). Let them take any number.") from None
     return [
-        name or "loss"
+        name or "loss"  # "" stands for the divisors
         for name, value in whole.items()
         # One that draws random numbers cannot be judged.
         if _close(value, again.get(name), 1e-6) and not _close(value, cut.get(name), tolerance if name else _EXACT)
@@ -300,7 +307,7 @@ def _varying(task: Objective, forward: Forward, batch: Batch, tolerance: float) 
 
 
 class _Divisors(TorchFunctionMode):
-    """`spread` is the same for every cut only if each mean divides by a fixed multiple of the samples."""
+    """Watches torch's class losses. `spread` is the same for every cut only if each divides by the samples."""
 
     samples, spread = 0, 0.0
 

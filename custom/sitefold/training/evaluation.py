@@ -1,4 +1,4 @@
-"""The one `evaluate()`: for every engine, for received and trained models, in a run and after it."""
+"""Scoring a model on a site's samples: for every engine, for received and trained models, in a run and after it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from sitefold.runtime.stalls import note_step
 from sitefold.tasks.objective import Objective, Reading, Scored, metrics_for, score_batch
 from sitefold.tasks.trial import TrialConditions, try_task
 
-# Of a site's whole test set, for the metrics that take them all at once: in any round, and where they are needed.
+# The most outputs kept for metrics of a whole test set, such as the AUC: in any round; and where they are needed.
 _MOST_SCORES, _MOST_IF_NEEDED = 2**22, 2**27
 
 
@@ -51,10 +51,8 @@ def evaluate(
     if not len(samples):
         return Evaluation(Score())
     # Every rank runs equally many batches, or ZeRO-3 would hang. One with no sample left runs a filler, uncounted.
-    parts = [
-        batch.tensor_split(ranks.count)[ranks.rank]
-        for batch in torch.arange(len(samples)).split(batch_size * ranks.count)
-    ]
+    batches = torch.arange(len(samples)).split(batch_size * ranks.count)
+    parts = [batch.tensor_split(ranks.count)[ranks.rank] for batch in batches]
     requests = (Request(part if len(part) else torch.zeros(1, dtype=torch.int64)) for part in parts)
     scored: list[tuple[int, Scored]] = []  # left on the device, so that the host never waits for it
     kept: list[tuple[Tensor, Tensor, Tensor]] = []  # rows, scores and labels
@@ -70,7 +68,7 @@ def evaluate(
                 continue
             scored.append((len(part), one._replace(reading=None, scores=None)))
             reading = one.reading
-            if one.scores is not None and _is_needed_whole(task, reading, len(samples), details):
+            if one.scores is not None and _needs_all_outputs(task, reading, len(samples), details):
                 outputs, labels = (each.to("cpu", non_blocking=True, copy=True) for each in (one.scores, batch.labels))
                 kept.append((part, outputs, labels))
             if details and reading and reading.target == Target.CLASS:
@@ -81,12 +79,13 @@ def evaluate(
     if any(pieces):
         rows, outputs, labels = map(torch.cat, zip(*chain(*pieces), strict=True))
         order = rows.argsort() if ranks.count > 1 else slice(None)
-        _add_the_whole(score, task, outputs[order], labels[order], ranks.device, details)
+        _add_whole_set_metrics(score, task, outputs[order], labels[order], ranks.device, details)
     cells = sum(counts, Counter[tuple[int, int]]())
     return Evaluation(score, [(true, guess, n) for (true, guess), n in cells.items() if true >= 0] or None)
 
 
-def _is_needed_whole(task: Objective, reading: Reading | None, samples: int, details: bool) -> bool:
+def _needs_all_outputs(task: Objective, reading: Reading | None, samples: int, details: bool) -> bool:
+    """Whether to keep every batch's outputs, for a loss or metric that takes the whole test set at once."""
     if task.couples_samples or not reading:
         return task.couples_samples
     names = [name for name, metric in metrics_for(task, reading).items() if metric.whole]
@@ -94,20 +93,20 @@ def _is_needed_whole(task: Objective, reading: Reading | None, samples: int, det
     return bool(names) and samples * reading.scores.shape[1:].numel() <= most
 
 
-def _add_the_whole(
+def _add_whole_set_metrics(
     score: Score, task: Objective, outputs: Tensor, labels: Tensor, device: torch.device, details: bool
 ) -> None:
     if task.couples_samples:
         loss = task.loss_of(outputs.to(device), labels.to(device))
         # Sites count by their samples: the loss's own weight, such as a count of events, may be a secret.
         score.weights["loss"] = weight = float(score.samples if loss.weight else 0)
-        score.sums["loss"] = weight and float(loss.sum) / float(loss.weight) * weight
+        score.sums["loss"] = float(loss.sum) / float(loss.weight) * weight if weight else 0.0
     if not (reading := task.read(outputs, labels)):
         return
     for name, metric in metrics_for(task, reading).items():
         if not metric.whole or name in score.sums:
             continue
         if not metric.bulky or details or name == task.criterion.name:
-            score.states[name] = torch.as_tensor(metric.update(*reading[1:])).tolist()
-        if metric.bulky and (figure := metric.exact(*reading[1:])) is not None:
+            score.states[name] = torch.as_tensor(metric.update(reading.scores, reading.labels)).tolist()
+        if metric.bulky and (figure := metric.exact(reading.scores, reading.labels)) is not None:
             score.site_figures[name] = figure

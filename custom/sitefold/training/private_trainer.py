@@ -1,10 +1,11 @@
-"""The built-in trainer with `[privacy]`: its steps are private and paid for, and it tells nothing else of them.
+"""The built-in trainer with `[privacy]`: DP-SGD (Abadi et al., 2016), with each step charged to the site's ledger.
 
-They are DP-SGD's (Abadi et al., 2016): Poisson sampling, clipping, and noise once for the whole site.
+That is Poisson sampling, clipping, and noise once for the whole site.
 """
 
 import hashlib
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -138,7 +139,7 @@ class PrivateTrainer(Trainer):
         result = super().train(local, lambda _: None, paid)  # a step's speed would tell how many samples it drew
         dp_gradients.check_unchanged(self.engine.model, before, local.model.moved())
         if is_spent := paid < len(wanted):
-            self._tell([f"The privacy budget is spent, {paid} step(s) into round {instruction.round}."])
+            self._warn([f"The privacy budget is spent, {paid} step(s) into round {instruction.round}."])
         return replace(result, finished=result.finished or is_spent, budget_is_spent=is_spent)
 
     def _run_steps(self, steps: range) -> Iterator[tuple[int, int, WeightedSum]]:
@@ -182,11 +183,11 @@ class PrivateTrainer(Trainer):
         if units is None:
             return [([part], []) for part in parts]
         members = (torch.isin(units, part).nonzero().flatten() for part in parts)
-        size = -(-self.plan.batch_size // (self.ranks.count * self.plan.train.accumulation))
+        size = math.ceil(self.plan.batch_size / (self.ranks.count * self.plan.train.accumulation))
         return [(rows.split(size), units[rows].unique(return_inverse=True)[1].split(size)) for rows in members]
 
     def _as_losses(self, gradients: list[Tensor]) -> list[Loss]:
-        """Ones whose gradients add up to these. So any engine reduces, shards and steps them as it would any other."""
+        """Losses whose gradients add up to these, so that any engine reduces, shards and steps them as usual."""
         pairs = list(zip(self._gradients.parameters.values(), gradients, strict=True))
 
         def loss(share: int) -> Loss:

@@ -24,7 +24,7 @@ from sitefold.tensors import Batch, frozen_modules
 _SCORING_BATCHES = 4  # without gradients, this many training batches fit in the same memory
 _STEPS_TRIED = 10_000
 T = TypeVar("T")
-Measure = Callable[[Forward], WeightedSum]
+PartLoss = Callable[[Forward], WeightedSum]
 
 
 def scoring_batch_size(train: Train, ranks: int) -> int:
@@ -124,7 +124,7 @@ def _deepspeed_lr(scheduler: Scheduler, train: Train, step: int, run_steps: int)
         highest = train.lr if scheduler.warmup_max_lr is None else scheduler.warmup_max_lr
         return _between(scheduler.warmup_min_lr, highest, warming if done < warmup else later)
     if done < warmup:
-        return train.lr * _between(scheduler.warmup_min_ratio, 1, warming) * (done >= 0)
+        return train.lr * _between(scheduler.warmup_min_ratio, 1, warming) if done >= 0 else 0.0
     progress = min(1, (done - warmup + 1) / max(1, total - warmup))
     return train.lr * _between(scheduler.cos_min_ratio, 1, (1 + math.cos(math.pi * progress)) / 2)
 
@@ -177,24 +177,23 @@ class Stepper:
         for step, (batch, _, parts) in zip(steps, for_steps, strict=True):
             own = [(next(loaded), len(part) > 0) for part in parts]
             generator.manual_seed(seed := derive_seed(self.plan.seed, "dropout", step, self.ranks.rank))
-            measures, weight = self._objective(own, len(batch))
-            generator.manual_seed(seed)  # a rehearsal has drawn what the step will
+            measures, weight = self._part_losses(own, len(batch))
+            generator.manual_seed(seed)  # a dry run has drawn what the step will
             shares: list[WeightedSum] = []
             with ExitStack() as until_backward:
                 losses = [
-                    self._loss(measure, len(part), counts, weight, shares, until_backward)
+                    self._divided_loss(measure, len(part), counts, weight, shares, until_backward)
                     for measure, (part, counts) in zip(measures, own, strict=True)
                 ]
                 self.engine.step(losses, self.plan.lr(step))
             yield step, len(batch), WeightedSum(*(sum(side[1:], side[0]) for side in zip(*shares, strict=True)))
 
-    def _objective(self, parts: list[tuple[Batch, bool]], samples: int) -> tuple[list[Measure], Tensor | int | None]:
+    def _part_losses(self, parts: list[tuple[Batch, bool]], samples: int) -> tuple[list[PartLoss], Tensor | int | None]:
         """How each part's loss is taken, and what their sum over all ranks is divided by."""
         if self.task.couples_samples and self.ranks.count * len(parts) > 1:
-            return share_coupled_loss(
-                self.task, parts, self._rehearse(parts, partial(scores_of, self.task)), self.ranks
-            )
-        measures: list[Measure] = [partial(self._plain_loss, batch=part) for part, _ in parts]
+            scores = self._dry_run(parts, partial(_scores_of, self.task))
+            return _share_coupled_loss(self.task, parts, scores, self.ranks)
+        measures: list[PartLoss] = [partial(self._plain_loss, batch=part) for part, _ in parts]
         return measures, samples if self.task.weighs_samples else self._site_weight(parts)
 
     def _plain_loss(self, forward: Forward, batch: Batch) -> WeightedSum:
@@ -202,16 +201,16 @@ class Stepper:
 
     @torch.no_grad()
     def _site_weight(self, parts: list[tuple[Batch, bool]]) -> Tensor | None:
-        """What the site's whole loss is divided by. None where each rank's only forward pass will tell in time."""
+        """The weight of the site's whole batch. None if each rank has one part, whose forward pass will give it."""
         weights = [weight for part, _ in parts if (weight := self.task.weight_from_labels(part)) is not None]
         if not weights:
             if len(parts) == 1:
                 return None
-            weights = [torch.as_tensor(loss.weight) for loss in self._rehearse(parts, self._plain_loss)]
+            weights = [torch.as_tensor(loss.weight) for loss in self._dry_run(parts, self._plain_loss)]
         return self.ranks.sum(sum(weight * counts for weight, (_, counts) in zip(weights, parts, strict=True)))
 
     @torch.no_grad()
-    def _rehearse(self, parts: list[tuple[Batch, bool]], run: Callable[[Forward, Batch], T]) -> list[T]:
+    def _dry_run(self, parts: list[tuple[Batch, bool]], run: Callable[[Forward, Batch], T]) -> list[T]:
         """A forward pass of each part, in train mode, that leaves the buffers as they were."""
         model, results = self.engine.model, []
         before = {key: buffer.clone() for key, buffer in model.named_buffers()}
@@ -223,15 +222,17 @@ class Stepper:
             model.get_buffer(key).data = buffer
         return results
 
-    def _loss(
+    def _divided_loss(
         self,
-        measure: Measure,
+        measure: PartLoss,
         samples: int,
         counts: bool,
         weight: Tensor | int | None,
         shares: list[WeightedSum],
         until_backward: ExitStack,
     ) -> Loss:
+        """A part's loss over the whole batch's `weight`; 0 unless it `counts`. Its sum is appended to `shares`."""
+
         def loss(forward: Forward) -> Tensor:
             until_backward.close()  # the part before has had its backward pass, in which a checkpoint runs again
             if samples == 1:
@@ -262,23 +263,23 @@ def _lone_sample(model: nn.Module, filler: bool) -> Iterator[None]:
             norm.training = True
 
 
-def scores_of(task: Objective, forward: Forward, batch: Batch) -> Tensor:
+def _scores_of(task: Objective, forward: Forward, batch: Batch) -> Tensor:
     """The model's scores for a batch, as one tensor."""
     return required_tensor(task.call(forward, batch.arguments))
 
 
-def share_coupled_loss(
-    task: Objective, parts: list[tuple[Batch, bool]], rehearsed: list[Tensor], ranks: Ranks
-) -> tuple[list[Measure], Tensor]:
-    """Each part's measure and the whole weight of a loss that needs the site's whole batch at once, such as Cox's.
+def _share_coupled_loss(
+    task: Objective, parts: list[tuple[Batch, bool]], dry_scores: list[Tensor], ranks: Ranks
+) -> tuple[list[PartLoss], Tensor]:
+    """Each part's loss, and their whole weight, for a loss that needs the site's whole batch at once, such as Cox's.
 
-    Every rank takes the loss on all the scores of a rehearsal, and its gradient by each score. A part then only has to
+    Every rank takes the loss on all the scores of a dry run, and its gradient by each score. A part then only has to
     carry its own scores' gradient back through the model. A part that does not count is a filler.
     """
-    sizes = [len(part) * counts for part, counts in parts]
+    sizes = [len(part) if counts else 0 for part, counts in parts]
     own = [
         (scores[:size].cpu(), part.labels[:size].cpu())
-        for scores, (part, _), size in zip(rehearsed, parts, sizes, strict=True)
+        for scores, (part, _), size in zip(dry_scores, parts, sizes, strict=True)
     ]
     everyone = [pair for pairs in ranks.gather(own) for pair in pairs]
     scores, labels = (torch.cat(side).to(ranks.device) for side in zip(*everyone, strict=True))
@@ -288,7 +289,7 @@ def share_coupled_loss(
     weight = torch.as_tensor(whole.weight, device=ranks.device)
 
     def measure(index: int, forward: Forward) -> WeightedSum:
-        carried = (scores_of(task, forward, parts[index][0])[: sizes[index]] * gradients[index]).sum()
+        carried = (_scores_of(task, forward, parts[index][0])[: sizes[index]] * gradients[index]).sum()
         reports = ranks.first and index == 0  # one part stands for the whole in the logs
         return WeightedSum(carried - carried.detach() + whole.sum.detach() * reports, weight * reports)
 

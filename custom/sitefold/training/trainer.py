@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import accumulate
 
 import torch
 from torch import nn
@@ -77,20 +76,20 @@ class Trainer:
     def __init__(self, spec: SiteSpec, ranks: Ranks) -> None:
         self._spec, self.settings, self.ranks = spec, spec.settings, ranks
         self._source: Source | None = None
-        self._unsaved: SplitRecord | None = None
+        self._unsaved_split: SplitRecord | None = None
 
     def _open(self, run: RunInfo, preprocessing: Preprocessing) -> Source:
         if not self._source:
             self.settings = located(self.settings, preprocessing.pin)
             settings = in_run(self.settings, preprocessing, run.rules)
             self._source = self._read(settings).guard(self._spec.fewest_patients, self._spec.own_group)
-            self._tell(file_notes(settings) + self._source.notes())
+            self._warn(file_notes(settings) + self._source.notes())
         return self._source
 
     def _read(self, settings: Settings) -> Source:
         return open_source(settings.data, settings.seed, settings.model)
 
-    def _tell(self, notes: Sequence[object]) -> None:
+    def _warn(self, notes: Sequence[object]) -> None:
         for note in notes if self.ranks.first else ():
             log.warning(note)
 
@@ -106,11 +105,11 @@ class Trainer:
         assert schema
         source, ranks = self._open(run, schema.preprocessing), self.ranks
         self.settings = settings = with_defaults(self.settings, schema.defaults)
-        self._keep_sides(source, schema, run.lineage)
+        self._restore_split(source, schema, run.lineage)
         validates = run.rules.best_on_validation and settings.validates()
         place = run.site_index, run.site_count
         self.data = data = source.site_data(schema, *place, validates, scores_exactly=not settings.privacy)
-        self._tell(data.notes)
+        self._warn(data.notes)
         if len(set(ranks.gather((len(data.train), len(data.test))))) > 1:
             raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
         self.engine = engine = create_engine(partial(build_for, settings, schema, initial=False), settings, ranks)
@@ -126,23 +125,24 @@ class Trainer:
         log.info("%d training and %d test samples, in %s", len(data.train), len(data.test), engine.precision)
         return engine
 
-    def _keep_sides(self, source: Source, schema: AgreedSchema, lineage: str) -> None:
+    def _restore_split(self, source: Source, schema: AgreedSchema, lineage: str) -> None:
         """Hold each sample to the side of the split that it has had in this run, and record today's."""
         file, record = self._spec.folder / SPLIT_FILE, SplitRecord(lineage)
         stored = self.ranks.broadcast(SplitRecord.load(file) if self.ranks.first and file.exists() else None)
         if stored and stored.run == lineage:
-            self._tell(source.keep_sides(record := stored, schema))
+            record = stored
+            self._warn(source.keep_sides(record, schema))
         if self.ranks.first and (loaded := source.loaded).digests:
             digests = loaded.digests(schema)
-            self._unsaved = record.extended(digests[loaded.train], digests[loaded.test])
+            self._unsaved_split = record.extended(digests[loaded.train], digests[loaded.test])
 
-    def _save_sides(self, run: str) -> None:
-        """Store that record, once the site trains: until then its data may be corrected freely."""
-        if record := self._unsaved:
+    def _save_split(self, run: str) -> None:
+        """Store the record of the split, once the site trains: until then its data may be corrected freely."""
+        if record := self._unsaved_split:
             copies = [cached_split_file(run, self._spec.site)] if self._spec.kit else []
             for file in (self._spec.folder / SPLIT_FILE, *copies):
                 record.save(file)
-        self._unsaved = None
+        self._unsaved_split = None
 
     def evaluate(self, confusion: bool) -> Evaluation:
         found = self._evaluate(self.data.test, confusion)
@@ -174,7 +174,7 @@ class Trainer:
     ) -> TrainResult:
         """Take the steps of one round, on the weights that `local` has loaded."""
         train, instruction = self.settings.train, local.instruction
-        self._save_sides(instruction.run.id)
+        self._save_split(instruction.run.id)
         has_state = moment_names(train) or self.engine.precision == "fp16"
         if train.keep_optimizer and has_state and instruction.last_joined:
             self.engine.load_state(local.round_state.kept_engine_state(), buffers=False)
@@ -199,12 +199,16 @@ class Trainer:
         """Whether these steps' batches hold enough patients. Private steps draw theirs in secret, from all."""
         if self.settings.privacy or not (fewest := self._spec.fewest_patients):
             return True
-        met = (set(self.data.patients[rows[self._weighs[rows]].numpy()]) for rows, _ in self.plan.batches(steps))
-        return any(len(so_far) >= fewest for so_far in accumulate(met, set[int].__or__))
+        met: set[int] = set()
+        for rows, _ in self.plan.batches(steps):
+            met.update(self.data.patients[rows[self._counted_samples[rows]].numpy()])
+            if len(met) >= fewest:
+                return True
+        return False
 
     @cached_property
-    def _weighs(self) -> torch.Tensor:
-        """Which training samples count. Else `model.class_weights` could make an update one patient's."""
+    def _counted_samples(self) -> torch.Tensor:
+        """Which training samples weigh enough to count: `model.class_weights` could make an update one patient's."""
         weights = self._training_task.class_weights
         if weights is None or (labels := self.data.train.class_labels()) is None or labels.min() < 0:
             return torch.ones(len(self.data.train), dtype=torch.bool)
@@ -230,7 +234,7 @@ class Trainer:
             done = step + 1
             logging_now = done % train.log_every == 0 or done == steps.stop
             saving_now = checkpointing and done % checkpointing == 0 and done != steps.stop
-            parts = [range(first, done), range(done, steps.stop)]  # the round's loss gives away a part that is not told
+            parts = [range(first, done), range(done, steps.stop)]  # both need enough patients: the round's loss is told
             # The only places where the host waits for the device.
             if (logging_now or saving_now) and all(map(self._has_enough_patients, filter(None, parts))):
                 total, weight = map(sum, zip(*self.ranks.gather(tuple(map(float, recent))), strict=True))
