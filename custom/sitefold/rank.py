@@ -218,13 +218,13 @@ def run_rank(spec: SiteSpec) -> None:
             dist.destroy_process_group()
     except (Exception, KeyboardInterrupt) as error:
         if spec.scratch:
-            write_crash_report(spec.scratch, describe_failure(error))
+            write_crash_report(spec.scratch, _describe_failure(error))
         if isinstance(Connection.link, LocalLink):
             Connection.link.run.close(error)
         raise
 
 
-def describe_failure(error: BaseException) -> Failure:
+def _describe_failure(error: BaseException) -> Failure:
     """An error's kind, which the server learns, and its detail, which stays at the site."""
     if isinstance(error, SitefoldError):
         return Failure(error.kind, str(error))
@@ -266,7 +266,7 @@ def main() -> NoReturn:
         _store = os.environ["RANK"] == "0" and _store_on_loopback(spec.settings.train)  # it serves while it is held
         run_rank(spec)
     except Exception as error:
-        print(describe_failure(error).detail, file=sys.stderr, flush=True)
+        print(_describe_failure(error).detail, file=sys.stderr, flush=True)
         os._exit(1)  # an orderly exit would wait for ranks that are waiting for this one
     sys.exit(0)
 

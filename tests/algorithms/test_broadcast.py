@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from commands import assert_same_bits, result, weights
 from in_memory import federate
 from job_folders import NORMED_MODEL, write_job
-from sitefold.algorithms.chain import DOWN, Chain
+from sitefold.algorithms.update_steps import DOWN, Chain
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import StateError
 from sitefold.inference.saved_model import TrainedModel

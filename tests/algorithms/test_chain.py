@@ -4,7 +4,7 @@ import pytest
 
 from commands import assert_same_bits, weights
 from in_memory import federate
-from sitefold.algorithms.chain import DOWN, UP
+from sitefold.algorithms.update_steps import DOWN, UP
 from sitefold.algorithms.updates import UpdateStep
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load, save
 
-from sitefold.algorithms.chain import UP, Chain
+from sitefold.algorithms.update_steps import UP, Chain
 from sitefold.algorithms.updates import check_tensors
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate

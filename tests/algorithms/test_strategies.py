@@ -12,8 +12,8 @@ from safetensors.torch import load, save
 from data_support import read, whole
 from sitefold.algorithms import median
 from sitefold.algorithms.base import make_strategy
-from sitefold.algorithms.chain import UP, Chain
 from sitefold.algorithms.scaffold import Scaffold
+from sitefold.algorithms.update_steps import UP, Chain
 from sitefold.algorithms.updates import CheckedUpdate, check_size, check_tensors
 from sitefold.config.schema import Data, FederationSettings, Settings, Train
 from sitefold.errors import BadUpdate, InputError

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from sitefold.algorithms.chain import DOWN, Chain
+from sitefold.algorithms.update_steps import DOWN, Chain
 from sitefold.client.state import SiteState
 from sitefold.config.schema import Settings
 from sitefold.engines.base import WeightAccess

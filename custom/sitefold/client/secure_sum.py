@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from sitefold.algorithms.chain import UP, Chain
+from sitefold.algorithms.update_steps import UP, Chain
 from sitefold.algorithms.updates import CheckedUpdate, norm
 from sitefold.client.model import SiteModel
 from sitefold.client.state import SiteState

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from sitefold.algorithms.base import ServerOnly, load_algorithm
-from sitefold.algorithms.chain import UP, Chain
+from sitefold.algorithms.update_steps import UP, Chain
 from sitefold.client.model import SiteModel
 from sitefold.client.state import SiteState
 from sitefold.config.checks import check_own_code

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sitefold.algorithms.base import WEIGHTINGS, Strategy, load_algorithm
-from sitefold.algorithms.chain import UP, Chain
+from sitefold.algorithms.update_steps import UP, Chain
 from sitefold.algorithms.updates import CheckedUpdate, check_keys, check_size, check_tensors
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import BadUpdate

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar, cast
 from pydantic import ValidationError
 from torch import Tensor
 
-from sitefold.algorithms.chain import DOWN, Chain
+from sitefold.algorithms.update_steps import DOWN, Chain
 from sitefold.algorithms.updates import check_tensors, norm
 from sitefold.config.checks import threshold
 from sitefold.config.schema import FederationSettings, Settings
