@@ -322,6 +322,12 @@ class Wandb(_Section):
     project: str | None = None  # The server also logs to this Weights & Biases project. It needs `pip install wandb`
 
 
+class Mlflow(_Section):
+    """`[mlflow]`: logging to MLflow."""
+
+    experiment: str | None = None  # The server also logs to this experiment, where its `MLFLOW_TRACKING_URI` points
+
+
 class Share(_Section):
     """`[share]`: what a deployed site chooses to send."""
 
@@ -367,6 +373,7 @@ class Settings(SiteSection):
     privacy: Privacy | None = None
     federation: FederationSettings = FederationSettings()
     wandb: Wandb = Wandb()
+    mlflow: Mlflow = Mlflow()
     sites: dict[str, SiteSection] = {}  # `[sites.NAME.data]`, and likewise `train`, `deepspeed` and `base`
 
     def validates(self) -> bool:

@@ -117,6 +117,7 @@ class FederationController(ModelController):
             from sitefold.server.rounds import RUNS, all_exchanges
 
         self._run = RUNS[request.purpose](job, folder, request, _log_event)
+        self._run.start_folder = party.path_from_environment(context.POC_START_FOLDER) or party.start_folder
         self._transport = Transport(self, job.settings.federation, party.simulated, folder)
         self._opened.set()
         if party.simulated:

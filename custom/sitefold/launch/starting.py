@@ -19,9 +19,9 @@ from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import open_private
 from sitefold.processes import repeating
 from sitefold.runs.folder import STOPPED, LetGo, RunFolder, stop_request
-from sitefold.runs.journal import check_wandb
 from sitefold.runs.request import RunRequest, admit
 from sitefold.runs.status import LaunchRecord, open_submission, record_end
+from sitefold.runs.trackers import check_trackers
 from sitefold.runtime.devices import Placement, place_here
 from sitefold.terminal import short_path
 
@@ -37,7 +37,7 @@ def plan_sites(
     """Each site's settings and devices on this machine. It refuses what can be found wrong before a process starts."""
     if whole_federation:
         check_site_count(job.settings, len(sites))
-        check_wandb(job.settings.wandb.project)
+        check_trackers(job.settings)
     everyone, plans = {site: job.site_settings(site, private) for site in sites}, {}
     trains = [settings.train for settings in everyone.values()]
     for slot, (site, settings) in enumerate(everyone.items()):

@@ -1,7 +1,6 @@
 """What a run records as it goes: its events, its curves and its audit record."""
 
 import hashlib
-import importlib.util
 import json
 import os
 import platform
@@ -14,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from sitefold.config.job import Job
-from sitefold.errors import InputError, RunError
-from sitefold.files import append_line, replacing, timestamp, write_error
-from sitefold.metrics.score import MEAN_OF, NOISED_BY, NOT_METRICS, metric_named, metric_names
+from sitefold.errors import RunError
+from sitefold.files import append_line, replacing, timestamp
+from sitefold.metrics.score import MEAN_OF, NOISED_BY, metric_named, metric_names
 from sitefold.protocol.messages import StepLog
-from sitefold.runs.folder import FORMAT, GLOBAL, RunFolder, beside_global, read_lines
+from sitefold.runs.folder import FORMAT, RunFolder, read_lines
+from sitefold.runs.trackers import TensorBoard, Tracker, points
 from sitefold.version import __version__
 
 Event = dict[str, Any]
@@ -99,76 +99,6 @@ def follow(folder: RunFolder, offset: int, trouble: Callable[[], str | None]) ->
         time.sleep(POLL_SECONDS)
 
 
-def check_wandb(project: str | None) -> None:
-    """Refuse a Weights & Biases project where its library is missing."""
-    if project and not importlib.util.find_spec("wandb"):
-        raise InputError("wandb.project is set, but wandb is not installed. Run: pip install wandb")
-
-
-class _Curves:
-    """Each site's and the global model's curves, in TensorBoard and, on request, in Weights & Biases."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._writers: dict[str, Any] = {}
-        self._wandb: Any = None
-        self._wandb_axes: set[str] = set()
-        # The caller replays what still holds, so that a resumed curve has no repeated point.
-        for old in folder.tensorboard.glob("*/events.out.tfevents.*.sitefold"):
-            old.unlink()
-
-    def add_wandb(self, project: str, run_id: str, settings: Mapping[str, Any]) -> None:
-        check_wandb(project)
-        import wandb
-
-        self._wandb = wandb.init(
-            project=project,
-            id=run_id,
-            name=self._folder.path.name,
-            dir=str(self._folder.path),
-            config=dict(settings),
-            resume="allow",
-            settings=wandb.Settings(console="off", silent=True, save_code=False),
-        )
-
-    def add_step(self, log: Mapping[str, Any]) -> None:
-        values = {name: log[name] for name in ("loss", "lr", "epoch", "samples_per_second")}
-        self._add(beside_global(log["site"]), "train", values, "step", log["step"])
-
-    def add_round(self, record: Mapping[str, Any]) -> None:
-        self._add(GLOBAL, "global_model", record["global"], "round", record["round"])
-        for site, row in record["sites"].items():
-            self._add(beside_global(site), "global_model", row.get("global"), "round", record["round"])
-            self._add(beside_global(site), "local_model", row.get("local"), "round", record["round"])
-        for writer in self._writers.values():
-            writer.flush()
-
-    def _add(self, owner: str, group: str, values: Mapping[str, Any] | None, axis: str, position: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        points = {f"{group}/{k}": v for k, v in (values or {}).items() if v is not None and k not in NOT_METRICS}
-        try:
-            if owner not in self._writers:
-                self._writers[owner] = SummaryWriter(self._folder.tensorboard / owner, filename_suffix=".sitefold")
-            for tag, value in points.items():
-                self._writers[owner].add_scalar(tag, value, position)
-        except OSError as error:
-            raise write_error(self._folder.tensorboard, error) from error
-        if self._wandb and points:
-            prefix = f"{owner}/{group}/"
-            if prefix not in self._wandb_axes:
-                self._wandb_axes.add(prefix)
-                self._wandb.define_metric(f"{prefix}*", step_metric=prefix + axis)
-            self._wandb.log({f"{owner}/{tag}": value for tag, value in points.items()} | {prefix + axis: position})
-
-    def close(self, failed: bool) -> None:
-        for writer in self._writers.values():
-            with suppress(OSError):  # a full disk is already being reported
-                writer.close()
-        if self._wandb:
-            self._wandb.finish(exit_code=int(failed))
-
-
 class Journal:
     """Writes a run's events, step logs, metrics.jsonl and curves. Any thread may call it."""
 
@@ -176,7 +106,7 @@ class Journal:
         self._folder = folder
         self._listener = listener
         self._lock = threading.RLock()
-        self._curves: _Curves | None = None
+        self._trackers: list[Tracker] = []
         self._last_step: dict[str, int] = {}
         # Given up at the end, so that even a full disk has room for result.json to say what happened.
         self._reserve = folder.logs / ".reserve"
@@ -196,40 +126,44 @@ class Journal:
     def rewind(self, rounds_done: int) -> None:
         """Drop what a killed run wrote after its checkpoint. The checkpoint holds its own round's line."""
         with self._lock:
-            self._curves = _Curves(self._folder)
+            self._trackers = [TensorBoard(self._folder.tensorboard)]
             # The step logs of the unfinished round stay: a site may go on from the middle of it.
             for log in _keep(self._folder.steps, lambda log: log["round"] <= rounds_done + 1):
                 self._last_step[log["site"]] = log["step"]
-                self._curves.add_step(log)
+                self._plot(log)
             for record in _keep(self._folder.metrics, lambda record: record["round"] < rounds_done):
-                self._curves.add_round(record)
+                self._plot(record)
 
-    def add_wandb(self, project: str, run_id: str, settings: Mapping[str, Any]) -> None:
-        assert self._curves
-        self._curves.add_wandb(project, run_id, settings)
+    def add_trackers(self, trackers: list[Tracker]) -> None:
+        with self._lock:
+            self._trackers += trackers
+
+    def _plot(self, record: dict[str, Any]) -> None:
+        for point in points(record):
+            for tracker in self._trackers:
+                tracker.add(point)
 
     def add_step(self, site: str, log: StepLog) -> None:
         record = {"format": FORMAT, "time": timestamp(), "site": site, **log.model_dump()}
         with self._lock, suppress(RunError):
             self.emit("step", **record)
             # A curve only goes forwards: a restarted site repeats steps, and NVFlare may deliver two logs swapped.
-            if self._curves and log.step > self._last_step.get(site, 0):
+            if self._trackers and log.step > self._last_step.get(site, 0):
                 self._last_step[site] = log.step
                 append_line(self._folder.steps, record)
-                self._curves.add_step(record)
+                self._plot(record)
 
     def add_round(self, record: dict[str, Any]) -> None:
         with self._lock:
             append_line(self._folder.metrics, {"format": FORMAT, "time": timestamp(), **record}, durable=True)
-            if self._curves:
-                self._curves.add_round(record)
+            self._plot(record)
 
-    def close(self, failed: bool) -> None:
+    def close(self) -> list[Tracker]:
+        """Stop writing curves, and make room for the result. Returns the trackers, to close once that is written."""
         with self._lock:
             self._reserve.unlink(missing_ok=True)
-            if self._curves:
-                self._curves.close(failed)
-            self._curves = None
+            trackers, self._trackers = self._trackers, []
+        return trackers
 
 
 def _keep(path: Path, wanted: Callable[[dict[str, Any]], bool]) -> list[dict[str, Any]]:

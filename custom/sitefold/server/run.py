@@ -3,8 +3,9 @@
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -28,6 +29,7 @@ from sitefold.runs.job_copy import changed_code, copy_job
 from sitefold.runs.journal import Event, Journal, audit_end, describe_job, library_versions, write_audit
 from sitefold.runs.request import RunRequest, admit, check_no_new_site
 from sitefold.runs.status import record_end
+from sitefold.runs.trackers import open_trackers
 from sitefold.version import __version__
 
 
@@ -42,6 +44,7 @@ class Run:
         self.checkpoints = Checkpoints(folder, job.settings.federation.keep_checkpoints)
         self._progress: Progress | None = None
         self.submitter: dict[str, str] = {"name": psutil.Process().username()}  # a deployment knows better
+        self.start_folder = Path()  # where the user was; NVFlare changes the working folder
         self._job_is_kept = False
         self._told: set[str] = set()
         self._lock = folder.lock("server")
@@ -97,8 +100,7 @@ class Run:
             self._keep_job()
         self._audit_start(resumed=bool(checkpoint))
         self.journal.rewind(progress.round)
-        if settings.wandb.project:
-            self.journal.add_wandb(settings.wandb.project, self.id, progress.settings)
+        self.journal.add_trackers(open_trackers(settings, progress.settings, self.folder, self.start_folder, self.tell))
         rounds = settings.federation.rounds
         self.journal.emit("start", job=self.job.name, sites=list(progress.sites), rounds=rounds, done=progress.round)
         self._tell_of_settings(len(sites))
@@ -217,13 +219,15 @@ class Run:
             if error and self._progress and self._progress.unscored:
                 with suppress(RunError):
                     self.journal.add_round(self._progress.unscored)
-            self.journal.close(failed=error is not None)
-            if self._progress:
-                self.write_result(status, message)
-                audit_end(self.folder, status, self._progress.round)
-                self.write_page()
-            else:
-                record_end(self.folder, status, message or "", isinstance(error, InputError))
+            with ExitStack() as afterwards:
+                for tracker in self.journal.close():
+                    afterwards.callback(tracker.close, failed=error is not None)
+                if self._progress:
+                    self.write_result(status, message)
+                    audit_end(self.folder, status, self._progress.round)
+                    self.write_page()
+                else:
+                    record_end(self.folder, status, message or "", isinstance(error, InputError))
         except Exception as failure:
             self.tell(f"Could not finish writing {self.folder.path}: {failure}")
         finally:
