@@ -317,7 +317,7 @@ def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment,
     assert stored["sites"]["west"]["skipped_files"] == 1
     assert all((tmp_path / "run" / name).exists() for name in ("report.html", "model.safetensors", "tensorboard/west"))
 
-    (log,) = (deployment.kits.root / "west/sitefold").glob("*/site.log")
+    log = deployment.kits.root / "west/sitefold" / stored["id"] / "site.log"
     assert "patient-torn" in log.read_text() and "rank 1 of 2" in log.read_text()
     held = deployment.all_that_the_server_holds()
     assert b"global model after round" in held
