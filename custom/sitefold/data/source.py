@@ -273,10 +273,10 @@ def open_source(data: Data, seed: int, model: Model = Model()) -> Source:
 
 def prepare_files(data: Data, files: list[Path]) -> Tensor:
     """Make one batch of these files, treated as the run treated its test samples."""
-    from sitefold.data.images.pictures import read_files
+    from sitefold.data.images.decoding import read_files
 
     if not kind_of(data.name).has_images:
         return load_kind(data.name).inputs(data, files)
     preprocessing = ImagePreprocessing.of(data)
-    pictures = read_files(files, preprocessing, data.max_pixels)
+    pictures = read_files(files, data)
     return preprocessing.inputs(torch.stack(pictures), np.arange(len(files)), None)

@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from sitefold.data.images.decoding import open_image
 from sitefold.data.images.listing import stem_of, walk
-from sitefold.data.images.pictures import open_picture
+from sitefold.data.images.masks import stretched
 from sitefold.data.images.preprocessing import ImagePreprocessing
-from sitefold.data.masks.folder import stretched
 from sitefold.data.names import counted, folded
 from sitefold.data.source import prepare_files
 from sitefold.errors import InputError
@@ -54,7 +54,7 @@ def predict_masks(model: TrainedModel, arguments: Namespace) -> None:
     steps, mark = ImagePreprocessing.of(data), PngInfo()
     mark.add_text(*_MARK)
     for file, target in _mask_files(files, out).items():
-        picture, _ = open_picture(str(file), data)
+        picture, _ = open_image(str(file), data)
         pixels = torch.tensor(stretched(picture, steps.size)).unsqueeze(0)
         shares = model.outputs(steps.inputs(pixels, np.zeros(1, np.int64), None))
         mask = Image.fromarray(predicted_mask(shares[0], picture.height, picture.width).numpy())

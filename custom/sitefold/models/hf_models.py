@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from sitefold.config.declarations import kind_of, named_target
 from sitefold.config.reading import read_json_object
 from sitefold.config.schema import Lora, Settings
-from sitefold.data.images.pictures import EVALUATION_CROP
+from sitefold.data.images.decoding import EVALUATION_CROP
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.names import name_key, some_of
 from sitefold.data.text.tokens import explaining, has_tokenizer, load_config, load_tokenizer

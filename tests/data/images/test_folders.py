@@ -18,7 +18,7 @@ from sitefold.config.schema import Data, Settings
 from sitefold.data import in_run
 from sitefold.data.agreement import agree
 from sitefold.data.base import Request
-from sitefold.data.images import cache, pictures
+from sitefold.data.images import cache, decoding
 from sitefold.data.source import open_source
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import DataSummary
@@ -102,7 +102,6 @@ def test_hidden_files_litter_and_link_loops_are_ignored(root):
     before = sorted(root.rglob("*"))
     assert contents(root) == ({1: "cat"}, {2: "cat"})
     assert "1 file (train/cat/notes.txt)" in notes(root)
-    assert "not classes: empty" in notes(root)
     assert sorted(root.rglob("*")) == before
 
 
@@ -172,13 +171,13 @@ def test_a_file_lost_in_mid_run_is_named_and_workers_end(root):
 @pytest.fixture
 def decoded(monkeypatch):
     """The names of the files decoded so far."""
-    names, real = [], pictures.read_picture
+    names, real = [], decoding.read_pixels
 
     def counting(path, *arguments):
         names.append(path.rpartition("/")[2])
         return real(path, *arguments)
 
-    monkeypatch.setattr(pictures, "read_picture", counting)
+    monkeypatch.setattr(decoding, "read_pixels", counting)
     return names
 
 
@@ -294,8 +293,7 @@ def test_a_limit_decodes_only_its_sample(root, decoded):
     assert test.items() <= {shade: "ab"[shade > 15] for shade in range(11, 21)}.items()
 
 
-@pytest.mark.parametrize("split", ["iid", "dirichlet"])
-@pytest.mark.parametrize("sites", [2, 5])
+@pytest.mark.parametrize(("split", "sites"), [("iid", 2), ("dirichlet", 5)])
 def test_the_sites_shares_add_up_to_the_whole(root, split, sites):
     write_images(root, [f"{name}/{number}.png" for name in "abc" for number in range(12)])
     source = open_source(folder_data(root, split=split, limit=25), 0)

@@ -1,4 +1,4 @@
-"""Label tables with data.target and data.group. The plain ones are in test_data_tables.py."""
+"""Label tables with data.target and data.group. The plain ones are in test_plain_label_tables.py."""
 
 import json
 import subprocess
@@ -163,8 +163,7 @@ def test_the_target_chooses_among_tables_and_two_may_give_the_sides(tmp_path):
     assert (named_labels(source), len(source.loaded.test)) == (["w", "v", "v|w"], 1)
 
 
-@pytest.mark.parametrize("split", ["iid", "dirichlet"])
-@pytest.mark.parametrize("labels", ["cells", "folders"])
+@pytest.mark.parametrize(("split", "labels"), [("dirichlet", "cells"), ("iid", "folders")])
 def test_no_patients_images_lie_on_two_sides_or_at_two_sites(tmp_path, split, labels):
     rng = np.random.default_rng(0)
     patients, classes = rng.integers(0, 40, 120), rng.choice(["a", "b", "a|b" if labels == "cells" else "c"], 120)

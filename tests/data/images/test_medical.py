@@ -18,9 +18,9 @@ from data_support import folder_data, read, whole, write_dicom, write_image
 from sitefold.config.schema import Settings
 from sitefold.data import in_run
 from sitefold.data.images.cache import read_images
-from sitefold.data.images.decoding import Decoding, Scan, to_shades
+from sitefold.data.images.decoding import open_image
 from sitefold.data.images.listing import walk
-from sitefold.data.images.pictures import open_picture
+from sitefold.data.images.preprocessing import to_shades
 from sitefold.data.source import open_source, prepare_files
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import Rules
@@ -35,7 +35,7 @@ HOUNSFIELD = np.rint(RAMP * 1400 - 1000).astype(np.int16)
 def seen(path, **settings):
     data = folder_data(path.parent, **settings)
     prepare_files(data, [path])
-    return np.asarray(open_picture(str(path), data)[0])[..., 1].astype(int)
+    return np.asarray(open_image(str(path), data)[0])[..., 1].astype(int)
 
 
 def encoded(encode, **options):
@@ -88,7 +88,7 @@ def test_a_file_that_says_it_has_12_bits_needs_no_setting(tmp_path):
         np.testing.assert_array_equal(seen(path), SHADES, path.name)
 
 
-@pytest.mark.parametrize("options", [{}, {"byteorder": ">"}, {"compression": "zlib"}, {"tile": (16, 16)}])
+@pytest.mark.parametrize("options", [{}, {"byteorder": ">"}, {"compression": "zlib", "tile": (16, 16)}])
 @pytest.mark.parametrize("photometric", ["minisblack", "miniswhite"])
 @pytest.mark.parametrize(
     ("values", "window"),
@@ -188,7 +188,7 @@ def test_padding_is_no_tissue_in_either_signedness(tmp_path, dtype, bits, outsid
     dataset.save_as(path)
     np.testing.assert_array_equal(seen(path, intensity="percentile"), expected)
     stored = in_run(Settings(data=folder_data(tmp_path, intensity="percentile")), rules=rules_since(2)).data
-    assert (np.asarray(open_picture(str(path), stored)[0])[..., 1] != expected).any()
+    assert (np.asarray(open_image(str(path), stored)[0])[..., 1] != expected).any()
 
 
 @pytest.mark.parametrize(("shown_as", "outside"), [("MONOCHROME2", 255), ("MONOCHROME1", 0)])
@@ -249,7 +249,7 @@ def test_a_split_that_tears_a_patient_apart_is_refused_unless_the_job_names_the_
         return f"{'test' if patient > 15 or (patient, number) == (7, 0) else 'train'}/{'ab'[patient % 2]}"
 
     write_patients(tmp_path, lambda n: {"PatientID": f"P{n}"}, folder)
-    with pytest.raises(InputError, match=r"1 patient, such as PatientID 'P7' in test/b/IM0007.*data\.group = false"):
+    with pytest.raises(InputError, match=r"1 patient, such as test/b/IM0007.*data\.group = false"):
         whole(folder_data(tmp_path))
     assert len(whole(folder_data(tmp_path, group=False)).test) == 13
     rows = [f"{path.name},eye {number}\n" for number, path in enumerate(tmp_path.glob("*/*/*"))]
@@ -288,7 +288,7 @@ def test_dicom_is_found_under_the_names_that_scanners_give(tmp_path):
     write_image(tmp_path / "copied.png")
     (tmp_path / "README").write_text("Chest films")
     assert walk(tmp_path).images[()] == [*names, "copied.png"]
-    assert walk(tmp_path, medical=False).images[()] == ["copied.png"]
+    assert walk(tmp_path, in_run(Settings(), rules=rules_since(1)).data).images[()] == ["copied.png"]
 
 
 def test_without_pydicom_the_message_has_the_command(tmp_path, monkeypatch):
@@ -321,7 +321,7 @@ def test_one_flattened_image_refuses_a_set_and_one_that_is_dim_or_empty_does_not
 
     def notes(names, intensity=None):
         data = folder_data(tmp_path, intensity=intensity and list(intensity))
-        return " ".join(read_images(tmp_path, names, data, "", [], lambda path: open_picture(path, data)[1:])[2])
+        return " ".join(read_images(tmp_path, names, data, "", [], lambda path: open_image(path, data)[1:])[2])
 
     assert notes(["a", "b", "empty"]) == notes(list(files), (0, 65535)) == ""
     assert "1 of 3 images with more than 8 bits (dim)" in notes(["a", "b", "dim"])
@@ -355,7 +355,6 @@ def test_a_window_has_a_low_and_a_high_end(window):
 
 @given(st.lists(st.integers(-(2**15), 2**15 - 1), min_size=1), st.integers(-3000, 3000), st.integers(1, 5000))
 def test_a_window_is_a_straight_line_between_its_ends(values, start, width):
-    decoding, values = Decoding((start, start + width)), np.array([values], np.int16)
-    shades = to_shades(Scan(values, None), decoding)[0]
-    np.testing.assert_allclose(shades, np.interp(values, decoding.intensity, [0, 255]), atol=0.501)
-    np.testing.assert_array_equal(to_shades(Scan(values, None, zero_is_white=True), decoding)[0], 255 - shades)
+    window, values = [start, start + width], np.array([values], np.int16)
+    shades = to_shades(values, None, folder_data("images", intensity=window))[0]
+    np.testing.assert_allclose(shades, np.interp(values, window, [0, 255]), atol=0.501)

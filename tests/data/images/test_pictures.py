@@ -124,10 +124,12 @@ def crops_of(picture, shift, mode):
     ],
 )
 def test_augmentation_gives_every_padded_crop_and_nothing_else(name, padding, shift, directions):
-    recipe = ImagePreprocessing.of(Data(name=name, padding=padding, normalize="unit"))
-    picture = np.random.default_rng(0).integers(1, 256, (recipe.size, recipe.size, recipe.channels), np.uint8)
+    preprocessing = ImagePreprocessing.of(Data(name=name, padding=padding, normalize="unit"))
+    picture = np.random.default_rng(0).integers(
+        1, 256, (preprocessing.size, preprocessing.size, preprocessing.channels), np.uint8
+    )
     allowed = crops_of(picture, shift, "constant" if padding == "zeros" else "reflect")
-    inputs = recipe.inputs(torch.from_numpy(picture).repeat(2000, 1, 1, 1), np.arange(2000), seed=7)
+    inputs = preprocessing.inputs(torch.from_numpy(picture).repeat(2000, 1, 1, 1), np.arange(2000), seed=7)
     drawn = {allowed[crop.tobytes()] for crop in (inputs * 255).round().byte().permute(0, 2, 3, 1).numpy()}
     assert {direction for _, _, direction in drawn} == directions
     assert len(drawn) == (2 * shift + 1) ** 2 * len(directions)

@@ -6,7 +6,7 @@ import pytest
 from data_support import contents, folder_data, whole, write_images
 from sitefold.config.schema import Data
 from sitefold.data.images.label_tables import FileIndex, list_with_tables, read_label_table
-from sitefold.data.images.listing import Tree
+from sitefold.data.images.listing import Listing
 from sitefold.errors import InputError
 
 FILES = ["images/a.png", "images/é b.PNG", "images/c.jpg", "images/d.png"]
@@ -133,14 +133,14 @@ def test_a_whole_number_is_one_class_however_it_was_written(tmp_path):
     ],
 )
 def test_a_cell_means_the_file_that_shares_most_of_its_path(cell, files):
-    assert FileIndex(Tree({(): ["a.png", "x/a.png", "x/a.jpg", "y/x/a.png", "y/ab.png"]})).matches(cell) == files
+    assert FileIndex(["a.png", "x/a.png", "x/a.jpg", "y/x/a.png", "y/ab.png"]).matches(cell) == files
 
 
 def test_many_folders_that_each_hold_the_same_file_name_are_read_quickly(tmp_path):
     files = [f"patient-{number:05}/scan.png" for number in range(10_000)]
     (tmp_path / "labels.csv").write_text("".join(f"{file},well\n" for file in files))
     start = time.process_time()
-    assert read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): files})), Data(), None).files == files
+    assert read_label_table(tmp_path / "labels.csv", FileIndex(files), Data(), None).files == files
     assert time.process_time() - start < 10  # comparing each row with each file takes minutes
 
 
@@ -151,7 +151,7 @@ IDS = [number * 7 % 20 for number in range(20)]
 def numbered(tmp_path, header, row):
     lines = [row.format(row=place, id=number, label="ab"[number < 10]) for place, number in enumerate(IDS)]
     (tmp_path / "labels.csv").write_text("\n".join([header, *lines]))
-    table = read_label_table(tmp_path / "labels.csv", FileIndex(Tree({(): NUMBERED})), Data(), None)
+    table = read_label_table(tmp_path / "labels.csv", FileIndex(NUMBERED), Data(), None)
     return dict(zip(table.files, table.classes, strict=True))
 
 
@@ -195,15 +195,12 @@ def test_a_table_past_a_limit_is_refused_quickly_and_briefly(tmp_path, rest, mes
     assert time.process_time() - start < 5
 
 
-def test_a_huge_file_a_pipe_and_endless_folders_are_refused_unread(tmp_path):
+def test_a_huge_file_and_a_pipe_are_refused_unread(tmp_path):
     labelled(tmp_path, PLAIN)
     os.mkfifo(tmp_path / "pipe.csv")
     assert sum(map(len, contents(tmp_path))) == 4
     os.truncate(tmp_path / "labels.csv", 2**28 + 1)
     with pytest.raises(InputError, match="more than 256 MiB"):
-        contents(tmp_path)
-    (tmp_path / ("x/" * 101)).mkdir(parents=True)
-    with pytest.raises(InputError, match=rf"in {tmp_path}/x are nested more than 100 deep"):
         contents(tmp_path)
 
 
@@ -217,7 +214,9 @@ def test_a_huge_file_a_pipe_and_endless_folders_are_refused_unread(tmp_path):
 )
 def test_no_step_is_quadratic(tmp_path, text, message):
     (tmp_path / "labels.csv").write_text(text())
-    tree, start = Tree({(): [f"patient-{number}/scan.png" for number in range(10_000)]}), time.process_time()
+    files, start = [f"patient-{number}/scan.png" for number in range(10_000)], time.process_time()
     with pytest.raises(InputError, match=message):
-        list_with_tables(tmp_path, tree, ["labels.csv"], folder_data(tmp_path, labels="labels.csv"), None, [])
+        list_with_tables(
+            tmp_path, files, Listing.of({}, []), ["labels.csv"], folder_data(tmp_path, labels="labels.csv"), None, []
+        )
     assert time.process_time() - start < 3

@@ -1,4 +1,4 @@
-"""That a mask's value means the same at every site. The server uses this, so no NumPy here."""
+"""Checks that a mask's values and colours mean the same at every site. The server uses this, so no NumPy here."""
 
 from collections.abc import Mapping
 from itertools import combinations
@@ -9,7 +9,7 @@ from sitefold.protocol.summaries import DataForm
 
 
 def agree_on_white(summaries: Mapping[str, DataForm]) -> Literal["foreground", "void"] | None:
-    """Masks of 0 and 255 go with masks of 0 and 1. Beside void or more classes, nobody can tell what 255 is."""
+    """What 255 means in all sites' masks. Those of 0 and 255 go with 0 and 1, but not with void or more classes."""
     plain = [site for site, summary in summaries.items() if summary.white == "foreground"]
     numbered = [site for site, summary in summaries.items() if summary.white == "void" or summary.outputs > 2]
     if plain and numbered:

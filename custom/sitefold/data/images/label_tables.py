@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sitefold.config.schema import Data
 from sitefold.data import rules_of
 from sitefold.data.base import Labels
-from sitefold.data.images.listing import IMAGE_ENDINGS, ByClass, Listing, Tree, list_class_folders, stem_of
+from sitefold.data.images.listing import IMAGE_ENDINGS, ByClass, Listing, noted, stem_of
 from sitefold.data.names import FEW_CATEGORIES, PARTS, counted, folded, name_key, some_of
 from sitefold.data.splits import Identities
 from sitefold.data.tables.patients import check_patients, find_patients
@@ -25,14 +25,11 @@ from sitefold.data.tables.targets import Targets
 from sitefold.errors import InputError
 from sitefold.plugins import Target
 
-LONGEST_NAME = 1000  # characters of a file's name or a label
-_ROWS_TO_JUDGE_BY = 200
+_LONGEST_NAME = 1000  # characters of a file's name or a label
 # Headings are compared in lower case, with only their letters and digits.
 _FILE = "(image|img|file|picture|photo)(file)?(id|name|path|index|no|number)?|path|fname"
 _LABELS = ("labels?", "class|classname", "category|target")  # the first found wins
-_SPLIT = "split|set|subset"
 _NO_ROLE = r"|unnamed\d+|(note|comment|remark)s?|index|row(no|number)?"
-_LAST_CHARACTER = "\U0010ffff"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,12 +48,11 @@ class LabelTable:
 class FileIndex:
     """Finds the image that a table's cell means, whatever its slashes, case, Unicode form or leading folders."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, files: list[str]) -> None:
         # Sorted by the path read backwards, so a search stays quick where every folder has its own image.png.
-        entries = sorted((_backwards(_path_parts(file)), file) for file in tree.files)
+        entries = sorted((_backwards(_path_parts(file)), file) for file in files)
         self._keys, self._files = [key for key, _ in entries], [file for _, file in entries]
-        self._paths = set(self._files)
-        self._deepest = max((key.count("/") for key in self._keys), default=0)
+        self._paths, self._deepest = set(files), max((key.count("/") for key in self._keys), default=0)
         self._find = lru_cache(4096)(self._search)  # or each row would go through all files of a common name
 
     def matches(self, cell: str) -> list[str]:
@@ -75,25 +71,24 @@ class FileIndex:
     def _search(self, key: str, ending: str, whole: bool) -> list[str]:
         """The files whose whole path is `key` or, failing those and `whole`, whose path ends in it."""
         first = bisect_left(self._keys, key)
-        end = bisect_right(self._keys, key if whole else key + _LAST_CHARACTER, first)
+        end = bisect_right(self._keys, key if whole else key + chr(0x10FFFF), first)
         found = [place for place in range(first, end) if self._files[place].lower().endswith(ending)]
         return [self._files[place] for place in [place for place in found if self._keys[place] == key] or found]
 
 
 def list_with_tables(
-    root: Path, tree: Tree, names: list[str], data: Data, form: str | None, known: Sequence[str]
+    root: Path, files: list[str], listing: Listing, names: list[str], data: Data, form: str | None, known: Sequence[str]
 ) -> Listing:
-    """The listing by the tables that give labels, or else by class folders, with the tables' patients."""
-    listing = list_class_folders(tree, known)
+    """The listing by the tables that give labels, or else `listing` by class folders, with the tables' patients."""
     has_folders = (len(listing.classes) > 1 or data.labels == "") and not (data.labels or data.target or data.time)
-    tables, notes = read_label_tables(root, tree, names, data, form, optional=has_folders)
+    tables, notes = read_label_tables(root, files, names, data, form, optional=has_folders)
     if not has_folders and (question := next((table.question for table in tables if table.question), None)):
         raise InputError(question)
     if labelled := [table for table in tables if not table.question]:
         tables, found = labelled, [data.labels or table.cells.path.name for table in labelled]
         if len(found) > 1 and not all(map(_part_by_name, found)):
             raise InputError(f"{root} holds several tables of labels ({some_of(found)}). Name one in data.labels.")
-        by_tables = _by_tables(tables, tree, data, known)
+        by_tables = _by_tables(tables, files, data, known)
         if not has_folders:
             listing, notes = by_tables, [f"Labels come from {' and '.join(found)}.", *notes]
         elif rules_of(data).examines_data and not _group_alike(listing, by_tables):
@@ -108,10 +103,10 @@ def list_with_tables(
 
 
 def read_label_tables(
-    root: Path, tree: Tree, names: list[str], data: Data, form: str | None, optional: bool
+    root: Path, files: list[str], names: list[str], data: Data, form: str | None, optional: bool
 ) -> tuple[list[LabelTable], list[str]]:
     """Those of these tables that name images, and notes. `optional`: the labels can do without them."""
-    index, tables, errors = FileIndex(tree), [], []
+    index, tables, errors = FileIndex(files), [], []
     for name in names:
         try:
             tables.append(read_label_table(root / name, index, data, form, _part_by_name(name) if names[1:] else None))
@@ -140,31 +135,29 @@ def groups_in(
     return None
 
 
-def patients_by_file(root: Path, tree: Tree, names: list[str], data: Data) -> dict[str, int]:
-    """By any of these tables that has a column of patients, and can be read."""
+def patients_in_tables(root: Path, files: list[str], names: list[str], data: Data) -> Identities | None:
+    """Each file's patient, by any of these tables that has a column of patients, and can be read."""
     found = dict[str, int]()
     for encoding in dict.fromkeys([data.encoding, None]):  # and none of the job's roles
-        for table in read_label_tables(root, tree, names, Data(encoding=encoding), Target.MASK, optional=True)[0]:
+        for table in read_label_tables(root, files, names, Data(encoding=encoding), Target.MASK, optional=True)[0]:
             if (patients := find_patients(Rows([table.cells]), table.others)) is not None:
                 found |= zip(table.files, patients.tolist(), strict=True)
-    return found
+    return np.array([found.get(file, 0) for file in files]) if found else None
 
 
 def _part_by_name(table: str) -> str | None:
     return PARTS.get(name_key(Path(table).stem))
 
 
-def _by_tables(tables: list[LabelTable], tree: Tree, data: Data, known: Sequence[str]) -> Listing:
+def _by_tables(tables: list[LabelTable], files: list[str], data: Data, known: Sequence[str]) -> Listing:
     by_class: ByClass = {}
     for table in tables:  # sorting its rows must not change the run
         for file, part, name in sorted(zip(table.files, table.parts, table.classes, strict=True)):
             by_class.setdefault((part, name), []).append(file)
-    listed, notes = Counter(file for table in tables for file in table.files), []
+    listed = Counter(file for table in tables for file in table.files)
     if (twice := [file for file, count in listed.items() if count > 1]) and rules_of(data).examines_data:
-        paths = some_of([str(one.cells.path) for one in tables])
-        raise InputError(f"{paths} share {some_of(twice)}. Keep each in one.")
-    if unlisted := [file for file in tree.files if file not in listed]:
-        notes.append(f"Not used, as no row names them: {counted(len(unlisted), 'image')} ({some_of(unlisted, 3)}).")
+        raise InputError(f"The tables in {tables[0].cells.path.parent} share {some_of(twice)}. Keep each in one.")
+    notes = noted("Not used, as no row names them", [file for file in files if file not in listed])
     listing, target = Listing.of(by_class, notes, known), next((table.target for table in tables if table.target), None)
     if not target and not data.time:
         return listing
@@ -184,10 +177,8 @@ def _rows_of(tables: list[LabelTable], files: list[str]) -> tuple[Rows, list[int
     rows = Rows([one.cells.take([row for row, file in enumerate(one.files) if file in used]) for one in tables])
     row_of = {file: row for row, file in enumerate(file for one in tables for file in one.files if file in used)}
     if unlisted := [file for file in files if file not in row_of]:
-        raise InputError(
-            f"{rows.path} has no row for {counted(len(unlisted), 'image')} ({some_of(unlisted, 3)}), and data.group "
-            "needs one for each. Add the rows, or move the images away."
-        )
+        some = f"{counted(len(unlisted), 'image')} ({some_of(unlisted, 3)})"
+        raise InputError(f"{rows.path} has no row for {some}. data.group needs one: add it, or move the image away.")
     return rows, [row_of[file] for file in files]
 
 
@@ -199,7 +190,7 @@ def _group_alike(first: Listing, second: Listing) -> bool:
 
 
 def read_label_table(path: Path, index: FileIndex, data: Data, form: str | None, part: str | None = None) -> LabelTable:
-    """`part` is that of all its rows. `NotATable` means that it names no images, or has none of the job's targets."""
+    """Read one table, all of `part` if given. `NotATable`: it names no images, or has none of the job's targets."""
     targets = [data.target] if isinstance(data.target, str) else data.target or []
     targets = [name for name in (*targets, data.time, data.event, data.censored) if name]
     named = (*targets, data.group) if data.group else tuple(targets)
@@ -209,12 +200,11 @@ def read_label_table(path: Path, index: FileIndex, data: Data, form: str | None,
         raise NotATable(f"{path} has no column {targets[0]!r} (data.target). It has {_titles(table.columns)}.")
     labels = [table.require(name, "data.target") for name in targets]
     group = [table.require(data.group, "data.group")] if data.group else []
-    roles = {file, *labels, *group}
-    others = [name for name in table.columns if name not in roles and (table.as_written(name) != "").any()]
-    split = _headed(others, _SPLIT)[:1]
+    filled = [name for name in table.columns if (table.as_written(name) != "").any()]
+    others = [name for name in filled if name not in (file, *labels, *group)]
+    split = _headed(others, "split|set|subset")[:1]
     target, classes = data.target, [""] * len(table)
-    unfit = {*split, *_headed(others, _NO_ROLE)}
-    fit = [name for name in others if name not in unfit]
+    fit = [name for name in others if name not in split and not _headed([name], _NO_ROLE)]
     if not labels and form != Target.MASK and data.labels != "":
         labels, target, classes = _own_labels(table, fit, data, form)
     others = [name for name in others if name not in {*labels, *split}]
@@ -222,7 +212,7 @@ def read_label_table(path: Path, index: FileIndex, data: Data, form: str | None,
     question = None if labels else f'{path}: {problem}. Name their column or columns: data.target = "COLUMN".'
 
     rows, names = Rows([table]), table.as_written(file)
-    rows.refuse(names.str.len_chars().is_between(1, LONGEST_NAME).not_(), file, "names no image", "Correct the row.")
+    rows.refuse(names.str.len_chars().is_between(1, _LONGEST_NAME).not_(), file, "names no image", "Correct the row.")
     files = [_one_file(table, row, name, index, part) for row, name in enumerate(names)]
     if split and not part:
         parts = [PARTS.get(name_key(cell), "") for cell in table.as_written(split[0])]
@@ -250,7 +240,7 @@ def _names_an_image(cell: str, index: FileIndex) -> bool:
 
 def _file_column(table: Table, index: FileIndex, taken: list[str | None]) -> str:
     """The column of file names. Any numbers can pass for names, so a heading or endings must settle a tie."""
-    head = table.take(list(range(min(len(table), _ROWS_TO_JUDGE_BY))))
+    head = table.take(list(range(min(len(table), 200))))
     cells = {name: head.as_written(name).to_list() for name in table.columns if name not in taken}
     counts = {name: sum(_names_an_image(cell, index) for cell in set(column)) for name, column in cells.items()}
     if not (most := max(counts.values(), default=0)) or len(table.columns) < 2:
@@ -260,10 +250,8 @@ def _file_column(table: Table, index: FileIndex, taken: list[str | None]) -> str
     fitting = [name for name in fitting if not _headed([name], _NO_ROLE)] or fitting
     fitting = [name for name in fitting if cells[name][-1].lower().endswith(IMAGE_ENDINGS)] or fitting
     if any(cells[name] != cells[fitting[0]] for name in fitting):
-        raise InputError(
-            f"{table.path}: the file names could be in any of {_titles(fitting)}. "
-            'Give their column alone the heading "file".'
-        )
+        cure = 'Give their column alone the heading "file".'
+        raise InputError(f"{table.path}: the file names could be in any of {_titles(fitting)}. {cure}")
     return fitting[0]
 
 
@@ -284,15 +272,14 @@ def _own_labels(
                 return columns, name, no_classes if (table.numbers(name) % 1 != 0).any() else cells.to_list()
             if cells.str.contains(r"^\[|\D[;,]").any():
                 return columns, name, cells.to_list()
-        is_bad = cells.str.contains(r"[\x00-\x08\x0e-\x1f]") | (cells.str.len_chars() > LONGEST_NAME)
+        is_bad = cells.str.contains(r"[\x00-\x08\x0e-\x1f]") | (cells.str.len_chars() > _LONGEST_NAME)
         is_bad |= table.text(name).is_null() & examines
         Rows([table]).refuse(is_bad, name, "is no label", "Give one, or delete the row.")
         return columns, None, cells.to_list()
     values = [1.0, 0.0, -1.0] if form == Target.FLAGS else [1.0, 0.0]
-    flags = sorted(
-        name for name in columns if not len(table.not_numbers(name)) and table.numbers(name).is_in(values).all()
-    )
-    # Unexamined, other columns beside the flags are passed over, such as a patient's.
+    numeric = [name for name in sorted(columns) if not len(table.not_numbers(name))]
+    flags = [name for name in numeric if table.numbers(name).is_in(values).all()]
+    # Without `Rules.examines_data`, other columns beside the flags are passed over, such as a patient's.
     if flags and form != Target.VALUES and (len(flags) == len(columns) or not examines):
         if form == Target.FLAGS:
             return flags, flags, no_classes
@@ -306,9 +293,7 @@ def _one_file(table: Table, row: int, cell: str, index: FileIndex, part: str | N
     if len(files := index.matches(cell)) > 1 and part:
         files = [file for file in files if _part_by_folder(file, "") == part] or files
     if len(files) > 1:
-        raise InputError(
-            f"{table.where(row)}: {cell} could be {some_of(files, 3, ' or ')}. Write its path from data.path."
-        )
+        raise InputError(f"{table.where(row)}: {cell} could be {some_of(files, 3, ' or ')}. Write its whole path.")
     return files[0] if files else cell.replace("\\", "/")
 
 
