@@ -1,3 +1,5 @@
+"""`python -m sitefold`: the command line."""
+
 from sitefold.cli.main import main
 
 if __name__ == "__main__":

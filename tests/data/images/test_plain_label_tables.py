@@ -195,12 +195,15 @@ def test_a_table_past_a_limit_is_refused_quickly_and_briefly(tmp_path, rest, mes
     assert time.process_time() - start < 5
 
 
-def test_a_huge_file_and_a_pipe_are_refused_unread(tmp_path):
+def test_a_huge_file_a_pipe_and_endless_folders_are_refused_unread(tmp_path):
     labelled(tmp_path, PLAIN)
     os.mkfifo(tmp_path / "pipe.csv")
     assert sum(map(len, contents(tmp_path))) == 4
     os.truncate(tmp_path / "labels.csv", 2**28 + 1)
     with pytest.raises(InputError, match="more than 256 MiB"):
+        contents(tmp_path)
+    (tmp_path / ("x/" * 101)).mkdir(parents=True)
+    with pytest.raises(InputError, match=rf"in {tmp_path}/x are nested past the limit of 100"):
         contents(tmp_path)
 
 

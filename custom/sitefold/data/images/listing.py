@@ -25,6 +25,7 @@ PICTURE_ENDINGS = (
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
 IMAGE_ENDINGS = (*PICTURE_ENDINGS, *DICOM_ENDINGS)
 VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh", ".mnc", ".hdr")
+_DEEPEST = 100  # os.walk would run out of stack
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 _NOT_CLASSES = (*_IMAGE_FOLDERS, "test", "unlabeled", "unlabelled")
 ROLES = dict.fromkeys(_IMAGE_FOLDERS, "image") | {"masks": "mask", "mask": "mask"}  # of folders
@@ -91,6 +92,8 @@ def walk(root: Path, data: Data | None = None) -> Tree:
         if any(real_paths[parts[:depth]] == real_paths[parts] for depth in range(len(parts))):  # a link back up
             folders.clear()
             continue
+        if len(parts) > _DEEPEST:
+            raise InputError(f"The folders in {root / parts[0]} are nested past the limit of {_DEEPEST}. Flatten them.")
         folders[:], prefix = _without_litter(folders), "".join(f"{part}/" for part in parts)
         images, others = list[str](), list[str]()
         for name in _without_litter(names):
