@@ -12,6 +12,7 @@ from sitefold.version import __version__
 if TYPE_CHECKING:
     from sitefold.algorithms.base import Algorithm, Strategy
     from sitefold.config.declarations import DataKind, Task
+    from sitefold.flare.recipe import SitefoldRecipe
     from sitefold.launch.control import run
     from sitefold.metrics import Metric
     from sitefold.plugins import Target
@@ -34,6 +35,7 @@ __all__ = [
     "Session",
     "SiteResult",
     "SitefoldError",
+    "SitefoldRecipe",
     "Strategy",
     "Target",
     "Task",
@@ -49,6 +51,7 @@ __all__ = [
 # Imported on first use: most of these need torch, which takes seconds.
 _HOMES = {
     "run": "launch.control",
+    "SitefoldRecipe": "flare.recipe",
     **dict.fromkeys(("Result", "Scores", "SiteResult"), "runs.status"),
     **dict.fromkeys(("Round", "Session", "data_path", "share", "site_name"), "scripts.session"),
     "Metrics": "scripts.scoring",
