@@ -91,7 +91,7 @@ def test_an_export_replaces_neither_its_own_job_nor_a_folder_of_the_users(job, t
         ({"settings": {"train.lrr": 1}}, "train.lrr"),
         ({"job": "digits_ddp", "sites": 0}, "federation.sites"),
         ({"job": "digits_ddp", "sites": 2, "settings": {"federation.min_sites": 3}}, "min_sites is 3"),
-        ({"settings": {"train.script": "absent.py"}}, "absent.py"),
+        ({"settings": {"train.script": "client.py"}}, "train.script needs a job"),
     ],
 )
 def test_bad_settings_are_refused_at_construction(arguments, message):

@@ -118,7 +118,10 @@ class SitefoldRecipe(Recipe):
 def _open(job: str | os.PathLike[str] | None, overrides: Mapping[str, Any], data_is_here: bool) -> Job:
     if job is not None:
         return open_job(job, overrides, data_is_here)
-    return Job("sitefold", BUNDLED / "app", with_overrides({}, overrides, (), data_is_here), data_is_here)
+    settings = with_overrides({}, overrides, (), data_is_here)
+    if script := settings.train.script:
+        raise InputError(f"train.script needs a job: run `sitefold new DIR`, put {script} in DIR/app/custom, give DIR.")
+    return Job("sitefold", BUNDLED / "app", settings, data_is_here)
 
 
 def _refuse_addition() -> NoReturn:
@@ -196,6 +199,9 @@ def _submit(env: PocEnv | ProdEnv, job: FedJob, folder: RunFolder, patience: flo
     """Submit the job, and record it in the folder as `sitefold run` does. Returns NVFlare's id for it."""
     # A site is in our POC only if it was started with these. No job or server can set them at another.
     in_poc = {POC_RUN_FOLDER: str(folder.path), POC_START_FOLDER: str(Path.cwd()), "SITEFOLD_OUT": ""}
+    for name in ("SITEFOLD_DATA", "SITEFOLD_CACHE"):  # a site would take a relative path to start at its kit
+        if path := os.environ.get(name):
+            in_poc[name] = str(Path(path).expanduser().resolve())
     try:
         with _variables(in_poc if isinstance(env, PocEnv) else {}):
             job_id: str = env.deploy(job)
