@@ -98,7 +98,7 @@ class AgentConfig(BaseModel):
         )
         if own.deepspeed.model_fields_set:
             spec.private_keys += ["engine", "precision"]
-        if private or not self.simulated:
+        if private or not (self.simulated or self.in_own_poc):
             spec.share = own.share
         if one_host:
             placement, gpus = self._place_among_others(job, settings.train, host)
