@@ -1,4 +1,4 @@
-"""Both engines on real ranks, against a plain PyTorch loop. The checks are in engine_checks and engine_oddities."""
+"""The engines on real ranks, against a plain PyTorch loop. The checks are in tests/support/engine_*.py."""
 
 import shutil
 from functools import partial
@@ -12,6 +12,9 @@ from engine_cases import (
     COMPILED,
     ENGINES,
     FP16,
+    FSDP,
+    LIBRARY_MODELS,
+    MORE_FSDP,
     OFFLOADED,
     RECIPES,
     STAGES,
@@ -46,7 +49,10 @@ ONE_RANK = cases(
     [case("refuses_placeholders", penalty=penalty) for penalty in ("data", "foreach", "keyword", "size")],
     [case("refuses_placeholders", penalty="data", since=7), case("refuses_placeholders_in_a_score")],
     [case("trains_derived_weights", engine="zero3")],
-    [case("trains_library_model", name=name) for name in ("torchvision:squeezenet1_1", "timm:test_vit")],
+    [case("trains_library_model", name=name) for name in LIBRARY_MODELS],
+    [case("never_waits_for_a_timer"), case("refuses", engine="fsdp", train={"precision": "fp16"}, words="bf16")],
+    parity(["fsdp+layers"], ["adamw"], mu=0.5, control=True),
+    exactness(["fsdp"], ["bf16"]),
 )
 TWO_RANKS = cases(
     [case("attaches", wrapper="ddp"), case("imported", names=["deepspeed"])],
@@ -86,8 +92,12 @@ TWO_RANKS = cases(
     [case("refuses_edits_that_would_be_lost", **how) for how in ({}, {"gathers": True})],
     [case("averages_through_the_host", engine="zero3")],
     [case("runs_a_file"), case("refuses", engine="ddp", train={}, words="max_norm", max_norm=1.0)],
+    [FSDP, case("names_other_sharding"), case("refuses_uneven_paths", engine="fsdp+layers")],
+    [case("counts_elements", engine="fsdp")],
+    [case("gathers_a_layer_at_a_time", precision=precision) for precision in ("fp32", "bf16")],
 )
 THREE_RANKS = cases(
+    [FSDP, MORE_FSDP],
     parity(["zero0", "zero3"], ["adam"]),
     exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
     parity(ENGINES + OFFLOADED, ["sgd", "adamw"], mu=0.5, control=True),
@@ -137,12 +147,18 @@ def test_ddp_sends_gradients_while_the_backward_pass_goes_on(two_ranks):
 
 
 @with_ranks
-def test_zero_halves_the_optimizer_on_two_ranks(one_rank, two_ranks):
+def test_sharding_halves_the_optimizer_on_two_ranks(one_rank, two_ranks):
     whole = dict.fromkeys(["master", "momentum", "variance"], 32 * 33)
     half = dict.fromkeys(whole, 16 * 33)
     assert values(one_rank, "counts_elements-zero1") == values(one_rank, "counts_elements-ddp") == [whole]
-    for engine in ENGINES:
+    for engine in (*ENGINES, "fsdp"):
         assert values(two_ranks, f"counts_elements-{engine}") == [whole if engine in ("ddp", "zero0") else half] * 2
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@with_ranks
+def test_fsdp_holds_only_a_layer_and_its_gradient_whole(two_ranks, precision):
+    assert max(values(two_ranks, f"gathers_a_layer_at_a_time-{precision}")) <= 2 / 12
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero1"])

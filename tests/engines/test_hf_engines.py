@@ -29,7 +29,7 @@ USUAL_FILE = {
 NOTHING_KEPT = {"zero_optimization": {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}}
 NOTHING_KEPT_OFFLOADED = {"zero_optimization": NOTHING_KEPT["zero_optimization"] | {"offload_param": {"device": "cpu"}}}
 PARTS, CHECKPOINTS = {"train.accumulation": 2}, {"train.gradient_checkpointing": True}
-BF16 = {"train.precision": "bf16"}
+BF16, FSDP = {"train.precision": "bf16"}, {"train.engine": "fsdp"}
 
 
 def zero(stage):
@@ -54,6 +54,9 @@ CASES = {
     "zero 3, classifier": case("bert", zero(3) | CHECKPOINTS, classifies=True, file=NOTHING_KEPT_OFFLOADED),
     "zero 3, bf16": case("gpt2", zero(3) | BF16 | CHECKPOINTS, file=NOTHING_KEPT),
     "zero 3, the usual file": case("llama", zero(3), lora=False, file=USUAL_FILE),
+    "fsdp": case("llama", FSDP | PARTS | CHECKPOINTS, dtype="bfloat16"),
+    "fsdp, tied weights in bf16": case("gpt2", FSDP | BF16 | CHECKPOINTS, lora=False),
+    "fsdp, classifier": case("bert", FSDP, classifies=True),
 }
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hf_engines")]
 

@@ -1,4 +1,4 @@
-"""Both engines on real ranks on GPUs, against a plain PyTorch loop on the CPU."""
+"""The engines on real ranks on GPUs, against a plain PyTorch loop on the CPU."""
 
 import pytest
 import torch
@@ -7,6 +7,8 @@ from engine_cases import (
     COMPILED,
     ENGINES,
     FP16,
+    FSDP,
+    MORE_FSDP,
     OFFLOADED,
     STAGES,
     case,
@@ -22,6 +24,7 @@ from engine_ranks import launch
 pytestmark = pytest.mark.gpu
 
 SHARDED = cases(
+    [FSDP, MORE_FSDP],
     exactness(ENGINES + OFFLOADED, ["fp32", "bf16"]),
     parity(ENGINES + OFFLOADED, ["sgd", "adamw"], mu=0.5, control=True),
     resuming(ENGINES + OFFLOADED, ["adam"]),
@@ -40,6 +43,7 @@ ONE_RANK = (SHARDED | FP16) | cases(
     [case("attaches", wrapper="ddp"), case("attaches", wrapper="zero2", precision="bf16")],
 )
 SHARED_GPU = cases(
+    [FSDP],
     parity([*ENGINES, "zero2+offload"], ["sgd"]),
     exactness(ENGINES, ["bf16"]),
     resuming(["ddp", "zero2"], ["sgd"]),

@@ -9,6 +9,7 @@ RECIPES = {
     "adam": {"optimizer": "adam", "betas": [0.8, 0.99], "eps": 1e-6, "weight_decay": 0.1, "accumulation": 3},
     "adamw": {"optimizer": "adamw", "weight_decay": 0.1, "clip": 0.3, "accumulation": 2},
 }
+LIBRARY_MODELS = ("torchvision:squeezenet1_1", "timm:test_vit")
 
 
 def case(check, recipe=None, **arguments):
@@ -52,6 +53,30 @@ FP16 = cases(
     exactness(ENGINES, ["fp16"]),
     [case("survives_overflow", engine=engine) for engine in ENGINES],
     resuming(ENGINES, ["adamw"], train={"precision": "fp16"}),
+)
+FSDP = cases(
+    exactness(["fsdp+layers"], ["bf16"]),
+    parity(["fsdp+layers"], ["adamw"], mu=0.5, control=True),
+    parity(["fsdp"], ["plain sgd"], uneven=True),
+    resuming(["fsdp"], ["adam"], train={"precision": "bf16", "accumulation": 1}),
+    [case("keeps_edits_in_forward", engine="fsdp+layers"), case("trains_uneven_layers")],
+    [case("spares_personal_parameters"), case("refuses_what_fsdp_cannot_train")],
+    [case("refuses_a_missed_gradient", use=use) for use in ("twice", "also outside")],
+    [case("attaches_to_fsdp", layout="plain")],
+)
+MORE_FSDP = cases(
+    exactness(["fsdp+layers"], ["fp32"]),
+    parity(["fsdp+layers"], ["sgd", "adam"]),
+    parity(["fsdp"], ["sgd"], train={"precision": "bf16"}, mu=0.5, control=True, tolerance=0.02),
+    resuming(["fsdp+layers"], ["sgd", "adamw"]),
+    checkpointing(["fsdp+layers"], ["reentrant", "own"], ["last"]),
+    checkpointing(["fsdp+layers"], ["not reentrant"], ["last", "twice", "also outside"]),
+    checkpointing(["fsdp"], ["reentrant"], ["twice", "one rank"]),
+    [case("keeps_edits_in_forward", engine="fsdp+layers", precision="bf16")],
+    [case("trains_stock_layers", engine="fsdp+layers", precision="bf16")],
+    [case("trains_derived_weights", engine="fsdp+layers"), case("memory_is_flat", engine="fsdp")],
+    [case("attaches_to_fsdp", layout=layout) for layout in ("hybrid", "offloaded")],
+    [case("trains_library_model", name=name, engine="fsdp+layers") for name in LIBRARY_MODELS],
 )
 COMPILED = cases(
     parity(["ddp"], ["sgd"], train={"compile": True}, tolerance=1e-4), [case("attaches", wrapper="compiled")]

@@ -22,7 +22,13 @@ from sitefold.tensors import tensor_roles
 
 
 def settings_for(engine, train, file=None):
-    """`engine` is "ddp", or as "zero2" and "zero3+offload"."""
+    """`engine` is "ddp", "fsdp", or as "zero2" and "zero3+offload". "fsdp+layers" shards even tiny layers apart."""
+    if engine.startswith("fsdp"):
+        from sitefold.engines import fsdp_engine
+
+        usual = vars(fsdp_engine).setdefault("usual_smallest_layer", fsdp_engine._SMALLEST_LAYER)
+        fsdp_engine._SMALLEST_LAYER = 1 if engine == "fsdp+layers" else usual
+        return Settings.model_validate({"train": train | {"engine": "fsdp"}})
     if engine == "ddp":
         return Settings.model_validate({"train": train})
     deepspeed = {"zero_stage": int(engine[4]), "offload_optimizer": engine.endswith("+offload"), "config": file}
@@ -333,6 +339,17 @@ def refuses_uneven_paths(ranks, engine, since=0):
     (site := Site(ranks, engine, {})).steps(range(since))
     with pytest.raises(InputError, match=r"different layers .*model\.frozen against model\.sometimes"):
         site.steps([since], uneven=True)
+
+
+def never_waits_for_a_timer(ranks):
+    """On a GPU, each call would stop the host until the device has caught up."""
+    from deepspeed.accelerator import get_accelerator
+
+    site, waits = Site(ranks, "zero0", {}), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(get_accelerator(), "synchronize", lambda *_: waits.append(1))
+        site.steps(range(4))
+    assert not waits
 
 
 def imported(ranks, names):

@@ -301,10 +301,10 @@ def refuses_placeholders_in_a_score(ranks):
     assert trainer.read(["never.weight"])  # the watch has ended
 
 
-def trains_library_model(ranks, name, precision="fp32"):
+def trains_library_model(ranks, name, precision="fp32", engine="zero3"):
     library, _, name = name.partition(":")
     build = timm_model if library == "timm" else torchvision_model
-    trainer = create_engine(lambda: seeded(build, name), settings_for("zero3", {"precision": precision}), ranks)
+    trainer = create_engine(lambda: seeded(build, name), settings_for(engine, {"precision": precision}), ranks)
     images = torch.randn(2, 3, 32, 32, device=ranks.device)
     for _ in range(2):
         with torch.no_grad(), trainer.evaluating() as forward:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from engine_checks import settings_for
 from sitefold.client.site import Site
 from sitefold.config.job import LOCAL_SITE, open_job
 from sitefold.config.reading import as_table
@@ -46,11 +47,15 @@ def fine_tunes(ranks: Ranks, folder, kind, classifies, lora, settings, tolerance
         )
         (folder / "ds.json").write_text(json.dumps(file))
     ranks.gather(None)
+    if settings.get("train.engine") == "fsdp":
+        settings_for("fsdp+layers", {})  # these models are tiny
     own_file = {"deepspeed.config": str(folder / "ds.json")} if file else {}
     trainer = train_here(ranks, folder / "job", folder / "run", settings | own_file | {"train.ranks": ranks.count})
     if settings.get("deepspeed.zero_stage") == 3:
         parameters = list(trainer.engine.model.parameters())
         assert all(len(one.ds_tensor) == -(-one.ds_numel // ranks.count) for one in parameters)
+    if settings.get("train.engine") == "fsdp":
+        assert len(trainer.engine._layers) >= 2
     assert trainer.engine.model.is_gradient_checkpointing == settings.get("train.gradient_checkpointing", False)
     if ranks.first:
         expected, loss = plain_loop(folder, folder / "run", 2 * steps, lr, classifies, lora)

@@ -62,6 +62,7 @@ def main(folder):
 
     import engine_checks
     import engine_devices
+    import engine_fsdp
     import engine_oddities
     import engine_pretrained
     import engine_private
@@ -84,6 +85,7 @@ def main(folder):
         | vars(engine_private)
         | vars(engine_oddities)
         | vars(engine_devices)
+        | vars(engine_fsdp)
         | vars(engine_checks),
         {},
     )

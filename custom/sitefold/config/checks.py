@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sitefold.config.declarations import DataKind, Refusals, asked_target, kind_of, load_kind, refuse, task_of
+from sitefold.config.engines import ENGINES
 from sitefold.config.schema import Data, FederationSettings, Settings
 from sitefold.errors import InputError
 from sitefold.metrics.score import built_in_for, check_best_by
@@ -27,6 +28,8 @@ def check_combination(settings: Settings, code: Path) -> None:
     if not is_own(settings.federation.strategy):
         ALGORITHMS.load(settings.federation.strategy)([], settings).check()
     refuse(_on_the_script(settings, code))
+    if not settings.train.script:
+        refuse(ENGINES[settings.train.engine].refusals(settings))
     for name, (low, high) in settings.data.bounds.items():
         refuse({f"data.bounds.{name} should run from low to high": not -1e100 < low < high < 1e100})
 
@@ -127,8 +130,8 @@ def _on_privacy(settings: Settings) -> Refusals:
     train = settings.train
     return {
         "clips each sample's gradient, and train.script takes its own steps. Use the built-in trainer": train.script,
-        "needs whole parameters on each rank. Set deepspeed.zero_stage to 2 or less": (
-            train.engine == "deepspeed" and settings.deepspeed.zero_stage == 3
+        'needs whole parameters on each rank. Set train.engine = "ddp", or deepspeed.zero_stage to 2 or less': (
+            ENGINES[train.engine].shards_parameters(settings)
         ),
         'sums clipped gradients in fp32, since rounding could pass the bound. Set train.precision = "fp32" or "tf32"': (
             train.precision in ("bf16", "fp16")

@@ -189,7 +189,7 @@ class Data(_Section):
 class Train(_Section):
     """`[train]`: how a site trains within a round."""
 
-    engine: Literal["ddp", "deepspeed"] = "ddp"  # What spreads training over the site's ranks
+    engine: Literal["ddp", "deepspeed", "fsdp"] = "ddp"  # What spreads training over the site's ranks
     script: str | None = None  # Your own script in `app/custom/`, in place of the built-in trainer
     args: list[Annotated[str, Field(pattern=r"^[^\x00]*$")]] = []  # The script's command line
     seed_script: bool = True  # Seed the script from `seed`; `false` seeds it from a secret

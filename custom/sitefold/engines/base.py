@@ -24,6 +24,8 @@ _SAME_MODEL = "Build the same model at every site and on the server."
 class WeightAccess:
     """Loads and reads a model's full weights. A subclass that shards them overrides the four hooks."""
 
+    name = "ddp"  # as `train.engine` has it
+
     def __init__(self, model: nn.Module, ranks: Ranks, optimizers: Sequence[Any] = ()) -> None:
         self.model, self.ranks = model, ranks
         self.optimizers = ScriptOptimizers(model, optimizers)
@@ -139,12 +141,12 @@ class Engine(WeightAccess, ABC):
     def _moments(self) -> dict[str, Tensor]:
         """The optimizer's own tensors, each named by its role first."""
 
-    @abstractmethod
     def _counters(self) -> Weights:
         """The few numbers that every rank stores for itself, such as the loss scale."""
+        return {}
 
-    @abstractmethod
-    def _set_counters(self, counters: dict[str, Any]) -> None: ...
+    def _set_counters(self, counters: dict[str, Any]) -> None:
+        """Take back what `_counters` gave."""
 
     def state(self) -> Weights:
         """This rank's optimizer state, loss scale and buffers. What all ranks share is in rank 0's alone."""

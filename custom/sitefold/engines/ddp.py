@@ -110,18 +110,8 @@ class DdpEngine(Engine):
         return nullcontext(self._eager_forward)
 
     def correct_gradients(self, mu: float, control: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
-        self._correction = GradientCorrection(mu, [], [], []) if mu or control else None
-        if not self._correction:
-            return
-        for key, parameter in self._trainable.items():
-            real = _real(parameter).detach()
-            if mu:
-                self._correction.anchors.append(real.clone())
-            if mu and exempt:
-                self._correction.masks.append(real.new_tensor(key not in exempt))
-            if control:
-                variate = real.new_zeros(()) if key in exempt else torch.empty_like(real).copy_(control[key])
-                self._correction.controls.append(variate)
+        tensors = {key: _real(parameter).detach() for key, parameter in self._trainable.items()}
+        self._correction = GradientCorrection.of(tensors, mu, control, exempt)
 
     def reset_optimizer(self) -> None:
         self._optimizer.reset()
@@ -137,11 +127,7 @@ class DdpEngine(Engine):
             self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale, "_growth_tracker": int(steps)})
 
     def _moments(self) -> dict[str, Tensor]:
-        return {
-            f"{role}.{key}": tensor
-            for role, tensors in self._optimizer.state.items()
-            for key, tensor in zip(self._trainable, tensors, strict=True)
-        }
+        return self._optimizer.named_state(self._trainable)
 
 
 def _real(parameter: Tensor) -> Tensor:

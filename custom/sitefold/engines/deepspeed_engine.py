@@ -51,6 +51,8 @@ class DeepSpeedEngine(DeepSpeedWeights, Engine):
         self._optimizer: torch.optim.Optimizer = self._engine.basic_optimizer
         self._shards, self._optimizer_is_sharded = master_shards(self._engine), self._stage > 0
         self._steps = self._evaluations = 0
+        modules = model.named_modules(prefix="model")
+        self._layers = {name: layer for name, layer in modules if list(layer.parameters(recurse=False))}
         reduces_during_backward = self._stage > 1 or (self._stage == 1 and self._engine.zero_overlap_comm())
         self._nested = NestedBackward(self._trainable) if reduces_during_backward else None
         self._create_optimizer_state()
@@ -78,7 +80,7 @@ class DeepSpeedEngine(DeepSpeedWeights, Engine):
         placeholder_check = self._placeholder_check(self._steps)
         for part in parts:
             at_each_layer = self._stage == 3 and self._steps <= _STEPS_TO_WATCH
-            layer_check = same_layers_on_all_ranks(self.model, self.ranks, at_each_layer)
+            layer_check = same_layers_on_all_ranks(self._layers, self.ranks, at_each_layer)
             with layer_check if self._stage > 1 and self.ranks.count > 1 else nullcontext(), placeholder_check:
                 loss = self._run(part)
             with self._nested.one_gradient_each(loss) if self._nested else nullcontext():
@@ -108,7 +110,7 @@ class DeepSpeedEngine(DeepSpeedWeights, Engine):
     def _placeholder_check(self, number: int) -> AbstractContextManager[Any]:
         """It slows every operation, so only passes 1, 2, 4, 8 and so on get it, which also finds a later use."""
         is_due = self._stage == 3 and number.bit_count() == 1
-        return RefusePlaceholders(self.model, is_placeholder) if is_due else nullcontext()
+        return RefusePlaceholders(self.model.named_parameters(), is_placeholder) if is_due else nullcontext()
 
     def _counters(self) -> Weights:
         counters = {}
@@ -135,10 +137,6 @@ class DeepSpeedEngine(DeepSpeedWeights, Engine):
 
 
 def _check_supported(model: nn.Module, settings: Settings) -> None:
-    if settings.train.compile:
-        raise InputError('train.compile works only with train.engine = "ddp". Turn it off for this site.')
-    if settings.deepspeed.offload_optimizer and settings.deepspeed.zero_stage == 0:
-        raise InputError("deepspeed.offload_optimizer needs deepspeed.zero_stage 1, 2 or 3, and it is 0.")
     for key, parameter in model.named_parameters():
         if parameter.is_complex() and (parameter.requires_grad or settings.deepspeed.zero_stage == 3):
             raise InputError(
@@ -186,6 +184,8 @@ def _config(config: dict, module: nn.Module, settings: Settings, precision: Prec
         zero["offload_optimizer"] = {"pin_memory": ranks.device.type == "cuda"} | offload | {"device": "cpu"}
     for name in ("fp16", "bf16"):
         config.setdefault(name, {})["enabled"] = precision == name
+    # Its throughput timer would wait for the device twice in each micro-step.
+    config.setdefault("timers", {}).setdefault("throughput", {}).setdefault("synchronized", False)
     micro_batch = train.site_batch_size(ranks.count) // ranks.count // train.accumulation
     return config | {
         "train_micro_batch_size_per_gpu": max(1, micro_batch),  # only for DeepSpeed's log: a part may have any size

@@ -68,6 +68,8 @@ class _DeepSpeedOptimizer(ScriptOptimizers):
 class DeepSpeedWeights(WeightAccess):
     """Loads and reads the full weights of a DeepSpeed engine, ours or a script's, at any ZeRO stage."""
 
+    name = "deepspeed"
+
     def __init__(self, model: nn.Module, ranks: Ranks, engine: Any) -> None:
         super().__init__(model, ranks)
         self.optimizers: _DeepSpeedOptimizer = _DeepSpeedOptimizer(model, engine)
@@ -102,7 +104,7 @@ class DeepSpeedWeights(WeightAccess):
             result = step(*arguments, **named)
             steps += 1
             if refuse_lost_edits and self._stage == 3 and steps.bit_count() == 1:
-                self._edit_check.enter_context(RefusePlaceholders(self.model, is_lost, why))
+                self._edit_check.enter_context(RefusePlaceholders(self.model.named_parameters(), is_lost, why))
             return result
 
         self._engine.optimizer.step = step_from_edits

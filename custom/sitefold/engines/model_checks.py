@@ -1,7 +1,7 @@
-"""Checks that refuse a model which DDP or ZeRO would silently train wrongly."""
+"""Checks that refuse a model which an engine would silently train wrongly."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -26,6 +26,10 @@ EDITED_WHILE_EMPTY = (
     "while ZeRO stage 3 leaves it empty, which changes nothing. Edit it inside "
     "deepspeed.zero.GatheredParameters(parameter, modifier_rank=0), or use stage 2."
 )
+_USED_WHILE_EMPTY = (
+    "outside its layer's forward, where ZeRO stage 3 leaves it empty. Set deepspeed.zero_stage = 2, or reach it in the "
+    "model's forward as `self.layer.weight`."
+)
 
 
 def check_trainable(model: nn.Module) -> None:
@@ -48,10 +52,10 @@ def refuse_max_norm(model: nn.Module) -> None:
 
 
 @contextmanager
-def same_layers_on_all_ranks(model: nn.Module, ranks: Ranks, at_each_layer: bool) -> Iterator[None]:
-    """Refuse a forward pass that runs other layers on another rank: ZeRO 2 and 3 would mix up their tensors.
+def same_layers_on_all_ranks(layers: Mapping[str, nn.Module], ranks: Ranks, at_each_layer: bool) -> Iterator[None]:
+    """Refuse a forward pass that runs other layers on another rank: ZeRO 2, 3 and FSDP2 would mix up their tensors.
 
-    The layers are compared at the end. Stage 3 may hang before that, but not `at_each_layer`, which is slow.
+    The layers are compared at the end. Gathering them may hang before that, but not `at_each_layer`, which is slow.
     """
     ran: list[str] = []
 
@@ -59,8 +63,9 @@ def same_layers_on_all_ranks(model: nn.Module, ranks: Ranks, at_each_layer: bool
         for step in zip(*ranks.gather(ran), strict=False):
             if len(names := sorted(set(step))) > 1:
                 raise InputError(
-                    f"The model runs different layers on different ranks ({' against '.join(names)}), which ZeRO "
-                    'stages 2 and 3 cannot train. Set deepspeed.zero_stage = 1, or train.engine = "ddp".'
+                    f"The model runs different layers on different ranks ({' against '.join(names)}), which FSDP2 "
+                    'and ZeRO stages 2 and 3 cannot train. Set train.engine = "ddp", or "deepspeed" with '
+                    "deepspeed.zero_stage = 1."
                 )
         ran.clear()
 
@@ -70,9 +75,8 @@ def same_layers_on_all_ranks(model: nn.Module, ranks: Ranks, at_each_layer: bool
             compare()
 
     with ExitStack() as hooks:
-        for name, module in model.named_modules(prefix="model"):
-            if list(module.parameters(recurse=False)):  # prepended, to come before stage 3 fetches the parameters
-                hooks.enter_context(module.register_forward_pre_hook(partial(note, name), prepend=True))
+        for name, module in layers.items():  # prepended, to come before the parameters are gathered
+            hooks.enter_context(module.register_forward_pre_hook(partial(note, name), prepend=True))
         yield
     ran.append("the end of the forward pass")
     compare()
@@ -146,16 +150,23 @@ class NestedBackward:
 
 
 class RefusePlaceholders(TorchFunctionMode):
-    """Refuses the use of a parameter while ZeRO-3 has left a placeholder, empty or rounded, in its place.
+    """Refuses the use of a parameter while ZeRO-3 or FSDP2 has left a placeholder or a shard in its place.
 
     Given `edit_error`, which says why an edit is lost and what to do, it refuses only edits.
     """
 
-    def __init__(self, model: nn.Module, is_placeholder: Callable[[Any], bool], edit_error: str = "") -> None:
+    def __init__(
+        self,
+        parameters: Iterable[tuple[str, Tensor]],
+        is_placeholder: Callable[[Any], bool],
+        edit_error: str = "",
+        use_error: str = "",
+    ) -> None:
         super().__init__()
         self._is_placeholder, self._only_edits = is_placeholder, bool(edit_error)
-        self._edit_error = edit_error or EDITED_WHILE_EMPTY
-        self._keys = {id(parameter): key for key, parameter in model.named_parameters()}
+        self._edit_error = edit_error or use_error or EDITED_WHILE_EMPTY
+        self._use_error = use_error or _USED_WHILE_EMPTY
+        self._keys = {id(parameter): key for key, parameter in parameters}
         self._aliases: dict[int, Tensor] = {}  # kept alive, so that their ids stay theirs
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -164,7 +175,7 @@ class RefusePlaceholders(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             name = getattr(function.__self__, "__name__", name)
         key = self._placeholder_among(args[:1] if self._only_edits or name in _TAKE_ONLY_THE_TYPE else (args, kwargs))
-        if key is None or name in _HARMLESS or _called_by_deepspeed():
+        if key is None or name in _HARMLESS or _called_by_the_library():
             return function(*args, **kwargs)
         if name in _ALIASES and (alias := function(*args, **kwargs)) is not None:
             self._keys[id(alias)], self._aliases[id(alias)] = key, alias
@@ -173,10 +184,7 @@ class RefusePlaceholders(TorchFunctionMode):
             raise InputError(f"{key} is edited (by `{name}`) {self._edit_error}")
         if self._only_edits:
             return function(*args, **kwargs)
-        raise InputError(
-            f"The model or its loss uses {key} (in `{name}`) outside its layer's forward, where ZeRO stage 3 leaves it "
-            "empty. Set deepspeed.zero_stage = 2, or reach it in the model's forward as `self.layer.weight`."
-        )
+        raise InputError(f"The model or its loss uses {key} (in `{name}`) {self._use_error}")
 
     def _placeholder_among(self, value: Any) -> str | None:
         if isinstance(value, tuple | list | dict):
@@ -186,11 +194,14 @@ class RefusePlaceholders(TorchFunctionMode):
         return key if key and (id(value) in self._aliases or self._is_placeholder(value)) else None
 
 
-def _called_by_deepspeed() -> bool:
-    """Stage 3's own hooks handle placeholders in the midst of a pass, and only the stack tells them from the model."""
+def _called_by_the_library() -> bool:
+    """The library's hooks handle placeholders in the midst of a pass, and only the stack tells them from the model."""
     frame = inspect.currentframe()
     while frame and (frame := frame.f_back):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("torch.distributed.fsdp"):
+            return True
+        package = module.partition(".")[0]
         if package != "torch" and frame.f_code.co_name != "__torch_function__":
             return package == "deepspeed"
     return False

@@ -1,6 +1,6 @@
 """The optimizers of `[train]` and of a script, and what FedProx and SCAFFOLD add to their gradients."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +47,14 @@ class FusedOptimizer:
             for tensor in tensors:
                 tensor.zero_()
 
+    def named_state(self, keys: Collection[str]) -> dict[str, Tensor]:
+        """The state's tensors, each named by its role and its parameter's key."""
+        return {
+            f"{role}.{key}": tensor
+            for role, tensors in self.state.items()
+            for key, tensor in zip(keys, tensors, strict=True)
+        }
+
     @torch.no_grad()
     def step(self, lr: float) -> None:
         train = self._train
@@ -71,6 +79,24 @@ class GradientCorrection:
     anchors: list[Tensor]  # empty without a proximal term
     controls: list[Tensor]  # may be empty
     masks: list[Tensor]  # 1 where the proximal term applies and else 0; empty if it does everywhere
+
+    @classmethod
+    def of(
+        cls, tensors: Mapping[str, Tensor], mu: float, control: Mapping[str, Tensor] | None, exempt: Collection[str]
+    ) -> "GradientCorrection | None":
+        """For an optimizer with one tensor for each key, anchored at their values now."""
+        if not mu and not control:
+            return None
+        correction = cls(mu, [], [], [])
+        for key, tensor in tensors.items():
+            if mu:
+                correction.anchors.append(tensor.clone())
+            if mu and exempt:
+                correction.masks.append(tensor.new_tensor(key not in exempt))
+            if control:
+                variate = tensor.new_zeros(()) if key in exempt else torch.empty_like(tensor).copy_(control[key])
+                correction.controls.append(variate)
+        return correction
 
     @torch.no_grad()
     def add(self, index: int, parameter: Any) -> None:
@@ -104,12 +130,12 @@ class ScriptOptimizers:
             for optimizer in self._given
             for group in optimizer.param_groups
         ]
-        moments = [dict(one.state.get(tensor, {})) for one in self.inner if whole for tensor in self._stepped(one)]
-        return {"groups": groups, "moments": moments if whole else None}
+        moments = [dict(one.state.get(tensor, {})) for one, tensor in self.all_stepped()] if whole else None
+        return {"groups": groups, "moments": moments}
 
     def load_state(self, state: dict[str, Any]) -> None:
         groups = [group for optimizer in self._given for group in optimizer.param_groups]
-        stepped = [(one, tensor) for one in self.inner for tensor in self._stepped(one)]
+        stepped = self.all_stepped()
         moments = state["moments"]
         if len(state["groups"]) > len(groups) or len(moments or ()) > len(stepped):
             raise InputError(
@@ -138,6 +164,10 @@ class ScriptOptimizers:
         for optimizer in self.inner if mu else ():
             anchors = {tensor: tensor.detach().clone() for tensor in self._stepped(optimizer) if tensor in included}
             self._hooks.enter_context(optimizer.register_step_pre_hook(_proximal_hook(anchors, mu)))
+
+    def all_stepped(self) -> list[tuple[Optimizer, Any]]:
+        """Each optimizer with each of its tensors, in the order of the stored state."""
+        return [(optimizer, tensor) for optimizer in self.inner for tensor in self._stepped(optimizer)]
 
     def _stepped(self, optimizer: Optimizer) -> list[Tensor]:
         return [tensor for group in optimizer.param_groups for tensor in group["params"]]

@@ -120,7 +120,7 @@ def packed(value: Any, tensors: dict[str, Tensor]) -> Any:
         return value
     if isinstance(value, np.ndarray | np.generic):
         return ["numpy", [value.dtype.str, value.tolist()]]
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and type(value).__name__ != "DTensor":  # whose shards no file can hold
         tensors[key := str(len(tensors))] = value.detach().to("cpu", copy=True)
         return ["tensor" if value.is_cpu else "tensor on the device", key]
     if isinstance(value, PurePath):

@@ -23,6 +23,7 @@ from typing import Any
 
 import numpy as np
 
+from sitefold.config.engines import ENGINES
 from sitefold.errors import RunError
 from sitefold.files import make_private_folder, open_private
 from sitefold.forking import FOR_RANKS
@@ -75,8 +76,8 @@ class RankProcesses:
             "CUDA_DEVICE_ORDER": os.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),  # as nvidia-smi numbers them
         }
         # Left alone, glibc returns a step's buffers to the system and faults them in again at the next.
-        # But stage 3's gathered layers must go back, or they leave holes in the heap of the whole model's size.
-        is_sharded = spec.settings.train.engine == "deepspeed" and spec.settings.deepspeed.zero_stage == 3
+        # But a sharded model's gathered layers must go back, or they leave holes in the heap of the whole model's size.
+        is_sharded = ENGINES[spec.settings.train.engine].shards_parameters(spec.settings)
         sizes = _MALLOC_BYTES | ({"MALLOC_MMAP_THRESHOLD_": 2**19} if is_sharded else {})
         env |= {name: os.environ.get(name, str(size)) for name, size in sizes.items()}
         # torchrun would only add a process and seconds of imports. These are its variables.
