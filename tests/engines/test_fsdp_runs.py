@@ -68,7 +68,7 @@ def test_every_engine_is_declared():
 )
 def test_what_fsdp_cannot_do_is_refused_before_a_run(settings, words):
     with pytest.raises(InputError, match=words):
-        open_job("digits_ddp", settings | {"train.engine": "fsdp"})
+        open_job("digits_ddp", settings | {"train.engine": "fsdp"}).site_settings("site-1")
 
 
 @pytest.mark.lengthy
