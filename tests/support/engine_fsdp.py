@@ -11,7 +11,7 @@ from engine_model import batch, build, control_variates, lr_at, plain_loop, take
 from engine_oddities import Checkpointed, Fourier, Penalised, assert_trains_as_plain, part_of, seeded
 from sitefold.engines import attach, create_engine
 from sitefold.errors import InputError
-from sitefold.scripts.restarts import KeptState
+from sitefold.scripts.learner import KeptState
 
 
 class Branching(nn.Module):
