@@ -1,4 +1,4 @@
-"""Federated training on NVFlare, with DDP or DeepSpeed inside each site.
+"""Federated training on NVFlare, with DDP, FSDP2 or DeepSpeed inside each site.
 
 The names in `__all__` are the public API. Every submodule is internal.
 """

@@ -21,6 +21,7 @@ with lasting_imports() if __name__ == "__main__" else nullcontext():
 
     from sitefold.client.site import Link, Received, Site
     from sitefold.config.checks import require_extras
+    from sitefold.config.engines import ENGINES
     from sitefold.config.job import Job
     from sitefold.config.schema import Train
     from sitefold.errors import InputError, RunError, SitefoldError
@@ -62,10 +63,12 @@ def join_ranks(train: Train) -> Ranks:
         backend = os.environ.get(BACKEND_VARIABLE, "nccl" if own_gpu else "gloo")
     elif backend == "auto":
         backend = "gloo"
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 or train.engine == "deepspeed":
+    has_peers = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if has_peers or ENGINES[train.engine].needs_process_group:
         if device.type == "cpu":
             _let_threads_finish()
-        dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
+        # With a device bound, each later group is split off by NCCL, which can fail for a lone rank (DeepSpeed #8248).
+        dist.init_process_group(backend, device_id=device if backend == "nccl" and has_peers else None)
     ranks = Ranks.current(device)
     place = f"rank {ranks.rank} of {ranks.count} on {device} over {backend}"
     log.info("%s, %d thread(s), pid %d", place, torch.get_num_threads(), os.getpid())
@@ -75,7 +78,7 @@ def join_ranks(train: Train) -> Ranks:
 def _store_on_loopback(train: Train) -> object:
     """Open one node's rendezvous store on loopback. `init_process_group` would listen on every interface."""
     ranks, address = os.environ["WORLD_SIZE"], (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    needs_a_group = ranks != "1" or train.script or train.engine == "deepspeed"
+    needs_a_group = ranks != "1" or train.script or ENGINES[train.engine].needs_process_group
     if train.nodes > 1 or not needs_a_group:
         return None
     listener = socket.create_server(address).detach()

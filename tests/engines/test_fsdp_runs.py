@@ -78,7 +78,7 @@ def test_fsdp_mixes_with_ddp_and_zero(tmp_path):
     job = write_job(tmp_path / "job", settings, code={"wide.py": MODEL})
     engines = {f"sites.site-{n}.train.engine": name for n, name in enumerate(("fsdp", "fsdp", "deepspeed"), 1)}
     sitefold("run", job, "--out", "run", cwd=tmp_path, settings=engines | {"sites.site-1.train.ranks": 2})
-    stored, reference = result(tmp_path / "run"), federate(tmp_path / "reference", job=job)
+    stored, reference = result(tmp_path / "run"), federate(tmp_path / "reference", settings, job)
     found = [(site["engine"], site["ranks"]) for site in stored["sites"].values()]
     assert found == [("fsdp", 2), ("fsdp", 1), ("deepspeed", 1), ("ddp", 1)]
     torch.testing.assert_close(weights(tmp_path / "run"), weights(reference), rtol=0, atol=1e-5)

@@ -91,7 +91,7 @@ _SITE_COMMANDS = {
 
 def build_parser() -> ArgumentParser:
     """The parser of every command. A command's `handler` names its module and function, as in `runs:stop`."""
-    about = "Federated training on NVFlare, with DDP or DeepSpeed inside each site."
+    about = "Federated training on NVFlare, with DDP, FSDP2 or DeepSpeed inside each site."
     parser = ArgumentParser("sitefold", description=about, epilog="Try: sitefold run digits_ddp", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"sitefold {__version__}")
     _add_commands(parser, _COMMANDS)

@@ -11,6 +11,7 @@ from sitefold.cli import print_table
 from sitefold.cli.arguments import overrides
 from sitefold.cli.site import as_submitted, describe_budget, print_what_leaves
 from sitefold.config.defaults import choose_defaults, with_defaults
+from sitefold.config.engines import ENGINES
 from sitefold.config.job import SETTINGS_FILE, Job, numbered_sites, open_job, read_private_file, site_of
 from sitefold.config.reading import nest
 from sitefold.config.requirements import AllowedPaths
@@ -109,7 +110,7 @@ def _try_job(job: Job, plans: SitePlans, private: PrivateFile | None) -> Sequenc
     print(f"{job.name}: {counted(federation.rounds, 'round')} of {federation.strategy}")
     for site, (settings, placement) in plans.items():
         train = settings.train
-        engine = f"deepspeed (ZeRO-{settings.deepspeed.zero_stage})" if train.engine == "deepspeed" else "ddp"
+        engine = ENGINES[train.engine].describe(settings)
         print(f"{site}: {train.script or f'{engine} in {train.precision}'}, {placement.describe()}")
     if job.settings.train.script:
         _try_script(job, plans)

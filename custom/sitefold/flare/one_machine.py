@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 
 import tomli_w
 
+from sitefold.config.engines import ENGINES
 from sitefold.config.job import Job
 from sitefold.config.schema import Share
 from sitefold.errors import RunError
@@ -150,8 +151,8 @@ def modules_for_ranks(job: Job) -> list[str]:
     code = b"".join(file.read_bytes() for file in job.code.glob("*.py"))
     if b"torchvision" in code or model.name.startswith(("torchvision:", "timm:")):
         return [*modules, "torchvision"]
-    # DDP, DeepSpeed, torch.optim and transformers all import the compiler, whether or not they use it.
-    is_bare = train.ranks == 1 and train.engine == "ddp" and not (train.script or train.compile)
+    # DDP, FSDP2, DeepSpeed, torch.optim and transformers all import the compiler, whether or not they use it.
+    is_bare = train.ranks == 1 and not (ENGINES[train.engine].needs_process_group or train.script or train.compile)
     if is_bare and not (job.settings.privacy or model.name.startswith("hf:")):
         return modules
     return [*modules, "torch._dynamo"]

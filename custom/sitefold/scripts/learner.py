@@ -108,8 +108,7 @@ class ScriptModel:
         return self.access
 
     def facts(self, details: bool) -> SiteFacts:
-        is_deepspeed = type(self._given).__module__.startswith("deepspeed")
-        setup = Setup(engine="deepspeed" if is_deepspeed else "ddp", ranks=self.ranks.count)
+        setup = Setup(engine=self.access.name, ranks=self.ranks.count)
         return SiteFacts(test_samples=self._test_samples, notes=tuple(self._notes), setup=setup)
 
     def evaluate(self, confusion: bool) -> Evaluation:

@@ -46,12 +46,12 @@ class Round:
 class Session:
     """Federates a training script. Make it on every rank, after the model is wrapped. See docs/scripts.md.
 
-    `model` is a module, a DistributedDataParallel, a DeepSpeed engine, or a dict of modules. `optimizer` is one or a
-    list; a DeepSpeed engine brings its own. The model is scored on `test_data`, or by `evaluate(model)`, which returns
-    `{"samples": n, NAME: value}`. `validation` is either, for other samples: the best model is chosen on it. What
-    `state` names stays at the site, and survives a restart. With `seeded=False` each round's random numbers come from
-    a secret. With `send_base=False` frozen tensors neither travel nor are saved. A script that Sitefold did not start
-    runs one round alone, with its own weights.
+    `model` is a module (FSDP2 may shard it), a DistributedDataParallel, a DeepSpeed engine, or a dict of modules.
+    `optimizer` is one or a list; a DeepSpeed engine brings its own. The model is scored on `test_data`, or by
+    `evaluate(model)`, which returns `{"samples": n, NAME: value}`. `validation` is either, for other samples: the best
+    model is chosen on it. What `state` names stays at the site, and survives a restart. With `seeded=False` each
+    round's random numbers come from a secret. With `send_base=False` frozen tensors neither travel nor are saved. A
+    script that Sitefold did not start runs one round alone, with its own weights.
     """
 
     def __init__(
@@ -183,7 +183,10 @@ def data_path() -> Path | None:
 def _device_of(model: Any) -> torch.device:
     modules = model.values() if isinstance(model, Mapping) else [model]
     parameters = (parameter for module in modules if isinstance(module, nn.Module) for parameter in module.parameters())
-    return next((parameter.device for parameter in parameters), torch.device("cpu"))
+    first = next(parameters, None)
+    if getattr(getattr(first, "device_mesh", None), "device_type", None) == "cuda":  # FSDP2 may offload the shards
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if first is None else first.device
 
 
 def _check_or_score(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None) -> None:
