@@ -70,7 +70,7 @@ def test_a_tracker_that_never_answers_is_given_up(tmp_path, monkeypatch):
     assert result(out)["status"] == "completed" and "MLflow has not got all of this run" in notes(out)
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_an_outage_is_told_and_a_resume_sends_what_is_missing(tmp_path, monkeypatch):
     with socket.socket() as refusing, monkeypatch.context() as outage:
         outage.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")

@@ -35,6 +35,7 @@ _SITE_FILE = _value("--site-file", "FILE", "this site's local/sitefold.toml", ty
 _JSON = _switch("--json", "print it as JSON")
 _FROM = _value("--from", "JOB", "the job to copy", dest="job", default="starter")
 _NO_CODE = _switch("--no-code", "leave custom/ out, for sites that forbid shipped code")
+_EXPORTED = _value("folder", "OUT", "FILE.onnx, or a folder for an hf: model", type=Path)
 _MERGE = _switch("--merge", "add the adapter into the base, to need no peft")
 _NODE = _value("--node", "N", "this machine's number, from 1", type=_count, required=True)
 _TRAINING = [
@@ -71,7 +72,7 @@ _COMMANDS = {
     "export": ("jobs", "write a job with fixed settings, for NVFlare's own commands", [_JOB, _SET, _FOLDER, _NO_CODE]),
     "evaluate": ("models", "score a run's model on the test data", _MODEL),
     "predict": ("models", "apply a run's model to images, a table or texts", [*_MODEL, *_PREDICTION]),
-    "export-model": ("models", "write an hf: model out, for peft or transformers", [*_MODEL, _FOLDER, _MERGE]),
+    "export-model": ("models", "write a model out, for ONNX, peft or transformers", [*_MODEL, _EXPORTED, _MERGE]),
     "report": ("runs", "write a run's report again, or compare runs", _REPORT),
     "join": ("runs", "add this machine to a site of several nodes", [_JOB, _SET, _SITE_FILE, _NODE]),
     "node": ("runs", "be a further node of a site, when NVFlare's Slurm launcher starts it", []),

@@ -56,10 +56,17 @@ def predict(arguments: Namespace) -> None:
 
 
 def export_model(arguments: Namespace) -> None:
-    """Write an `hf:` model as a folder that peft or transformers loads. It appears whole, or not at all."""
+    """Write a model as an ONNX file, or an `hf:` model as a folder. It appears whole, or not at all."""
     model, folder = TrainedModel(arguments.run, arguments.best, overrides(arguments), arguments.site), arguments.folder
+    if folder.suffix.lower() == ".onnx":
+        from sitefold.inference.onnx_export import export_onnx
+
+        difference = export_onnx(model, folder)
+        print(f"Wrote {folder}. On trial inputs, onnxruntime and PyTorch differ by {difference:.1g}.")
+        print("Its metadata, under the key `sitefold`, says how to make its inputs.")
+        return
     if not model.settings.model.hf:
-        raise InputError(f"export-model is for hf: models. This run's {model.file} is a plain state dict: load that.")
+        raise InputError(f"A folder is for hf: models. Name a FILE.onnx, or load {model.file}, a plain state dict.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder. Choose a new one.")
     is_adapter, folder = bool(model.settings.lora) and not arguments.merge, folder.resolve()

@@ -20,7 +20,7 @@ class Linear(nn.Linear):
         super().__init__(math.prod(shape), outputs)
 
     def forward(self, samples: Tensor) -> Tensor:
-        return super().forward(samples.reshape(len(samples), -1))
+        return super().forward(samples.reshape(samples.shape[0], -1))
 
 
 class Mlp(nn.Module):
@@ -40,7 +40,7 @@ class Mlp(nn.Module):
                 nn.init.kaiming_uniform_(weight)
 
     def forward(self, samples: Tensor) -> Tensor:
-        rows = samples.reshape(len(samples), -1)
+        rows = samples.reshape(samples.shape[0], -1)
         hidden = self.body(rows)
         if self.shortcut:
             hidden = torch.cat([hidden, self.shortcut * functional.pad(rows, (0, 1), value=1)], 1)
@@ -190,7 +190,7 @@ class Scattering(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         _check_shape(images, "scattering", 1, 28, 'data.name = "mnist"')
         first = torch.cat([images, _wavelet_modulus(images, self.fine, 1)], 1)
-        second = _wavelet_modulus(first.reshape(-1, 1, 28, 28), self.coarse, 2).reshape(len(images), -1, 14, 14)
+        second = _wavelet_modulus(first.reshape(-1, 1, 28, 28), self.coarse, 2).reshape(images.shape[0], -1, 14, 14)
         pooled = [functional.avg_pool2d(first, 6, 4, 1), functional.avg_pool2d(second, 3, 2, 1)]
         return self.head(functional.group_norm(torch.cat(pooled, 1), 27).flatten(1))
 

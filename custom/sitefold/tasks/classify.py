@@ -183,7 +183,7 @@ class FlagsObjective(Objective):
         return self._logits(scores).sigmoid()
 
     def _logits(self, scores: Tensor) -> Tensor:
-        return as_logits(scores.reshape(len(scores), -1), self.returns, each=True)
+        return as_logits(scores.reshape(scores.shape[0], -1), self.returns, each=True)
 
 
 class TokensObjective(Objective):

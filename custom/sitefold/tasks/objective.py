@@ -165,7 +165,7 @@ class Objective(ABC):
 
     def prediction(self, scores: Tensor, classes: int) -> Tensor:
         """For each sample, its numbers; or with classes, each one's probability."""
-        return scores.reshape(len(scores), -1)
+        return scores.reshape(scores.shape[0], -1)
 
 
 def choose_objective(model: schema.Model, labels: Tensor, by_data: str | None = None) -> Objective:

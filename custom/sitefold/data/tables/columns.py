@@ -187,7 +187,7 @@ def encode(agreed: Features, column_for: Callable[[Feature], Column], labels: Te
         start += feature.width
     inputs = (torch.from_numpy(numbers), torch.from_numpy(ones.T.copy()))
     notes = [f"{what}: {some_of(found, 12)}." for what, found in remarks.items()]
-    centre = torch.tensor([c for one in others + texts for c in _centre(agreed, one)]) if agreed.shares else None
+    centre = torch.tensor([c for one in others + texts for c in centre_of(agreed, one)]) if agreed.shares else None
     return EncodedRows(labels, torch.arange(len(labels)), inputs, places=places, centre=centre), notes
 
 
@@ -199,7 +199,7 @@ def are_far(column: Column, feature: Feature) -> NDArray[np.bool_]:
     return np.zeros(0, np.bool_)
 
 
-def _centre(agreed: Features, feature: Feature) -> list[float]:
+def centre_of(agreed: Features, feature: Feature) -> list[float]:
     """What to subtract from each of a feature's inputs: how common its 1 is."""
     shares = agreed.shares.get(column_key(feature.name), {})
     values = [0.0] if feature.kind == "numbers" else [shares.get(name, 0.0) for name in feature.categories or [ONE]]

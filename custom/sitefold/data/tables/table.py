@@ -23,7 +23,7 @@ MISSING = [
     *("NULL", "null", "Null", "(null)", "\\N"),
     *("#N/A", "#NA", "#NV", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"),
 ]
-_MISSING_AMONG_NUMBERS = ["None", "none", ".", "-", "--", "–", "—"]  # among words, these may be categories
+MISSING_AMONG_NUMBERS = ["None", "none", ".", "-", "--", "–", "—"]  # among words, these may be categories
 EITHER_MARK = r"^[+\-−]?[1-9]\d{0,2}[.,]\d{3}$"  # 1,234
 _SURE_MARK = re.compile(rf"(?!{EITHER_MARK})[+-]?\d*([.,])\d+([eE][+-]?\d+)?")  # 1,5
 _SPACES = r"[ '’\u{a0}\u{202f}\u{2009}]"
@@ -154,7 +154,7 @@ class Table:
         last = vars(self._last)  # this thread's
         if name not in last:
             last.clear()
-            words, codes = _missing_values(self._data, name)
+            words, codes = missing_values(self._data, name)
             read = last[name] = self._parse(self._stored(name), words)
             if codes and (is_code := read.numbers.is_in(codes).fill_null(False)).any():
                 numbers = read.numbers.set(is_code, None)
@@ -175,7 +175,7 @@ class Table:
         spellings = stored.unique(maintain_order=True).drop_nulls()  # few in a column of words, however long it is
         text = present(spellings)
         mark, is_doubtful = self._decimal_mark(text)
-        rest = _without(text, _MISSING_AMONG_NUMBERS)
+        rest = _without(text, MISSING_AMONG_NUMBERS)
         pointed = _with_points(rest, mark)
         numbers = pointed.cast(pl.Float64, strict=False)
         if numbers.count() < pointed.count() and pointed.str.contains("^(?i:true|false)$").any():
@@ -207,7 +207,7 @@ class Table:
         marks = set(self._marks)
         for name in self.columns:
             if (stored := self._stored(name)).dtype == pl.String and not name.startswith("Unnamed: "):
-                text = _without(present(stored.head(10_000)), _MISSING_AMONG_NUMBERS).drop_nulls()
+                text = _without(present(stored.head(10_000)), MISSING_AMONG_NUMBERS).drop_nulls()
                 if text.str.contains(r"^[+\-−]?[\d.,]").all():
                     marks |= _decimal_marks(text)
         return marks
@@ -293,7 +293,7 @@ def sure_mark(cells: Iterable[str | None]) -> str | None:
     return next((match[1] for match in matches if match), None)
 
 
-def _missing_values(data: Data, column: str) -> tuple[list[str], list[float]]:
+def missing_values(data: Data, column: str) -> tuple[list[str], list[float]]:
     """The words and the numbers that `data.missing` has for this column."""
     if isinstance(data.missing, dict):
         given = [cell for name, own in data.missing.items() if column_key(name) == column_key(column) for cell in own]
