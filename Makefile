@@ -9,7 +9,15 @@ TIME_LIMIT = $(if $(filter cpu,$(DEVICE)),3600,450)
 GPU_NEEDS = $(if $(GPU_PYTHON),,install)
 GPU_RUN = env PYTHONUNBUFFERED=1 PYTHONPATH="$(CURDIR)/custom$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_PYTHON),$(BIN)/python)
 
-.PHONY: install lock docs demo test test-slow test-all test-gpu bench-gpu lint
+# For gpu-wheels and test-gpu-offline: what the GPU tests need beyond a usual image of torch and the scientific libraries.
+HOST_PYTHON_VERSION = 3.12
+HOST_PLATFORMS = $(foreach glibc,2_28 2_17,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64
+HOST_LACKS = nvflare cryptography cffi pycparser hjson pydantic pydantic-core annotated-types typing-inspection \
+	typing-extensions platformdirs pooch tomli-w tomlkit threadpoolctl chardet pydicom opacus lifelines autograd
+HOST_LACKS_UNBUILT = deepspeed pyhocon autograd-gamma
+HOST_PACKAGES = $(CURDIR)/wheels/installed
+
+.PHONY: install lock docs demo test test-slow test-all test-gpu bench-gpu gpu-wheels test-gpu-offline lint
 
 install: .venv/installed
 
@@ -49,6 +57,18 @@ test-gpu: $(GPU_NEEDS)
 
 bench-gpu: $(GPU_NEEDS)
 	$(GPU_RUN) benchmarks/gpu.py --device $(DEVICE) --seconds $(TIME_LIMIT) $(ARGS)
+
+gpu-wheels:
+	rm -f wheels/*.whl
+	$(PYTHON) -m pip download --quiet --no-deps --constraint requirements.lock --dest wheels --only-binary :all: \
+		--python-version $(HOST_PYTHON_VERSION) $(HOST_PLATFORMS) $(HOST_LACKS) $(ALSO)
+	$(PYTHON) -m pip wheel --quiet --no-deps --constraint requirements.lock --wheel-dir wheels $(HOST_LACKS_UNBUILT)
+	du -ch wheels/*.whl | tail -1
+
+# The host's own packages stay as they are. The benchmark runs even if a test fails.
+test-gpu-offline:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target "$(HOST_PACKAGES)" wheels/*.whl
+	PYTHONPATH="$(HOST_PACKAGES)" $(MAKE) --keep-going GPU_PYTHON=$(PYTHON) $(or $(ONLY),test-gpu bench-gpu)
 
 lint: install
 	$(BIN)/ruff check .
