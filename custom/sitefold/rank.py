@@ -2,13 +2,15 @@
 
 import logging
 import os
+import pkgutil
+import re
 import runpy
 import select
 import socket
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NoReturn
 
 from sitefold.processes import lasting_imports, reread_malloc_variables
@@ -27,7 +29,7 @@ with lasting_imports() if __name__ == "__main__" else nullcontext():
     from sitefold.errors import InputError, RunError, SitefoldError
     from sitefold.forking import FOLDER_VARIABLE
     from sitefold.plugins import add_code_folder
-    from sitefold.protocol.messages import Reply, StepLog
+    from sitefold.protocol.messages import Reply, ScalarLog, StepLog
     from sitefold.runs.folder import RunFolder
     from sitefold.runs.journal import Event
     from sitefold.runs.request import RunRequest
@@ -124,7 +126,7 @@ class AgentLink:
         arrays = {key: tensors.pop(key).numpy() for key in list(tensors)}
         send_message(self._socket, {"reply": reply.model_dump()}, arrays)
 
-    def log(self, log: StepLog) -> None:
+    def log(self, log: StepLog | ScalarLog) -> None:
         send_message(self._socket, {"log": log.model_dump()}, {})
 
 
@@ -152,7 +154,7 @@ class LocalLink:
     def send(self, reply: Reply, tensors: Weights) -> None:
         self._exchange.deliver(self._site, reply.model_dump(), tensors)
 
-    def log(self, log: StepLog) -> None:
+    def log(self, log: StepLog | ScalarLog) -> None:
         self.run.journal.add_step(self._site, log)
 
 
@@ -166,7 +168,7 @@ class Connection:
     @classmethod
     def open(cls, spec: SiteSpec, ranks: Ranks) -> Link | None:
         if cls.link:
-            raise InputError("A script can have only one sitefold.Session.")
+            raise InputError("A script can have only one sitefold.Session, or else NVFlare's flare.init().")
         if ranks.first:
             cls.link = LocalLink(spec, cls.listener) if spec.role == "local" else AgentLink(spec)
         return cls.link
@@ -188,7 +190,18 @@ def train_all_rounds(site: Site, trainer: Trainer) -> None:
         local.send(trainer.train(local, site.link.log if site.link else lambda _: None))
 
 
+def _client_api(spec: SiteSpec) -> AbstractContextManager[None]:
+    """Answer NVFlare's Client API, if the job's code imports it. That layer is above this one, and loads slowly."""
+    os.environ["CLIENT_API_TYPE"] = "IN_PROCESS_API"  # else flare.init() would wait on the session of the site's agent
+    files = (spec.app / "custom").rglob("*.py")
+    if any(re.search(rb"\b(import|from)\b.*\bnvflare\b", file.read_bytes()) for file in files):
+        return pkgutil.resolve_name("sitefold.flare.client_api:serving")(spec)
+    return nullcontext()
+
+
 def _run_script(path: str, arguments: Sequence[str]) -> None:
+    if "WORLD_SIZE" in os.environ:  # as torchrun sets it; else Lightning takes its ranks from a Slurm job around it
+        os.environ.setdefault("TORCHELASTIC_RUN_ID", "sitefold")
     register_optimizer_step_post_hook(note_step)
     sys.argv = [path, *arguments]
     try:
@@ -209,7 +222,8 @@ def run_rank(spec: SiteSpec) -> None:
     train = spec.settings.train
     try:
         if train.script:
-            _run_script(str(spec.app / "custom" / train.script), train.args)
+            with _client_api(spec):
+                _run_script(str(spec.app / "custom" / train.script), train.args)
         else:
             ranks = join_ranks(train)
             spec = agree_on_spec(spec, ranks)

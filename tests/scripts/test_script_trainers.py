@@ -261,3 +261,21 @@ def test_fit_in_a_loop_is_no_success(tmp_path):
 def test_what_would_put_other_weights_in_is_refused(tmp_path, name, change, words):
     with pytest.raises(InputError, match=words):
         run_script(edited(tmp_path, name, change), tmp_path / "run")
+
+
+def test_lightnings_progress_bar_can_be_found_while_it_scores(tmp_path):
+    """Rich's thread looks for it at any moment, and dies if it is gone."""
+    hook = "    def on_validation_start(self):\n        assert self.trainer.progress_bar_callback\n\n"
+    changes = {"    def validation_step": f"{hook}    def validation_step", "max_epochs=8": "max_epochs=1"}
+    run = run_script(edited(tmp_path, "script_lightning", changes, {"federation.rounds": 1}), tmp_path / "run")
+    assert result(run)["final"]["samples"] == 128
+
+
+@pytest.mark.lengthy
+def test_lightning_takes_its_ranks_from_the_site_inside_a_slurm_job(tmp_path):
+    slurm = {"SLURM_JOB_NAME": "study", "SLURM_NTASKS": "1", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NODEID": "0"}
+    slurm |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+    settings = {"federation.rounds": 1, "train.ranks": 2}
+    job = edited(tmp_path, "script_lightning", {"max_epochs=8": "max_epochs=1"}, settings)
+    sitefold("train", job, "--out", "run", cwd=tmp_path, env=slurm)
+    assert result(tmp_path / "run")["sites"]["local"]["ranks"] == 2

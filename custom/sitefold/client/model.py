@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from sitefold.config.schema import Settings
 from sitefold.engines.base import WeightAccess
 from sitefold.errors import InputError, RunError, WrongBase
 from sitefold.models.building import layout_of
+from sitefold.models.script_weights import from_checkpoint
 from sitefold.protocol.messages import EXTRA, ModelInfo, PersonalVersion
 from sitefold.protocol.summaries import Layout
 from sitefold.runtime.ranks import Ranks
@@ -37,7 +39,7 @@ class SiteModel:
     def __init__(self, access: WeightAccess, ranks: Ranks, state: SiteState, settings: Settings) -> None:
         self.access, self._ranks, self._state, self._federation = access, ranks, state, settings.federation
         self.layout = self._as_built = layout_of(access.model, settings.model.local)
-        if self.layout.personal and settings.train.script:  # else the server sends their first values
+        if self.layout.personal and starts_at_site(settings):  # else the server sends their first values
             state.keep_first_personal(access.read(self.layout.personal), once=True)  # a restart may build other ones
         self.received: Weights = {}  # on rank 0
         self._shapes = access.shapes()
@@ -167,6 +169,18 @@ class SiteModel:
         for (module, name, _), before, during in zip(self._unsaved, own, given, strict=True):
             if getattr(module, name) is during:  # else scoring has made it anew
                 setattr(module, name, before)
+
+
+def starts_at_site(settings: Settings) -> bool:
+    """Whether the tensors of `model.local` start from what the site builds, and not from what the server sends."""
+    return bool(settings.train.script) and not settings.model.checkpoint
+
+
+def load_checkpoint_if_here(access: WeightAccess, settings: Settings) -> None:
+    """For `sitefold check`: start from `model.checkpoint` as the run would. A deployed site has no such file."""
+    if access.ranks.broadcast(Path(settings.model.checkpoint or "").is_file()):
+        layout = tensor_roles(access.model)
+        access.load(from_checkpoint(layout, access.read(layout.shared + layout.frozen), settings.model))
 
 
 def hash_of_base(access: WeightAccess, layout: Layout) -> str | None:

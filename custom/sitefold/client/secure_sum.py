@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sitefold.algorithms.update_steps import UP, Chain
 from sitefold.algorithms.updates import CheckedUpdate, norm
-from sitefold.client.model import SiteModel
+from sitefold.client.model import SiteModel, starts_at_site
 from sitefold.client.state import SiteState
 from sitefold.config.checks import threshold
 from sitefold.config.schema import FederationSettings, Settings
@@ -25,7 +25,7 @@ class MaskedRound:
         """Made before training, since the keys are signed together with the model that was received."""
         self._spec, self._federation, self._task, self._layout = spec, settings.federation, task, model.layout
         given = model.received | state.base(model.layout.frozen)
-        if model.layout.personal and not settings.train.script:
+        if model.layout.personal and not starts_at_site(settings):
             given |= state.personal(messages.PersonalVersion())
         self._received = dict(model.received) if settings.federation.max_update_norm else None
         self._round = {"lineage": task.run.lineage, "round": task.round, "sites": task.run.sites}

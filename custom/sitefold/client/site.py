@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+import torch
+
 from sitefold.algorithms.base import ServerOnly, load_algorithm
 from sitefold.algorithms.update_steps import UP, Chain
 from sitefold.client.model import SiteModel
@@ -59,7 +61,7 @@ class Link(Protocol):
     def send(self, reply: Reply, tensors: Weights) -> None:
         """Send a reply. This may empty `tensors`, to free their memory."""
 
-    def log(self, log: messages.StepLog) -> None: ...
+    def log(self, log: messages.StepLog | messages.ScalarLog) -> None: ...
 
 
 class Learner(Protocol):
@@ -116,6 +118,16 @@ class Site:
 
     def rounds(self) -> Iterator["LocalRound"]:
         """Answer the server until the run is over. Yields each round to train; the caller trains, and calls `send`."""
+        for instruction, tensors in self.instructions():
+            if not isinstance(instruction, Train):
+                self.answer(instruction, tensors)
+                continue
+            yield (local := LocalRound(self, instruction, tensors))
+            if not local.sent:
+                raise InputError("A round ended with no update. Call session.send(samples=...) once in each round.")
+
+    def instructions(self) -> Iterator[tuple[messages.Instruction, Weights]]:
+        """Yield each checked instruction with its tensors, until the run is over. The caller replies to each."""
         link, ranks = self.link, self.ranks
         while True:
             # The wait for the server has no bound, and a collective has: so the ranks meet every few seconds.
@@ -131,14 +143,9 @@ class Site:
             self._check_consistent(instruction)
             if not self._model:
                 check_own_code(self.settings)
-            if not isinstance(instruction, Train):
-                self._answer(instruction, tensors)
-                continue
-            yield (local := LocalRound(self, instruction, tensors))
-            if not local.sent:
-                raise InputError("A round ended with no update. Call session.send(samples=...) once in each round.")
+            yield instruction, tensors
 
-    def _answer(self, instruction: messages.Instruction, tensors: Weights) -> None:
+    def answer(self, instruction: messages.Instruction, tensors: Weights) -> None:
         """Answer any instruction but `Train`."""
         number = instruction.round
         match instruction:
@@ -218,6 +225,8 @@ class Site:
         model = self._build_once(instruction.run, None)
         each = model.access.read_each(model.layout.shared + model.layout.frozen)
         weights = {key: tensor for key, tensor in each if self.ranks.first}
+        if self.settings.model.checkpoint:  # the server then fills these too, and needs only their shapes
+            weights |= {key: torch.zeros_like(one) for key, one in model.access.read_each(model.layout.personal)}
         return messages.WeightsReply(round=instruction.round, layout=model.layout, base_hash=model.base_hash), weights
 
     def _evaluate(self, instruction: messages.Evaluate, tensors: Weights) -> ScoreReply:

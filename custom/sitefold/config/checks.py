@@ -115,8 +115,8 @@ def _on_the_script(settings: Settings, code: Path) -> Refusals:
         return {"train.args is the command line of a train.script, and there is none. Remove it": train.args}
     script = Path(train.script)
     return {
-        "train.script builds its own model, so model.pretrained, model.checkpoint and model.freeze would do "
-        "nothing. Do these in the script": model.pretrained or model.checkpoint or model.freeze,
+        "train.script builds its own model, so model.pretrained and model.freeze would do nothing. Do these in the "
+        "script": model.pretrained or model.freeze,
         "train.script has its own loss, so model.class_weights would do nothing. Weigh the classes there": (
             model.class_weights is not None
         ),

@@ -53,6 +53,7 @@ class AgentConfig(BaseModel):
     gpus_assigned_by: str | None
     trains: bool = True  # else one process reads the data, whatever ranks, GPUs and nodes the site has
     filtered: bool = False  # NVFlare's filters see its updates
+    run_id: str = ""
     guarded: bool = False  # its kit's guard has let the job in
 
     @property
@@ -88,6 +89,7 @@ class AgentConfig(BaseModel):
             app=self.app,
             folder=self.folder,
             work_folder=self.work_folder,
+            run_id=self.run_id,
             fewest_patients=own.share.fewest_patients if self.is_real else 0,
             own_group="group" in own.data.model_fields_set,
             own_hold_out="holdout" in own.data.model_fields_set,

@@ -19,7 +19,7 @@ from nvflare.apis.shareable import Shareable
 from nvflare.app_common.utils.tensor_disk_offload_context import cleanup_tensor_disk_offload, setup_tensor_disk_offload
 from nvflare.app_common.workflows.model_controller import ModelController
 from nvflare.widgets.info_collector import InfoCollector
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from sitefold.config.job import Job, load_job, private_file_of
 from sitefold.config.requirements import AllowedPaths
@@ -32,7 +32,7 @@ from sitefold.flare.one_machine import hasten_simulator, start_fork_servers
 from sitefold.flare.wire import allow_slow_server, parse_on_one_thread_at_a_time, register_tensor_transport
 from sitefold.forking import FOLDER_VARIABLE
 from sitefold.processes import ProcessTree, lasting_imports, own_import_path
-from sitefold.protocol.messages import StepLog
+from sitefold.protocol.messages import ScalarLog, StepLog
 from sitefold.runs.folder import RunFolder, stop_request
 from sitefold.runs.job_copy import SERVER_FOLDER
 from sitefold.runs.journal import Event, describe, describe_score
@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from sitefold.server.run import Run
 
 log = logging.getLogger("sitefold")
+_SITE_LOG: TypeAdapter[StepLog | ScalarLog] = TypeAdapter(StepLog | ScalarLog)
 _UNPACKED = "sitefold_unpacked"
 _EVENT_SECONDS = 60.0
 _MOST_SCORES = 1000
@@ -154,7 +155,7 @@ class FederationController(ModelController):
         if event_type == f"fed.{ANALYTIC_EVENT_TYPE}" and self._run:
             streamed = fl_ctx.get_prop(FLContextKey.EVENT_DATA)
             with suppress(ValidationError):
-                step = StepLog.model_validate(AnalyticsData.from_dxo(from_shareable(streamed)).value)
+                step = _SITE_LOG.validate_python(AnalyticsData.from_dxo(from_shareable(streamed)).value)
                 self._run.journal.add_step(streamed.get_peer_prop(ReservedKey.IDENTITY_NAME, ""), step)
         elif event_type == InfoCollector.EVENT_TYPE_GET_STATS and self._run and self._tracker:
             progress = self._progress(self._run.folder, self._tracker)

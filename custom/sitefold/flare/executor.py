@@ -175,6 +175,7 @@ class SiteExecutor(ClientAPIExecutor):
             gpus_assigned_by=party.gpus_assigned_by,
             trains=request.purpose == "training",
             filtered=has_filters(fl_ctx, "train", outgoing=True),
+            run_id=task.run.id,
             guarded=guarded,
         )
         write_json(party.app / AGENT_CONFIG_FILE, config.model_dump(mode="json"))

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, ClassVar, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from sitefold.metrics.score import MOST_SAMPLES, Amount, Score
 from sitefold.protocol.summaries import (
@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # a site's agent imports this file, and no torch
     from torch import Tensor
 
 BAD_INPUT = ("input", "classes", "base", "require", "filter", "patients", "unsafe", "path")
-Note = Literal["let_pass", "unscored"]
+Note = Literal["let_pass", "unscored", "client_api", "steps_as_samples", "trained_to_score", "ended_early"]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
 MOVED = "sitefold.moved/"  # and that of the change in a frozen tensor
 
@@ -57,6 +57,14 @@ NOTE_TEXT: dict[str, str] = {
     "let_pass": "This run goes on as an earlier version began it, but a new one would be refused: its loss, "
     "metrics or labels do not mean what they seem. `sitefold check` says why.",
     "unscored": "A site keeps a score to itself, as it would stand for fewer patients than its share.fewest_patients.",
+    "client_api": "The script uses NVFlare's Client API. Its metrics count as those of the weights that it received, "
+    "its NUM_STEPS_CURRENT_ROUND counts as its training samples, and its own optimizer and random numbers start afresh "
+    "after a restart or --resume.",
+    "steps_as_samples": "The script's metrics have no `samples`. So NUM_STEPS_CURRENT_ROUND stands for them: in the "
+    "mean over sites, in the counts shown and in the rule of ten.",
+    "trained_to_score": "Asked only to score, the script sent weights too, which were dropped. Its score is right if "
+    "it is of the weights received. If it is taken after training, add a branch for flare.is_evaluate().",
+    "ended_early": "The script ended before it had scored the final model. Loop `while flare.is_running()`.",
 }
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2})+$", max_length=2**16)]
 
@@ -128,6 +136,7 @@ class ModelInfo(BaseModel):
     unfrozen: dict[str, bool] = {}  # as `Layout.unfrozen`
     base_hash: Sha256 | None = None  # of a script's base that does not travel
     personal: PersonalVersion = PersonalVersion()
+    forms: dict[str, tuple[list[int], str]] = {}  # shapes and types, for a script that may have no model to ask
 
 
 class ModelInstruction(DataInstruction[R]):
@@ -169,7 +178,7 @@ class FilePiece(Instruction[Reply]):
 class WeightsReply(Reply):
     """A script's first weights, and the role of each."""
 
-    layout: Layout
+    layout: Layout | None  # None from a Client API script whose model is only `model.checkpoint`
     base_hash: Sha256 | None = None
 
 
@@ -317,6 +326,14 @@ class StepLog(BaseModel):
     loss: float | None
     lr: float
     samples_per_second: float
+
+
+class ScalarLog(BaseModel):
+    """Numbers that a script logs under names of its own, for the run's curves."""
+
+    round: int
+    step: int
+    scalars: dict[Annotated[str, Field(pattern=r"^[\w./ -]{1,200}$")], FiniteFloat | None] = Field(min_length=1)
 
 
 # A secure sum, whose phases follow `Train` in this order

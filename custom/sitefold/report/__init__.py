@@ -25,7 +25,7 @@ def format_number(value: float | None) -> str:
 def format_metric(name: str, value: float | None) -> str:
     """A metric's value as a percentage, a count or a number, as the metric declares."""
     metric = metric_named(name)
-    if metric.percent:
+    if metric.percent and (value or 0) <= 1:  # a Client API script may give it out of 100
         return format_percent(value)
     return format_count(value) if metric.is_count else format_number(value)
 

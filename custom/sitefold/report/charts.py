@@ -131,7 +131,7 @@ def line_chart(title: str, series: Iterable[Series], metric: str) -> Iterator[Ch
     """A metric over the rounds, if there is anything to draw."""
     if drawn := [one for one in series if one.points]:
         rounds, values = zip(*(point for one in drawn for point in one.points), strict=True)
-        scale, unit = (100, "%") if metric_named(metric).percent else (1, "")
+        scale, unit = (100, "%") if metric_named(metric).percent and max(values) <= 1 else (1, "")
         yield Chart(title, drawn, Axis.of_rounds(rounds, 0.1), Axis.around(values), lambda y: f"{y * scale:.5g}{unit}")
 
 

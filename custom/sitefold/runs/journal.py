@@ -16,7 +16,7 @@ from sitefold.config.job import Job
 from sitefold.errors import RunError
 from sitefold.files import append_line, replacing, timestamp
 from sitefold.metrics.score import MEAN_OF, NOISED_BY, metric_named, metric_names
-from sitefold.protocol.messages import StepLog
+from sitefold.protocol.messages import ScalarLog, StepLog
 from sitefold.runs.folder import FORMAT, RunFolder, read_lines
 from sitefold.runs.trackers import TensorBoard, Tracker, points
 from sitefold.version import __version__
@@ -40,7 +40,8 @@ def describe_score(score: dict[str, Any] | None, names: list[str] | None = None)
 
 def _figure(name: str, value: float | None) -> str:
     metric = metric_named(name)
-    style = ".2%" if metric.percent else ",.0f" if metric.is_count else ".4f"
+    is_share = metric.percent and (value or 0) <= 1  # a Client API script may give it out of 100
+    style = ".2%" if is_share else ",.0f" if metric.is_count else ".4f"
     return "not finite" if value is None else format(value, style)
 
 
@@ -143,12 +144,13 @@ class Journal:
             for tracker in self._trackers:
                 tracker.add(point)
 
-    def add_step(self, site: str, log: StepLog) -> None:
+    def add_step(self, site: str, log: StepLog | ScalarLog) -> None:
         record = {"format": FORMAT, "time": timestamp(), "site": site, **log.model_dump()}
         with self._lock, suppress(RunError):
-            self.emit("step", **record)
+            if isinstance(log, StepLog):
+                self.emit("step", **record)
             # A curve only goes forwards: a restarted site repeats steps, and NVFlare may deliver two logs swapped.
-            if self._trackers and log.step > self._last_step.get(site, 0):
+            if self._trackers and (isinstance(log, ScalarLog) or log.step > self._last_step.get(site, 0)):
                 self._last_step[site] = log.step
                 append_line(self._folder.steps, record)
                 self._plot(record)

@@ -42,7 +42,7 @@ def figures(score: Mapping[str, Any] | None) -> dict[str, float]:
 def points(record: Mapping[str, Any]) -> Iterator[Point]:
     """The points in a line of steps.jsonl or of metrics.jsonl."""
     if "step" in record:
-        values = {name: record[name] for name in ("loss", "lr", "epoch", "samples_per_second")}
+        values = record.get("scalars") or {name: record[name] for name in ("loss", "lr", "epoch", "samples_per_second")}
         yield Point(beside_global(record["site"]), "train", "step", record["step"], figures(values))
         return
     yield Point(GLOBAL, "global_model", "round", record["round"], figures(record["global"]))

@@ -1,8 +1,9 @@
 """What a site's ranks are told when they start."""
 
 import os
+import sys
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NoReturn
 
 from pydantic import BaseModel
 
@@ -58,3 +59,11 @@ class SiteSpec(BaseModel):
         """None in a process that Sitefold did not start."""
         path = os.environ.get(SPEC_VARIABLE)
         return cls.model_validate_json(Path(path).read_bytes()) if path else None
+
+
+def end_single_pass(spec: SiteSpec) -> NoReturn:
+    """End a script that runs with no server, since its last lines would save or publish a model that nobody trained."""
+    (spec.folder / FINDINGS_FILE).with_suffix(".done").touch()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(0)

@@ -105,7 +105,10 @@ class _Federating(Callback):
         trainer, epochs, self._scored = self._trainer, self._trainer.fit_loop.epoch_loop, 0
         unwanted = callbacks.Checkpoint, callbacks.EarlyStopping, callbacks.ProgressBar
         wanted = [one for one in trainer.callbacks if not isinstance(one, unwanted)]
-        with patch.object(trainer, "callbacks", wanted), ExitStack() as undo:
+        with ExitStack() as undo:
+            # Rich's thread goes on drawing, and looks the bar up there.
+            undo.enter_context(patch.object(type(trainer), "progress_bar_callback", trainer.progress_bar_callback))
+            undo.enter_context(patch.object(trainer, "callbacks", wanted))
             undo.enter_context(patch.object(epochs, "val_loop", loop or epochs.val_loop))
             undo.callback(setattr, trainer, "training", True)
             trainer.validating = True

@@ -1,7 +1,6 @@
 """What a user's own script calls: `sitefold.Session` for its rounds, and what it can learn of its site."""
 
 import logging
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import Dataset, Subset
 
-from sitefold.client.model import check_base, hash_of_base
+from sitefold.client.model import check_base, hash_of_base, load_checkpoint_if_here
 from sitefold.client.site import LocalRound, Site, TrainResult
 from sitefold.config.schema import Settings
 from sitefold.data.splits import dirichlet_shares, iid_shares
@@ -26,7 +25,7 @@ from sitefold.protocol.summaries import Layout, Preprocessing
 from sitefold.rank import Connection, agree_on_spec
 from sitefold.runs.checkpoints import load_tensors
 from sitefold.runtime.ranks import Ranks
-from sitefold.runtime.spec import FINDINGS_FILE, SiteSpec
+from sitefold.runtime.spec import FINDINGS_FILE, SiteSpec, end_single_pass
 from sitefold.scripts.learner import KeptState, Models, OwnScoring, Scoring, ScriptModel
 from sitefold.seeds import derive_seed
 from sitefold.tensors import PINNED, Weights, tensor_roles, to_weight
@@ -197,6 +196,8 @@ def _check_or_score(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None
     layout, shapes = tensor_roles(learner.model), learner.access.shapes()
     if spec.model_file:
         _load_saved_model(spec, learner, layout)
+    else:
+        load_checkpoint_if_here(learner.access, spec.settings)
     score = learner.evaluate(confusion=True).score
     learner.validate()  # so that its faults show now
     sizes = {"trainable": layout.parameters, "frozen": layout.frozen + layout.pinned}
@@ -224,12 +225,8 @@ def _check_or_score(spec: SiteSpec, learner: ScriptModel, kept: KeptState | None
 
 
 def _exit_now(spec: SiteSpec, ranks: Ranks) -> NoReturn:
-    """End the process, since the script's last lines would save or publish a model that nobody has trained."""
     ranks.gather(None)
-    (spec.folder / FINDINGS_FILE).with_suffix(".done").touch()
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    os._exit(0)
+    end_single_pass(spec)
 
 
 def _load_saved_model(spec: SiteSpec, learner: ScriptModel, layout: Layout) -> None:

@@ -146,7 +146,7 @@ class GlobalModel:
     layout: Layout
     weights: Weights  # the shared tensors
     base: Weights  # the fixed ones
-    personal: Weights  # those of `model.local`: only their first values, and a script's not at all
+    personal: Weights  # those of `model.local`: only their first values, and a script's only from a checkpoint
 
     @classmethod
     def of(cls, layout: Layout, tensors: Mapping[str, Tensor]) -> "GlobalModel":
@@ -247,7 +247,11 @@ class Federation:
             last, best = progress.sites[site].last_joined, progress.joined_at_best.get(site, 0)
             personal = PersonalVersion(round=last, best=best)
         personal = personal or PersonalVersion()
-        return ModelInfo(unfrozen=model.layout.unfrozen, base_hash=progress.base_hash, personal=personal)
+        info = ModelInfo(unfrozen=model.layout.unfrozen, base_hash=progress.base_hash, personal=personal)
+        if self.settings.train.script and "name" not in self.settings.model.model_fields_set:
+            tensors = as_state_dict(model.layout, model.weights | model.base | model.personal)
+            info.forms = {key: (list(one.shape), str(one.dtype).removeprefix("torch.")) for key, one in tensors.items()}
+        return info
 
     def outgoing(self, model: GlobalModel, sites: Sequence[str]) -> dict[str, Weights]:
         """The model's tensors as they travel to each site. The base goes only to the sites that lack it."""

@@ -15,7 +15,7 @@ from sitefold.algorithms.base import Strategy, load_algorithm, make_strategy
 from sitefold.config.declarations import kind_of, task_of
 from sitefold.config.deepspeed_file import file_notes
 from sitefold.config.defaults import choose_defaults, fits_table_by_default
-from sitefold.config.schema import Data, Settings
+from sitefold.config.schema import Data, Model, Settings
 from sitefold.data.agreement import agree, known_summary, pooled_scale, settled_schema, warnings_of
 from sitefold.data.names import column_key, counted, some_of
 from sitefold.data.tables.agreement import pooled_shares
@@ -24,6 +24,7 @@ from sitefold.metrics.score import use_job_metrics
 from sitefold.models.building import build_for, layout_of
 from sitefold.models.first_weights import published_preprocessing, read_checkpoint
 from sitefold.models.hf_files import located, pin_model
+from sitefold.models.script_weights import from_checkpoint, module_holding
 from sitefold.plugins import Target, add_code_folder, is_own
 from sitefold.protocol.messages import FilePiece, FirstWeights, Hello, HelloReply
 from sitefold.protocol.summaries import AgreedSchema, DataSummary, Layout, Pin, Preprocessing, Scale
@@ -134,8 +135,18 @@ def _ask_for_model(federation: Federation, hello: Exchange) -> Generator[Exchang
         yield exchange
         if answer := exchange.answers.get(site):
             federation.run.progress.base_hash = answer.reply.base_hash
-            return answer.reply.layout, {key: to_weight(t) for key, t in answer.tensors.items()}
+            built = {key: to_weight(tensor) for key, tensor in answer.tensors.items()}
+            return _with_checkpoint(answer.reply.layout, built, federation.run.job.settings.model)
     raise RunError("No site could send the model's first weights.")
+
+
+def _with_checkpoint(layout: Layout | None, built: Weights, model: Model) -> tuple[Layout, Weights]:
+    """A script's first weights: those of `model.checkpoint`, if the job has one. No `layout`: it is the whole model."""
+    if layout:
+        return layout, from_checkpoint(layout, built, model) if model.checkpoint else built
+    state = read_checkpoint(Path(str(model.checkpoint)))
+    state = {key: state[key].clone() for key in sorted(state)}  # untied and in order, as sites will hold them
+    return layout_of(module_holding(state), model.local), {key: to_weight(tensor) for key, tensor in state.items()}
 
 
 def _send_base(federation: Federation, pin: Pin, wanted: Mapping[str, Sequence[str]]) -> Iterator[Exchange]:
@@ -242,7 +253,7 @@ def preprocessing_for(settings: Settings) -> Preprocessing:
     """A new run's preprocessing, from its first weights. What the job sets itself is left out."""
     data = settings.data
     pin = pin_model(settings) if settings.model.hf else None
-    has_images = kind_of(data.name).has_images
+    has_images = kind_of(data.name).has_images and not settings.train.script
     found = _preprocessing_of_first_weights(located(settings, pin, at_server=True)) if has_images else Preprocessing()
     found = replace(found, pin=pin)
     found = replace(found, size=None) if data.image_size else found
