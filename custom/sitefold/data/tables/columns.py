@@ -17,7 +17,7 @@ from sitefold.config.reading import shown
 from sitefold.data.base import Request, ResidentSamples
 from sitefold.data.names import column_key, counted, name_key, some_of
 from sitefold.data.splits import Identities, Indices, hash_names, sample_bits
-from sitefold.data.tables.table import Rows, Table, written
+from sitefold.data.tables.table import Rows, Spellings, Table, spellings_of, written
 from sitefold.errors import InputError
 from sitefold.protocol.summaries import Feature, Features
 from sitefold.tensors import Batch
@@ -55,19 +55,19 @@ def read_column(tables: Sequence[Table], name: str, kind: str | None = None) -> 
     try:
         numbers = rows.numbers(name)
     except InputError as doubt:  # which does not matter in a column that is ignored, or holds categories
-        return Column(name, "text", *_coded(rows.text(name)), fault=None if kind == "text" else str(doubt))
+        return Column(name, "text", *_coded([spellings_of(rows.text(name))]), None if kind == "text" else str(doubt))
     words = sum(len(table.not_numbers(column)) for table, column in places)
     if kind is None and any(table.is_dates(column) for table, column in places):
         kind = "dates"
     elif kind is None and words > numbers.count():
         kind = "text"
     if kind in ("text", "dates"):
-        text, fault = rows.text(name), None
-        if numbers.count():  # a number has one spelling, whichever way the file writes it
-            fault = next(filter(None, (_merged_codes(*place) for place in places if kind == "text")), None)
-            text = written(numbers).fill_null(text)
-        return Column(name, kind, *_coded(text), fault)
-    read = Column(name, "numbers", numbers.to_numpy())  # null becomes NaN
+        if not numbers.count():
+            return Column(name, kind, *_coded([table.spellings(column) for table, column in places]))
+        fault = next(filter(None, (_merged_codes(*place) for place in places if kind == "text")), None)
+        text = written(numbers).fill_null(rows.text(name))  # a number has one spelling, however the file writes it
+        return Column(name, kind, *_coded([spellings_of(text)]), fault)
+    read = Column(name, "numbers", numbers.fill_null(np.nan).to_numpy())  # twice as fast as `to_numpy` alone
     return replace(read, fault=_fault(rows, name)) if words or max(map(abs, read.ends)) > _LARGEST else read
 
 
@@ -95,12 +95,13 @@ def _merged_codes(table: Table, column: str) -> str | None:
     )
 
 
-def _coded(text: pl.Series) -> tuple[NDArray[np.int32], list[str]]:
-    spellings = text.unique().drop_nulls()
-    keys = list(map(name_key, spellings))
-    code_of = {key: code for code, key in enumerate(sorted(set(keys)))}
-    places = text.cast(pl.Enum(spellings)).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()
-    return np.array([*map(code_of.get, keys), -1], np.int32)[places], list(code_of)
+def _coded(parts: list[Spellings]) -> tuple[NDArray[np.int32], list[str]]:
+    """The values and the levels of a `Column`, from its text in each table."""
+    key_of = {text: name_key(text) for texts, _ in parts for text in texts.drop_nulls()}
+    code_of = {key: code for code, key in enumerate(sorted(set(key_of.values())))}
+    by_text = {text: code_of[key] for text, key in key_of.items()}
+    codes = [pl.Series(list(map(by_text.get, texts)), dtype=pl.Int32).gather(rows) for texts, rows in parts]
+    return pl.concat(codes).fill_null(-1).to_numpy(), list(code_of)
 
 
 def _fault(rows: Rows, name: str) -> str | None:
@@ -126,10 +127,16 @@ def row_identities(columns: Iterable[Column], count: int) -> Identities:
     Stored runs rely on it. Copies are numbered, or data with few distinct rows would lose whole patterns to the test.
     """
     sums = cell_identities(columns, count).view(np.uint64)
-    order = np.argsort(sums, kind="stable")
+    order = stable_order(sums)
     copy = np.arange(count) - np.searchsorted(sums[order], sums[order])
     sums[order] += sample_bits(0, copy)
     return sums.view(np.int64)
+
+
+def stable_order(hashes: NDArray) -> Indices:
+    """A stable `argsort`. Hashes seldom tie, and then the unstable one gives the same several times faster."""
+    ordered = np.sort(hashes)
+    return np.argsort(hashes, kind="stable" if (ordered[1:] == ordered[:-1]).any() else None)
 
 
 def cell_identities(columns: Iterable[Column], count: int) -> Identities:

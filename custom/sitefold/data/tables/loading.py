@@ -25,6 +25,7 @@ from sitefold.data.tables.columns import (
     read_shared_columns,
     row_identities,
     side_by_side,
+    stable_order,
 )
 from sitefold.data.tables.patients import asks_about_patients, check_columns, find_patients, with_copies_together
 from sitefold.data.tables.reader import read_table
@@ -97,7 +98,7 @@ def read_site_table(data: Data, seed: int, model: Model) -> LoadedData:
     columns = {column.name: column for column in read}
     shared = list(columns)
     identities = row_identities((columns[name] for name in names if name in columns), len(is_test))
-    order = np.argsort(identities, kind="stable")  # so that the order in the file changes no bit of a run
+    order = stable_order(identities)  # so that the order in the file changes no bit of a run
     features, notes = _features(tables, names, columns, data)
     target_names = [tables[0].require(name, "data.target") for name in target_columns(data)]
     targets = [columns.pop(name) if name != split else read_column(tables, name) for name in target_names]

@@ -271,7 +271,7 @@ def _odd_rows(grid: sheets.Grid, first_names: list[str], needed: int) -> Indices
     pattern = rf"{_TOTAL}|^({'|'.join(map(pl.escape_regex, first_names))})$"
     is_odd, values, rows = grid.widths < needed, np.zeros(len(grid.lines), np.int8), np.arange(len(grid.lines))
     for column in grid.cells:
-        cells = _text(column.gather(rows))
+        cells = _text(column.gather(rows) if len(rows) < len(column) else column)
         is_odd[rows] |= cells.str.contains(pattern).to_numpy()
         values[rows] += (cells != "").to_numpy()
         if not len(rows := rows[values[rows] < min(needed, 2)]):

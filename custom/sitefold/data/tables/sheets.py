@@ -227,7 +227,8 @@ def _by_polars(content: bytes, lengths: np.ndarray, separator: str, first: int, 
         return None
     widths = np.full(len(cells), cells.width)
     maybe_short = cells[:, -1].is_null().arg_true().to_numpy()  # polars reads an absent cell as it does an empty one
-    widths[maybe_short] = [content.count(separator.encode(), *starts[at : at + 2]) + 1 for at in maybe_short.tolist()]
+    spans, byte = zip(starts[maybe_short].tolist(), starts[maybe_short + 1].tolist(), strict=True), ord(separator)
+    widths[maybe_short] = [content.count(byte, start, end) + 1 for start, end in spans]
     for column in words[maybe_short] if '"' in stray else ():
         widths[maybe_short] -= column.str.count_matches(separator, literal=True).fill_null(0).to_numpy()
     return Grid(cells, np.arange(len(cells)) + first, widths)

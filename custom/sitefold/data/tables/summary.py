@@ -76,19 +76,19 @@ def describe(column: Column, rows: Indices, rule: Disclosure) -> Feature:
     if column.fault:
         raise InputError(column.fault)
     missing = column.missing()
-    missing = missing[rows] if missing.any() else np.zeros(len(rows), np.bool_)
+    missing = missing.take(rows) if missing.any() else np.zeros(len(rows), np.bool_)
     gaps = rule.allows(missing)
     if missing.all():
         return Feature(column.name, "empty", gaps)
     if column.kind == "dates":
         return Feature(column.name, "dates")
     if column.kind == "text":
-        common = [] if is_named_as_identifier(column.name) else rule.common(column.values[rows]).tolist()
+        common = [] if is_named_as_identifier(column.name) else rule.common(column.values.take(rows)).tolist()
         names = [column.levels[code] for code in common if len(column.levels[code]) <= LONGEST_NAME]
         return Feature(column.name, "text", gaps, categories=sorted(names[:MOST_CATEGORIES]))
     if np.count_nonzero(~missing[:_MOST_SUMMED]) > _MOST_SUMMED / 2:  # the rows are in random order
         rows, missing, rule = rows[:_MOST_SUMMED], missing[:_MOST_SUMMED], rule.of_first(_MOST_SUMMED)
-    told = rule.summable(values := column.values[rows])
+    told = rule.summable(values := column.values.take(rows))
     seen = values[~missing] if told is None else told
     if rule.allows(~missing) and np.all((seen == 0) | (seen == 1)):
         # They need no scale, and their sum is a count. A column of 1 and 2 with few 2 has no 0.

@@ -47,6 +47,8 @@ _DATE = "|".join(
 )
 _DATE_AND_TIME = rf"(?i)^([a-z]{{3,9}},? )?({_DATE})([T ,:]+\d\d?:\d\d.*)?$"
 
+Spellings = tuple[pl.Series, pl.Series]  # some strings, and each row's index among them
+
 
 @dataclass(frozen=True)
 class _Parsed:
@@ -54,6 +56,7 @@ class _Parsed:
     numbers: pl.Series
     words: pl.Series = field(default_factory=lambda: pl.Series(dtype=pl.UInt32))  # rows with a value, and no number
     doubtful: int | None = None  # the first row such as 1,234, if nothing settles it
+    spellings: Spellings | None = None  # of `text`, where parsing has found them
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +105,10 @@ class Table:
         """Stripped strings, and null where the value is missing. In a column of numbers, 1,5 is 1.5."""
         return self._column(column).text()
 
+    def spellings(self, column: str) -> Spellings:
+        """`text` without a string for each row."""
+        return self._column(column).spellings or spellings_of(self.text(column))
+
     def as_written(self, column: str) -> pl.Series:
         """Stripped strings with no null, for a column of names in which "NA" may be one."""
         return self.verbatim(column).str.strip_chars()
@@ -129,9 +136,9 @@ class Table:
     def is_dates(self, column: str) -> bool:
         """Whether nine in ten of the column's first values are dates."""
         read = self._column(column)
-        if not len(read.words) and not (read.numbers > 19000000).any():  # 20240131 may be one
+        if not len(read.words) and not (_first_values(read.numbers) > 19000000).any():  # 20240131 may be one
             return False
-        sample = read.text().drop_nulls().head(1000)
+        sample = _first_values(read.text())
         return sample.str.contains(_DATE_AND_TIME).sum() >= 0.9 * len(sample)
 
     def take(self, rows: list[int] | Indices) -> "Table":
@@ -158,12 +165,12 @@ class Table:
             read = last[name] = self._parse(self._stored(name), words)
             if codes and (is_code := read.numbers.is_in(codes).fill_null(False)).any():
                 numbers = read.numbers.set(is_code, None)
-                last[name] = replace(read, text=lambda: read.text().set(is_code, None), numbers=numbers)
+                last[name] = _Parsed(lambda: read.text().set(is_code, None), numbers, read.words, read.doubtful)
         return last[name]
 
     def _parse(self, stored: pl.Series, missing: list[str]) -> _Parsed:
         if stored.dtype.is_numeric():
-            numbers = stored.cast(pl.Float64)
+            numbers = stored.cast(pl.Float64).rechunk()  # every later pass is faster on one piece
             if math.isfinite(numbers.sum()) or math.isfinite((numbers := numbers.fill_nan(None)).sum()):
                 return _Parsed(lambda: written(stored).set(numbers.is_null(), None), numbers)
         text = written(stored)
@@ -172,7 +179,7 @@ class Table:
         return _plain_numbers(text) or self._by_spelling(text)
 
     def _by_spelling(self, stored: pl.Series) -> _Parsed:
-        spellings = stored.unique(maintain_order=True).drop_nulls()  # few in a column of words, however long it is
+        spellings, rows = spellings_of(stored)  # few in a column of words, however long it is
         text = present(spellings)
         mark, is_doubtful = self._decimal_mark(text)
         rest = _without(text, MISSING_AMONG_NUMBERS)
@@ -183,10 +190,9 @@ class Table:
         numbers = _finite(numbers)
         if numbers.count() and numbers.count() == rest.count():
             text = rest if is_doubtful.any() else pointed
-        rows = stored.cast(pl.Enum(spellings)).to_physical().cast(pl.UInt32).rechunk()
         words = (numbers.is_null() & text.is_not_null()).gather(rows).arg_true()
         doubtful = is_doubtful.gather(rows).arg_true()[0] if is_doubtful.any() else None
-        return _Parsed(cache(lambda: text.gather(rows)), numbers.gather(rows), words, doubtful)
+        return _Parsed(cache(lambda: text.gather(rows)), numbers.gather(rows), words, doubtful, (text, rows))
 
     def _decimal_mark(self, text: pl.Series) -> tuple[str, pl.Series]:
         """The decimal mark for cells such as 1,234, by the column, else by the file; and which stay in doubt."""
@@ -262,6 +268,10 @@ def _plain_numbers(stored: pl.Series) -> _Parsed | None:
     head = stored.head(200).to_list()
     if any(cell and cell[0].isalpha() and cell not in MISSING for cell in head):
         return None
+    if all(cell.isdigit() for cell in head if cell):  # counts and flags, which are faster to read as such
+        whole = stored.cast(pl.UInt64, strict=False)
+        if whole.count() == stored.count():
+            return _Parsed(lambda: stored, whole.cast(pl.Float64))
     if (mark := sure_mark(head)) != "." and stored.str.contains(".", literal=True).any():
         return None
     text = stored.str.replace_all(",", ".", literal=True) if mark == "," else stored
@@ -269,6 +279,17 @@ def _plain_numbers(stored: pl.Series) -> _Parsed | None:
     if numbers.has_nulls() and not set(stored.filter(numbers.is_null()).unique()) <= {None, *MISSING}:
         return None
     return _Parsed(lambda: text.set(numbers.is_null(), None), numbers)
+
+
+def spellings_of(cells: pl.Series) -> Spellings:
+    """The different strings, and each row's index among them: null where its cell is."""
+    spellings = cells.unique(maintain_order=True).drop_nulls()
+    return spellings, cells.cast(pl.Enum(spellings)).to_physical().rechunk().cast(pl.UInt32)
+
+
+def _first_values(cells: pl.Series) -> pl.Series:
+    """The first 1,000 that are not null."""
+    return (cells.head(2000) if cells.head(2000).count() >= 1000 else cells).drop_nulls().head(1000)
 
 
 def written(column: pl.Series) -> pl.Series:
