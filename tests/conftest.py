@@ -15,7 +15,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu-tests-on",
         choices=("cuda", "cpu"),
-        help="cuda: fail without a GPU; cpu: rehearse the GPU tests. By default they skip without a GPU.",
+        help="cuda: fail without a GPU; cpu: rehearse the GPU tests. Else they skip, or use a stand-in.",
     )
 
 
@@ -36,7 +36,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     rehearsing = config.getoption("--gpu-tests-on") == "cpu"
     for item in items:
-        if item.get_closest_marker("gpu") and not (rehearsing and "device" in item.fixturenames) and not has_gpu():
+        can_run = "gpu_or_stand_in" in item.fixturenames or (rehearsing and "device" in item.fixturenames)
+        if item.get_closest_marker("gpu") and not can_run and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 

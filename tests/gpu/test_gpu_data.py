@@ -5,7 +5,7 @@ import torch
 
 from data_support import folder_data, read, user_data, whole, write_noise
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu_or_stand_in")]
 
 
 def assert_as_on_the_cpu(samples, device, seed):

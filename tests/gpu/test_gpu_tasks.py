@@ -30,7 +30,7 @@ def job_for(task, folder):
 @pytest.mark.parametrize(
     ("task", "metric"), [("segment", "dice"), ("survival", "c_index"), ("multilabel, balanced", "auc")]
 )
-def test_a_task_trains_and_scores_as_on_the_cpu(tmp_path, device, task, metric, precision):
+def test_a_task_trains_and_scores_as_on_the_cpu(tmp_path, gpu_or_stand_in, device, task, metric, precision):
     job, settings = job_for(task, tmp_path), {"federation.rounds": 1, "train.accumulation": 2, "train.lr": 0.02}
     reference = federate(tmp_path / "reference", settings, job)
     run = federate(tmp_path / "run", settings | {"train.device": device, "train.precision": precision}, job)
@@ -42,7 +42,7 @@ def test_a_task_trains_and_scores_as_on_the_cpu(tmp_path, device, task, metric, 
     assert found[metric] == pytest.approx(expected[metric], abs=0.1 if precision == "bf16" else 0.02)
 
 
-def test_sites_keep_their_own_tensors_over_a_resume(tmp_path, device):
+def test_sites_keep_their_own_tensors_over_a_resume(tmp_path, gpu_or_stand_in, device):
     job, _ = scanners(tmp_path)
     reference = federate(tmp_path / "reference", job=job)
     federate(tmp_path / "run", {"train.device": device, "federation.rounds": 2}, job)

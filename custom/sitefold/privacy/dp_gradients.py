@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from sitefold.data.base import Request, Samples
-from sitefold.data.loading import globals_restored
+from sitefold.data.loading import globals_restored, send
 from sitefold.errors import InputError, SitefoldError
 from sitefold.tasks.objective import Objective
 from sitefold.tasks.trial import depending_on_the_cut
@@ -95,7 +95,7 @@ def sum_by_patient(pieces: Iterable[list[Tensor]], owners: Sequence[Tensor]) -> 
     for rows, own in zip(pieces, owners, strict=True):
         sums = sums or [one.new_zeros(count, *one.shape[1:]) for one in rows]
         for total, one in zip(sums, rows, strict=True):
-            total.index_add_(0, own.to(one.device), one)
+            total.index_add_(0, send(own, one.device), one)
     return sums
 
 
@@ -103,9 +103,10 @@ def clipped_sum(rows: list[Tensor], clip: float) -> list[Tensor]:
     """For each parameter, the sum of its rows, once each row's norm over all parameters is clipped."""
     norms = torch.stack([one.reshape(len(one), -1).norm(dim=1) for one in rows]).norm(dim=0)
     factors = (clip / (norms + 1e-6)).clamp(max=1)
-    if not norms.isfinite().all():  # such a sample would show through any noise
-        rows, factors = [one.nan_to_num(0, 0, 0) for one in rows], factors.where(norms.isfinite(), 0)
-    return [torch.tensordot(factors, one, 1) for one in rows]
+    if norms.is_cpu and norms.isfinite().all():  # to ask this of a GPU, the host would have to wait
+        return [torch.tensordot(factors, one, 1) for one in rows]
+    factors = factors.where(norms.isfinite(), 0)  # such a sample would show through any noise
+    return [torch.tensordot(factors, one.nan_to_num(0, 0, 0), 1) for one in rows]
 
 
 def checked_gradients(model: nn.Module, task: Objective, samples: Samples, device: torch.device) -> PerSampleGradients:

@@ -20,6 +20,8 @@ from sitefold.files import PRIVATE, read_json, timestamp, write_json
 Entries = list[dict[str, Any]]
 KEY_BYTES = 32
 _UNIFORM_BITS = 52  # so that the middle of each interval is still a float64
+_NOISE_AT_ONCE = 2**15  # numbers, whose bits then fit a core's cache
+_CPU = torch.device("cpu")
 _RECORD_FORMAT = 1
 
 
@@ -43,10 +45,24 @@ class Keystream:
         """Strictly between 0 and 1."""
         return torch.from_numpy(((self.words(count, np.uint64) >> (64 - _UNIFORM_BITS)) + 0.5) / 2**_UNIFORM_BITS)
 
-    def normal(self, shape: torch.Size) -> Tensor:
-        """Gaussian noise in float64. A sum of two draws: one alone has so few values in its tails that it shows."""
-        pairs = torch.special.ndtri(self.uniform(2 * shape.numel()))
-        return (pairs.view(2, -1).sum(0) / 2**0.5).view(shape)
+    def normal(self, shape: torch.Size, device: torch.device = _CPU) -> Tensor:
+        """Gaussian noise in float64. The host only runs the cipher, and the device turns its bits into numbers.
+
+        Each is a sum of two draws: one alone has so few values in its tails that it shows.
+        """
+        noise = torch.empty(shape, dtype=torch.float64, device=device)
+        for piece in noise.view(-1).split(_NOISE_AT_ONCE):
+            # Odd numbers, so that they lie strictly between -1 and 1, and evenly about 0.
+            odd = self._words_on(device, 2 * len(piece)).bitwise_right_shift_(63 - _UNIFORM_BITS).bitwise_or_(1)
+            first, second = odd.double().mul_(2.0**-_UNIFORM_BITS).erfinv_().view(2, -1)  # each of variance 1/2
+            torch.add(first, second, out=piece)
+        return noise
+
+    def _words_on(self, device: torch.device, count: int) -> Tensor:
+        """Random int64, written straight into memory from which a GPU copies while the host goes on."""
+        words = torch.empty(count + 2, dtype=torch.int64, pin_memory=device.type == "cuda")  # OpenSSL wants a block more
+        self._cipher.update_into(bytes(8 * count), words.view(torch.uint8).numpy().data)
+        return words[:count].to(device, non_blocking=True)
 
     def seed(self) -> int:
         return int(self.words(1, np.uint64)[0] >> 1)
