@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -114,6 +115,13 @@ def made_whole(model: nn.Module, device: torch.device) -> nn.Module:
         value = parameter.data.to(device, torch.float32)
         parameter.data = value.contiguous() if 0 in value.stride() else value
     return model.to(device)
+
+
+def on_device(value: Any, device: torch.device) -> Tensor:
+    """As `torch.as_tensor`. But that would copy a plain number to a GPU, and wait for the work queued there."""
+    if isinstance(value, int | float):
+        return torch.full((), value, device=device)
+    return torch.as_tensor(value, device=device)
 
 
 def to_weight(tensor: Tensor) -> Tensor:

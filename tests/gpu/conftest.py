@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -5,9 +7,12 @@ from stand_in_gpu import StandInGpu
 
 
 @pytest.fixture
-def stand_in():
+def stand_in(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)  # as a rank sets it when it takes a GPU
     with StandInGpu() as gpu:
         yield gpu
+    if transformers := sys.modules.get("transformers"):
+        transformers.utils.is_torch_cuda_available.cache_clear()
 
 
 @pytest.fixture

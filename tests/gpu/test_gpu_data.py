@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.data import TensorDataset, default_collate
 
 from data_support import folder_data, read, user_data, whole, write_noise
 
@@ -34,3 +35,20 @@ def test_a_users_data_set(monkeypatch, device, workers):
     samples = [(torch.full((3,), float(number)), number % 2) for number in range(8)]
     train = whole(user_data(monkeypatch, lambda path, train: samples, workers=workers)).train
     assert_as_on_the_cpu(train, device, seed=5)
+
+
+def test_a_users_data_set_may_lie_on_the_gpu(monkeypatch, device):
+    samples = TensorDataset(torch.arange(24.0, device=device).view(8, 3), torch.arange(8, device=device) % 2)
+    assert_as_on_the_cpu(whole(user_data(monkeypatch, lambda path, train: samples)).train, device, seed=5)
+
+
+def expanded(samples):
+    inputs, labels = default_collate(samples)
+    return inputs.expand(-1, 3), labels
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_users_batches_may_be_expanded(monkeypatch, device, workers):
+    samples = [(torch.tensor([float(number)]), number % 2) for number in range(8)]
+    data = user_data(monkeypatch, lambda path, train: samples, workers=workers, collate=f"{__name__}:expanded")
+    assert_as_on_the_cpu(whole(data).train, device, seed=5)

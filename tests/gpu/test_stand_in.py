@@ -73,6 +73,12 @@ def test_it_counts_no_wait_for_queued_work(stand_in):
     assert stand_in.waits == []
 
 
+def test_it_counts_the_bytes_of_live_tensors(stand_in):
+    x = torch.ones(10, device="cuda")
+    (x[:5] + 1).cpu()
+    assert (stand_in.held, stand_in.peak) == (40, 60)
+
+
 def test_it_leaves_torch_as_it_was():
     before = torch.cuda.is_available, torch.autocast.__init__
     with StandInGpu():

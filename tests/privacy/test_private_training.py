@@ -68,6 +68,22 @@ def test_the_generator_is_aes_and_its_numbers_are_normal():
     assert stats.kstest(Keystream(bytes(32), 1).uniform(50_000), "uniform").pvalue > 0.01
 
 
+def test_noise_is_a_sum_of_two_exact_quantiles_and_no_piece_repeats():
+    noise = Keystream(bytes(32)).normal(torch.Size([1000, 1000])).flatten()
+    assert stats.kstest(noise, "norm").pvalue > 0.01
+    assert 35 < (noise.abs() > 4).sum() < 95  # 63 are expected
+    assert len(noise.unique()) == len(noise)
+    middles = ((Keystream(bytes(32)).words(2000, "i8") >> 12) + 2**51 + 0.5) / 2**52
+    exact = stats.norm.ppf(middles).reshape(2, -1).sum(0) / 2**0.5
+    assert Keystream(bytes(32)).normal(torch.Size([1000])).tolist() == pytest.approx(exact, abs=1e-12)
+
+
+@pytest.mark.parametrize("word", [-(2**63), 2**63 - 1])
+def test_the_most_extreme_bits_give_finite_noise(monkeypatch, word):
+    monkeypatch.setattr(Keystream, "_words_on", lambda self, device, count: torch.full((count,), word))
+    assert abs(Keystream(bytes(32)).normal(torch.Size([]))) == pytest.approx(stats.norm.isf(2**-53) * 2**0.5)
+
+
 @given(
     st.lists(st.integers(0, 3), min_size=1, max_size=8), st.floats(0.01, 10), st.sampled_from([1.0, 1e30, torch.nan])
 )

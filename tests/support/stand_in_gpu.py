@@ -1,10 +1,11 @@
 """A stand-in for one CUDA device, for machines that have none. It is not a GPU: the CPU's kernels do all the work.
 
 It marks storages as being on "cuda:0", raises where CUDA would, and notes each time that the host would wait for the
-device. It knows nothing of kernels, streams, memory, NCCL or speed, and holds only in the thread that entered it.
+device. It knows nothing of kernels, streams, their workspaces, NCCL or speed, and holds only in the thread that entered it.
 """
 
 import sys
+import weakref
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -20,6 +21,7 @@ _TORCH = str(Path(torch.__file__).parent)
 _WAITING = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"}
 _WAITING |= {"_unique2", "unique_dim", "unique_consecutive"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_PASSING_ON = ("__torch_function__", "synchronize")  # a wait is put down to the callers of these
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _CUDA_FUNCTIONS = {
     "is_available": lambda: True,
@@ -28,6 +30,8 @@ _CUDA_FUNCTIONS = {
     "set_device": lambda device: None,
     "get_device_capability": lambda device=None: (8, 0),
     "is_current_stream_capturing": lambda: False,
+    "get_rng_state": lambda device="cuda": torch.get_rng_state(),
+    "set_rng_state": lambda state, device="cuda": torch.set_rng_state(state),
     "default_generators": (torch.default_generator,),
 }
 
@@ -38,6 +42,7 @@ class StandInGpu(ExitStack):
     def __enter__(self):
         super().__enter__()
         self.waits = []
+        self.held = self.peak = 0  # bytes of the tensors that lie on it
         self.making_on_gpu = False  # where an operation that has no inputs puts its result
         self.moving = False  # the call names a device, so its inputs do not decide
         functions, patch = _Functions(self), self.enter_context(pytest.MonkeyPatch.context())
@@ -69,9 +74,18 @@ class StandInGpu(ExitStack):
 
     def wait(self, cause):
         frame = sys._getframe()
-        while frame.f_code.co_filename.startswith((_TORCH, __file__)):
+        while frame.f_code.co_filename.startswith((_TORCH, __file__)) or frame.f_code.co_name in _PASSING_ON:
             frame = frame.f_back
         self.waits.append(f"{cause} at {frame.f_code.co_filename}:{frame.f_lineno}")
+
+    def take(self, storage):
+        storage.on_gpu = True
+        self._count(storage.nbytes())
+        weakref.finalize(storage, self._count, -storage.nbytes())
+
+    def _count(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
 
     @contextmanager
     def placing(self, on_gpu, moving):
@@ -203,7 +217,7 @@ class _Operations(TorchDispatchMode):
             result = operation(*args, **kwargs)
             for made in _tensors([result]) if on_gpu else ():
                 if not any(_storage(made) is _storage(one) for one in inputs):
-                    _storage(made).on_gpu = True
+                    self.gpu.take(_storage(made))
             return result
 
     def _check(self, name, args, kwargs, inputs):

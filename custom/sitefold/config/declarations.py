@@ -115,6 +115,11 @@ def kind_of(name: str) -> DataKind:
     return DATA_KINDS.load(name)() if name in DATA_KINDS.built_in else _LoaderFunction()
 
 
+def batches_vary_in_shape(settings: Settings) -> bool:
+    """Whether batches are padded each to its own length, or drawn each in its own size by Poisson sampling."""
+    return bool(kind_of(settings.data.name).has_texts or settings.data.collate or settings.privacy)
+
+
 def load_kind(name: str) -> DataKind:
     """The kind of data that `data.name` names, be it the job's own."""
     found = DATA_KINDS.load(name)

@@ -32,8 +32,8 @@ _cut_ends: list[socket.socket] = []  # in a worker: the far ends of what stands 
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor from the CPU to a device, without waiting for a GPU's queued work."""
-    if device.type == "cuda":
+    """Copy a tensor to a device, without waiting for a GPU's queued work."""
+    if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 

@@ -262,7 +262,9 @@ def _in_usual_types(batch: Batch) -> Batch:
         is_one_token = batch.by_name and labels.shape == batch.inputs[0].shape and "input_ids" in batch.tensors
         labels = labels.long().squeeze(1) if labels.shape[1:] == (1,) and not is_one_token else labels.long()
     inputs = {name: one.float() if one.dtype == torch.float64 else one for name, one in batch.tensors.items()}
-    return Batch(inputs | {"labels": labels}, batch.by_name)
+    tensors = inputs | {"labels": labels.cpu()}  # they are counted and renumbered on the host
+    # An expanded tensor cannot be pinned.
+    return Batch({name: one.contiguous() if 0 in one.stride() else one for name, one in tensors.items()}, batch.by_name)
 
 
 def _summary(reader: _Reader, names: list[str] | None, data: Data, form: str | None) -> DataSummary:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sitefold.config.declarations import batches_vary_in_shape
 from sitefold.config.schema import BUILT_IN_MODELS, Settings
 from sitefold.engines.base import Engine, Forward, Loss, LossModule
 from sitefold.engines.model_checks import NestedBackward
@@ -37,10 +38,11 @@ class DdpEngine(Engine):
         self.reset_optimizer()
         self._correction: GradientCorrection | None = None
 
-        # A CUDA graph's replay overwrites its last gradients, which accumulation still needs.
-        self._cuda_graphs = train.compile and ranks.device.type == "cuda" and train.accumulation == 1
+        # A CUDA graph is for one shape, and its replay overwrites its last gradients, which accumulation still needs.
+        varying = batches_vary_in_shape(settings)
+        self._cuda_graphs = train.compile and ranks.device.type == "cuda" and train.accumulation == 1 and not varying
         mode = "reduce-overhead" if self._cuda_graphs else None
-        compiled = torch.compile(model, mode=mode) if train.compile else model
+        compiled = torch.compile(model, mode=mode, dynamic=varying or None) if train.compile else model
         self._forward = autocasting(compiled, precision, ranks.device)
         self._eager_forward = autocasting(model, precision, ranks.device)
         self._nested = NestedBackward(self._trainable)

@@ -176,9 +176,9 @@ class TrainedModel:
         self.precision = runnable_precision("fp32" if self.schema.scale else settings.train.precision, self.device)
         self._forward = autocasting(self.module, self.precision, self.device)
         self.notes: list[str] = []  # on how other data fitted the model
-        self.batch_size = scoring_batch_size(settings.train, 1)
         self.task = choose_objective(settings.model, torch.zeros(1, dtype=torch.int64), self.schema.task)
         self.task.declare(settings.data, self.schema.classes, saved.rules)
+        self.batch_size = scoring_batch_size(settings.train, 1, self.task)
 
     def scores(self) -> dict[str, Score]:
         """Score the model on each site's test data, as far as the job's settings say where that is."""
@@ -194,7 +194,8 @@ class TrainedModel:
             task = objective_for(self.settings.model, test, self.schema.task)
             task.declare(self.settings.data, self.schema.classes, self._saved.rules)
             task.rules = Rules()  # masks are scored at their own size, whatever the run's rounds did
-            scores[site] = evaluate(self.module, self._forward, task, test, ranks, self.batch_size, details=True).score
+            size = scoring_batch_size(self.settings.train, 1, task)
+            scores[site] = evaluate(self.module, self._forward, task, test, ranks, size, details=True).score
         if self.schema.outputs == 2 and any("accuracy" in score.states for score in scores.values()):
             self.notes.append(describe_positive(self.schema.classes, self.task.positive))
         return scores

@@ -19,6 +19,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from sitefold.protocol.messages import LazyTensors
+from sitefold.tensors import on_device
 
 T = TypeVar("T")
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict, list, tuple, set, bytes)}
@@ -72,7 +73,7 @@ class Ranks:
 
     def sum(self, value: Tensor | int) -> Tensor:
         """The sum over all ranks, on the device, which the host does not wait for."""
-        total = torch.as_tensor(value, device=self.device).to(torch.float32, copy=True)
+        total = on_device(value, self.device).to(torch.float32, copy=True)
         if self.count > 1:
             dist.all_reduce(total)
         return total

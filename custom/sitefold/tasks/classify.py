@@ -190,6 +190,7 @@ class TokensObjective(Objective):
     """The next token. A label is its place's own token, as in transformers, and negative where none counts."""
 
     target = Target.TOKENS
+    predicts_tokens = True
 
     def built_in_loss(self, scores: Tensor, labels: Tensor) -> WeightedSum:
         if scores.ndim != 3 or scores.shape[:2] != labels.shape or labels.is_floating_point():

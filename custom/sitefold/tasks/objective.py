@@ -17,7 +17,7 @@ from sitefold.metrics import Metric
 from sitefold.metrics.score import METRICS, Criterion, Score, own_metric, use_job_metrics
 from sitefold.plugins import TASKS, Target, is_own, load_object
 from sitefold.protocol.summaries import Rules
-from sitefold.tensors import Arguments, Batch
+from sitefold.tensors import Arguments, Batch, on_device
 
 Returns = Literal["logits", "probabilities", "log_probabilities", "values", "unknown"]
 _USUAL_LOSS = {"mnist_cnn": "nll", "boolops": "own"}  # of the built-in models that have one
@@ -51,6 +51,7 @@ class Objective(ABC):
     positive: int | None = 1  # of two classes; None where it is not known
     declared_positive: str | None = None
     returns: Returns | None = None  # what the model's outputs are, once the trial has seen some
+    predicts_tokens = False  # each place of a sequence gets a score for each token of a vocabulary
     weighs_samples = True  # every loss's weight is its batch's size; the trial finds out
 
     def __init__(self, task: Task, model: schema.Model, loss: str | None, named: str | None) -> None:
@@ -190,7 +191,10 @@ def objective_for(model: schema.Model, samples: Samples, by_data: str | None = N
     """The job's objective, given the labels of these samples."""
     first = [Request(torch.zeros(1, dtype=torch.int64))]
     labels = next(samples.batches(first, torch.device("cpu"))).labels if samples else torch.zeros(0)
-    return choose_objective(model, labels, by_data)
+    task = choose_objective(model, labels, by_data)
+    if task.target == Target.CLASS and labels.ndim == 2 and (labels > VOID).any():
+        task.predicts_tokens = True  # a language model of the job's own, whose labels are a vocabulary's numbers
+    return task
 
 
 def as_logits(scores: Tensor, returns: Returns | None, each: bool) -> Tensor:
@@ -213,7 +217,7 @@ def as_loss(loss: Any, labels: Tensor, origin: str) -> WeightedSum:
 def _summed(given: Any, labels: Tensor, origin: str) -> WeightedSum:
     """A sum and a weight, from those, a batch's mean, or each sample's values, of which the mean counts."""
     if isinstance(given, tuple) and len(given) == 2:
-        total, weight = (torch.as_tensor(one, device=labels.device).float().sum() for one in given)
+        total, weight = (on_device(one, labels.device).float().sum() for one in given)
         if weight.requires_grad:
             raise InputError(
                 f"{origin} gave a pair, which means (sum, weight), and its second part has a gradient. A weight is a "

@@ -110,6 +110,7 @@ def examine(task: Objective, forward: Forward, batch: Batch, needed: int | None)
             task.check_labels(scores, labels, needed)
         elif is_open:
             _check_head(scores, labels, needed)
+    del outputs, scores  # a language model's may fill the memory
     sums, _, reading, _ = _learn_loss_weight(task, forward, batch)
     own = [name for name in sums if name != "loss"]
     check_positive(task, reading, own)

@@ -65,6 +65,7 @@ def evaluate(
             one = score_batch(task, forward, batch)
             note_step()
             if not len(part):
+                del one
                 continue
             scored.append((len(part), one._replace(reading=None, scores=None)))
             reading = one.reading
@@ -73,6 +74,7 @@ def evaluate(
                 kept.append((part, outputs, labels))
             if details and reading and reading.target == Target.CLASS:
                 pairs.update(zip(reading.labels.tolist(), reading.scores.argmax(1).tolist(), strict=True))
+            del one, reading  # or the next batch would run beside these outputs
     mine = Score.total(one.as_score(size) for size, one in scored)  # this waits for the copies too
     scores, counts, pieces = zip(*ranks.gather((mine, pairs, kept)), strict=True)
     score = Score.total(scores)

@@ -112,7 +112,7 @@ class PrivateTrainer(Trainer):
             return Score()
         source, test, model = self._open(run, schema.preprocessing), self.data.test, self.engine.model
         with in_eval_mode(model), self.engine.evaluating() as forward:
-            size = scoring_batch_size(self.settings.train, self.ranks.count)
+            size = scoring_batch_size(self.settings.train, self.ranks.count, self.task)
             values = each_samples(figure[0], self.task, forward, test, size, self.ranks.device)
         if not (ledger := self._ledger):
             return Score()
@@ -161,7 +161,7 @@ class PrivateTrainer(Trainer):
                 torch._foreach_add_(sums, dp_gradients.clipped_sum(rows, self._privacy.clip))
                 del rows  # before the next part's are taken
             if self.ranks.first:
-                sums = [(one + self._noise(own, one.shape).to(one.device)).float() for one in sums]
+                sums = [(one + self._noise(own, one.shape)).float() for one in sums]
             torch._foreach_div_(sums, expected)
             self.engine.step(self._as_losses(sums), self.plan.lr(step))
             yield step, 0, WeightedSum(torch.zeros(()), 0)
@@ -172,7 +172,7 @@ class PrivateTrainer(Trainer):
         return None if groups is None else torch.from_numpy(np.unique(groups, return_inverse=True)[1])
 
     def _noise(self, stream: Keystream, shape: torch.Size) -> Tensor:
-        return stream.normal(shape) * (self._noise_multiplier * self._privacy.clip)
+        return stream.normal(shape, self.ranks.device).mul_(self._noise_multiplier * self._privacy.clip)
 
     def _draw(self, stream: Keystream) -> list[Part]:
         """This rank's parts of a batch, without the empty ones. A patient's samples lie in one, however many."""

@@ -19,7 +19,7 @@ from sitefold.runtime.ranks import Ranks
 from sitefold.seeds import derive_seed
 from sitefold.tasks.objective import Objective, WeightedSum, required_tensor
 from sitefold.tasks.trial import TrialConditions
-from sitefold.tensors import Batch, frozen_modules
+from sitefold.tensors import Batch, frozen_modules, on_device
 
 _SCORING_BATCHES = 4  # without gradients, this many training batches fit in the same memory
 _STEPS_TRIED = 10_000
@@ -27,15 +27,21 @@ T = TypeVar("T")
 PartLoss = Callable[[Forward], WeightedSum]
 
 
-def scoring_batch_size(train: Train, ranks: int) -> int:
-    """How many samples each rank scores at once."""
-    return math.ceil(train.site_batch_size(ranks) / ranks / train.accumulation) * _SCORING_BATCHES
+def scoring_batch_size(train: Train, ranks: int, task: Objective) -> int:
+    """How many samples each rank scores at once, in no more memory than it trains in."""
+    part = math.ceil(train.site_batch_size(ranks) / ranks / train.accumulation)
+    # A language model's memory goes to its logits, which scoring holds just as training does.
+    return part if task.predicts_tokens else part * _SCORING_BATCHES
 
 
-def trial_conditions(train: Train, ranks: int, sites: int, test_samples: int, outputs: int) -> TrialConditions:
+def trial_conditions(
+    train: Train, task: Objective, ranks: int, sites: int, test_samples: int, outputs: int
+) -> TrialConditions:
     """How a site with these settings will cut its batches, for `try_task` to try."""
-    size = scoring_batch_size(train, ranks)
+    size = scoring_batch_size(train, ranks, task)
     cuts_scoring = test_samples > 0 and (ranks > 1 or sites > 1 or test_samples > size)
+    if task.has_users_loss or task.users_metrics:
+        size = max(size, 2)  # the trial must be able to cut its batch
     rounding = 1e-3 if train.precision == "fp32" else 3e-2
     return TrialConditions(size, ranks > 1 or train.accumulation > 1, cuts_scoring, outputs, rounding, test_samples)
 
@@ -278,15 +284,14 @@ def _share_coupled_loss(
     """
     sizes = [len(part) if counts else 0 for part, counts in parts]
     own = [
-        (scores[:size].cpu(), part.labels[:size].cpu())
-        for scores, (part, _), size in zip(dry_scores, parts, sizes, strict=True)
+        (scores[:size], part.labels[:size]) for scores, (part, _), size in zip(dry_scores, parts, sizes, strict=True)
     ]
-    everyone = [pair for pairs in ranks.gather(own) for pair in pairs]
-    scores, labels = (torch.cat(side).to(ranks.device) for side in zip(*everyone, strict=True))
+    everyone = [pair for pairs in ranks.gather(own) for pair in pairs]  # several ranks wait for their devices
+    scores, labels = (torch.cat(side) for side in zip(*everyone, strict=True))
     whole = task.loss_of(scores.requires_grad_(), labels)
     (gradient,) = torch.autograd.grad(whole.sum, scores)
     gradients = gradient.split([len(piece) for piece, _ in everyone])[ranks.rank * len(parts) :]
-    weight = torch.as_tensor(whole.weight, device=ranks.device)
+    weight = on_device(whole.weight, ranks.device)
 
     def measure(index: int, forward: Forward) -> WeightedSum:
         carried = (_scores_of(task, forward, parts[index][0])[: sizes[index]] * gradients[index]).sum()

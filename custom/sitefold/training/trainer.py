@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sitefold.client.site import LocalRound, TrainResult
+from sitefold.config.declarations import batches_vary_in_shape
 from sitefold.config.deepspeed_file import file_notes
 from sitefold.config.defaults import with_defaults
 from sitefold.config.schema import Settings
@@ -61,7 +62,7 @@ def set_up_training(
     task = objective_for(settings.model, data.train, schema.task)
     task.declare(settings.data, schema.classes, run.rules)
     scale_targets(task, schema.scale, model, forward, data.train, ranks.device)
-    conditions = trial_conditions(train, ranks.count, run.site_count, len(data.test), schema.outputs)
+    conditions = trial_conditions(train, task, ranks.count, run.site_count, len(data.test), schema.outputs)
     notes = try_task(task, forward, data.train, ranks.device, conditions, strict=run.rules.examines_training)
     if run.rules.examines_training:
         check_learnable(plan, task, settings, source.loaded, run.site_count == 1)
@@ -112,6 +113,8 @@ class Trainer:
         self._warn(data.notes)
         if len(set(ranks.gather((len(data.train), len(data.test))))) > 1:
             raise InputError("This site's ranks read different data. Each must get the same samples from data.name.")
+        if ranks.device.type == "cuda":  # cuDNN would time its kernels anew for each shape
+            torch.backends.cudnn.benchmark = not batches_vary_in_shape(settings)
         self.engine = engine = create_engine(partial(build_for, settings, schema, initial=False), settings, ranks)
         self.layout, self.outputs = tensor_roles(engine.model), schema.outputs
         with in_eval_mode(engine.model), engine.evaluating() as forward:
@@ -154,7 +157,7 @@ class Trainer:
         return self._evaluate(self.data.validation, False).score
 
     def _evaluate(self, samples: Samples, confusion: bool) -> Evaluation:
-        size = scoring_batch_size(self.settings.train, self.ranks.count)
+        size = scoring_batch_size(self.settings.train, self.ranks.count, self.task)
         with self.engine.evaluating() as forward:
             return evaluate(self.engine.model, forward, self.task, samples, self.ranks, size, confusion)
 
