@@ -1,7 +1,7 @@
 """A stand-in for one CUDA device, for machines that have none. It is not a GPU: the CPU's kernels do all the work.
 
 It marks storages as being on "cuda:0", raises where CUDA would, and notes each time that the host would wait for the
-device. It knows nothing of kernels, streams, their workspaces, NCCL or speed, and holds only in the thread that entered it.
+device. It knows nothing of kernels, streams, NCCL or speed, and holds only in the thread that entered it.
 """
 
 import sys
