@@ -16,7 +16,7 @@ from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score
 from table_support import patients, table_job
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu_or_stand_in")]
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("hf"), pytest.mark.usefixtures("gpu_or_stand_in")]
 
 TABLES = {
     "classify": {},

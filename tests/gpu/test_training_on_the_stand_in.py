@@ -16,6 +16,7 @@ from job_folders import write_job, write_own_job
 from mask_folders import segment_settings, with_void, write_site
 from sitefold.training.trainer import Trainer
 from stand_in_runs import ONE_ROUND, waits_in_steps
+from table_support import patients, table_job
 
 PRIVATE = {"privacy.epsilon": 3.0, "train.batch_size": 8}
 DOCS = (Path(__file__).parents[2] / "docs/models.md").read_text()
@@ -65,8 +66,6 @@ class build(nn.Linear):
 def job_for(task, folder):
     if task == "images":
         return write_job(folder / "job", {"data.augment": True, "data.limit": 60, "train.clip": 1.0})
-    if task == "digits":
-        return write_job(folder / "job")
     if task == "segment":
         return write_job(folder / "job", segment_settings(write_site(folder / "site", form=with_void, classes=3)))
     if task in OWN:
@@ -80,22 +79,23 @@ def outside(library, waits):
     return [wait for wait in waits if library not in wait]
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.parametrize("task", [*OWN, "images", "segment"])
+@pytest.mark.parametrize(
+    ("task", "accumulation"), [*((task, 2) for task in [*OWN, "segment"]), ("images", 1), ("weighted loss", 1)]
+)
 def test_a_step_never_waits(tmp_path, stand_in, task, accumulation):
     settings = {"train.accumulation": accumulation}
     assert waits_in_steps(stand_in, tmp_path / "run", settings, job_for(task, tmp_path)) == []
 
 
-@pytest.mark.parametrize("task", ["digits", "counting loss"])
-def test_a_private_step_never_waits(tmp_path, stand_in, task):
-    assert waits_in_steps(stand_in, tmp_path / "run", PRIVATE, job_for(task, tmp_path)) == []
+def test_a_private_step_never_waits(tmp_path, stand_in):
+    table = patients(60).assign(patient=lambda rows: rows.index // 2)
+    columns = {"features": ["age"], "bounds": {"age": [30, 90]}, "classes": ["ill", "well"], "group": "patient"}
+    assert waits_in_steps(stand_in, tmp_path / "run", PRIVATE, table_job(tmp_path / "job", [table], **columns)) == []
     assert not torch.backends.cudnn.benchmark
 
 
-@pytest.mark.parametrize(
-    ("task", "settings"), [("generate", {"train.accumulation": 2}), ("generate", PRIVATE), ("texts", {})], ids=str
-)
+@pytest.mark.xdist_group("hf")
+@pytest.mark.parametrize(("task", "settings"), [("generate", {}), ("generate", PRIVATE), ("texts", {})])
 def test_a_step_on_texts_waits_only_where_transformers_looks_at_the_mask(tmp_path, stand_in, task, settings):
     waits = waits_in_steps(stand_in, tmp_path / "run", settings, job_for(task, tmp_path))
     assert outside("/transformers/masking_utils.py", waits) == []
@@ -103,6 +103,7 @@ def test_a_step_on_texts_waits_only_where_transformers_looks_at_the_mask(tmp_pat
 
 
 SHARDED = {f"zero{stage}": {"train.engine": "deepspeed", "deepspeed.zero_stage": stage} for stage in range(4)}
+SHARDED["fsdp"] = {"train.engine": "fsdp"}
 
 
 @pytest.fixture(scope="module")

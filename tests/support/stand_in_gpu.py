@@ -32,6 +32,8 @@ _CUDA_FUNCTIONS = {
     "is_current_stream_capturing": lambda: False,
     "get_rng_state": lambda device="cuda": torch.get_rng_state(),
     "set_rng_state": lambda state, device="cuda": torch.set_rng_state(state),
+    **{name: getattr(torch.cpu, name) for name in ("Stream", "Event", "current_stream", "stream")},  # they do nothing
+    "is_initialized": lambda: True,
     "default_generators": (torch.default_generator,),
 }
 
@@ -101,7 +103,7 @@ def _storage(tensor):
     """Its Python object lives as long as the memory does, and all views share it. So it can carry the marks."""
     with torch._C.DisableTorchFunction():
         try:
-            return tensor.untyped_storage()
+            return getattr(tensor, "_local_tensor", tensor).untyped_storage()
         except NotImplementedError:  # a wrapper of torch.func's
             return _storage(torch.func.debug_unwrap(tensor))
 
@@ -207,6 +209,8 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operation.overloadpacket.__name__
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it comes back with its local shards
         with torch._C.DisableTorchFunction():
             inputs = list(_tensors((*args, *kwargs.values())))
             on_gpu = any(map(_on_gpu, inputs))

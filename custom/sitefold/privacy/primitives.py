@@ -60,9 +60,8 @@ class Keystream:
 
     def _words_on(self, device: torch.device, count: int) -> Tensor:
         """Random int64, written straight into memory from which a GPU copies while the host goes on."""
-        words = torch.empty(
-            count + 2, dtype=torch.int64, pin_memory=device.type == "cuda"
-        )  # OpenSSL wants a block more
+        room = count + 2  # the cipher wants a block more than it writes
+        words = torch.empty(room, dtype=torch.int64, pin_memory=device.type == "cuda")
         self._cipher.update_into(bytes(8 * count), words.view(torch.uint8).numpy().data)
         return words[:count].to(device, non_blocking=True)
 
