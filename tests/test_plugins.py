@@ -23,11 +23,22 @@ ALGORITHM, TASK, METRIC, DATA = (
 )
 FILES["bare.py"] = """
 import sitefold
+import torch
 
 class Silent(sitefold.Algorithm): pass
 
 class Stowaway(sitefold.Algorithm):
     def after_training(self, delta, lrs): return delta, {}
+
+class Counting(sitefold.Algorithm):
+    extras = "Its steps."
+    def after_training(self, delta, lrs): return {"steps": torch.tensor(len(lrs))}, {}
+
+class Partial(sitefold.Algorithm):
+    def correction(self, sent, kept): return 0.0, {"w": torch.zeros(1)}
+
+class StepsAsChange(sitefold.Algorithm):
+    def step(self, key, weight): return torch.full_like(weight, self.updates[0].steps)
 
 class Keyless(sitefold.DataKind): pass
 """
@@ -70,6 +81,12 @@ def test_an_algorithm_has_both_halves_and_resumes_exactly(tmp_path, job):
     assert_same_bits(federate(tmp_path / "cut", ALGORITHM, job, resume=True), whole)
 
 
+def test_an_algorithm_learns_each_sites_steps(tmp_path, job):
+    run = federate(tmp_path / "run", {"federation.strategy": "bare:StepsAsChange", "federation.rounds": 1}, job)
+    key = key_of(run, "bias")
+    torch.testing.assert_close(weights(run)[key], weights(run, "checkpoints/start")[key] + 4)
+
+
 def test_a_task_brings_its_loss(tmp_path, job, archive):
     run = federate(tmp_path / "run", archive | TASK | LEARNS, job)
     assert (predictions(run).numpy() > DOSE).mean() == pytest.approx(0.9, abs=0.04)
@@ -96,6 +113,8 @@ def test_a_kind_of_data_keeps_its_patients_whole(tmp_path, job, archive):
         (ALGORITHM | {"federation.compression": "int8"}, "needs exact signs"),
         ({"federation.strategy": "bare:Silent", "federation.secure_aggregation": True, "federation.sites": 3}, "sum"),
         ({"federation.strategy": "bare:Stowaway"}, "Say what they are"),
+        ({"federation.strategy": "bare:Counting"}, "`extra` .* a tensor for each parameter"),
+        ({"federation.strategy": "bare:Partial"}, "`control` .* a tensor for each parameter"),
         (TASK | {"model.outputs": 2}, "one number"),
         (TASK | {"privacy.epsilon": 3.0}, "works_with_privacy"),
         ({"model.task": "bare:Silent"}, "subclass of sitefold.Task"),

@@ -342,12 +342,15 @@ def build(n):
 
 @pytest.mark.parametrize(
     ("patterns", "cause"),
-    [(["norm", "haed"], "'haed' matches no tensor. Did you mean 'head'"), (["*"], "no trainable parameter to share")],
+    [
+        (["norm", "haed"], r"'haed' matches no tensor. Did you mean 'head'.*The model has stem, stem\.weight"),
+        (["*"], "no trainable parameter to share. Name fewer"),
+    ],
 )
 def test_patterns_that_match_nothing_or_everything_are_refused(tmp_path, capsys, patterns, cause):
     job, _ = scanners(tmp_path, {"model.local": patterns})
     for start in (lambda: federate(tmp_path / "run", job=job), lambda: command(capsys, "check", job)):
-        with pytest.raises(InputError, match=rf"{cause}.*The model has stem, stem\.weight"):
+        with pytest.raises(InputError, match=cause):
             start()
 
 

@@ -46,9 +46,9 @@ if what == "facts":
 elif what == "agent":
     import numpy
     from nvflare.fuel.f3.streaming.stream_utils import gen_stream_id
-    from sitefold.flare.one_machine import hasten_agent
+    from sitefold.flare.one_machine import speed_up_agent
 
-    hasten_agent()
+    speed_up_agent()
     print(gen_stream_id(), numpy.random.rand())
 elif what == "exit":
     sys.exit(3)

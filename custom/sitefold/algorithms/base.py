@@ -64,14 +64,14 @@ class Algorithm(Strategy):
     The server has one for the whole run. A site makes one for each round, and calls `correction` and `after_training`.
     """
 
-    keys: tuple[str, ...] = ("weighting",)  # which of `[federation]`'s settings for algorithms it reads
+    keys: tuple[str, ...] = ("weighting",)  # a built-in one's `[federation]` keys, which the report shows
     extras = ""  # in words, what a site sends beside its update: a tensor for each parameter
     works_on_a_sum = False  # it needs no single site's update, so it can run under a secure sum
     works_with_scripts = False  # it needs no control variate, and not the rate of each step
     needs_sgd = False  # plain SGD, begun afresh in each round
-    has_proximal_term = False  # its `correction` gives a `mu` above 0, as FedProx's does
+    has_proximal_term = False  # a built-in one gives a `mu`, so a script's optimizers are checked at the start
     averages = True  # it takes a mean, which one enormous update would decide; so the server refuses such an update
-    fewest_sites = 1  # with fewer updates a round it does not work as meant, and the user is told
+    fewest_sites = 1  # with fewer updates a round it does not work as meant, and the run says so
     keeps = "algorithm/"  # the prefix of what a site stores between rounds; "" for nothing
 
     def __init__(self, parameters: Sequence[str], settings: Settings) -> None:

@@ -139,7 +139,7 @@ class Compression(UpdateStep):
     keeps = "residual/"
 
     def resume(self, kept: Weights, received: Weights) -> Weights:
-        """Train on from what was left unsent: a site that is set back would learn it twice."""
+        """Start from the global weights plus the residual, so that the site does not learn that part twice."""
         if not math.hypot(*map(norm, kept.values())) <= math.hypot(*(norm(received[key]) for key in kept)):
             # Every later round would start from that wreck, since a refused update does not replace it.
             log.warning("Training diverged in this site's last round, so what compression left unsent is dropped.")
@@ -213,7 +213,7 @@ class BroadcastCompression(UpdateStep):
         return Increment(wire | {_HASHES: _hashes(held, weights)}, weights, unsent)
 
     def decode(self, wire: Mapping[str, Tensor], like: Weights) -> Mapping[str, Tensor]:
-        """A site may be sent the whole model, or a change that it has already applied."""
+        """Rebuild the global model, from a whole one or a change. The site may have applied that change already."""
         wire = dict(wire)
         *start, end = wire.pop(_HASHES)
         if start:

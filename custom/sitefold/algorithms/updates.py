@@ -63,7 +63,7 @@ class UpdateStep:
         return wire
 
     def review(self, updates: list[CheckedUpdate], weights: Weights) -> list[CheckedUpdate]:
-        """At the server, once the round's updates are all in."""
+        """At the server, once a round's updates are all in: return them as they are to be combined."""
         return updates
 
 

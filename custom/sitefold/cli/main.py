@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from sitefold.cli.arguments import build_parser
 from sitefold.errors import SitefoldError
-from sitefold.runs.folder import LetGo
+from sitefold.runs.folder import LeaveRunning
 from sitefold.terminal import guard_output
 
 _RESUMABLE = "Interrupted. The same command with --resume goes on from the last checkpoint."
@@ -46,7 +46,7 @@ def main() -> NoReturn:
 def _interrupt(number: int, frame: object) -> None:
     for again in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(again, signal.SIG_DFL)  # a second one does not wait for the clean-up
-    raise (LetGo if number == signal.SIGHUP else KeyboardInterrupt)("Interrupted.")
+    raise (LeaveRunning if number == signal.SIGHUP else KeyboardInterrupt)("Interrupted.")
 
 
 def _reader_is_gone() -> bool:

@@ -186,7 +186,7 @@ class ClientApiSite:
         elif local := self._local:
             reply, self._local = local.finish(TrainResult(weight, could_learn=True)), None
             reply.scores = scores if local.federated else ReceivedScores()
-            local.hand_in(None)
+            local.store_and_reply(None)
         else:
             self._site.reply(ScoreReply(round=self.round, scores=scores, facts=self._site.facts(details=False)))
 

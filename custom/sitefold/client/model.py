@@ -159,7 +159,7 @@ class SiteModel:
 
     @contextmanager
     def as_saved(self) -> Iterator[None]:
-        """Within it the model is as if loaded from a file: buffers that are not saved have their first values."""
+        """Reset the buffers that are not saved for the length of a block, to score the model as its file would."""
         own = [getattr(module, name) for module, name, _ in self._unsaved]
         for (module, name, built), now in zip(self._unsaved, own, strict=True):
             if built is None or now is None or built.shape == now.shape:  # a cache that has grown stays

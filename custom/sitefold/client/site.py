@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -158,7 +158,7 @@ class Site:
                 self.reply(*self._first_weights(instruction))
             case messages.Evaluate():
                 self.reply(self._evaluate(instruction, tensors))
-            case messages.HandOver():
+            case messages.SavePersonalModel():
                 self._save_personal_model(instruction, tensors)
                 self.reply(Reply(round=number))
             case messages.SecureSumPhase():
@@ -239,7 +239,7 @@ class Site:
             scores.received, scores.validation = scores.received.slim(), Score()
         return ScoreReply(round=instruction.round, scores=scores, facts=self.facts(details))
 
-    def _save_personal_model(self, instruction: messages.HandOver, tensors: Weights) -> None:
+    def _save_personal_model(self, instruction: messages.SavePersonalModel, tensors: Weights) -> None:
         model, spec = self.load(instruction, tensors), self.spec
         if self.ranks.first:
             whole = model.state_dict(instruction.model.personal)
@@ -344,18 +344,19 @@ class LocalRound:
         self._chain = Chain(UP, federation, model.layout.parameters)
         kept = site.ranks.share(self.round_state.kept(algorithm.keeps)) if algorithm.keeps else {}
         mu, control = algorithm.correction(extras, kept)
+        _check_per_parameter(control, model.layout.parameters, "`control` that correction() returns")
         # First, since the proximal term is anchored at the global model, without compression's residual.
         model.access.correct_gradients(mu, control or None, model.layout.personal)
         model.access.load(site.ranks.stream(self._chain.resume(self.round_state.kept, model.received)))
         model.access.reset_optimizer()
 
     def send(self, result: TrainResult) -> None:
-        """End the round: `finish` and `hand_in` at once."""
+        """End the round: `finish` and `store_and_reply` at once."""
         self.finish(result)
-        self.hand_in(result.engine_state)
+        self.store_and_reply(result.engine_state)
 
     def finish(self, result: TrainResult) -> TrainReply:
-        """Take the update and score the model. Nothing is stored or sent before `hand_in`."""
+        """Take the update and score the model. Nothing is stored or sent before `store_and_reply`."""
         site, self.sent = self._site, True
         site.seconds["train"] = time.monotonic() - self._began
         change = self.model.take_change()
@@ -376,6 +377,7 @@ class LocalRound:
             extras, kept = self._algorithm.after_training(learned, result.lrs or ())
             if extras and not self._algorithm.extras:
                 raise InputError("The algorithm sends tensors beside the update. Say what they are in its `extras`.")
+            _check_per_parameter(extras, learned, "`extra` that after_training() returns")
             wire, keep = self._chain.encode(change.shared)
             wire |= with_prefix(EXTRA, extras) | with_prefix(MOVED, change.base)
             keep |= with_prefix(self._algorithm.keeps, kept)
@@ -391,7 +393,7 @@ class LocalRound:
         self._finished = reply, wire, keep, change.personal
         return reply
 
-    def hand_in(self, engine_state: Weights | None) -> None:
+    def store_and_reply(self, engine_state: Weights | None) -> None:
         """Store what the next round needs, and only then reply: the ranks may be ended as soon as the reply is out."""
         reply, wire, keep, personal = self._finished
         del self._finished
@@ -401,6 +403,11 @@ class LocalRound:
         if self._masked:
             reply.announcement, wire = self._masked.hold(reply, wire, self._site.ranks.first), {}
         self._site.reply(reply, wire)
+
+
+def _check_per_parameter(tensors: Weights, parameters: Collection[str], what: str) -> None:
+    if tensors and (lacking := [key for key in parameters if key not in tensors]):
+        raise InputError(f"The {what} has no {lacking[0]}. Give a tensor for each parameter, or none at all.")
 
 
 @lru_cache(maxsize=1)  # the data is read once for both phases

@@ -1,4 +1,4 @@
-"""Settings that are each valid and wrong together, or that would make a stated guarantee untrue."""
+"""Checks on combinations of settings: those that are wrong together, or would make a stated guarantee untrue."""
 
 import os
 from importlib.util import find_spec

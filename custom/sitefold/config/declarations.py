@@ -56,12 +56,12 @@ class DataKind:
     keys: tuple[str, ...] = ()  # the `[data]` keys that it takes, of those that are only for some kinds
 
     # Only for the built-in kinds:
-    reader = "sitefold.data.user_datasets:read_user_data"  # (data, seed, hold_out, model) -> LoadedData
+    reader = "sitefold.data.user_datasets:read_user_data"  # (data, seed, model) -> LoadedData
     predictor = "sitefold.inference.images:predict_images"  # the function behind `sitefold predict`
     classes: Sequence[str] | None = None  # of a public data set, which is the same at every site
     needs_files = True
     has_test_set = False  # always, so that nothing is held out
-    needs_summary = False  # than its classes, so the sites are asked even where the job lists those
+    needs_summary = False  # the sites must summarize their data even where the job lists the classes
     has_images = has_columns = has_texts = False  # as the model's inputs
 
     @property
@@ -71,7 +71,7 @@ class DataKind:
 
     @property
     def has_own_images(self) -> bool:
-        """Whether it is the built-in kind that reads a site's own image files."""
+        """Whether it is a built-in kind that reads a site's own image files."""
         return self.has_images and not self.is_public
 
     def refusals(self, settings: Settings) -> Refusals:

@@ -154,7 +154,7 @@ def pooled_scale(summaries: Sequence[DataSummary]) -> Scale | None:
 
 
 def in_own_unit(weights: "Weights", schema: AgreedSchema | None) -> "Weights":
-    """The weights to save. A regression trains on standardised targets, so their scale goes into its last layer."""
+    """The weights to save, with a regression's last layer rescaled from standardised targets to their own unit."""
     import torch
 
     if not schema or not (scale := schema.scale):

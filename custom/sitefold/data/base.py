@@ -84,12 +84,12 @@ class ResidentSamples(LabelledRows):
     """Samples that lie whole in tensors, on the training device."""
 
     inputs: tuple[Tensor, ...]  # for images: one uint8 NHWC tensor
-    recipe: _ImagePreprocessing | None = None
+    preprocessing: _ImagePreprocessing | None = None
     _uploaded: dict[torch.device, list[Tensor]] = field(default_factory=dict, init=False)
 
     @classmethod
-    def of(cls, inputs: tuple[Tensor, ...], labels: Tensor, recipe: _ImagePreprocessing | None = None) -> Self:
-        return cls(labels, torch.arange(len(labels)), inputs, recipe)
+    def of(cls, inputs: tuple[Tensor, ...], labels: Tensor, preprocessing: _ImagePreprocessing | None = None) -> Self:
+        return cls(labels, torch.arange(len(labels)), inputs, preprocessing)
 
     def batches(self, requests: Iterable[Request], device: torch.device) -> Iterator[Batch]:
         # The CPU reads the mapped cache in place, so that all ranks share one copy. A GPU gets this subset alone.
@@ -101,8 +101,8 @@ class ResidentSamples(LabelledRows):
             indices = request.indices.numpy()
             rows = self.rows.numpy()[indices]
             *inputs, labels = (take(tensor, rows if in_place else indices) for tensor in tensors)
-            if self.recipe:
-                inputs = [self.recipe.inputs(inputs[0], rows, request.seed)]
+            if self.preprocessing:
+                inputs = [self.preprocessing.inputs(inputs[0], rows, request.seed)]
             yield Batch.of(tuple(inputs), labels)
 
 

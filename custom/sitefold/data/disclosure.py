@@ -74,7 +74,7 @@ class Disclosure:
         return [(own.classes or [])[label] for label in sorted(named)]
 
     def summable(self, values: Numbers) -> Numbers | None:
-        """Values whose count, sum and sum of squares may be sent; None if there are none. NaN is a missing value.
+        """A column's values, made safe to send their count, mean and deviation; or None. NaN is a missing value.
 
         What those sums would give away is replaced by the median, which leaves no trace in them: a few missing
         values, a few that lie far out, and the rare values of a column that has only a few.

@@ -190,10 +190,13 @@ class Table(_SiteFiles):
                 not takes_rows
             ),
         }
-        taken = {column_key(name) for name in (*target_columns(data), *data.ignore, data.group) if name}
-        for name in (*(data.features or ()), *data.categorical):
-            reason = f"The column {name!r} is both a feature and a target, the group or ignored. Give it one role"
-            found[reason] = column_key(name) in taken
+        others = {"target": target_columns(data), "ignore": data.ignore}
+        others |= {key: [getattr(data, key)] for key in ("time", "event", "censored", "group")}
+        role_of = {column_key(name): key for key, names in others.items() for name in names if name}
+        for key in ("features", "categorical"):
+            for name in getattr(data, key) or ():
+                role = role_of.get(column_key(name))
+                found[f"The column {name!r} is in both data.{key} and data.{role}. Take it out of one"] = role
         features = set(map(column_key, data.features or data.categorical))
         for name in data.categorical:
             reason = f"data.categorical has {name!r}, which is not in data.features. Add it there, or take it out"

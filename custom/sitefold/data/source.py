@@ -42,7 +42,7 @@ class Source:
         self._pool_for(self._summary, InputError)  # a class outside data.classes is refused before the sites meet
 
     def guard(self, fewest: int, own_group: bool) -> "Source":
-        """Hold a real site, whose `fewest` is above 0, to the rule of ten. It trusts only its own `data.group`."""
+        """Turn on the rule of ten, if `fewest` is above 0. Only the site's own `data.group` is trusted for it."""
         self._fewest, groups = fewest, self.loaded.groups
         if fewest and not own_group:
             if (found := self.loaded.find_patients()) is None:  # so many classes could be the patients
@@ -185,7 +185,7 @@ class Source:
         return replace(data, same_patient=int(sizes @ (sizes - 1)), withheld=[*map(len, scored)] != [*map(len, held)])
 
     def keep_sides(self, record: SplitRecord, agreed: DataForm) -> list[str]:
-        """Put each sample back on the side that it had in the run, whatever has changed since. Returns notes."""
+        """Restore the run's split into training and test data, whatever has changed since. Returns notes."""
         loaded = self.loaded
         if not loaded.digests:
             return []

@@ -254,7 +254,7 @@ class SplitRecord:
     def sides(
         self, digests: Identities, train: Indices, test: Indices, groups: Identities | None
     ) -> tuple[Indices, Indices]:
-        """Today's training and test rows, with each known sample on its recorded side, and doubtful ones on neither."""
+        """Split today's rows into training and test as recorded. A sample that may have been either is left out."""
         rows = np.concatenate([train, test])
         is_trained = _among(digests[rows], self.trained)
         is_held = np.zeros(len(rows), np.bool_)

@@ -83,7 +83,8 @@ class WeightAccess:
 
     def correct_gradients(self, mu: float, control: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
         """Until the next call, add `mu * (w - w now) + control` to each clipped gradient but the `exempt` ones."""
-        assert not control, "the settings' checks refuse a control variate for a script"
+        if control:
+            raise InputError("A script takes no control variate. Use the built-in trainer for this algorithm.")
         self.optimizers.add_proximal_term(mu, exempt)
 
     def _shape(self, tensor: Tensor) -> torch.Size:

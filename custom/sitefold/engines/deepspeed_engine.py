@@ -90,7 +90,7 @@ class DeepSpeedEngine(DeepSpeedWeights, Engine):
 
     @contextmanager
     def evaluating(self) -> Iterator[Forward]:
-        """Placeholders are checked from the first call to the second: the loss comes between, and a loader before."""
+        """A forward for scoring. Use of ZeRO-3's emptied parameters is refused from its first call to its second."""
         self._evaluations += 1
         due = [self._placeholder_check(self._evaluations)]
         with ExitStack() as check:

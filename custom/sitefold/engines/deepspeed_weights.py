@@ -86,7 +86,7 @@ class DeepSpeedWeights(WeightAccess):
             _reduce_scatter_from_copies()
 
     def follow_edits(self, refuse_lost_edits: bool) -> None:
-        """Start each step from parameters as edited in place. Edits that stage 3 loses are sought after step 2^n."""
+        """Keep a script's in-place edits of parameters. Those that stage 3 loses are looked for at steps 2^n."""
         if not (self._sharded or self._masters):
             return
         step, steps = self._engine.optimizer.step, 0

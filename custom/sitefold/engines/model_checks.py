@@ -94,7 +94,7 @@ class NestedBackward:
         self._cleared: set[type] = set()
 
     def suspects(self, loss: Tensor) -> list[Any]:
-        """The graph's nodes that may nest. Asked at every step, since a model may checkpoint only in some."""
+        """The autograd nodes that may start a nested backward pass. A model may have them only in some steps."""
         nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
         seen = {None, *nodes}
         for node in nodes:

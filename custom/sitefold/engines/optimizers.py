@@ -153,12 +153,14 @@ class ScriptOptimizers:
     def check_can_add_proximal_term(self) -> None:
         if not self.inner or any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in self.inner):
             raise InputError(
-                'strategy = "fedprox" adds to the gradients as an optimizer steps. Give the Session your optimizers, '
-                'none of them LBFGS, whose search would not see it; or use "fedavg".'
+                'A proximal term, as in "fedprox", is added to the gradients as an optimizer steps. Give the Session '
+                'your optimizers, none of them LBFGS, whose search would not see it; or use "fedavg".'
             )
 
     def add_proximal_term(self, mu: float, exempt: Collection[str]) -> None:
         """Until the next call, each gradient gains `mu * (w - w now)`, after the script's own clipping."""
+        if mu:
+            self.check_can_add_proximal_term()
         self._hooks.close()
         included = {parameter for key, parameter in self._model.named_parameters() if key not in exempt}
         for optimizer in self.inner if mu else ():

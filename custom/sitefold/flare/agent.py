@@ -58,7 +58,7 @@ class AgentConfig(BaseModel):
 
     @property
     def is_real(self) -> bool:
-        """False in the simulator and in a POC, where one person owns every site."""
+        """Whether this is a deployed site. In the simulator and in a POC, one person owns every site."""
         return not (self.simulated or self.in_own_poc or _in_nvflares_poc(self._kit(self.site)))
 
     def plan(self, log_name: str = LOG_NAME) -> tuple[SiteSpec, Placement]:
@@ -232,9 +232,9 @@ class _Agent:
             flare.log(STEP_LOG, log, flare.AnalyticsDataType.PARAMETERS)
 
         if self._config.simulated:
-            from sitefold.flare.one_machine import hasten_agent
+            from sitefold.flare.one_machine import speed_up_agent
 
-            hasten_agent()
+            speed_up_agent()
         wire.parse_on_one_thread_at_a_time()
         flare.init(rank=0)
         while flare.is_running():

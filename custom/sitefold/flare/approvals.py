@@ -82,11 +82,11 @@ class Code:
 
 
 def _is_hashed(path: Path) -> bool:
-    return not (is_litter(path) or path in (SETTINGS_FILE, REQUEST_FILE) or path.name in _SIGNATURES)
+    return not (is_leftover(path) or path in (SETTINGS_FILE, REQUEST_FILE) or path.name in _SIGNATURES)
 
 
-def is_litter(path: Path) -> bool:
-    """Whether `sitefold run` leaves this path in an app behind. NVFlare's own commands bring it; a site removes it."""
+def is_leftover(path: Path) -> bool:
+    """Whether a path in an app is no part of the job. NVFlare's own commands bring it along, and a site removes it."""
     is_outside = path.parts[0] not in ("config", "custom", *_SIGNATURES)
     return is_outside or (path != REQUEST_FILE and bool({"__pycache__", REQUEST_FILE.name} & set(path.parts)))
 

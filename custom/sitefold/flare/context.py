@@ -56,7 +56,7 @@ class Party:
     simulated: bool
     bases: list[Path]  # where a relative path in the settings may start
     start_folder: Path  # where a relative path in the environment starts
-    sites: list[str]  # those that took the job; only a site is told
+    sites: list[str]  # those that took the job; known only at a site
     gpus_assigned_by: str | None  # what has already chosen this site's GPUs
     submitter: dict[str, str]  # as the admin's certificate says
 

@@ -28,7 +28,7 @@ from sitefold.files import link_or_copy
 from sitefold.flare import context
 from sitefold.flare.approvals import GUARD_FILE, Code
 from sitefold.flare.context import Party, adapt_to_server_filters
-from sitefold.flare.one_machine import hasten_simulator, start_fork_servers
+from sitefold.flare.one_machine import speed_up_simulator, start_fork_servers
 from sitefold.flare.wire import allow_slow_server, parse_on_one_thread_at_a_time, register_tensor_transport
 from sitefold.forking import FOLDER_VARIABLE
 from sitefold.processes import ProcessTree, lasting_imports, own_import_path
@@ -103,7 +103,7 @@ class FederationController(ModelController):
             if not os.environ.get(FOLDER_VARIABLE):  # else `sitefold run` has started them, sooner
                 self._fork_servers = ProcessTree()  # never closed: a script goes on after the last round
                 os.environ.update(start_fork_servers(job, self._fork_servers, own_import_path()))
-            hasten_simulator()
+            speed_up_simulator()
         else:
             if context.POC_RUN_FOLDER not in os.environ:
                 _check_job(job, party.workspace)

@@ -230,7 +230,7 @@ class RemoteRun:
         return self._submission.job_id
 
     def look(self) -> JobState | None:
-        """The job's state, or None when it is over and the folder here says how."""
+        """The job's state at the server, or None once it has ended and its outcome is in the local folder."""
         sending = holder(self._folder)  # asked first: its job may arrive between the two looks
         if not self._is_open():
             return None
@@ -247,13 +247,13 @@ class RemoteRun:
         return None
 
     def follow(self) -> Generator[Event, None, None]:
-        offset, told, began = 0, set[str](), time.monotonic()
+        offset, shown, began = 0, set[str](), time.monotonic()
         while state := self._look_with_retries():
             asked = time.monotonic()
             queued = state.status == "SUBMITTED" and asked - began > _QUEUED_SECONDS
             for text in [state.waiting, *state.refusals, queued and _WAITS["SUBMITTED"]]:
-                if text and text not in told:
-                    told.add(text)
+                if text and text not in shown:
+                    shown.add(text)
                     yield {"kind": "note", "text": f"NVFlare: {text}", "queued": state.status == "SUBMITTED"}
             for after, event in self._admin.progress(self._submission.job_id).get("events", ()):
                 if after > offset:
@@ -266,7 +266,7 @@ class RemoteRun:
         yield end_event(self._folder)
 
     def overview(self) -> Overview | str | None:
-        """The server's overview, or what the job waits for. None when it is over and the folder here says how."""
+        """The server's overview, or what the job waits for. None once its outcome is in the local folder."""
         deadline = time.monotonic() + _CHANGE_SECONDS
         while state := self.look():
             if state.status != "RUNNING":

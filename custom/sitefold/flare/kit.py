@@ -23,7 +23,7 @@ from sitefold.config.reading import read_json_object, read_text
 from sitefold.config.requirements import DATA_FOLDER, state_folder
 from sitefold.errors import InputError
 from sitefold.files import make_private_folder, replacing, write_json
-from sitefold.flare.approvals import GUARD_FILE, Code, is_litter
+from sitefold.flare.approvals import GUARD_FILE, Code, is_leftover
 from sitefold.flare.context import ADMITTED_FILE, POC_RUN_FOLDER
 from sitefold.runtime.supervisor import write_to_log
 from sitefold.terminal import printable
@@ -117,7 +117,7 @@ class SiteGuard(FLComponent, AppDeployerSpec):
             return refusal
         app = Path(workspace.get_app_dir(job_id))
         for path in sorted(app.rglob("*"), reverse=True):
-            if is_litter(path.relative_to(app)):  # unhashed, and Python would prefer bytecode to the approved source
+            if is_leftover(path.relative_to(app)):  # unhashed, and Python would prefer bytecode to the approved source
                 if path.is_dir():
                     shutil.rmtree(path)
                 else:

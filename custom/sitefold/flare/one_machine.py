@@ -158,7 +158,7 @@ def modules_for_ranks(job: Job) -> list[str]:
     return [*modules, "torch._dynamo"]
 
 
-def hasten_simulator() -> None:
+def speed_up_simulator() -> None:
     """Shorten the waits of the simulator's own process, and make it fork its workers."""
     from nvflare.fuel.f3.cellnet import connector_manager
     from nvflare.private.fed.app.simulator import simulator_runner
@@ -168,7 +168,7 @@ def hasten_simulator() -> None:
     simulator_runner.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _start_worker})
 
 
-def hasten_agent() -> None:
+def speed_up_agent() -> None:
     """Shorten a forked agent's waits, and give it message numbers of its own."""
     from nvflare.client.cell import api as cell_api
 
@@ -219,5 +219,5 @@ if __name__ == "__main__":
         _be_a_worker()
     else:
         sys.path.append(str(Path.cwd()))  # as NVFlare's command does
-        hasten_simulator()
+        speed_up_simulator()
         runpy.run_module("nvflare.private.fed.app.simulator.simulator", run_name="__main__")

@@ -15,7 +15,7 @@ from sitefold.errors import InputError, RunError
 from sitefold.flare.one_machine import run_in_poc, simulate
 from sitefold.launch.display import print_plainly, watch
 from sitefold.launch.starting import PathLike, choose_folder, locked_for_run, plan_sites, report_if_possible
-from sitefold.runs.folder import LetGo, Role, RunFolder, holder, stop_request
+from sitefold.runs.folder import LeaveRunning, Role, RunFolder, holder, stop_request
 from sitefold.runs.journal import Event, new_events
 from sitefold.runs.request import RunRequest, describe_fork, fork_beside, plan_fork
 from sitefold.runs.status import (
@@ -51,7 +51,7 @@ class _Environment:
             try:
                 watch(self.start(job, folder, request), folder, quiet)
             except KeyboardInterrupt as interruption:
-                if not isinstance(interruption, LetGo):
+                if not isinstance(interruption, LeaveRunning):
                     self.stop(folder)
                 raise
 

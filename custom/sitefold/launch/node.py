@@ -115,11 +115,11 @@ def follow(line: Line, address: str, node: int, plan: _Plan) -> Failure | None:
 def _run_ranks(line: Line, address: str, node: int, plan: _Plan) -> Failure | None:
     spec, placement, log = plan()
     line.send(Report(node=node, ranks=placement.ranks, fits_nccl=placement.fits_nccl))
-    while not (told := line.receive(LOOK_EVERY)):
+    while not (messages := line.receive(LOOK_EVERY)):
         if not line.open:
             return _HUNG_UP
     with closing(RankProcesses(spec, placement, log)) as ranks:
-        ranks.start(NodeRanks.model_validate(told[0]), split_address(address)[0])
+        ranks.start(NodeRanks.model_validate(messages[0]), split_address(address)[0])
         while True:
             finished, failure = ranks.finished, ranks.failure()
             if finished or failure:

@@ -18,7 +18,7 @@ from sitefold.data.agreement import preflight
 from sitefold.errors import InputError, RunError, SitefoldError
 from sitefold.files import open_private
 from sitefold.processes import repeating
-from sitefold.runs.folder import STOPPED, LetGo, RunFolder, stop_request
+from sitefold.runs.folder import STOPPED, LeaveRunning, RunFolder, stop_request
 from sitefold.runs.request import RunRequest, admit
 from sitefold.runs.status import LaunchRecord, open_submission, record_end
 from sitefold.runs.trackers import check_trackers
@@ -157,7 +157,7 @@ def _await_start(child: int, pipe: int) -> NoReturn:
     with os.fdopen(pipe, "rb") as news:
         try:
             folder = os.fsdecode(news.read())
-        except LetGo:  # a lost terminal is what --detach is for
+        except LeaveRunning:  # a lost terminal is what --detach is for
             sys.exit(1)
         except KeyboardInterrupt:
             os.kill(child, signal.SIGINT)  # our own child, not yet waited for: the pid cannot be another's
@@ -175,4 +175,4 @@ def _await_start(child: int, pipe: int) -> NoReturn:
 def _let_go(number: int, frame: object) -> None:
     """This machine's shutdown is no reason to stop a job at a server."""
     signal.signal(number, signal.SIG_DFL)
-    raise LetGo("Interrupted.")
+    raise LeaveRunning("Interrupted.")

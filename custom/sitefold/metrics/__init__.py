@@ -62,7 +62,7 @@ class Metric:
         return state[0] / state[1] if state[1] else None
 
     def gives_counts_away(self, state: State) -> bool:
-        """Whether even the figure, beside the others, solves for the class counts."""
+        """Whether the class counts could be worked out from this figure and the others."""
         return False
 
     def interval(self, state: State) -> Interval | None:

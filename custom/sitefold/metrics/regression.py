@@ -77,7 +77,7 @@ class R2(Metric):
         return len(state) % 4 == 0 and all(count > 0 for count in state[::4])
 
     def merge(self, first: State, second: State) -> State:
-        """Chan's rule: plain sums of squares would cancel where the mean is large."""
+        """Merge two states by Chan's rule: plain sums of squares would cancel where the mean is large."""
         merged = []
         for one, other in zip_longest(rows(first, 4), rows(second, 4), fillvalue=[0.0] * 4):
             count, shift = one[0] + other[0], other[1] - one[1]

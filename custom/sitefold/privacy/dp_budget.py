@@ -97,7 +97,7 @@ class Ledger:
         return steps
 
     def charge_score(self, steps: int, run: str, model: str, score: Score) -> Score:
-        """The score that was sent of this model before, or else this one if the budget covers it."""
+        """Charge for a noised score and return it, if the budget covers it. A model scored before keeps its score."""
         with adding_to(self._file) as (entries, new):
             if sent := [entry for entry in self._own(entries) if entry.get("scored") == model]:
                 return Score.model_validate(sent[0]["score"])
@@ -128,7 +128,7 @@ def total_spent(file: Path, require: Require) -> float:
 
 
 def counts_rows(file: Path, lineage: str) -> bool:
-    """Whether the run draws rows, not patients, as those under Rényi's accountant do. The server's word won't do."""
+    """Whether the run draws rows, not patients, as those under Rényi's accountant do. The ledger decides."""
     return any(entry.get("lineage") == lineage and entry["accountant"] == "rdp" for entry in _read(file))
 
 

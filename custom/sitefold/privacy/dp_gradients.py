@@ -13,7 +13,7 @@ from sitefold.data.base import Request, Samples
 from sitefold.data.loading import globals_restored, send
 from sitefold.errors import InputError, SitefoldError
 from sitefold.tasks.objective import Objective
-from sitefold.tasks.trial import depending_on_the_cut
+from sitefold.tasks.trial import batch_dependent_names
 from sitefold.tensors import Batch, frozen_modules
 
 warnings.filterwarnings("ignore", "Full backward hook is firing")  # for every model's first layer, and harmless
@@ -161,7 +161,9 @@ def _check_layers(model: nn.Module) -> None:
 @torch.no_grad()
 def _check_loss(model: nn.Module, task: Objective, batch: Batch) -> None:
     model.eval()
-    if task.couples_samples or (task.has_users_loss and "loss" in depending_on_the_cut(task, model, batch, _TOLERANCE)):
+    if task.couples_samples or (
+        task.has_users_loss and "loss" in batch_dependent_names(task, model, batch, _TOLERANCE)
+    ):
         raise InputError(f"The loss ({task.loss_name}) couples the samples. [privacy] needs a mean over samples.")
 
 

@@ -1,4 +1,4 @@
-"""A model's score on the test patients, by the mechanism that protects the training patients, and so at its price."""
+"""A model's test score under differential privacy: noised as DP-SGD's steps are, and charged as they are."""
 
 import math
 
@@ -18,14 +18,14 @@ from sitefold.tasks.regress import ValuesObjective
 
 
 def figure_of(task: Objective) -> tuple[str, float] | None:
-    """The one figure that may leave, and the value at which a sample's is cut. None where no bound is public."""
+    """The metric that is sent with noise, and the bound to which each sample's is clipped. None if none is public."""
     if isinstance(task, ValuesObjective) and task.scale is not None:
         return "mae", float(task.scale[1].mean()) * 12**0.5  # the width of the target's data.bounds
     return task.task.private_figure if task.named or task.loss_name != "own" else None
 
 
 @torch.no_grad()
-def each_samples(
+def per_sample_figures(
     name: str, task: Objective, forward: Forward, samples: Samples, size: int, device: torch.device
 ) -> NDArray:
     """The figure of each sample alone; NaN where it has none."""

@@ -42,7 +42,7 @@ class Keystream:
         return np.frombuffer(self._cipher.update(bytes(count * kind.itemsize)), kind)
 
     def uniform(self, count: int) -> Tensor:
-        """Strictly between 0 and 1."""
+        """Uniform random numbers, strictly between 0 and 1."""
         return torch.from_numpy(((self.words(count, np.uint64) >> (64 - _UNIFORM_BITS)) + 0.5) / 2**_UNIFORM_BITS)
 
     def normal(self, shape: torch.Size, device: torch.device = _CPU) -> Tensor:

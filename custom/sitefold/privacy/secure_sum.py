@@ -183,7 +183,7 @@ class Party(BaseModel):
         return _identity(self.kit, self.secrets).sign(self._survivors_statement()).hex()
 
     def reveal(self, signatures: Mapping[str, str]) -> dict[str, str]:
-        """For each site one share, never both: of its seed if it survived, and else of its mask key."""
+        """Reveal one share for each site, never both: of its seed if it survived, and else of its mask key."""
         self._advance("confirmed", "revealed")
         self._check_sites(list(signatures), self.survivors, "confirmed the survivors")
         for site, signature in signatures.items():

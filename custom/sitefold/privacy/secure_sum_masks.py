@@ -98,7 +98,7 @@ class FixedPoint:
 def why_exposed(
     federation: FederationSettings, announced: Sequence[Announcement], summed: Collection[str], needed: int
 ) -> str | None:
-    """Why the sum over these sites would not be one of several, by the weights and peaks that they have signed."""
+    """Why the sum over these sites would expose one site's update, by the weights and peaks that they signed."""
     numbers = FixedPoint.of(federation, [""], announced)
     peaks = {one.site: one.peak for one in announced if one.site in summed}
     if not any(peaks.values()):  # only buffers can have changed, so the weights alone decide

@@ -306,7 +306,7 @@ class TrainAlone(Train):
     series = "alone"
 
 
-class HandOver(ModelInstruction[Reply]):
+class SavePersonalModel(ModelInstruction[Reply]):
     """Save this model at the site, together with its tensors of `model.local`."""
 
     kind: str = "hand_over"
@@ -432,7 +432,7 @@ class CountIntoBins(Instruction[HistogramsReply]):
     edges: dict[str, Edges]  # by `key_of` a column's figures
 
 
-_PLAIN = (Hello, FilePiece, FirstWeights, Evaluate, Train, TrainAlone, HandOver, Describe, CountIntoBins)
+_PLAIN = (Hello, FilePiece, FirstWeights, Evaluate, Train, TrainAlone, SavePersonalModel, Describe, CountIntoBins)
 _SECURE = (ShareKeys, SendMasked, NewKeys, ConfirmSurvivors, RevealShares)
 KINDS: dict[str, type[Instruction]] = {kind.model_fields["kind"].default: kind for kind in _PLAIN + _SECURE}
 REPLY_PARTS = ("scores", "facts", "training")  # fields that only group others, which a site's audit record names

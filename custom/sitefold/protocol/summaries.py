@@ -23,7 +23,7 @@ class Feature:
     name: str
     kind: Literal["numbers", "flags", "text", "dates", "empty", "identifier", "free text"]
     gaps: bool = False  # enough patients lack a value for a flag to say so
-    rows: Amount = 0  # behind the mean and the deviation; 0 where they are not told
+    rows: Amount = 0  # behind the mean and the deviation; 0 where they are withheld
     mean: Annotated[float, Field(ge=-1e101, le=1e101)] = 0.0
     deviation: Annotated[float, Field(ge=0, le=1e101)] = 0.0
     categories: list[Annotated[str, Field(max_length=LONGEST_NAME)]] = field(default_factory=list)

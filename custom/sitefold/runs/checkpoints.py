@@ -21,7 +21,7 @@ from sitefold.data.agreement import in_own_unit
 from sitefold.errors import InputError, RunError, StateError
 from sitefold.files import PRIVATE, check_format, replacing, write_error
 from sitefold.metrics.score import Score
-from sitefold.protocol.messages import HandOver, Setup, Spent
+from sitefold.protocol.messages import SavePersonalModel, Setup, Spent
 from sitefold.protocol.summaries import AgreedSchema, Layout, Rules
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.job_copy import copy_tree, own_code
@@ -205,7 +205,9 @@ class SiteNotes(BaseModel):
     fingerprint: dict[str, Any]
 
 
-def save_site_model(folder: Path, weights: Weights, site: str, settings: Settings, app: Path, task: HandOver) -> None:
+def save_site_model(
+    folder: Path, weights: Weights, site: str, settings: Settings, app: Path, task: SavePersonalModel
+) -> None:
     """Write a site's own whole model under the names that the server gives, and the job's code beside it."""
     job, schema = Job("", app, settings), task.data_schema
     own = SiteNotes(

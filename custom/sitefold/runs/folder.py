@@ -153,7 +153,7 @@ class RunFolder:
             raise InputError(f"{self.job} is not this run's own copy, and a run would replace it. Move it away.")
 
     def empty_job(self) -> None:
-        """Make way for a new copy of the job. The mark comes first and goes last, whenever the process dies."""
+        """Empty the run's copy of the job, for a new one. Its marker file is made first and removed last."""
         self._check_job_is_ours()
         self.job.mkdir(exist_ok=True)
         (self.job / _JOB_MARK).write_text("The job as it ran. Resuming the run replaces this folder.\n", "utf-8")
@@ -179,7 +179,7 @@ class RunFolder:
 
 
 def beside_global(site: str) -> str:
-    """A site's name, told apart from the federated model's."""
+    """A site's name as a label that cannot be mistaken for the global model's."""
     return f"{site} (site)" if site.lower() == GLOBAL else site
 
 
@@ -198,8 +198,8 @@ def read_lines(path: Path, offset: int = 0) -> tuple[list[dict[str, Any]], int]:
     return records, offset + len(whole) + len(newline)
 
 
-class LetGo(KeyboardInterrupt):
-    """The command must end, but nobody asked to end the run: one that can go on without the command is left alone."""
+class LeaveRunning(KeyboardInterrupt):
+    """Ends the command without stopping its run, if that can go on by itself."""
 
 
 def holder(folder: RunFolder) -> Role | None:

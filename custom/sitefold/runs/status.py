@@ -72,7 +72,7 @@ class LaunchRecord(BaseModel):
 
 
 def open_submission(folder: RunFolder) -> Submission | None:
-    """The run's job at a deployment, until its outcome is brought back. So long only the server knows how it stands."""
+    """The run's job at a deployment, until its outcome is brought back. Till then, only the server knows its state."""
     record = LaunchRecord.read(folder)
     return record.submission if record else None
 
@@ -93,13 +93,13 @@ def record_end(folder: RunFolder, status: str, error: str, bad_input: bool = Fal
 
 
 def final_result(folder: RunFolder) -> dict[str, Any]:
-    """The result of a run that nothing holds any more."""
+    """The result of a run whose processes have all ended."""
     result = folder.read_result()
     return result | {"status": "interrupted", "error": _DIED} if result["status"] == "running" else result
 
 
 def end_event(folder: RunFolder) -> Event:
-    """The last event of a run that nothing holds any more."""
+    """The last event of a run whose processes have all ended."""
     result = final_result(folder)
     size = folder.events.stat().st_size if folder.events.exists() else 0
     latest = read_lines(folder.events, max(0, size - _LAST_BYTES))[0]

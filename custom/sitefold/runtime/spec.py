@@ -1,4 +1,4 @@
-"""What a site's ranks are told when they start."""
+"""The `SiteSpec`: the settings, role and folders that a site's ranks are started with."""
 
 import os
 import sys
@@ -56,7 +56,7 @@ class SiteSpec(BaseModel):
 
     @classmethod
     def from_environment(cls) -> "SiteSpec | None":
-        """None in a process that Sitefold did not start."""
+        """This process's spec, or None if Sitefold did not start it."""
         path = os.environ.get(SPEC_VARIABLE)
         return cls.model_validate_json(Path(path).read_bytes()) if path else None
 

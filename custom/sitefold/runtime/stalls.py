@@ -1,4 +1,4 @@
-"""Tells a stalled site from a slow one.
+"""Stall detection: a deadline that a site's ranks move on as long as they make progress.
 
 While the first rank makes progress it keeps a deadline in the future, as a file's time. Another process reads it,
 since a hung one may be unable to say anything.

@@ -224,7 +224,7 @@ class _RunningRanks(RankGroup):
     def __init__(self, spec: SiteSpec, placement: Placement) -> None:
         super().__init__(spec, placement, spec.folder / LOG_NAME, self._listen)
         self.outbox: queue.SimpleQueue[tuple[dict[str, Any], Arrays] | None] = queue.SimpleQueue()
-        self.inbox: queue.SimpleQueue[tuple[dict[str, Any], Arrays]] = queue.SimpleQueue()
+        self.replies: queue.SimpleQueue[tuple[dict[str, Any], Arrays]] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()
 
     def _listen(self, scratch: Path) -> None:
@@ -239,7 +239,7 @@ class _RunningRanks(RankGroup):
     def _read(self, connection: socket.socket) -> None:
         with suppress(OSError, EOFError):
             while True:
-                self.inbox.put(receive_message(connection))
+                self.replies.put(receive_message(connection))
 
     def close(self) -> None:
         super().close()
@@ -267,7 +267,7 @@ class Supervisor:
         self._ranks.outbox.put(({"task": task.model_dump()}, arrays))
         while True:
             with suppress(queue.Empty):
-                fields, result = self._ranks.inbox.get(timeout=_LOOK_EVERY)
+                fields, result = self._ranks.replies.get(timeout=_LOOK_EVERY)
                 if "reply" in fields:
                     self._has_answered = True
                     return fields["reply"], result
@@ -279,7 +279,7 @@ class Supervisor:
     def _failure(self, deadline: float) -> Failure | None:
         if failure := self._ranks.failure():
             return failure
-        if self._ranks.finished and self._ranks.inbox.empty():
+        if self._ranks.finished and self._ranks.replies.empty():
             return Failure("crashed", "The script ended before the run did. It must loop over session.rounds().")
         if time.monotonic() > deadline:
             return Failure("timeout", "The ranks passed the task's deadline, and were ended.")

@@ -86,7 +86,7 @@ class ScriptModel:
         return self._seeded and self.settings.train.seed_script and "opacus" not in sys.modules
 
     def start(self, run: RunInfo, preprocessing: Preprocessing) -> None:
-        layout_of(self.model, self.settings.model.local)  # so that a wrong pattern is told at the start
+        layout_of(self.model, self.settings.model.local)  # so that a wrong pattern fails at the start
         if run.rules.best_on_validation and self.settings.validates() and self._validation is None:
             raise InputError(_NO_VALIDATION)
         strategy = self.settings.federation.strategy

@@ -107,7 +107,7 @@ class Session:
             self._seed()
             yield Round(local.instruction.round, site.settings.federation.rounds)
             if self._kept and local.sent:  # only now, for a scheduler that steps after `send`
-                local.hand_in(self._kept.take())
+                local.store_and_reply(self._kept.take())
                 Connection.holds_update = False
 
     def send(self, samples: int) -> dict[str, Any]:
@@ -131,7 +131,7 @@ class Session:
             )
         Connection.holds_update = bool(self._kept)
         if not self._kept:
-            self._round.hand_in(None)
+            self._round.store_and_reply(None)
         return reply.local.figures() or {}
 
     def _train_result(self, samples: int) -> TrainResult:

@@ -51,7 +51,9 @@ class UpdateBuffer:
         norms = check_tensors(delta, model.weights) | check_tensors(base, moved)
         norms |= {EXTRA + key: norm for key, norm in check_tensors(extra, expected).items()}
         weight = WEIGHTINGS[self._federation.weighting](samples)
-        self.updates[site] = CheckedUpdate(site, samples, ChainMap(delta, base), extra, norms, weight=weight)  # type: ignore[arg-type]
+        changes = ChainMap(delta, base)  # type: ignore[arg-type]
+        steps = reply.training.steps
+        self.updates[site] = CheckedUpdate(site, samples, changes, extra, norms, weight=weight, steps=steps)
 
     def settle(self) -> Iterator[Exchange]:
         """Compare the updates, once all are in. Unlike a secure sum, that needs no further exchange."""

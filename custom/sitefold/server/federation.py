@@ -115,7 +115,7 @@ class Exchange(Generic[R]):
             self.journal.emit("fault", site=site, round=self.round, cause=cause)
 
     def refuse(self, site: str, cause: str) -> None:
-        """Take back an answer that was accepted, and does not hold up beside the others."""
+        """Refuse an answer that was accepted on arrival, such as an update that dwarfs the others."""
         del self.answers[site]
         self.miss(site, cause)
 
@@ -287,5 +287,5 @@ class Federation:
         return self.exchange(instructions, model)
 
     def ask(self, sites: Sequence[str], kind: type[Instruction[R]], **fields: object) -> Exchange[R]:
-        """An exchange in which these sites are all told the same, and are sent no model."""
+        """An exchange in which these sites all get the same instruction, and no model."""
         return self.exchange({site: self.instruct(site, kind, **fields) for site in sites})

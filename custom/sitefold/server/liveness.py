@@ -29,7 +29,7 @@ class SchedulerQueue:
         self.waiting, self._announced, self._gone = set(sites), set[str](), gone
 
     def holds(self, exchange: Exchange, site: str, remaining: float | None, overdue: bool) -> bool:
-        """Whether the queue explains this site's silence. It does so only while the run starts, until the deadline."""
+        """Whether a silent site may still be queued. That counts only while the run starts, until the deadline."""
         if site not in self.waiting or not exchange.instructions[site].starts_up or self._gone(site):
             return False
         if remaining == 0:

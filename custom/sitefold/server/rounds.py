@@ -41,7 +41,7 @@ from sitefold.server.scoring import (
     record_scores,
     save_personal_models,
     score_final_model,
-    undo_ruinous_round,
+    undo_diverged_round,
 )
 from sitefold.server.startup import start_run
 from sitefold.tensors import with_prefix
@@ -82,7 +82,7 @@ def train_rounds(federation: Federation, strategy: Strategy) -> Iterator[Exchang
     while (progress := run.progress).round < settings.rounds and not progress.stopped_by:
         exchange, updates = _open_round(federation, strategy)
         yield exchange  # the sites score the model, train, and send their updates
-        undo_ruinous_round(run, exchange)
+        undo_diverged_round(run, exchange)
         _record_privacy_spent(run, exchange)
         exchange.require_quorum(f"Round {exchange.round}")
         yield from updates.settle()  # which may refuse some, or lead a secure sum

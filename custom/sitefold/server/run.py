@@ -46,7 +46,7 @@ class Run:
         self.submitter: dict[str, str] = {"name": psutil.Process().username()}  # a deployment knows better
         self.start_folder = Path()  # where the user was; NVFlare changes the working folder
         self._job_is_kept = False
-        self._told: set[str] = set()
+        self._shown: set[str] = set()
         self._lock = folder.lock("server")
         self.id = admit(folder, job, request, as_server=True)
         stored = folder.read_result()  # a resume keeps its scores until a further round is saved
@@ -137,8 +137,8 @@ class Run:
 
     def tell(self, text: str) -> None:
         """Show the user a note, once."""
-        if text not in self._told:
-            self._told.add(text)
+        if text not in self._shown:
+            self._shown.add(text)
             self.journal.emit("note", text=text)
 
     def warn(self, text: str) -> None:

@@ -17,10 +17,10 @@ from sitefold.metrics.score import Criterion, Score, metric_named, metric_names,
 from sitefold.protocol.messages import (
     NOTE_TEXT,
     Evaluate,
-    HandOver,
     Instruction,
     PersonalVersion,
     ReceivedScores,
+    SavePersonalModel,
     ScoreReply,
     SiteFacts,
     TrainAlone,
@@ -41,7 +41,7 @@ def score_final_model(federation: Federation) -> Iterator[Exchange]:
     )
     run.journal.emit("phase", text="scoring the final model")
     yield exchange
-    undo_ruinous_round(run, exchange)
+    undo_diverged_round(run, exchange)
     for site, reply in exchange.in_order().items():
         if not reply.scores.is_finite:
             exchange.refuse(site, "the loss on its test data is not finite")
@@ -62,8 +62,8 @@ def score_final_model(federation: Federation) -> Iterator[Exchange]:
     run.write_result("running")
 
 
-def undo_ruinous_round(run: Run, exchange: Exchange[ScoreReply]) -> None:
-    """Undo the last round and stop, if the scores in this exchange show that it ruined the model."""
+def undo_diverged_round(run: Run, exchange: Exchange[ScoreReply]) -> None:
+    """Undo the last round and stop, if the scores in this exchange show that the model diverged."""
     if not (progress := run.progress).round:
         return
     finite = {site: one.scores.is_finite for site, one in exchange.replies.items() if one.scores.received.samples}
@@ -214,7 +214,7 @@ def _hand_over(
 ) -> Iterator[Exchange]:
     run, versions = federation.run, {site: PersonalVersion(round=joined[site]) for site in federation.sites}
     last = run.progress.round
-    exchange = federation.ask_about(model, HandOver, versions, round=last, model_round=of_round, files=files)
+    exchange = federation.ask_about(model, SavePersonalModel, versions, round=last, model_round=of_round, files=files)
     yield exchange
     exchange.require_quorum("Saving the sites' own models")
     for site in exchange.answers:

@@ -105,7 +105,7 @@ class Objective(ABC):
         return self.call(forward, batch.arguments)
 
     def weight_from_labels(self, batch: Batch) -> Tensor | None:
-        """The loss's weight, where it can be told without running the model."""
+        """The loss's weight, where it is known without running the model."""
         return None
 
     def count_classes(self, labels: Tensor, classes: int) -> Tensor:
@@ -143,7 +143,7 @@ class Objective(ABC):
         return self.read(scores, labels)
 
     def read(self, scores: Tensor, labels: Tensor) -> Reading | None:
-        """Scores and labels as the metrics take them. None where nobody knows what the scores mean."""
+        """Scores and labels as the metrics take them, or None if the meaning of the scores is unknown."""
         return Reading(self.target, scores, labels)
 
     def read_one_score_each(self, scores: Tensor, labels: Tensor) -> Reading | None:

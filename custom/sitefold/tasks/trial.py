@@ -223,7 +223,7 @@ def _check_head(scores: Tensor, labels: Tensor, needed: int | None) -> None:
 
 def _check_adds_up(task: Objective, forward: Forward, batch: Batch, conditions: TrialConditions) -> None:
     """Refuse a loss or metric of the job's own that depends on how the site will cut its batches."""
-    varying = depending_on_the_cut(task, forward, batch, conditions.rounding)
+    varying = batch_dependent_names(task, forward, batch, conditions.rounding)
     if (metrics := [name for name in varying if name != "loss"]) and conditions.cuts_scoring:
         raise InputError(
             f"The metric {metrics[0]!r} of model.metrics is not a mean over samples: it changes with how the test data "
@@ -259,8 +259,8 @@ def _varied_rows(samples: Samples, count: int) -> Tensor:
     return rows[place_in_class.argsort(stable=True)[:count].sort().values]
 
 
-def depending_on_the_cut(task: Objective, forward: Forward, batch: Batch, rounding: float) -> list[str]:
-    """The names of the loss and metrics whose mean over the batch's pairs is not that of the whole.
+def batch_dependent_names(task: Objective, forward: Forward, batch: Batch, rounding: float) -> list[str]:
+    """The names of the loss and metrics whose value changes when a batch is cut into parts.
 
     An untrained model scores all samples alike, which hides any weighting. So the user's functions also get random
     outputs, and in a model's own loss the divisors of torch's class losses are compared.

@@ -28,7 +28,7 @@ from sitefold.errors import InputError, Refused
 from sitefold.metrics.score import Evaluation, Score
 from sitefold.privacy import dp_gradients
 from sitefold.privacy.dp_budget import Ledger, counts_rows
-from sitefold.privacy.noised_score import each_samples, figure_of, noised
+from sitefold.privacy.noised_score import figure_of, noised, per_sample_figures
 from sitefold.privacy.primitives import Keystream, new_key
 from sitefold.protocol.messages import RunInfo, SiteFacts, StepLog
 from sitefold.protocol.summaries import AgreedSchema, DataSummary, Rules
@@ -47,7 +47,7 @@ Part = tuple[Sequence[Tensor], Sequence[Tensor]]  # samples in pieces, and with 
 
 
 def by_patient(plan: Plan, data: SiteData) -> Plan:
-    """A plan that counts patients. Else a patient's rows would change everyone's chance of being drawn."""
+    """A plan that samples patients, not rows: else one patient's rows would change everyone's sampling rate."""
     return plan if data.groups is None else replace(plan, samples=len(np.unique(data.groups)))
 
 
@@ -113,7 +113,7 @@ class PrivateTrainer(Trainer):
         source, test, model = self._open(run, schema.preprocessing), self.data.test, self.engine.model
         with in_eval_mode(model), self.engine.evaluating() as forward:
             size = scoring_batch_size(self.settings.train, self.ranks.count, self.task)
-            values = each_samples(figure[0], self.task, forward, test, size, self.ranks.device)
+            values = per_sample_figures(figure[0], self.task, forward, test, size, self.ranks.device)
         if not (ledger := self._ledger):
             return Score()
         rows = source.rows(schema, run.site_index, run.site_count)[1]

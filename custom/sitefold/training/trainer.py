@@ -237,7 +237,7 @@ class Trainer:
             done = step + 1
             logging_now = done % train.log_every == 0 or done == steps.stop
             saving_now = checkpointing and done % checkpointing == 0 and done != steps.stop
-            parts = [range(first, done), range(done, steps.stop)]  # both need enough patients: the round's loss is told
+            parts = [range(first, done), range(done, steps.stop)]  # both need enough patients: the round's loss is sent
             # The only places where the host waits for the device.
             if (logging_now or saving_now) and all(map(self._has_enough_patients, filter(None, parts))):
                 total, weight = map(sum, zip(*self.ranks.gather(tuple(map(float, recent))), strict=True))

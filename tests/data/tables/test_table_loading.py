@@ -218,8 +218,8 @@ def test_a_rows_digest_is_of_the_agreed_features_and_the_target_alone(tmp_path):
 @pytest.mark.parametrize(
     "settings, message",
     [
-        ({"data.features": ["age", "Outcome"]}, "'Outcome' is both a feature and a target"),
-        ({"data.categorical": ["age"], "data.ignore": ["AGE"]}, "'age' is both a feature and .* ignored"),
+        ({"data.features": ["age", "Outcome"]}, "both data.features and data.target"),
+        ({"data.categorical": ["age"], "data.ignore": ["AGE"]}, "both data.categorical and data.ignore"),
         ({"data.categorical": ["age"], "data.features": ["ward"]}, "not in data.features"),
         ({"data.categorical": ["cp"]}, r"no column 'cp' \(data.categorical\)"),
         ({"data.ignore": ["age", "chol", "smoker", "ward"]}, "0 columns that could be features"),

@@ -23,26 +23,26 @@ _LEFT_OUT = {
     "free text": "Left out as text with more than ten values: {}. To use one, list it in data.categorical.",
     "text": "Left out, since no site names a category (see share.fewest_patients and share.statistics): {}.",
 }
-_UNSCALED = "Not standardised but on a log scale, since no site may tell a mean (see share.fewest_patients): {}."
+_UNSCALED = "Not standardised but on a log scale, since no site may send a mean (see share.fewest_patients): {}."
 _CONSTANT = "The same for all patients, or for all but a few at each site: {}. Little can be learned from that."
 _IF_A_LEAK = "If it is not known at the time of a prediction, list it in data.ignore."
 
 
-def agree_on_features(offers: Mapping[str, Features], data: Data, are_apart: bool = True) -> Features:
+def agree_on_features(summaries: Mapping[str, Features], data: Data, are_apart: bool = True) -> Features:
     """Merge each site's features into the run's, sorted by name so that no file's own order matters."""
     by_name: dict[str, dict[str, Feature]] = {}
-    for site, offer in offers.items():
-        for feature in offer.columns:
+    for site, summary in summaries.items():
+        for feature in summary.columns:
             by_name.setdefault(column_key(feature.name), {})[site] = feature
     lacking = []
-    for told in by_name.values():
-        if absent := [site for site in offers if site not in told]:
-            site, feature = next(iter(told.items()))
+    for by_site in by_name.values():
+        if absent := [site for site in summaries if site not in by_site]:
+            site, feature = next(iter(by_site.items()))
             lacking.append(f"The column {feature.name!r} is missing at {some_of(absent)}, though {site} has it.")
     if lacking:
         raise InputError(f"{some_of(lacking, 8, ' ')} Give it one name at every site, or list it in data.ignore.")
     listed, differing = listed_features(data), set(map(column_key, data.differs))
-    agreed = Features([_merged(told, key in listed) for key, told in sorted(by_name.items())])
+    agreed = Features([_merged(by_site, key in listed) for key, by_site in sorted(by_name.items())])
     for feature in agreed.columns if are_apart else ():  # shares of one file cannot differ in how they are written
         if feature.width and column_key(feature.name) not in differing:
             check_alike(by_name[column_key(feature.name)])
@@ -57,24 +57,24 @@ def listed_features(data: Data) -> set[str]:
     return set(map(column_key, [*(data.features or ()), *data.categorical, *data.categories]))
 
 
-def _merged(told: dict[str, Feature], is_listed: bool) -> Feature:
-    name, kinds = next(iter(told.values())).name, {feature.kind for feature in told.values()} - {"empty"}
+def _merged(by_site: dict[str, Feature], is_listed: bool) -> Feature:
+    name, kinds = next(iter(by_site.values())).name, {feature.kind for feature in by_site.values()} - {"empty"}
     if "identifier" in kinds:
         return Feature(name, "identifier")
-    holders = {one.holds.removeprefix("free "): site for site, one in reversed(told.items()) if one.kind != "empty"}
+    holders = {one.holds.removeprefix("free "): site for site, one in reversed(by_site.items()) if one.kind != "empty"}
     if len(holders) > 1:
         raise InputError(
             f"The column {name!r} holds {' and '.join(f'{what} at {site}' for what, site in sorted(holders.items()))}. "
             "Write it in one way at every site, or list it in data.categorical or data.ignore."
         )
-    categories = sorted({category for feature in told.values() for category in feature.categories})
-    are_many_together = len(categories) > FEW_CATEGORIES >= max(len(feature.categories) for feature in told.values())
+    categories = sorted({category for feature in by_site.values() for category in feature.categories})
+    are_many_together = len(categories) > FEW_CATEGORIES >= max(len(feature.categories) for feature in by_site.values())
     if "free text" in kinds or (are_many_together and not is_listed):
         return Feature(name, "free text")
-    gaps = any(feature.gaps for feature in told.values())
+    gaps = any(feature.gaps for feature in by_site.values())
     merged = Feature(name, min(kinds) if kinds else "empty", gaps, categories=categories)  # flags before numbers
-    if not (parts := [feature for feature in told.values() if feature.rows]):
-        return replace(merged, code=0.0 if any(feature.code == 0 for feature in told.values()) else None)
+    if not (parts := [feature for feature in by_site.values() if feature.rows]):
+        return replace(merged, code=0.0 if any(feature.code == 0 for feature in by_site.values()) else None)
     rows, mean, deviation = pooled((part.rows, part.mean, part.deviation) for part in parts)
     return replace(merged, kind="numbers", rows=rows, mean=mean, deviation=deviation)
 
@@ -84,9 +84,9 @@ def pooled_shares(summaries: Sequence[DataSummary]) -> Shares:
 
     Uncentred, such inputs together act as one huge intercept, which each of several unlike sites fits to itself.
     """
-    told = [(one.samples, one.features.shares) for one in summaries if one.features and one.features.shares]
-    total, pooled = sum(samples for samples, _ in told), defaultdict[str, Counter](Counter)
-    for samples, shares in told:
+    sent = [(one.samples, one.features.shares) for one in summaries if one.features and one.features.shares]
+    total, pooled = sum(samples for samples, _ in sent), defaultdict[str, Counter](Counter)
+    for samples, shares in sent:
         for column, own in shares.items():
             pooled[column].update({name: share * samples / total for name, share in own.items()})
     return {column: dict(own) for column, own in pooled.items()}
@@ -101,11 +101,11 @@ def remarks(agreed: Features) -> list[str]:
     return [remark.format(some_of(names, 12)) for remark, names in found.items()]
 
 
-def remarks_of_site(offer: Features, agreed: Features) -> list[str]:
+def remarks_of_site(summary: Features, agreed: Features) -> list[str]:
     """What the user should know of the columns in use, as one site has them."""
     used = {column_key(feature.name) for feature in agreed.columns if feature.width}
     notes = []
-    for feature in offer.columns:
+    for feature in summary.columns:
         if column_key(feature.name) in used and feature.kind == "empty":
             notes.append(f"The feature {feature.name!r} is missing in every training row.")
         elif column_key(feature.name) in used and feature.foretells:
@@ -119,12 +119,14 @@ def _remark(feature: Feature) -> str | None:
     return None if feature.categories else _LEFT_OUT.get(feature.kind)
 
 
-def check_alike(told: Mapping[str, Feature]) -> None:
-    """Ask where the sites write one column in other words, units or missing-value codes. `told` is by site."""
-    name = next(iter(told.values())).name
-    check_names(f"The column {name!r}", {site: one.categories for site, one in told.items()}, as_real(name))
-    flags = {site: replace(one, rows=10, mean=0.5, deviation=0.5) for site, one in told.items() if one.kind == "flags"}
-    figures = {site: one for site, one in ({**told} | flags).items() if one.rows}
+def check_alike(by_site: Mapping[str, Feature]) -> None:
+    """Ask where the sites write one column in other words, units or missing-value codes."""
+    name = next(iter(by_site.values())).name
+    check_names(f"The column {name!r}", {site: one.categories for site, one in by_site.items()}, as_real(name))
+    flags = {
+        site: replace(one, rows=10, mean=0.5, deviation=0.5) for site, one in by_site.items() if one.kind == "flags"
+    }
+    figures = {site: one for site, one in {**by_site, **flags}.items() if one.rows}
     for (site, one), (other_site, other) in permutations(figures.items(), 2):
         is_own_code = one.kind == "numbers" and one.code != other.code
         if one.code is not None and is_own_code and 0 < 2 * other.deviation < abs(one.code - other.mean):
@@ -132,7 +134,7 @@ def check_alike(told: Mapping[str, Feature]) -> None:
                 f"Many patients at {site} have {one.code:.9g} in the column {name!r}, which at {other_site} is "
                 f"{_shown(other)}. {as_missing(name, one.code)} {as_real(name)}"
             )
-        varies = told[site].deviation or told[other_site].deviation  # unlike the number of a site
+        varies = by_site[site].deviation or by_site[other_site].deviation  # unlike the number of a site
         if varies and (_is_in_a_smaller_unit(one, other) or (other.code == 0 and _holds_1_and_2(one))):
             raise InputError(
                 f"The column {name!r} is {_shown(one)} at {site} and {_shown(other)} at {other_site}. Write it in one "

@@ -127,11 +127,11 @@ def read_utf8(path: Path, data: Data) -> tuple[bytes, list[str]]:
     content = path.read_bytes()
     known = _WESTERN + _OTHERS if rules_of(data).examines_data else _WESTERN
     found = chardet.detect(words := _foreign_words(content), include_encodings=known)
-    told = "UTF-8" if content.startswith(codecs.BOM_UTF8) else data.encoding
-    encoding = told or found["encoding"] or "UTF-8"
+    declared = "UTF-8" if content.startswith(codecs.BOM_UTF8) else data.encoding
+    encoding = declared or found["encoding"] or "UTF-8"
     try:
         codec = codecs.lookup(encoding).name
-        if not told and found["confidence"] < _UNSURE and words.decode(codec) != words.decode("cp1252"):
+        if not declared and found["confidence"] < _UNSURE and words.decode(codec) != words.decode("cp1252"):
             raise NotATable(f'{path} may be in {encoding}. Save it as UTF-8, or say which: data.encoding = "{codec}".')
         if b"\n" not in "\n".encode(codec):  # it would cut the rows elsewhere, and make a header of several
             raise LookupError

@@ -51,14 +51,16 @@ def summarize_features(
         leaks = not is_nearly_unique and any(_is_foretold(target[order]) for target in ranks)
         return replace(describe(column, rows, rule), foretells=leaks)
 
-    told = side_by_side(summarize, columns)
-    return Features(told, shares=_shares(columns, told, rows[:_ROWS_FOR_SHARES], rule.of_first(_ROWS_FOR_SHARES)))
+    features = side_by_side(summarize, columns)
+    return Features(
+        features, shares=_shares(columns, features, rows[:_ROWS_FOR_SHARES], rule.of_first(_ROWS_FOR_SHARES))
+    )
 
 
-def _shares(columns: Sequence[Column], told: Sequence[Feature], rows: Indices, rule: Disclosure) -> Shares:
+def _shares(columns: Sequence[Column], features: Sequence[Feature], rows: Indices, rule: Disclosure) -> Shares:
     """How common each 0/1 input is: in tenths, or in so few steps that each stands for enough patients."""
     steps, shares = int(min(10, len(np.unique(rule.patients)) / rule.fewest)), {}
-    for column, feature in zip(columns, told, strict=True):
+    for column, feature in zip(columns, features, strict=True):
         values = column.values[rows]
         ones = {name: values == column.levels.index(name) for name in feature.categories}
         if feature.kind == "flags":
@@ -88,21 +90,23 @@ def describe(column: Column, rows: Indices, rule: Disclosure) -> Feature:
         return Feature(column.name, "text", gaps, categories=sorted(names[:MOST_CATEGORIES]))
     if np.count_nonzero(~missing[:_MOST_SUMMED]) > _MOST_SUMMED / 2:  # the rows are in random order
         rows, missing, rule = rows[:_MOST_SUMMED], missing[:_MOST_SUMMED], rule.of_first(_MOST_SUMMED)
-    told = rule.summable(values := column.values.take(rows))
-    seen = values[~missing] if told is None else told
+    summable = rule.summable(values := column.values.take(rows))
+    seen = values[~missing] if summable is None else summable
     if rule.allows(~missing) and np.all((seen == 0) | (seen == 1)):
         # They need no scale, and their sum is a count. A column of 1 and 2 with few 2 has no 0.
         return Feature(column.name, "flags", gaps, code=0.0 if rule.allows(values == 0) else None)
-    if told is None:
+    if summable is None:
         return Feature(column.name, "numbers", gaps)
-    offsets = told - told[0]  # exact for a constant, and sound for a large mean
+    offsets = summable - summable[0]  # exact for a constant, and sound for a large mean
     code = next(iter(_missing_codes(column)), None)
-    feature = Feature(column.name, "numbers", gaps, len(told), float(told[0] + offsets.mean()), float(offsets.std()))
+    feature = Feature(
+        column.name, "numbers", gaps, len(summable), float(summable[0] + offsets.mean()), float(offsets.std())
+    )
     return replace(feature, code=code) if code is not None and rule.allows(values == code) else feature
 
 
 def left_out_as(column: Column) -> LeftOut | None:
-    """Why a column that the job does not list is no feature."""
+    """The kind, such as free text, for which a column is left out of the features; or None."""
     step = len(column.values) // 5000 + 1
     present = column.values[::step][~column.missing(slice(None, None, step))]
     values = np.unique(present)
@@ -147,7 +151,7 @@ def checked_against_run(column: Column, agreed: Feature, data: Data) -> Column:
 
 
 def is_unanswered(column: Column, data: Data, answered: list[str]) -> bool:
-    """Whether the run examines its data, and the job has not answered for this column."""
+    """Whether this column may stop the run with a question: the job has not listed it among the `answered`."""
     return rules_of(data).examines_data and column_key(column.name) not in map(column_key, answered)
 
 

@@ -309,7 +309,7 @@ def present(cells: pl.Series) -> pl.Series:
 
 
 def sure_mark(cells: Iterable[str | None]) -> str | None:
-    """The decimal mark of the first plain number that leaves no doubt of it."""
+    """The decimal mark, point or comma, by the first number that is not ambiguous."""
     matches = (_SURE_MARK.fullmatch(cell) for cell in cells if cell)
     return next((match[1] for match in matches if match), None)
 

@@ -203,7 +203,7 @@ class Tokenizer:
                 yield windows
 
     def opening(self, document: Document, where: str) -> list[int]:
-        """The tokens that an answer follows, in training and after it. A last space may join the answer."""
+        """A prompt's tokens, the same in training and in generation. A last space may join the answer."""
         prompt, answered = document.prompt or document.text, []
         if document.chat:
             template = _Template(self.inner, document.arguments or {}, where)
