@@ -80,7 +80,25 @@ def test_an_export_replaces_neither_its_own_job_nor_a_folder_of_the_users(job, t
     for source, folder, cause in ((job, ".", "overlaps"), ("out/job", "out", "overlaps"), ("out/job", ".", "exists")):
         with pytest.raises(InputError, match=cause):
             SitefoldRecipe(source).export(folder)
+    (tmp_path / "out/job/runs").mkdir()
+    with pytest.raises(InputError, match="not just an earlier export"):
+        SitefoldRecipe(job).export("out")
     assert settings_of(job) == settings_of("out/job")
+
+
+def test_a_workspace_that_nvflare_would_empty_holds_nothing_of_the_users(job, tmp_path):
+    (tmp_path / "poc").mkdir()
+    (tmp_path / "poc/rows.csv").write_text("x,y\n")
+    table = {"data.name": "table", "data.path": "poc/rows.csv", "data.target": "y", "model.name": "linear"}
+    for recipe, env in (
+        (SitefoldRecipe(job), SimEnv(num_clients=2, workspace_root=".")),
+        (SitefoldRecipe(job, out="workspace/job/run"), SimEnv(num_clients=2, workspace_root="workspace")),
+        (SitefoldRecipe(job, out="poc/run"), PocEnv()),
+        (SitefoldRecipe(settings=table), PocEnv()),
+    ):
+        with pytest.raises(InputError, match="would be emptied"):
+            recipe.execute(env)
+    assert {path.name for path in tmp_path.iterdir()} == {"job", "poc"}
 
 
 @pytest.mark.parametrize(
@@ -127,6 +145,7 @@ def test_the_simulator_gives_the_bits_of_a_plain_run(job, tmp_path):
     output = Command("python", "-c", script, cwd=tmp_path).finish()
     (folder,) = (tmp_path / "runs").iterdir()
     assert f"folder: {folder}\nstatus: FINISHED:COMPLETED" in output
+    assert (tmp_path / "workspace/job/sitefold_run").resolve() == folder
     assert_bits_of_a_plain_run(folder, job)
 
 

@@ -20,13 +20,15 @@ STUDY = {"mlflow.experiment": "study"}
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE", raising=False)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", str(tmp_path / "store"))
     monkeypatch.chdir(tmp_path)
 
 
 def only_run(uri=None):
-    client = pytest.importorskip("mlflow").MlflowClient(uri)
+    with pytest.MonkeyPatch.context() as patch:  # only for reading: the run must do without
+        patch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+        client = pytest.importorskip("mlflow").MlflowClient(uri)
     (run,) = client.search_runs([client.get_experiment_by_name("study").experiment_id])
     return client, run
 

@@ -62,6 +62,7 @@ FSDP = cases(
     [case("keeps_edits_in_forward", engine="fsdp+layers"), case("trains_uneven_layers")],
     [case("spares_personal_parameters"), case("refuses_what_fsdp_cannot_train")],
     [case("refuses_a_missed_gradient", use=use) for use in ("twice", "also outside")],
+    [case("refuses_a_scripts_missed_gradient")],
     [case("attaches_to_fsdp", layout="plain")],
 )
 MORE_FSDP = cases(

@@ -135,6 +135,29 @@ def attaches_to_fsdp(ranks, layout):
     assert_same(train(*old, weights_of(1), range(3), mu=0.5), halfway)
 
 
+def refuses_a_scripts_missed_gradient(ranks):
+    """At the optimizer's step or, if the Session has none, as the weights are read. Accumulating is no such fault."""
+    from torch.distributed.fsdp import fully_shard
+
+    def train(kind, use, gives_optimizer):
+        model = Checkpointed(kind, use)
+        for module in (model.block, model):
+            fully_shard(module, mesh=mesh_of(ranks))
+        optimizer = torch.optim.SGD(model.parameters())
+        access = attach(model, optimizer if gives_optimizer else None, ranks)
+        for is_last in (False, True):
+            model.set_requires_gradient_sync(is_last)
+            model(torch.ones(2, 8, device=ranks.device), 0, 0).sum().backward()
+        optimizer.step()
+        assert not gives_optimizer or kind != "reentrant"
+        access.read([])
+
+    train("not reentrant", "twice", gives_optimizer=True)
+    for use, gives_optimizer in (("twice", True), ("also outside", False)):
+        with pytest.raises(InputError, match=r"gradient of model\.block, .*use_reentrant=False"):
+            train("reentrant", use, gives_optimizer)
+
+
 def names_other_sharding(ranks):
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module

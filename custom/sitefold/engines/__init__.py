@@ -65,7 +65,9 @@ def attach(model: nn.Module | Mapping[str, nn.Module], optimizer: Any, ranks: Ra
     if is_fsdp:
         from sitefold.engines.fsdp_weights import FsdpWeights
 
-        return FsdpWeights(plain, ranks, optimizer)
+        sharded = FsdpWeights(plain, ranks, optimizer)
+        sharded.refuse_missed_gradients()
+        return sharded
     return WeightAccess(plain, ranks, optimizer)
 
 

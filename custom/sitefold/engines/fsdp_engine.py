@@ -45,7 +45,6 @@ class FsdpEngine(FsdpWeights, Engine):
         self._root: Any = LossModule(model, with_16_bit_weights(model, precision, ranks.device))
         self._layers = dict(_layers(model, "model", _uses(model)))
         replaced = list(model.named_parameters())
-        self._gathered: dict[Tensor, str] = {}  # FSDP2's whole copies of what trains, and the layer of each
         for name, module in (*self._layers.items(), ("model", self._root)):
             sharded: dict[str, Tensor] = {}
             module.register_forward_hook(partial(self._after_forward, name, sharded))  # before FSDP2's frees the layer
@@ -110,15 +109,6 @@ class FsdpEngine(FsdpWeights, Engine):
             return _ZeroGradients.apply(output, *trainable) if output.requires_grad else output
 
         return tree_map_only(Tensor, joined, outputs) if torch.is_grad_enabled() else outputs
-
-    def _check_all_reduced(self) -> None:
-        """A gradient that FSDP2 has missed would count in the next step."""
-        for parameter, name in self._gathered.items():
-            if parameter.grad is not None:
-                raise InputError(
-                    f"FSDP2 missed a gradient of {name}, as it does when a layer runs under reentrant checkpointing "
-                    'and once more. Call checkpoint with use_reentrant=False, or set train.engine = "ddp".'
-                )
 
     def correct_gradients(self, mu: float, control: Mapping[str, Tensor] | None, exempt: Collection[str] = ()) -> None:
         shards = {key: local_shard(parameter) for key, parameter in self._trainable.items()}

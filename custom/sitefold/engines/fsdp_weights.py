@@ -1,6 +1,7 @@
 """Loads and reads the weights of a model that FSDP2's `fully_shard` has sharded, and stores its optimizers' shards."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,12 +23,41 @@ class FsdpWeights(WeightAccess):
     def __init__(self, model: nn.Module, ranks: Ranks, optimizers: Sequence[Any] = ()) -> None:
         super().__init__(model, ranks)
         self.optimizers = _ShardedOptimizers(model, optimizers)
+        self._gathered: dict[Tensor, str] = {}  # FSDP2's whole copies of the parameters, and the layer of each
         self._reshard()
         for key, parameter in model.named_parameters():
             _check_layout(key, parameter, ranks)
         stepped = {tensor for _, tensor in self.optimizers.all_stepped()}
         if stepped and stepped.isdisjoint(model.parameters()):
             raise InputError("The optimizer holds none of the model's sharded parameters. Make it after fully_shard.")
+
+    def refuse_missed_gradients(self) -> None:
+        """From now on, check a script's gradients before each step of its optimizers."""
+
+        def note(name: str, layer: nn.Module, _: Any) -> None:
+            for parameter in layer.parameters():
+                if parameter.requires_grad and not isinstance(parameter, DTensor):
+                    self._gathered[parameter] = name
+
+        for name, module in self.model.named_modules(prefix="model"):
+            if isinstance(module, FSDPModule):
+                module.register_forward_pre_hook(torch.compiler.disable(partial(note, name)))
+        for optimizer in self.optimizers.inner:
+            optimizer.register_step_pre_hook(lambda *_: self._check_all_reduced())
+
+    def _check_all_reduced(self) -> None:
+        """A gradient that FSDP2 has missed would count in the next step."""
+        for parameter, name in self._gathered.items():
+            if parameter.grad is not None:
+                raise InputError(
+                    f"FSDP2 missed a gradient of {name}, as it does when a layer runs under reentrant checkpointing "
+                    "and once more. Call checkpoint with use_reentrant=False, or use DDP."
+                )
+
+    def read_each(self, keys: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        if not self.optimizers.inner:  # so no step has been checked
+            self._check_all_reduced()
+        return super().read_each(keys)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self._reshard()

@@ -7,7 +7,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,18 +20,20 @@ from nvflare.recipe.spec import ExecEnv, Recipe
 
 from sitefold.config.checks import check_site_count
 from sitefold.config.job import BUNDLED, Job, numbered_sites, open_job, with_overrides
-from sitefold.config.reading import read_json_object
+from sitefold.config.reading import as_table, flatten, read_json_object
+from sitefold.config.resuming import data_paths
 from sitefold.errors import InputError, RunError
 from sitefold.files import write_json
-from sitefold.flare.context import POC_RUN_FOLDER, POC_START_FOLDER
+from sitefold.flare.context import DOWNLOAD_FOLDER, POC_RUN_FOLDER, POC_START_FOLDER
 from sitefold.flare.deployment import Admin, RemoteRun, choose_sites
 from sitefold.flare.provisioning import flare_name
 from sitefold.runs.folder import RunFolder
-from sitefold.runs.job_copy import copy_job, copy_tree
+from sitefold.runs.job_copy import SERVER_FOLDER, copy_job, copy_tree
 from sitefold.runs.request import RunRequest, admit
 from sitefold.runs.status import Submission, end_event, open_submission, record_end, store_submission
 
 _EXPORT_MARK = ".sitefold_export"  # in a folder that a later export may replace
+_EXPORTED = {_EXPORT_MARK, "meta.json", "app", SERVER_FOLDER}
 _STATUSES = {
     "completed": RunStatus.FINISHED_COMPLETED,
     "interrupted": RunStatus.FINISHED_ABORTED,
@@ -81,6 +83,9 @@ class SitefoldRecipe(Recipe):
         # PocEnv submits before its sites have connected, and NVFlare sends a job only to those that have.
         deployed = _FolderJob(job, request, len(sites) if isinstance(env, PocEnv) else None)
         deployed.job.meta_props = self._job.job.meta_props  # from set_recipe_meta
+        if not isinstance(env, ProdEnv):
+            wiped = Path(env.workspace_root, deployed.name) if isinstance(env, SimEnv) else Path(env.poc_workspace)
+            _check_outside(wiped, job, self._out or Path("runs", job.name), Path.cwd())
         folder = RunFolder(self._out) if self._out else RunFolder.fresh(Path.cwd() / "runs", job.name)
         with folder.locked("launcher"):
             if open_submission(folder):
@@ -124,6 +129,14 @@ def _open(job: str | os.PathLike[str] | None, overrides: Mapping[str, Any], data
     return Job("sitefold", BUNDLED / "app", settings, data_is_here)
 
 
+def _check_outside(wiped: Path, job: Job, *others: Path) -> None:
+    """Refuse a folder that is about to be emptied, if it holds the job, a file that it names, or one of `others`."""
+    named = [job.settings.model.checkpoint, *data_paths(flatten(as_table(job.settings))).values()]
+    for path in (job.app, *others, *map(Path, filter(None, named))):
+        if path.resolve().is_relative_to(wiped.resolve()):
+            raise InputError(f"{wiped} would be emptied, and it overlaps {path}. Choose another folder.")
+
+
 def _refuse_addition() -> NoReturn:
     raise InputError(
         "Nothing can be added to a SitefoldRecipe: a site approves the job as its folder has it. Put files in the "
@@ -153,11 +166,12 @@ class _FolderWriter(FedJobConfig):
 
     def generate_job_config(self, job_root: str) -> None:
         job, folder = self._source, Path(job_root, self.job_name).resolve()
-        if job.app.is_relative_to(folder) or folder.is_relative_to(job.app):
+        _check_outside(folder, job)
+        if folder.is_relative_to(job.app):
             raise InputError(f"{folder} overlaps the job that would be copied. Choose another folder.")
         if folder.exists():
-            if not (folder / _EXPORT_MARK).exists():
-                raise InputError(f"{folder} exists, and is no earlier export. Choose another folder.")
+            if not (folder / _EXPORT_MARK).exists() or set(os.listdir(folder)) - _EXPORTED:
+                raise InputError(f"{folder} exists, and is not just an earlier export. Choose another folder.")
             shutil.rmtree(folder)
         folder.mkdir(parents=True)
         (folder / _EXPORT_MARK).touch()
@@ -192,6 +206,8 @@ def _simulate(env: SimEnv, job: FedJob, folder: RunFolder) -> None:
         cause = str(error)
     finally:
         record_end(folder, "failed", cause)
+    with suppress(OSError):  # a signpost, where NVFlare's users look for results
+        Path(env.workspace_root, job.name, DOWNLOAD_FOLDER).symlink_to(folder.path.resolve())
     _raise_unless_completed(folder)
 
 

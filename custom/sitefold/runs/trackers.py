@@ -20,7 +20,11 @@ from sitefold.runs.folder import GLOBAL, RunFolder, beside_global
 
 # How long a run's end waits for MLflow: a completed one also for its weights to travel at this speed.
 MLFLOW_SECONDS, MLFLOW_SECONDS_AFTER_FAILURE, _SLOWEST_BYTES_A_SECOND = 60, 10, 1e6
-_MLFLOW_DEFAULTS = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1"}
+_MLFLOW_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_ALLOW_FILE_STORE": "true",  # else MLflow refuses a folder that its user has named as the store
+}
 
 
 @dataclass(frozen=True)
