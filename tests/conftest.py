@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import sys
 from pathlib import Path
@@ -6,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and spinning threads would fight
+gc.set_threshold(50_000)  # at the default of 700, a fifth of the time of each large import goes to the collector
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -26,6 +29,8 @@ def has_gpu():
 
 
 def pytest_configure(config):
+    # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package anew.
+    compileall.compile_dir(config.rootpath / "custom/sitefold", quiet=2)
     if config.getoption("--gpu-tests-on") == "cuda" and not has_gpu():
         raise pytest.UsageError(
             f"The GPU tests need a CUDA device, and the torch of {sys.executable} can use none. Check nvidia-smi, "
@@ -41,6 +46,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # what the imports made lasts, so no collection need walk it
+
+
 @pytest.fixture(scope="session")
 def device(pytestconfig):
     """Where a test marked `gpu` computes: "cuda", or "cpu" in a rehearsal."""
@@ -54,6 +63,14 @@ def isolated_environment(tmp_path_factory):
         patch.setenv("SITEFOLD_OFFLINE", "1")
         patch.setenv("SITEFOLD_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("SITEFOLD_OUT", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a loss of power could show a missing fsync. `fstat` still refuses a closed file; commands still sync."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda file: os.fstat(file if isinstance(file, int) else file.fileno()))
         yield
 
 

@@ -3,7 +3,6 @@
 import copy
 import shutil
 import tempfile
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +12,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
-from commands import Command, events, metrics, result, weights
-from in_memory import QUICK, STATEFUL, federate, stop_in
-from job_folders import write_job, write_own_job
-from sitefold.cli.arguments import build_parser
+from commands import Command, events, in_process, metrics, result, weights
+from in_memory import STATEFUL, federate, stop_in
+from job_folders import write_job
+from personal_support import SITES, own, scanners
 from sitefold.config.job import open_job
 from sitefold.data.splits import set_validation_aside
 from sitefold.errors import InputError, RunError, StateError
@@ -25,38 +24,10 @@ from sitefold.runs.checkpoints import load_notes, load_tensors, save_tensors
 from sitefold.runs.folder import RunFolder
 from sitefold.runs.request import fork_beside, plan_fork
 
-SITES = {"site-1": 24, "site-2": 40}
-LOCAL = ["norm", "*d.bias"]
 OWN = {
     "head.bias",
     *(f"norm.{key}" for key in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")),
 }
-CODE = """
-from collections import OrderedDict
-from pathlib import Path
-
-def load(path, train):
-    count = int(Path(path).name)
-    x = noise(train, count, 8)
-    return TensorDataset(x * count / 16 + count / 24, (x[:, 0] > 0).long() + (x[:, 1] > 0).long())
-
-def build(n):
-    layers = OrderedDict(stem=nn.Linear(8, 6), norm=nn.BatchNorm1d(6), bend=nn.Tanh(), head=nn.Linear(6, n))
-    return nn.Sequential(layers)
-"""
-
-
-def scanners(folder, more=None, code=""):
-    """Two sites whose inputs have other units. Each step takes all of a site's data, so its order does not matter."""
-    paths = {f"sites.{site}.data.path": str(folder / str(count)) for site, count in SITES.items()}
-    for path in paths.values():
-        Path(path).mkdir(parents=True)
-    train = {"train.batch_size": 40, "train.lr": 0.1, "train.momentum": 0.0, "model.local": LOCAL}
-    return write_own_job(folder / "job", CODE + code, QUICK | paths | train | (more or {}))
-
-
-def own(run, site, name="model"):
-    return weights(run / "sites" / site, name)
 
 
 def assert_same_own_bits(first, second):
@@ -66,9 +37,7 @@ def assert_same_own_bits(first, second):
 
 
 def command(capsys, *words):
-    arguments = build_parser().parse_args(list(map(str, words)))
-    module, _, function = arguments.handler.partition(":")
-    getattr(import_module(f"sitefold.cli.{module}"), function)(arguments)
+    in_process(*words)
     return capsys.readouterr().out
 
 

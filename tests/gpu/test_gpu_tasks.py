@@ -3,13 +3,13 @@
 import pytest
 import torch
 from test_gpu_runs import placements, sitefold
-from test_personal_tensors import SITES, own, scanners
-from test_tasks import CASES, WHOLE_BATCH
 
 from commands import result, weights
 from in_memory import QUICK, federate
 from job_folders import write_job, write_own_job
 from mask_folders import segment_settings, with_void, write_site
+from personal_support import SITES, own, scanners
+from task_cases import CASES, WHOLE_BATCH
 
 pytestmark = pytest.mark.gpu
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_tasks import CASES
 
 import stand_in_runs
 from commands import Command, weights
@@ -17,6 +16,7 @@ from mask_folders import segment_settings, with_void, write_site
 from sitefold.training.trainer import Trainer
 from stand_in_runs import ONE_ROUND, waits_in_steps
 from table_support import patients, table_job
+from task_cases import CASES
 
 PRIVATE = {"privacy.epsilon": 3.0, "train.batch_size": 8}
 DOCS = (Path(__file__).parents[2] / "docs/models.md").read_text()

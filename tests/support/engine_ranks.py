@@ -57,6 +57,7 @@ def allow_fp16_on_cpu():
 
 
 def main(folder):
+    gc.set_threshold(50_000)  # as in conftest.py
     import torch
     import torch.distributed as dist
 

@@ -4,6 +4,7 @@ import logging
 import pickle
 import shutil
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,14 @@ _TRUTH_TABLE_COPIES = 100
 log = logging.getLogger(__name__)
 
 
+@cache
+def _digits_table() -> NDArray:
+    return np.loadtxt(Path(__file__).with_name("digits") / "digits.csv.gz", np.int64, delimiter=",")
+
+
 def read_digits(data: Data, seed: int, model: Model) -> LoadedData:
     """Read Alpaydin and Kaynak's handwritten digits. Every fifth image of each digit is for testing."""
-    table = np.loadtxt(Path(__file__).with_name("digits") / "digits.csv.gz", np.int64, delimiter=",")
+    table = _digits_table()
     pixels, labels = np.rint(table[:, :64] * (255 / 16)).astype(np.uint8), table[:, 64]
     test = np.concatenate([np.flatnonzero(labels == digit)[4::5] for digit in range(10)])
     return _in_memory([pixels.reshape(-1, 8, 8, 1)], labels, test, data, seed)

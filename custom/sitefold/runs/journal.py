@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -193,6 +194,7 @@ def describe_job(job: Job, settings: Mapping[str, Any]) -> dict[str, Any]:
     return {"job": job.name, "code": code, "code_sha256": _json_hash(code), "settings_sha256": _json_hash(settings)}
 
 
+@cache
 def library_versions() -> dict[str, str]:
     """The versions of Sitefold, Python and the main libraries, for the audit record."""
     names = ("torch", "nvflare", "deepspeed")
