@@ -88,23 +88,88 @@ def first_weights():
 
 
 @pytest.mark.parametrize(
-    ("code", "settings", "warns"),
+    ("code", "settings"),
     [
-        (BRANCHES, {}, False),
-        (ALWAYS_TRAINS, {}, True),
-        (LOOP + "if flare.is_train(): flare.send(trained(task))", {}, True),
-        ("while flare.is_running():\n    if flare.is_train(): flare.send(trained(flare.receive()))", {}, True),
-        (LOOP + DIFFERENCE, {"train.params_exchange_format": "numpy"}, True),
-        (DECORATED, {}, False),
+        (BRANCHES, {}),
+        (ALWAYS_TRAINS, {}),
+        (LOOP + "if flare.is_train(): flare.send(trained(task))", {}),
+        ("while flare.is_running():\n    if flare.is_train(): flare.send(trained(flare.receive()))", {}),
+        (LOOP + DIFFERENCE, {"train.params_exchange_format": "numpy"}),
+        (DECORATED, {}),
     ],
     ids=["branches", "always trains", "only trains", "asks first", "numpy differences", "decorators"],
 )
-def test_each_score_is_the_global_models_and_scoring_changes_nothing(tmp_path, code, settings, warns):
+def test_each_score_is_the_global_models_and_scoring_changes_nothing(tmp_path, code, settings):
     run = run_script(job_of(tmp_path, code, settings), tmp_path / "run")
     assert weights(run)["0.weight"].eq(3).all()
     assert [line["global"]["height"] for line in metrics(run)] == [1, 2, 3]
     assert result(run)["final"]["height"] == 3
-    assert ("Asked only to score" in notes(run)) == warns
+    assert "left out" not in notes(run)
+
+
+OPTIMIZED = """
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+optimizer, rows = torch.optim.SGD(model.parameters(), 0.25), torch.arange(8.0).view(4, 2)
+def score(weights=None):
+    copy = __import__("copy").deepcopy(model).eval()
+    copy.load_state_dict(weights or model.state_dict())
+    return {"output": copy(rows).sum().item()}
+def train():
+    for _ in range(2):
+        optimizer.zero_grad()
+        (model(rows) - rows).square().mean().backward()
+        optimizer.step()
+while flare.is_running():
+    model.load_state_dict((task := flare.receive()).params)
+    %s
+    flare.send(flare.FLModel(params=model.state_dict(), metrics=figures, meta=META))
+"""
+
+
+@pytest.mark.parametrize(
+    ("turn", "has_curve"),
+    [
+        ("figures = score(); train()", True),
+        ("train(); figures = score(task.params)", True),
+        ("train(); figures = score()", False),
+        ("figures = score(); train(); score()", False),
+    ],
+)
+def test_the_final_score_is_the_saved_models_whenever_the_script_takes_it(tmp_path, turn, has_curve):
+    run = run_script(job_of(tmp_path, OPTIMIZED % turn), tmp_path / "run")
+    exec(NET, names := {})
+    (model := names["build"]().eval()).load_state_dict(weights(run))
+    assert result(run)["final"]["output"] == pytest.approx(model(torch.arange(8.0).view(4, 2)).sum().item())
+    assert [bool(line["global"]) for line in metrics(run)] == [has_curve, has_curve, True]
+    assert ("left out" in notes(run)) != has_curve
+
+
+def test_a_score_of_weights_that_were_moved_by_hand_is_left_out(tmp_path):
+    turn = "task.params = moved(task); flare.send(trained(task, params=task.params))"
+    run = run_script(job_of(tmp_path, LOOP + turn), tmp_path / "run")
+    assert weights(run)["0.weight"].eq(3).all()
+    assert result(run)["final"] is None
+
+
+ARRAYS = """
+import numpy as np, nvflare.client as flare
+flare.init()
+while flare.is_running():
+    old = (new := flare.receive().params["w"]).copy()
+    new += 1
+    print(new)
+    flare.send(flare.FLModel(params={"w": new - old}, params_type="DIFF", metrics={"mean": np.mean(%s)}))
+"""
+
+
+@pytest.mark.parametrize(("scored", "final"), [("old", 5), ("new", None), ("np.dot(np.eye(3), new)", None)])
+def test_a_numpy_script_needs_no_setting_and_no_steps(tmp_path, scored, final):
+    job = script_job(tmp_path / "job", ARRAYS % scored, {"model.name": "first_arrays:build"})
+    (job / "app/custom/first_arrays.py").write_text("def build(): return {'w': [1, 2, 3]}")
+    run = run_script(job, tmp_path / "run")
+    assert weights(run)["w"].tolist() == [4, 5, 6]
+    assert (result(run)["final"] or {}).get("mean") == final
+    assert "has the weight 1" in notes(run)
 
 
 def test_a_restarted_script_goes_on_and_is_told_where_it_is(tmp_path):
@@ -132,7 +197,6 @@ def test_a_script_that_counts_its_rounds_gets_its_model_and_no_final_score(tmp_p
     [
         (LOOP + "flare.send(trained(task, params={'module.x': 1}))", {}, "they lack 0.weight.*has no module.x"),
         (LOOP + "flare.send(trained(task, params=task.params | {'0.bias': [1.]}))", {}, r"0.bias is \[1\], not \[2\]"),
-        (LOOP + "flare.send(trained(task, meta={}))", {}, "NUM_STEPS_CURRENT_ROUND.*gave None"),
         (LOOP + "flare.send(trained(task, meta={'NUM_STEPS_CURRENT_ROUND': 0}))", {}, "gave 0"),
         (LOOP + "flare.send(trained(task, params=None))", {}, "no params"),
         ("flare.send(flare.FLModel(metrics={}))", {}, r"Call flare.receive\(\) first"),
@@ -250,6 +314,38 @@ def test_further_ranks_get_nothing_as_under_nvflare(tmp_path, monkeypatch):
     api = SitefoldClientAPI(SiteSpec(role="federated", site="a", table={}, app=tmp_path, folder=tmp_path))
     api.init("0")
     assert (api.is_running(), api.receive(), api.send(FLModel()), api.get_site_name()) == (False, None, None, "a")
+
+
+def test_a_rank_that_reads_what_only_the_first_receives_is_told_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(InputError, match="Read it on rank 0 and broadcast it"):
+        run_script(job_of(tmp_path, "flare.receive().params"), tmp_path / "run")
+
+
+EVERY_RANK_LOOPS = """
+torch.distributed.init_process_group("gloo")
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+optimizer = torch.optim.SGD(model.parameters(), 1.0)
+while flare.is_running():
+    if task := flare.receive():
+        model.load_state_dict(task.params)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer.zero_grad()
+    (0 * wrapped(torch.eye(2)).sum() - 2 * int(os.environ["RANK"]) * model[0].weight.sum()).backward()
+    optimizer.step()
+    if task:
+        flare.send(trained(task, params=model.state_dict()))
+    del wrapped
+torch.distributed.barrier()
+"""
+
+
+@pytest.mark.lengthy
+def test_every_rank_may_loop_on_is_running(tmp_path):
+    job = job_of(tmp_path, EVERY_RANK_LOOPS, {"train.ranks": 2, "train.threads": 1, "federation.sites": 2})
+    sitefold("run", job, "--out", "run", cwd=tmp_path)
+    assert weights(tmp_path / "run")["0.weight"].eq(3).all()
+    assert result(tmp_path / "run")["final"]["height"] == 3
 
 
 LIGHTNING = """

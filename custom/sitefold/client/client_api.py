@@ -6,6 +6,7 @@ the weights as for any other model. `flare/client_api.py` has the calls that the
 
 import json
 import math
+import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from inspect import signature
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from sitefold.algorithms.base import load_algorithm
 from sitefold.client.model import load_checkpoint_if_here
+from sitefold.client.scored_weights import WeightWatch
 from sitefold.client.site import Link, LocalRound, Site, TrainResult
 from sitefold.config.declarations import refuse
 from sitefold.config.schema import Settings
@@ -99,9 +101,12 @@ def _named_model(settings: Settings) -> nn.Module | None:
         if all(one.default is not one.empty or "VAR" in one.kind.name for one in signature(build).parameters.values()):
             with globals_restored():
                 seed_globals(derive_seed(settings.seed, "model"))
-                if not isinstance(module := build(), nn.Module):
-                    raise InputError(f"{model.name} returned a {type(module).__name__}, and no torch.nn.Module.")
-                return module.cpu()
+                module = build()
+            if isinstance(module, Mapping):
+                return module_holding({key: torch.as_tensor(value).float() for key, value in module.items()})
+            if not isinstance(module, nn.Module):
+                raise InputError(f"{model.name} returned a {type(module).__name__}: no module, nor a dict of arrays.")
+            return module.cpu()
     if not outputs or model.name in ("linear", "mlp", "unet"):
         raise InputError(
             f"{model.name} is sized by the data, which only the script reads. Name a function or class that needs no "
@@ -120,6 +125,9 @@ class ClientApiSite:
         self._weight_file = spec.folder / "last_weight.json"
         self._local: LocalRound | None = None
         self.round, self.trains = 1, spec.role != "scoring"
+        self.scores_first = False  # known of NVFlare's own decorators and Lightning callback
+        self._scores_trained: bool | None = None  # in a task to train; None until one has come back with metrics
+        self._watch: WeightWatch | None = None
 
     def next_task(self) -> dict[str, Any] | None:
         """Answer the server until it needs the script. Returns the task's state dict, or None when the run is over."""
@@ -161,19 +169,44 @@ class ClientApiSite:
         self._access, layout = access, tensor_roles(access.model)
         return access.model.state_dict() | as_state_dict(layout, access.read(layout.shared + layout.frozen))
 
+    def watch(self, received: Mapping[str, Any]) -> bool:
+        """Begin to watch which weights the script scores in this task, unless that is known. Watching costs time."""
+        if self.scores_first or (self.trains and self._scores_trained is not None):
+            return False
+        is_alone = os.environ.get("WORLD_SIZE", "1") == "1"  # other ranks would train on, and may share the scoring
+        tensors = {key: value for key, value in received.items() if isinstance(value, Tensor)}
+        self._watch = WeightWatch(tensors, freeze=is_alone and not self.trains)
+        return True
+
+    def _is_of_trained_weights(self, sent: Mapping[str, Tensor], has_metrics: bool) -> bool:
+        watch, self._watch = self._watch, None
+        if not watch:
+            return bool(self._scores_trained)
+        found = not self.scores_first and watch.saw(sent)
+        if self.trains and has_metrics:
+            self._scores_trained = found
+        return found
+
     def answer(
         self, params: Any, is_difference: bool, weight: Any, metrics: Mapping[str, Any], notes: Collection[Note] = ()
     ) -> None:
-        """End the task. `metrics` are of the weights that it came with. Of a task to score, `params` are dropped."""
+        """End the task. `metrics` count only if they are of the weights received. A task to score keeps no params."""
+        if self._watch:
+            self._watch.close()
+        notes = [*notes, "client_api"]
+        sent = self._checked(params, is_difference) if self.trains or params else {}
+        if self._is_of_trained_weights(sent, bool(metrics)) and metrics:
+            metrics = {}
+            notes.append("scored_after_training")
         if self.trains:
-            self._take(params, is_difference)
-            is_unused = weight is None and self.spec.settings.federation.weighting == "equal"
-            weight = _count(1 if is_unused else weight, 'meta={"NUM_STEPS_CURRENT_ROUND": n}, its weight in the mean')
+            self._access.load({key: to_weight(tensor) for key, tensor in sent.items()})
+            if weight is None and self.spec.settings.federation.weighting != "equal":
+                notes.append("no_steps")
+            weight = _count(1 if weight is None else weight, "NUM_STEPS_CURRENT_ROUND, its weight in the mean")
             write_json(self._weight_file, weight)
         elif self._weight_file.exists():
             weight = json.loads(self._weight_file.read_text("utf-8"))
         score = _score(metrics, weight or 1)
-        notes = [*notes, "client_api"]
         if score.samples and "samples" not in metrics:
             notes.append("steps_as_samples")
         if 0 < score.samples < self.spec.fewest_patients:
@@ -190,8 +223,8 @@ class ClientApiSite:
         else:
             self._site.reply(ScoreReply(round=self.round, scores=scores, facts=self._site.facts(details=False)))
 
-    def _take(self, params: Any, is_difference: bool) -> None:
-        """Check what the script sent, and load it into the copy."""
+    def _checked(self, params: Any, is_difference: bool) -> dict[str, Tensor]:
+        """The full weights that the script sent, if they fit the model."""
         if not isinstance(params, Mapping):
             raise InputError("flare.send() has no params for a task to train. Give FLModel(params=model.state_dict()).")
         layout, own = tensor_roles(self._access.model), self._access.model.state_dict()
@@ -211,9 +244,7 @@ class ClientApiSite:
                 f"The params of flare.send() do not fit the job's model: {'; '.join(causes)}. Send the keys and shapes "
                 "that flare.receive() gave: under DDP, those of model.module."
             )
-        for key, tensor in tensors.items():
-            tensors[key] = to_weight(own[key] + tensor if is_difference else tensor)
-        self._access.load(tensors)
+        return {key: own[key] + tensor if is_difference else tensor for key, tensor in tensors.items()}
 
     def _report(self, score: Score, notes: Collection[Note]) -> None:
         layout, shapes = tensor_roles(self._access.model), self._access.shapes()

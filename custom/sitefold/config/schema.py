@@ -192,7 +192,8 @@ class Train(_Section):
     engine: Literal["ddp", "deepspeed", "fsdp"] = "ddp"  # What spreads training over the site's ranks
     script: str | None = None  # Your own script in `app/custom/`, in place of the built-in trainer
     args: list[Annotated[str, Field(pattern=r"^[^\x00]*$")]] = []  # The script's command line
-    params_exchange_format: Literal["pytorch", "numpy"] = "pytorch"  # What `flare.receive()` gives a Client API script
+    params_exchange_format: Literal["pytorch", "numpy"] | None = None
+    """What `flare.receive()` gives a Client API script. Unset: arrays if the script uses NumPy and not PyTorch"""
     seed_script: bool = True  # Seed the script from `seed`; `false` seeds it from a secret
     ranks: Annotated[Literal["auto"] | Count, BeforeValidator(_check_ranks)] = "auto"
     """Processes on each node. `auto` is one for each of the site's GPUs, or 2 on a CPU"""

@@ -8,9 +8,12 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
+from itertools import count
 from statistics import fmean
 from typing import Any
 
+import torch.distributed as dist
 from nvflare.apis.fl_constant import FLMetaKey
 from nvflare.client import AnalyticsDataType, FLModel, ParamsType
 from nvflare.client.api_spec import CLIENT_API_KEY
@@ -21,8 +24,9 @@ from nvflare.client.in_process.api import InProcessClientAPI
 from nvflare.fuel.data_event.data_bus import DataBus
 
 from sitefold.client.client_api import ClientApiSite
+from sitefold.client.scored_weights import WatchedArray, WeightWatch
 from sitefold.errors import InputError
-from sitefold.protocol.messages import Note, ScalarLog
+from sitefold.protocol.messages import ScalarLog
 from sitefold.rank import Connection
 from sitefold.runtime.ranks import Ranks
 from sitefold.runtime.spec import SiteSpec
@@ -39,18 +43,57 @@ def serving(spec: SiteSpec) -> Iterator[None]:
     """Within it, `flare.init()` finds this site. A script that does not call it is left alone."""
     os.environ.pop(BOOTSTRAP_FILE_ENV_VAR, None)  # it leads to the session of the site's agent
     DataBus().put_data(CLIENT_API_KEY, api := SitefoldClientAPI(spec))
-    yield
-    api.finish()
+    try:
+        yield
+        api.finish()
+    except AttributeError as error:
+        if api.rank in (None, "0") or error.obj is not None or not hasattr(FLModel(), error.name or ""):
+            raise
+        raise InputError(
+            f"The script reads `{error.name}` on rank {api.rank}, where flare.receive() gives None, as under NVFlare. "
+            "Read it on rank 0 and broadcast it, or set train.ranks = 1 for a script of one process."
+        ) from error
+    finally:
+        if WeightWatch.current:
+            WeightWatch.current.close()
+
+
+def _exchange_format(spec: SiteSpec) -> str:
+    """`train.params_exchange_format`, or else arrays for a script that uses NumPy and has no word of PyTorch's."""
+    train = spec.settings.train
+    if train.params_exchange_format or not train.script:
+        return train.params_exchange_format or "pytorch"
+    code = (spec.app / "custom" / train.script).read_bytes()
+    return "numpy" if b"numpy" in code and not re.search(rb"torch|lightning|state_dict", code) else "pytorch"
+
+
+class _SharedAnswers:
+    """Gives each rank the answers of rank 0's `is_running()`, in order. No collective, as the others may never ask."""
+
+    def __init__(self, is_first: bool) -> None:
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self._store = dist.TCPStore(*address, is_master=is_first, multi_tenant=True, wait_for_workers=False)
+        self._keys = (f"sitefold/is_running/{number}" for number in count())
+
+    def tell(self, answer: bool) -> None:
+        self._store.set(next(self._keys), str(answer))
+
+    def ask(self) -> bool:
+        try:
+            self._store.wait([key := next(self._keys)], timedelta(days=20))  # rank 0 may wait long for the server
+            return self._store.get(key) == b"True"
+        except dist.DistError:  # rank 0 has ended, and the store with it
+            return False
 
 
 class SitefoldClientAPI(InProcessClientAPI):
     """An `APISpec` over a `ClientApiSite`. NVFlare takes one from its data bus only if it has this base class.
 
-    As under NVFlare, ranks after the first receive nothing, and what they send is dropped.
+    As under NVFlare, ranks after the first receive nothing, and what they send is dropped. But they loop as it does.
     """
 
     def __init__(self, spec: SiteSpec) -> None:
-        self._spec, self._format = spec, spec.settings.train.params_exchange_format
+        self._spec, self._format = spec, _exchange_format(spec)
         exchange = {
             ConfigKey.EXCHANGE_FORMAT: self._format,
             ConfigKey.TRAIN_TASK_NAME: _TRAIN,
@@ -63,7 +106,7 @@ class SitefoldClientAPI(InProcessClientAPI):
         self._task: FLModel | None = None
         self._is_over = self._is_received = self._was_asked = False
         self._turns = self._calls = 0
-        self._notes: list[Note] = []  # for the task's reply, if the script trains where it was to score
+        self._answers: _SharedAnswers | None = None
         self._scalars: dict[str, list[float]] = {}  # logged, and not yet sent
         self._logged: Counter[str] = Counter()
 
@@ -74,10 +117,17 @@ class SitefoldClientAPI(InProcessClientAPI):
             self._site = ClientApiSite(self._spec, Connection.open(self._spec, Ranks()) if has_server else None)
 
     def is_running(self) -> bool:
+        if not self._answers and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            self._answers = _SharedAnswers(is_first=bool(self._site))
+        if self._answers and not self._site:
+            return self._answers.ask()
         if self._task and self._is_received:  # its loop has turned with nothing sent
             self._is_received = False
             self._turns += 1
-        return not self.stop and self._current() is not None
+        is_running = not self.stop and self._current() is not None
+        if self._answers:
+            self._answers.tell(is_running)
+        return is_running
 
     def receive(self, timeout: float | None = None) -> FLModel | None:
         if timeout is not None and not self._task and Connection.link and not Connection.link.ready(timeout):
@@ -101,13 +151,16 @@ class SitefoldClientAPI(InProcessClientAPI):
             self._check_passed_over(self._calls // _CALLS_A_TURN)
         if self._site and not self._task and not self._is_over:
             params = self._site.next_task()
-            self._turns, self._calls, self._was_asked, self._notes = 0, 0, False, ["trained_to_score"]
+            self._turns, self._calls, self._was_asked = 0, 0, False
             if params is None:
                 self._is_over, self.meta[ConfigKey.TASK_NAME] = True, None
                 return None
             self.meta[ConfigKey.TASK_NAME] = _TRAIN if self._site.trains else _EVALUATE
+            given = convert_params(params, "pytorch", self._format, {})
+            if self._site.watch(params) and self._format == "numpy":
+                given = {key: array.view(WatchedArray) for key, array in given.items()}
             self._task = FLModel(
-                params=convert_params(params, "pytorch", self._format, {}),
+                params=given,
                 current_round=max(self._site.round - 1, 0),
                 total_rounds=self._spec.settings.federation.rounds,
                 meta=dict(self.sys_info),
@@ -121,9 +174,8 @@ class SitefoldClientAPI(InProcessClientAPI):
             raise InputError("flare.send() has no task to answer. Call flare.receive() first, and send once for each.")
         metrics = {} if model.metrics is None else model.metrics
         metrics = metrics if isinstance(metrics, Mapping) else {"metric": metrics}  # as @flare.evaluate may leave them
-        notes = self._notes if model.params is not None and not site.trains and metrics else []
         weight = model.meta.get(FLMetaKey.NUM_STEPS_CURRENT_ROUND)
-        site.answer(model.params, model.params_type == ParamsType.DIFF, weight, metrics, notes)
+        site.answer(model.params, model.params_type == ParamsType.DIFF, weight, metrics)
         self._task, self._is_received = None, False
 
     def get_task_name(self) -> str:
@@ -134,8 +186,10 @@ class SitefoldClientAPI(InProcessClientAPI):
         # NVFlare's decorators and Lightning callback score what they receive, and then expect to train it. They leave
         # that out only in a script that looks at the kind of task itself.
         is_helper = sys._getframe(2).f_globals["__name__"].startswith("nvflare.")
+        if is_helper and self._site:
+            self._site.scores_first = True
         if is_helper and self._task and not self._was_asked:
-            self.meta[ConfigKey.TASK_NAME], self._notes = _TRAIN, []
+            self.meta[ConfigKey.TASK_NAME] = _TRAIN
         self._was_asked = True
         return super().is_train()
 

@@ -30,7 +30,9 @@ if TYPE_CHECKING:  # a site's agent imports this file, and no torch
     from torch import Tensor
 
 BAD_INPUT = ("input", "classes", "base", "require", "filter", "patients", "unsafe", "path")
-Note = Literal["let_pass", "unscored", "client_api", "steps_as_samples", "trained_to_score", "ended_early"]
+Note = Literal[
+    "let_pass", "unscored", "client_api", "steps_as_samples", "no_steps", "scored_after_training", "ended_early"
+]
 EXTRA = "sitefold.extra/"  # the prefix of tensors that are not weights
 MOVED = "sitefold.moved/"  # and that of the change in a frozen tensor
 
@@ -62,8 +64,9 @@ NOTE_TEXT: dict[str, str] = {
     "after a restart or --resume.",
     "steps_as_samples": "The script's metrics have no `samples`. So NUM_STEPS_CURRENT_ROUND stands for them: in the "
     "mean over sites, in the counts shown and in the rule of ten.",
-    "trained_to_score": "Asked only to score, the script sent weights too, which were dropped. Its score is right if "
-    "it is of the weights received. If it is taken after training, add a branch for flare.is_evaluate().",
+    "no_steps": "The script sends no NUM_STEPS_CURRENT_ROUND. So its site has the weight 1, as under NVFlare.",
+    "scored_after_training": "Where the script scored the weights that it had trained, its metrics are left out: they "
+    "may not be the global model's. Score only the weights received, and add a branch for flare.is_evaluate().",
     "ended_early": "The script ended before it had scored the final model. Loop `while flare.is_running()`.",
 }
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2})+$", max_length=2**16)]
