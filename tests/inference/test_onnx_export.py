@@ -213,6 +213,23 @@ def test_classes_of_images(tmp_path, settings):
     assert found == pytest.approx(expected, abs=1e-5)
 
 
+@lengthy
+@pytest.mark.parametrize(("task", "targets"), [("regress", ["grams", "days"]), ("multilabel", ["red", "odd"])])
+def test_values_and_labels_of_images(tmp_path, task, targets):
+    data = write_images(tmp_path / "data", {"a": "red", "b": "blue"}, 25)
+    images = enumerate(sorted(data.rglob("*.png")))
+    rows = [f"{file.relative_to(data)},{n / 7},{3000 + 17.5 * n},{n % 2},{int(n < 25)}" for n, file in images]
+    (data / "labels.csv").write_text("\n".join(["file,days,grams,odd,red", *rows]))
+    settings = {"data.name": "folder", "data.path": str(data), "data.image_size": 16, "data.target": targets}
+    settings |= {"model.name": "linear", "model.task": task, "train.lr": 1e-3, "data.group": False}
+    run, files = federate(tmp_path / "run", SHORT | settings), photos(tmp_path)
+    found, names = exported(run, image_inputs, files)
+    keys = targets if task == "multilabel" else ["0", "1"]
+    expected = np.array([[one[key] for key in keys] for one in TrainedModel(run, False, {}).predict(files)])
+    assert names == targets and expected.std(0).min() > 1e-3
+    assert found == pytest.approx(expected, rel=1e-5, abs=1e-5)
+
+
 @slow
 def test_masks(tmp_path, monkeypatch):
     run = federate(tmp_path / "run", SHORT | segment_settings(write_site(tmp_path / "data", classes=3)))

@@ -170,7 +170,8 @@ class _FolderWriter(FedJobConfig):
         if folder.is_relative_to(job.app):
             raise InputError(f"{folder} overlaps the job that would be copied. Choose another folder.")
         if folder.exists():
-            if not (folder / _EXPORT_MARK).exists() or set(os.listdir(folder)) - _EXPORTED:
+            held = {path.name for path in folder.iterdir()}
+            if _EXPORT_MARK not in held or held - _EXPORTED:
                 raise InputError(f"{folder} exists, and is not just an earlier export. Choose another folder.")
             shutil.rmtree(folder)
         folder.mkdir(parents=True)
