@@ -39,6 +39,7 @@ class FsdpWeights(WeightAccess):
                 if parameter.requires_grad and not isinstance(parameter, DTensor):
                     self._gathered[parameter] = name
 
+        module: nn.Module
         for name, module in self.model.named_modules(prefix="model"):
             if isinstance(module, FSDPModule):
                 module.register_forward_pre_hook(torch.compiler.disable(partial(note, name)))

@@ -85,7 +85,7 @@ class SitefoldRecipe(Recipe):
         deployed.job.meta_props = self._job.job.meta_props  # from set_recipe_meta
         if not isinstance(env, ProdEnv):
             wiped = Path(env.workspace_root, deployed.name) if isinstance(env, SimEnv) else Path(env.poc_workspace)
-            _check_outside(wiped, job, self._out or Path("runs", job.name), Path.cwd())
+            _check_outside(wiped, job, self._out or Path("runs"), Path.cwd())
         folder = RunFolder(self._out) if self._out else RunFolder.fresh(Path.cwd() / "runs", job.name)
         with folder.locked("launcher"):
             if open_submission(folder):
