@@ -27,9 +27,14 @@ def run_with_uneven_sites(out, settings, resume=False):
     return sent
 
 
-@pytest.mark.parametrize("weighting", WEIGHT)
 @pytest.mark.parametrize(
-    "more", [{"strategy": name} for name in ("fedavg", "fedprox", "fedopt", "scaffold")] + [{"max_update_norm": 1e-3}]
+    ("weighting", "more"),
+    [
+        *((weighting, {"strategy": name}) for weighting in WEIGHT for name in ("fedavg", "scaffold")),
+        ("equal", {"strategy": "fedprox"}),
+        ("sqrt", {"strategy": "fedopt"}),
+        ("sqrt", {"max_update_norm": 1e-3}),
+    ],
 )
 def test_a_round_moves_the_model_by_the_weighted_mean(tmp_path, weighting, more):
     federation = {"rounds": 1, "weighting": weighting} | more

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from commands import ROOT, sitefold
+from commands import ROOT, flags, in_process, refusal, sitefold
 from job_folders import write_images, write_job
 from sitefold.cli import print_table
 from sitefold.config.job import bundled_jobs, numbered_sites, open_job
@@ -48,15 +48,18 @@ def test_a_mistyped_key_names_the_file_the_key_and_the_nearest(tmp_path):
         (["join", "digits_ddp", "--node", "1"], "train.nodes is 1"),
     ],
 )
-def test_bad_input_exits_with_2_and_writes_nothing(tmp_path, arguments, message):
-    assert message in sitefold(*arguments, cwd=tmp_path, status=2, env={"SITEFOLD_DATA": tmp_path})
+def test_bad_input_exits_with_2_and_writes_nothing(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SITEFOLD_DATA", str(tmp_path))
+    assert message in refusal(*arguments)
     assert not list(tmp_path.glob("[!.]*"))
 
 
 @pytest.mark.parametrize("command", [["run", "digits_ddp", "--out"], ["train", "digits_ddp", "--out"], ["new"]])
-def test_a_users_file_is_never_replaced(tmp_path, command):
+def test_a_users_file_is_never_replaced(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "report.html").write_text("mine")
-    sitefold(*command, tmp_path, cwd=tmp_path, status=2)
+    refusal(*command, tmp_path)
     assert [(path.name, path.read_text()) for path in tmp_path.glob("[!.]*")] == [("report.html", "mine")]
 
 
@@ -65,20 +68,22 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         assert "Another run is using" in sitefold("run", "digits_ddp", "--out", tmp_path, cwd=tmp_path, status=2)
 
 
-def test_a_new_job_is_self_contained_and_check_shows_its_data(tmp_path):
-    sitefold("new", "mön job", cwd=tmp_path)
+def test_a_new_job_is_self_contained_and_check_shows_its_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    in_process("new", "mön job")
     job = tmp_path / "mön job"
     assert not any(path.is_symlink() for path in job.rglob("*"))
     for part, count in (("train", 8), ("test", 2)):
         write_images(job / "images" / part, {"cat": "red", "dog": "blue"}, count)
     settings = {"data.name": "folder", "data.path": "images", "data.image_size": 8}
-    rows = [line.split() for line in sitefold("check", job, cwd=tmp_path, settings=settings).splitlines()]
+    in_process("check", job, *flags(settings))
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     totals = next(row for row in rows if row[:1] == ["all"])
     assert totals == ["all", "8", "/", "2", "8", "/", "2"]
     assert {"cat", "dog"} <= {row[0] for row in rows if row}
 
     (job / "images/train/dog/torn.png").write_bytes(b"\x89PNG")
-    assert "torn.png" in sitefold("check", job, cwd=tmp_path, settings=settings, status=2)
+    assert "torn.png" in refusal("check", job, *flags(settings))
 
 
 def test_an_error_in_the_users_code_shows_their_traceback(tmp_path):

@@ -131,9 +131,14 @@ def test_a_missed_round_a_lost_update_and_a_kill_leave_no_trace(fates, killed_in
         assert_matches(run, plain_fedbn(mine, start, 5, lr=0.5, joins=lambda s, n: s not in (fates[n - 1] or ())))
 
 
-@pytest.mark.parametrize("more", STATEFUL.values(), ids=STATEFUL)
-def test_they_never_go_up_and_a_resumed_run_has_the_same_bits(tmp_path, more):
-    job, _ = scanners(tmp_path, {key: value for key, value in more.items() if "sites" not in key})
+QUICK_CASES = ("cosine and kept momentum", "scaffold", "topk")  # an optimizer's, an algorithm's and a step's state
+
+
+@pytest.mark.parametrize(
+    "case", [case if case in QUICK_CASES else pytest.param(case, marks=pytest.mark.lengthy) for case in STATEFUL]
+)
+def test_they_never_go_up_and_a_resumed_run_has_the_same_bits(tmp_path, case):
+    job, _ = scanners(tmp_path, {key: value for key, value in STATEFUL[case].items() if "sites" not in key})
     sent, sizes = set(), set()
 
     def tap(site, task, reply):

@@ -75,7 +75,7 @@ def sides(run):
         )
 
 
-@pytest.mark.parametrize("model", ["linear", "mlp"])
+@pytest.mark.parametrize("model", ["linear", pytest.param("mlp", marks=pytest.mark.lengthy)])
 def test_unlike_sites_reach_the_pooled_fit_and_the_observed_risk(tmp_path, model):
     rng, tables = np.random.default_rng(0), []
     usual, effects = rng.uniform(0.6, 0.9, 30), rng.normal(0, 0.4, 30)
@@ -119,7 +119,7 @@ def test_cox_reaches_the_fit_of_lifelines(tmp_path):
     assert result(run)["final"]["c_index"] == pytest.approx(concordance_index(test.time, -risks, test.event), abs=0.005)
 
 
-@pytest.mark.parametrize(("curved", "gain"), [(0, -0.01), (1, 0.2)])
+@pytest.mark.parametrize(("curved", "gain"), [pytest.param(0, -0.01, marks=pytest.mark.lengthy), (1, 0.2)])
 def test_on_a_small_table_mlp_is_as_good_as_least_squares_or_better(tmp_path, curved, gain):
     table = columns(300, 6)
     table = with_target(table, table.x0 + curved * table.x1 * table.x2, 3300, 400)

@@ -96,11 +96,12 @@ def test_other_peers_are_refused(tmp_path):
 
 def test_max_epsilon_covers_all_runs_together(tmp_path):
     spec = {"site-1": {"require": Require(max_epsilon=3.0), "site_ledger": tmp_path / "ledger.json"}}
+    all_rows = {"data.limit": 80, "train.batch_size": 80}  # such steps are quick to account for
     for name, epsilon in (("first", 2.0), ("second", 1.0)):
-        federate(tmp_path / name, {"privacy.epsilon": epsilon}, specs=spec)
+        federate(tmp_path / name, all_rows | {"privacy.epsilon": epsilon}, specs=spec)
     before = (tmp_path / "ledger.json").read_text()
     with pytest.raises(InputError, match="budget does not cover it"):
-        federate(tmp_path / "third", {"privacy.epsilon": 2.9}, specs=spec)
+        federate(tmp_path / "third", all_rows | {"privacy.epsilon": 2.9}, specs=spec)
     assert (tmp_path / "ledger.json").read_text() == before
 
 

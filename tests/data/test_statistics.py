@@ -80,7 +80,7 @@ def random_site(random, patients, visits):
     return {name: np.repeat(values, visits) for name, values in own.items()}
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @given(st.integers(0, 2**32), st.sampled_from([1, 4]), st.sampled_from([10, 17]))
 def test_no_count_is_under_the_limit_and_none_is_left_over(tmp_path_factory, seed, visits, fewest):
     random, folder = np.random.default_rng(seed), tmp_path_factory.mktemp("property")

@@ -53,19 +53,20 @@ ONE_RANK = cases(
     [case("never_waits_for_a_timer"), case("refuses", engine="fsdp", train={"precision": "fp16"}, words="bf16")],
     parity(["fsdp+layers"], ["adamw"], mu=0.5, control=True),
     exactness(["fsdp"], ["bf16"]),
+    [case("memory_is_flat", engine="zero3")],
 )
 TWO_RANKS = cases(
     [case("attaches", wrapper="ddp"), case("imported", names=["deepspeed"])],
-    exactness(["ddp", "zero0", "zero1", "zero3"], ["fp32"]),  # stage 2 keeps its weights as stage 1 does
-    exactness([*ENGINES, "zero1+offload", "zero3+offload"], ["bf16"]),
-    parity(["ddp", "zero1"], ["sgd"]),
-    parity(["ddp", "zero2"], ["adam"]),
-    parity([*ENGINES, "zero1+offload", "zero2+offload"], ["adamw"], mu=0.5, control=True),
+    exactness(["ddp", "zero1", "zero3"], ["fp32"]),  # stage 2 keeps its weights as stage 1 does
+    exactness(["ddp", "zero0", "zero2", "zero1+offload", "zero3+offload"], ["bf16"]),
+    parity(["zero1"], ["sgd"]),
+    parity(["zero2"], ["adam"]),
+    parity(["ddp", "zero0", "zero3", "zero2+offload"], ["adamw"], mu=0.5, control=True),
     parity(["ddp", "zero0", "zero1"], ["plain sgd"], uneven=True),
     parity(["ddp", "zero0", "zero2"], ["sgd"], train={"precision": "bf16"}, mu=0.5, control=True, tolerance=0.02),
-    resuming(["ddp", "zero0", "zero1+offload"], ["adamw"]),
-    resuming(["zero0", "zero2", "zero3"], ["sgd"], train={"precision": "bf16"}),
-    [case("memory_is_flat", engine=engine) for engine in ("ddp", "zero2", "zero3")],
+    resuming(["ddp", "zero1+offload"], ["adamw"]),
+    resuming(["zero0", "zero3"], ["sgd"], train={"precision": "bf16"}),
+    [case("memory_is_flat", engine=engine) for engine in ("ddp", "zero2")],
     [case("attaches", wrapper=stage, precision="bf16") for stage in STAGES],
     [case("attaches", wrapper="zero0"), case("attaches", wrapper="zero1", precision="bf16+fp32 gradients")],
     [case("trains_stock_layers", engine=engine, precision="bf16") for engine in ("ddp", "zero3")],
@@ -95,6 +96,15 @@ TWO_RANKS = cases(
     [FSDP, case("names_other_sharding"), case("refuses_uneven_paths", engine="fsdp+layers")],
     [case("counts_elements", engine="fsdp")],
     [case("gathers_a_layer_at_a_time", precision=precision) for precision in ("fp32", "bf16")],
+)
+MORE_TWO_RANKS = cases(
+    exactness(["zero0"], ["fp32"]),
+    exactness(["zero1", "zero3"], ["bf16"]),
+    parity(["ddp"], ["sgd", "adam"]),
+    parity(["zero1", "zero2", "zero1+offload"], ["adamw"], mu=0.5, control=True),
+    resuming(["zero0"], ["adamw"]),
+    resuming(["zero2"], ["sgd"], train={"precision": "bf16"}),
+    [case("memory_is_flat", engine="zero3")],
 )
 THREE_RANKS = cases(
     [FSDP, MORE_FSDP],
@@ -233,6 +243,11 @@ def test_a_users_optimizer_starts_afresh(kind, options):
     access.load(start)
     access.reset_optimizer()
     torch.testing.assert_close(train(), first, rtol=0, atol=0)
+
+
+@pytest.mark.lengthy
+def test_further_combinations_on_two_ranks(tmp_path):
+    assert_all_pass(launch(tmp_path, 2, MORE_TWO_RANKS))
 
 
 @pytest.mark.lengthy

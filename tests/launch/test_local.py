@@ -9,8 +9,8 @@ from job_folders import NORMED_MODEL, write_job
 from sitefold.processes import reserve_port
 from sitefold.runs.folder import read_lines
 
-# 62 samples in batches of 20 end each epoch with 2, fewer than 3 ranks.
-EXACT = {"data.limit": 62, "data.augment": True, "train.batch_size": 20, "train.steps": 10, "federation.rounds": 2}
+# 61 samples in batches of 20 end each epoch with 1, fewer than the ranks.
+EXACT = {"data.limit": 61, "data.augment": True, "train.batch_size": 20, "train.steps": 10, "federation.rounds": 2}
 EXACT |= {"train.optimizer": "sgd", "train.lr": 0.05, "train.device": "cpu"}
 DYING_LOSS = """
 import itertools, os, signal
@@ -35,9 +35,10 @@ def assert_as_one_rank(run, tmp_path):
         assert result(run)["final"][key] == pytest.approx(result(reference)["final"][key], abs=1e-5)
 
 
-def test_three_ranks_give_the_weights_of_one(tmp_path):
-    output = sitefold("train", "starter", "--out", "run", cwd=tmp_path, settings=EXACT | {"train.ranks": 3})
-    assert result(tmp_path / "run")["sites"]["local"]["ranks"] == 3
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.lengthy)])
+def test_several_ranks_give_the_weights_of_one(tmp_path, ranks):
+    output = sitefold("train", "starter", "--out", "run", cwd=tmp_path, settings=EXACT | {"train.ranks": ranks})
+    assert result(tmp_path / "run")["sites"]["local"]["ranks"] == ranks
     assert all(word in output for word in ("loss", "lr 0.05", "epoch", "samples/s"))
     assert_as_one_rank(tmp_path / "run", tmp_path)
 
@@ -105,7 +106,8 @@ def test_a_crash_in_a_further_rank_is_shown(tmp_path):
     assert result(tmp_path / "run")["status"] == "failed"
 
 
-@pytest.mark.parametrize("job", ["script_ddp", pytest.param("script_deepspeed", marks=pytest.mark.lengthy)])
+@pytest.mark.lengthy
+@pytest.mark.parametrize("job", ["script_ddp", "script_deepspeed"])
 def test_a_users_script_is_federated(tmp_path, job):
     settings = {"federation.rounds": 3, "sites.site-1.train.ranks": 1, "federation.compression": "int8"}
     script = (ROOT / "jobs" / job / "app/custom/train.py").read_text() + "    open('ended', 'w').close()\n"

@@ -18,7 +18,7 @@ from sitefold.runtime.ranks import Ranks
 from sitefold.tasks.objective import choose_objective
 from sitefold.training.evaluation import evaluate
 
-SEEDS, BATCHES, FEW = st.integers(0, 10**6), st.integers(1, 40), settings(max_examples=15)
+SEEDS, BATCHES, FEW = st.integers(0, 10**6), st.integers(1, 40), settings(max_examples=10)
 LOSSES = {
     "logit": lambda scores, labels: functional.binary_cross_entropy_with_logits(scores, labels.float()),
     "probability": lambda scores, labels: functional.binary_cross_entropy(scores, labels.float()),

@@ -8,7 +8,6 @@ from safetensors.torch import load_file
 
 import sitefold
 from commands import Command, in_process
-from commands import sitefold as command
 from release_1 import STORED, python_surface, write_project
 
 SURFACE = json.loads((STORED / "surface.json").read_text())
@@ -45,11 +44,12 @@ def test_each_settings_key_and_each_named_value_is_still_taken(tmp_path):
             assert "no run to resume" in refusal(key, value)  # which comes after the settings are read
 
 
-def test_a_sites_own_file_is_still_taken(tmp_path):
+def test_a_sites_own_file_is_still_taken(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "local").mkdir()
     (tmp_path / "local/sitefold.toml").write_text("".join(f"share.{key} = true\n" for key in SURFACE["share"]))
     in_process("site", "approve", tmp_path, STORED / "jobs/script_ddp")
-    command("check", STORED / "jobs/script_ddp", "--site-file", "local/sitefold.toml", cwd=tmp_path)
+    in_process("check", STORED / "jobs/script_ddp", "--site-file", "local/sitefold.toml")
 
 
 @pytest.mark.parametrize("job", sorted((STORED / "jobs").iterdir()), ids=lambda job: job.name)

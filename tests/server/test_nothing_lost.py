@@ -30,23 +30,32 @@ def files(run):
     return {path: path.read_bytes() for path in run.rglob("*") if path.is_file() and path.suffix != ".lock"}
 
 
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return federate(tmp_path_factory.mktemp("clean"))
+
+
+@pytest.fixture(scope="module")
+def site_2_away_in_round_2(tmp_path_factory):
+    def away(site, task):
+        return (site, task.kind, task.round) == ("site-2", "train", 2)
+
+    return federate(tmp_path_factory.mktemp("away"), {"federation.min_sites": 1}, absent=away)
+
+
 @pytest.mark.parametrize(
     "change",
     [fill(1e30), fill(1e4), lambda reply: reply.fields["training"].update(samples=10**15)],
     ids=["1e30", "1e4", "samples"],
 )
-def test_an_enormous_update_is_refused_and_its_site_named(tmp_path, change):
+def test_an_enormous_update_is_refused_and_its_site_named(tmp_path, clean, site_2_away_in_round_2, change):
     with pytest.raises(sitefold.RunError, match="site-2: its update was refused") as caught:
         federate(tmp_path / "all", tamper=spoil(3, change))
     assert "site-1" not in str(caught.value)
-    assert_same_bits(federate(tmp_path / "all", resume=True), federate(tmp_path / "clean"))
+    assert_same_bits(federate(tmp_path / "all", resume=True), clean)
 
-    def away(site, task):
-        return (site, task.kind, task.round) == ("site-2", "train", 2)
-
-    settings = {"federation.min_sites": 1}
-    run = federate(tmp_path / "run", settings, tamper=spoil(2, change))
-    assert_same_bits(run, federate(tmp_path / "reference", settings, absent=away))
+    run = federate(tmp_path / "run", {"federation.min_sites": 1}, tamper=spoil(2, change))
+    assert_same_bits(run, site_2_away_in_round_2)
 
 
 @pytest.mark.parametrize(("ending", "name"), [("running_mean", "buffers"), ("extra/5.bias", "extras")])
@@ -62,7 +71,7 @@ def test_a_very_large_update_is_warned_of(tmp_path):
     assert "round 3 the update of site-2 dwarfed" in warning
 
 
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, pytest.param(2, marks=pytest.mark.lengthy), 3])
 def test_a_round_that_ruins_the_model_is_taken_back(tmp_path, number):
     settings = {"model.name": "normed:build", "federation.compression": "int8"}
     job, run = write_job(tmp_path / "job", settings, code={"normed.py": NORMED_MODEL}), tmp_path / "run"

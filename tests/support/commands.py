@@ -12,10 +12,12 @@ from importlib import import_module
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from sitefold.cli.arguments import build_parser
+from sitefold.errors import SitefoldError
 from sitefold.runs.folder import read_lines
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -100,6 +102,14 @@ def in_process(*words):
     arguments = build_parser().parse_args(list(map(str, words)))
     module, _, function = arguments.handler.partition(":")
     getattr(import_module(f"sitefold.cli.{module}"), function)(arguments)
+
+
+def refusal(*words):
+    """The message of a command that would exit with 2, from this process."""
+    with pytest.raises(SitefoldError) as caught:
+        in_process(*words)
+    assert caught.value.exit_status == 2
+    return str(caught.value)
 
 
 def status(folder):

@@ -1,5 +1,7 @@
 """Logits, probabilities and their logarithms give the same scores and predictions, or one question."""
 
+from functools import cache
+
 import pytest
 import torch
 from sklearn.metrics import f1_score, roc_auc_score
@@ -67,6 +69,11 @@ def trained(folder, task, ending, settings=None):
     return weights(run), shares, {name: one for name, one in result(run)["final"].items() if name != "sites"}
 
 
+@pytest.fixture(scope="module")
+def on_logits(tmp_path_factory):
+    return cache(lambda task: trained(tmp_path_factory.mktemp("plain"), task, "z"))
+
+
 @pytest.mark.parametrize(
     ("task", "ending", "settings"),
     [
@@ -85,8 +92,8 @@ def trained(folder, task, ending, settings=None):
         ("masks", "F.softmax(z, 1)", {}),
     ],
 )
-def test_any_ending_trains_scores_and_predicts_as_its_logits_do(tmp_path, task, ending, settings):
-    found, expected = trained(tmp_path / "given", task, ending, settings), trained(tmp_path / "plain", task, "z")
+def test_any_ending_trains_scores_and_predicts_as_its_logits_do(tmp_path, on_logits, task, ending, settings):
+    found, expected = trained(tmp_path / "given", task, ending, settings), on_logits(task)
     torch.testing.assert_close(found[:2], expected[:2], rtol=0, atol=1e-5)
     assert found[2] == pytest.approx(expected[2], abs=1e-5) and len(found[2]) > 3
 
