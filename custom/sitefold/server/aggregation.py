@@ -51,7 +51,7 @@ class UpdateBuffer:
         norms = check_tensors(delta, model.weights) | check_tensors(base, moved)
         norms |= {EXTRA + key: norm for key, norm in check_tensors(extra, expected).items()}
         weight = WEIGHTINGS[self._federation.weighting](samples)
-        changes = ChainMap(delta, base)  # type: ignore[arg-type]
+        changes: Mapping[str, Tensor] = ChainMap(delta, base)  # type: ignore[arg-type]
         steps = reply.training.steps
         self.updates[site] = CheckedUpdate(site, samples, changes, extra, norms, weight=weight, steps=steps)
 
