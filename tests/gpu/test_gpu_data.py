@@ -17,7 +17,7 @@ def assert_as_on_the_cpu(samples, device, seed):
     assert torch.equal(found.labels.cpu(), expected.labels)
 
 
-@pytest.mark.parametrize("seed", [None, 5], ids=["plain", "augmented"])
+@pytest.mark.parametrize("seed", [pytest.param(None, marks=pytest.mark.lengthy), 5], ids=["plain", "augmented"])
 @pytest.mark.parametrize(
     "settings",
     [{"image_size": 16}, {"image_size": 16, "padding": "reflect"}, {"image_size": 72, "workers": 2}],

@@ -26,9 +26,16 @@ def job_for(task, folder):
     return write_job(folder / "job", settings | {"model.class_weights": "balanced", "data.augment": True})
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
-    ("task", "metric"), [("segment", "dice"), ("survival", "c_index"), ("multilabel, balanced", "auc")]
+    ("task", "metric", "precision"),
+    [
+        ("segment", "dice", "fp32"),
+        ("survival", "c_index", "fp32"),
+        ("multilabel, balanced", "auc", "bf16"),
+        pytest.param("segment", "dice", "bf16", marks=pytest.mark.lengthy),
+        pytest.param("survival", "c_index", "bf16", marks=pytest.mark.lengthy),
+        pytest.param("multilabel, balanced", "auc", "fp32", marks=pytest.mark.lengthy),
+    ],
 )
 def test_a_task_trains_and_scores_as_on_the_cpu(tmp_path, gpu_or_stand_in, device, task, metric, precision):
     job, settings = job_for(task, tmp_path), {"federation.rounds": 1, "train.accumulation": 2, "train.lr": 0.02}
@@ -42,6 +49,7 @@ def test_a_task_trains_and_scores_as_on_the_cpu(tmp_path, gpu_or_stand_in, devic
     assert found[metric] == pytest.approx(expected[metric], abs=0.1 if precision == "bf16" else 0.02)
 
 
+@pytest.mark.slow
 def test_sites_keep_their_own_tensors_over_a_resume(tmp_path, gpu_or_stand_in, device):
     job, _ = scanners(tmp_path)
     reference = federate(tmp_path / "reference", job=job)

@@ -95,7 +95,10 @@ def test_a_private_step_never_waits(tmp_path, stand_in):
 
 
 @pytest.mark.xdist_group("hf")
-@pytest.mark.parametrize(("task", "settings"), [("generate", {}), ("generate", PRIVATE), ("texts", {})])
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [("generate", {}), ("texts", {}), pytest.param("generate", PRIVATE, marks=pytest.mark.lengthy)],
+)
 def test_a_step_on_texts_waits_only_where_transformers_looks_at_the_mask(tmp_path, stand_in, task, settings):
     waits = waits_in_steps(stand_in, tmp_path / "run", settings, job_for(task, tmp_path))
     assert outside("/transformers/masking_utils.py", waits) == []

@@ -12,8 +12,9 @@ import torch
 from nvflare.client import AnalyticsDataType, FLModel
 from safetensors.torch import save_file
 
-from commands import assert_same_bits, events, in_process, metrics, result, sitefold, weights
+from commands import Command, assert_same_bits, events, in_process, metrics, result, sitefold, weights
 from in_memory import OneTask
+from job_folders import write_job
 from script_support import run_script, script_job
 from sitefold.client.client_api import ClientApiSite
 from sitefold.config.job import numbered_sites, open_job
@@ -218,6 +219,11 @@ def test_what_cannot_work_is_refused(tmp_path, code, settings, message):
         run_script(job_of(tmp_path, code, settings), tmp_path / "run")
 
 
+@pytest.mark.parametrize(("code", "ranks"), [(BRANCHES, 1), ("torch.distributed.init_process_group()", "auto")])
+def test_a_script_of_one_process_gets_one_rank(tmp_path, code, ranks):
+    assert open_job(job_of(tmp_path, code, {"train.ranks": "auto"})).site_settings("site-1").train.ranks == ranks
+
+
 def test_a_job_with_no_first_weights_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"Set model\.name"):
         run_script(job_of(tmp_path, BRANCHES, named=False), tmp_path / "run")
@@ -398,7 +404,8 @@ def head(outputs):
 
 def test_a_session_starts_from_a_checkpoint_and_from_an_earlier_run(tmp_path):
     first = session_from(tmp_path / "a", {f"module.{key}": one for key, one in (first_weights() | head(3)).items()})
-    second = session_from(tmp_path / "b", weights(first), {"model.local": ["2"]})
+    job = script_job(tmp_path / "job", SESSION, {"model.checkpoint": str(first), "model.local": ["2"]})
+    second = run_script(job, tmp_path / "second")
     assert weights(second)["0.weight"].eq(13).all()
     assert weights(second / "sites/local")["2.bias"].eq(11).all()
 
@@ -427,6 +434,14 @@ def test_the_bundled_job_checks_runs_resumes_and_is_scored_again(tmp_path, capsy
     assert {(line["site"], *line["scalars"]) for line in logged} == {("site-1", "loss"), ("site-2", "loss")}
     in_process("evaluate", tmp_path / "whole")
     assert f"{accuracy:.2%}" in capsys.readouterr().out
+
+
+@pytest.mark.lengthy
+def test_the_bundled_job_runs_under_nvflares_own_simulator(tmp_path):
+    write_job(tmp_path / "job", {"federation.rounds": 2}, "script_client_api")
+    Command("nvflare", "simulator", "job", "-w", "work", "-n", 2, cwd=tmp_path, env={"SITEFOLD_OUT": "run"}).finish()
+    assert result(tmp_path / "run")["final"]["accuracy"] > 0.8
+    assert all(line["global"] for line in metrics(tmp_path / "run"))
 
 
 CRASHES = """

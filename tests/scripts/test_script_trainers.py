@@ -160,7 +160,7 @@ def test_a_restarted_trainer_ends_with_the_same_bits(tmp_path, name):
         assert {(int(row["epoch"]), int(row["step"])) for row in rows} == {(epoch, 4 * epoch + 3) for epoch in range(8)}
 
 
-@pytest.mark.parametrize("name", SMALLER)
+@pytest.mark.parametrize("name", [pytest.param("script_hf", marks=pytest.mark.lengthy), "script_lightning"])
 def test_patience_stops_a_trainer_and_more_rounds_than_it_plans_are_refused(tmp_path, name):
     job = edited(
         tmp_path,
@@ -174,7 +174,9 @@ def test_patience_stops_a_trainer_and_more_rounds_than_it_plans_are_refused(tmp_
         run_script(job, run_script(job, tmp_path / "run", {"federation.rounds": 1}), {"federation.rounds": 2})
 
 
-@pytest.mark.parametrize(("name", "data"), [("script_hf", "sentences"), ("script_lightning", "rings")])
+@pytest.mark.parametrize(
+    ("name", "data"), [pytest.param("script_hf", "sentences", marks=pytest.mark.lengthy), ("script_lightning", "rings")]
+)
 def test_a_trainer_scores_a_dataset_for_validation_as_it_does_its_own(tmp_path, name, data):
     def last_line(out, changes, settings):
         job = edited(tmp_path / out, name, SMALLER[name] | changes, {"federation.rounds": 2})

@@ -286,7 +286,8 @@ def test_a_well_known_kind_of_script_needs_at_most_eight_lines(job):
 
 
 @pytest.mark.parametrize(
-    ("job", "name", "low", "high"), [("script_gan", "distance", 0, 0.3), ("script_volumes", "dice", 0.8, 1)]
+    ("job", "name", "low", "high"),
+    [("script_gan", "distance", 0, 0.3), pytest.param("script_volumes", "dice", 0.8, 1, marks=pytest.mark.lengthy)],
 )
 def test_those_of_one_process_learn(tmp_path, job, name, low, high):
     torch.manual_seed(0)

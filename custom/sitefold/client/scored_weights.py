@@ -104,6 +104,9 @@ class WatchedArray(np.ndarray):
             WeightWatch.current.note(args)
         return super().__array_function__(func, types, args, kwargs)
 
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return np.asarray(self).__reduce_ex__(protocol)  # so that what a script saves opens without Sitefold
 

@@ -47,6 +47,9 @@ class Job:
         table = overlay(table, {key: own[key] for key in SiteSection.model_fields if key in own})
         if private and not table.get("train", {}).get("script"):
             table.get("train", {}).pop("args", None)  # a site's file serves all jobs
+        train = table.get("train", {})
+        if train.get("script") and train.get("ranks", "auto") == "auto" and _is_one_client_api_process(self.code):
+            train["ranks"] = 1
         data = table.setdefault("data", {})
         name, own_data = data.get("name", self.settings.data.name), own.get("data", {})
         kind = kind_of(name)
@@ -81,6 +84,13 @@ class Job:
         table = as_table(self.settings)
         kept = _only(table, "federation", ("rounds", "patience", "keep_checkpoints"))
         return replace(self, settings=Settings.model_validate(table | {"federation": kept | {"sites": 1}, "sites": {}}))
+
+
+def _is_one_client_api_process(folder: Path) -> bool:
+    """Whether a job's code is for NVFlare's Client API and starts no process group, so that further ranks only harm."""
+    code = b"\n".join(file.read_bytes() for file in folder.rglob("*.py") if file.is_file())
+    joins_ranks = rb"init_process_group|init_distributed|deepspeed|accelerate|[\"']ddp|DDPStrategy|sitefold\.Session"
+    return bool(re.search(rb"nvflare(\.| import )client", code)) and not re.search(joins_ranks, code)
 
 
 def bundled_jobs() -> list[str]:
@@ -162,6 +172,8 @@ def _resolve_paths(table: Table, bases: Sequence[Path], data_is_here: bool, firs
         for section, key in keys:
             if value := scope.get(section, {}).get(key):
                 scope[section][key] = str(_resolved(f"{section}.{key}", value, bases, first_wins))
+    if (run := table.get("model", {}).get("checkpoint")) and Path(run).is_dir():  # it stands for its last model
+        table["model"]["checkpoint"] = str(_resolved("model.checkpoint", "model.safetensors", [Path(run)], True))
     if (name := table.get("model", {}).get("name", "")).startswith("hf:"):
         folder = _resolved("model.name", name.removeprefix("hf:"), bases, first_wins)
         table["model"]["name"] = f"hf:{folder}" if folder.is_dir() else name  # else it is on the hub

@@ -94,7 +94,7 @@ class Model(_Section):
     returns: Literal["logits", "probabilities", "log_probabilities"] | None = None
     """What the model's outputs are. Unset: by its last layer"""
     pretrained: bool = False  # Start a torchvision or timm model from its published weights
-    checkpoint: str | None = None  # Start from this file of weights. Not with `pretrained`
+    checkpoint: str | None = None  # Start from this file of weights, or this run's folder. Not with `pretrained`
     freeze: list[str] = []  # Modules or parameters that do not train, by name or `*` pattern
     local: list[str] = []  # Modules or tensors that stay at each site, by name or `*` pattern
 
@@ -196,7 +196,8 @@ class Train(_Section):
     """What `flare.receive()` gives a Client API script. Unset: arrays if the script uses NumPy and not PyTorch"""
     seed_script: bool = True  # Seed the script from `seed`; `false` seeds it from a secret
     ranks: Annotated[Literal["auto"] | Count, BeforeValidator(_check_ranks)] = "auto"
-    """Processes on each node. `auto` is one for each of the site's GPUs, or 2 on a CPU"""
+    """Processes on each node. `auto` is one for each of the site's GPUs, or 2 on a CPU; 1 for a Client API script
+    that starts no process group"""
     nodes: Count = 1  # Machines in the site
     rendezvous: Annotated[str, Field(pattern=r"^.+:\d+$")] | None = None  # `"HOST:PORT"` of the first of several nodes
     device: Literal["auto", "cpu", "cuda"] = "auto"  # Where the model trains
