@@ -49,7 +49,7 @@ def test_a_sites_own_file_is_still_taken(tmp_path, monkeypatch):
     (tmp_path / "local").mkdir()
     (tmp_path / "local/sitefold.toml").write_text("".join(f"share.{key} = true\n" for key in SURFACE["share"]))
     in_process("site", "approve", tmp_path, STORED / "jobs/script_ddp")
-    in_process("check", STORED / "jobs/script_ddp", "--site-file", "local/sitefold.toml")
+    in_process("check", STORED / "jobs/digits_ddp", "--site-file", "local/sitefold.toml")
 
 
 @pytest.mark.parametrize("job", sorted((STORED / "jobs").iterdir()), ids=lambda job: job.name)
