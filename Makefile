@@ -2,6 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+# For test-slow: only files that can hold such a test are imported. The longest go first, so the workers end together.
+LONGEST = tests/flare/test_canary.py tests/flare/test_deployment.py tests/engines/test_hf_engines.py \
+	tests/privacy/test_private_training.py tests/launch/test_long_runs.py tests/flare/test_faults.py
+SLOW_FILES = $(LONGEST) $(filter-out $(LONGEST),$(sort $(shell grep -rlw slow tests --include 'test_*.py')))
+
 # For test-gpu and bench-gpu; see docs/gpu.md. With GPU_PYTHON they install nothing, so they need no network.
 DEVICE = cuda
 WORKERS = 4
@@ -17,7 +22,7 @@ HOST_LACKS = nvflare cryptography cffi pycparser hjson pydantic pydantic-core an
 HOST_LACKS_UNBUILT = deepspeed pyhocon autograd-gamma
 HOST_PACKAGES = $(CURDIR)/wheels/installed
 
-.PHONY: install lock docs demo test test-slow test-all test-gpu bench-gpu gpu-wheels test-gpu-offline lint
+.PHONY: install lock docs demo bytecode test test-slow test-all test-gpu bench-gpu gpu-wheels test-gpu-offline lint
 
 install: .venv/installed
 
@@ -41,11 +46,15 @@ docs: install
 demo: install
 	$(BIN)/sitefold run jobs/digits_ddp
 
-test: install
+# Else, under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile Sitefold again.
+bytecode: install
+	$(BIN)/python -m compileall -q custom/sitefold
+
+test: bytecode
 	$(PYTEST) -m 'not slow and not lengthy'
 
-test-slow: install
-	$(PYTEST) -m 'slow and not lengthy'
+test-slow: bytecode
+	$(PYTEST) --no-loadscope-reorder -m 'slow and not lengthy' $(SLOW_FILES)
 
 test-all: test test-slow
 	$(PYTEST) -m lengthy

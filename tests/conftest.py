@@ -74,6 +74,16 @@ def no_waiting_for_the_disk():
         yield
 
 
+@pytest.fixture(scope="session")
+def forks(isolated_environment):
+    """`forks.sitefold(...)` runs the command with processes forked from servers that have made their imports."""
+    from shared_forks import SharedForks
+    from sitefold.processes import ProcessTree
+
+    with ProcessTree() as tree:
+        yield SharedForks(tree)
+
+
 @pytest.fixture
 def real_data():
     """`real_data("cifar10")` is that folder under SITEFOLD_DATA; the test skips where it is missing."""

@@ -7,7 +7,6 @@ from torch.nn import functional
 
 import sitefold
 from commands import assert_same_bits, events, metrics, result, weights
-from commands import sitefold as command
 from in_memory import federate, stop_in
 from job_folders import write_job, write_own_job
 from sitefold.errors import InputError
@@ -122,12 +121,12 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
-def test_a_script_in_fp64_may_unfreeze_a_layer_and_move_a_frozen_norms_statistics(tmp_path):
+def test_a_script_in_fp64_may_unfreeze_a_layer_and_move_a_frozen_norms_statistics(tmp_path, forks):
     settings = {"federation.rounds": 3, "train.ranks": 1, "federation.compression": "int8"}
     write_job(tmp_path / "job", settings, "script_ddp", {"train.py": SCRIPT})
-    output = command("run", "job", "--out", "run", cwd=tmp_path)
-    assert "moved in round 1 and are shared from now: 1.running_mean" in output
-    assert "moved in round 2 and are shared from now: 0.weight, 0.bias" in output
+    output = forks.sitefold("run", "job", "--out", "run", cwd=tmp_path)
+    assert "moved in round 1, and are shared from now on: 1.running_mean" in output
+    assert "moved in round 2, and are shared from now on: 0.weight, 0.bias" in output
     exec(SCRIPT, script := {"__name__": "not main"})
     x, y, model = script["parts"]()
     saved = weights(tmp_path / "run")
@@ -259,10 +258,10 @@ def test_an_update_with_no_steps_gets_no_weight(tmp_path):
 
 
 @pytest.mark.slow
-def test_each_rank_stores_its_own_optimizer_state_for_its_owner_alone(tmp_path):
+def test_each_rank_stores_its_own_optimizer_state_for_its_owner_alone(tmp_path, forks):
     settings = {"train.engine": "deepspeed", "deepspeed.zero_stage": 2, "train.keep_optimizer": True, "train.steps": 3}
     settings |= {"train.device": "cpu", "federation.rounds": 3, "train.checkpoint_every": 2}
-    command("train", "starter", "--out", "run", cwd=tmp_path, settings=settings | {"train.ranks": 2})
+    forks.sitefold("train", "starter", "--out", "run", cwd=tmp_path, settings=settings | {"train.ranks": 2})
     reference = federate(tmp_path / "one", settings | {"train.engine": "ddp", "federation.sites": 1}, "starter")
     torch.testing.assert_close(weights(tmp_path / "run"), weights(reference), rtol=0, atol=1e-5)
     site = tmp_path / "run/sites/local"

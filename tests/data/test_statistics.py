@@ -258,9 +258,9 @@ def test_each_bundled_job_can_be_asked(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("on", ["sim", pytest.param("poc", marks=pytest.mark.lengthy)])
-def test_the_command(tmp_path, on):
+def test_the_command(tmp_path, on, forks):
     overrides = tables(tmp_path, plain_site(), plain_site(60)) | {"train.device": "cuda", "train.ranks": 8}
-    output = sitefold("stats", "digits_ddp", "--on", on, cwd=tmp_path, settings=overrides)
+    output = forks.sitefold("stats", "digits_ddp", "--on", on, cwd=tmp_path, settings=overrides)
     (folder,) = (tmp_path / "runs").glob("digits_ddp-stats-*")
     assert "mean ± sd" in output and f"{folder.name}/statistics.html" in output
     stored, expected = json.loads((folder / "statistics.json").read_text()), ask(tmp_path / "memory", overrides)[1]

@@ -62,11 +62,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hf_engines")]
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
+def two_ranks(tmp_path_factory, forks):
     cases = {
         name: ("fine_tunes", one | {"folder": str(tmp_path_factory.mktemp("case"))}) for name, one in CASES.items()
     }
-    return launch(tmp_path_factory.mktemp("ranks"), 2, cases | {"schedulers": ("follows_deepspeeds_schedulers", {})})
+    cases["schedulers"] = "follows_deepspeeds_schedulers", {}
+    return launch(tmp_path_factory.mktemp("ranks"), 2, cases, forks=forks)
 
 
 @pytest.mark.parametrize("name", [*CASES, "schedulers"])

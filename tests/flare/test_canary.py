@@ -16,10 +16,8 @@ from data_support import write_dicom, write_noise
 from hf_support import tiny_model, write_lines
 from job_folders import write_job
 from mask_folders import write_pairs
-from sitefold.config.job import open_job
 from sitefold.flare.deployment import Admin
 from sitefold.flare.kit import make_safe
-from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.provisioning import SERVER, provision
 from sitefold.processes import ProcessTree, reserve_port
 from table_support import saved
@@ -99,7 +97,7 @@ def holding(word, *places):
 
 
 @pytest.mark.slow
-def test_no_canary_leaves_the_site(tmp_path_factory):
+def test_no_canary_leaves_the_site(tmp_path_factory, forks):
     folder = tmp_path_factory.mktemp("ward")  # the test's own name would be found in every path
     base, admins = tiny_model(folder / "base", "bert"), folder / "admin"
     with ProcessTree() as tree, reserve_port() as port:
@@ -109,8 +107,7 @@ def test_no_canary_leaves_the_site(tmp_path_factory):
         for kit in (north, kits.root / SERVER):
             make_safe(kit, ["data", str(base)])
         kits.start(SERVER, tree, folder / "server.log", {})
-        forking = start_fork_servers(open_job("digits_ddp"), tree)
-        kits.start("north", tree, folder / "north.log", forking)
+        kits.start("north", tree, folder / "north.log", forks.env)
 
         def run(name, settings, status=0):
             job, command = write_job(admins / f"job {name}", QUICK | settings), "stats" if name == "stats" else "run"
@@ -122,7 +119,7 @@ def test_no_canary_leaves_the_site(tmp_path_factory):
             list(pool.map(run, jobs, jobs.values()))
             for site in ("south", "west"):  # only now, since a job goes to every site that is connected
                 shutil.copytree(north / "data", kits.root / site / "data", dirs_exist_ok=True)
-                kits.start(site, tree, folder / f"{site}.log", forking)
+                kits.start(site, tree, folder / f"{site}.log", forks.env)
             admin.wait_for_sites(lambda sites: len(sites) == len(FAULTY), 120)
             pictures = pool.submit(run, "pictures", by_site(PICTURES, min_sites=2) | IMAGES)
             output = run("faults", by_site(FAULTY, min_sites=1), status=None)

@@ -25,9 +25,7 @@ from commands import ROOT, Command, assert_same_bits, flags, in_process, metrics
 from in_memory import QUICK, federate
 from job_folders import write_images, write_job, write_saboteur_job
 from relay import Relay
-from sitefold.config.job import open_job
 from sitefold.flare.deployment import Admin
-from sitefold.flare.one_machine import start_fork_servers
 from sitefold.flare.provisioning import SERVER, Kits, provision
 from sitefold.processes import ProcessTree, reserve_port
 from sitefold.runs.folder import RunFolder, read_lines
@@ -79,7 +77,7 @@ def _unzipped(path):
 
 
 @pytest.fixture(scope="module")
-def deployment(tmp_path_factory):
+def deployment(tmp_path_factory, forks):
     folder = tmp_path_factory.mktemp("deployment")
     with (
         ProcessTree() as tree,
@@ -91,11 +89,16 @@ def deployment(tmp_path_factory):
         leads_relay.put_before(kits.root / LEAD)
         relay.put_before(kits.root / "north")
         kits.start(SERVER, tree, folder / f"{SERVER}.log", {})
-        yield Deployment(kits, relay, leads_relay, folder, tree, start_fork_servers(open_job("digits_ddp"), tree))
+        yield Deployment(kits, relay, leads_relay, folder, tree, forks.env)
 
 
 def export_without_code(folder, settings, job="digits_ddp"):
     in_process("export", job, folder / "job", "--no-code", *flags(settings))
+
+
+def assert_no_site_has_the_checkpoint(deployment, sites):
+    apps = [app for site in sites for app in (deployment.kits.root / site).glob(f"*/app_{site}")]
+    assert apps and not [file for app in apps for file in app.rglob("*.safetensors")]
 
 
 def test_an_admin_reads_nothing_at_a_site_and_runs_no_code_that_it_has_not_approved(deployment, tmp_path):
@@ -157,6 +160,7 @@ def test_stock_kits_refuse_and_name_the_command(tmp_path):
         refusal("run", "bare")  # until it has started again, its guard is not up
 
 
+@pytest.mark.lengthy
 def test_a_leads_run_outlasts_its_submitter_and_its_checkpoint_reaches_no_site(deployment, tmp_path):
     sites = deployment.connect(1)
     first = federate(tmp_path / "first") / "model.safetensors"
@@ -176,8 +180,7 @@ def test_a_leads_run_outlasts_its_submitter_and_its_checkpoint_reaches_no_site(d
     seen = status(run)
     assert (seen["status"], result(run)["status"]) == ("running", "running")
     assert sorted(seen["sites"]) == sites and all(site["last_seen"] for site in seen["sites"].values())
-    apps = [app for site in sites for app in (deployment.kits.root / site).glob(f"*/app_{site}")]
-    assert apps and not [file for app in apps for file in app.rglob("*.safetensors")]
+    assert_no_site_has_the_checkpoint(deployment, sites)
     assert "may still be running" in sitefold(*arguments, "--resume", cwd=tmp_path, status=2)
 
     # As if the submitter had died before it learned the job's id.
@@ -225,10 +228,12 @@ def test_the_run_outlasts_a_cut_link_and_a_killed_site_and_stops_on_sigterm(depl
     sites = deployment.connect(2)
     deployment.set_private_file("north", {"train": {"steps": 600}})
     settings = QUICK | SITE_TIMEOUT | {"federation.rounds": 100_000, "federation.min_sites": len(sites) - 1}
-    export_without_code(tmp_path, settings)
+    first = federate(tmp_path / "first") / "model.safetensors"
+    export_without_code(tmp_path, settings | {"model.checkpoint": str(first)})
     with Command("sitefold", "run", "job", "--on", deployment.kits.admin, "--out", "run", cwd=tmp_path) as command:
         command.until(lambda: "global model after round 1" in command.output)
         with_all_sites = re.findall(r" on [\d,]+ samples", command.output)[-1]
+        assert_no_site_has_the_checkpoint(deployment, sites)
         deployment.link_of_north.cut()
         try:
             command.until(lambda: command.output.count("north is left out: nothing was heard") >= 3)
@@ -278,6 +283,7 @@ def test_errors_stay_at_the_site_and_a_failed_run_resumes(deployment, tmp_path):
     ]
 
 
+@pytest.mark.lengthy
 def test_three_sites_train_on_their_own_folders_with_no_shipped_code(deployment, tmp_path):
     classes = {
         "north": {"red": "red", "blue": "blue"},

@@ -24,6 +24,7 @@ CAUSES = {
     "round": "it is for round",
     "crash": "crashed",
     "kill": "crashed",
+    "hang": "it passed round_timeout",
 }
 
 
@@ -32,12 +33,12 @@ def sabotage(deeds, site="site-2"):
 
 
 @pytest.mark.slow
-def test_bad_updates_and_dead_ranks_cost_only_their_own_rounds(tmp_path):
-    deeds = dict(enumerate(SPOILERS, start=1)) | {10: "crash", 12: "kill"}
-    settings = QUICK | {"federation.rounds": 13, "federation.min_sites": 1, "federation.compression": "none"}
-    settings |= {"train.keep_optimizer": True}
+def test_bad_updates_and_dead_or_hung_ranks_cost_only_their_own_rounds(tmp_path, forks):
+    deeds = dict(enumerate(SPOILERS, start=1)) | {10: "crash", 12: "kill", 14: "hang"}
+    settings = QUICK | {"federation.rounds": 15, "federation.min_sites": 1, "federation.compression": "none"}
+    settings |= {"train.keep_optimizer": True, "federation.round_timeout": 12}  # a round takes under a second
     write_saboteur_job(tmp_path / "job", settings)
-    output = sitefold("run", "job", "--out", "run", cwd=tmp_path, env=sabotage(deeds))
+    output = forks.sitefold("run", "job", "--out", "run", cwd=tmp_path, env=sabotage(deeds))
     run = tmp_path / "run"
     for record in metrics(run):
         deed = deeds.get(record["round"])
@@ -45,7 +46,7 @@ def test_bad_updates_and_dead_ranks_cost_only_their_own_rounds(tmp_path):
         assert not deed or CAUSES[deed] in record["missed"]["site-2"]
     assert "round 1  site-2 is left out" in output
     assert 'saboteur.py", line' in output
-    assert [site["rounds_joined"] for site in result(run)["sites"].values()] == [13, 2]
+    assert [site["rounds_joined"] for site in result(run)["sites"].values()] == [15, 3]
     reference = federate(tmp_path / "reference", settings, absent=lambda s, task: s == "site-2" and task.round in deeds)
     assert_same_bits(run, reference)
 
@@ -62,12 +63,12 @@ def test_a_hung_rank_is_ended_and_a_slow_one_is_waited_for(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_site_that_hangs_on_its_data_does_not_hang_the_run(tmp_path):
-    load = "import pathlib, time\n\ndef load(path, train):\n    pathlib.Path('loading').touch()\n    time.sleep(3600)\n"
+def test_a_site_that_hangs_on_its_data_does_not_hang_the_run(tmp_path, forks):
+    load = f"import time\n\ndef load(path, train):\n    open('{tmp_path}/loading', 'w')\n    time.sleep(3600)\n"
     write_job(tmp_path / "job", QUICK | {"data.name": "stuck:load"}, code={"stuck.py": load})
-    for seconds in (15, 45, 135):  # on a busy machine, the deadline may pass before the site has reached its data
+    for seconds in (3, 15, 45, 135):  # on a busy machine, the deadline may pass before the site has reached its data
         settings = {"federation.start_timeout": seconds}
-        output = sitefold("run", "job", "--sites", 1, cwd=tmp_path, settings=settings, status=1)
+        output = forks.sitefold("run", "job", "--sites", 1, cwd=tmp_path, settings=settings, status=1)
         if (tmp_path / "loading").exists():
             break
     assert (tmp_path / "loading").exists()
@@ -75,9 +76,9 @@ def test_a_site_that_hangs_on_its_data_does_not_hang_the_run(tmp_path):
 
 
 @pytest.mark.slow
-def test_too_few_sites_fail_the_run_with_the_ranks_own_traceback(tmp_path):
+def test_too_few_sites_fail_the_run_with_the_ranks_own_traceback(tmp_path, forks):
     write_saboteur_job(tmp_path / "job", QUICK | {"sites.site-2.train.ranks": 2})
-    output = sitefold("run", "job", "--out", "run", cwd=tmp_path, env=sabotage({2: "crash"}), status=1)
+    output = forks.sitefold("run", "job", "--out", "run", cwd=tmp_path, env=sabotage({2: "crash"}), status=1)
     assert "ZeroDivisionError: cannot read /scans/patient-0042.png" in output
     stored = result(tmp_path / "run")
     assert (stored["status"], stored["rounds_completed"]) == ("failed", 1)
@@ -87,11 +88,11 @@ def test_too_few_sites_fail_the_run_with_the_ranks_own_traceback(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_exception_in_the_agent_costs_one_round_and_stays_at_the_site(tmp_path):
+def test_an_exception_in_the_agent_costs_one_round_and_stays_at_the_site(tmp_path, forks):
     """Its record cannot be written in round 2. A stalled agent would instead be waited for until round_timeout."""
     settings = QUICK | {"federation.min_sites": 1, "federation.round_timeout": 100.0}
     write_saboteur_job(tmp_path / "job", settings)
-    sitefold("run", "job", "--out", "run", cwd=tmp_path, env=sabotage({2: "block the record"}))
+    forks.sitefold("run", "job", "--out", "run", cwd=tmp_path, env=sabotage({2: "block the record"}))
     assert [record["missed"] for record in metrics(tmp_path / "run")] == [{}, {"site-2": "its trainer crashed"}, {}]
     assert "IsADirectoryError" in (tmp_path / "run/sites/site-2/site.log").read_text()
     assert "IsADirectoryError" not in (tmp_path / "run/logs/nvflare.log").read_text()
@@ -143,7 +144,7 @@ LARGE = {"model.name": "wide:build", "train.steps": 1, "train.lr": 1e-4, "federa
     ],
     ids=["sim", "poc"],
 )
-def test_a_killed_run_resumes_to_the_same_bits(tmp_path, on, settings, blows):
+def test_a_killed_run_resumes_to_the_same_bits(tmp_path, on, settings, blows, forks):
     settings = QUICK | settings | {"federation.strategy": "fedopt", "federation.compression": "int8"}
     settings |= {"train.schedule": "cosine", "data.augment": True}
     job = write_job(tmp_path / "job", settings, code={"wide.py": WIDE_MODEL})
@@ -155,7 +156,7 @@ def test_a_killed_run_resumes_to_the_same_bits(tmp_path, on, settings, blows):
             command.until(lambda target=target: rounds_done(run) >= target)
             blow(command, run)
         assert rounds_done(run) < settings["federation.rounds"]
-    sitefold(*arguments, "--resume", cwd=tmp_path, env=env)
+    forks.sitefold(*arguments, "--resume", cwd=tmp_path, env=env)
     reference = federate(tmp_path / "reference", settings, job)
     assert_same_bits(run, reference)
     assert [(r["round"], r["global"]) for r in metrics(run)] == [(r["round"], r["global"]) for r in metrics(reference)]

@@ -126,9 +126,10 @@ def test_the_stock_command_fails_with_a_crashed_ranks_traceback(tmp_path):
 
 
 @pytest.mark.slow
-def test_run_from_python_returns_a_typed_result(tmp_path, capsys):
+def test_run_from_python_returns_a_typed_result(tmp_path, capsys, forks):
     settings = QUICK | {"federation.strategy": "scaffold"}
-    done = api.run("digits_ddp", sites=2, out=tmp_path / "run", settings=settings, quiet=True)
+    with forks.in_this_process():
+        done = api.run("digits_ddp", sites=2, out=tmp_path / "run", settings=settings, quiet=True)
     assert (done.status, done.rounds_completed, done.classes[3]) == ("completed", 3, "3")
     assert done.final.samples == sum(site.final.samples for site in done.sites.values())
     assert done.model.is_file()
@@ -153,12 +154,12 @@ class PassAll(Filter):
 
 
 @pytest.mark.slow
-def test_a_site_with_filters_sends_no_reply_that_has_an_algorithms_extra_tensors(tmp_path):
+def test_a_site_with_filters_sends_no_reply_that_has_an_algorithms_extra_tensors(tmp_path, forks):
     job = write_job(tmp_path / "job", QUICK | {"federation.strategy": "own:Twice"}, code={"own.py": WITH_EXTRAS})
     file = job / "app/config/config_fed_client.json"
     filters = {"task_result_filters": [{"tasks": ["train"], "filters": [{"path": "own.PassAll"}]}]}
     file.write_text(json.dumps(json.loads(file.read_text()) | filters))
-    sitefold("run", job, "--sites", 1, "--out", "run", cwd=tmp_path, status=None)
+    forks.sitefold("run", job, "--sites", 1, "--out", "run", cwd=tmp_path, status=None)
     site = tmp_path / "run/sites/site-1"
     assert "sends extras, which this site's filters could not read" in (site / "site.log").read_text()
     sent = [line for line in read_lines(site / "sent.jsonl")[0] if line["round"] and line["kind"] != "step log"]

@@ -23,7 +23,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnxruntime = pytest.importorskip("onnxruntime")
 
 SHORT = {"federation.rounds": 1}
-slow, lengthy = pytest.mark.slow, pytest.mark.lengthy
+lengthy = pytest.mark.lengthy
 
 
 def table_inputs(row, how):
@@ -149,7 +149,8 @@ def assert_table_as_predicted(run, columns, *flags):
 
 
 @pytest.mark.parametrize(
-    "case", ["classes", "grams", *(pytest.param(case, marks=slow) for case in ("labels", "survival", "own to a site"))]
+    "case",
+    ["classes", "grams", *(pytest.param(case, marks=lengthy) for case in ("labels", "survival", "own to a site"))],
 )
 def test_each_task_on_a_table(tmp_path, case):
     settings, columns = TABLES[case]
@@ -196,7 +197,7 @@ def photos(folder):
         pytest.param(
             {"model.name": "linear", "data.image_size": 72, "data.crop": True, "data.name": "folder"},
             id="crop",
-            marks=slow,
+            marks=lengthy,
         ),
         pytest.param(
             {"model.name": "torchvision:resnet18", "data.image_size": 32, "data.name": "folder"}, id="tv", marks=lengthy
@@ -230,7 +231,7 @@ def test_values_and_labels_of_images(tmp_path, task, targets):
     assert found == pytest.approx(expected, rel=1e-5, abs=1e-5)
 
 
-@slow
+@lengthy
 def test_masks(tmp_path, monkeypatch):
     run = federate(tmp_path / "run", SHORT | segment_settings(write_site(tmp_path / "data", classes=3)))
     files, seen, outputs = photos(tmp_path), [], TrainedModel.outputs

@@ -83,25 +83,25 @@ def test_the_deepspeed_launcher_trains_boolops_with_its_state_split(tmp_path):
     ],
     ids=["ddp", "zero2"],
 )
-def test_a_killed_run_goes_on_from_the_middle_of_an_epoch(tmp_path, setup):
+def test_a_killed_run_goes_on_from_the_middle_of_an_epoch(tmp_path, setup, forks):
     settings = {"train.steps": 90, "train.checkpoint_every": 7, "train.log_every": 10, "federation.rounds": 1}
     settings |= {"train.optimizer": "adam", "train.lr": 0.003, "train.schedule": "cosine", "train.threads": 1}
     settings |= {"model.name": "normed:build", "model.loss": "dying:loss", "data.augment": True, "train.device": "cpu"}
     write_job(tmp_path / "job", settings | setup, code={"normed.py": NORMED_MODEL, "dying.py": DYING_LOSS})
-    assert "SIGKILL" in sitefold("train", "job", cwd=tmp_path, env={"LAST_STEP": 25}, status=1)
+    assert "SIGKILL" in forks.sitefold("train", "job", cwd=tmp_path, env={"LAST_STEP": 25}, status=1)
     (run,) = (tmp_path / "runs").iterdir()
-    sitefold("train", "job", "--resume", cwd=tmp_path)
+    forks.sitefold("train", "job", "--resume", cwd=tmp_path)
     assert "Going on from the checkpoint after step 21" in (run / "sites/local/site.log").read_text()
-    sitefold("train", "job", "--out", "unbroken", cwd=tmp_path)
+    forks.sitefold("train", "job", "--out", "unbroken", cwd=tmp_path)
     assert_same_bits(run, tmp_path / "unbroken")
     assert [log["step"] for log in read_lines(run / "logs/steps.jsonl")[0]] == list(range(10, 100, 10))
 
 
 @pytest.mark.slow
-def test_a_crash_in_a_further_rank_is_shown(tmp_path):
+def test_a_crash_in_a_further_rank_is_shown(tmp_path, forks):
     loss = "import os\n\ndef loss(outputs, labels):\n    return outputs.mean() * (1 // (1 - int(os.environ['RANK'])))\n"
     write_job(tmp_path / "job", {"model.loss": "mine:loss"}, code={"mine.py": loss})
-    output = sitefold("train", "job", "--out", "run", cwd=tmp_path, status=1)
+    output = forks.sitefold("train", "job", "--out", "run", cwd=tmp_path, status=1)
     assert 'mine.py", line 4, in loss' in output
     assert result(tmp_path / "run")["status"] == "failed"
 

@@ -192,7 +192,7 @@ def test_a_detached_run_lets_go_of_its_callers_pipes(tmp_path, verb):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("on", ["sim", "poc"])
+@pytest.mark.parametrize("on", [pytest.param("sim", marks=pytest.mark.lengthy), "poc"])
 def test_a_detached_run_outlives_its_command_and_stops_in_order(tmp_path, on):
     run, settings = tmp_path / "run", QUICK | {"federation.rounds": 100_000, "federation.sites": 1}
     arguments = ["run", "digits_ddp", "--on", on, "--out", "run", "--detach", *flags(settings)]

@@ -148,10 +148,10 @@ for this in session.rounds():
 
 
 @pytest.mark.slow
-def test_a_full_disk_is_named_and_its_file_is_not(tmp_path):
+def test_a_full_disk_is_named_and_its_file_is_not(tmp_path, forks):
     settings = {"train.ranks": 1, "federation.rounds": 2, "federation.min_sites": 1}
     write_job(tmp_path / "job", settings, "script_ddp", {"train.py": FILLS_ITS_DISK})
-    assert "site-2 is left out: its disk is full" in sitefold("run", "job", "--out", "run", cwd=tmp_path)
+    assert "site-2 is left out: its disk is full" in forks.sitefold("run", "job", "--out", "run", cwd=tmp_path)
     assert [line["missed"] for line in metrics(tmp_path / "run")] == [{"site-2": "its disk is full"}] * 2
     assert "patient" not in (tmp_path / "run/logs/events.jsonl").read_text()
 

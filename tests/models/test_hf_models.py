@@ -341,7 +341,7 @@ def test_a_plain_job_imports_no_optional_library(tmp_path):
     assert not {"transformers", "peft", "huggingface_hub", "opacus", "cryptography"} & set(loaded.split())
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_real_model_from_the_hub_in_the_simulator(tmp_path):
     from huggingface_hub import HfApi
 

@@ -43,12 +43,12 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
+def two_ranks(tmp_path_factory, forks):
     cases = {
         name: (check, {"folder": str(tmp_path_factory.mktemp("case")), "settings": one})
         for name, (check, one) in CASES.items()
     }
-    return launch(tmp_path_factory.mktemp("ranks"), 2, cases)
+    return launch(tmp_path_factory.mktemp("ranks"), 2, cases, forks=forks)
 
 
 @pytest.mark.slow

@@ -212,7 +212,7 @@ import {", ".join(modules)}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["the command", "its working process"])
+@pytest.mark.parametrize("victim", ["the command", pytest.param("its working process", marks=pytest.mark.lengthy)])
 def test_the_stock_command_forks_its_sites_and_leaves_none_when_killed(tmp_path, victim):
     write_job(tmp_path / "job", QUICK | {"federation.rounds": 1000})
     run = tmp_path / "run"

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import sitefold as package
-from commands import TORCHRUN, Command, sitefold
+from commands import TORCHRUN, Command
 from job_folders import write_job
 from sitefold.data.splits import SplitRecord
 from sitefold.metrics.score import Evaluation, Score
@@ -87,9 +87,9 @@ def build(n):
 
 
 @pytest.mark.slow
-def test_a_site_of_one_node_listens_on_loopback_only(tmp_path):
+def test_a_site_of_one_node_listens_on_loopback_only(tmp_path, forks):
     settings = {"model.name": "listeners:build", "train.ranks": 2, "train.steps": 2, "federation.rounds": 1}
     write_job(tmp_path / "job", settings | {"train.device": "cpu"}, code={"listeners.py": LISTENERS})
-    sitefold("train", "job", "--out", "run", cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "no-such-interface"})
+    forks.sitefold("train", "job", "--out", "run", cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "no-such-interface"})
     seen = re.findall(r"rank (\d) listens on (\[.*?])", (tmp_path / "run/sites/local/site.log").read_text())
     assert set(seen) == {("0", "['127.0.0.1']"), ("1", "['127.0.0.1']")}

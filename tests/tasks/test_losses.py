@@ -8,7 +8,6 @@ from torch.nn import functional
 
 import sitefold
 from commands import metrics, result, weights
-from commands import sitefold as command
 from in_memory import federate
 from job_folders import write_own_job
 from sitefold.config.schema import Model
@@ -152,10 +151,10 @@ def test_a_weighted_loss_is_divided_once_for_the_whole_batch(tmp_path, case, acc
     ],
     ids=["ddp", "zero3"],
 )
-def test_ranks_add_their_weights_up(tmp_path, case, setup):
+def test_ranks_add_their_weights_up(tmp_path, case, setup, forks):
     job, mine = write_own_job(tmp_path / "job", *WEIGHTED_CASES[case])
     settings = WHOLE_BATCH | setup | {"train.ranks": 2, "train.device": "cpu"}
-    command("train", job, "--out", "run", cwd=tmp_path, settings=settings)
+    forks.sitefold("train", job, "--out", "run", cwd=tmp_path, settings=settings)
     assert_as_plain_pytorch(tmp_path / "run", mine)
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lifelines import CoxPHFitter
 
-from commands import metrics, result, sitefold, weights
+from commands import metrics, result, weights
 from in_memory import federate
 from job_folders import write_own_job
 from sitefold.config.schema import Model
@@ -45,13 +45,13 @@ def test_training_equals_a_plain_loop(tmp_path, case, accumulation):
         pytest.param(
             "survival, fewer rows than parts",
             {"train.ranks": 2, "train.accumulation": 2, "train.engine": "deepspeed", "deepspeed.zero_stage": 3},
-            marks=pytest.mark.slow,
+            marks=pytest.mark.lengthy,
         ),
     ],
 )
-def test_a_risk_set_is_the_whole_sites_on_several_ranks(tmp_path, case, engine):
+def test_a_risk_set_is_the_whole_sites_on_several_ranks(tmp_path, case, engine, forks):
     job, mine = write_own_job(tmp_path / "job", *CASES[case])
-    sitefold("train", job, "--out", "run", cwd=tmp_path, settings=WHOLE_BATCH | engine | {"train.device": "cpu"})
+    forks.sitefold("train", job, "--out", "run", cwd=tmp_path, settings=WHOLE_BATCH | engine | {"train.device": "cpu"})
     model, (x, y) = assert_as_plain_pytorch(tmp_path / "run", mine), mine.load(None, False).tensors
     assert result(tmp_path / "run")["final"]["loss"] == pytest.approx(mine.plain(model, x, y).item(), abs=1e-5)
 

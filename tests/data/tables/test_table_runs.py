@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
-from commands import assert_same_bits, result, sitefold, weights
+from commands import assert_same_bits, result, weights
 from in_memory import federate
 from sitefold.cli.models import predict
 from sitefold.errors import InputError
@@ -184,9 +184,9 @@ def test_a_users_model_is_told_the_width(tmp_path):
 
 
 @pytest.mark.slow
-def test_over_nvflare_a_table_gives_the_same_bits_and_its_warnings(tmp_path):
+def test_over_nvflare_a_table_gives_the_same_bits_and_its_warnings(tmp_path, forks):
     job = table_job(tmp_path / "job", [table.assign(copy=table.outcome) for table in hospitals()[:2]])
     settings = {"train.threads": 1, "train.device": "cpu", "train.steps": 4, "federation.rounds": 3}
-    printed = sitefold("run", job, "--out", "real", cwd=tmp_path, settings=settings)
+    printed = forks.sitefold("run", job, "--out", "real", cwd=tmp_path, settings=settings)
     assert "'copy' alone all but gives the target away" in " ".join(printed.split())
     assert_same_bits(tmp_path / "real", federate(tmp_path / "reference", job=job))

@@ -280,7 +280,7 @@ def test_an_answer_stops_at_its_closing_token_also_after_export(tmp_path, monkey
     assert inner.decode(card["model"].generate(**asked, max_new_tokens=9)[0]).endswith("assistant:xx<unk>")
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "FacebookAI/xlm-roberta-base"]
 )
