@@ -142,7 +142,7 @@ def test_a_weighted_loss_is_divided_once_for_the_whole_batch(tmp_path, case, acc
 @pytest.mark.parametrize(
     ("case", "setup"),
     [
-        ("a sum and a weight", {}),
+        pytest.param("a sum and a weight", {}, marks=pytest.mark.slow),
         pytest.param(
             "the model's own",
             {"train.engine": "deepspeed", "deepspeed.zero_stage": 3, "train.accumulation": 2},

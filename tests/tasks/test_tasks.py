@@ -41,7 +41,7 @@ def test_training_equals_a_plain_loop(tmp_path, case, accumulation):
 @pytest.mark.parametrize(
     ("case", "engine"),
     [
-        ("survival", {"train.ranks": 2, "train.accumulation": 2}),
+        pytest.param("survival", {"train.ranks": 2, "train.accumulation": 2}, marks=pytest.mark.slow),
         pytest.param(
             "survival, fewer rows than parts",
             {"train.ranks": 2, "train.accumulation": 2, "train.engine": "deepspeed", "deepspeed.zero_stage": 3},
