@@ -62,12 +62,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hf_engines")]
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory, forks):
+def two_ranks(tmp_path_factory):
     cases = {
         name: ("fine_tunes", one | {"folder": str(tmp_path_factory.mktemp("case"))}) for name, one in CASES.items()
     }
-    cases["schedulers"] = "follows_deepspeeds_schedulers", {}
-    return launch(tmp_path_factory.mktemp("ranks"), 2, cases, forks=forks)
+    return launch(tmp_path_factory.mktemp("ranks"), 2, cases | {"schedulers": ("follows_deepspeeds_schedulers", {})})
 
 
 @pytest.mark.parametrize("name", [*CASES, "schedulers"])

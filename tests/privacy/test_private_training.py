@@ -43,12 +43,12 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory, forks):
+def two_ranks(tmp_path_factory):
     cases = {
         name: (check, {"folder": str(tmp_path_factory.mktemp("case")), "settings": one})
         for name, (check, one) in CASES.items()
     }
-    return launch(tmp_path_factory.mktemp("ranks"), 2, cases, forks=forks)
+    return launch(tmp_path_factory.mktemp("ranks"), 2, cases)
 
 
 @pytest.mark.slow

@@ -14,10 +14,10 @@ from pathlib import Path
 PATH_WITH_NINJA = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
-def launch(folder, count, cases, device="cpu", backend="gloo", force_fp16=False, compiler=False, forks=None):
+def launch(folder, count, cases, device="cpu", backend="gloo", force_fp16=False, compiler=False):
     """Each case's outcome on each rank. A case is (the name of a check, its arguments).
 
-    On "cuda", each rank has a GPU of its own over NCCL, and all share the first over gloo. `forks` is the fixture.
+    On "cuda", each rank has a GPU of its own over NCCL, and all share the first over gloo.
     """
     plan = {"cases": cases, "device": device, "backend": backend, "force_fp16": force_fp16}
     (folder / "plan.json").write_text(json.dumps(plan))
@@ -26,7 +26,12 @@ def launch(folder, count, cases, device="cpu", backend="gloo", force_fp16=False,
         environment |= {"CC": "/bin/false", "CXX": "/bin/false", "TORCH_EXTENSIONS_DIR": str(folder / "extensions")}
     with (folder / "log").open("w") as log:
         processes = [
-            _start(folder, environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, log, forks)
+            subprocess.Popen(
+                [sys.executable, __file__, str(folder)],
+                env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdout=log,
+                stderr=log,
+            )
             for rank in range(count)
         ]
     try:
@@ -39,12 +44,6 @@ def launch(folder, count, cases, device="cpu", backend="gloo", force_fp16=False,
     assert not (folder / "extensions").exists()
     outcomes = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(count)]
     return {name: [outcome[name] for outcome in outcomes] for name in cases}
-
-
-def _start(folder, env, log, forks):
-    if forks:
-        return forks.start_rank(Path(__file__), [str(folder)], env, log)
-    return subprocess.Popen([sys.executable, __file__, str(folder)], env=env, stdout=log, stderr=log)
 
 
 def allow_fp16_on_cpu():

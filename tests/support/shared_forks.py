@@ -37,12 +37,6 @@ class SharedForks:
         with self._leaving_no_process():
             return Command("python", *words, cwd=cwd, env=self.env | (env or {})).finish(status)
 
-    def start_rank(self, file, arguments, env, log):
-        """Run a Python file in a process that has imported torch."""
-        path = os.pathsep.join([str(file.parent), env.get("PYTHONPATH", "")])
-        streams = [0, log.fileno(), log.fileno()]
-        return fork(FOR_RANKS, [file.stem, *arguments], env | self.env | {"PYTHONPATH": path}, streams)
-
     @contextmanager
     def in_this_process(self):
         """A simulation that is started in the block uses them."""
