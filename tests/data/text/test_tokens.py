@@ -204,7 +204,7 @@ def test_a_texts_windows_stay_at_one_site_and_on_one_side_as_one_record(tmp_path
     assert len(seen) == len(set(seen)) == 20
 
 
-@pytest.mark.parametrize("settings", [{}, LORA | {"privacy.epsilon": 8.0}])
+@pytest.mark.parametrize("settings", [{}, LORA | {"privacy.epsilon": 1.0}])
 def test_every_answers_token_is_scored_however_short_the_window(tmp_path, settings):
     job = text_job(tmp_path, "gpt2", PAIRS | settings | {"data.max_length": 12, "federation.rounds": 1})
     run = federate(tmp_path / "run", job=job)
