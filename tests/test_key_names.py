@@ -14,7 +14,7 @@ KEYS = {f"{name}.{key}" for name, one in SECTIONS if isinstance(one, BaseModel) 
 ANY_SECTION = "|".join({key.partition(".")[0] for key in KEYS})
 NAMED = re.compile(rf"(?<![\w./-])((?:{ANY_SECTION})\.[a-z_]\w*)\b(?![(/]|:[A-Z])")  # no call, path or module:Class
 # Files, and libraries' own names.
-NO_KEYS = re.compile(r"\.(py|md|jsonl?|csv|pt|safetensors|toml|txt|onnx|initialize|zero|generation_config)$")
+NO_KEYS = re.compile(r"\.(py|md|jsonl?|csv|pt|safetensors|toml|txt|onnx|db|initialize|zero|generation_config|module)$")
 
 
 def texts():
