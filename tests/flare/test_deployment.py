@@ -335,6 +335,7 @@ def test_a_site_with_an_incompatible_version_is_told_before_it_trains(tmp_path):
     older = shutil.copytree(
         ROOT / "custom/sitefold", tmp_path / "older/sitefold", ignore=shutil.ignore_patterns("bundled")
     )
+    shutil.copytree(ROOT / "app", older / "bundled/app")  # by which a site knows a job that brings no code
     (older / "version.py").write_text('__version__ = "0.0.1"\nPROTOCOL = 0\n')
     with ProcessTree() as tree, reserve_port() as port:
         kits = provision(tmp_path, ["north"], port.getsockname()[1])

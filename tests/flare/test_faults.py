@@ -133,7 +133,7 @@ from torch import nn
 def build(num_classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 66_000), nn.Tanh(), nn.Linear(66_000, num_classes))
 """
-LARGE = {"model.name": "wide:build", "train.steps": 1, "train.lr": 1e-4, "federation.rounds": 10}
+LARGE = {"model.name": "large_model:build", "train.steps": 1, "train.lr": 1e-4, "federation.rounds": 10}
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ LARGE = {"model.name": "wide:build", "train.steps": 1, "train.lr": 1e-4, "federa
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path, on, settings, blows, forks):
     settings = QUICK | settings | {"federation.strategy": "fedopt", "federation.compression": "int8"}
     settings |= {"train.schedule": "cosine", "data.augment": True}
-    job = write_job(tmp_path / "job", settings, code={"wide.py": WIDE_MODEL})
+    job = write_job(tmp_path / "job", settings, code={"large_model.py": WIDE_MODEL})
     run, arguments = tmp_path / "run", ["run", job, "--on", on, "--out", "run"]
     env = {"HOME": tmp_path / "home", "TMPDIR": tmp_path}
     for number, blow in enumerate(blows):
