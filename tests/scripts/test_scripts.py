@@ -319,13 +319,13 @@ random.seed(0)
 
 
 @pytest.mark.slow
-def test_ranks_draw_apart_unless_the_script_seeded_them_alike_and_a_resume_repeats_them(tmp_path):
+def test_ranks_draw_apart_unless_the_script_seeded_them_alike_and_a_resume_repeats_them(tmp_path, forks):
     drawn = "torch.rand(1).item(), random.random(), numpy.random.rand()"
     body = f"step(optimizer); print({drawn}, file=open(f'{{sys.argv[1]}}{{rank}}', 'a'), flush=True)"
     job = script_job(tmp_path / "job", looping(before=DRAWS, body=body), {"train.ranks": 2, "train.threads": 1})
     for name, rounds, *more in (("whole", 2), ("broken", 1), ("broken", 2, "--resume")):
         settings = {"train.args": [name], "federation.rounds": rounds}
-        sitefold("train", job, "--out", name, *more, cwd=tmp_path, settings=settings)
+        forks.sitefold("train", job, "--out", name, *more, cwd=tmp_path, settings=settings)
     whole, broken = ([np.loadtxt(tmp_path / f"{name}{rank}") for rank in (0, 1)] for name in ("whole", "broken"))
     assert [len(set(draws)) for draws in np.concatenate(whole).T] == [4, 2, 4]
     np.testing.assert_array_equal(broken, whole)
