@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("sitefold")
 _SITE_LOG: TypeAdapter[StepLog | ScalarLog] = TypeAdapter(StepLog | ScalarLog)
+_COMMAND_KILLED = "The `nvflare simulator` command was killed."
 _UNPACKED = "sitefold_unpacked"
 _EVENT_SECONDS = 60.0
 _MOST_SCORES = 1000
@@ -77,6 +78,8 @@ class FederationController(ModelController):
             self._federate(party)
         except (Exception, KeyboardInterrupt) as error:
             failure = error
+            if party.simulated and (command := multiprocessing.parent_process()) and not command.is_alive():
+                failure = KeyboardInterrupt(_COMMAND_KILLED)  # a site may fail of that before the request is read
         self._opened.set()
         shutil.rmtree(party.job_dir / _UNPACKED, ignore_errors=True)  # or it would be downloaded
         if self._run:
@@ -192,7 +195,7 @@ def _stop_with_the_command(folder: RunFolder) -> None:
 
     def watch(command: multiprocessing.process.BaseProcess) -> None:
         command.join()
-        stop_request(folder, "server").write_text("The `nvflare simulator` command was killed.", "utf-8")
+        stop_request(folder, "server").write_text(_COMMAND_KILLED, "utf-8")
 
     if command := multiprocessing.parent_process():
         threading.Thread(target=watch, args=[command], daemon=True).start()
