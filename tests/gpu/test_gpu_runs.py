@@ -12,7 +12,7 @@ from commands import Command, flags, result, weights
 from data_support import write_noise
 from engine_ranks import PATH_WITH_NINJA
 from in_memory import QUICK, federate
-from job_folders import write_job
+from job_folders import DYING_LOSS, write_job
 from sitefold.inference.saved_model import TrainedModel
 from sitefold.metrics.score import Score
 
@@ -28,17 +28,6 @@ def build(num_classes, dropout=0.0):
 
 def with_dropout(num_classes):
     return build(num_classes, 0.2)
-"""
-DYING_LOSS = """
-import itertools, os, signal
-from torch.nn.functional import cross_entropy
-
-steps = itertools.count(1)
-
-def loss(outputs, labels):
-    if outputs.requires_grad and next(steps) == int(os.environ.get("LAST_STEP", 0)):
-        os.kill(os.getpid(), signal.SIGKILL)
-    return cross_entropy(outputs, labels)
 """
 
 

@@ -5,24 +5,13 @@ import torch
 
 from commands import ROOT, TORCHRUN, Command, assert_same_bits, events, flags, metrics, result, sitefold, weights
 from in_memory import QUICK, federate
-from job_folders import NORMED_MODEL, write_job
+from job_folders import DYING_LOSS, NORMED_MODEL, write_job
 from sitefold.processes import reserve_port
 from sitefold.runs.folder import read_lines
 
 # 61 samples in batches of 20 end each epoch with 1, fewer than the ranks.
 EXACT = {"data.limit": 61, "data.augment": True, "train.batch_size": 20, "train.steps": 10, "federation.rounds": 2}
 EXACT |= {"train.optimizer": "sgd", "train.lr": 0.05, "train.device": "cpu"}
-DYING_LOSS = """
-import itertools, os, signal
-from torch.nn.functional import cross_entropy
-
-steps = itertools.count(1)
-
-def loss(outputs, labels):
-    if outputs.requires_grad and next(steps) == int(os.environ.get("LAST_STEP", 0)):
-        os.kill(os.getpid(), signal.SIGKILL)
-    return cross_entropy(outputs, labels)
-"""
 
 
 def assert_as_one_rank(run, tmp_path):

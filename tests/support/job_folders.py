@@ -28,6 +28,17 @@ def load(path, train):
 def build(n):
     return nn.Linear(8, n)
 """
+DYING_LOSS = """
+import itertools, os, signal
+from torch.nn.functional import cross_entropy
+
+steps = itertools.count(1)
+
+def loss(outputs, labels):
+    if outputs.requires_grad and next(steps) == int(os.environ.get("LAST_STEP", 0)):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return cross_entropy(outputs, labels)
+"""
 NORMED_MODEL = """
 from torch import nn
 

@@ -21,7 +21,7 @@ from sitefold.client.model import load_checkpoint_if_here
 from sitefold.client.scored_weights import WeightWatch
 from sitefold.client.site import Link, LocalRound, Site, TrainResult
 from sitefold.config.declarations import refuse
-from sitefold.config.schema import Settings
+from sitefold.config.schema import SIZED_BY_THE_DATA, Settings
 from sitefold.data.loading import globals_restored, seed_globals
 from sitefold.data.names import some_of
 from sitefold.engines.base import WeightAccess
@@ -107,7 +107,7 @@ def _named_model(settings: Settings) -> nn.Module | None:
             if not isinstance(module, nn.Module):
                 raise InputError(f"{model.name} returned a {type(module).__name__}: no module, nor a dict of arrays.")
             return module.cpu()
-    if not outputs or model.name in ("linear", "mlp", "unet"):
+    if not outputs or model.name in SIZED_BY_THE_DATA:
         raise InputError(
             f"{model.name} is sized by the data, which only the script reads. Name a function or class that needs no "
             "argument, or set model.outputs for one that takes just the number of outputs."
