@@ -54,6 +54,8 @@ def test_lenet_is_the_tutorials_network():
     )
     assert sum(parameter.numel() for parameter in model.parameters()) == 62_006
     assert torch.equal(model(images), plain(images))
+    with torch.no_grad():
+        assert torch.equal(model(images), plain(images))
 
 
 @pytest.mark.parametrize(

@@ -68,9 +68,17 @@ class LeNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         _check_shape(images, "lenet", 3, 32, "colour images with data.image_size = 32")
         # Pooling before the ReLU gives the same values and gradients, for a quarter of the ReLU's work.
-        x = functional.max_pool2d(self.conv1(images), 2).relu()
-        x = functional.max_pool2d(self.conv2(x), 2).relu()
+        x = _max_pool(self.conv1(images)).relu()
+        x = _max_pool(self.conv2(x)).relu()
         return self.fc3(self.fc2(self.fc1(x.flatten(1)).relu()).relu())
+
+
+def _max_pool(x: Tensor) -> Tensor:
+    """2 by 2 pooling of even sides. torch's also finds each maximum's place, which scoring has no use for."""
+    if x.requires_grad:
+        return functional.max_pool2d(x, 2)
+    rows = torch.maximum(x[:, :, ::2], x[:, :, 1::2])
+    return torch.maximum(rows[..., ::2], rows[..., 1::2])
 
 
 class MnistCnn(nn.Module):
