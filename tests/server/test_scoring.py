@@ -50,6 +50,24 @@ def run_binary(folder, settings=None, code=BINARY, **options):
     return federate(folder / "run", {"train.lr": 0.3} | LOCAL, job, tamper=listen, **options), mine, sent
 
 
+@pytest.mark.parametrize("more", [{}, {"federation.sites_per_round": 1}, {"federation.overlap": True}], ids=str)
+def test_scoring_less_often_leaves_out_scores_and_changes_nothing_else(tmp_path, more):
+    settings = {"federation.rounds": 7} | more
+    often = federate(tmp_path / "often", settings)
+    seldom = federate(tmp_path / "seldom", settings | {"federation.score_every": 3})
+    assert result(seldom)["final"] == result(often)["final"]
+    assert all(tensor.equal(weights(seldom)[key]) for key, tensor in weights(often).items())
+    every, some = ([line["global"] for line in read_lines(run / "metrics.jsonl")[0]] for run in (often, seldom))
+    assert some == [score if number in (3, 6, 7) else None for number, score in enumerate(every, 1)]
+    assert [event["round"] for event in events(seldom, "score")] == [0, 3, 6, 7]
+
+
+def test_patience_waits_for_a_round_that_is_scored(tmp_path):
+    unchanging = {"train.lr": 1e-30, "federation.rounds": 20, "federation.patience": 2, "federation.score_every": 4}
+    found = result(federate(tmp_path / "run", unchanging))
+    assert (found["best"]["round"], found["rounds_completed"], found["stopped_by"]) == (4, 9, "patience")
+
+
 def test_a_site_scores_its_own_model_only_if_asked_and_that_changes_no_weight(tmp_path):
     plain, asked = federate(tmp_path / "plain"), federate(tmp_path / "asked", LOCAL)
     assert result(plain)["final"] == result(asked)["final"]

@@ -158,6 +158,8 @@ class Site:
     def _evaluate(self, instruction: messages.Evaluate, tensors: Weights) -> ScoreReply:
         model, details = self.load(instruction, tensors), instruction.details and self.spec.share.class_counts
         is_reported = instruction.details or not instruction.is_global
+        if not instruction.is_scored:
+            return ScoreReply(round=instruction.round, facts=self.facts(details))
         listing = instruction.data_schema if instruction.is_final else None
         scores = self.score_received(model, instruction.run, is_reported, listing)
         if isinstance(self.learner, PrivateLearner) and is_reported:
@@ -253,7 +255,7 @@ class LocalRound:
     def _load_start(self, tensors: Weights) -> None:
         """Load the weights to train from, which are the global model's, and score them."""
         self.model = self._site.load(self.instruction, tensors)
-        if self.federated:
+        if self.federated and self.instruction.is_scored:
             self._scores = self._site.score_received(self.model, self.instruction.run)
 
     def _prepare_to_train(self, federation: FederationSettings, extras: Weights) -> None:

@@ -20,7 +20,7 @@ _FILES, _FILES_A_FOLDER, _FOLDERS, _BYTES_A_FILE = 32, 8, 200, 64 * 1024
 _FREE_TO_CHANGE = (
     *(f"federation.{key}" for key in ("sites", "rounds", "min_sites", "patience", "compare_alone", "keep_checkpoints")),
     *(f"federation.{key}" for key in ("round_timeout", "site_timeout", "start_timeout", "cross_validation")),
-    *("federation.secure_range", "federation.secure_buffer_range", "federation.score_local"),
+    *("federation.secure_range", "federation.secure_buffer_range", "federation.score_local", "federation.score_every"),
     *(f"train.{key}" for key in ("log_every", "checkpoint_every", "threads", "backend", "rendezvous")),
     *("train.compile", "train.seed_script", "train.gradient_checkpointing", "train.replay"),
     *("base.path", "base.from_server", "data.workers", "data.differs", "data.subgroups", "deepspeed.config"),

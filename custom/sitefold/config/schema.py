@@ -69,6 +69,7 @@ Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], Field(min_length=1)]
 Cells = list[str | int | float]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+SparseBits = Annotated[float, Field(gt=0, le=3)]
 Compression = Literal["none", "int8", "topk", "sparse"]
 ModelName = Annotated[str, _one_of(*BUILT_IN_MODELS, "torchvision:NAME", "timm:NAME", "hf:NAME", "my_file:build")]
 
@@ -295,9 +296,9 @@ class FederationSettings(_Section):
     broadcast_compression: Compression = "none"
     """How the global model is compressed on its way to the sites. `compression = "sparse"` changes the default too"""
     broadcast_fraction: Fraction = 0.22  # As `topk_fraction`, for that way; larger, as sites choose different entries
-    sparse_fraction: Fraction = 0.025  # The part of an update's entries that `sparse` sends, at about nine bits each
-    sparse_broadcast_fraction: Fraction = 0.05  # The same for the change in the global model
-    sparse_lookahead: Annotated[float, Field(ge=0, le=1)] = 0.4  # The part of its residual that a site trains from
+    sparse_bits: SparseBits = 0.22  # The bits that `sparse` spends on an update, for each weight; fp32 takes 32
+    sparse_broadcast_bits: SparseBits = 0.38  # The same for the change in the global model
+    sparse_lookahead: Annotated[float, Field(ge=0, le=1)] = 0.5  # The part of its residual that a site trains from
     transfer: Literal["fp32", "bf16"] = "fp32"  # How weights and updates travel where they are not compressed
     overlap: bool = False  # Sites train the next round while updates and the model travel
     sites_per_round: Count | None = None  # Train on a seeded sample of this many sites each round. Unset: all
@@ -307,6 +308,7 @@ class FederationSettings(_Section):
     site_timeout: Annotated[float, Field(ge=5)] = 60.0  # Seconds of silence after which a site counts as lost
     start_timeout: Positive = 3600.0  # Seconds for a site to leave its scheduler's queue, read its data and get ready
     keep_checkpoints: Annotated[int, Field(ge=2)] = 2  # The newest rounds to resume from. Sites keep state for as many
+    score_every: Count = 1  # Score the global model only after every this many rounds, and at the end
     score_local: bool = False  # Also score each site's model before averaging, in every round. A script's always is
     compare_alone: bool = False  # Also train each site alone on the same budget, and score every model at every site
     cross_validation: Literal["sites"] | None = None  # Also leave each site out in turn, and score on all of its rows
@@ -319,6 +321,10 @@ class FederationSettings(_Section):
         if self.compression == "sparse" and "broadcast_compression" not in self.model_fields_set:
             self.__dict__["broadcast_compression"] = "sparse"  # not as if stated, so that it follows `compression`
         return self
+
+    def last_scored(self, rounds_done: int) -> int:
+        """The latest of these rounds whose global model `score_every` has the sites score. 0 is the first model."""
+        return rounds_done - rounds_done % self.score_every
 
     @property
     def rounds_updates(self) -> bool:

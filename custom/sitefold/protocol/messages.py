@@ -96,6 +96,7 @@ class ModelInstruction(DataInstruction[R]):
     """An instruction that comes with a model's weights."""
 
     model: ModelInfo = ModelInfo()
+    is_scored: bool = True  # False in the rounds that federation.score_every leaves out
 
 
 # The start of a run

@@ -116,7 +116,8 @@ def _open_round(federation: Federation, strategy: Strategy) -> "tuple[Exchange[S
     trainers = _choose_trainers(run, unfinished, number)
     ahead = _choose_trainers(run, unfinished, number + 1) if settings.overlap and number < settings.rounds else []
     fields = {"round": number, "origin": progress.origin, "keep_from": run.checkpoints.oldest_kept(progress.round)}
-    fields["has_site_part"] = isinstance(strategy, Algorithm)
+    is_scored = settings.last_scored(progress.round) == progress.round
+    fields |= {"has_site_part": isinstance(strategy, Algorithm), "is_scored": is_scored}
     instructions: dict[str, Instruction[ScoreReply]] = {}
     for site, record in progress.sites.items():
         info = federation.model_info(site, model)
@@ -124,7 +125,7 @@ def _open_round(federation: Federation, strategy: Strategy) -> "tuple[Exchange[S
             own = {"model": info, "last_joined": record.last_joined, "trains_next": site in ahead}
             instructions[site] = federation.instruct(site, Train, **own, **fields)
         else:
-            instructions[site] = federation.instruct(site, Evaluate, model=info, round=number)
+            instructions[site] = federation.instruct(site, Evaluate, model=info, round=number, is_scored=is_scored)
     exchange, extras = federation.exchange(instructions, model, trainers), with_prefix(EXTRA, strategy.broadcast())
     for site in exchange.quorum_sites:
         exchange.tensors[site] |= extras
@@ -168,7 +169,8 @@ def _record_privacy_spent(run: Run, exchange: Exchange[ScoreReply]) -> None:
 
 def _out_of_patience(progress: Progress, federation: FederationSettings) -> bool:
     """Whether to stop early. The last round's model is not yet scored."""
-    return bool(federation.patience and progress.best and progress.round - progress.best.round > federation.patience)
+    scored = federation.last_scored(progress.round - 1)
+    return bool(federation.patience and progress.best and scored - progress.best.round >= federation.patience)
 
 
 def _reason_to_stop(progress: Progress) -> Literal["max_steps", "the privacy budget"]:

@@ -21,6 +21,7 @@ from sitefold.protocol.codes import NOTE_TEXT
 from sitefold.protocol.messages import (
     Evaluate,
     Instruction,
+    ModelInstruction,
     PersonalVersion,
     ReceivedScores,
     SavePersonalModel,
@@ -138,7 +139,8 @@ def record_scores(federation: Federation, exchange: Exchange[ScoreReply]) -> dic
         _record_facts(run, site, reply.facts, reply.scores)
     figures, own = overall(scores), {run.criterion.name}.union(*(score.sums for score in scores.values()))
     shown = [name for name in metric_names([figures]) if metric_named(name).brief or name in own]
-    if figures or (run.settings.data.holdout and not run.settings.privacy):
+    is_due = all(one.is_scored for one in exchange.instructions.values() if isinstance(one, ModelInstruction))
+    if figures or (is_due and run.settings.data.holdout and not run.settings.privacy):
         run.journal.emit("score", round=progress.round, score=summary_of(scores), shown=shown)
     if line := progress.unscored:
         line["global"] = figures
@@ -158,7 +160,8 @@ def record_scores(federation: Federation, exchange: Exchange[ScoreReply]) -> dic
 def _record_facts(run: Run, site: str, facts: SiteFacts, scores: ReceivedScores) -> None:
     """Record what a site tells of its data and its set-up, and pass on what the user should hear."""
     record = run.progress.sites[site]
-    record.scored_finite, record.class_counts = scores.is_finite, facts.class_counts or record.class_counts
+    record.scored_finite = scores.is_finite if scores.received.samples else record.scored_finite
+    record.class_counts = facts.class_counts or record.class_counts
     record.test_samples, record.skipped_files = facts.test_samples, facts.skipped_files
     record.cut_texts, record.privacy, record.test_is_drawn = facts.cut_texts, facts.privacy, facts.test_is_drawn
     for name in (name for name, value in (scores.received.figures() or {}).items() if value is None):
