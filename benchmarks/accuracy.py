@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import sitefold
+from sitefold.config.schema import FederationSettings
 
 ALL_DDP = {f"sites.site-{number}.train.engine": "ddp" for number in (2, 3)}
 RESNET18 = {
@@ -20,6 +21,7 @@ RESNET18 = {
     "federation.rounds": 4,
 }
 LEVELLED_OFF = {"train.ranks": 1, "train.epochs": 1, "federation.rounds": 30}
+OFTEN = {"train.ranks": 1, "train.steps": 39, "federation.rounds": 300, "federation.score_every": 100}  # as many steps
 PUBLISHED = ("fedavg", "fedprox", "scaffold")
 TUNED = {"train.lr": 0.025, "train.weight_decay": 1e-3, "train.schedule": "cosine", "data.normalize": "symmetric"}
 NESTEROV = {"federation.strategy": "fedopt", "federation.server_optimizer": "nesterov"}
@@ -28,9 +30,10 @@ VALIDATED = {"data.validation": 0.1}
 SHORT_ROUNDS = TUNED | VALIDATED | {"train.epochs": 1}
 
 
-def sparse(fraction: float) -> dict[str, Any]:
-    fractions = {"federation.sparse_fraction": fraction, "federation.sparse_broadcast_fraction": 2 * fraction}
-    return {"federation.compression": "sparse"} | fractions
+def sparse(times: float) -> dict[str, Any]:
+    """The settings that spend this many times the default's bits, both ways."""
+    keys, defaults = ("sparse_bits", "sparse_broadcast_bits"), FederationSettings()
+    return {"federation.compression": "sparse"} | {f"federation.{key}": times * getattr(defaults, key) for key in keys}
 
 
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -47,7 +50,8 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
         LEVELLED_OFF | {"federation.compression": "topk", "federation.broadcast_compression": "topk"},
     ),
     "compression-bf16": ("cifar10_ddp", LEVELLED_OFF | {"federation.transfer": "bf16"}),
-    **{f"compression-sparse-{up}": ("cifar10_ddp", LEVELLED_OFF | sparse(up)) for up in (0.005, 0.01, 0.05, 0.1)},
+    "often-none": ("cifar10_ddp", OFTEN),
+    **{f"often-sparse-{times}": ("cifar10_ddp", OFTEN | sparse(times)) for times in (0.75, 1, 2)},
     **{f"skewed-{name}": ("cifar10_skewed", {"federation.strategy": name}) for name in PUBLISHED},
     "skewed-recipe": ("cifar10_skewed", RECIPE),
     **{f"trial-{name}": ("cifar10_skewed", SHORT_ROUNDS | {"federation.strategy": name}) for name in PUBLISHED},

@@ -1,8 +1,8 @@
 """Loss against bytes for variants of `books_gpt`. Name the ones to run, or none for all.
 
 Neither figure needs a clock or a network. So each variant is the real server logic and trainers joined in one process,
-whose messages are measured as NVFlare would encode them. The loss is the saved model's, on the whole of each test.txt;
-with `--set data.validation=0.004`, which is for tuning, it is on that part of train.txt.
+whose messages are measured as NVFlare would encode them. The loss is the final model's, on each test.txt; with
+`--set data.validation=0.02`, which is for tuning, it is on that part of train.txt.
 """
 
 import argparse
@@ -14,19 +14,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/support"))
-from accuracy import NESTEROV, sparse
+from accuracy import sparse
 
 from commands import result
 from in_memory import federate, one_thread
 from sitefold.config.job import open_job
 from sitefold.config.reading import parse_assignment
 from sitefold.flare.wire import FIELDS, SHAPES, serialised_size
-from sitefold.inference.saved_model import TrainedModel
-from sitefold.metrics.score import Score, overall
 from sitefold.protocol.packing import fields_of, pack
 
 JOB = "books_gpt"
-BOOKS = ("novel", "drama", "politics", "science")
 
 
 class Outcome(NamedTuple):
@@ -44,18 +41,13 @@ def variants(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
         "plain": {},
         "half": {"federation.rounds": rounds // 2},
         "sparse": {"federation.compression": "sparse"},
-        **{f"sparse-{fraction}": sparse(fraction) for fraction in (0.005, 0.01, 0.02, 0.05, 0.1)},
+        **{f"sparse-{times}": sparse(times) for times in (0.25, 0.5, 3)},
         "topk": {"federation.compression": "topk", "federation.broadcast_compression": "topk"},
         "bf16": {"federation.transfer": "bf16"},
-        "nesterov": NESTEROV,
     }
     length = {"federation.rounds": rounds, "train.steps": job.train.steps}  # `federate` would shorten it
+    length["federation.score_every"] = rounds
     return {name: length | settings | change for name, change in changes.items()}
-
-
-def whole_score(run: Path, book: str) -> Score:
-    model = TrainedModel(run, False, {"data.name": "byte_gpt:load_whole", "data.path": f"books/{book}"})
-    return Score.total(model.scores().values())
 
 
 def run(settings: dict[str, Any]) -> Outcome:
@@ -68,11 +60,8 @@ def run(settings: dict[str, Any]) -> Outcome:
             down.append(serialised_size(link.given, {FIELDS: pack(fields_of(task)), SHAPES: {}}))
 
     with tempfile.TemporaryDirectory() as scratch, one_thread():
-        out = federate(Path(scratch, "run"), settings, JOB, tamper=count)
-        seconds, final = time.process_time() - started, result(out)["final"]
-        if "data.validation" not in settings:
-            final = overall({book: whole_score(out, book) for book in BOOKS})
-    return Outcome(final["loss"], sum(up), sum(down), seconds)
+        final = result(federate(Path(scratch, "run"), settings, JOB, tamper=count))["final"]
+    return Outcome(final["loss"], sum(up), sum(down), time.process_time() - started)
 
 
 def main() -> None:

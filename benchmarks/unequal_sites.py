@@ -2,9 +2,7 @@
 
 The slow site waits after each step for three times as long as the step took. The run with equal steps sets the loss.
 A schedule falls to its end with the run, so each shorter time is a run of its own, with as many rounds. Each site needs
-a core of its own. For books_gpt, in about five minutes:
-
-    unequal_sites.py books_gpt --set federation.rounds=36 --score data.name=byte_gpt:load_whole
+a core of its own.
 """
 
 import argparse
@@ -17,8 +15,6 @@ from relayed import Command, metrics, result
 
 from sitefold.config.job import open_job
 from sitefold.config.reading import parse_assignment
-from sitefold.inference.saved_model import TrainedModel
-from sitefold.metrics.score import overall
 from sitefold.runs.job_copy import copy_job
 
 SLOWED_MODEL = """
@@ -51,9 +47,7 @@ def in_rounds(run: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("job", help="one with a model of its own, whose file brings the slow site's brake")
-    assignments: dict[str, Any] = {"metavar": "KEY=VALUE", "action": "append", "default": [], "type": parse_assignment}
-    parser.add_argument("--set", **assignments)
-    parser.add_argument("--score", **assignments, help="score the saved models with this setting")
+    parser.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], type=parse_assignment)
     parser.add_argument("--slower", type=float, default=4)
     parser.add_argument("--parts", type=float, nargs="+", default=[0.5, 0.6], help="of the time, to try")
     arguments = parser.parse_args()
@@ -70,8 +64,7 @@ def main() -> None:
             with Command("sitefold", "run", job, "--out", out, cwd=scratch) as command:
                 assert command.process.wait() == 0, command.output
             found = result(out)
-            final = overall(TrainedModel(out, False, dict(arguments.score)).scores()) if arguments.score else None
-            loss, steps = (final or found["final"])["loss"], [site["steps"] for site in found["sites"].values()]
+            loss, steps = found["final"]["loss"], [site["steps"] for site in found["sites"].values()]
             print(f"{name}: loss {loss:.4f} in {found['seconds']:.1f} s, after {steps[0]} and {steps[1]} steps.")
             return out, loss
 

@@ -41,7 +41,7 @@ def sent(broadcast, model):
 )
 def test_nothing_is_lost_and_a_site_follows_to_the_bit(kind, fraction, seed, fates):
     federation = FederationSettings(
-        broadcast_compression=kind, broadcast_fraction=fraction, sparse_broadcast_fraction=fraction
+        broadcast_compression=kind, broadcast_fraction=fraction, sparse_broadcast_bits=fraction
     )
     broadcast, draw = Broadcast(federation), torch.Generator().manual_seed(seed)
     total = filled(0.0)

@@ -33,7 +33,7 @@ class _Packing:
     """Puts a model's tensors through one of the codecs. `sparse` also deflates all buffers into one array."""
 
     kind: str
-    fraction: float
+    amount: float  # the fraction of the entries for `topk`, and the bits for each for `sparse`
     parameters: Sequence[str]
 
     def pack(self, tensors: Weights) -> tuple[Weights, Weights]:
@@ -63,8 +63,10 @@ class _Packing:
         return LazyTensors(like, expand)
 
     def _codec(self, like: Weights) -> Int8 | TopK | Sparse:
+        if self.kind == "sparse":
+            return Sparse([like[key].shape for key in sorted(self.parameters)], self.amount)
         size = sum(like[key].numel() for key in self.parameters)
-        return Int8(size) if self.kind == "int8" else (TopK if self.kind == "topk" else Sparse)(size, self.fraction)
+        return Int8(size) if self.kind == "int8" else TopK(size, self.amount)
 
 
 def _spans(keys: Iterable[str], length: Callable[[str], int]) -> dict[str, tuple[int, int]]:
@@ -103,8 +105,8 @@ class Compression(UpdateStep):
     def __init__(self, federation: FederationSettings, parameters: Sequence[str]) -> None:
         super().__init__(federation, parameters)
         is_sparse = federation.compression == "sparse"
-        fraction = federation.sparse_fraction if is_sparse else federation.topk_fraction
-        self._packing = _Packing(federation.compression, fraction, parameters)
+        amount = federation.sparse_bits if is_sparse else federation.topk_fraction
+        self._packing = _Packing(federation.compression, amount, parameters)
         self._lookahead = federation.sparse_lookahead if is_sparse else 1.0
         # In norms of the model. One that began at zero holds at first only the little that `sparse` has sent.
         self._largest_residual = 100 if is_sparse else 1
@@ -141,8 +143,8 @@ class BroadcastCompression(UpdateStep):
     def __init__(self, federation: FederationSettings, parameters: Sequence[str]) -> None:
         super().__init__(federation, parameters)
         kind = federation.broadcast_compression
-        fraction = federation.sparse_broadcast_fraction if kind == "sparse" else federation.broadcast_fraction
-        self._packing, self._trainable = _Packing(kind, fraction, parameters), set(parameters)
+        amount = federation.sparse_broadcast_bits if kind == "sparse" else federation.broadcast_fraction
+        self._packing, self._trainable = _Packing(kind, amount, parameters), set(parameters)
 
     def encode(self, tensors: Weights) -> tuple[Weights, Weights]:
         """The whole model, for a site that holds no earlier one."""

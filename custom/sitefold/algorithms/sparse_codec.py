@@ -1,111 +1,92 @@
-"""The codec of `compression = "sparse"`: the largest entries of a vector, Huffman-coded at about nine bits each.
+"""The codec of `compression = "sparse"`: within a budget of bits, the parts of a change that carry most of it.
 
-It follows SparseLoCo (Sarfi et al., 2025), with one threshold for all tensors. A value is its sign and its octave above
-that threshold, which take about two bits. A position is the gap from the last one. It goes a piece at a time, and
-neither sorts nor copies the whole vector.
+Those are singular directions of its matrices (`low_rank.py`), and single entries of what they leave
+(`sparse_entries.py`). Each bit goes to whichever removes more of the squared error. All travel in one deflated array.
 """
 
-import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate, islice, pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sitefold.algorithms import low_rank, sparse_entries
 from sitefold.algorithms.codecs import Reader
+from sitefold.algorithms.low_rank import BITS_A_NUMBER, Factors, strongest_directions, tiles
 from sitefold.algorithms.updates import check_form
 from sitefold.errors import BadUpdate
 from sitefold.tensors import Weights
 
-_PIECE = 2**20
-_GRADES, _GRADES_AN_OCTAVE = 2**15, 2**7  # a magnitude's grade is its float's exponent and next seven bits
-_OCTAVES = 12
-_SKIP = 255  # a gap of this length has no entry at its end, so that longer ones take several bytes
-_HEADER = np.dtype([("count", "<u8"), ("levels", "<f4", _OCTAVES)])
+_FEWEST_BITS = 2000  # about as many as the array's framing takes
+_BITS_AN_ENTRY = 12  # for one more, where few are sent
 
 
 class Sparse:
-    """Top-k sparsification into one deflated array: a header, then a byte for each value, and one for each gap."""
+    """Packs tensors of these shapes into about `bits` for each weight. Its reader takes one tensor's span at a time."""
 
     KEYS = (".sparse",)
-    FEWEST = 256  # entries; they cost about as much as the array's framing
 
-    def __init__(self, size: int, fraction: float) -> None:
-        self.size = size
-        self.most = min(size, max(self.FEWEST, math.ceil(size * fraction)))
+    def __init__(self, shapes: Sequence[torch.Size], bits: float) -> None:
+        self._shapes, self._bits, self._size = shapes, bits, sum(shape.numel() for shape in shapes)
+        self._budget = max(_FEWEST_BITS, bits * self._size)
 
     def pack(self, parts: Sequence[Tensor]) -> Weights:
-        positions, values = self._largest(parts)
-        codes, levels = _quantise(values)
-        header = np.array((len(values), levels), _HEADER)
-        return {".sparse": deflate([header.tobytes(), codes.data, _gaps(positions).data], zlib.Z_HUFFMAN_ONLY)}
+        rest = [part.to(torch.float32, memory_format=torch.contiguous_format, copy=True) for part in parts]
+        matrices = [tile for part in rest for tile in tiles(part)]
+        directions = [strongest_directions(tile, self._bits) for tile in matrices]
+        ranks = self._ranks(rest, matrices, [values for _, values in directions]) if matrices else []
+        factors = [
+            Factors.of(tile, vectors[:, :rank]) if rank else None
+            for tile, (vectors, _), rank in zip(matrices, directions, ranks, strict=True)
+        ]
+        _add_products(matrices, factors, -1)
+        sections = low_rank.to_sections(factors)
+        spare = self._budget - 8 * len(deflate(sections, zlib.Z_HUFFMAN_ONLY)) if any(ranks) else self._budget
+        # At least one, so that a NaN arrives and the server can say so.
+        sections += sparse_entries.to_sections(rest, max(1, self._entries_within(spare)))
+        return {".sparse": deflate(sections, zlib.Z_HUFFMAN_ONLY)}
 
-    def _largest(self, parts: Sequence[Tensor]) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """The positions and values of the `most` highest grades. Of equals it takes the first, and it takes no zero."""
-        counts = np.zeros(_GRADES, np.int64)
-        for piece in _pieces(parts):
-            counts += np.bincount(_grades(piece), minlength=_GRADES)
-        above = counts[::-1].cumsum()[::-1] - counts
-        lowest = max(1, int(np.argmax(above <= self.most)))
-        room, offset = self.most - int(above[lowest]), 0
-        positions, values = [np.empty(0, np.int64)], [np.empty(0, np.float32)]
-        for piece in _pieces(parts):
-            chosen = np.flatnonzero((grades := _grades(piece)) >= lowest)
-            ties = np.flatnonzero(grades[chosen] == lowest)
-            chosen = np.delete(chosen, ties[room:])
-            positions.append(chosen + offset)
-            values.append(piece[chosen])
-            room, offset = max(0, room - len(ties)), offset + len(piece)
-        return np.concatenate(positions), np.concatenate(values)
+    def _ranks(self, parts: Sequence[Tensor], matrices: Sequence[Tensor], values: Sequence[Tensor]) -> list[int]:
+        """How many directions of each tile fit the budget, together with all entries that gain as much for a bit."""
+        owners = torch.arange(len(values)).repeat_interleave(torch.tensor([len(own) for own in values]))
+        costs = BITS_A_NUMBER * torch.tensor([sum(tile.shape) for tile in matrices])[owners]
+        gains, order = (torch.cat(list(values)).square() / costs).sort(descending=True, stable=True)
+        entries = sparse_entries.count_above(parts, (gains * _BITS_AN_ENTRY).sqrt())
+        spent = costs[order].double().cumsum(0).numpy() + sparse_entries.bits_for(entries, self._size)
+        return owners[order[: np.count_nonzero(spent <= self._budget)]].bincount(minlength=len(values)).tolist()
+
+    def _entries_within(self, bits: float) -> int:
+        return bisect_right(range(1, self._size + 1), bits, key=lambda n: float(sparse_entries.bits_for(n, self._size)))
 
     def open(self, wire: Mapping[str, Tensor]) -> Reader:
-        data = inflate(wire, ".sparse", _HEADER.itemsize + 2 * self.most + self.size // _SKIP)
-        if len(data) < _HEADER.itemsize:
-            raise BadUpdate("its sparse entries have no header")
-        header, body = data[: _HEADER.itemsize].view(_HEADER)[0], data[_HEADER.itemsize :]
-        if (count := int(header["count"])) > self.most:
-            raise BadUpdate(f"it has {count} sparse entries, and the job's fraction allows {self.most}")
-        codes, gaps = body[:count], body[count:]
-        positions = (np.minimum(gaps, _SKIP - 1) + 1).cumsum(dtype=np.int64)[gaps != _SKIP] - 1
-        if len(positions) != count or (count and (positions[-1] >= self.size or codes.max() >= 2 * _OCTAVES)):
-            raise BadUpdate("its sparse entries do not fit this model")
-        signed = np.concatenate([header["levels"], -header["levels"]])
+        tiled = [[tile.shape for tile in tiles(torch.empty(shape, device="meta"))] for shape in self._shapes]
+        shapes, most = [shape for own in tiled for shape in own], self._entries_within(self._budget)
+        longest = 6 * len(shapes) + int(self._budget / 2) + sparse_entries.most_bytes(most, self._size)
+        factors, rest = low_rank.from_sections(inflate(wire, ".sparse", longest), shapes)
+        read_entries, unread = sparse_entries.from_sections(rest, most, self._size), iter(factors)
+        spans = pairwise(accumulate((shape.numel() for shape in self._shapes), initial=0))
+        tensors = {
+            span: (shape, list(islice(unread, len(own))))
+            for span, shape, own in zip(spans, self._shapes, tiled, strict=True)
+        }
 
         def read(start: int, stop: int) -> Tensor:
-            own, dense = slice(*positions.searchsorted([start, stop])), torch.zeros(stop - start)
-            dense.numpy()[positions[own] - start] = signed[codes[own]]
+            (shape, own), dense = tensors[start, stop], read_entries(start, stop)
+            _add_products(tiles(dense.view(shape)), own, 1)
             return dense
 
         return read
 
 
-def _pieces(parts: Sequence[Tensor]) -> Iterator[NDArray[np.float32]]:
-    return (piece.float().numpy() for part in parts for piece in part.reshape(-1).split(_PIECE))
-
-
-def _grades(values: NDArray[np.float32]) -> NDArray[np.int32]:
-    """Whole numbers in the order of the magnitudes, to within 1%. Infinity and NaN have the highest."""
-    return (values.view(np.int32) >> 16) & (_GRADES - 1)
-
-
-def _quantise(values: NDArray[np.float32]) -> tuple[NDArray[np.uint8], NDArray[np.float64]]:
-    """Each value's code, and each octave's mean magnitude. A NaN lives on in its octave's mean."""
-    grades = _grades(values)
-    # From the smallest value up, unless the largest would then be out of reach.
-    first = max(grades.min(initial=_GRADES), grades.max(initial=0) + 1 - _OCTAVES * _GRADES_AN_OCTAVE)
-    octaves = np.maximum(grades - first, 0) // _GRADES_AN_OCTAVE
-    levels = np.bincount(octaves, np.abs(values), _OCTAVES) / np.bincount(octaves, minlength=_OCTAVES).clip(min=1)
-    return (octaves + _OCTAVES * np.signbit(values)).astype(np.uint8), levels
-
-
-def _gaps(positions: NDArray[np.int64]) -> NDArray[np.uint8]:
-    skips, rest = np.divmod(np.diff(positions, prepend=-1) - 1, _SKIP)
-    gaps = np.full(len(rest) + skips.sum(), _SKIP, np.uint8)
-    gaps[(skips + 1).cumsum() - 1] = rest
-    return gaps
+def _add_products(matrices: Sequence[Tensor], factors: Sequence[Factors | None], sign: int) -> None:
+    for tile, own in zip(matrices, factors, strict=True):
+        if own:
+            tile.add_(own.product(), alpha=sign)
 
 
 def deflate(sections: Iterable[bytes | memoryview], strategy: int) -> Tensor:

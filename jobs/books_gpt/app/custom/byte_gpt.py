@@ -12,17 +12,9 @@ import sitefold
 
 CONTEXT = 64  # bytes in a window
 HEADS = 4
-SCORED_WINDOWS = 32
 
 
 def load(path: Path, train: bool) -> TensorDataset:
-    """All of train.txt, or windows spread evenly over test.txt: all of it would take about as long as the steps."""
-    windows = load_whole(path, train)
-    spread = torch.linspace(0, len(windows) - 1, SCORED_WINDOWS).long().unique()
-    return windows if train else TensorDataset(*windows[spread])
-
-
-def load_whole(path: Path, train: bool) -> TensorDataset:
     """A file's windows. Each is its own labels, which the task `generate` shifts by one."""
     text = bytearray((path / ("train.txt" if train else "test.txt")).read_bytes())
     windows = torch.frombuffer(text, dtype=torch.uint8).unfold(0, CONTEXT, CONTEXT).long()
