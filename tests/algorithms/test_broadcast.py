@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from commands import assert_same_bits, result, weights
 from in_memory import QUICK, OneTask, federate, open_site
 from job_folders import NORMED_MODEL, write_job
-from sitefold.algorithms.update_steps import DOWN, Chain
+from sitefold.algorithms.update_steps import DOWN, UP, Chain
 from sitefold.config.job import open_job
 from sitefold.config.schema import FederationSettings
 from sitefold.errors import StateError
@@ -31,6 +31,28 @@ def filled(value):
 
 def sent(broadcast, model):
     return broadcast.outgoing(model, KEYS, ["site"])["site"]
+
+
+@pytest.mark.parametrize("kind", ["int8", "topk", "sparse"])
+@pytest.mark.parametrize(
+    ("dtype", "device"), [(torch.float64, "cpu"), (torch.bfloat16, "cpu"), (torch.float32, "meta")]
+)
+def test_a_scripts_default_type_and_device_change_no_bit(kind, dtype, device):
+    torch.manual_seed(0)
+    federation = FederationSettings(compression=kind, broadcast_compression=kind)
+    change = torch.randn(64, 2) @ torch.randn(2, 96) + torch.randn(64, 96) ** 3
+    held = {"weight": torch.randn(64, 96).double(), "bias": torch.zeros(7), "buffer": torch.zeros(3)}
+    wanted = held | {"weight": held["weight"] + change, "buffer": torch.ones(3)}
+    up, down = Chain(UP, federation, KEYS), Chain(DOWN, federation, KEYS)
+    increment, update = down.encode_change(held, wanted), up.encode(wanted)[0]
+    arrived = model_hash(up.decode(update, held))
+    torch.set_default_dtype(dtype)
+    try:
+        with torch.device(device):
+            found = [down.decode(increment.wire, held), up.encode(wanted)[0], dict(up.decode(update, held))]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert list(map(model_hash, found)) == [model_hash(increment.weights), model_hash(update), arrived]
 
 
 @given(

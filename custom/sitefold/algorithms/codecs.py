@@ -81,7 +81,7 @@ class TopK:
         logs = magnitudes.log().nan_to_num_(nan=_LARGEST_LOG, posinf=_LARGEST_LOG)
         low, high = map(float, logs.aminmax()) if len(logs) else (0.0, 0.0)
         low = max(low, high - math.log(256))  # else one tiny entry would widen every bin
-        bins = torch.bucketize(logs, torch.linspace(low, high, self.LEVELS + 1)[1:-1], right=True)
+        bins = torch.bucketize(logs, torch.linspace(low, high, self.LEVELS + 1, dtype=logs.dtype)[1:-1], right=True)
         sums = bins.bincount(magnitudes.double(), self.LEVELS)
         return bins, (sums / bins.bincount(minlength=self.LEVELS).clamp_(min=1)).float()
 
@@ -105,7 +105,7 @@ class TopK:
             first = before[start // self.BLOCK] + int(mask(start - start % self.BLOCK, start).count_nonzero())
             pairs = codes[first // 2 : math.ceil((first + int(chosen.count_nonzero())) / 2)]
             own = torch.stack([pairs >> 4, pairs & 15], 1).view(-1)[first % 2 :]
-            return torch.zeros(stop - start).masked_scatter_(chosen, signed[own.int()])
+            return signed.new_zeros(stop - start).masked_scatter_(chosen, signed[own.int()])
 
         return read
 

@@ -7,7 +7,8 @@ Buffers travel exactly. The names of the packed arrays start with a dot, which n
 import logging
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -28,6 +29,13 @@ _EARLIER = ".before/"  # the prefix of the changes that lead up to this one
 _BUFFERS = ".buffers"
 
 
+@contextmanager
+def _on_the_cpu() -> Iterator[None]:
+    """Make new tensors where the weights are, though a user's script has set another default device."""
+    with torch.device("cpu"):
+        yield
+
+
 @dataclass(frozen=True)
 class _Packing:
     """Puts a model's tensors through one of the codecs. `sparse` also deflates all buffers into one array."""
@@ -36,6 +44,7 @@ class _Packing:
     amount: float  # the fraction of the entries for `topk`, and the bits for each for `sparse`
     parameters: Sequence[str]
 
+    @_on_the_cpu()
     def pack(self, tensors: Weights) -> tuple[Weights, Weights]:
         """The arrays that travel, and by how much they fall short of each parameter."""
         spans = _spans(self.parameters, lambda key: tensors[key].numel())
@@ -57,6 +66,7 @@ class _Packing:
         check_keys(wire.keys(), [*codec.KEYS, *([_BUFFERS] if is_bundled else others)])
         read, buffers = codec.open(wire), _unbundled(wire, others) if is_bundled else wire
 
+        @_on_the_cpu()
         def expand(key: str) -> Tensor:
             return read(*spans[key]).view(like[key].shape).to(like[key].dtype) if key in spans else buffers[key]
 
@@ -167,6 +177,7 @@ class BroadcastCompression(UpdateStep):
         except BadUpdate as error:
             raise StateError(f"The server's change of the global model cannot be read: {error}.") from None
 
+    @_on_the_cpu()
     def _rebuild(self, wire: Mapping[str, Tensor], held: Weights) -> Weights:
         earlier = under_prefix(_EARLIER, wire)
         own = {key: wire[key] for key in wire if not key.startswith(_EARLIER)}

@@ -54,7 +54,7 @@ class Sparse:
     def _ranks(self, parts: Sequence[Tensor], matrices: Sequence[Tensor], values: Sequence[Tensor]) -> list[int]:
         """How many directions of each tile fit the budget, together with all entries that gain as much for a bit."""
         owners = torch.arange(len(values)).repeat_interleave(torch.tensor([len(own) for own in values]))
-        costs = BITS_A_NUMBER * torch.tensor([sum(tile.shape) for tile in matrices])[owners]
+        costs = BITS_A_NUMBER * torch.tensor([sum(tile.shape) for tile in matrices], dtype=torch.float32)[owners]
         gains, order = (torch.cat(list(values)).square() / costs).sort(descending=True, stable=True)
         entries = sparse_entries.count_above(parts, (gains * _BITS_AN_ENTRY).sqrt())
         spent = costs[order].double().cumsum(0).numpy() + sparse_entries.bits_for(entries, self._size)

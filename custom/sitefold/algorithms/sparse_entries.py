@@ -58,7 +58,7 @@ def from_sections(data: NDArray[np.uint8], most: int, size: int) -> Reader:
     signed = np.concatenate([header["levels"], -header["levels"]])
 
     def read(start: int, stop: int) -> Tensor:
-        own, dense = slice(*positions.searchsorted([start, stop])), torch.zeros(stop - start)
+        own, dense = slice(*positions.searchsorted([start, stop])), torch.zeros(stop - start, dtype=torch.float32)
         dense.numpy()[positions[own] - start] = signed[codes[own]]
         return dense
 
