@@ -146,6 +146,12 @@ def test_the_final_score_is_the_saved_models_whenever_the_script_takes_it(tmp_pa
     assert ("left out" in notes(run)) != has_curve
 
 
+def test_only_the_scores_that_are_due_are_sent(tmp_path):
+    settings = {"federation.score_every": 2, "federation.sites_per_round": 1}
+    run = run_script(job_of(tmp_path, BRANCHES, settings), tmp_path / "run")
+    assert [line["global"] and line["global"]["height"] for line in metrics(run)] == [None, 2, 3]
+
+
 def test_a_score_of_weights_that_were_moved_by_hand_is_left_out(tmp_path):
     turn = "task.params = moved(task); flare.send(trained(task, params=task.params))"
     run = run_script(job_of(tmp_path, LOOP + turn), tmp_path / "run")

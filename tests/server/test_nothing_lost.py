@@ -90,6 +90,13 @@ def test_a_round_that_ruins_the_model_is_taken_back(tmp_path, number):
     assert [record["global"] for record in metrics(run)] == [record["global"] for record in metrics(clean)]
 
 
+def test_a_round_that_ruins_the_model_is_taken_back_though_its_score_is_not_due(tmp_path):
+    settings = {"model.name": "normed:build", "federation.score_every": 3}
+    job = write_job(tmp_path / "job", settings, code={"normed.py": NORMED_MODEL})
+    with pytest.raises(sitefold.RunError, match=r"Round 1 ruined.*site-2 is at fault.*to round 0,"):
+        federate(tmp_path / "run", job=job, tamper=spoil(1, fill(-1e9, "running_var")))
+
+
 @pytest.mark.parametrize("number", [2, 3])
 def test_a_lone_sites_enormous_update_is_taken_back_too(tmp_path, number):
     with pytest.raises(sitefold.RunError, match=f"Round {number} ruined.*site-1 is at fault"):

@@ -10,6 +10,7 @@ from job_folders import write_own_job
 from sitefold.cli.arguments import build_parser
 from sitefold.cli.models import evaluate
 from sitefold.config.declarations import task_of
+from sitefold.config.job import open_job
 from sitefold.errors import InputError
 from sitefold.metrics.score import MEAN_OF, Criterion
 from sitefold.runs.folder import read_lines
@@ -66,6 +67,30 @@ def test_patience_waits_for_a_round_that_is_scored(tmp_path):
     unchanging = {"train.lr": 1e-30, "federation.rounds": 20, "federation.patience": 2, "federation.score_every": 4}
     found = result(federate(tmp_path / "run", unchanging))
     assert (found["best"]["round"], found["rounds_completed"], found["stopped_by"]) == (4, 9, "patience")
+
+
+def test_patience_counts_no_round_that_an_earlier_score_every_left_out(tmp_path):
+    unchanging = {"train.lr": 1e-30, "federation.patience": 1}
+    federate(tmp_path, unchanging | {"federation.rounds": 7, "federation.score_every": 4})
+    federate(tmp_path, unchanging | {"federation.rounds": 20, "federation.score_every": 5}, resume=True)
+    assert (result(tmp_path)["rounds_completed"], result(tmp_path)["stopped_by"]) == (11, "patience")
+
+
+def test_a_final_model_that_was_best_keeps_its_place_when_the_run_goes_on(tmp_path):
+    def middling(site, task, reply):
+        if (loss := {4: 3.0, 5: 1.0, 7: 2.0}.get(task.round + (task.kind == "evaluate"))) and "scores" in reply.fields:
+            score = reply.fields["scores"]["validation"]
+            score["sums"]["loss"] = loss * score["samples"]
+
+    settings = {"federation.score_every": 3, "model.best_by": "loss"}
+    federate(tmp_path, settings | {"federation.rounds": 4}, tamper=middling)
+    assert result(tmp_path)["best"]["round"] == 4
+    federate(tmp_path, settings | {"federation.rounds": 6}, tamper=middling, resume=True)
+    assert result(tmp_path)["best"]["round"] == 4
+
+
+def test_a_job_that_trains_alone_scores_as_seldom():
+    assert open_job("digits_ddp", {"federation.score_every": 3}).alone().settings.federation.score_every == 3
 
 
 def test_a_site_scores_its_own_model_only_if_asked_and_that_changes_no_weight(tmp_path):

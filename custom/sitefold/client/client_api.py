@@ -154,7 +154,7 @@ class ClientApiSite:
                 self.round, self.trains = instruction.round, True
                 self._local = LocalRound(self._site, instruction, tensors)
                 return self._state_dict(self._local.model.access)
-            elif isinstance(instruction, messages.Evaluate):
+            elif isinstance(instruction, messages.Evaluate) and instruction.is_scored:
                 self.round, self.trains = instruction.round, False
                 return self._state_dict(self._site.load(instruction, tensors).access)
             else:
@@ -229,7 +229,7 @@ class ClientApiSite:
         elif local := self._local:
             steps = weight if has_steps else None
             reply, self._local = local.finish(TrainResult(weight, could_learn=True, steps=steps)), None
-            reply.scores = scores if local.federated else ReceivedScores()
+            reply.scores = scores if local.federated and local.instruction.is_scored else ReceivedScores()
             local.store_and_reply(None)
         else:
             self._site.reply(ScoreReply(round=self.round, scores=scores, facts=self._site.facts(details=False)))

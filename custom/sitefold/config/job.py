@@ -85,7 +85,7 @@ class Job:
     def alone(self) -> "Job":
         """The job as one site runs it with no server."""
         table = as_table(self.settings)
-        kept = _only(table, "federation", ("rounds", "patience", "keep_checkpoints"))
+        kept = _only(table, "federation", ("rounds", "patience", "keep_checkpoints", "score_every"))
         return replace(self, settings=Settings.model_validate(table | {"federation": kept | {"sites": 1}, "sites": {}}))
 
 

@@ -322,10 +322,6 @@ class FederationSettings(_Section):
             self.__dict__["broadcast_compression"] = "sparse"  # not as if stated, so that it follows `compression`
         return self
 
-    def last_scored(self, rounds_done: int) -> int:
-        """The latest of these rounds whose global model `score_every` has the sites score. 0 is the first model."""
-        return rounds_done - rounds_done % self.score_every
-
     @property
     def rounds_updates(self) -> bool:
         """Whether updates travel in bf16. Compressed ones and a secure sum's have forms of their own."""

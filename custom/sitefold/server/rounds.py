@@ -31,7 +31,9 @@ from sitefold.server.joining import admit_newcomers
 from sitefold.server.liveness import TOO_SLOW
 from sitefold.server.run import Run, StatisticsRun
 from sitefold.server.scoring import (
+    asked_for_scores,
     compare_alone,
+    is_score_due,
     record_scores,
     save_personal_models,
     score_final_model,
@@ -116,7 +118,7 @@ def _open_round(federation: Federation, strategy: Strategy) -> "tuple[Exchange[S
     trainers = _choose_trainers(run, unfinished, number)
     ahead = _choose_trainers(run, unfinished, number + 1) if settings.overlap and number < settings.rounds else []
     fields = {"round": number, "origin": progress.origin, "keep_from": run.checkpoints.oldest_kept(progress.round)}
-    is_scored = settings.last_scored(progress.round) == progress.round
+    is_scored = is_score_due(run)
     fields |= {"has_site_part": isinstance(strategy, Algorithm), "is_scored": is_scored}
     instructions: dict[str, Instruction[ScoreReply]] = {}
     for site, record in progress.sites.items():
@@ -169,8 +171,7 @@ def _record_privacy_spent(run: Run, exchange: Exchange[ScoreReply]) -> None:
 
 def _out_of_patience(progress: Progress, federation: FederationSettings) -> bool:
     """Whether to stop early. The last round's model is not yet scored."""
-    scored = federation.last_scored(progress.round - 1)
-    return bool(federation.patience and progress.best and scored - progress.best.round >= federation.patience)
+    return bool(federation.patience and progress.best and progress.round - progress.best.round > federation.patience)
 
 
 def _reason_to_stop(progress: Progress) -> Literal["max_steps", "the privacy budget"]:
@@ -191,7 +192,7 @@ def _aggregate(federation: Federation, strategy: Strategy, exchange: Exchange[Sc
     del before
     if all(record.finished for record in progress.sites.values()):
         progress.stopped_by = _reason_to_stop(progress)
-    elif _out_of_patience(progress, settings):
+    elif asked_for_scores(exchange) and _out_of_patience(progress, settings):
         progress.stopped_by = "patience"
     run.save(Checkpoint(progress, federation.model.weights, strategy.state_dict(), federation.broadcast.unsent))
     samples = {site: progress.sites[site].train_samples for site in updates.norms}

@@ -108,6 +108,21 @@ def _score_best_model(federation: Federation, final: Mapping[str, Score]) -> Ite
         save_tensors(run.folder.best, stored, notes | _score_notes(scores))
 
 
+def is_score_due(run: Run) -> bool:
+    """Whether the sites score the last round's model: as `score_every` says, or if that round may have to be undone.
+
+    So is a best model that was scored only because the run once ended there, for later ones must beat it.
+    """
+    progress = run.progress
+    if progress.round % run.settings.federation.score_every == 0 or progress.suspect:
+        return True
+    return (run.best() or {}).get("round") == progress.round
+
+
+def asked_for_scores(exchange: Exchange[ScoreReply]) -> bool:
+    return all(one.is_scored for one in exchange.instructions.values() if isinstance(one, ModelInstruction))
+
+
 def undo_diverged_round(run: Run, exchange: Exchange[ScoreReply]) -> None:
     """Undo the last round and stop, if the scores in this exchange show that the model diverged."""
     if not (progress := run.progress).round:
@@ -139,8 +154,7 @@ def record_scores(federation: Federation, exchange: Exchange[ScoreReply]) -> dic
         _record_facts(run, site, reply.facts, reply.scores)
     figures, own = overall(scores), {run.criterion.name}.union(*(score.sums for score in scores.values()))
     shown = [name for name in metric_names([figures]) if metric_named(name).brief or name in own]
-    is_due = all(one.is_scored for one in exchange.instructions.values() if isinstance(one, ModelInstruction))
-    if figures or (is_due and run.settings.data.holdout and not run.settings.privacy):
+    if figures or (asked_for_scores(exchange) and run.settings.data.holdout and not run.settings.privacy):
         run.journal.emit("score", round=progress.round, score=summary_of(scores), shown=shown)
     if line := progress.unscored:
         line["global"] = figures
