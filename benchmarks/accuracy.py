@@ -51,7 +51,7 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "compression-bf16": ("cifar10_ddp", LEVELLED_OFF | {"federation.transfer": "bf16"}),
     "often-none": ("cifar10_ddp", OFTEN),
-    **{f"often-sparse-{times}": ("cifar10_ddp", OFTEN | sparse(times)) for times in (0.75, 1, 2)},
+    **{f"often-sparse-{times}": ("cifar10_ddp", OFTEN | sparse(times)) for times in (0.7, 1, 2)},
     **{f"skewed-{name}": ("cifar10_skewed", {"federation.strategy": name}) for name in PUBLISHED},
     "skewed-recipe": ("cifar10_skewed", RECIPE),
     **{f"trial-{name}": ("cifar10_skewed", SHORT_ROUNDS | {"federation.strategy": name}) for name in PUBLISHED},
