@@ -196,7 +196,7 @@ class Update:
     delta: Mapping[str, Tensor]  # trained minus received weights, as `difference` gives it
     extra: Mapping[str, Tensor] = field(default_factory=dict)  # from `Algorithm.after_training`
     weight: float = field(default=0, kw_only=True)  # in the mean, by `federation.weighting`; left out, the samples
-    steps: int | None = field(default=None, kw_only=True)  # that the site took; None for a script or a secure sum
+    steps: int | None = field(default=None, kw_only=True)  # None under a secure sum, or if a script does not tell
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "weight", self.weight or self.samples)

@@ -1,6 +1,7 @@
 """Finding the image files under a folder, and the classes and parts (train, val, test) that their folders give."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,7 @@ PICTURE_ENDINGS = (
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
 IMAGE_ENDINGS = (*PICTURE_ENDINGS, *DICOM_ENDINGS)
 VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mgh", ".mnc", ".hdr")
+MASK_SUFFIX = re.compile(r"[_. -](mask|seg|segmentation|label|gt)$")
 _DEEPEST = 100  # os.walk would run out of stack
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 _NOT_CLASSES = (*_IMAGE_FOLDERS, "test", "unlabeled", "unlabelled")

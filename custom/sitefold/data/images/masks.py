@@ -1,6 +1,5 @@
 """Segmentation data: pairing images with masks, decoding the masks, and deciding what their values mean."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +18,18 @@ from sitefold.data import rules_of
 from sitefold.data.base import LoadedData, Request
 from sitefold.data.images.cache import dicom_groups, identify_images, read_images, without_copies
 from sitefold.data.images.decoding import as_unreadable, check_size, open_image
-from sitefold.data.images.listing import ROLES, ByClass, Listing, Tree, Unreadable, Volume, noted, stem_of, walk
+from sitefold.data.images.listing import (
+    MASK_SUFFIX,
+    ROLES,
+    ByClass,
+    Listing,
+    Tree,
+    Unreadable,
+    Volume,
+    noted,
+    stem_of,
+    walk,
+)
 from sitefold.data.images.preprocessing import ImagePreprocessing
 from sitefold.data.loading import send
 from sitefold.data.names import PARTS, counted, folded, some_of
@@ -30,7 +40,6 @@ from sitefold.plugins import Target
 from sitefold.protocol.summaries import DataSummary
 from sitefold.tensors import Batch
 
-_SUFFIX = re.compile(r"[_. -](mask|seg|segmentation|label|gt)$")
 _PACKING = np.array([1 << 16, 1 << 8, 1], np.int32)  # a colour as 0xRRGGBB
 _WHITE, _NO_COLOUR, _COLOURLESS = 255, -1, np.full(256, -1, np.int32)
 _GREYS = slice(16, 240)  # JPEG may shift whole areas of black and white a little
@@ -142,7 +151,7 @@ def _by_key(root: Path, tree: Tree, role: str, images: dict[_Key, str]) -> dict[
             continue
         for file in files:
             stem = folded(stem_of(file.rpartition("/")[2]))
-            key, plain = (*names, stem), (*names, _SUFFIX.sub("", stem))
+            key, plain = (*names, stem), (*names, MASK_SUFFIX.sub("", stem))
             if (first := found.setdefault(plain if key not in images and plain in images else key, file)) != file:
                 raise InputError(f"In {root}, {first} and {file} stand for one image. Remove or rename one.")
     return found

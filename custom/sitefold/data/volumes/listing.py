@@ -13,7 +13,17 @@ import numpy as np
 from sitefold.config.schema import Data
 from sitefold.data.images.cache import dicom_groups
 from sitefold.data.images.folder import BY_FOLDER, list_folder, patient_folders
-from sitefold.data.images.listing import PICTURE_ENDINGS, ROLES, ByClass, Listing, Tree, list_files, noted, stem_of
+from sitefold.data.images.listing import (
+    MASK_SUFFIX,
+    PICTURE_ENDINGS,
+    ROLES,
+    ByClass,
+    Listing,
+    Tree,
+    list_files,
+    noted,
+    stem_of,
+)
 from sitefold.data.names import PARTS, counted, folded, some_of
 from sitefold.data.splits import Identities, hash_names
 from sitefold.data.tables import TABLE_ENDINGS
@@ -25,7 +35,6 @@ CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's name for one channel of a cas
 _ROLES = ROLES | dict.fromkeys(("labels", "label", "segmentations"), "mask")
 _DECATHLON = re.compile(r"(images|labels)(tr|ts|val)")
 _DECATHLON_PARTS = {"tr": "train", "ts": "test", "val": "val"}
-_MASK_SUFFIX = re.compile(r"[_. -](mask|seg|segmentation|label|gt)$")
 _PATIENT = re.compile(
     r"""( sub-[a-z]*\d[a-z\d]* | (?:patient|pat|subject|subj|sub)[-_ ]?\d+  # sub-01_ses-2, patient7_frame1
         | (?:p|pt|pid|id|case)[-_ ]?\d+(?=.(?:scan|study|frame|tp))         # p07_scan2, and not site1_scan2
@@ -114,7 +123,7 @@ def list_scans(root: Path, data: Data, form: str | None) -> tuple[Scans, Listing
 
 def _refuse_masks_as_samples(root: Path, files: list[str]) -> None:
     """Refuse masks that lie beside their scans, as in KiTS or BraTS: each case's folder would be taken as a class."""
-    masks = [file for file in files if _MASK_SUFFIX.search("_" + folded(stem_of(file.rpartition("/")[2])))]
+    masks = [file for file in files if MASK_SUFFIX.search("_" + folded(stem_of(file.rpartition("/")[2])))]
     if 0 < len(masks) < len(files):
         raise InputError(
             f"{root} has files named as masks ({some_of(masks, 3)}) among the scans to classify. To segment, put the "
@@ -144,7 +153,7 @@ def _place(file: str) -> tuple[str | None, _Key]:
 def _pair(scans: Scans) -> dict[_Key, str]:
     """Find each image's mask. Returns the images."""
     masks, owners = _by_key(scans, "mask"), dict[str, str]()
-    masks = {(*key[:-1], _MASK_SUFFIX.sub("", key[-1])): file for key, file in masks.items()} | masks
+    masks = {(*key[:-1], MASK_SUFFIX.sub("", key[-1])): file for key, file in masks.items()} | masks
 
     def is_channel(file: str) -> bool:
         role, key = _place(file)
