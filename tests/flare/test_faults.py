@@ -98,6 +98,37 @@ def test_an_exception_in_the_agent_costs_one_round_and_stays_at_the_site(tmp_pat
     assert "IsADirectoryError" not in (tmp_path / "run/logs/nvflare.log").read_text()
 
 
+DIE_AT_THE_FIRST_PULL = """
+import os, signal, sys
+from contextlib import suppress
+
+if "sitefold.flare.agent" in sys.orig_argv:
+    from nvflare.app_common.np.np_downloader import ArrayDownloadable
+
+    produce = ArrayDownloadable.produce
+
+    def die_once(*arguments, **options):
+        with suppress(FileExistsError):
+            os.mkdir(os.path.join(os.path.dirname(__file__), "died"))
+            os.kill(os.getpid(), signal.SIGKILL)
+        return produce(*arguments, **options)
+
+    ArrayDownloadable.produce = die_once
+"""
+
+
+@pytest.mark.lengthy
+def test_an_agent_that_dies_while_its_update_is_fetched_costs_one_round(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(DIE_AT_THE_FIRST_PULL)
+    write_job(tmp_path / "job", QUICK | {"federation.min_sites": 1})
+    sitefold("run", "job", "--on", "poc", "--out", "run", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)})
+    assert [list(record["missed"].values()) for record in metrics(tmp_path / "run")] == [
+        ["its trainer crashed"],
+        [],
+        [],
+    ]
+
+
 def kill_command(command, run):
     command.process.kill()
     command.finish(-signal.SIGKILL)

@@ -14,6 +14,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.executors.client_api.backend_spec import ClientAPIBackendSpec
 from nvflare.app_common.executors.client_api_executor import ClientAPIExecutor
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
@@ -67,6 +68,12 @@ class SiteExecutor(ClientAPIExecutor):
         self._plain: PlainResult | None = None
         self._outgoing: dict[str, object] = {}  # a large reply's tensors
         self._working_since: float | None = None
+
+    def _create_backend(self) -> ClientAPIBackendSpec:
+        """NVFlare ends the whole job if the agent dies while its update is fetched. Here that fails only the task."""
+        backend = super()._create_backend()
+        backend._claim_result_source_failure = lambda: False
+        return backend
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
