@@ -1,7 +1,7 @@
 """What compression both ways is worth over 10 Mbit/s and a round trip of 50 ms, with a model of a user's own.
 
 Two sites of a real deployment each have such a link, through a relay on loopback. Bytes are those that the relays
-carried, with TLS, signs of life and the job itself. It takes about six minutes.
+carried, with TLS, signs of life and the job itself. It takes about seven minutes.
 """
 
 import argparse
@@ -31,14 +31,16 @@ KINDS |= {"bf16": {"federation.transfer": "bf16"}, "sparse": {"federation.compre
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
-    rounds = {"federation.rounds": parser.parse_args().rounds}
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=["plain", "topk", "sparse"])
+    arguments = parser.parse_args()
+    rounds = {"federation.rounds": arguments.rounds}
     with tempfile.TemporaryDirectory() as scratch, deployment(Path(scratch), ["east", "west"]) as (admin, links, _):
         for link in links:
             link.rate_up = link.rate_down = 10e6 / 8
             link.delay = 0.025
-        for name, settings in KINDS.items():
+        for name in arguments.kinds:
             job, out = Path(scratch, name), Path(scratch, f"{name}-run")
-            write_job(job, WORK | rounds | settings, code={"own.py": MODEL})
+            write_job(job, WORK | rounds | KINDS[name], code={"own.py": MODEL})
             approve(job, admin, ["east", "west"])
             before, started = sum(link.carried for link in links), time.monotonic()
             Command("sitefold", "run", job, "--on", admin, "--out", out, cwd=scratch).finish()
