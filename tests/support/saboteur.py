@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from sitefold.rank import AgentLink
+from sitefold.runs.folder import read_lines
 from sitefold.runtime.spec import SiteSpec
 
 SPOILERS = {
@@ -35,6 +36,8 @@ def _send(link, reply, tensors):
     if deed == "crash":
         raise ZeroDivisionError(f"cannot read {Path('/scans/patient-0042.png')}")
     if deed == "block the record":
+        while read_lines(spec.folder / "sent.jsonl")[0][-1]["round"] < reply.round:
+            time.sleep(0.01)  # until the agent has recorded the round's step log, so that it fails on the reply
         (spec.folder / "sent.jsonl").unlink()
         (spec.folder / "sent.jsonl").mkdir()
     if deed == "kill":
